@@ -1,0 +1,109 @@
+"""Diagnostics: what went wrong, at which of the user's lines, and what would work."""
+
+import os
+import sys
+import warnings
+from dataclasses import dataclass
+from types import FrameType
+
+__all__ = [
+    "AllocationError",
+    "ArgumentError",
+    "ExpressionError",
+    "InternalError",
+    "LimitError",
+    "ScheduleError",
+    "Source",
+    "TargetError",
+    "TreadleError",
+    "TreadleWarning",
+]
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside Treadle, and how many calls above our caller it is."""
+    frame, distance = sys._getframe(1), 0
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+        frame, distance = frame.f_back, distance + 1
+    return frame, distance
+
+
+def user_source() -> Source:
+    """The user's line that is running now."""
+    frame, _ = _user_frame()
+    return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _compose(message: str, source: Source, hint: str | None) -> str:
+    return f"{source}: {message}" + (f"\nhint: {hint}" if hint else "")
+
+
+class TreadleError(RuntimeError):
+    """The base of every error that the user can mend.
+
+    `source` is the line to blame. It defaults to the user's line that is running.
+    """
+
+    def __init__(self, message: str, *, source: Source | None = None, hint: str | None = None):
+        super().__init__(message)
+        self.message = message
+        self.source = source or user_source()
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return _compose(self.message, self.source, self.hint)
+
+
+class ExpressionError(TreadleError, ValueError):
+    """An expression or a tensor is declared wrongly."""
+
+
+class ScheduleError(TreadleError):
+    """A schedule is refused."""
+
+
+class ArgumentError(TreadleError):
+    """The arguments of `lower`, `build`, a kernel or an array function are wrong."""
+
+
+class TargetError(TreadleError):
+    """A target or a device is unknown or unavailable."""
+
+
+class LimitError(TreadleError):
+    """A program is beyond one of the compiler's stated limits."""
+
+
+class AllocationError(TreadleError):
+    """There is not enough memory for an array or a temporary."""
+
+
+class InternalError(Exception):
+    """A bug in Treadle. It is no `TreadleError`, so that handlers of user errors do not hide it."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}\nThis is a bug in Treadle. Please report it with your program."
+
+
+class TreadleWarning(UserWarning):
+    """The program builds, but probably not as its author meant."""
+
+
+def warn(message: str, *, source: Source | None = None, hint: str | None = None) -> None:
+    """Issue a `TreadleWarning` from the user's line that is running."""
+    _, distance = _user_frame()
+    text = _compose(message, source or user_source(), hint)
+    warnings.warn(text, TreadleWarning, stacklevel=distance + 1)
