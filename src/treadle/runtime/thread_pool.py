@@ -1,0 +1,110 @@
+"""Loading the thread pool, whose logic is in `thread_pool.ll`."""
+
+import ctypes
+import functools
+import os
+import platform
+import threading
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from treadle.codegen.llvm.machine import initialise
+from treadle.runtime.jit import LoadedCode
+
+_EXPORTS = ("treadle_parallel_for", "treadle_pool_configure")
+
+_LINUX = """
+@clock_monotonic = private constant i32 1
+@sc_nprocessors_onln = private constant i32 84
+declare i32 @sched_getaffinity(i32, i64, ptr)
+declare i32 @pthread_setaffinity_np(ptr, i64, ptr)
+define private i32 @read_affinity(ptr %mask, i64 %bytes) {
+  %error = call i32 @sched_getaffinity(i32 0, i64 %bytes, ptr %mask)
+  ret i32 %error
+}
+define private void @write_affinity(ptr %thread, ptr %mask, i64 %bytes) {
+  call i32 @pthread_setaffinity_np(ptr %thread, i64 %bytes, ptr %mask)
+  ret void
+}
+"""
+
+_MACOS = """
+@clock_monotonic = private constant i32 6
+@sc_nprocessors_onln = private constant i32 58
+define private i32 @read_affinity(ptr %mask, i64 %bytes) {
+  ret i32 -1
+}
+define private void @write_affinity(ptr %thread, ptr %mask, i64 %bytes) {
+  ret void
+}
+"""
+
+# glibc's pthread_atfork is a statically linked wrapper around this function.
+_GLIBC_FORK = """
+declare i32 @__register_atfork(ptr, ptr, ptr, ptr)
+define private void @on_fork_in_child(ptr %handler) {
+  call i32 @__register_atfork(ptr null, ptr null, ptr %handler, ptr null)
+  ret void
+}
+"""
+
+_POSIX_FORK = """
+declare i32 @pthread_atfork(ptr, ptr, ptr)
+define private void @on_fork_in_child(ptr %handler) {
+  call i32 @pthread_atfork(ptr null, ptr null, ptr %handler)
+  ret void
+}
+"""
+
+_X86_PAUSE = "call void @llvm.x86.sse2.pause()"
+_ARM_YIELD = "call void @llvm.aarch64.hint(i32 1)"
+_SPIN_HINTS = {"x86_64": _X86_PAUSE, "aarch64": _ARM_YIELD, "arm64": _ARM_YIELD}
+
+_lock = threading.Lock()
+# A child forked during the first load would otherwise inherit a lock that nobody releases.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def _source() -> str:
+    """The pool as a complete module of LLVM IR for this system."""
+    spin_hint = _SPIN_HINTS.get(platform.machine(), "")
+    return "".join(
+        [
+            Path(__file__).with_suffix(".ll").read_text(encoding="utf-8"),
+            _MACOS if platform.system() == "Darwin" else _LINUX,
+            _GLIBC_FORK if hasattr(ctypes.CDLL(None), "__register_atfork") else _POSIX_FORK,
+            f"define private void @relax() {{\n  {spin_hint}\n  ret void\n}}\n",
+        ]
+    )
+
+
+def object_file() -> bytes:
+    """The pool as position-independent code for any processor of this architecture."""
+    initialise()
+    # Optimising would make this five times slower, and a launch's time goes on cache misses anyway.
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        opt=0, reloc="pic", codemodel="small"
+    )
+    with llvm.create_context() as context, llvm.parse_assembly(_source(), context) as module:
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        return bytes(machine.emit_object(module))
+
+
+@functools.cache
+def _load() -> LoadedCode:
+    code = LoadedCode(object_file(), _EXPORTS)
+    # Workers run this code until the process ends, so it must outlive even the interpreter.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
+    return code
+
+
+def symbols() -> dict[str, int]:
+    """The addresses of the pool's functions, by name. The first call compiles them."""
+    with _lock:
+        code = _load()
+    return {name: code.address(name) for name in _EXPORTS}
