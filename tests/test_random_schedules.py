@@ -1,0 +1,77 @@
+"""A schedule never changes the answer: random programs and schedules against a plain evaluator.
+
+TREADLE_RANDOM_SCHEDULES  how many cases to draw
+TREADLE_RANDOM_SEED       draws other cases
+TREADLE_RANDOM_LOG        a file that gets each line of a case before it runs
+
+A failure prints its case as a script. After a crash, the traceback has a frame in
+`random_case_SEED.py`. From `tests/`, `python -m random_programs SEED` reruns that case.
+"""
+
+import ctypes
+import os
+import random
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+from random_programs.cases import LEAST_SHARE_RUN, run_case
+from random_programs.evaluator import Unsuitable, evaluate, evaluate_stage
+from random_programs.guarded import guarded_output
+from random_programs.language import Axis, Const, Load, Reduction, Stage, Tensor, Var, apply
+
+CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "150"))
+SEED = int(os.environ.get("TREADLE_RANDOM_SEED", "0"))
+
+# One seed makes a whole case, because Hypothesis's own draws favour tiny, similar programs.
+case_seeds = st.binary(min_size=5, max_size=5).map(int.from_bytes)
+
+
+def test_random_schedules_compute_what_the_unscheduled_program_does():
+    ran = []
+
+    @seed(SEED)
+    @settings(
+        max_examples=CASES,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],  # A smaller seed is not a smaller case.
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(case_seeds)
+    def check(case_seed):
+        ran.append(run_case(case_seed).ran)
+
+    check()
+    assert sum(ran) >= LEAST_SHARE_RUN * len(ran), f"only {sum(ran)} of {len(ran)} cases were built"
+
+
+def test_the_evaluator_sums_ragged_rows():
+    row, k = Var("row"), Var("k")
+    starts, data = Tensor("starts", (Const(4),), "int32"), Tensor("data", (Const(5),), "float32")
+    entries = Axis(k, begin=Load(starts, (row,)), end=Load(starts, (row + 1,)))
+    stage = Stage(
+        "sums",
+        (Tensor("sums", (Const(3),), "float32"),),
+        (Axis(row, Const(3)),),
+        (Load(data, (k,)),),
+        Reduction("sum", (entries,), where=apply("!=", k, 3), init=Const(100, "float32")),
+    )
+    values = {"starts": np.int32([0, 2, 2, 5]), "data": np.float32([1, 2, 4, 8, 16])}
+    assert evaluate_stage(stage, values)["sums"].tolist() == [103, 100, 120]
+
+
+def test_the_evaluator_declines_what_would_round():
+    with pytest.raises(Unsuitable):
+        evaluate(apply("*", Const(63, "float16"), Const(65, "float16")), {})
+
+
+@pytest.mark.parametrize("position", [-1, 3])
+def test_guard_bytes_show_a_write_next_to_an_output(position):
+    guarded = guarded_output(np.zeros(3, "uint8"), random.Random(0))
+    guarded.array[:] = 0
+    assert not guarded.stray_offsets().size
+    ctypes.memset(guarded.array.ctypes.data + position, 0, 1)
+    assert guarded.stray_offsets().tolist() == [position]
