@@ -45,7 +45,11 @@ class TargetKind:
 
 _KINDS = {
     kind.name: kind
-    for kind in (TargetKind("llvm", 1, 1), TargetKind("cuda", 1024, 32), TargetKind("opencl", 256, 1))
+    for kind in (
+        TargetKind("llvm", 1, 1),
+        TargetKind("cuda", 1024, 32),
+        TargetKind("opencl", 256, 1),
+    )
 }
 
 

@@ -1,0 +1,130 @@
+"""Linear forms: a constant plus integer multiples of atoms.
+
+An atom is any index expression that is not itself a sum or a constant multiple.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from treadle.ir.expr import Binary, Expr, IntImm, Op, Var, index_constant
+
+# Multiplying out more pairs of terms than this would cost more than it could cancel.
+_LARGEST_EXPANSION = 16
+
+
+class Linear:
+    """Never changed once it is built."""
+
+    __slots__ = ("constant", "terms")
+
+    def __init__(self, terms: dict[Expr, int], constant: int = 0) -> None:
+        self.terms, self.constant = terms, constant
+
+    @staticmethod
+    def of(expr: Expr | int) -> Linear:
+        if isinstance(expr, int):
+            return Linear({}, expr)
+        terms: dict[Expr, int] = {}
+        constant, pending = 0, [(expr, 1)]
+        while pending:
+            node, scale = pending.pop()
+            if isinstance(node, IntImm):
+                constant += scale * node.value
+            elif not isinstance(node, Binary):
+                terms[node] = terms.get(node, 0) + scale
+            elif node.op is Op.ADD or node.op is Op.SUB:
+                pending += [(node.b, scale if node.op is Op.ADD else -scale), (node.a, scale)]
+            elif node.op is Op.MUL and isinstance(node.b, IntImm):
+                pending.append((node.a, scale * node.b.value))
+            else:
+                terms[node] = terms.get(node, 0) + scale
+        return Linear({atom: scale for atom, scale in terms.items() if scale}, constant)
+
+    def __add__(self, other: Linear | int) -> Linear:
+        if isinstance(other, int):
+            return Linear(self.terms, self.constant + other)
+        terms = dict(self.terms)
+        for atom, scale in other.terms.items():
+            if total := terms.get(atom, 0) + scale:
+                terms[atom] = total
+            else:
+                del terms[atom]
+        return Linear(terms, self.constant + other.constant)
+
+    def __neg__(self) -> Linear:
+        return self * -1
+
+    def __sub__(self, other: Linear | int) -> Linear:
+        return self + -other
+
+    def __mul__(self, other: Linear | int) -> Linear:
+        if isinstance(other, int):
+            terms = {atom: scale * other for atom, scale in self.terms.items()} if other else {}
+            return Linear(terms, self.constant * other)
+        if len(self.terms) * len(other.terms) > _LARGEST_EXPANSION:
+            return Linear({Binary(Op.MUL, self.expr(), other.expr()): 1})
+        total = self * other.constant + Linear(other.terms) * self.constant
+        for left, left_scale in self.terms.items():
+            for right, right_scale in other.terms.items():
+                total += product([*factors(left), *factors(right)]) * (left_scale * right_scale)
+        return total
+
+    def without(self, atom: Expr) -> Linear:
+        return Linear({a: scale for a, scale in self.terms.items() if a is not atom}, self.constant)
+
+    def mentions(self, var: Var) -> bool:
+        return any(var in atom.variables for atom in self.terms)
+
+    @property
+    def variables(self) -> set[Var]:
+        return {var for atom in self.terms for var in atom.variables}
+
+    @property
+    def key(self) -> frozenset[tuple[Expr, int]]:
+        """Equal for forms that differ only in their constant."""
+        return frozenset(self.terms.items())
+
+    def reduced(self) -> Linear:
+        """The form with the smallest coefficients that is >= 0 exactly when this one is."""
+        divisor = math.gcd(*self.terms.values())
+        if divisor <= 1:
+            return self
+        terms = {atom: scale // divisor for atom, scale in self.terms.items()}
+        return Linear(terms, self.constant // divisor)
+
+    def expr(self) -> Expr:
+        """The canonical expression: large strides first, subtractions and the constant last."""
+        terms = sorted(self.terms.items(), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].serial))
+        total: Expr | None = None
+        constant = self.constant
+        if not terms or terms[0][1] < 0:
+            total, constant = index_constant(constant), 0
+        for atom, scale in terms:
+            term = atom if abs(scale) == 1 else Binary(Op.MUL, atom, index_constant(abs(scale)))
+            total = term if total is None else Binary(Op.ADD if scale > 0 else Op.SUB, total, term)
+        assert total is not None
+        if constant:
+            return Binary(Op.ADD if constant > 0 else Op.SUB, total, index_constant(abs(constant)))
+        return total
+
+    def __repr__(self) -> str:
+        return repr(self.expr())
+
+
+def factors(atom: Expr) -> list[Expr]:
+    """The atoms that multiply to `atom`. A long product is left whole."""
+    found: list[Expr] = []
+    rest = atom
+    while isinstance(rest, Binary) and rest.op is Op.MUL and not isinstance(rest.b, IntImm):
+        found.append(rest.b)
+        rest = rest.a
+    return [rest, *found[::-1]] if len(found) < 8 else [atom]
+
+
+def product(atoms: Iterable[Expr]) -> Linear:
+    total: Expr | None = None
+    for atom in sorted(atoms, key=lambda atom: atom.serial):
+        total = atom if total is None else Binary(Op.MUL, total, atom)
+    return Linear.of(1 if total is None else total)

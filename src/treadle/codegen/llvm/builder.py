@@ -1,0 +1,176 @@
+"""LLVM types, constants and a few conveniences on llvmlite's builder."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+
+from treadle.ir.dtypes import DType
+
+Value: TypeAlias = Any
+Type: TypeAlias = Any
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+POINTER = ir.PointerType()
+VOID = ir.VoidType()
+NULL = ir.Constant(POINTER, None)
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether the dtype is held as 16 raw bits and computed in float32."""
+    return dtype.is_float and dtype.bits == 16
+
+
+def vector_of(element: Type, lanes: int) -> Type:
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def lanes_of(value: Value) -> int:
+    return int(value.type.count) if isinstance(value.type, ir.VectorType) else 1
+
+
+def element_of(value: Value) -> Type:
+    return value.type.element if isinstance(value.type, ir.VectorType) else value.type
+
+
+def shaped_like(element: Type, value: Value) -> Type:
+    return vector_of(element, lanes_of(value))
+
+
+def register_type(dtype: DType) -> Type:
+    if dtype.is_float and not is_half(dtype):
+        return vector_of(F32 if dtype.bits == 32 else F64, dtype.lanes)
+    return vector_of(ir.IntType(dtype.bits), dtype.lanes)
+
+
+def memory_type(dtype: DType) -> Type:
+    return vector_of(I8, dtype.lanes) if dtype.is_bool else register_type(dtype)
+
+
+class _Splat(ir.FormattedConstant):  # type: ignore[misc]
+    """Spelling out every lane would dominate the time to print and parse wide vectors."""
+
+    def __init__(self, scalar: Value, lanes: int) -> None:
+        self.type, self.constant = ir.VectorType(scalar.type, lanes), f"splat ({scalar})"
+
+
+def constant(of_type: Type, number: float | Sequence[float]) -> Value:
+    if isinstance(of_type, ir.VectorType) and not isinstance(number, Sequence):
+        return _Splat(ir.Constant(of_type.element, number), of_type.count)
+    return ir.Constant(of_type, number)
+
+
+def like(value: Value, number: float) -> Value:
+    return constant(value.type, number)
+
+
+def scalar_constant(dtype: DType, number: float) -> Value:
+    if is_half(dtype):
+        number = int(np.array(number, dtype.numpy).view(np.uint16))
+    elif not dtype.is_float:
+        number = int(number) % (1 << dtype.bits)
+    return constant(register_type(dtype), number)
+
+
+def plain_name(name: str) -> str:
+    """A user's name with nothing in it that LLVM's text could misread."""
+    return re.sub(r"[^A-Za-z0-9_.]", "_", name)[:64]
+
+
+def _mangled(of_type: Type) -> str:
+    if isinstance(of_type, ir.VectorType):
+        return f"v{of_type.count}{_mangled(of_type.element)}"
+    return str(of_type.intrinsic_name)
+
+
+class Builder(ir.IRBuilder):  # type: ignore[misc]
+    def external(self, name: str, result: Type, *operands: Value) -> Value:
+        """Call a function that is defined elsewhere."""
+        function = self.module.globals.get(name)
+        if function is None:
+            types = [POINTER if each.type == POINTER else each.type for each in operands]
+            function = ir.Function(self.module, ir.FunctionType(result, types), name)
+        return self.call(function, operands)
+
+    def intrinsic(
+        self, name: str, result: Type, *operands: Value, overloads: Sequence[Type] = ()
+    ) -> Value:
+        suffix = ".".join(map(_mangled, overloads or [result]))
+        return self.external(f"llvm.{name}.{suffix}", result, *operands)
+
+    def stack_slot(self, of_type: Type, count: int, name: str = "") -> Value:
+        slot = self.alloca(of_type, constant(I64, count), name)
+        slot.type = POINTER
+        return slot
+
+    def element(self, base: Value, of_type: Type, offset: Value | int) -> Value:
+        offset = constant(I64, offset) if isinstance(offset, int) else offset
+        address = self.gep(base, [offset], source_etype=of_type)
+        address.type = shaped_like(POINTER, offset)
+        return address
+
+    def field(self, base: Value, record: Type, position: int) -> Value:
+        return self.gep(base, [constant(I32, 0), constant(I32, position)], source_etype=record)
+
+    def freeze(self, value: Value) -> Value:
+        """Pin down a value that may have come from memory which nothing wrote."""
+        if isinstance(value, ir.Constant):
+            return value
+        frozen = ir.Instruction(self.block, value.type, "freeze", [value])
+        self._insert(frozen)
+        return frozen
+
+    def shuffle(self, vector: Value, picks: Sequence[int]) -> Value:
+        mask = constant(ir.VectorType(I32, len(picks)), list(picks))
+        return self.shuffle_vector(vector, ir.Constant(vector.type, ir.Undefined), mask)
+
+    def splat(self, scalar: Value, lanes: int) -> Value:
+        wide = ir.VectorType(scalar.type, lanes)
+        if isinstance(scalar, ir.Constant):
+            return _Splat(scalar, lanes)
+        undefined = ir.Constant(wide, ir.Undefined)
+        first = self.insert_element(undefined, scalar, constant(I32, 0))
+        return self.shuffle_vector(first, undefined, ir.Constant(ir.VectorType(I32, lanes), None))
+
+    def any_lane(self, mask: Value) -> Value:
+        return self.intrinsic("vector.reduce.or", I1, mask, overloads=[mask.type])
+
+    def lane_by_lane(self, function: Callable[..., Value], *operands: Value) -> Value:
+        if lanes_of(operands[0]) == 1:
+            return function(*operands)
+        result = ir.Constant(operands[0].type, ir.Undefined)
+        for lane in (constant(I32, at) for at in range(lanes_of(result))):
+            value = function(*(self.extract_element(each, lane) for each in operands))
+            result = self.insert_element(result, value, lane)
+        return result
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """Like `if_then`, whose block names grow with every level of nesting."""
+        body, after = self.append_basic_block("then"), self.append_basic_block("after")
+        self.cbranch(condition, body, after)
+        self.position_at_end(body)
+        yield
+        if not self.block.is_terminated:
+            self.branch(after)
+        self.position_at_end(after)
+
+    @contextlib.contextmanager
+    def counting(self, begin: Value, end: Value, name: str) -> Iterator[Value]:
+        """A loop from `begin` up to `end`."""
+        with self.when(self.icmp_signed("<", begin, end)):
+            before, body = self.block, self.append_basic_block(f"for.{name}")
+            self.branch(body)
+            self.position_at_end(body)
+            step = self.phi(I64, name)
+            step.add_incoming(begin, before)
+            yield step
+            following = self.add(step, constant(I64, 1), flags=["nsw"])
+            step.add_incoming(following, self.block)
+            done = self.append_basic_block("done")
+            self.cbranch(self.icmp_signed("<", following, end), body, done)
+            self.position_at_end(done)

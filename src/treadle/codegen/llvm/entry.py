@@ -1,0 +1,113 @@
+"""The entry point of a kernel, which checks its arguments' shapes before anything is written.
+
+In C it is `int32_t entry(DLTensor *arguments, int64_t *detail)`. A scalar is a tensor of rank 0.
+The caller vouches for the dtypes, for compact rows, and that no output overlaps another argument.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from treadle.codegen.llvm import memory
+from treadle.codegen.llvm.builder import I32, I64, POINTER, Value, constant, like, plain_name
+from treadle.codegen.llvm.frame import Frame, ModuleState
+from treadle.codegen.llvm.machine import NativeCode
+from treadle.codegen.llvm.statements import Statements, declared_buffers, new_function
+from treadle.codegen.signature import Failure, Fault, Parameter, parameters, size_sources
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import Expr, SizeVar, Var, index_constant
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import For, Function, LoopKind
+from treadle.ir.walk import statements
+from treadle.target import Processor
+
+# data, device type, device id, rank, dtype, shape, strides, byte offset
+_DL_TENSOR = ir.LiteralStructType([POINTER, I32, I32, I32, I32, POINTER, POINTER, I64])
+_DATA, _RANK, _SHAPE = 0, 3, 5
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    name: str
+    symbol: str
+    parameters: list[Parameter]
+    is_parallel: bool
+
+
+@dataclass(frozen=True)
+class CompiledModule:
+    code: NativeCode
+    entries: list[EntryPoint]
+    failures: list[Failure]
+
+
+class _Arguments:
+    def __init__(self, frame: Frame, function: Function) -> None:
+        self._frame, self._b, self._function = frame, frame.builder, function
+        self._shapes: dict[int, list[Expr]] = {
+            at: [*each.shape, *[index_constant(each.dtype.lanes)] * (each.dtype.lanes > 1)]
+            for at, each in enumerate(function.params)
+            if isinstance(each, Buffer)
+        }
+
+    def _field(self, argument: int, position: int) -> Value:
+        b = self._b
+        tensor = b.element(b.function.args[0], _DL_TENSOR, argument)
+        return b.load(b.field(tensor, _DL_TENSOR, position), typ=_DL_TENSOR.elements[position])
+
+    def _size(self, argument: int, dimension: int) -> Value:
+        return self._b.load(self._b.element(self._field(argument, _SHAPE), I64, dimension), typ=I64)
+
+    def _refuse(self, condition: Value, failure: Failure, detail: Value | None = None) -> None:
+        self._frame.leave_if(condition, self._frame.state.status_of(failure), detail)
+
+    def unpack(self) -> None:
+        b, expressions = self._b, self._frame.expressions
+        for at, param in enumerate(self._function.params):
+            data = self._field(at, _DATA)
+            if isinstance(param, Var):
+                value = memory.load(b, memory.Access(data, param.dtype, constant(I64, 0)))
+                expressions.variables[param] = value
+                if isinstance(param, SizeVar) and param.dtype.limits[0] < 0:
+                    is_negative = b.icmp_signed("<", value, like(value, 0))
+                    self._refuse(is_negative, Failure(Fault.NEGATIVE_SIZE, argument=at))
+            else:
+                expressions.addresses[param] = data
+                rank = constant(I32, len(self._shapes[at]))
+                differs = b.icmp_signed("!=", self._field(at, _RANK), rank)
+                self._refuse(differs, Failure(Fault.RANK, argument=at))
+        origins = {}
+        for var, (at, dimension) in size_sources(self._function).items():
+            size = self._size(at, dimension)
+            overflows = b.icmp_unsigned(">", size, like(size, var.dtype.limits[1]))
+            self._refuse(overflows, Failure(Fault.SIZE_OVERFLOW, var.name, at, dimension))
+            expressions.variables[var] = expressions.converted(size, INDEX, var.dtype)
+            origins[var] = (
+                f"{var.name} is dimension {dimension} of {self._function.params[at].name}"
+            )
+        for at, shape in self._shapes.items():
+            for dimension, size in enumerate(shape):
+                expected = expressions.value(size)
+                reasons = ", ".join(origins[var] for var in origins if var in size.variables)
+                differs = b.icmp_signed("!=", self._size(at, dimension), expected)
+                self._refuse(differs, Failure(Fault.SIZE, reasons, at, dimension), expected)
+
+
+def compile_functions(functions: Sequence[Function], processor: Processor) -> CompiledModule:
+    """Machine code for functions that `prepare_for_cpu` has been through."""
+    state, entries = ModuleState(processor), []
+    for function in functions:
+        # The prefix keeps a kernel called "exp" or "free" from replacing the C library's.
+        entry = new_function(
+            state, f"treadle_kernel_{plain_name(function.name)}", [POINTER, POINTER]
+        )
+        frame = Frame(state, entry, len(declared_buffers(function.body)))
+        _Arguments(frame, function).unpack()
+        Statements(frame).emit_program(function.body)
+        frame.finish()
+        kinds = {each.kind for each in statements(function.body) if isinstance(each, For)}
+        entries.append(
+            EntryPoint(function.name, entry.name, parameters(function), LoopKind.PARALLEL in kinds)
+        )
+    return CompiledModule(NativeCode(str(state.module), processor), entries, state.failures)

@@ -1,0 +1,221 @@
+"""From expressions to LLVM values."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from treadle.codegen.llvm import arithmetic, memory
+from treadle.codegen.llvm.builder import (
+    I32,
+    I64,
+    Builder,
+    Value,
+    constant,
+    is_half,
+    lanes_of,
+    like,
+    register_type,
+    scalar_constant,
+    vector_of,
+)
+from treadle.codegen.llvm.casts import Casts
+from treadle.errors import InternalError
+from treadle.ir.dtypes import INDEX, DType, Kind
+from treadle.ir.expr import (
+    COMPARISONS,
+    Binary,
+    Broadcast,
+    Call,
+    Cast,
+    Expr,
+    FloatImm,
+    Indexable,
+    IntImm,
+    Load,
+    Op,
+    Ramp,
+    Select,
+    Var,
+)
+from treadle.ir.memory import Buffer
+from treadle.ir.ops import fold
+from treadle.ir.walk import post_order
+from treadle.target import Processor
+
+# The lanes' distances from the first must fit 32 bits with room to spare.
+_NARROW = 1 << 20
+
+
+def _constant_stride(offset: Expr) -> int | None:
+    if isinstance(offset, Ramp) and isinstance(offset.stride, IntImm):
+        return offset.stride.value
+    return None
+
+
+class Expressions:
+    """Emits expressions at a builder's position, under the lane mask in `mask`."""
+
+    def __init__(self, builder: Builder, processor: Processor) -> None:
+        self._b, self._casts = builder, Casts(builder, processor)
+        self.variables: dict[Var, Value] = {}
+        self.addresses: dict[Indexable, Value] = {}
+        # Stack buffers that no other thread sees, where lanes that are off may be touched too.
+        self.private: set[Indexable] = set()
+        self.mask: Value | None = None
+        self._values: dict[int, Value] = {}
+
+    def value(self, expr: Expr) -> Value:
+        self._values = {}
+        return self._emit(expr)
+
+    def _emit(self, expr: Expr) -> Value:
+        values = self._values
+
+        def needed(node: Expr) -> Iterable[Expr]:
+            # A load and a comparison of lanes emit only the parts of their operands they need.
+            lazy = isinstance(node, Load) or _lane_gap(node) is not None
+            return () if lazy or node.serial in values else node.operands
+
+        for node in post_order([expr], needed):
+            if node.serial not in values:
+                values[node.serial] = self._node(node)
+        return values[expr.serial]
+
+    def _node(self, node: Expr) -> Value:
+        b = self._b
+        if isinstance(node, Load):
+            return self._load(node)
+        if isinstance(node, Binary) and (gap := _lane_gap(node)) is not None:
+            return self._compare_lanes(node.op, *gap, node.dtype.lanes)
+        operands = [self._values[each.serial] for each in node.operands]
+        match node:
+            case IntImm() | FloatImm():
+                return scalar_constant(node.dtype, node.value)
+            case Var():
+                return self.variables[node]
+            case Cast(value):
+                return self._casts.convert(operands[0], value.dtype, node.dtype)
+            case Binary():
+                return self._binary(node, *operands)
+            case Select():
+                return b.select(*operands)
+            case Call():
+                return self._call(node, operands)
+            case Broadcast():
+                return b.splat(operands[0], node.dtype.lanes)
+            case Ramp():
+                base, stride = (b.splat(each, node.dtype.lanes) for each in operands)
+                return b.add(
+                    base, b.mul(stride, constant(base.type, list(range(node.dtype.lanes))))
+                )
+        raise InternalError(f"no CPU code for {node}")
+
+    def _binary(self, node: Binary, x: Value, y: Value) -> Value:
+        b, dtype = self._b, node.a.dtype
+        if is_half(dtype):
+            x, y = self._casts.widen(x, dtype), self._casts.widen(y, dtype)
+            result = arithmetic.float_binary(b, node.op, x, y, may_contract=False)
+            return result if node.op in COMPARISONS else self._casts.narrow(result, dtype)
+        if dtype.is_float:
+            return arithmetic.float_binary(b, node.op, x, y, may_contract=True)
+        divisor = node.b.value if isinstance(node.b, Broadcast) else node.b
+        is_signed_division = node.op in (Op.FLOORDIV, Op.FLOORMOD) and dtype.kind is Kind.INT
+        if is_signed_division and isinstance(divisor, IntImm) and divisor.value > 0:
+            return arithmetic.divide_by_constant(b, node.op, x, divisor.value, dtype)
+        return arithmetic.integer_binary(b, node.op, x, y, dtype)
+
+    def _call(self, node: Call, operands: list[Value]) -> Value:
+        dtype = node.operands[0].dtype
+        if node.name == "reinterpret":
+            return self._b.bitcast(operands[0], register_type(node.dtype))
+        if not dtype.is_float:
+            return arithmetic.integer_function(self._b, node.name, operands[0])
+        if is_half(dtype):
+            operands = [self._casts.widen(each, dtype) for each in operands]
+        result = arithmetic.float_function(self._b, node.name, operands)
+        return self._casts.narrow(result, dtype) if is_half(node.dtype) else result
+
+    def _compare_lanes(self, op: Op, stride: int, gap: Expr, lanes: int) -> Value:
+        """`lane * stride op gap`, in 32 bits, so that a mask costs one narrow comparison."""
+        b, limit = self._b, self._emit(gap)
+        limit = b.intrinsic("smin", I64, limit, like(limit, _NARROW))
+        limit = b.trunc(b.intrinsic("smax", I64, limit, like(limit, -_NARROW)), I32)
+        steps = constant(vector_of(I32, lanes), [lane * stride for lane in range(lanes)])
+        return b.icmp_signed(str(op), steps, b.splat(limit, lanes))
+
+    def _access(self, buffer: Buffer, offset: Expr, strides: Iterable[int]) -> memory.Access:
+        """`strides` are those that can be done without a gather or a scatter."""
+        lanes, base = offset.dtype.lanes, self.addresses[buffer]
+        if lanes == 1:
+            first = self._emit(offset)
+            if buffer.dtype.lanes > 1:
+                first = self._b.mul(first, like(first, buffer.dtype.lanes))
+            return memory.Access(base, buffer.dtype, first)
+        dtype, stride = buffer.dtype.with_lanes(lanes), _constant_stride(offset)
+        if isinstance(offset, Ramp) and stride in strides:
+            return memory.Access(base, dtype, self._emit(offset.base), stride, self.mask)
+        return memory.Access(base, dtype, self._emit(offset), None, self.mask)
+
+    def _is_in_registers(self, buffer: Buffer, offset: Expr) -> bool:
+        """Whether all the lanes lie at known places in a private buffer."""
+        count = buffer.element_count
+        match offset:
+            case Ramp(IntImm(value=first), IntImm(value=1)) if isinstance(count, IntImm):
+                return buffer in self.private and 0 <= first <= count.value - offset.dtype.lanes
+        return False
+
+    def _load(self, node: Load) -> Value:
+        b, buffer, (offset,) = self._b, node.source, node.indices
+        assert isinstance(buffer, Buffer)
+        is_whole = self.mask is None and not node.speculative
+        widest = memory.WIDEST_SHUFFLED_STRIDE if is_whole else 1
+        access = self._access(buffer, offset, (-1, *range(1, widest + 1)))
+        if self._is_in_registers(buffer, offset):
+            access = replace(access, mask=None)
+        elif node.speculative:
+            count = self._emit(buffer.element_count)
+            lanes = offset.dtype.lanes
+            position = b.freeze(self._emit(offset))
+            inside = b.icmp_unsigned("<", position, count if lanes == 1 else b.splat(count, lanes))
+            if access.mask is not None:
+                inside = b.and_(inside, access.mask)
+            if access.stride is None or node.dtype.lanes == 1:
+                access = replace(access, offset=position)
+            access = replace(access, mask=inside)
+        return memory.load(b, access)
+
+    def store(self, buffer: Buffer, offset: Expr, value: Expr) -> None:
+        result = self.value(value)
+        access = self._access(buffer, offset, (-1, 1))
+        if access.mask is not None and self._is_in_registers(buffer, offset):
+            # A masked store would force the buffer into memory.
+            mask, access = access.mask, replace(access, mask=None)
+            result = self._b.select(mask, result, memory.load(self._b, access))
+        memory.store(self._b, access, result)
+
+    def prefetch(self, buffer: Buffer, offset: Expr) -> None:
+        self._values = {}
+        memory.prefetch(self._b, self._access(buffer, offset, ()))
+
+    def masked(self, condition: Value) -> Value:
+        """The lanes that are on now and meet `condition`."""
+        assert lanes_of(condition) > 1
+        return condition if self.mask is None else self._b.and_(self.mask, condition)
+
+    def converted(self, value: Value, source: DType, wanted: DType) -> Value:
+        return self._casts.convert(value, source, wanted)
+
+
+def _lane_gap(node: Expr) -> tuple[int, Expr] | None:
+    """For a comparison of evenly spaced indices: it is `lane * stride op gap`."""
+    if node.dtype.lanes == 1 or not isinstance(node, Binary) or node.op not in COMPARISONS:
+        return None
+    sides = []
+    for side in (node.a, node.b):
+        stride = 0 if isinstance(side, Broadcast) else _constant_stride(side)
+        if stride is None or side.dtype.scalar is not INDEX:
+            return None
+        sides.append((stride, side.operands[0]))
+    stride = sides[0][0] - sides[1][0]
+    if abs(stride) * node.dtype.lanes >= _NARROW:
+        return None
+    return stride, fold(Op.SUB, sides[1][1], sides[0][1])

@@ -1,0 +1,141 @@
+"""One LLVM function in the making: its temporaries, and its single way out."""
+
+from dataclasses import dataclass, field
+
+from llvmlite import ir
+
+from treadle.codegen.llvm.builder import (
+    F64,
+    I1,
+    I8,
+    I32,
+    I64,
+    NULL,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    constant,
+    like,
+    plain_name,
+)
+from treadle.codegen.llvm.expressions import Expressions
+from treadle.codegen.signature import Failure, Fault
+from treadle.ir.expr import IntImm
+from treadle.ir.memory import Buffer
+from treadle.target import Processor
+
+_ALIGNMENT = 64
+_LARGEST_STACK_BUFFER = 16 << 10
+_STACK_BUDGET = 96 << 10
+# No address space is larger, and below this no size calculation can overflow.
+_LARGEST_ALLOCATION = 2.0**56
+
+
+@dataclass
+class ModuleState:
+    """What the functions of one LLVM module share."""
+
+    processor: Processor
+    module: ir.Module = field(default_factory=lambda: ir.Module("treadle", ir.Context()))
+    failures: list[Failure] = field(default_factory=list)
+
+    def status_of(self, failure: Failure) -> Value:
+        self.failures.append(failure)
+        return constant(I32, len(self.failures))
+
+
+class Frame:
+    """The function returns a status. Its last parameter receives the detail of a failure.
+
+    Whichever way it leaves, it frees what it has allocated.
+    """
+
+    def __init__(self, state: ModuleState, function: Value, most_buffers: int) -> None:
+        self.state, self.detail = state, function.args[-1]
+        self._entry, self._prologue, self.builder, self._exit = (
+            Builder(function.append_basic_block(name))
+            for name in ("entry", "prologue", "body", "exit")
+        )
+        self._first_blocks = self._prologue.block, self.builder.block
+        self._status = self._exit.phi(I32, "status")
+        self.expressions = Expressions(self.builder, state.processor)
+        self._early = Expressions(self._prologue, state.processor)
+        self._early.variables = self.expressions.variables
+        self._most_buffers, self._stack_left = most_buffers, _STACK_BUDGET
+        self._hoisted: dict[Buffer, Value] = {}
+        self._heap_table: Value | None = None
+        self._heap_slots: dict[Buffer, int] = {}
+
+    def stack_slot(self, of_type: Value, count: int = 1, name: str = "") -> Value:
+        return self._entry.stack_slot(of_type, count, name)
+
+    def leave_if(self, condition: Value, status: Value, detail: Value | None = None) -> None:
+        self._leave_if(self.builder, condition, status, detail)
+
+    def _leave_if(self, b: Builder, condition: Value, status: Value, detail: Value | None) -> None:
+        with b.when(condition):
+            if detail is not None:
+                b.store(detail, self.detail)
+            self._status.add_incoming(status, b.block)
+            b.branch(self._exit.block)
+
+    def allocate(self, buffer: Buffer, once: bool) -> None:
+        """Give `buffer` an address. Unless it is used just `once`, it outlives all loops."""
+        count = buffer.element_count
+        size = count.value * buffer.dtype.bytes if isinstance(count, IntImm) else None
+        if size is not None and size <= min(_LARGEST_STACK_BUFFER, self._stack_left):
+            # Each copy of a loop body gets its own, so a tail cannot keep it out of registers.
+            self._stack_left -= size + _ALIGNMENT
+            address = self.stack_slot(I8, max(size, 1), plain_name(buffer.name))
+            address.align = _ALIGNMENT
+            self.expressions.private.add(buffer)
+        elif once:
+            address = self._from_heap(buffer, self.builder, self.expressions)
+        else:
+            if buffer not in self._hoisted:
+                self._hoisted[buffer] = self._from_heap(buffer, self._prologue, self._early)
+            address = self._hoisted[buffer]
+        self.expressions.addresses[buffer] = address
+
+    def _from_heap(self, buffer: Buffer, b: Builder, expressions: Expressions) -> Value:
+        estimate = constant(F64, float(buffer.dtype.bytes))
+        for size in buffer.shape:
+            estimate = b.fmul(estimate, b.uitofp(expressions.value(size), F64))
+        status = self.state.status_of(Failure(Fault.ALLOCATION, buffer.name, source=buffer.source))
+        is_absurd = b.fcmp_ordered(">", estimate, like(estimate, _LARGEST_ALLOCATION))
+        self._leave_if(b, is_absurd, status, constant(I64, -1))
+        count = expressions.value(buffer.element_count)
+        size = b.mul(count, like(count, buffer.dtype.bytes))
+        padded = b.and_(b.add(size, like(size, _ALIGNMENT)), like(size, -_ALIGNMENT))
+        address = b.external("aligned_alloc", POINTER, like(size, _ALIGNMENT), padded)
+        address.name = plain_name(buffer.name)
+        self._leave_if(b, b.icmp_unsigned("==", address, NULL), status, size)
+        b.store(address, self._heap_slot(b, buffer))
+        return address
+
+    def _heap_slot(self, b: Builder, buffer: Buffer) -> Value:
+        if self._heap_table is None:
+            table = self._heap_table = self.stack_slot(POINTER, self._most_buffers, "heap")
+            empty = table, constant(I8, 0), constant(I64, 8 * self._most_buffers), constant(I1, 0)
+            self._entry.intrinsic("memset", VOID, *empty, overloads=[POINTER, I64])
+        position = self._heap_slots.setdefault(buffer, len(self._heap_slots))
+        return b.element(self._heap_table, POINTER, position)
+
+    def release(self, buffer: Buffer) -> None:
+        """Free, ahead of the function's end, a buffer that was allocated for one use."""
+        if buffer in self._heap_slots:
+            self.builder.external("free", VOID, self.expressions.addresses[buffer])
+            self.builder.store(NULL, self._heap_slot(self.builder, buffer))
+
+    def finish(self) -> None:
+        self._entry.branch(self._first_blocks[0])
+        self._prologue.branch(self._first_blocks[1])
+        self._status.add_incoming(constant(I32, 0), self.builder.block)
+        self.builder.branch(self._exit.block)
+        b = self._exit
+        if self._heap_table is not None:
+            with b.counting(constant(I64, 0), constant(I64, len(self._heap_slots)), "slot") as slot:
+                address = b.load(b.element(self._heap_table, POINTER, slot), typ=POINTER)
+                b.external("free", VOID, address)
+        b.ret(self._status)

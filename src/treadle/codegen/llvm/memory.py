@@ -1,0 +1,116 @@
+"""Loads and stores: scalar, contiguous, strided or gathered, each with or without a mask."""
+
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from treadle.codegen.llvm.builder import (
+    I1,
+    I32,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    constant,
+    memory_type,
+    register_type,
+    vector_of,
+)
+from treadle.ir.dtypes import DType
+
+# Up to this stride, one wide load and a shuffle beat loading each lane.
+WIDEST_SHUFFLED_STRIDE = 4
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where the lanes of one load or store lie.
+
+    With a `stride`, `offset` is the scalar offset of the first lane. Without one it is a vector of
+    offsets. Nothing is assumed of alignment, because callers' arrays may have none.
+    """
+
+    base: Value
+    dtype: DType
+    offset: Value
+    stride: int | None = 1
+    mask: Value | None = None
+
+
+def _address(b: Builder, access: Access, shift: int = 0) -> Value:
+    element = memory_type(access.dtype.scalar)
+    address = b.element(access.base, element, access.offset)
+    return b.element(address, element, shift) if shift else address
+
+
+def _reversed(b: Builder, vector: Value) -> Value:
+    return b.shuffle(vector, range(vector.type.count - 1, -1, -1))
+
+
+def _lane_mask(access: Access) -> Value:
+    everything = constant(vector_of(I1, access.dtype.lanes), 1)
+    return everything if access.mask is None else access.mask
+
+
+def _load_raw(b: Builder, access: Access) -> Value:
+    lanes, stride, mask = access.dtype.lanes, access.stride, access.mask
+    wanted = memory_type(access.dtype)
+    zero = ir.Constant(wanted, None)
+    if stride is None:
+        addresses = _address(b, access)
+        overloads = [wanted, addresses.type]
+        return b.intrinsic(
+            "masked.gather", wanted, addresses, _lane_mask(access), zero, overloads=overloads
+        )
+    if stride > 1:
+        span = vector_of(wanted.element, (lanes - 1) * stride + 1)
+        wide = b.load(_address(b, access), typ=span, align=1)
+        return b.shuffle(wide, range(0, lanes * stride, stride))
+    address = _address(b, access, 1 - lanes if stride < 0 else 0)
+    if mask is None:
+        value = b.load(address, typ=wanted, align=1)
+    elif mask.type == I1:
+        before = b.block
+        with b.when(mask):
+            loaded, inside = b.load(address, typ=wanted, align=1), b.block
+        value = b.phi(wanted)
+        value.add_incoming(zero, before)
+        value.add_incoming(loaded, inside)
+    else:
+        mask = _reversed(b, mask) if stride < 0 else mask
+        value = b.intrinsic("masked.load", wanted, address, mask, zero, overloads=[wanted, POINTER])
+    return _reversed(b, value) if stride < 0 else value
+
+
+def load(b: Builder, access: Access) -> Value:
+    """The value of each lane, or zero where the mask is off."""
+    value = _load_raw(b, access)
+    if access.dtype.is_bool:
+        return b.icmp_unsigned("!=", value, ir.Constant(value.type, None))
+    return value
+
+
+def store(b: Builder, access: Access, value: Value) -> None:
+    if value.type != memory_type(access.dtype):
+        assert value.type == register_type(access.dtype)
+        value = b.zext(value, memory_type(access.dtype))
+    mask = access.mask
+    if access.stride is None:
+        addresses = _address(b, access)
+        overloads = [value.type, addresses.type]
+        b.intrinsic(
+            "masked.scatter", VOID, value, addresses, _lane_mask(access), overloads=overloads
+        )
+        return
+    address = _address(b, access, 1 - access.dtype.lanes if access.stride < 0 else 0)
+    if access.stride < 0:
+        value, mask = _reversed(b, value), None if mask is None else _reversed(b, mask)
+    if mask is None:
+        b.store(value, address, align=1)
+    else:
+        b.intrinsic("masked.store", VOID, value, address, mask, overloads=[value.type, POINTER])
+
+
+def prefetch(b: Builder, access: Access) -> None:
+    read, keep_close, data = (constant(I32, flag) for flag in (0, 3, 1))
+    b.intrinsic("prefetch", VOID, _address(b, access), read, keep_close, data, overloads=[POINTER])

@@ -1,0 +1,210 @@
+"""From statements to LLVM functions.
+
+Each top-level nest, and the body of each parallel loop, is a function of its own. That tells LLVM
+that its buffers do not overlap, and keeps the time to compile linear in the number of stages.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from treadle.codegen.llvm.builder import (
+    I32,
+    I64,
+    POINTER,
+    Builder,
+    Value,
+    constant,
+    like,
+    plain_name,
+    register_type,
+)
+from treadle.codegen.llvm.frame import Frame, ModuleState
+from treadle.errors import InternalError
+from treadle.ir.expr import Expr, Var
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import Block, For, If, Let, LoopKind, Prefetch, Stmt, Store
+from treadle.ir.walk import all_expressions, statements, used_buffers
+
+_TASK = ir.FunctionType(I32, [POINTER, I64, I64])
+
+
+def declared_buffers(stmt: Stmt) -> set[Buffer]:
+    return {buffer for s in statements(stmt) if isinstance(s, Block) for buffer in s.buffers}
+
+
+def new_function(state: ModuleState, name: str, types: Sequence[Value]) -> Value:
+    function = ir.Function(
+        state.module, ir.FunctionType(I32, types), state.module.get_unique_name(name)
+    )
+    function.attributes.add("nounwind")
+    # Without this, LLVM splits 512-bit vectors in two on processors that have them.
+    set.add(function.attributes, '"min-legal-vector-width"="512"')
+    return function
+
+
+@dataclass(frozen=True)
+class _Captures:
+    """What a statement takes from the code around it."""
+
+    buffers: list[Buffer]
+    variables: list[Var]
+
+    @staticmethod
+    def of(stmt: Stmt) -> "_Captures":
+        own, used = declared_buffers(stmt), used_buffers(stmt)
+        sizes = [size for each in (*used, *own) for size in (*each.shape, *(each.strides or ()))]
+        variables = {var for expr in all_expressions(stmt) + sizes for var in expr.variables}
+        variables -= {each.var for each in statements(stmt) if isinstance(each, For | Let)}
+        ordered = sorted(variables, key=lambda var: var.serial)
+        return _Captures([each for each in used if each not in own], ordered)
+
+    @property
+    def types(self) -> list[Value]:
+        return [POINTER] * len(self.buffers) + [register_type(var.dtype) for var in self.variables]
+
+
+class Statements:
+    """Emits statements into a frame."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame, self._b, self._expressions = frame, frame.builder, frame.expressions
+
+    def emit_program(self, body: Stmt) -> None:
+        """The top level, where a temporary lives from the first nest that uses it to the last."""
+        nests, temporaries = (
+            (body.stmts, set(body.buffers)) if isinstance(body, Block) else ([body], set())
+        )
+        uses = [[each for each in used_buffers(nest) if each in temporaries] for nest in nests]
+        last_use = {buffer: position for position, used in enumerate(uses) for buffer in used}
+        for position, (nest, used) in enumerate(zip(nests, uses, strict=True)):
+            for buffer in used:
+                if buffer not in self._expressions.addresses:
+                    self._frame.allocate(buffer, once=True)
+            if isinstance(nest, For) and nest.kind is LoopKind.PARALLEL:
+                self._parallel(nest)
+            else:
+                self._call_outlined(nest)
+            for buffer in used:
+                if last_use[buffer] == position:
+                    self._frame.release(buffer)
+
+    def emit(self, stmt: Stmt) -> None:
+        expressions = self._expressions
+        match stmt:
+            case Store(buffer, (offset,), value):
+                expressions.store(buffer, offset, value)
+            case Prefetch(buffer, (offset,)):
+                expressions.prefetch(buffer, offset)
+            case Block(stmts, buffers):
+                for buffer in buffers:
+                    self._frame.allocate(buffer, once=False)
+                for each in stmts:
+                    self.emit(each)
+            case Let(var, value, body):
+                expressions.variables[var] = expressions.value(value)
+                self.emit(body)
+            case If(condition, body, otherwise):
+                holds = expressions.value(condition)
+                self._guarded(holds, condition, body)
+                if otherwise is not None:
+                    self._guarded(self._b.xor(holds, like(holds, 1)), condition, otherwise)
+            case For(kind=LoopKind.PARALLEL):
+                self._parallel(stmt)
+            case For(kind=LoopKind.SERIAL) if stmt.extent.dtype.lanes > 1:
+                self._ragged_loop(stmt)
+            case For(kind=LoopKind.SERIAL):
+                self._loop(stmt, constant(I64, 0), expressions.value(stmt.extent))
+            case _:
+                raise InternalError(f"no CPU code for {type(stmt).__name__}")
+
+    def _guarded(self, holds: Value, condition: Expr, body: Stmt) -> None:
+        outer = self._expressions.mask
+        if condition.dtype.lanes > 1:
+            # The body may load what all lanes share, which is only safe if some lane is on.
+            self._expressions.mask = self._expressions.masked(holds)
+            holds = self._b.any_lane(self._expressions.mask)
+        with self._b.when(holds):
+            self.emit(body)
+        self._expressions.mask = outer
+
+    def _loop(self, loop: For, begin: Value, end: Value) -> None:
+        with self._b.counting(begin, end, plain_name(loop.var.name)) as step:
+            self._expressions.variables[loop.var] = step
+            self.emit(loop.body)
+
+    def _ragged_loop(self, loop: For) -> None:
+        """A loop that each lane leaves at its own step."""
+        b, expressions = self._b, self._expressions
+        extents = expressions.value(loop.extent)
+        if expressions.mask is not None:
+            extents = b.select(expressions.mask, extents, like(extents, 0))
+        longest = b.intrinsic("vector.reduce.smax", I64, extents, overloads=[extents.type])
+        outer = expressions.mask
+        with b.counting(constant(I64, 0), longest, plain_name(loop.var.name)) as step:
+            expressions.variables[loop.var] = step
+            expressions.mask = b.icmp_signed("<", b.splat(step, loop.extent.dtype.lanes), extents)
+            self.emit(loop.body)
+        expressions.mask = outer
+
+    def _outline(self, stmt: Stmt, captures: _Captures, name: str, more: list[Value]) -> Frame:
+        """An empty function that takes the captures, then `more`, then the failure's detail."""
+        function = new_function(self._frame.state, name, [*captures.types, *more, POINTER])
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        frame = Frame(self._frame.state, function, len(declared_buffers(stmt)))
+        for argument, thing in zip(
+            function.args, [*captures.buffers, *captures.variables], strict=False
+        ):
+            argument.name = plain_name(thing.name)
+            if isinstance(thing, Var):
+                frame.expressions.variables[thing] = argument
+            else:
+                argument.add_attribute("noalias")
+                frame.expressions.addresses[thing] = argument
+        return frame
+
+    def _captured(self, captures: _Captures) -> list[Value]:
+        addresses = [self._expressions.addresses[buffer] for buffer in captures.buffers]
+        return addresses + [self._expressions.variables[var] for var in captures.variables]
+
+    def _pass_on(self, status: Value) -> None:
+        self._frame.leave_if(self._b.icmp_unsigned("!=", status, like(status, 0)), status)
+
+    def _call_outlined(self, nest: Stmt) -> None:
+        captures = _Captures.of(nest)
+        frame = self._outline(nest, captures, f"compute.{_label(nest)}", [])
+        Statements(frame).emit(nest)
+        frame.finish()
+        arguments = [*self._captured(captures), self._frame.detail]
+        self._pass_on(self._b.call(frame.builder.function, arguments))
+
+    def _parallel(self, loop: For) -> None:
+        b, captures = self._b, _Captures.of(loop)
+        frame = self._outline(loop, captures, f"steps.{_label(loop)}", [I64, I64])
+        steps = frame.builder.function
+        Statements(frame)._loop(loop, *steps.args[-3:-1])
+        frame.finish()
+
+        record = ir.LiteralStructType([*captures.types, POINTER])
+        closure = self._frame.stack_slot(record, name="closure")
+        for position, value in enumerate([*self._captured(captures), self._frame.detail]):
+            b.store(value, b.field(closure, record, position))
+
+        task = new_function(self._frame.state, f"task.{_label(loop)}", _TASK.args)
+        task.linkage = "internal"
+        unpacker = Builder(task.append_basic_block("entry"))
+        fields = [
+            unpacker.load(unpacker.field(task.args[0], record, position), typ=field)
+            for position, field in enumerate(record.elements)
+        ]
+        unpacker.ret(unpacker.call(steps, [*fields[:-1], *task.args[1:], fields[-1]]))
+        count = self._expressions.value(loop.extent)
+        self._pass_on(b.external("treadle_parallel_for", I32, task, closure, count))
+
+
+def _label(nest: Stmt) -> str:
+    """The name of the last tensor that a nest writes."""
+    stores = [each for each in statements(nest) if isinstance(each, Store)]
+    return plain_name(stores[-1].buffer.name) if stores else "nothing"

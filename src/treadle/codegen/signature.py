@@ -1,0 +1,81 @@
+"""How a compiled function is called, and how it reports a failure."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from treadle.errors import ArgumentError, Source
+from treadle.ir.dtypes import INDEX, DType
+from treadle.ir.expr import Cast, Var
+from treadle.ir.memory import Buffer
+from treadle.ir.printer import format_shape
+from treadle.ir.stmt import Block, Function, Let
+from treadle.ir.walk import all_expressions, statements
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    dtype: DType
+    # As the user declared it. None for a scalar.
+    shape: str | None
+    is_output: bool
+
+
+class Fault(Enum):
+    RANK = auto()
+    # A dimension has another size than the one in the failure's detail.
+    SIZE = auto()
+    # A dimension is too large for the variable that it gives a value to.
+    SIZE_OVERFLOW = auto()
+    NEGATIVE_SIZE = auto()
+    # A temporary of as many bytes as the detail says cannot be had.
+    ALLOCATION = auto()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One way for a call to fail. The function returns its position in a list of them, plus one."""
+
+    fault: Fault
+    subject: str = ""
+    argument: int = 0
+    dimension: int = 0
+    source: Source | None = None
+
+
+def parameters(function: Function) -> list[Parameter]:
+    def shape(buffer: Buffer) -> str:
+        lanes = [buffer.dtype.lanes] if buffer.dtype.lanes > 1 else []
+        return format_shape([*buffer.shape, *lanes])
+
+    return [
+        Parameter(each.name, each.dtype, None, False)
+        if isinstance(each, Var)
+        else Parameter(each.name, each.dtype, shape(each), each in function.outputs)
+        for each in function.params
+    ]
+
+
+def size_sources(function: Function) -> dict[Var, tuple[int, int]]:
+    """The argument and the dimension that each symbolic size is read from."""
+    scalars = {each for each in function.params if isinstance(each, Var)}
+    sources: dict[Var, tuple[int, int]] = {}
+    buffers = [(at, each) for at, each in enumerate(function.params) if isinstance(each, Buffer)]
+    for argument, buffer in buffers:
+        for dimension, size in enumerate(buffer.shape):
+            if isinstance(size, Cast) and isinstance(size.value, Var) and size.value not in scalars:
+                sources.setdefault(size.value, (argument, dimension))
+
+    stmts = list(statements(function.body))
+    declared = [buffer for each in stmts if isinstance(each, Block) for buffer in each.buffers]
+    sizes = [size for buffer in [*dict(buffers).values(), *declared] for size in buffer.shape]
+    used = {var for expr in [*sizes, *all_expressions(function.body)] for var in expr.variables}
+    known = {*scalars, *sources, *(each.var for each in stmts if isinstance(each, Let))}
+    if unknown := [var for var in used - known if var.dtype is not INDEX]:
+        var = min(unknown, key=lambda var: var.serial)
+        raise ArgumentError(
+            f"{function.name} needs the value of {var.name} (declared at {var.source}), which is "
+            "neither an argument nor exactly a dimension of one",
+            hint=f"add {var.name} to the list of arguments",
+        )
+    return sources

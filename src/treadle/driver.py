@@ -1,0 +1,172 @@
+"""`lower` and `build`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from treadle.codegen.llvm.entry import compile_functions
+from treadle.errors import ArgumentError, TargetError, user_source, warn
+from treadle.ir.check import check_well_formed
+from treadle.ir.expr import Var
+from treadle.ir.printer import format_function
+from treadle.ir.walk import deep_recursion
+from treadle.lowering import pipeline
+from treadle.lowering.lower import lower_schedule
+from treadle.runtime.module import Module
+from treadle.schedule.schedule import Schedule
+from treadle.target import Target, processor_of
+from treadle.tensor.axis import AxisVar
+from treadle.tensor.operation import PlaceholderOp, Tensor
+
+__all__ = ["LoweredFunction", "build", "lower"]
+
+
+class LoweredFunction:
+    """A snapshot of a schedule as a loop nest. Print it, or give it to `build`."""
+
+    def __init__(self, schedule: Schedule, args: list[Tensor | Var], name: str) -> None:
+        self.name = name
+        self._schedule, self._source = schedule, user_source()
+        self._steps = len(schedule.graph.history)
+        self._omission = _omission(schedule, args)
+        with deep_recursion():
+            self._function = lower_schedule(schedule, args, name)
+            if pipeline.check_every_pass:
+                check_well_formed(self._function, "lowering")
+
+    def _warn_of_surprises(self) -> None:
+        if self._omission is not None:
+            warn(self._omission, source=self._source, hint="list each result among the arguments")
+        for step in self._schedule.graph.history[self._steps :][:1]:
+            warn(
+                f"{step.primitive} on {step.stage} at {step.source} came after the call to lower "
+                f"at {self._source}, so {self.name} is built without it",
+                hint="call lower after the last primitive, or give build the schedule itself",
+            )
+
+    def __repr__(self) -> str:
+        return format_function(self._function)
+
+
+def _omission(schedule: Schedule, args: list[Tensor | Var]) -> str | None:
+    """A complaint about results that the caller will never see."""
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    given = {tensor.op for tensor in tensors}
+    read = {tensor for stage in schedule.stages for tensor in stage.op.input_tensors}
+    lost = [op.name for op in schedule.outputs if op not in given]
+    if not lost:
+        return None
+    message = f"the result {', '.join(lost)} is not among the arguments, so it is thrown away"
+    unused = [t.name for t in tensors if isinstance(t.op, PlaceholderOp) and t not in read]
+    return message + (f"; the argument {', '.join(unused)} is never used" if unused else "")
+
+
+def _argument(schedule: Schedule, arg: object) -> Tensor | Var:
+    if isinstance(arg, Var) and not isinstance(arg, AxisVar):
+        return arg
+    if not isinstance(arg, Tensor):
+        raise ArgumentError(
+            f"an argument must be a tensor or a te.var, not {arg!r}",
+            hint="list the symbolic inputs and outputs here, and pass arrays to the built kernel",
+        )
+    if arg in schedule:
+        return schedule.graph.canonical(arg)
+    if not isinstance(arg.op, PlaceholderOp):
+        raise ArgumentError(
+            f"the argument {arg.name} (declared at {arg.op.source}) is not computed by this schedule",
+            hint=f"add {arg.name}.op to the list given to create_schedule",
+        )
+    return arg
+
+
+def _arguments(schedule: Schedule, args: object) -> list[Tensor | Var]:
+    if args is None:
+        inputs = [stage.op for stage in schedule.stages if isinstance(stage.op, PlaceholderOp)]
+        return [tensor for op in dict.fromkeys(inputs + schedule.outputs) for tensor in op.outputs]
+    if not isinstance(args, Iterable) or isinstance(args, Tensor):
+        raise ArgumentError(f"the arguments must be a list, not {args!r}")
+    checked: dict[Tensor | Var, None] = {}
+    for each in args:
+        arg = _argument(schedule, each)
+        if arg in checked:
+            raise ArgumentError(f"{arg.name} is among the arguments twice")
+        checked[arg] = None
+    return list(checked)
+
+
+def lower(
+    inp: Schedule | LoweredFunction,
+    args: Sequence[Tensor | Var] | None = None,
+    name: str = "main",
+    binds: Mapping[Tensor, Any] | None = None,
+    simple_mode: bool = False,
+) -> LoweredFunction:
+    """The loop nest of a schedule. Without `args` it takes the placeholders, then the results.
+
+    `simple_mode` changes nothing: the result is always fit to print and to build.
+    """
+    if binds:
+        raise ArgumentError("binds is not supported: every argument is a compact array")
+    if isinstance(inp, LoweredFunction):
+        return inp
+    if not isinstance(inp, Schedule):
+        raise ArgumentError(
+            f"expected a schedule or a lowered function, not {inp!r}",
+            hint="make a schedule with te.create_schedule(tensor.op)",
+        )
+    if not isinstance(name, str):
+        raise ArgumentError(f"the name of a function must be a string, not {name!r}")
+    return LoweredFunction(inp, _arguments(inp, args), name)
+
+
+def _functions(inputs: Any, args: Any, name: str, binds: Any) -> list[LoweredFunction]:
+    given = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    if not given:
+        raise ArgumentError("build was given no functions")
+    if args is None and any(isinstance(each, Schedule) for each in given):
+        raise ArgumentError(
+            "building a schedule needs its arguments",
+            hint="write build(s, [inputs..., outputs...])",
+        )
+    functions = [lower(each, args, name, binds) for each in given]
+    seen: dict[str, LoweredFunction] = {}
+    for function in functions:
+        if function.name in seen:
+            raise ArgumentError(
+                f"the functions lowered at {seen[function.name]._source} and {function._source} "
+                f"are both called {function.name}",
+                hint="give each call to lower its own name=",
+            )
+        seen[function.name] = function
+    return functions
+
+
+def build(
+    inputs: Schedule | LoweredFunction | Sequence[LoweredFunction],
+    args: Sequence[Tensor | Var] | str | Target | None = None,
+    target: str | Target | None = None,
+    target_host: str | Target | None = None,
+    runtime: None = None,
+    name: str = "default_function",
+    binds: Mapping[Tensor, Any] | None = None,
+) -> Module:
+    """Compile a schedule with its arguments, a lowered function, or a list of those.
+
+    Without a target it is that of the enclosing `with Target(...)`, or else this machine's CPU.
+    """
+    if isinstance(args, str | Target) and target is None:
+        args, target = None, args
+    chosen = Target(target or Target.current() or "llvm", target_host)
+    if chosen.kind.name != "llvm":
+        raise TargetError(f"there is no code generator for {chosen.kind.name}", hint='use "llvm"')
+    if runtime is not None:
+        raise ArgumentError("runtime is not supported: kernels run in this process")
+    processor = processor_of(chosen)
+    functions = _functions(inputs, args, name, binds)
+    with deep_recursion():
+        prepared = [
+            pipeline.prepare_for_cpu(each._function, processor.vector_bytes) for each in functions
+        ]
+        compiled = compile_functions(prepared, processor)
+    for each in functions:
+        each._warn_of_surprises()
+    return Module(compiled)

@@ -1,0 +1,134 @@
+"""Element types and their promotion."""
+
+from __future__ import annotations
+
+import functools
+import re
+from enum import StrEnum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from treadle.errors import ExpressionError
+
+
+class Kind(StrEnum):
+    BOOL = "bool"
+    INT = "int"
+    UINT = "uint"
+    FLOAT = "float"
+
+
+_SCALARS = {
+    "bool": (Kind.BOOL, 1),
+    **{f"int{bits}": (Kind.INT, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (Kind.UINT, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (Kind.FLOAT, bits) for bits in (16, 32, 64)},
+    "bfloat16": (Kind.FLOAT, 16),
+}
+_ALIASES = {"int": "int32", "uint": "uint32", "float": "float32", "uint1": "bool"}
+MAX_LANES = 1024
+
+
+class DType(str):
+    """A dtype is its name, such as "float32x4", with the parts of the name at hand."""
+
+    kind: Kind
+    bits: int
+    lanes: int
+    scalar: DType
+
+    def with_lanes(self, lanes: int) -> DType:
+        return _dtype(str(self.scalar), lanes)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind is Kind.FLOAT
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind is Kind.INT or self.kind is Kind.UINT
+
+    @property
+    def is_bool(self) -> bool:
+        return self.kind is Kind.BOOL
+
+    @property
+    def bytes(self) -> int:
+        return max(self.bits // 8, 1) * self.lanes
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer or bool dtype."""
+        if self.kind is Kind.INT:
+            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+        return 0, (1 << self.bits) - 1
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """The NumPy dtype of one lane."""
+        if self.scalar == "bfloat16":
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype("int64" if self.scalar is INDEX else str(self.scalar))
+
+    def wrap(self, value: int) -> int:
+        least, greatest = self.limits
+        return (value - least) % (greatest - least + 1) + least
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _dtype, (str(self.scalar), self.lanes)
+
+
+@functools.cache
+def _dtype(scalar: str, lanes: int) -> DType:
+    dtype = DType(scalar if lanes == 1 else f"{scalar}x{lanes}")
+    dtype.kind, dtype.bits = (Kind.INT, 64) if scalar == "index" else _SCALARS[scalar]
+    dtype.lanes = lanes
+    dtype.scalar = dtype if lanes == 1 else _dtype(scalar, 1)
+    return dtype
+
+
+BOOL = _dtype("bool", 1)
+UINT8 = _dtype("uint8", 1)
+INT32 = _dtype("int32", 1)
+INT64 = _dtype("int64", 1)
+UINT64 = _dtype("uint64", 1)
+FLOAT32 = _dtype("float32", 1)
+FLOAT64 = _dtype("float64", 1)
+# Positions and sizes. They obey the algebra of ideal integers, where every other dtype wraps.
+INDEX = _dtype("index", 1)
+
+
+def as_dtype(given: object) -> DType:
+    """The dtype that a string or a NumPy dtype names."""
+    if isinstance(given, DType):
+        return given
+    name = given
+    if isinstance(given, np.dtype) or (isinstance(given, type) and hasattr(given, "dtype")):
+        name = np.dtype(given).name
+    elif given in (bool, int, float):
+        name = given.__name__  # type: ignore[attr-defined]
+    if isinstance(name, str) and (match := re.fullmatch(r"(.+?)(?:x([1-9][0-9]{0,3}))?", name)):
+        scalar, lanes = _ALIASES.get(match[1], match[1]), int(match[2] or 1)
+        if scalar in _SCALARS and lanes <= MAX_LANES:
+            return _dtype(scalar, lanes)
+    raise ExpressionError(
+        f"unknown dtype {given!r}",
+        hint=f'use one of {", ".join(_SCALARS)}, or a vector such as "float32x4"',
+    )
+
+
+def promote(left: DType, right: DType) -> DType:
+    """Float beats integer, then the wider wins, then unsigned wins."""
+    if left is right:
+        return left
+    if left.lanes != right.lanes and 1 not in (left.lanes, right.lanes):
+        raise ExpressionError(f"cannot combine {left} with {right}: their lane counts differ")
+    lanes = max(left.lanes, right.lanes)
+    if {left.scalar, right.scalar} == {"float16", "bfloat16"}:
+        return FLOAT32.with_lanes(lanes)
+    winner = max(
+        left, right, key=lambda t: (t.is_float, t.bits, t.scalar is INDEX, t.kind is Kind.UINT)
+    )
+    return winner.with_lanes(lanes)

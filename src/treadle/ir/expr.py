@@ -1,0 +1,471 @@
+"""Expression nodes.
+
+Nodes are interned: building the same expression twice gives the same object, so `is` compares
+structure. `==` belongs to the user's arithmetic. Key a table of arbitrary nodes by `serial`,
+because constants of different dtypes hash and compare alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import numbers
+import weakref
+from collections.abc import Hashable, Sequence
+from enum import StrEnum
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
+
+import numpy as np
+
+import treadle.ir.ops as ops
+from treadle.errors import ExpressionError, LimitError, Source, user_source
+from treadle.ir.dtypes import BOOL, INDEX, DType, as_dtype
+
+MAX_DEPTH = 20_000
+
+
+class Op(StrEnum):
+    ADD = "+"
+    SUB = "-"
+    MUL = "*"
+    DIV = "/"
+    FLOORDIV = "//"
+    FLOORMOD = "%"
+    TRUNCDIV = "truncdiv"
+    TRUNCMOD = "truncmod"
+    MIN = "min"
+    MAX = "max"
+    AND = "&"
+    OR = "|"
+    XOR = "^"
+    SHL = "<<"
+    SHR = ">>"
+    LT = "<"
+    LE = "<="
+    GT = ">"
+    GE = ">="
+    EQ = "=="
+    NE = "!="
+
+
+COMPARISONS = frozenset({Op.LT, Op.LE, Op.GT, Op.GE, Op.EQ, Op.NE})
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, Operand | numbers.Real | np.bool_)
+
+
+def _operator(op: Op, reflected: bool = False) -> Any:
+    def method(self: Operand, other: Any) -> Any:
+        if isinstance(other, Indexable):
+            return NotImplemented
+        return ops.binary(op, other, self) if reflected else ops.binary(op, self, other)
+
+    return method
+
+
+class Operand:
+    """Anything that takes part in scalar arithmetic."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # Makes a NumPy scalar on the left defer to us.
+
+    def as_expr(self) -> Expr:
+        raise NotImplementedError
+
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, True)
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, True)
+    __floordiv__, __rfloordiv__ = _operator(Op.FLOORDIV), _operator(Op.FLOORDIV, True)
+    __mod__, __rmod__ = _operator(Op.FLOORMOD), _operator(Op.FLOORMOD, True)
+    __and__, __rand__ = _operator(Op.AND), _operator(Op.AND, True)
+    __or__, __ror__ = _operator(Op.OR), _operator(Op.OR, True)
+    __xor__, __rxor__ = _operator(Op.XOR), _operator(Op.XOR, True)
+    __lshift__, __rlshift__ = _operator(Op.SHL), _operator(Op.SHL, True)
+    __rshift__, __rrshift__ = _operator(Op.SHR), _operator(Op.SHR, True)
+
+    def __lt__(self, other: ExprLike) -> Expr:
+        return ops.binary(Op.LT, self, other)
+
+    def __le__(self, other: ExprLike) -> Expr:
+        return ops.binary(Op.LE, self, other)
+
+    def __gt__(self, other: ExprLike) -> Expr:
+        return ops.binary(Op.GT, self, other)
+
+    def __ge__(self, other: ExprLike) -> Expr:
+        return ops.binary(Op.GE, self, other)
+
+    def __eq__(self, other: Any) -> Any:
+        return Equality(Op.EQ, self, other) if _is_operand(other) else NotImplemented
+
+    def __ne__(self, other: Any) -> Any:
+        return Equality(Op.NE, self, other) if _is_operand(other) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Expr:
+        return ops.negative(self)
+
+    def __pos__(self) -> Expr:
+        return self.as_expr()
+
+    def __invert__(self) -> Expr:
+        return ops.invert(self)
+
+    def __pow__(self, other: object) -> NoReturn:
+        raise ExpressionError("expressions have no ** operator", hint="use te.power(x, y)")
+
+    __rpow__ = __pow__
+
+    def __abs__(self) -> NoReturn:
+        raise ExpressionError("the builtin abs() does not take expressions", hint="use te.abs(x)")
+
+    def __bool__(self) -> bool:
+        raise ExpressionError(
+            f"{self} has no truth value until the kernel runs, so Python's if, and, or, not, "
+            "min, max and a < b < c cannot use it",
+            hint="use te.if_then_else, te.all, te.any, te.min, te.max or the operators & | ~",
+        )
+
+    def __index__(self) -> int:
+        raise NotANumberError(
+            f"{self} has no value until the kernel runs, so Python cannot use it as a number",
+            hint="use te's math functions and .astype(dtype); loop with te.reduce_axis",
+        )
+
+    def equal(self, other: ExprLike) -> Expr:
+        """The comparison `self == other`, always as an expression."""
+        return ops.binary(Op.EQ, self, other)
+
+    def astype(self, dtype: object) -> Expr:
+        return ops.cast(self, as_dtype(dtype))
+
+
+class NotANumberError(ExpressionError, TypeError):
+    """Also a TypeError, which is what code that probes for a number expects."""
+
+
+ExprLike: TypeAlias = "Operand | int | float"
+
+
+class Equality(Operand):
+    """`a == b` or `a != b`: a comparison as an operand, a test of identity under `bool`."""
+
+    __slots__ = ("left", "op", "right")
+
+    def __init__(self, op: Op, left: Operand, right: ExprLike) -> None:
+        self.op, self.left, self.right = op, left, right
+
+    def as_expr(self) -> Expr:
+        return ops.binary(self.op, self.left, self.right)
+
+    @property
+    def dtype(self) -> DType:
+        return self.as_expr().dtype
+
+    def __bool__(self) -> bool:
+        left, right = (
+            side.value if isinstance(side, IntImm | FloatImm) else side
+            for side in (self.left, self.right)
+        )
+        symbolic = isinstance(left, Operand) or isinstance(right, Operand)
+        return bool(left is right if symbolic else left == right) == (self.op is Op.EQ)
+
+    def __repr__(self) -> str:
+        return repr(self.as_expr())
+
+
+class Indexable:
+    """What a load reads: a tensor before lowering, a buffer after it."""
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: DType
+
+
+_serials = itertools.count()
+_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_NO_VARIABLES: frozenset[Var] = frozenset()
+
+
+class Expr(Operand):
+    """An immutable expression."""
+
+    __slots__ = ("__weakref__", "depth", "dtype", "has_loads", "operands", "serial", "variables")
+    # A reduction is a whole body and never an operand.
+    is_reduction: ClassVar[bool] = False
+
+    dtype: DType
+    operands: tuple[Expr, ...]
+    serial: int
+    depth: int
+    variables: frozenset[Var]
+    has_loads: bool
+
+    @classmethod
+    def _create(cls, dtype: DType, operands: tuple[Expr, ...]) -> Self:
+        depth, variables, has_loads = 0, _NO_VARIABLES, cls is Load
+        for operand in operands:
+            if operand.is_reduction:
+                raise ExpressionError(
+                    "a reduction must be the whole body of a te.compute",
+                    hint="give the reduction a te.compute of its own, and use that tensor here",
+                )
+            depth = max(depth, operand.depth)
+            has_loads = has_loads or operand.has_loads
+            if not operand.variables <= variables:
+                variables = variables | operand.variables if variables else operand.variables
+        if depth >= MAX_DEPTH:
+            raise LimitError(
+                f"an expression is nested more than {MAX_DEPTH:,} operations deep",
+                hint="use te.sum for a long sum, or keep some stages out of line",
+            )
+        node = object.__new__(cls)
+        node.dtype, node.operands, node.serial = dtype, operands, next(_serials)
+        node.depth, node.variables, node.has_loads = depth + 1, variables, has_loads
+        return node
+
+    @classmethod
+    def _intern(
+        cls, dtype: DType, operands: tuple[Expr, ...], key: Hashable, **fields: Any
+    ) -> Self:
+        identity = (cls, dtype, key, *[operand.serial for operand in operands])
+        node: Self | None = _interned.get(identity)
+        if node is None:
+            node = cls._create(dtype, operands)
+            for name, value in fields.items():
+                setattr(node, name, value)
+            node = _interned.setdefault(identity, node)
+        return node
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        """The same operation on other operands."""
+        return self
+
+    def as_expr(self) -> Expr:
+        return self
+
+    def same_as(self, other: object) -> bool:
+        return self is other
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        from treadle.ir.printer import format_expr  # The printer is built on this module.
+
+        return format_expr(self)
+
+
+class IntImm(Expr):
+    """An integer or bool constant. It stands in for a Python int."""
+
+    __slots__ = ("value",)
+    value: int
+
+    def __new__(cls, dtype: object, value: int) -> Self:
+        dtype, value = as_dtype(dtype), int(value)
+        if dtype.is_float or dtype.lanes > 1:
+            raise ExpressionError(f"an IntImm cannot have the dtype {dtype}", hint="use tir.const")
+        if dtype is not INDEX and dtype.wrap(value) != value:
+            least, greatest = dtype.limits
+            raise ExpressionError(
+                f"{value} does not fit {dtype}, which holds {least} to {greatest}"
+            )
+        return cls._intern(dtype, (), value, value=value)
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __bool__(self) -> bool:
+        return self.value != 0
+
+    def __index__(self) -> int:
+        return self.value
+
+
+class FloatImm(Expr):
+    """A float constant, rounded to its dtype."""
+
+    __slots__ = ("value",)
+    value: float
+
+    def __new__(cls, dtype: object, value: float) -> Self:
+        dtype = as_dtype(dtype)
+        if not dtype.is_float or dtype.lanes > 1:
+            raise ExpressionError(f"a FloatImm cannot have the dtype {dtype}", hint="use tir.const")
+        rounded = math.inf
+        with np.errstate(over="ignore"), contextlib.suppress(OverflowError):
+            rounded = float(dtype.numpy.type(float(value)))
+        if math.isinf(rounded) and abs(value) != math.inf:
+            raise ExpressionError(f"{value} does not fit {dtype}")
+        # The text tells 0.0 from -0.0, and makes NaN equal to itself.
+        return cls._intern(dtype, (), rounded.hex(), value=rounded)
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __bool__(self) -> bool:
+        return self.value != 0
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+
+class Var(Expr):
+    """A variable. Its identity is the object: the name is only for people."""
+
+    __slots__ = ("name", "source")
+    name: str
+    source: Source
+
+    def __new__(cls, name: str, dtype: object = "int32", source: Source | None = None) -> Self:
+        var = cls._create(as_dtype(dtype), ())
+        var.name, var.source, var.variables = str(name), source or user_source(), frozenset({var})
+        return var
+
+
+class SizeVar(Var):
+    """A variable that is never negative."""
+
+    __slots__ = ()
+
+
+class Cast(Expr):
+    __slots__ = ("value",)
+    __match_args__ = ("value",)
+    value: Expr
+
+    def __new__(cls, dtype: DType, value: Expr) -> Self:
+        return cls._intern(dtype, (value,), None, value=value)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Cast(self.dtype.with_lanes(operands[0].dtype.lanes), operands[0])
+
+
+class Binary(Expr):
+    """An operation on two operands of one dtype. A bool `&` or `|` protects the loads in `b`."""
+
+    __slots__ = ("a", "b", "op")
+    __match_args__ = ("op", "a", "b")
+    op: Op
+    a: Expr
+    b: Expr
+
+    def __new__(cls, op: Op, a: Expr, b: Expr) -> Self:
+        dtype = BOOL.with_lanes(a.dtype.lanes) if op in COMPARISONS else a.dtype
+        return cls._intern(dtype, (a, b), op, op=op, a=a, b=b)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Binary(self.op, operands[0], operands[1])
+
+
+class Select(Expr):
+    """A choice. The loads in the arm that is not chosen may point anywhere."""
+
+    __slots__ = ("condition", "false_value", "true_value")
+    __match_args__ = ("condition", "true_value", "false_value")
+    condition: Expr
+    true_value: Expr
+    false_value: Expr
+
+    def __new__(cls, condition: ExprLike, true_value: ExprLike, false_value: ExprLike) -> Self:
+        test, yes, no = ops.select_operands(condition, true_value, false_value)
+        return cls._intern(
+            yes.dtype, (test, yes, no), None, condition=test, true_value=yes, false_value=no
+        )
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Select(operands[0], operands[1], operands[2])
+
+
+class Call(Expr):
+    """A pure built-in function, such as "exp", applied to each lane."""
+
+    __slots__ = ("name",)
+    __match_args__ = ("name", "operands")
+    name: str
+
+    def __new__(cls, dtype: DType, name: str, operands: Sequence[Expr]) -> Self:
+        return cls._intern(dtype, tuple(operands), name, name=name)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Call(self.dtype.with_lanes(operands[0].dtype.lanes), self.name, operands)
+
+
+class Load(Expr):
+    """An element of a tensor or a buffer. A single index into a buffer of any rank is flat.
+
+    A `speculative` load may point anywhere: outside the buffer it reads nothing and gives zero.
+    """
+
+    __slots__ = ("source", "speculative")
+    __match_args__ = ("source", "operands")
+    source: Indexable
+    speculative: bool
+
+    def __new__(cls, source: Indexable, indices: Sequence[Expr], speculative: bool = False) -> Self:
+        lanes = source.dtype.lanes * (indices[-1].dtype.lanes if indices else 1)
+        return cls._intern(
+            source.dtype.with_lanes(lanes),
+            tuple(indices),
+            (id(source), speculative),
+            source=source,
+            speculative=speculative,
+        )
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return self.operands
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Load(self.source, operands, self.speculative)
+
+
+class Ramp(Expr):
+    """The vector base, base + stride, base + 2 * stride, ..."""
+
+    __slots__ = ("base", "stride")
+    __match_args__ = ("base", "stride")
+    base: Expr
+    stride: Expr
+
+    def __new__(cls, base: Expr, stride: Expr, lanes: int) -> Self:
+        dtype = base.dtype.with_lanes(lanes)
+        return cls._intern(dtype, (base, stride), None, base=base, stride=stride)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Ramp(operands[0], operands[1], self.dtype.lanes)
+
+
+class Broadcast(Expr):
+    """A scalar in every lane."""
+
+    __slots__ = ("value",)
+    __match_args__ = ("value",)
+    value: Expr
+
+    def __new__(cls, value: Expr, lanes: int) -> Self:
+        return cls._intern(value.dtype.with_lanes(lanes), (value,), None, value=value)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Broadcast(operands[0], self.dtype.lanes)
+
+
+def index_constant(value: int) -> IntImm:
+    return IntImm._intern(INDEX, (), value, value=value)
+
+
+TRUE = IntImm(BOOL, 1)
+FALSE = IntImm(BOOL, 0)
+ZERO = index_constant(0)
+ONE = index_constant(1)

@@ -1,0 +1,98 @@
+"""Buffers, their memory scopes, and the threads that a scope spans."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+
+from treadle.errors import ScheduleError, Source
+from treadle.ir.dtypes import DType
+from treadle.ir.expr import ONE, Expr, Indexable, Op
+from treadle.ir.ops import fold
+
+
+class Thread(StrEnum):
+    """A dimension of a GPU launch that a loop can be bound to."""
+
+    BLOCK_X = "blockIdx.x"
+    BLOCK_Y = "blockIdx.y"
+    BLOCK_Z = "blockIdx.z"
+    THREAD_X = "threadIdx.x"
+    THREAD_Y = "threadIdx.y"
+    THREAD_Z = "threadIdx.z"
+    VIRTUAL = "vthread"
+
+    @property
+    def is_block(self) -> bool:
+        return self in (Thread.BLOCK_X, Thread.BLOCK_Y, Thread.BLOCK_Z)
+
+
+class Sharing(IntEnum):
+    """Who sees one copy of a buffer."""
+
+    THREAD = 0
+    WARP = 1
+    BLOCK = 2
+    GRID = 3
+
+
+_SHARING = {
+    "global": Sharing.GRID,
+    "shared": Sharing.BLOCK,
+    "warp": Sharing.WARP,
+    "wmma": Sharing.WARP,
+    "local": Sharing.THREAD,
+}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A memory scope. A name such as "local.UB" behaves as the part before the dot."""
+
+    name: str
+    sharing: Sharing
+
+    @staticmethod
+    def named(name: object) -> Scope:
+        if not isinstance(name, str) or name.partition(".")[0] not in _SHARING:
+            raise ScheduleError(
+                f"unknown memory scope {name!r}", hint='use "global", "shared", "warp" or "local"'
+            )
+        return Scope(name, _SHARING[name.partition(".")[0]])
+
+    def spans(self, thread: Thread) -> bool:
+        """Whether all the threads along `thread` see one copy of a buffer in this scope."""
+        if thread.is_block:
+            return self.sharing is Sharing.GRID
+        return self.sharing >= (Sharing.WARP if thread is Thread.THREAD_X else Sharing.BLOCK)
+
+
+GLOBAL = Scope.named("global")
+SHARED = Scope.named("shared")
+LOCAL = Scope.named("local")
+
+
+@dataclass(eq=False, repr=False)
+class Buffer(Indexable):
+    """Storage for a tensor, or for a window of one. Its shape mentions only arguments."""
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: DType
+    source: Source
+    scope: Scope = GLOBAL
+    # In elements. None means compact rows.
+    strides: tuple[Expr, ...] | None = None
+    double_buffered: bool = False
+
+    @property
+    def element_count(self) -> Expr:
+        if self.strides:
+            return fold(Op.MUL, self.shape[0], self.strides[0])
+        count: Expr = ONE
+        for size in self.shape:
+            count = fold(Op.MUL, count, size)
+        return count
+
+    def __repr__(self) -> str:
+        return f"Buffer({self.name!r})"

@@ -1,0 +1,266 @@
+"""Building expressions from what users write: literals, promotion and constant folding."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import treadle.ir.expr as ir
+from treadle.errors import ExpressionError
+from treadle.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT8,
+    UINT64,
+    DType,
+    as_dtype,
+    promote,
+)
+
+
+def _truncdiv(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else 0
+
+
+# Keyed by the value of `Op`, which does not exist yet when this module loads.
+_INTEGER_FOLDS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": lambda a, b: a // b if b else 0,
+    "%": lambda a, b: a % b if b else 0,
+    "truncdiv": _truncdiv,
+    "truncmod": lambda a, b: a - _truncdiv(a, b) * b if b else 0,
+    "min": min,
+    "max": max,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "<<": lambda a, b: a << b if 0 <= b < 64 else 0,
+    ">>": lambda a, b: a >> (b if 0 <= b < 64 else 64),
+}
+_FLOAT_FOLDS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_COMPARISON_FOLDS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+_AS_LOGIC = {"+": "|", "max": "|", "*": "&", "min": "&", "-": "^"}
+
+
+def _literal_dtype(value: Any) -> DType:
+    if isinstance(value, bool | np.bool_):
+        return BOOL
+    if isinstance(value, numbers.Integral):
+        return next((t for t in (INT32, INT64) if t.wrap(int(value)) == value), UINT64)
+    if isinstance(value, numbers.Real):
+        return FLOAT32
+    hint = "index the tensor, as in A[i]" if isinstance(value, ir.Indexable) else None
+    if isinstance(value, np.ndarray):
+        hint = "declare a te.placeholder, and pass the array to the kernel"
+    shown = value.name if isinstance(value, ir.Indexable) else f"a {type(value).__name__}"
+    raise ExpressionError(f"expected a number or an expression, not {shown}", hint=hint)
+
+
+def const(value: Any, dtype: object = None) -> ir.Expr:
+    """A constant. Without a dtype, an int is int32 if it fits, and a float is float32."""
+    if isinstance(value, ir.IntImm | ir.FloatImm):
+        value, dtype = value.value, dtype or value.dtype
+    elif isinstance(value, ir.Operand):
+        raise ExpressionError(f"{value} is not a constant", hint="convert it with .astype(dtype)")
+    natural = _literal_dtype(value)
+    wanted = natural if dtype is None else as_dtype(dtype)
+    if wanted.is_float:
+        return broadcast(ir.FloatImm(wanted.scalar, value), wanted.lanes)
+    if natural.is_float and not math.isfinite(value):
+        raise ExpressionError(f"{value} does not fit {wanted}")
+    return broadcast(ir.IntImm(wanted.scalar, int(value)), wanted.lanes)
+
+
+def _unwrap(value: Any) -> Any:
+    """An expression if `value` stands for one, or else the literal itself."""
+    if isinstance(value, ir.Operand):
+        return value.as_expr()
+    if isinstance(value, ir.Indexable) and not value.shape:
+        return ir.Load(value, ())
+    return value
+
+
+def as_expr(value: Any) -> ir.Expr:
+    value = _unwrap(value)
+    return value if isinstance(value, ir.Expr) else const(value)
+
+
+def broadcast(value: ir.Expr, lanes: int) -> ir.Expr:
+    return value if value.dtype.lanes == lanes else ir.Broadcast(value, lanes)
+
+
+def cast(value: Any, dtype: DType) -> ir.Expr:
+    value = _unwrap(value)
+    if not isinstance(value, ir.Expr):
+        # A literal keeps all its digits when it meets float64.
+        value = const(value, dtype if dtype.scalar is FLOAT64 else None)
+    lanes = value.dtype.lanes
+    if lanes not in (1, dtype.lanes):
+        raise ExpressionError(f"cannot convert {value.dtype} to {dtype}: their lane counts differ")
+    if value.dtype.scalar is not dtype.scalar:
+        folded = _fold_cast(value, dtype.scalar)
+        value = ir.Cast(dtype.with_lanes(lanes), value) if folded is None else folded
+    return broadcast(value, dtype.lanes)
+
+
+def _fold_cast(value: ir.Expr, dtype: DType) -> ir.Expr | None:
+    if not isinstance(value, ir.IntImm | ir.FloatImm):
+        return None
+    number = value.value
+    if dtype.is_bool:
+        return ir.IntImm(BOOL, number != 0)
+    if dtype.is_float:
+        # An integer beyond 2**53 would be rounded twice on its way through a Python float.
+        exact = isinstance(number, float) or abs(number) <= 2**53
+        fits = abs(number) <= _largest_float(dtype) or not math.isfinite(number)
+        return ir.FloatImm(dtype, number) if exact and fits else None
+    if isinstance(number, int):
+        return ir.IntImm(dtype, dtype.wrap(number))
+    least, greatest = dtype.limits
+    return ir.IntImm(dtype, int(number)) if least <= number <= greatest else None
+
+
+def unify(left: Any, right: Any) -> tuple[ir.Expr, ir.Expr]:
+    """Both operands, promoted to one dtype."""
+    left, right = _unwrap(left), _unwrap(right)
+    first, second = (
+        x.dtype if isinstance(x, ir.Expr) else _literal_dtype(x) for x in (left, right)
+    )
+    dtype = promote(first, second)
+    return cast(left, dtype), cast(right, dtype)
+
+
+def binary(op: ir.Op, left: Any, right: Any) -> ir.Expr:
+    a, b = unify(left, right)
+    dtype = a.dtype
+    if op is ir.Op.DIV and not dtype.is_float:
+        raise ExpressionError(
+            f"/ is ambiguous on the integers {a} and {b}",
+            hint='use // to round down, te.truncdiv to round to zero, or .astype("float32")',
+        )
+    if dtype.is_float and op not in (*_FLOAT_FOLDS, "min", "max", *_COMPARISON_FOLDS):
+        hint = "use te.floor(a / b) or te.fmod(a, b)" if op in ("//", "%") else None
+        raise ExpressionError(f"{op} needs integers, but its operands are {dtype}", hint=hint)
+    if dtype.is_bool and op not in ("&", "|", "^", *_COMPARISON_FOLDS):
+        if op not in _AS_LOGIC:
+            return cast(binary(op, cast(a, UINT8.with_lanes(dtype.lanes)), b), dtype)
+        op = ir.Op(_AS_LOGIC[op])
+    return fold(op, a, b)
+
+
+def fold(op: ir.Op, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """`a op b` on operands of one dtype, folded where that cannot change the value."""
+    if isinstance(a, ir.IntImm | ir.FloatImm) and isinstance(b, ir.IntImm | ir.FloatImm):
+        if op in _COMPARISON_FOLDS:
+            return ir.IntImm(BOOL, _COMPARISON_FOLDS[op](a.value, b.value))
+        if isinstance(a, ir.IntImm) and isinstance(b, ir.IntImm):
+            result = _INTEGER_FOLDS[op](a.value, b.value)
+            # An int32 that overflows stays unfolded: as a size or an index it must not wrap.
+            if a.dtype is not INT32 or INT32.wrap(result) == result:
+                return ir.IntImm(a.dtype, a.dtype.wrap(result))
+        elif op in _FLOAT_FOLDS:
+            number = a.dtype.numpy.type
+            with np.errstate(all="ignore"):
+                value = _FLOAT_FOLDS[op](number(a.value), number(b.value))
+            return ir.FloatImm(a.dtype, float(value))
+    for constant, other, on_right in ((b, a, True), (a, b, False)):
+        if not isinstance(constant, ir.IntImm):
+            continue
+        if a.dtype is BOOL and op in ("&", "|"):
+            return other if constant.value == (op == "&") else constant
+        if constant.value == 0 and (op == "+" or (on_right and op == "-")):
+            return other
+        if constant.value == 1 and (op == "*" or (on_right and op == "//")):
+            return other
+    return ir.Binary(op, a, b)
+
+
+def negative(value: Any) -> ir.Expr:
+    value = as_expr(value)
+    if isinstance(value, ir.FloatImm):
+        return ir.FloatImm(value.dtype, -value.value)
+    if value.dtype.is_float:
+        return ir.Call(value.dtype, "negative", [value])  # 0 - x would lose the sign of a zero.
+    return binary(ir.Op.SUB, const(0, value.dtype), value)
+
+
+def invert(value: Any) -> ir.Expr:
+    value = as_expr(value)
+    if value.dtype.is_float:
+        raise ExpressionError(
+            f"~ needs an integer or a condition, but its operand is {value.dtype}"
+        )
+    return binary(ir.Op.XOR, value, const(value.dtype.wrap(-1), value.dtype))
+
+
+def as_condition(value: Any) -> ir.Expr:
+    condition = as_expr(value)
+    if not condition.dtype.is_bool:
+        raise ExpressionError(
+            f"a condition must be a bool, but {condition} is {condition.dtype}",
+            hint="compare it, as in x != 0",
+        )
+    return condition
+
+
+def select_operands(condition: Any, yes: Any, no: Any) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
+    test = as_condition(condition)
+    yes, no = unify(yes, no)
+    dtype = promote(yes.dtype, test.dtype)
+    return test, cast(yes, dtype), cast(no, dtype)
+
+
+def conjunction(conditions: Iterable[ir.Expr]) -> ir.Expr:
+    start: ir.Expr = ir.TRUE
+    return functools.reduce(functools.partial(binary, ir.Op.AND), conditions, start)
+
+
+def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
+    """The parts of `a & b & ...`, in order."""
+    found: dict[int, ir.Expr] = {}
+    seen, pending = {ir.TRUE.serial}, [condition]
+    while pending:
+        part = pending.pop()
+        if part.serial in seen:
+            continue
+        seen.add(part.serial)
+        if isinstance(part, ir.Binary) and part.op is ir.Op.AND:
+            pending += [part.b, part.a]
+        else:
+            found[part.serial] = part
+    return list(found.values())
+
+
+def _largest_float(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.numpy).max)
+
+
+def min_value(dtype: object) -> ir.Expr:
+    """The least finite value of a dtype."""
+    dtype = as_dtype(dtype)
+    return const(-_largest_float(dtype) if dtype.is_float else dtype.limits[0], dtype)
+
+
+def max_value(dtype: object) -> ir.Expr:
+    """The greatest finite value of a dtype."""
+    dtype = as_dtype(dtype)
+    return const(_largest_float(dtype) if dtype.is_float else dtype.limits[1], dtype)

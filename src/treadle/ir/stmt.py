@@ -1,0 +1,115 @@
+"""Statements and functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from treadle.errors import Source
+from treadle.ir.expr import Expr, Var
+from treadle.ir.memory import Buffer, Thread
+
+
+class Stmt:
+    """An immutable statement. Statements compare by identity."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Store(Stmt):
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Prefetch(Stmt):
+    """A hint to fetch one cache line. It may point anywhere."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+
+class LoopKind(StrEnum):
+    SERIAL = "range"
+    PARALLEL = "parallel"
+    VECTORIZED = "vectorized"
+    UNROLLED = "unrolled"
+    BOUND = "bound"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class For(Stmt):
+    """A loop from zero to `extent`, which may be negative. `thread` is set on a bound loop.
+
+    With a vector extent, each lane is masked from its own last step on.
+    """
+
+    var: Var
+    extent: Expr
+    body: Stmt
+    kind: LoopKind = LoopKind.SERIAL
+    thread: Thread | None = None
+    # The user's line that gave the loop its kind.
+    source: Source | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class If(Stmt):
+    """A guard. With a vector condition it masks lanes."""
+
+    condition: Expr
+    body: Stmt
+    otherwise: Stmt | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Let(Stmt):
+    """Evaluates `value` once, before `body` can change the memory that it reads."""
+
+    var: Var
+    value: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Block(Stmt):
+    """Statements in order, and the temporaries that live as long as they run."""
+
+    stmts: tuple[Stmt, ...]
+    buffers: tuple[Buffer, ...] = ()
+
+
+NOTHING = Block(())
+
+
+def block(stmts: Iterable[Stmt], buffers: Sequence[Buffer] = ()) -> Stmt:
+    """The plainest statement that runs `stmts` in order."""
+    flat: list[Stmt] = []
+    for stmt in stmts:
+        if isinstance(stmt, Block) and not stmt.buffers:
+            flat += stmt.stmts
+        else:
+            flat.append(stmt)
+    if not flat:
+        return NOTHING
+    return flat[0] if len(flat) == 1 and not buffers else Block(tuple(flat), tuple(buffers))
+
+
+def guarded(conditions: Sequence[Expr], body: Stmt) -> Stmt:
+    """`body` under each condition, the first outermost."""
+    for condition in reversed(conditions):
+        body = If(condition, body)
+    return body
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A kernel. A variable that is no parameter is read from the shape of one."""
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    outputs: frozenset[Buffer]
+    body: Stmt

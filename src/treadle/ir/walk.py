@@ -1,0 +1,220 @@
+"""Walking and rewriting expressions and statements."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from treadle.ir.expr import MAX_DEPTH, Binary, Expr, Indexable, Load, Op, Select, Var
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import Block, For, If, Let, Prefetch, Stmt, Store, block
+
+Operands = Callable[[Expr], Iterable[Expr]]
+
+
+def post_order(roots: Iterable[Expr], operands: Operands | None = None) -> Iterator[Expr]:
+    """Each distinct node once, operands first, left to right."""
+    seen: set[int] = set()
+    pending = [(root, False) for root in roots][::-1]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            yield node
+        elif node.serial not in seen:
+            seen.add(node.serial)
+            pending.append((node, True))
+            below = node.operands if operands is None else tuple(operands(node))
+            pending += [(operand, False) for operand in below[::-1]]
+
+
+def loads(roots: Iterable[Expr]) -> list[Load]:
+    nodes = post_order(roots, lambda node: node.operands if node.has_loads else ())
+    return [node for node in nodes if isinstance(node, Load)]
+
+
+def _always_evaluated(node: Expr) -> tuple[Expr, ...]:
+    if not node.has_loads:
+        return ()
+    lazy = isinstance(node, Binary) and node.op in (Op.AND, Op.OR) and node.dtype.is_bool
+    return node.operands[:1] if lazy or isinstance(node, Select) else node.operands
+
+
+def certain_loads(roots: Iterable[Expr]) -> list[Load]:
+    """The loads that happen whichever way the conditions go."""
+    return [node for node in post_order(roots, _always_evaluated) if isinstance(node, Load)]
+
+
+def rewrite(
+    root: Expr,
+    after: Callable[[Expr], Expr] | None = None,
+    before: Callable[[Expr], Expr | None] | None = None,
+    memo: dict[int, Expr] | None = None,
+) -> Expr:
+    """Rebuild `root` from its leaves up, each distinct node once.
+
+    `before` may replace a node outright. `after` gets a node whose operands are rewritten.
+    """
+    done = {} if memo is None else memo
+    pending = [(root, False)]
+    while pending:
+        node, expanded = pending.pop()
+        if node.serial in done:
+            continue
+        if not expanded:
+            if before is not None and (replacement := before(node)) is not None:
+                done[node.serial] = replacement
+                continue
+            if node.operands:
+                pending.append((node, True))
+                pending += [(operand, False) for operand in node.operands[::-1]]
+                continue
+        result = node
+        for operand in node.operands:
+            if done[operand.serial] is not operand:
+                result = node.with_operands([done[each.serial] for each in node.operands])
+                break
+        done[node.serial] = result if after is None else after(result)
+    return done[root.serial]
+
+
+def substitution(mapping: Mapping[Expr, Expr] | Mapping[Var, Expr]) -> Callable[[Expr], Expr]:
+    """A function that replaces variables, or expressions of variables, all at once."""
+    replacements = {old.serial: new for old, new in mapping.items()}
+    variables = {var for old in mapping for var in old.variables}
+    memo: dict[int, Expr] = {}
+
+    def replaced(node: Expr) -> Expr | None:
+        return node if variables.isdisjoint(node.variables) else replacements.get(node.serial)
+
+    return lambda expr: rewrite(expr, before=replaced, memo=memo)
+
+
+def substitute(expr: Expr, mapping: Mapping[Expr, Expr] | Mapping[Var, Expr]) -> Expr:
+    return substitution(mapping)(expr)
+
+
+def load_rewriter(change: Callable[[Load], Expr]) -> Callable[[Expr], Expr]:
+    """A function that applies `change` to each load, inner loads first."""
+    memo: dict[int, Expr] = {}
+
+    def after(node: Expr) -> Expr:
+        return change(node) if isinstance(node, Load) else node
+
+    return lambda expr: rewrite(expr, after, lambda node: None if node.has_loads else node, memo)
+
+
+def redirection(sources: Mapping[Indexable, Indexable]) -> Callable[[Expr], Expr]:
+    """A function that makes loads read other tensors at the same indices."""
+    return load_rewriter(lambda load: Load(sources.get(load.source, load.source), load.indices))
+
+
+def bodies(stmt: Stmt) -> tuple[Stmt, ...]:
+    match stmt:
+        case Block():
+            return stmt.stmts
+        case If(otherwise=Stmt() as otherwise):
+            return stmt.body, otherwise
+        case For() | If() | Let():
+            return (stmt.body,)
+    return ()
+
+
+def expressions(stmt: Stmt) -> tuple[Expr, ...]:
+    """The expressions that `stmt` itself evaluates, without those of its bodies."""
+    match stmt:
+        case Store():
+            return *stmt.indices, stmt.value
+        case Prefetch():
+            return stmt.indices
+        case For():
+            return (stmt.extent,)
+        case If():
+            return (stmt.condition,)
+        case Let():
+            return (stmt.value,)
+    return ()
+
+
+def statements(root: Stmt) -> Iterator[Stmt]:
+    """Every statement in `root`, outermost first."""
+    pending = [root]
+    while pending:
+        stmt = pending.pop()
+        yield stmt
+        pending += bodies(stmt)[::-1]
+
+
+def all_expressions(root: Stmt) -> list[Expr]:
+    return [expr for stmt in statements(root) for expr in expressions(stmt)]
+
+
+def written_buffers(root: Stmt) -> set[Indexable]:
+    return {stmt.buffer for stmt in statements(root) if isinstance(stmt, Store)}
+
+
+def used_buffers(root: Stmt) -> list[Buffer]:
+    """The buffers that `root` reads, writes or prefetches, in a repeatable order."""
+    named = [stmt.buffer for stmt in statements(root) if isinstance(stmt, Store | Prefetch)]
+    read = [load.source for load in loads(all_expressions(root))]
+    return [buffer for buffer in dict.fromkeys([*read, *named]) if isinstance(buffer, Buffer)]
+
+
+def map_bodies(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    match stmt:
+        case Block():
+            return block([change(each) for each in stmt.stmts], stmt.buffers)
+        case If():
+            otherwise = None if stmt.otherwise is None else change(stmt.otherwise)
+            return If(stmt.condition, change(stmt.body), otherwise)
+        case For() | Let():
+            return replace(stmt, body=change(stmt.body))
+    return stmt
+
+
+def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    """`stmt` with its own expressions changed, and its bodies as they were."""
+    match stmt:
+        case Store():
+            return Store(stmt.buffer, tuple(map(change, stmt.indices)), change(stmt.value))
+        case Prefetch():
+            return Prefetch(stmt.buffer, tuple(map(change, stmt.indices)))
+        case For():
+            return replace(stmt, extent=change(stmt.extent))
+        case If():
+            return If(change(stmt.condition), stmt.body, stmt.otherwise)
+        case Let():
+            return Let(stmt.var, change(stmt.value), stmt.body)
+    return stmt
+
+
+def map_all_expressions(root: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    def visit(stmt: Stmt) -> Stmt:
+        return map_bodies(map_expressions(stmt, change), visit)
+
+    return visit(root)
+
+
+def substitute_in(root: Stmt, mapping: Mapping[Var, Expr]) -> Stmt:
+    return map_all_expressions(root, substitution(mapping))
+
+
+_recursion_lock = threading.Lock()
+_saved_limits: list[int] = []
+
+
+@contextlib.contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Let Python recurse as deep as a program can nest.
+
+    Only calls from Python straight to Python are safe this deep. Recursing through a generator,
+    `map` or `sum` would use up the C stack.
+    """
+    with _recursion_lock:
+        _saved_limits.append(sys.getrecursionlimit())
+        sys.setrecursionlimit(max(_saved_limits[0], 20 * MAX_DEPTH))
+    try:
+        yield
+    finally:
+        with _recursion_lock:
+            sys.setrecursionlimit(_saved_limits.pop())

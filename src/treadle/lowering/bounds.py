@@ -1,0 +1,192 @@
+"""Bound inference: the region of each stage, worked out from consumers to producers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from treadle.arith.facts import Facts
+from treadle.arith.intervals import extreme
+from treadle.arith.linear import Linear
+from treadle.arith.simplify import linear, simplify
+from treadle.errors import ScheduleError
+from treadle.ir.expr import Binary, Expr, Indexable, Load, Op, Select, Var
+from treadle.ir.memory import GLOBAL, LOCAL, SHARED, Scope, Thread
+from treadle.ir.ops import conjunction, const
+from treadle.ir.walk import load_rewriter, loads
+from treadle.lowering.boxes import Box, Extreme, Interval, whole_box
+from treadle.lowering.inline import Inliner
+from treadle.lowering.nest import Loop, Nest, Read, Window
+from treadle.lowering.units import Program, Site, Unit
+from treadle.tensor.operation import Operation
+
+# Per dimension, the least and the greatest index read, where they are known.
+Reach = list[tuple[Linear | None, Linear | None]]
+# A constant bound of a symbolic extent is not worth allocating beyond this.
+_LARGEST_FIXED_WINDOW = 1 << 16
+
+
+def enclosing(nest: Nest, level: int) -> Iterator[tuple[Nest, int]]:
+    """From a place outwards: each nest around it, and how many of that nest's loops are."""
+    while True:
+        yield nest, level
+        if nest.host is None or nest.unit.site is None:
+            return
+        nest, level = nest.host, nest.unit.site.position + 1
+
+
+def is_inside(read: Read, host: Nest | None, level: int) -> bool:
+    return any(nest is host and depth >= level for nest, depth in enclosing(read.nest, read.level))
+
+
+class Regions:
+    """The nest of every stage that is computed, in `nests`, consumers first."""
+
+    def __init__(self, program: Program, needed: dict[Operation, Box], facts: Facts) -> None:
+        self.nests: dict[Unit, Nest] = {}
+        self.reads: dict[Indexable, list[Read]] = defaultdict(list)
+        self._needed, self._facts = needed, facts
+        self._unit_of: dict[Indexable, Unit] = {t: u for u in program.units for t in u.tensors}
+        self._has_threads = any(
+            options.thread is not None for u in program.units for options in u.plan.options.values()
+        )
+        inliner = Inliner(program.units, facts)
+        for unit in reversed(program.units):
+            reads = [read for tensor in unit.tensors for read in self.reads[tensor]]
+            if unit.inlined or not (reads or unit.whole):
+                continue
+            nest = self.nests[unit] = self._nest(unit, inliner.body_of(unit), reads)
+            for read in nest.reads():
+                self.reads[read.load.source].append(read)
+
+    def _box(self, op: Operation) -> Box:
+        return self._needed[op] if op in self._needed else whole_box(op.shape, self._facts)
+
+    def _nest(self, unit: Unit, body: list[Expr], reads: list[Read]) -> Nest:
+        host, level, facts = None, 0, self._facts
+        if unit.site is not None:
+            host, level = self._checked_host(unit, unit.site, reads), unit.site.position + 1
+            facts = host.facts_at(level)
+        scope = unit.plan.scope or self._default_scope(host, level)
+        box = self._box(unit.declared)
+        if host is None and (unit.whole or unit.declared in self._needed):
+            windows = [Window(each.low.expr(), each.extent.expr()) for each in box]
+        else:
+            reach = self.reach(reads, host, level, scope)
+            windows = [_window(*ends, each, facts) for ends, each in zip(reach, box, strict=True)]
+        served = [] if unit.op.origin is None else self._box(unit.op.origin.op)
+        return Nest(unit, body, windows, served, scope, host, facts)
+
+    def _thread_loops(self, host: Nest | None, level: int) -> list[tuple[Loop, Thread]]:
+        if host is None or not self._has_threads:
+            return []
+        loops = [loop for nest, depth in enclosing(host, level) for loop in nest.loops[:depth]]
+        return [(loop, loop.thread) for loop in loops if loop.thread is not None]
+
+    def _default_scope(self, host: Nest | None, level: int) -> Scope:
+        threads = [thread for _, thread in self._thread_loops(host, level)]
+        if not threads:
+            return GLOBAL
+        return SHARED if all(thread.is_block for thread in threads) else LOCAL
+
+    def _checked_host(self, unit: Unit, site: Site, reads: list[Read]) -> Nest:
+        host = self.nests.get(site.host)
+        outside = [read for read in reads if not is_inside(read, host, site.position + 1)]
+        if host is not None and not outside:
+            return host
+        choices = [
+            f"compute_at {loop.axis.name} of {nest.unit.name}"
+            for nest, depth in enclosing(reads[0].nest, reads[0].level)
+            for level, loop in reversed(list(enumerate(nest.loops[:depth], 1)))
+            if all(is_inside(read, nest, level) for read in reads)
+        ]
+        reader = outside[0].nest.unit.name
+        if outside[0].nest is host:
+            reader = f"the bounds or the initial value of {reader}"
+        raise ScheduleError(
+            f"{unit.name} cannot be computed at {site.host.plan.leaves[site.position].name} of "
+            f"{site.host.name}: it is also read outside that loop, by {reader}",
+            source=site.source,
+            hint=f"use {' or '.join([*choices[:4], 'compute_root'])}",
+        )
+
+    def reach(self, reads: Sequence[Read], host: Nest | None, level: int, scope: Scope) -> Reach:
+        """What `reads` touch in one step of the first `level` loops of `host`.
+
+        A buffer that spans a thread axis holds what all the threads along it read.
+        """
+        spanned = [loop for loop, thread in self._thread_loops(host, level) if scope.spans(thread)]
+        sides = [(Extreme(False), Extreme(True)) for _ in reads[0].load.indices]
+        by_place: dict[Nest, list[Load]] = defaultdict(list)
+        for read in reads:
+            by_place[read.nest].append(read.load)
+        for nest, group in by_place.items():
+            extents = {loop.var: loop.extent for loop in spanned}
+            fixed = level if nest is host else 0
+            varying = [loop.axis for loop in nest.loops[fixed:] + spanned if loop in nest.loops]
+            expand, running = nest.running(varying)
+            facts = nest.facts_at(fixed)
+            for loop in running:
+                extents[loop.var] = simplify(loop.extent, facts)
+                facts = facts.within(loop.var, extents[loop.var])
+            if nest is not host:
+                extents |= _extents_between(nest, host, level)
+            for load in group:
+                for index, (lows, highs) in zip(load.indices, sides, strict=True):
+                    position = linear(expand(index), facts)
+                    lows.add(self._hoisted(extreme(position, extents, facts, False), host))
+                    highs.add(self._hoisted(extreme(position, extents, facts, True), host))
+        facts = self._facts if host is None else host.facts_at(level)
+        return [(lows.result(facts), highs.result(facts)) for lows, highs in sides]
+
+    def _hoisted(self, bound: Linear | None, host: Nest | None) -> Linear | None:
+        """A bound that is safe to evaluate ahead of the reads, and outside their guards."""
+        if bound is None or not any(atom.has_loads for atom in bound.terms):
+            return bound
+        units = [self._unit_of.get(load.source) for load in loads(bound.terms)]
+        ready = all(u is None or (u.at_root and u.declared in self._needed) for u in units)
+        if host is None or not ready:
+            return None
+        return Linear.of(load_rewriter(self.clipped_load)(bound.expr()))
+
+    def clipped_load(self, load: Load) -> Expr:
+        """The load where its tensor exists, and zero elsewhere."""
+        unit = self._unit_of.get(load.source)
+        box = (
+            whole_box(load.source.shape, self._facts) if unit is None else self._box(unit.declared)
+        )
+        inside = conjunction(
+            Binary(op, index, bound.expr())
+            for index, interval in zip(load.indices, box, strict=True)
+            for op, bound in ((Op.GE, interval.low), (Op.LE, interval.high))
+        )
+        return Select(inside, load, const(0, load.dtype))
+
+
+def _extents_between(nest: Nest, host: Nest | None, level: int) -> dict[Var, Expr]:
+    """The loops around `nest` that lie inside the first `level` loops of `host`."""
+    extents = {}
+    for outer, depth in enclosing(nest, 0):
+        for position in range(level if outer is host else 0, depth):
+            loop = outer.loops[position]
+            extents[loop.var] = simplify(loop.extent, outer.facts_at(position))
+        if outer is host:
+            break
+    return extents
+
+
+def _is_invariant(form: Linear, facts: Facts) -> bool:
+    loaded = any(atom.has_loads for atom in form.terms)
+    return not loaded and not any(facts.depth(var) for var in form.variables)
+
+
+def _window(low: Linear | None, high: Linear | None, box: Interval, facts: Facts) -> Window:
+    """A window of one size at every step, which holds from `low` to `high`."""
+    read = Interval(*(linear(end.expr(), facts) for end in (low or box.low, high or box.high)))
+    extent: Linear | None = linear(read.extent.expr(), facts)
+    if extent is not None and not _is_invariant(extent, facts):
+        most = facts.greatest(extent)
+        is_modest = most <= _LARGEST_FIXED_WINDOW or not box.extent.terms
+        extent = Linear.of(most) if is_modest else None
+    if extent is not None and not facts.proves(extent - box.extent - 1):
+        return Window(read.low.expr(), extent.expr(), (read, box))
+    start = read.low if facts.proves(read.low - box.low) else box.low
+    return Window(start.expr(), box.extent.expr(), (read, box))

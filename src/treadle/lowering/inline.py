@@ -1,0 +1,52 @@
+"""Putting the formulas of inlined stages in the place of their reads."""
+
+from collections.abc import Sequence
+
+from treadle.arith.facts import Facts
+from treadle.arith.simplify import simplify
+from treadle.errors import LimitError
+from treadle.ir.expr import Expr, Indexable, Load
+from treadle.ir.walk import load_rewriter, post_order
+from treadle.lowering.units import Unit
+from treadle.tensor.indexed import axis_binding
+
+MAX_OPERATIONS = 200_000
+
+
+class Inliner:
+    def __init__(self, units: Sequence[Unit], facts: Facts) -> None:
+        self._facts = facts
+        self._formulas: dict[Indexable, tuple[Unit, Expr, int]] = {
+            tensor: (unit, formula, sum(1 for _ in post_order([formula])))
+            for unit in units
+            if unit.inlined
+            for tensor, formula in zip(unit.tensors, unit.op.body, strict=True)
+        }
+
+    def body_of(self, reader: Unit) -> list[Expr]:
+        """The formula of `reader`, reading no inlined tensor."""
+        expanded: dict[int, Expr] = {}
+        operations = 0
+
+        def expand(load: Load) -> Expr:
+            nonlocal operations
+            if load.source not in self._formulas:
+                return load
+            # Equal indices must look equal, or a chain of stencils grows exponentially.
+            element = Load(load.source, [simplify(index, self._facts) for index in load.indices])
+            if element.serial not in expanded:
+                unit, formula, size = self._formulas[load.source]
+                operations += size
+                if operations > MAX_OPERATIONS:
+                    raise LimitError(
+                        f"inlining {unit.name} makes the formula of {reader.name} longer than "
+                        f"{MAX_OPERATIONS:,} operations",
+                        source=unit.plan.inlined_at,
+                        hint="keep some stages out of line, with compute_at or compute_root",
+                    )
+                bind = axis_binding(dict(zip(unit.op.axis, element.indices, strict=True)))
+                expanded[element.serial] = rewrite(bind(formula))
+            return expanded[element.serial]
+
+        rewrite = load_rewriter(expand)
+        return [rewrite(each) for each in reader.op.body]

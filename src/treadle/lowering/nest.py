@@ -1,0 +1,181 @@
+"""The loops, guards and reads of one stage, once its region is known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from treadle.arith.facts import Facts
+from treadle.arith.linear import Linear
+from treadle.arith.simplify import at_least_zero, linear, simplify
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import TRUE, Binary, Expr, Load, Op, Var
+from treadle.ir.memory import Scope, Thread
+from treadle.ir.walk import loads, substitution
+from treadle.lowering.boxes import Box, Interval
+from treadle.lowering.units import Unit
+from treadle.schedule.relations import all_extents, leaves_under, offsets_from_leaves, tail_guards
+from treadle.schedule.stage import LoopOptions
+from treadle.tensor.axis import AxisKind, IterVar
+from treadle.tensor.indexed import axis_binding
+from treadle.tensor.reduction import Reduce
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """One dimension of a region. Its elements are computed only inside every one of `clips`."""
+
+    start: Expr
+    extent: Expr
+    clips: tuple[Interval, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    axis: IterVar
+    var: Var
+    extent: Expr
+    options: LoopOptions
+
+    @property
+    def thread(self) -> Thread | None:
+        return None if self.options.thread is None else self.options.thread.thread
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """A load in terms of the offsets of its nest, made inside the first `level` loops."""
+
+    load: Load
+    nest: Nest
+    level: int
+
+
+class Nest:
+    """Every axis has a fresh variable, its offset: its distance from the start of its range.
+
+    Formulas are kept in the offsets of the operation's own axes, where their ranges are plainest.
+    `expand` puts them in terms of the loops.
+    """
+
+    def __init__(
+        self,
+        unit: Unit,
+        body: Sequence[Expr],
+        windows: Sequence[Window],
+        served: Box,
+        scope: Scope,
+        host: Nest | None,
+        outer_facts: Facts,
+    ) -> None:
+        self.unit, self.windows, self.scope, self.host = unit, windows, scope, host
+        plan, op = unit.plan, unit.op
+        self.leaves_under = leaves_under(plan.relations, plan.leaves)
+        self.offsets = {axis: Var(axis.name, INDEX, op.source) for axis in self.leaves_under}
+        self.roots = op.axis + op.reduce_axis
+
+        facts, values, root_extents = outer_facts, {}, {}
+        ranges = body[0].ranges if isinstance(body[0], Reduce) else ()
+        spans = [(each.start, each.extent) for each in windows] + [
+            (r.min, r.extent) for r in ranges
+        ]
+        for axis, (start, extent) in zip(self.roots, spans, strict=True):
+            bind = axis_binding(values)
+            values[axis] = Binary(Op.ADD, bind(start), self.offsets[axis])
+            root_extents[axis] = simplify(bind(extent), outer_facts)
+            facts = facts.within(self.offsets[axis], root_extents[axis])
+        self.facts_inside = facts
+        bind = axis_binding(values)
+        self.body = [bind(each) for each in body]
+        self.extents = all_extents(plan.relations, root_extents, outer_facts)
+
+        clipped = [(values[a], c) for a, w in zip(op.axis, windows, strict=True) for c in w.clips]
+        if op.origin is not None:
+            clipped += zip(map(bind, op.origin.coordinates), served, strict=True)
+        self.domain_guards = list(_clip_guards(clipped, facts))
+
+        self.expand = self.expansion({leaf: self.offsets[leaf] for leaf in plan.leaves})
+        self.loops = [
+            Loop(leaf, self.offsets[leaf], self.expand(self.extents[leaf]), plan.options_of(leaf))
+            for leaf in plan.leaves
+        ]
+        self._facts = [outer_facts]
+
+    @property
+    def reduction(self) -> Reduce | None:
+        return self.body[0] if isinstance(self.body[0], Reduce) else None
+
+    @property
+    def mixes_axes(self) -> bool:
+        """Whether some loop runs over a spatial and a reduction axis at once."""
+        return any(loop.axis.reduces and AxisKind.SPATIAL in loop.axis.kind for loop in self.loops)
+
+    @property
+    def init_level(self) -> int:
+        """How many of the loops enclose a reduction's initial store."""
+        reducing = [at for at, loop in enumerate(self.loops) if loop.axis.reduces]
+        return 0 if self.mixes_axes else min(reducing, default=len(self.loops))
+
+    def expansion(self, known: Mapping[IterVar, Expr]) -> Callable[[Expr], Expr]:
+        """A function that rewrites the offsets of the operation's axes in terms of `known`."""
+        offsets = offsets_from_leaves(self.unit.plan.relations, self.extents, known)
+        values = {self.offsets[axis]: offsets[axis] for axis in self.roots if axis not in known}
+        # A ragged axis's pieces have extents that mention the axes before it.
+        for _ in self.roots:
+            if all(value.variables.isdisjoint(values) for value in values.values()):
+                break
+            resolve = substitution(values)
+            values = {var: resolve(value) for var, value in values.items()}
+        return substitution(values)
+
+    def tail_guards(self) -> list[tuple[IterVar, Expr]]:
+        relations = self.unit.plan.relations
+        known = {loop.axis: loop.var for loop in self.loops}
+        guards = tail_guards(
+            relations, self.extents, offsets_from_leaves(relations, self.extents, known)
+        )
+        return [(axis, self.expand(guard)) for axis, guard in guards]
+
+    def facts_at(self, level: int) -> Facts:
+        """What is known inside the first `level` loops. Guards are left out."""
+        for loop in self.loops[len(self._facts) - 1 : level]:
+            outer = self._facts[-1]
+            self._facts.append(outer.within(loop.var, simplify(loop.extent, outer)))
+        return self._facts[level]
+
+    def reads(self) -> Iterator[Read]:
+        reduction, innermost = self.reduction, len(self.loops)
+        if reduction is None:
+            yield from (Read(load, self, innermost) for load in loads(self.body))
+            return
+        for load in loads([*reduction.source, reduction.condition]):
+            yield Read(load, self, innermost)
+        yield from (Read(load, self, self.init_level) for load in loads(reduction.init))
+        for level, loop in enumerate(self.loops):
+            yield from (Read(load, self, level) for load in loads([self.extents[loop.axis]]))
+
+    def running(self, leaves: Collection[IterVar]) -> tuple[Callable[[Expr], Expr], list[Loop]]:
+        """An expansion, and the loops that it mentions, for when only `leaves` vary.
+
+        An axis all of whose loops vary stands for them: its range is exact where theirs overshoot.
+        """
+        varying = [axis for axis, under in self.leaves_under.items() if under.issubset(leaves)]
+        known = {axis: self.offsets[axis] for axis in (*self.unit.plan.leaves, *varying)}
+        expand = self.expansion(known)
+        loops: dict[IterVar, Loop] = {}
+        for root in self.roots:
+            mentioned = expand(self.offsets[root]).variables
+            for axis in varying:
+                if self.offsets[axis] in mentioned and axis not in loops:
+                    extent = expand(self.extents[axis])
+                    loops[axis] = Loop(axis, self.offsets[axis], extent, LoopOptions())
+        return expand, list(loops.values())
+
+
+def _clip_guards(clipped: Sequence[tuple[Expr, Interval]], facts: Facts) -> Iterator[Expr]:
+    for value, interval in clipped:
+        position = linear(value, facts)
+        for form in (position - interval.low, interval.high - position):
+            guard = simplify(at_least_zero(Linear.of(simplify(form.expr(), facts)), facts), facts)
+            if guard is not TRUE:
+                yield guard

@@ -1,0 +1,1 @@
+"""The passes of `build`, one to a file. `treadle.lowering.pipeline` lists them."""

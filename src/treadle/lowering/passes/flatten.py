@@ -1,0 +1,64 @@
+"""Turning multi-dimensional accesses into offsets, and marking the loads that need a check."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from treadle.arith.facts import Facts, negation
+from treadle.arith.linear import Linear
+from treadle.arith.simplify import recombine
+from treadle.ir.expr import Binary, Expr, Load, Op
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import For, If, Prefetch, Stmt, Store
+from treadle.ir.walk import certain_loads, expressions, map_bodies, map_expressions, rewrite
+
+
+def _offset(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> Expr:
+    if len(indices) != len(buffer.shape):
+        return indices[0]
+    offset = Linear.of(0)
+    if buffer.strides is not None:
+        for index, stride in zip(indices, buffer.strides, strict=True):
+            offset += Linear.of(index) * Linear.of(stride)
+        return offset.expr()
+    for index, size in zip(indices, buffer.shape, strict=True):
+        match index:
+            # A fused loop over whole rows walks straight through memory.
+            case Binary(Op.FLOORMOD, fused, divisor) if divisor is size:
+                quotient = Binary(Op.FLOORDIV, fused, size)
+                if offset.terms.get(quotient) == 1:
+                    offset = offset.without(quotient) * Linear.of(size) + Linear.of(fused)
+                    continue
+        offset = recombine(offset * Linear.of(size) + Linear.of(index), facts)
+    return offset.expr()
+
+
+def _flatten_own(stmt: Stmt, facts: Facts) -> Stmt:
+    certain = set(certain_loads(expressions(stmt)))
+    memo: dict[int, Expr] = {}
+
+    def flat_load(node: Expr) -> Expr | None:
+        if not isinstance(node, Load):
+            return None if node.has_loads else node
+        assert isinstance(node.source, Buffer)
+        # Both arms of a choice are evaluated, so a load in one must look after itself.
+        speculative = node not in certain and not facts.in_bounds(node)
+        return Load(node.source, [flat(_offset(node.source, node.indices, facts))], speculative)
+
+    def flat(expr: Expr) -> Expr:
+        return rewrite(expr, before=flat_load, memo=memo)
+
+    if isinstance(stmt, Store | Prefetch):
+        stmt = replace(stmt, indices=(_offset(stmt.buffer, stmt.indices, facts),))
+    return map_expressions(stmt, flat)
+
+
+def flatten_accesses(stmt: Stmt, facts: Facts) -> Stmt:
+    flat = _flatten_own(stmt, facts)
+    if isinstance(stmt, If) and isinstance(flat, If):
+        body = flatten_accesses(stmt.body, facts.assuming(stmt.condition))
+        if stmt.otherwise is None:
+            return If(flat.condition, body)
+        otherwise = flatten_accesses(stmt.otherwise, facts.assuming(negation(stmt.condition)))
+        return If(flat.condition, body, otherwise)
+    inner = facts.within(stmt.var, stmt.extent) if isinstance(stmt, For) else facts
+    return map_bodies(flat, lambda body: flatten_accesses(body, inner))

@@ -1,0 +1,75 @@
+"""Unrolling, and the measure of code size that limits it."""
+
+from dataclasses import replace
+
+from treadle.errors import LimitError
+from treadle.ir.expr import IntImm, index_constant
+from treadle.ir.stmt import For, LoopKind, Stmt, Store, block
+from treadle.ir.walk import bodies, expressions, map_bodies, post_order, statements, substitute_in
+
+MAX_UNROLLED_OPERATIONS = 100_000
+# What a mere hint may unroll.
+_MOST_HINTED_OPERATIONS = 4096
+_LANES_PER_COPY = 16
+
+
+def _copies(stmt: Stmt) -> int:
+    if not isinstance(stmt, For) or not isinstance(stmt.extent, IntImm):
+        return 1
+    if stmt.kind is LoopKind.VECTORIZED:
+        return -(-stmt.extent.value // _LANES_PER_COPY)
+    return stmt.extent.value if stmt.kind is LoopKind.UNROLLED else 1
+
+
+def code_size(stmt: Stmt, unrolled: bool = True) -> int:
+    """About how many operations `stmt` has, after its loops are unrolled or as it stands."""
+    size = 1 + len([node for node in post_order(expressions(stmt)) if node.operands])
+    for body in bodies(stmt):
+        size += code_size(body, unrolled) * (_copies(stmt) if unrolled else 1)
+    return size
+
+
+def check_unrolled_size(stmt: Stmt) -> Stmt:
+    loops = [s for s in statements(stmt) if isinstance(s, For) and s.kind is LoopKind.UNROLLED]
+    if loops and (added := code_size(stmt) - code_size(stmt, False)) > MAX_UNROLLED_OPERATIONS:
+        largest = max(loops, key=code_size)
+        raise LimitError(
+            f"unrolling {largest.var.name} ({largest.extent} steps) brings the unrolled code to "
+            f"{added:,} operations, and the limit is {MAX_UNROLLED_OPERATIONS:,}",
+            source=largest.source,
+            hint=f"split {largest.var.name}, and unroll only the inner loop",
+        )
+    return stmt
+
+
+def unroll_loops(stmt: Stmt) -> Stmt:
+    stmt = map_bodies(stmt, unroll_loops)
+    if not isinstance(stmt, For) or stmt.kind is not LoopKind.UNROLLED:
+        return stmt
+    steps = map(index_constant, range(_copies(stmt)))
+    return block([substitute_in(stmt.body, {stmt.var: step}) for step in steps])
+
+
+def _steps(stmt: Stmt) -> int | None:
+    """How many stores `stmt` makes, if all its loops are unrolled or vectorized."""
+    if isinstance(stmt, For) and stmt.kind not in (LoopKind.UNROLLED, LoopKind.VECTORIZED):
+        return None
+    inner = [_steps(body) for body in bodies(stmt)]
+    if None in inner:
+        return None
+    return isinstance(stmt, Store) + _copies(stmt) * sum(filter(None, inner))
+
+
+def mark_short_loops(stmt: Stmt, most_steps: int) -> Stmt:
+    """Mark innermost loops for unrolling while they make at most `most_steps` stores together."""
+    stmt = map_bodies(stmt, lambda body: mark_short_loops(body, most_steps))
+    if isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and isinstance(stmt.extent, IntImm):
+        marked = replace(stmt, kind=LoopKind.UNROLLED)
+        steps = _steps(marked)
+        if (
+            steps is not None
+            and steps <= most_steps
+            and code_size(marked) <= _MOST_HINTED_OPERATIONS
+        ):
+            return marked
+    return stmt

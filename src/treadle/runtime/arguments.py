@@ -1,0 +1,129 @@
+"""Turning what a caller passes into the plain arrays that a kernel takes."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.codegen.signature import Failure, Fault, Parameter
+from treadle.errors import AllocationError, ArgumentError, TreadleError
+from treadle.ir.expr import FloatImm, IntImm
+from treadle.runtime.ndarray import shared_view
+
+Array = NDArray[Any]
+
+
+class Arguments:
+    """The checked arguments of one call. `arrays` are what the kernel sees."""
+
+    def __init__(self, kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> None:
+        self._kernel, self._parameters = kernel, parameters
+        if len(given) != len(parameters):
+            names = ", ".join(each.name for each in parameters)
+            raise ArgumentError(
+                f"{kernel} takes {len(parameters)} arguments ({names}), but got {len(given)}",
+                hint="pass the outputs too: a kernel writes into them"
+                if len(given) < len(parameters)
+                else None,
+            )
+        self.arrays = [
+            self._scalar(at, value) if parameters[at].shape is None else self._array(at, value)
+            for at, value in enumerate(given)
+        ]
+        self._copied_outputs: list[tuple[Array, Array]] = []
+
+    def _label(self, position: int) -> str:
+        return f"argument {position + 1} ({self._parameters[position].name}) of {self._kernel}"
+
+    def _array(self, position: int, value: Any) -> Array:
+        parameter, label = self._parameters[position], self._label(position)
+        array, dtype = shared_view(value, label), parameter.dtype.numpy
+        if array is None:
+            raise ArgumentError(
+                f"{label} must be an array, not {type(value).__name__}",
+                hint="pass a NumPy array, a treadle.nd array or any DLPack array",
+            )
+        if array.dtype != dtype:
+            raise ArgumentError(
+                f"{label} must have the dtype {parameter.dtype.scalar}, not {array.dtype}",
+                hint=f'convert it with .astype("{parameter.dtype.scalar}"), or declare that dtype',
+            )
+        if parameter.is_output and not array.flags.writeable:
+            raise ArgumentError(f"{label} is an output, but the array is read-only")
+        return array if array.dtype is dtype else array.view(dtype)
+
+    def _scalar(self, position: int, value: Any) -> Array:
+        dtype = self._parameters[position].dtype
+        if isinstance(value, IntImm | FloatImm):
+            value = value.value
+        elif isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+            value = value.item()
+        if not isinstance(value, numbers.Real if dtype.is_float else numbers.Integral):
+            wanted = "a number" if dtype.is_float else "an integer"
+            raise ArgumentError(
+                f"{self._label(position)} must be {wanted}, not {type(value).__name__}"
+            )
+        try:
+            if dtype.is_float or dtype.wrap(int(value)) == value:
+                with np.errstate(over="ignore"):
+                    return np.full(
+                        dtype.lanes, float(value) if dtype.is_float else value, dtype.numpy
+                    )
+        except OverflowError:
+            pass
+        raise ArgumentError(f"{self._label(position)} is {value}, which does not fit {dtype}")
+
+    def separate(self) -> None:
+        """Replace by a copy each strided array, and each input that overlaps an output."""
+        arrays = self.arrays
+        outputs = [at for at, each in enumerate(self._parameters) if each.is_output]
+        for later, second in enumerate(outputs):
+            for first in outputs[:later]:
+                if np.shares_memory(arrays[first], arrays[second]):
+                    raise ArgumentError(
+                        f"{self._label(second)} shares memory with the output "
+                        f"{self._parameters[first].name}",
+                        hint="give each output an array of its own",
+                    )
+        direct = [arrays[at] for at in outputs if arrays[at].flags.c_contiguous]
+        for at, array in enumerate(arrays):
+            overlaps = at not in outputs and any(np.may_share_memory(array, d) for d in direct)
+            if overlaps or not array.flags.c_contiguous:
+                try:
+                    arrays[at] = array.copy(order="C")
+                except MemoryError:
+                    raise AllocationError(
+                        f"cannot allocate {array.nbytes:,} bytes for a copy of {self._label(at)}"
+                    ) from None
+                if at in outputs:
+                    self._copied_outputs.append((array, arrays[at]))
+
+    def write_back(self) -> None:
+        for array, copy in self._copied_outputs:
+            np.copyto(array, copy)
+
+    def error(self, failure: Failure, detail: int) -> TreadleError:
+        """What to raise for a failure that the kernel reported."""
+        if failure.fault is Fault.ALLOCATION:
+            size = f"{detail:,} bytes" if detail >= 0 else "more bytes than any machine has"
+            return AllocationError(
+                f"{self._kernel} cannot allocate {size} for {failure.subject} (declared at "
+                f"{failure.source})",
+                hint=f"shrink {failure.subject} with compute_at, or remove it with compute_inline",
+            )
+        label, array = self._label(failure.argument), self.arrays[failure.argument]
+        if failure.fault is Fault.NEGATIVE_SIZE:
+            return ArgumentError(f"{label} is a size, so it cannot be {array.item()}")
+        if failure.fault is Fault.SIZE_OVERFLOW:
+            return ArgumentError(
+                f"{label} has the shape {array.shape}, which is too large for {failure.subject}",
+                hint=f'declare it as te.var("{failure.subject}", "int64")',
+            )
+        declared = self._parameters[failure.argument].shape
+        message = f"{label} must have the shape {declared}, not {array.shape}"
+        if failure.fault is Fault.SIZE:
+            message += f": dimension {failure.dimension} must be {detail}"
+            message += f", since {failure.subject}" if failure.subject else ""
+        return ArgumentError(message)

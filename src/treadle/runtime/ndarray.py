@@ -1,0 +1,148 @@
+"""Arrays that belong to a device."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import numpy as np
+import numpy.typing as npt
+
+from treadle.errors import AllocationError, ArgumentError, ExpressionError
+from treadle.ir.dtypes import DType, as_dtype
+from treadle.runtime import dlpack
+from treadle.runtime.device import Device, cpu, require
+
+_ALIGNMENT = 64
+_HOST = cpu()
+
+
+class NDArray:
+    """Make one with `treadle.nd.array`, `empty` or `from_dlpack`."""
+
+    __slots__ = ("__weakref__", "_data", "device", "dtype")
+
+    def __init__(self, data: npt.NDArray[Any], dtype: DType, device: Device) -> None:
+        self._data, self.dtype, self.device = data, dtype, device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Without the trailing dimension that a vector dtype has in NumPy."""
+        return self._data.shape[:-1] if self.dtype.lanes > 1 else self._data.shape
+
+    def numpy(self) -> npt.NDArray[Any]:
+        """A copy, as a NumPy array."""
+        return self._data.copy()
+
+    def asnumpy(self) -> npt.NDArray[Any]:
+        """The same as `numpy`."""
+        return self.numpy()
+
+    def copyfrom(self, source_array: Any) -> NDArray:
+        """Overwrite the contents with an array of the same shape, converting its dtype."""
+        source = _host_array(source_array)
+        if source.shape != self._data.shape:
+            raise ArgumentError(
+                f"cannot copy an array of shape {source.shape} into one of shape {self._data.shape}"
+            )
+        if not self._data.flags.writeable:
+            raise ArgumentError("cannot copy into an array that is read-only")
+        np.copyto(self._data, source, casting="unsafe")
+        return self
+
+    def copyto(self, target: NDArray | Device) -> NDArray:
+        """Copy into another array, or into a new one on a device, and return that."""
+        if not isinstance(target, NDArray):
+            target = empty(self.shape, self.dtype, target)
+        return target.copyfrom(self)
+
+    def __setitem__(self, where: object, value: Any) -> None:
+        if where is not Ellipsis and not (isinstance(where, slice) and where == slice(None)):
+            raise ArgumentError("only a whole array can be assigned", hint="write a[:] = values")
+        self.copyfrom(value)
+
+    def __getitem__(self, where: object) -> NoReturn:
+        raise ArgumentError("elements cannot be read from a device array", hint="index a.numpy()")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        return np.array(self._data, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> object:
+        return dlpack.export(self._data, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.device_type, 0
+
+    def to_dlpack(self) -> object:
+        """A DLPack capsule that shares this array's memory."""
+        return self.__dlpack__()
+
+    def __repr__(self) -> str:
+        return f"<treadle.nd.NDArray shape={self.shape}, {self.device}>\n{self._data!r}"
+
+    def __str__(self) -> str:
+        return str(self._data)
+
+
+def shared_view(value: object, what: str) -> npt.NDArray[Any] | None:
+    """A NumPy array on the memory of `value`, if it is any kind of array."""
+    if isinstance(value, NDArray):
+        return value._data
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    return dlpack.view(value, what) if dlpack.is_exporter(value) else None
+
+
+def _host_array(value: Any) -> npt.NDArray[Any]:
+    array = shared_view(value, "the array")
+    try:
+        array = np.asarray(value) if array is None else array
+    except ValueError as error:
+        raise ArgumentError(f"cannot make an array: {error}") from error
+    try:
+        as_dtype(array.dtype)
+    except ExpressionError as error:
+        raise ArgumentError(f"an array cannot hold {array.dtype} values", hint=error.hint) from None
+    return array
+
+
+def empty(shape: Any, dtype: object = "float32", device: Device = _HOST) -> NDArray:
+    """A new array with undefined contents, aligned to a cache line."""
+    element = as_dtype(dtype)
+    require(device)
+    try:
+        sizes = [
+            operator.index(each) for each in (shape if isinstance(shape, Iterable) else [shape])
+        ]
+    except TypeError:
+        raise ArgumentError(f"the shape of an array must be whole numbers, not {shape!r}") from None
+    if any(size < 0 for size in sizes):
+        raise ArgumentError(f"the shape of an array cannot be negative, as {tuple(sizes)} is")
+    count = math.prod(sizes) * element.bytes
+    lanes = [element.lanes] if element.lanes > 1 else []
+    try:
+        raw = np.empty(count + _ALIGNMENT, np.uint8)
+        data = np.ndarray((*sizes, *lanes), element.numpy, raw, -raw.ctypes.data % _ALIGNMENT)
+    except (MemoryError, ValueError):
+        raise AllocationError(
+            f"cannot allocate {count:,} bytes for a {element} array of shape {tuple(sizes)}"
+        ) from None
+    return NDArray(data, element, device)
+
+
+def array(arr: Any, device: Device = _HOST) -> NDArray:
+    """A copy of `arr` on a device, with the dtype that NumPy gives it."""
+    if isinstance(arr, NDArray):
+        return arr.copyto(require(device))
+    source = _host_array(arr)
+    return empty(source.shape, source.dtype, device).copyfrom(source)
+
+
+def from_dlpack(dltensor: object) -> NDArray:
+    """An array that shares the memory of a DLPack array or capsule."""
+    data = shared_view(dltensor, "the array")
+    if data is None:
+        raise ArgumentError(f"a {type(dltensor).__name__} does not support DLPack")
+    return NDArray(_host_array(data), as_dtype(data.dtype), _HOST)

@@ -1,0 +1,1 @@
+"""Stages, the relations between their axes, and the primitives that change them."""

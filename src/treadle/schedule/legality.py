@@ -1,0 +1,61 @@
+"""Which loop orders keep the answer."""
+
+from collections.abc import Sequence
+
+from treadle.errors import ScheduleError
+from treadle.schedule.reducer_laws import order_counterexample
+from treadle.schedule.relations import Relation, Split, ends, leaves_under
+from treadle.tensor.axis import IterVar
+from treadle.tensor.indexed import root_ranges
+from treadle.tensor.operation import ComputeOp
+
+
+def extent_dependences(
+    op: ComputeOp, relations: Sequence[Relation]
+) -> dict[IterVar, list[IterVar]]:
+    """For every axis, the operation's own axes whose values its extent needs."""
+    needs: dict[IterVar, list[IterVar]] = {}
+    start_needs: dict[IterVar, list[IterVar]] = {}
+    for axis, span in root_ranges(op).items():
+        for table, bound in ((needs, span.extent), (start_needs, span.min)):
+            direct = [other for other in start_needs if other.var in bound.variables]
+            table[axis] = direct + [each for other in direct for each in start_needs[other]]
+    for relation in relations:
+        consumed, made = ends(relation)
+        for axis in made:
+            needs[axis] = [each for source in consumed for each in needs[source]]
+        if isinstance(relation, Split):
+            needs[relation.inner if relation.sizes_inner else relation.outer] = []
+    return needs
+
+
+def misplaced_loop(
+    op: ComputeOp, relations: Sequence[Relation], leaves: Sequence[IterVar]
+) -> tuple[IterVar, IterVar, IterVar] | None:
+    """A loop, an axis that its extent needs, and a loop of that axis that is not outside it."""
+    if op.reduction is None:
+        return None
+    needs, under = extent_dependences(op, relations), leaves_under(relations, leaves)
+    for position, loop in enumerate(leaves):
+        for needed in needs[loop]:
+            for inner in leaves[position:]:
+                if inner in under[needed]:
+                    return loop, needed, inner
+    return None
+
+
+def check_reduction_order(
+    op: ComputeOp, before: Sequence[IterVar], after: Sequence[IterVar]
+) -> None:
+    """Refuse to visit a reduction's terms in another order if its reducer can tell."""
+    old, new = ([axis for axis in order if axis.reduces] for order in (before, after))
+    moved = [(was, now) for was, now in zip(old, new, strict=True) if was is not now]
+    if op.reduction is None or not moved:
+        return
+    if counterexample := order_counterexample(op.reduction.combiner):
+        was, now = moved[0]
+        raise ScheduleError(
+            f"{now.name} cannot move outside {was.name} in {op.name}: the reducer "
+            f"{op.reduction.combiner.name} is not commutative ({counterexample})",
+            hint=f"keep {was.name} outside {now.name}",
+        )

@@ -1,0 +1,143 @@
+"""A schedule: the stages of a program, and the primitives that add stages."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.errors import ScheduleError
+from treadle.ir.memory import Scope
+from treadle.ir.walk import deep_recursion, redirection
+from treadle.schedule.rewrites import factor_reduction, read_cache, write_cache
+from treadle.schedule.stage import Stage, StageGraph
+from treadle.tensor.axis import IterVar
+from treadle.tensor.operation import ComputeOp, Operation, Tensor
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, tuple | list) else [given]
+
+
+def producers_first(outputs: Sequence[Operation]) -> list[Operation]:
+    order: list[Operation] = []
+    seen: set[Operation] = set()
+    pending = [(op, False) for op in reversed(outputs)]
+    while pending:
+        op, expanded = pending.pop()
+        if expanded:
+            order.append(op)
+        elif op not in seen:
+            seen.add(op)
+            pending.append((op, True))
+            pending += [(tensor.op, False) for tensor in reversed(op.input_tensors)]
+    return order
+
+
+class Schedule:
+    """How a program is computed. `s[tensor]` is the stage of a tensor."""
+
+    def __init__(self, outputs: Sequence[Operation]) -> None:
+        self.outputs = list(dict.fromkeys(outputs))
+        self.graph = StageGraph()
+        self.graph.stages = [Stage(op, self.graph) for op in producers_first(self.outputs)]
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Every stage, placeholders included, producers first."""
+        return list(self.graph.stages)
+
+    def __getitem__(self, key: Tensor | Operation) -> Stage:
+        return self.graph.stage_of(key)
+
+    def __contains__(self, key: Tensor | Operation) -> bool:
+        return (key.op if isinstance(key, Tensor) else key) in self.graph.by_op
+
+    def normalize(self) -> Schedule:
+        """This schedule. Its loops always count from zero, so there is nothing to do."""
+        return self
+
+    def _insert(self, op: ComputeOp, beside: Stage, after: bool, scope: Scope | None) -> Stage:
+        stage = Stage(op, self.graph)
+        stage.plan.scope = scope
+        self.graph.stages.insert(self.graph.stages.index(beside) + after, stage)
+        return stage
+
+    def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
+        """A copy of `tensor` in `scope`, which `readers` then read in its place."""
+        tensor, memory = self.graph.canonical(tensor), Scope.named(scope)
+        stages = list(dict.fromkeys(self[reader] for reader in _as_list(readers)))
+        for stage in stages or [None]:
+            if stage is None or tensor not in stage.op.input_tensors:
+                actual = [each for each in self.stages if tensor in each.op.input_tensors]
+                fault = f"{stage.name} does not read it" if stage else "no readers were given"
+                raise ScheduleError(
+                    f"cannot cache {tensor.name}: {fault}",
+                    hint=f"it is read by {', '.join(each.name for each in actual) or 'no stage'}",
+                )
+        with deep_recursion():
+            cache = read_cache(tensor, self[tensor], f"{tensor.name}.{memory.name}")
+        redirect = redirection({tensor: cache.output(0)})
+        for stage in stages:
+            stage.rewrite(stage.op.with_body([redirect(each) for each in stage.op.body]))
+        self._insert(cache, self[tensor], True, memory).record("cache_read")
+        return cache.output(0)
+
+    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
+        """A tensor in `scope` that takes over the computation; `tensor` becomes a copy of it.
+
+        Give all the outputs of an operation as a list to get a list.
+        """
+        tensors, memory = list(map(self.graph.canonical, _as_list(tensor))), Scope.named(scope)
+        if len({each.op for each in tensors}) != 1:
+            names = ", ".join(each.name for each in tensors) or "nothing"
+            raise ScheduleError(f"cache_write takes the outputs of one operation, not {names}")
+        stage = self[tensors[0]]
+        stage.computation("cache_write")
+        with deep_recursion():
+            cache, copy = write_cache(stage, f"{stage.name}.{memory.name}")
+        source = stage.record("cache_write")
+        stage.rewrite(copy, f"was discarded when cache_write reset the loops at {source}")
+        for axis in cache.reduce_axis:
+            stage.plan.fates[axis] = f"was moved to {cache.name} by cache_write at {source}"
+        self._insert(cache, stage, False, memory)
+        caches = [cache.output(each.value_index) for each in tensors]
+        return caches if isinstance(tensor, tuple | list) else caches[0]
+
+    def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
+        """Partial results, with the reduction loop `axis` as their dimension `factor_axis`.
+
+        `tensor` then reduces over that dimension, with new axes. Several outputs give a list.
+        """
+        stage = self[tensor]
+        stage.position(axis, "rfactor")
+        if not axis.reduces:
+            loops = ", ".join(loop.name for loop in stage.plan.leaves if loop.reduces)
+            raise ScheduleError(
+                f"rfactor needs a reduction loop, but {axis.name} of {stage.name} is spatial",
+                hint=f"use one of {loops}" if loops else f"{stage.name} has no reduction",
+            )
+        rank = len(stage.op.axis) + 1
+        if not hasattr(factor_axis, "__index__") or not -rank <= operator.index(factor_axis) < rank:
+            raise ScheduleError(
+                f"factor_axis for {stage.name} must be from {-rank} to {rank - 1}, not {factor_axis}"
+            )
+        with deep_recursion():
+            partial, order, total = factor_reduction(
+                stage, axis, operator.index(factor_axis) % rank
+            )
+        stage.rewrite(
+            total, f"was replaced when rfactor reset the loops at {stage.record('rfactor')}"
+        )
+        self._insert(partial, stage, False, None).plan.leaves = partial.axis + order
+        return partial.output(0) if partial.num_outputs == 1 else list(partial.outputs)
+
+
+def create_schedule(ops: Operation | Tensor | Sequence[Operation | Tensor]) -> Schedule:
+    """The default schedule of these operations and of all that they read."""
+    outputs = [each.op if isinstance(each, Tensor) else each for each in _as_list(ops)]
+    if not outputs or not all(isinstance(each, Operation) for each in outputs):
+        raise ScheduleError(
+            f"create_schedule takes operations, not {ops!r}", hint="write create_schedule(C.op)"
+        )
+    return Schedule(outputs)

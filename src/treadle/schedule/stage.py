@@ -1,0 +1,496 @@
+"""A stage: one operation, its loops, and where it is computed."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from treadle.arith.indexing import to_index
+from treadle.errors import ScheduleError, Source, user_source, warn
+from treadle.ir.expr import Expr, IntImm, Load, Operand
+from treadle.ir.memory import Scope
+from treadle.ir.ops import as_expr
+from treadle.ir.stmt import LoopKind
+from treadle.schedule.legality import check_reduction_order, misplaced_loop
+from treadle.schedule.relations import Fuse, Rebase, Relation, Split, UnitLoop, leaves_under
+from treadle.tensor.axis import AxisKind, AxisVar, IterVar
+from treadle.tensor.operation import ComputeOp, Operation, Tensor
+
+_IGNORED_PRAGMAS = ("unroll_explicit",)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a primitive."""
+
+    primitive: str
+    stage: str
+    source: Source
+
+
+@dataclass(frozen=True, eq=False)
+class Attachment:
+    stage: Stage
+    axis: IterVar
+    source: Source
+
+
+@dataclass(frozen=True, eq=False)
+class LoopOptions:
+    kind: LoopKind = LoopKind.SERIAL
+    thread: IterVar | None = None
+    source: Source | None = None
+    # Loops from here in are unrolled while they make at most this many steps together.
+    unroll_steps: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class PrefetchRequest:
+    tensor: Tensor
+    axis: IterVar
+    offset: Expr
+
+
+@dataclass(eq=False)
+class Plan:
+    """All that has been decided about a stage. Lowering reads it; only primitives change it."""
+
+    leaves: list[IterVar] = field(default_factory=list)
+    relations: list[Relation] = field(default_factory=list)
+    options: dict[IterVar, LoopOptions] = field(default_factory=dict)
+    prefetches: list[PrefetchRequest] = field(default_factory=list)
+    attachment: Attachment | None = None
+    inlined_at: Source | None = None
+    scope: Scope | None = None
+    # By dimension: (factor, offset).
+    alignments: dict[int, tuple[int, int]] = field(default_factory=dict)
+    double_buffered: bool = False
+    # What became of each axis that is no longer a loop.
+    fates: dict[IterVar, str] = field(default_factory=dict)
+
+    def options_of(self, axis: IterVar) -> LoopOptions:
+        return self.options.get(axis) or LoopOptions()
+
+    def innermost_piece(self, axis: IterVar) -> int | None:
+        """The position of the loop that stands for `axis` now, if there still is one."""
+        pieces = leaves_under(self.relations, self.leaves).get(axis, ())
+        return max((at for at, leaf in enumerate(self.leaves) if leaf in pieces), default=None)
+
+
+class StageGraph:
+    """The stages of one schedule, producers first, and the calls that shaped them."""
+
+    def __init__(self) -> None:
+        self.stages: list[Stage] = []
+        self.history: list[Step] = []
+        # Every version of a rewritten operation leads to its stage.
+        self.by_op: dict[Operation, Stage] = {}
+
+    def stage_of(self, key: object) -> Stage:
+        op = key.op if isinstance(key, Tensor) else key
+        if not isinstance(op, Operation):
+            raise ScheduleError(f"expected a tensor or an operation, not {key!r}")
+        if op not in self.by_op:
+            raise ScheduleError(
+                f"{op.name} (declared at {op.source}) is not part of this schedule",
+                hint="a schedule holds the operations given to create_schedule, and all they read",
+            )
+        return self.by_op[op]
+
+    def canonical(self, tensor: object) -> Tensor:
+        """The tensor that the other stages' formulas read, for any version of it."""
+        if not isinstance(tensor, Tensor):
+            raise ScheduleError(f"expected a tensor, not {tensor!r}")
+        return self.stage_of(tensor).origin_op.output(tensor.value_index)
+
+    def readers(self, stage: Stage) -> list[Stage]:
+        return [each for each in self.stages if stage in self.producers(each)]
+
+    def producers(self, stage: Stage) -> list[Stage]:
+        return [self.by_op[tensor.op] for tensor in stage.op.input_tensors]
+
+    def depends_on(self, consumer: Stage, producer: Stage) -> bool:
+        seen, pending = {consumer}, [consumer]
+        while pending and producer not in seen:
+            fresh = [each for each in self.producers(pending.pop()) if each not in seen]
+            seen.update(fresh)
+            pending += fresh
+        return producer in seen and producer is not consumer
+
+
+def check_inlinable(stage: Stage, readers: list[Stage], source: Source | None = None) -> None:
+    """A reduction can only be inlined into one reader that merely copies it."""
+    if not isinstance(stage.op, ComputeOp) or stage.op.reduction is None:
+        return
+    for reader in readers:
+        copies = all(isinstance(each, Load) for each in reader.op.body)
+        if not copies or len(readers) > 1 or reader.plan.inlined_at:
+            raise ScheduleError(
+                f"{stage.name} is a reduction, so it cannot be inlined into {reader.name}",
+                source=source,
+                hint=f"use compute_at with the innermost loop of {reader.name}",
+            )
+
+
+class Stage:
+    """How one operation is computed. A primitive that is refused changes nothing."""
+
+    def __init__(self, op: Operation, graph: StageGraph) -> None:
+        self.origin_op = op
+        self._graph = graph
+        self.plan = Plan()
+        self.op: Any = op
+        self.rewrite(op, "")
+
+    def rewrite(self, op: Operation, loops_reset_by: str | None = None) -> None:
+        """Give the stage a new formula, and fresh loops if a reason for them is given."""
+        self.op = op
+        self._graph.by_op[op] = self
+        if loops_reset_by is not None and isinstance(op, ComputeOp):
+            plan = self.plan
+            plan.fates = dict.fromkeys([*plan.fates, *plan.leaves], loops_reset_by)
+            plan.leaves, plan.relations, plan.options = op.axis + op.reduce_axis, [], {}
+
+    @property
+    def name(self) -> str:
+        return self.origin_op.name
+
+    @property
+    def leaf_iter_vars(self) -> list[IterVar]:
+        """The current loops, outermost first."""
+        return list(self.plan.leaves)
+
+    def __repr__(self) -> str:
+        return f"Stage({self.name!r}, loops={self.plan.leaves})"
+
+    def record(self, primitive: str) -> Source:
+        source = user_source()
+        self._graph.history.append(Step(primitive, self.name, source))
+        return source
+
+    def computation(self, primitive: str) -> ComputeOp:
+        if not isinstance(self.op, ComputeOp):
+            raise ScheduleError(
+                f"{primitive} does not apply to {self.name}, which is a placeholder",
+                hint=f"schedule a copy of it, made with cache_read({self.name}, scope, readers)",
+            )
+        return self.op
+
+    def position(self, axis: object, primitive: str) -> int:
+        """Where `axis` is among the loops."""
+        self.computation(primitive)
+        for position, leaf in enumerate(self.plan.leaves):
+            if leaf is axis:
+                return position
+        loops = ", ".join(leaf.name for leaf in self.plan.leaves) or "none"
+        raise ScheduleError(
+            f"{primitive} needs a loop of {self.name}, but {self._describe_stranger(axis)}",
+            hint=f"the loops of {self.name} are now: {loops}",
+        )
+
+    def _describe_stranger(self, axis: object) -> str:
+        if not isinstance(axis, IterVar):
+            return f"{axis!r} is not an axis"
+        if axis in self.plan.fates:
+            return f"{axis.name} {self.plan.fates[axis]}"
+        for other in self._graph.stages:
+            if axis in other.plan.fates or any(leaf is axis for leaf in other.plan.leaves):
+                return f"this {axis.name} is an axis of {other.name}"
+        return f"this {axis.name} (made at {axis.var.source}) belongs to no stage of this schedule"
+
+    def _count(self, given: Any, what: str, least: int | None = 1) -> Expr:
+        """A whole number, or an expression of symbolic sizes, as an index."""
+        if isinstance(given, float) and given.is_integer():
+            given = int(given)
+        count = as_expr(given) if isinstance(given, numbers.Integral | Operand) else None
+        if count is None or not count.dtype.is_integer or count.dtype.lanes > 1:
+            raise ScheduleError(f"{what} in {self.name} must be an integer, not {given!r}")
+        if count.has_loads or any(isinstance(var, AxisVar) for var in count.variables):
+            raise ScheduleError(
+                f"{what} in {self.name} is {count}, which changes while the kernel runs",
+                hint="use a number, or an expression of symbolic sizes",
+            )
+        if isinstance(count, IntImm) and least is not None and count.value < least:
+            raise ScheduleError(
+                f"{what} in {self.name} must be at least {least}, not {count.value}"
+            )
+        if isinstance(count, IntImm) and abs(count.value) >= 2**31:
+            raise ScheduleError(f"{what} in {self.name} must be below 2**31, not {count.value}")
+        return to_index(count)
+
+    def _constant(self, given: Any, what: str, least: int | None = 1) -> int:
+        count = self._count(given, what, least)
+        if not isinstance(count, IntImm):
+            raise ScheduleError(f"{what} in {self.name} must be a constant, not {count}")
+        return count.value
+
+    def _check_unbound(self, axis: IterVar, primitive: str) -> None:
+        options = self.plan.options_of(axis)
+        if options.thread is not None:
+            raise ScheduleError(
+                f"{primitive} cannot change {axis.name} of {self.name}: it was bound to "
+                f"{options.thread.name} at {options.source}",
+                hint=f"call {primitive} first, and bind a loop that it leaves",
+            )
+
+    def _split_size(self, parent: IterVar, factor: Any, nparts: Any, primitive: str) -> Expr:
+        self.position(parent, primitive)
+        self._check_unbound(parent, primitive)
+        if (factor is None) == (nparts is None):
+            raise ScheduleError(
+                f"splitting {parent.name} of {self.name} needs either factor or nparts"
+            )
+        if nparts is None:
+            return self._count(factor, f"the factor for {parent.name}")
+        return self._count(nparts, f"nparts for {parent.name}")
+
+    def _split(self, parent: IterVar, size: Expr, sizes_inner: bool) -> tuple[IterVar, IterVar]:
+        outer, inner = (
+            IterVar(f"{parent.name}.{part}", parent.kind, dtype=parent.dtype)
+            for part in ("outer", "inner")
+        )
+        plan, at = self.plan, self.position(parent, "split")
+        plan.relations.append(Split(parent, outer, inner, size, sizes_inner))
+        plan.leaves[at : at + 1] = outer, inner
+        plan.fates[parent] = f"was split into {outer.name} and {inner.name} at {user_source()}"
+        if options := plan.options.pop(parent, None):
+            goes_inside = options.kind in (LoopKind.VECTORIZED, LoopKind.UNROLLED)
+            plan.options[outer] = LoopOptions(unroll_steps=options.unroll_steps)
+            plan.options[inner if goes_inside else outer] = options
+        return outer, inner
+
+    def split(
+        self, parent: IterVar, factor: Any = None, nparts: Any = None
+    ) -> tuple[IterVar, IterVar]:
+        """Split a loop into (outer, inner): `factor` steps inside, or `nparts` steps outside."""
+        size = self._split_size(parent, factor, nparts, "split")
+        self.record("split")
+        return self._split(parent, size, nparts is None)
+
+    def tile(
+        self, x_parent: IterVar, y_parent: IterVar, x_factor: Any, y_factor: Any
+    ) -> tuple[IterVar, IterVar, IterVar, IterVar]:
+        """Split two loops, and order them as returned: (x outer, y outer, x inner, y inner)."""
+        x_size = self._split_size(x_parent, x_factor, None, "tile")
+        y_size = self._split_size(y_parent, y_factor, None, "tile")
+        self._check_distinct((x_parent, y_parent), "tile")
+        saved = plan = self.plan
+        self.plan = replace(
+            plan,
+            leaves=list(plan.leaves),
+            relations=list(plan.relations),
+            options=dict(plan.options),
+            fates=dict(plan.fates),
+        )
+        try:
+            x_outer, x_inner = self._split(x_parent, x_size, True)
+            y_outer, y_inner = self._split(y_parent, y_size, True)
+            self._reorder((x_outer, y_outer, x_inner, y_inner))
+        except ScheduleError:
+            self.plan = saved
+            raise
+        self.record("tile")
+        return x_outer, y_outer, x_inner, y_inner
+
+    def _check_distinct(self, axes: tuple[IterVar, ...], primitive: str) -> None:
+        for position, axis in enumerate(axes):
+            if any(axis is earlier for earlier in axes[:position]):
+                raise ScheduleError(f"{primitive} was given {axis.name} of {self.name} twice")
+
+    def fuse(self, *axes: IterVar) -> IterVar:
+        """Merge adjacent loops into one. With no loops, add an outermost loop of one step."""
+        op, plan = self.computation("fuse"), self.plan
+        positions = sorted(self.position(axis, "fuse") for axis in axes)
+        self._check_distinct(axes, "fuse")
+        if not axes:
+            unit = IterVar("unit", AxisKind.SPATIAL)
+            plan.relations.append(UnitLoop(unit))
+            plan.leaves.insert(0, unit)
+            self.record("fuse")
+            return unit
+        first, last = positions[0], positions[-1]
+        run = plan.leaves[first : last + 1]
+        if between := [loop for loop in run if all(loop is not axis for axis in axes)]:
+            raise ScheduleError(
+                f"cannot fuse {run[0].name} with {run[-1].name} in {self.name}: "
+                f"{between[0].name} lies between them",
+                hint="reorder the loops to be adjacent first",
+            )
+        fused, relations = run[0], list(plan.relations)
+        for axis in run[1:]:
+            self._check_unbound(axis, "fuse")
+            self._check_unbound(run[0], "fuse")
+            merged = IterVar(f"{fused.name}.{axis.name}.fused", fused.kind | axis.kind)
+            relations.append(Fuse(fused, axis, merged))
+            fused = merged
+        leaves = [*plan.leaves[:first], fused, *plan.leaves[last + 1 :]]
+        if misplaced := misplaced_loop(op, relations, leaves):
+            raise ScheduleError(
+                f"cannot fuse {' with '.join(loop.name for loop in run)} in {self.name}: the "
+                f"bounds of {run[-1].name} depend on {misplaced[1].name}",
+                hint=f"keep {misplaced[1].name} in loops of its own, outside",
+            )
+        options = next((plan.options[axis] for axis in run if axis in plan.options), None)
+        if options is not None:
+            self._set_options(fused, options)
+        plan.leaves, plan.relations = leaves, relations
+        fate = f"was fused into {fused.name} at {self.record('fuse')}"
+        plan.fates.update((axis, fate) for axis in run if axis is not fused)
+        return fused
+
+    def _reorder(self, axes: tuple[IterVar, ...]) -> None:
+        op, leaves = self.computation("reorder"), list(self.plan.leaves)
+        positions = sorted(self.position(axis, "reorder") for axis in axes)
+        self._check_distinct(axes, "reorder")
+        for position, axis in zip(positions, axes, strict=True):
+            leaves[position] = axis
+        if misplaced := misplaced_loop(op, self.plan.relations, leaves):
+            loop, needed, inner = misplaced
+            raise ScheduleError(
+                f"{loop.name} cannot move outside {inner.name} in {self.name}: its bounds depend "
+                f"on {needed.name}",
+                hint=f"keep {inner.name} outside {loop.name}",
+            )
+        check_reduction_order(op, self.plan.leaves, leaves)
+        self.plan.leaves = leaves
+
+    def reorder(self, *axes: IterVar) -> None:
+        """Put these loops in this order, in the positions that they hold among the others."""
+        self._reorder(axes)
+        self.record("reorder")
+
+    def rebase(self, axis: IterVar) -> IterVar:
+        """The same loop, counted from zero."""
+        plan, at = self.plan, self.position(axis, "rebase")
+        rebased = IterVar(axis.name, axis.kind, dtype=axis.dtype)
+        plan.relations.append(Rebase(axis, rebased))
+        plan.leaves[at] = rebased
+        plan.fates[axis] = f"was replaced by what rebase returned at {self.record('rebase')}"
+        if axis in plan.options:
+            plan.options[rebased] = plan.options.pop(axis)
+        return rebased
+
+    def compute_at(self, parent: Stage, scope: IterVar) -> None:
+        """Compute, at the top of the loop `scope` of `parent`, just what one step of it reads."""
+        self.computation("compute_at")
+        if not isinstance(parent, Stage) or parent._graph is not self._graph:
+            raise ScheduleError(
+                f"{self.name} must be attached to a stage of its own schedule, not to {parent!r}",
+                hint="write s[producer].compute_at(s[consumer], loop)",
+            )
+        if not self._graph.depends_on(parent, self):
+            readers = ", ".join(each.name for each in self._graph.readers(self)) or "no stage"
+            raise ScheduleError(
+                f"{self.name} cannot be computed inside {parent.name}, which does not use it",
+                hint=f"{self.name} is read by {readers}",
+            )
+        parent.position(scope, "compute_at")
+        self.plan.attachment = Attachment(parent, scope, self.record("compute_at"))
+        self.plan.inlined_at = None
+
+    def compute_inline(self) -> None:
+        """Store nothing: put the formula in the place of each read."""
+        if self.computation("compute_inline").reduction is not None:
+            check_inlinable(self, self._graph.readers(self))
+        self.plan.attachment, self.plan.inlined_at = None, self.record("compute_inline")
+
+    def compute_root(self) -> None:
+        """Compute all that is needed of the tensor before its consumers start. The default."""
+        self.plan.attachment = self.plan.inlined_at = None
+        self.record("compute_root")
+
+    def set_scope(self, scope: str) -> None:
+        """Choose the memory that holds the tensor. On a CPU all scopes are ordinary memory."""
+        self.computation("set_scope")
+        self.plan.scope = None if scope == "" else Scope.named(scope)
+        self.record("set_scope")
+
+    def storage_align(self, axis: IterVar, factor: int, offset: int) -> None:
+        """Pad the stride of a dimension until stride % factor == offset."""
+        own = self.computation("storage_align").axis
+        dimension = next((at for at, each in enumerate(own) if each is axis), None)
+        if dimension is None:
+            raise ScheduleError(
+                f"storage_align needs a dimension of {self.name}, and this {axis!r} is not one",
+                hint=f"use one of s[{self.name}].op.axis: {', '.join(a.name for a in own)}",
+            )
+        modulus = self._constant(factor, "the factor of storage_align")
+        remainder = self._constant(offset, "the offset of storage_align", 0)
+        self.plan.alignments[dimension] = modulus, remainder % modulus
+        self.record("storage_align")
+
+    def double_buffer(self) -> None:
+        """Allow the next window to be filled while this one is read. A CPU needs no second copy."""
+        self.computation("double_buffer")
+        self.plan.double_buffered = True
+        self.record("double_buffer")
+
+    def _set_options(self, axis: IterVar, options: LoopOptions) -> None:
+        thread = None if options.thread is None else options.thread.thread
+        hint = f"use rfactor to turn {axis.name}, or a piece of it, into a spatial axis"
+        if axis.reduces and (options.kind is LoopKind.PARALLEL or (thread and thread.is_block)):
+            raise ScheduleError(
+                f"{axis.name} of {self.name} cannot run in parallel: it reduces, so its steps "
+                "would race on one total",
+                hint=hint,
+            )
+        if axis.reduces and options.kind is LoopKind.VECTORIZED:
+            warn(
+                f"{axis.name} of {self.name} reduces, so it runs serially, not on vectors",
+                hint=hint,
+            )
+            options = replace(options, kind=LoopKind.SERIAL)
+        self.plan.options[axis] = options
+
+    def _mark(
+        self, axis: IterVar, primitive: str, kind: LoopKind, thread: IterVar | None = None
+    ) -> None:
+        self.position(axis, primitive)
+        self._check_unbound(axis, primitive)
+        options = replace(
+            self.plan.options_of(axis), kind=kind, thread=thread, source=user_source()
+        )
+        self._set_options(axis, options)
+        self.record(primitive)
+
+    def vectorize(self, var: IterVar) -> None:
+        """Run a loop on vector instructions, at any extent."""
+        self._mark(var, "vectorize", LoopKind.VECTORIZED)
+
+    def unroll(self, var: IterVar) -> None:
+        """Repeat a loop's body in the code. A loop of symbolic extent is unrolled in part."""
+        self._mark(var, "unroll", LoopKind.UNROLLED)
+
+    def parallel(self, var: IterVar) -> None:
+        """Share a loop's steps among the threads of the pool."""
+        self._mark(var, "parallel", LoopKind.PARALLEL)
+
+    def bind(self, ivar: IterVar, thread_ivar: IterVar) -> None:
+        """Run a loop along a thread axis."""
+        if not isinstance(thread_ivar, IterVar) or thread_ivar.thread is None:
+            raise ScheduleError(
+                f"a loop of {self.name} cannot be bound to {thread_ivar!r}",
+                hint='bind it to a thread axis, such as te.thread_axis("threadIdx.x")',
+            )
+        self._mark(ivar, "bind", LoopKind.BOUND, thread_ivar)
+
+    def prefetch(self, tensor: Tensor, var: IterVar, offset: Any) -> None:
+        """In each step of a loop, start fetching what is read of `tensor` `offset` steps later."""
+        self.position(var, "prefetch")
+        ahead = self._count(offset, "the offset of prefetch", None)
+        self.plan.prefetches.append(PrefetchRequest(self._graph.canonical(tensor), var, ahead))
+        self.record("prefetch")
+
+    def pragma(self, var: IterVar, pragma_type: str, pragma_value: Any = None) -> None:
+        """Annotate a loop: "unroll", "vectorize" or "auto_unroll_max_step"."""
+        if pragma_type in ("unroll", "vectorize"):
+            getattr(self, pragma_type)(var)
+            return
+        self.position(var, "pragma")
+        if pragma_type == "auto_unroll_max_step":
+            steps = self._constant(pragma_value, pragma_type, 0)
+            self.plan.options[var] = replace(self.plan.options_of(var), unroll_steps=steps)
+        elif pragma_type not in _IGNORED_PRAGMAS:
+            warn(f"the pragma {pragma_type!r} on {var.name} of {self.name} is unknown, and ignored")
+        self.record("pragma")

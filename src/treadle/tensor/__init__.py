@@ -1,0 +1,1 @@
+"""What users declare: axes, tensors, operations and reducers."""

@@ -1,0 +1,119 @@
+"""Axes: the loops of a computation, as users hold them."""
+
+from dataclasses import dataclass
+from enum import Flag, auto
+
+from treadle.errors import ExpressionError, ScheduleError
+from treadle.ir.dtypes import INT32, INT64, DType
+from treadle.ir.expr import Expr, ExprLike, IntImm, Op, Operand, Var
+from treadle.ir.memory import Thread
+from treadle.ir.ops import as_expr, binary, cast, const
+
+
+class AxisKind(Flag):
+    """A fused axis has the kinds of both its parts."""
+
+    SPATIAL = auto()
+    REDUCE = auto()
+    THREAD = auto()
+
+
+class AxisVar(Var):
+    """The variable of an axis, which only that axis's computation may use."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    min: Expr
+    extent: Expr
+
+
+class IterVar(Operand):
+    """An axis. It holds no schedule state, so one axis can serve many stages and schedules."""
+
+    __slots__ = ("dom", "kind", "thread", "var")
+
+    def __init__(
+        self,
+        name: str,
+        kind: AxisKind,
+        dom: Range | None = None,
+        dtype: DType = INT32,
+        thread: Thread | None = None,
+    ) -> None:
+        self.var, self.kind, self.dom, self.thread = AxisVar(name, dtype), kind, dom, thread
+
+    @property
+    def name(self) -> str:
+        return self.var.name
+
+    @property
+    def dtype(self) -> DType:
+        return self.var.dtype
+
+    @property
+    def reduces(self) -> bool:
+        return AxisKind.REDUCE in self.kind
+
+    def as_expr(self) -> Expr:
+        return self.var
+
+    def same_as(self, other: object) -> bool:
+        return self is other
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def counting_dtype(*bounds: Expr) -> DType:
+    """The dtype of an axis with these bounds."""
+    return INT64 if any(bound.dtype.bits == 64 for bound in bounds) else INT32
+
+
+def axis_over(name: str, kind: AxisKind, extent: Expr) -> IterVar:
+    dtype = counting_dtype(extent)
+    return IterVar(name, kind, Range(const(0, dtype), extent), dtype)
+
+
+def _range(dom: object, name: str) -> Range:
+    if isinstance(dom, Range):
+        return dom
+    if not isinstance(dom, tuple | list) or len(dom) != 2:
+        raise ExpressionError(
+            f"the range of {name} must be a pair (begin, end), not {dom!r}",
+            hint="write (0, n) for the first n values",
+        )
+    bounds = [as_expr(bound) for bound in dom]
+    for bound in bounds:
+        if not bound.dtype.is_integer or bound.dtype.lanes > 1:
+            raise ExpressionError(
+                f"the bounds of {name} must be integers, but {bound} is {bound.dtype}",
+                hint='use // for division, or convert with .astype("int32")',
+            )
+    begin, end = (cast(bound, counting_dtype(*bounds)) for bound in bounds)
+    extent = binary(Op.SUB, end, begin)
+    if isinstance(extent, IntImm) and extent.value < 0:
+        extent = const(0, extent.dtype)
+    return Range(begin, extent)
+
+
+def reduce_axis(dom: tuple[ExprLike, ExprLike] | list[ExprLike], name: str = "rv") -> IterVar:
+    """An axis to reduce over, from `dom[0]` up to `dom[1]`. The bounds may read tensors."""
+    span = _range(dom, name)
+    return IterVar(name, AxisKind.REDUCE, span, span.min.dtype)
+
+
+def thread_axis(dom: object = None, tag: str = "", name: str = "") -> IterVar:
+    """A thread dimension for `bind`, as thread_axis("threadIdx.x") or with a range first."""
+    if isinstance(dom, str):
+        dom, tag = None, dom
+    try:
+        thread = Thread.VIRTUAL if tag == "cthread" else Thread(tag)
+    except ValueError:
+        raise ScheduleError(
+            f"unknown thread tag {tag!r}", hint=f"use one of {', '.join(Thread)}"
+        ) from None
+    span = None if dom is None else _range(dom, tag)
+    return IterVar(name or tag, AxisKind.THREAD, span, thread=thread)

@@ -1,0 +1,119 @@
+"""Declaring inputs, sizes and computations."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from treadle.arith.facts import Facts
+from treadle.arith.indexing import to_index
+from treadle.arith.simplify import simplify
+from treadle.errors import ExpressionError
+from treadle.ir.dtypes import as_dtype
+from treadle.ir.expr import Expr, FloatImm, IntImm, SizeVar, Var
+from treadle.ir.ops import as_expr, cast, const
+from treadle.ir.walk import deep_recursion
+from treadle.tensor.axis import AxisKind, AxisVar, axis_over, counting_dtype
+from treadle.tensor.operation import ComputeOp, PlaceholderOp, Tensor
+from treadle.tensor.reduction import Reduce
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def var(name: str = "tindex", dtype: object = "int32") -> Var:
+    """A symbolic size or a scalar argument."""
+    return Var(name, dtype)
+
+
+def size_var(name: str = "size", dtype: object = "int32") -> Var:
+    """A variable that is known not to be negative."""
+    if not as_dtype(dtype).is_integer:
+        raise ExpressionError(f"the size {name} must be an integer, not {dtype}")
+    return SizeVar(name, dtype)
+
+
+def _size(given: Any, name: str) -> Expr:
+    if isinstance(given, FloatImm):
+        given = given.value
+    if isinstance(given, numbers.Real) and math.isfinite(given):
+        given = math.trunc(given)
+    size = as_expr(given)
+    if not size.dtype.is_integer or size.dtype.lanes > 1:
+        raise ExpressionError(f"a size of {name} must be an integer, but {size} is {size.dtype}")
+    if size.has_loads or any(isinstance(each, AxisVar) for each in size.variables):
+        raise ExpressionError(
+            f"the size {size} of {name} is not known when the kernel is called",
+            hint="a shape may use numbers and te.var sizes, but no tensor element or axis",
+        )
+    if size.operands and not size.variables:
+        with deep_recursion():
+            size = const(int(simplify(to_index(size), Facts())))
+    if isinstance(size, IntImm) and not 0 <= size.value < 2**63:
+        raise ExpressionError(f"{name} cannot have a dimension of size {size.value}")
+    return size if size.dtype.bits >= 32 else cast(size, counting_dtype(size))
+
+
+def _shape(given: Any, name: str) -> tuple[Expr, ...]:
+    is_sequence = isinstance(given, Iterable) and not isinstance(given, str)
+    return tuple(_size(size, name) for size in (given if is_sequence else [given]))
+
+
+def placeholder(shape: Any, dtype: object = None, name: str = "placeholder") -> Tensor:
+    """An input tensor, float32 unless `dtype` says otherwise."""
+    element = as_dtype("float32" if dtype is None else dtype)
+    return PlaceholderOp(name, _shape(shape, name), [element]).output(0)
+
+
+def _axis_names(
+    fcompute: Callable[..., Any], rank: int, name: str, varargs_names: Sequence[str] | None
+) -> list[str]:
+    if not callable(fcompute):
+        raise ExpressionError(
+            f"the formula of {name} must be a function of its indices, such as lambda i, j: ..."
+        )
+    parameters = inspect.signature(fcompute).parameters.values()
+    named = [each for each in parameters if each.kind in _POSITIONAL]
+    required = sum(each.default is each.empty for each in named)
+    takes_more = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    if required > rank or (len(named) < rank and not takes_more):
+        raise ExpressionError(
+            f"{name} has {rank} dimensions, but its formula takes {required} indices",
+            hint="give the function one parameter for each dimension",
+        )
+    names = [each.name for each in named[:rank]]
+    rest = [f"i{position}" for position in range(rank - len(names))]
+    if varargs_names is not None and len(varargs_names) != len(rest):
+        raise ExpressionError(f"{name} needs {len(rest)} varargs_names, not {len(varargs_names)}")
+    return names + list(varargs_names or rest)
+
+
+def compute(
+    shape: Any,
+    fcompute: Callable[..., Any],
+    name: str = "compute",
+    tag: str = "",
+    attrs: Mapping[str, Any] | None = None,
+    varargs_names: Sequence[str] | None = None,
+) -> Any:
+    """The tensor whose elements `fcompute` gives, or a tuple of them if it returns several."""
+    sizes = _shape(shape, name)
+    names = _axis_names(fcompute, len(sizes), name, varargs_names)
+    axes = [axis_over(n, AxisKind.SPATIAL, size) for n, size in zip(names, sizes, strict=True)]
+    result = fcompute(*[axis.var for axis in axes])
+    results = list(result) if isinstance(result, tuple | list) else [result]
+    if not results or any(each is None for each in results):
+        raise ExpressionError(f"the formula of {name} returns nothing")
+    body: Sequence[Expr] = [as_expr(each) for each in results]
+    chosen = list(range(len(body)))
+    if reductions := [each for each in body if isinstance(each, Reduce)]:
+        whole = reductions[0].outputs()
+        if any(all(each is not output for output in whole) for each in body):
+            raise ExpressionError(
+                f"the outputs of {name} must all come from one reduction, or from none",
+                hint="use a te.compute for each, or reduce a tuple with te.comm_reducer",
+            )
+        # Totals that the user leaves out are still needed to compute the others.
+        body, chosen = whole, [each.value_index for each in reductions]
+    op = ComputeOp(name, axes, body, tag, attrs)
+    return op.output(chosen[0]) if len(chosen) == 1 else tuple(map(op.output, chosen))

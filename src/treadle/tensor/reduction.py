@@ -1,0 +1,225 @@
+"""Reducers, and the expression that applies one over some axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from treadle.errors import ExpressionError
+from treadle.ir.dtypes import DType
+from treadle.ir.expr import TRUE, Expr, Op, Var
+from treadle.ir.ops import as_condition, as_expr, binary, cast, const, max_value, min_value
+from treadle.ir.walk import substitution
+from treadle.tensor.axis import AxisKind, AxisVar, IterVar, Range
+
+
+@dataclass(frozen=True, eq=False)
+class Combiner:
+    """A reducer at particular dtypes: `results` in terms of `totals` and `terms`."""
+
+    name: str
+    totals: tuple[Var, ...]
+    terms: tuple[Var, ...]
+    results: tuple[Expr, ...]
+    identity: tuple[Expr, ...]
+    # Sum, min and max, which are known to allow any order and any grouping.
+    is_built_in: bool
+
+    def combine(self, totals: Sequence[Expr], terms: Sequence[Expr]) -> list[Expr]:
+        bind = substitution(dict(zip(self.totals + self.terms, [*totals, *terms], strict=True)))
+        return [bind(result) for result in self.results]
+
+
+class Reduce(Expr):
+    """One output of a reduction. It has its own copy of the axes' ranges, which schedules rewrite.
+
+    Its operands are in the order that `input_tensors` promises.
+    """
+
+    __slots__ = ("axis", "combiner", "condition", "init", "ranges", "source", "value_index")
+    is_reduction = True
+
+    combiner: Combiner
+    axis: tuple[IterVar, ...]
+    ranges: tuple[Range, ...]
+    source: tuple[Expr, ...]
+    init: tuple[Expr, ...]
+    condition: Expr
+    value_index: int
+
+    def __new__(
+        cls,
+        combiner: Combiner,
+        axis: Sequence[IterVar],
+        ranges: Sequence[Range],
+        source: Sequence[Expr],
+        init: Sequence[Expr] = (),
+        condition: Expr = TRUE,
+        value_index: int = 0,
+    ) -> Self:
+        bounds = [bound for span in ranges for bound in (span.min, span.extent)]
+        return cls._intern(
+            source[value_index].dtype,
+            (*bounds, *source, *init, condition),
+            (id(combiner), *map(id, axis), value_index),
+            combiner=combiner,
+            axis=tuple(axis),
+            ranges=tuple(ranges),
+            source=tuple(source),
+            init=tuple(init),
+            condition=condition,
+            value_index=value_index,
+        )
+
+    def with_operands(self, operands: Sequence[Expr]) -> Reduce:
+        first, last = 2 * len(self.axis), 2 * len(self.axis) + len(self.source)
+        ranges = [Range(*operands[at : at + 2]) for at in range(0, first, 2)]
+        source, init, condition = operands[first:last], operands[last:-1], operands[-1]
+        return Reduce(self.combiner, self.axis, ranges, source, init, condition, self.value_index)
+
+    def outputs(self) -> tuple[Reduce, ...]:
+        """This reduction's outputs, one for each source."""
+        parts = self.combiner, self.axis, self.ranges, self.source, self.init, self.condition
+        return tuple(Reduce(*parts, position) for position in range(len(self.source)))
+
+    def __repr__(self) -> str:
+        source = self.source[0] if len(self.source) == 1 else self.source
+        where = "" if self.condition is TRUE else f", where={self.condition}"
+        init = f", init={list(self.init)}" if self.init else ""
+        return f"{self.combiner.name}({source}, axis={list(self.axis)}{where}{init})"
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+class CommReducer:
+    """A function like `te.sum`. Without an axis it combines its arguments elementwise."""
+
+    def __init__(
+        self,
+        fcombine: Callable[[Any, Any], Any],
+        fidentity: Callable[..., Any],
+        name: str,
+        is_built_in: bool = False,
+    ) -> None:
+        self._fcombine, self._fidentity = fcombine, fidentity
+        self.__name__, self._is_built_in = name, is_built_in
+
+    def __call__(
+        self, expr: Any, axis: Any = None, where: Any = None, init: Any = None, *more: Any
+    ) -> Any:
+        is_axis = isinstance(axis, IterVar) and axis.reduces
+        if is_axis or isinstance(axis, tuple | list):
+            if more:
+                raise ExpressionError(f"{self.__name__} takes only expr, axis, where and init")
+            return self._reduce(expr, _as_list(axis), where, init)
+        operands = [each for each in (axis, where, init, *more) if each is not None]
+        if not operands and not (isinstance(expr, tuple | list) and expr):
+            raise ExpressionError(
+                f"{self.__name__} needs an axis, or a second operand",
+                hint="pass axis=te.reduce_axis((begin, end))",
+            )
+        return as_expr(functools.reduce(self._fcombine, [expr, *operands] if operands else expr))
+
+    def _reduce(self, expr: Any, axes: list[Any], where: Any, init: Any) -> Any:
+        ranges = self._ranges(axes)
+        is_tuple = isinstance(expr, tuple | list)
+        source = [as_expr(each) for each in _as_list(expr)]
+        if not source:
+            raise ExpressionError(f"{self.__name__} was given nothing to reduce")
+        dtypes = [each.dtype for each in source]
+        start = () if init is None else self._typed(init, dtypes, "init")
+        condition = TRUE if where is None else as_condition(where)
+        if condition.dtype.lanes > 1:
+            raise ExpressionError(f"the where of {self.__name__} must be one bool, not a vector")
+        for axis in axes:
+            if any(axis.var in each.variables for each in start):
+                raise ExpressionError(
+                    f"the init of {self.__name__} uses {axis.name}, but it is applied once, "
+                    "before that axis runs"
+                )
+        combiner = self._combiner(dtypes, is_tuple)
+        outputs = Reduce(combiner, axes, ranges, source, start, condition).outputs()
+        return outputs if is_tuple else outputs[0]
+
+    def _ranges(self, axes: list[Any]) -> list[Range]:
+        ranges = []
+        for position, axis in enumerate(axes):
+            if not isinstance(axis, IterVar) or axis.kind is not AxisKind.REDUCE or not axis.dom:
+                raise ExpressionError(
+                    f"{self.__name__} cannot reduce over {axis!r}",
+                    hint="make each axis with te.reduce_axis((begin, end))",
+                )
+            for later in axes[position + 1 :]:
+                if later is axis:
+                    raise ExpressionError(f"{self.__name__} lists the axis {axis.name} twice")
+                used = axis.dom.min.variables | axis.dom.extent.variables
+                if isinstance(later, IterVar) and later.var in used:
+                    raise ExpressionError(
+                        f"the bounds of {axis.name} depend on {later.name}, which comes after it",
+                        hint=f"list {later.name} before {axis.name}",
+                    )
+            ranges.append(axis.dom)
+        return ranges
+
+    def _combiner(self, dtypes: list[DType], is_tuple: bool) -> Combiner:
+        if self._is_built_in and len(dtypes) > 1:
+            raise ExpressionError(
+                f"{self.__name__} reduces one value, not {len(dtypes)}",
+                hint="use te.comm_reducer to reduce a tuple",
+            )
+        totals = tuple(Var("total", dtype) for dtype in dtypes)
+        terms = tuple(Var("term", dtype) for dtype in dtypes)
+        as_tuples = is_tuple and not self._is_built_in
+        combined = self._fcombine(*((totals, terms) if as_tuples else totals + terms))
+        results = self._typed(combined, dtypes, "fcombine")
+        identity = self._typed(self._fidentity(*dtypes), dtypes, "fidentity")
+        for each in results + identity:
+            if each.has_loads or any(isinstance(var, AxisVar) for var in each.variables):
+                raise ExpressionError(
+                    f"the reducer {self.__name__} uses a tensor or an axis in {each}",
+                    hint="pass that value to the reducer as one more operand, or as init",
+                )
+        return Combiner(self.__name__, totals, terms, results, identity, self._is_built_in)
+
+    def _typed(self, given: Any, dtypes: list[DType], role: str) -> tuple[Expr, ...]:
+        values = _as_list(given)
+        if len(values) != len(dtypes):
+            raise ExpressionError(
+                f"the {role} of {self.__name__} gives {len(values)} values for {len(dtypes)} operands"
+            )
+        for value, dtype in zip(values, dtypes, strict=True):
+            is_whole = isinstance(value, float) and value.is_integer()
+            if not dtype.is_float and not is_whole and as_expr(value).dtype.is_float:
+                raise ExpressionError(
+                    f"the {role} of {self.__name__} gives the float {value} for a {dtype} operand",
+                    hint="convert the operand with .astype, since the total has its dtype",
+                )
+        return tuple(cast(value, dtype) for value, dtype in zip(values, dtypes, strict=True))
+
+
+def comm_reducer(
+    fcombine: Callable[[Any, Any], Any], fidentity: Callable[..., Any], name: str = "reduce"
+) -> CommReducer:
+    """A reducer from a function of (total, term) and a function from dtypes to the start value."""
+    if not (callable(fcombine) and callable(fidentity)):
+        raise ExpressionError(
+            f"the reducer {name} needs two functions",
+            hint="write te.comm_reducer(lambda x, y: x * y, lambda t: tir.const(1, t))",
+        )
+    return CommReducer(fcombine, fidentity, name)
+
+
+def _built_in(op: Op, name: str, identity: Callable[[DType], Expr]) -> CommReducer:
+    return CommReducer(functools.partial(binary, op), identity, name, is_built_in=True)
+
+
+sum_reducer = _built_in(Op.ADD, "sum", lambda t: const(0, t))
+max_reducer = _built_in(
+    Op.MAX, "max", lambda t: const(-math.inf, t) if t.is_float else min_value(t)
+)
+min_reducer = _built_in(Op.MIN, "min", lambda t: const(math.inf, t) if t.is_float else max_value(t))

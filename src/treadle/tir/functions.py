@@ -1,0 +1,158 @@
+"""Math, division and logic on expressions."""
+
+import functools
+from collections.abc import Callable
+
+from treadle.errors import ExpressionError
+from treadle.ir.dtypes import BOOL, FLOAT32, Kind, as_dtype
+from treadle.ir.expr import FALSE, Call, Expr, ExprLike, IntImm, Op, Select
+from treadle.ir.ops import as_condition, as_expr, binary, cast, conjunction, const, unify
+
+Unary = Callable[[ExprLike], Expr]
+
+
+def _named(name: str, doc: str) -> Callable[[Unary], Unary]:
+    def rename(function: Unary) -> Unary:
+        function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+        return function
+
+    return rename
+
+
+def _real_function(name: str) -> Unary:
+    @_named(name, f"The {name} of x. An integer is converted to float32 first.")
+    def function(x: ExprLike) -> Expr:
+        value = as_expr(x)
+        if not value.dtype.is_float:
+            value = cast(value, FLOAT32.with_lanes(value.dtype.lanes))
+        return Call(value.dtype, name, [value])
+
+    return function
+
+
+def _rounding(name: str, rule: str) -> Unary:
+    @_named(name, f"x rounded {rule}, in the dtype of x.")
+    def function(x: ExprLike) -> Expr:
+        value = as_expr(x)
+        return Call(value.dtype, name, [value]) if value.dtype.is_float else value
+
+    return function
+
+
+def _classification(name: str, of_integers: bool) -> Unary:
+    @_named(name, f"Whether x is {name.removeprefix('is')}.")
+    def function(x: ExprLike) -> Expr:
+        value = as_expr(x)
+        dtype = BOOL.with_lanes(value.dtype.lanes)
+        return Call(dtype, name, [value]) if value.dtype.is_float else const(of_integers, dtype)
+
+    return function
+
+
+exp, log, log2, log10 = map(_real_function, ("exp", "log", "log2", "log10"))
+sqrt, sigmoid, erf = map(_real_function, ("sqrt", "sigmoid", "erf"))
+sin, cos, tan = map(_real_function, ("sin", "cos", "tan"))
+sinh, cosh, tanh = map(_real_function, ("sinh", "cosh", "tanh"))
+asin, acos, atan = map(_real_function, ("asin", "acos", "atan"))
+asinh, acosh, atanh = map(_real_function, ("asinh", "acosh", "atanh"))
+floor = _rounding("floor", "down")
+ceil = _rounding("ceil", "up")
+trunc = _rounding("trunc", "towards zero")
+round = _rounding("round", "to the nearest whole number, halves away from zero")
+nearbyint = _rounding("nearbyint", "to the nearest whole number, halves to even")
+isnan = _classification("isnan", False)
+isinf = _classification("isinf", False)
+isfinite = _classification("isfinite", True)
+
+
+def rsqrt(x: ExprLike) -> Expr:
+    """1 / sqrt(x)."""
+    return binary(Op.DIV, 1, sqrt(x))
+
+
+def abs(x: ExprLike) -> Expr:
+    """The magnitude of x. The least value of a signed integer wraps to itself."""
+    value = as_expr(x)
+    if isinstance(value, IntImm):
+        return IntImm(value.dtype, value.dtype.wrap(max(value.value, -value.value)))
+    return (
+        Call(value.dtype, "abs", [value]) if value.dtype.kind in (Kind.INT, Kind.FLOAT) else value
+    )
+
+
+def popcount(x: ExprLike) -> Expr:
+    """The number of bits that are set in x."""
+    value = as_expr(x)
+    if not value.dtype.is_integer:
+        raise ExpressionError(f"popcount needs an integer, but {value} is {value.dtype}")
+    return Call(value.dtype, "popcount", [value])
+
+
+def reinterpret(dtype: object, x: ExprLike) -> Expr:
+    """The bits of x, read as another dtype of the same width."""
+    value, wanted = as_expr(x), as_dtype(dtype)
+    if (wanted.bits, wanted.lanes) != (value.dtype.bits, value.dtype.lanes):
+        raise ExpressionError(f"cannot reinterpret {value.dtype} as {wanted}: their widths differ")
+    return Call(wanted, "reinterpret", [value])
+
+
+def power(x: ExprLike, y: ExprLike) -> Expr:
+    """x to the power y."""
+    base, exponent = unify(x, y)
+    if not base.dtype.is_float:
+        raise ExpressionError(
+            f"power needs floats, but its operands are {base.dtype}",
+            hint='convert one with .astype("float32"), or multiply',
+        )
+    return Call(base.dtype, "power", [base, exponent])
+
+
+def fmod(x: ExprLike, y: ExprLike) -> Expr:
+    """The remainder of x / y, with the sign of x."""
+    a, b = unify(x, y)
+    return Call(a.dtype, "fmod", [a, b]) if a.dtype.is_float else truncmod(a, b)
+
+
+def div(a: ExprLike, b: ExprLike) -> Expr:
+    """a / b as C has it: integers round towards zero."""
+    left, right = unify(a, b)
+    return binary(Op.DIV if left.dtype.is_float else Op.TRUNCDIV, left, right)
+
+
+def truncdiv(a: ExprLike, b: ExprLike) -> Expr:
+    """The integer quotient, rounded towards zero."""
+    return binary(Op.TRUNCDIV, a, b)
+
+
+def truncmod(a: ExprLike, b: ExprLike) -> Expr:
+    """The integer remainder, with the sign of a."""
+    return binary(Op.TRUNCMOD, a, b)
+
+
+def floordiv(a: ExprLike, b: ExprLike) -> Expr:
+    """a // b."""
+    return binary(Op.FLOORDIV, a, b)
+
+
+def floormod(a: ExprLike, b: ExprLike) -> Expr:
+    """a % b."""
+    return binary(Op.FLOORMOD, a, b)
+
+
+indexdiv, indexmod = floordiv, floormod
+
+
+def all(*conditions: ExprLike) -> Expr:
+    """Whether every condition holds. Each protects the loads of those after it."""
+    return conjunction(map(as_condition, conditions))
+
+
+def any(*conditions: ExprLike) -> Expr:
+    """Whether some condition holds. Each protects the loads of those after it."""
+    start: Expr = FALSE
+    return functools.reduce(functools.partial(binary, Op.OR), map(as_condition, conditions), start)
+
+
+def if_then_else(cond: ExprLike, t: ExprLike, f: ExprLike) -> Expr:
+    """t where cond holds, and f elsewhere. The loads of the other arm may point anywhere."""
+    return Select(cond, t, f)
