@@ -72,7 +72,7 @@ def _argument(schedule: Schedule, arg: object) -> Tensor | Var:
         return schedule.graph.canonical(arg)
     if not isinstance(arg.op, PlaceholderOp):
         raise ArgumentError(
-            f"the argument {arg.name} (declared at {arg.op.source}) is not computed by this schedule",
+            f"this schedule does not compute the argument {arg.name} (declared at {arg.op.source})",
             hint=f"add {arg.name}.op to the list given to create_schedule",
         )
     return arg

@@ -68,6 +68,9 @@ class Facts:
         self._ranges: dict[Expr, Range] = {}
         self._minima: dict[frozenset[tuple[Expr, int]], int] = {}
         self._fuel = 0
+        # These facts add to the parent's nothing about loops outside this depth.
+        self._parent: Facts | None = None
+        self._newest = 0
         # What the simplifier has made of each expression under exactly these facts.
         self.simplified: dict[int, Expr] = {}
 
@@ -75,6 +78,15 @@ class Facts:
         facts = Facts()
         facts._depths, facts._evaluated = self._depths, self._evaluated
         facts._limits, facts._constraints = dict(self._limits), dict(self._constraints)
+        facts._parent, facts._newest = self, len(self._depths) + 1
+        return facts
+
+    def about(self, variables: Iterable[Var]) -> Facts:
+        """The outermost facts that know as much about `variables`, whose answers others share."""
+        depths, facts = self._depths, self
+        depth = max([depths.get(var, 0) for var in variables], default=0)
+        while facts._parent is not None and depth < facts._newest:
+            facts = facts._parent
         return facts
 
     def within(self, var: Var, extent: Expr) -> Facts:
@@ -84,7 +96,8 @@ class Facts:
         facts._depths = {**self._depths, var: len(self._depths) + 1}
         facts._limits[var] = (0, max(self.greatest(count) - 1, 0))
         if count.terms:
-            facts._add(count - 1)
+            if not self.proves(count - 1):
+                facts._add(count - 1)
             facts._add(count - 1 - Linear.of(var))
             facts._note_loads(extent)
         return facts
@@ -116,6 +129,7 @@ class Facts:
         self._ranges.clear()
         self._minima.clear()
         atom = self.innermost(form)
+        self._newest = min(self._newest, self._rank(atom)[0])
         if len(form.terms) > 1:
             self._constraints[atom] = (*self._constraints.get(atom, ()), form)
             return
@@ -172,6 +186,11 @@ class Facts:
             return form.constant
         key = form.key
         if key not in self._minima:
+            if (outer := self.about(form.variables)) is not self:
+                outer._fuel = self._fuel
+                self._minima[key] = outer._least(form) - form.constant
+                self._fuel = outer._fuel
+                return self._minima[key] + form.constant
             variable_part = Linear(form.terms)
             best = self.range_of(variable_part)[0]
             self._fuel -= 1
@@ -224,6 +243,9 @@ class Facts:
 
     def _atom_range(self, atom: Expr) -> Range:
         if (known := self._ranges.get(atom)) is None:
+            if (outer := self.about(atom.variables)) is not self:
+                known = self._ranges[atom] = outer._atom_range(atom)
+                return known
             least, greatest = self._natural_range(atom)
             low, high = self._limits.get(atom, _ANYTHING)
             known = self._ranges[atom] = max(least, low), min(greatest, high)

@@ -17,15 +17,23 @@ _LARGEST_EXPANSION = 16
 class Linear:
     """Never changed once it is built."""
 
-    __slots__ = ("constant", "terms")
+    __slots__ = ("_expr", "constant", "terms")
 
     def __init__(self, terms: dict[Expr, int], constant: int = 0) -> None:
         self.terms, self.constant = terms, constant
+        self._expr: Expr | None = None
 
     @staticmethod
     def of(expr: Expr | int) -> Linear:
         if isinstance(expr, int):
             return Linear({}, expr)
+        if expr.form is None:
+            expr.form = Linear._parse(expr)
+        form: Linear = expr.form
+        return form
+
+    @staticmethod
+    def _parse(expr: Expr) -> Linear:
         terms: dict[Expr, int] = {}
         constant, pending = 0, [(expr, 1)]
         while pending:
@@ -61,6 +69,8 @@ class Linear:
 
     def __mul__(self, other: Linear | int) -> Linear:
         if isinstance(other, int):
+            if other == 1:
+                return self
             terms = {atom: scale * other for atom, scale in self.terms.items()} if other else {}
             return Linear(terms, self.constant * other)
         if len(self.terms) * len(other.terms) > _LARGEST_EXPANSION:
@@ -96,6 +106,11 @@ class Linear:
 
     def expr(self) -> Expr:
         """The canonical expression: large strides first, subtractions and the constant last."""
+        if self._expr is None:
+            self._expr = self._build()
+        return self._expr
+
+    def _build(self) -> Expr:
         terms = sorted(self.terms.items(), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].serial))
         total: Expr | None = None
         constant = self.constant

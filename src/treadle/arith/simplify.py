@@ -25,13 +25,18 @@ _WIDENABLE = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.FLOORMOD, Op.MIN
 
 
 def simplify(expr: Expr, facts: Facts) -> Expr:
-    def whole_sum(node: Expr) -> Expr | None:
+    if (known := facts.simplified.get(expr.serial)) is not None:
+        return known
+
+    def shortcut(node: Expr) -> Expr | None:
+        if node.dtype is INDEX and (outer := facts.about(node.variables)) is not facts:
+            return simplify(node, outer)
         # Taking a sum at once spares building each of its partial sums.
         if node.dtype is INDEX and isinstance(node, Binary) and node.op in (Op.ADD, Op.SUB):
             return _simplify_sum(node, facts).expr() if node.depth < 12 else None
         return None
 
-    return rewrite(expr, lambda node: _simplify_node(node, facts), whole_sum, facts.simplified)
+    return rewrite(expr, lambda node: _simplify_node(node, facts), shortcut, facts.simplified)
 
 
 def linear(expr: Expr, facts: Facts) -> Linear:

@@ -28,6 +28,7 @@ _SCALARS = {
     "bfloat16": (Kind.FLOAT, 16),
 }
 _ALIASES = {"int": "int32", "uint": "uint32", "float": "float32", "uint1": "bool"}
+_BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 MAX_LANES = 1024
 
 
@@ -69,7 +70,7 @@ class DType(str):
     def numpy(self) -> np.dtype[Any]:
         """The NumPy dtype of one lane."""
         if self.scalar == "bfloat16":
-            return np.dtype(ml_dtypes.bfloat16)
+            return _BFLOAT16
         return np.dtype("int64" if self.scalar is INDEX else str(self.scalar))
 
     def wrap(self, value: int) -> int:
@@ -105,10 +106,10 @@ def as_dtype(given: object) -> DType:
     if isinstance(given, DType):
         return given
     name = given
-    if isinstance(given, np.dtype) or (isinstance(given, type) and hasattr(given, "dtype")):
-        name = np.dtype(given).name
-    elif given in (bool, int, float):
-        name = given.__name__  # type: ignore[attr-defined]
+    if isinstance(given, np.dtype) or (isinstance(given, type) and issubclass(given, np.generic)):
+        name = str(np.dtype(given))
+    elif isinstance(given, type):
+        name = given.__name__
     if isinstance(name, str) and (match := re.fullmatch(r"(.+?)(?:x([1-9][0-9]{0,3}))?", name)):
         scalar, lanes = _ALIASES.get(match[1], match[1]), int(match[2] or 1)
         if scalar in _SCALARS and lanes <= MAX_LANES:

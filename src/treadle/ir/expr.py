@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import math
 import numbers
+import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from enum import StrEnum
@@ -188,13 +189,23 @@ class Indexable:
 
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
 _NO_VARIABLES: frozenset[Var] = frozenset()
 
 
 class Expr(Operand):
     """An immutable expression."""
 
-    __slots__ = ("__weakref__", "depth", "dtype", "has_loads", "operands", "serial", "variables")
+    __slots__ = (
+        "__weakref__",
+        "depth",
+        "dtype",
+        "form",
+        "has_loads",
+        "operands",
+        "serial",
+        "variables",
+    )
     # A reduction is a whole body and never an operand.
     is_reduction: ClassVar[bool] = False
 
@@ -204,6 +215,8 @@ class Expr(Operand):
     depth: int
     variables: frozenset[Var]
     has_loads: bool
+    # Where `Linear.of` keeps its answer.
+    form: Any
 
     @classmethod
     def _create(cls, dtype: DType, operands: tuple[Expr, ...]) -> Self:
@@ -226,20 +239,23 @@ class Expr(Operand):
         node = object.__new__(cls)
         node.dtype, node.operands, node.serial = dtype, operands, next(_serials)
         node.depth, node.variables, node.has_loads = depth + 1, variables, has_loads
+        node.form = None
         return node
 
     @classmethod
     def _intern(
         cls, dtype: DType, operands: tuple[Expr, ...], key: Hashable, **fields: Any
     ) -> Self:
-        identity = (cls, dtype, key, *[operand.serial for operand in operands])
+        identity: Hashable = (cls.__name__, dtype, key, *[operand.serial for operand in operands])
         node: Self | None = _interned.get(identity)
-        if node is None:
-            node = cls._create(dtype, operands)
-            for name, value in fields.items():
-                setattr(node, name, value)
-            node = _interned.setdefault(identity, node)
-        return node
+        if node is not None:
+            return node
+        node = cls._create(dtype, operands)
+        for name, value in fields.items():
+            setattr(node, name, value)
+        with _interning:
+            first: Self = _interned.setdefault(identity, node)
+        return first
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         """The same operation on other operands."""

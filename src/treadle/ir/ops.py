@@ -251,7 +251,7 @@ def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
 
 
 def _largest_float(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).max)
+    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
 
 
 def min_value(dtype: object) -> ir.Expr:

@@ -28,9 +28,10 @@ def enclosing(nest: Nest, level: int) -> Iterator[tuple[Nest, int]]:
     """From a place outwards: each nest around it, and how many of that nest's loops are."""
     while True:
         yield nest, level
-        if nest.host is None or nest.unit.site is None:
+        site = nest.unit.site
+        if nest.host is None or site is None:
             return
-        nest, level = nest.host, nest.unit.site.position + 1
+        nest, level = nest.host, site.position + 1
 
 
 def is_inside(read: Read, host: Nest | None, level: int) -> bool:

@@ -8,7 +8,18 @@ from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import ceil_divide, divide, linear, maximum
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import Binary, Expr, Indexable, IntImm, Load, Op, Var
+from treadle.ir.expr import (
+    ONE,
+    ZERO,
+    Binary,
+    Expr,
+    Indexable,
+    IntImm,
+    Load,
+    Op,
+    Var,
+    index_constant,
+)
 from treadle.ir.memory import LOCAL, Buffer
 from treadle.ir.ops import conjuncts, const
 from treadle.ir.stmt import For, Let, LoopKind, Prefetch, Stmt, Store, block, guarded
@@ -22,6 +33,8 @@ from treadle.tensor.operation import Tensor
 _CACHE_LINE = 64
 # Fetching more lines than this in one step would only evict what is in use.
 _MOST_PREFETCHED_LINES = 4096
+# The processor follows a stream by itself once it has started.
+_LINES_OF_A_VARYING_WINDOW = 4
 
 Guards = dict[int, list[Expr]]
 
@@ -73,8 +86,10 @@ class Emitter:
     def _place(self, tensor: Indexable, indices: Sequence[Expr]) -> tuple[Buffer, tuple[Expr, ...]]:
         """Where an element of a tensor is kept."""
         if tensor in self._nest_of:
-            starts = [self._in_buffers(window.start) for window in self._nest_of[tensor].windows]
-            indices = [Binary(Op.SUB, *pair) for pair in zip(indices, starts, strict=True)]
+            indices = [
+                ZERO if window.extent is ONE else Binary(Op.SUB, at, self._in_buffers(window.start))
+                for at, window in zip(indices, self._nest_of[tensor].windows, strict=True)
+            ]
         return self._buffers[tensor], tuple(indices)
 
     def _lowered(self, nest: Nest, expr: Expr) -> Expr:
@@ -212,7 +227,10 @@ class Emitter:
             step = max(_CACHE_LINE // request.tensor.dtype.bytes, 1) if is_last else 1
             line = Var(f"{request.tensor.name}.ahead{dimension}", INDEX)
             count = ceil_divide(linear((high - low + 1).expr(), facts), Linear.of(step), facts)
-            loops.append((line, self._in_buffers(ahead(count.expr()))))
+            extent = count.expr()
+            if extent.has_loads or any(map(facts.depth, extent.variables)):
+                extent = index_constant(min(facts.greatest(count), _LINES_OF_A_VARYING_WINDOW))
+            loops.append((line, extent))
             indices.append(self._in_buffers(ahead((low + Linear.of(line) * step).expr())))
         lines = 1
         for _, extent in loops:

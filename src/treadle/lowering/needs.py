@@ -15,6 +15,7 @@ from treadle.arith.simplify import linear, maximum, minimum, simplify
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import FALSE, Binary, Expr, Load, Op, Select, Var
 from treadle.lowering.boxes import Box, Extreme, Interval, whole_box
+from treadle.schedule.relations import AxisMap
 from treadle.tensor.indexed import axis_binding, indexed, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
 from treadle.tensor.reduction import Reduce
@@ -96,7 +97,8 @@ class _Needs:
         return box
 
     def note_reads(self, op: ComputeOp, box: Box) -> None:
-        facts, values, extents = self._facts, {}, {}
+        facts, extents = self._facts, {}
+        values: AxisMap = {}
         for position, (axis, span) in enumerate(root_ranges(op).items()):
             bind = axis_binding(values)
             start, extent = bind(span.min), simplify(bind(span.extent), facts)
@@ -129,7 +131,8 @@ def needed_boxes(
     declared: Sequence[Operation], whole: Collection[Operation], facts: Facts
 ) -> dict[Operation, Box]:
     """The needed part of each computed tensor. `declared` lists producers first."""
-    needs, boxes = _Needs(facts), {}
+    needs = _Needs(facts)
+    boxes: dict[Operation, Box] = {}
     for op in reversed(declared):
         if isinstance(op, ComputeOp):
             boxes[op] = whole_box(op.shape, facts) if op in whole else needs.box(op)

@@ -14,7 +14,13 @@ from treadle.ir.memory import Scope, Thread
 from treadle.ir.walk import loads, substitution
 from treadle.lowering.boxes import Box, Interval
 from treadle.lowering.units import Unit
-from treadle.schedule.relations import all_extents, leaves_under, offsets_from_leaves, tail_guards
+from treadle.schedule.relations import (
+    AxisMap,
+    all_extents,
+    leaves_under,
+    offsets_from_leaves,
+    tail_guards,
+)
 from treadle.schedule.stage import LoopOptions
 from treadle.tensor.axis import AxisKind, IterVar
 from treadle.tensor.indexed import axis_binding
@@ -74,7 +80,8 @@ class Nest:
         self.offsets = {axis: Var(axis.name, INDEX, op.source) for axis in self.leaves_under}
         self.roots = op.axis + op.reduce_axis
 
-        facts, values, root_extents = outer_facts, {}, {}
+        facts, root_extents = outer_facts, {}
+        values: AxisMap = {}
         ranges = body[0].ranges if isinstance(body[0], Reduce) else ()
         spans = [(each.start, each.extent) for each in windows] + [
             (r.min, r.extent) for r in ranges

@@ -65,8 +65,9 @@ class Arguments:
             raise ArgumentError(
                 f"{self._label(position)} must be {wanted}, not {type(value).__name__}"
             )
+        number: Any = value
         try:
-            if dtype.is_float or dtype.wrap(int(value)) == value:
+            if dtype.is_float or dtype.limits[0] <= number <= dtype.limits[1]:
                 with np.errstate(over="ignore"):
                     return np.full(
                         dtype.lanes, float(value) if dtype.is_float else value, dtype.numpy

@@ -87,7 +87,8 @@ def _capsule_of(exporter: Any, what: str) -> object:
     if not hasattr(exporter, "__dlpack__"):
         return exporter
     if hasattr(exporter, "__dlpack_device__"):
-        _require_host(*exporter.__dlpack_device__(), what=what)
+        device_type, device_id = exporter.__dlpack_device__()
+        _require_host(device_type, device_id, what)
     try:
         try:
             return exporter.__dlpack__(max_version=(1, 0))

@@ -105,7 +105,8 @@ class Kernel:
     def _benchmark(
         self, args: Sequence[Any], number: int, repeat: int, least_seconds: float
     ) -> BenchmarkResult:
-        arguments, results = self._run(args), []
+        arguments = self._run(args)
+        results: list[float] = []
         while len(results) < repeat:
             start = time.perf_counter()
             for _ in range(number):

@@ -108,7 +108,8 @@ def _check_factorable(op: ComputeOp, reduction: Reduce, axis: IterVar, outermost
 
 def _fixed_bound(op: ComputeOp, axis: IterVar, extent: Expr) -> Expr:
     """The most steps that a loop can make, whatever the values of the axes outside it."""
-    facts, values, extents = _size_facts(op), {}, {}
+    facts, extents = _size_facts(op), {}
+    values: AxisMap = {}
     for root, span in root_ranges(op).items():
         var, bind = Var(root.name, INDEX), axis_binding(values)
         extents[var] = simplify(bind(span.extent), facts)
@@ -176,7 +177,7 @@ def factor_reduction(
     spans = []
     for position, loop in enumerate(order):
         start = bind(ranges[loop].min) if loop in ranges else ZERO
-        inner = {renamed[each].var for each in order[position:]}
+        inner: set[Var] = {renamed[each].var for each in order[position:]}
         spans.append(
             Range(*(_protected(b, guards, inner, spatial) for b in (start, bind(extents[loop]))))
         )

@@ -67,14 +67,14 @@ class Schedule:
         """A copy of `tensor` in `scope`, which `readers` then read in its place."""
         tensor, memory = self.graph.canonical(tensor), Scope.named(scope)
         stages = list(dict.fromkeys(self[reader] for reader in _as_list(readers)))
-        for stage in stages or [None]:
-            if stage is None or tensor not in stage.op.input_tensors:
-                actual = [each for each in self.stages if tensor in each.op.input_tensors]
-                fault = f"{stage.name} does not read it" if stage else "no readers were given"
-                raise ScheduleError(
-                    f"cannot cache {tensor.name}: {fault}",
-                    hint=f"it is read by {', '.join(each.name for each in actual) or 'no stage'}",
-                )
+        strangers = [stage.name for stage in stages if tensor not in stage.op.input_tensors]
+        if strangers or not stages:
+            actual = [each for each in self.stages if tensor in each.op.input_tensors]
+            fault = f"{strangers[0]} does not read it" if stages else "no readers were given"
+            raise ScheduleError(
+                f"cannot cache {tensor.name}: {fault}",
+                hint=f"it is read by {', '.join(each.name for each in actual) or 'no stage'}",
+            )
         with deep_recursion():
             cache = read_cache(tensor, self[tensor], f"{tensor.name}.{memory.name}")
         redirect = redirection({tensor: cache.output(0)})
@@ -120,7 +120,8 @@ class Schedule:
         rank = len(stage.op.axis) + 1
         if not hasattr(factor_axis, "__index__") or not -rank <= operator.index(factor_axis) < rank:
             raise ScheduleError(
-                f"factor_axis for {stage.name} must be from {-rank} to {rank - 1}, not {factor_axis}"
+                f"factor_axis for {stage.name} must be from {-rank} to {rank - 1}, "
+                f"not {factor_axis!r}"
             )
         with deep_recursion():
             partial, order, total = factor_reduction(

@@ -108,7 +108,7 @@ def reduce_axis(dom: tuple[ExprLike, ExprLike] | list[ExprLike], name: str = "rv
 def thread_axis(dom: object = None, tag: str = "", name: str = "") -> IterVar:
     """A thread dimension for `bind`, as thread_axis("threadIdx.x") or with a range first."""
     if isinstance(dom, str):
-        dom, tag = None, dom
+        return thread_axis(None, dom, name)
     try:
         thread = Thread.VIRTUAL if tag == "cthread" else Thread(tag)
     except ValueError:

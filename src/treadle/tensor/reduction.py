@@ -190,7 +190,7 @@ class CommReducer:
         values = _as_list(given)
         if len(values) != len(dtypes):
             raise ExpressionError(
-                f"the {role} of {self.__name__} gives {len(values)} values for {len(dtypes)} operands"
+                f"the {role} of {self.__name__} gives {len(values)} values, not {len(dtypes)}"
             )
         for value, dtype in zip(values, dtypes, strict=True):
             is_whole = isinstance(value, float) and value.is_integer()

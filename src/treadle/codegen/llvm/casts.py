@@ -112,7 +112,7 @@ class Casts:
         magnitude = b.and_(bits, like(bits, _MAGNITUDE))
         normal = self._round_off(b.sub(magnitude, like(bits, _REBIAS << 23)), _DROPPED_BITS)
         normal = b.intrinsic("umin", bits.type, normal, like(bits, 0x7C00))
-        # Next to 0.5, float32 has the spacing of float16's subnormals, so the sum does the rounding.
+        # Next to 0.5, float32 has the spacing of float16's subnormals, so the sum rounds it.
         nudged = b.fadd(b.bitcast(magnitude, single.type), like(single, 0.5))
         subnormal = b.sub(b.bitcast(nudged, bits.type), like(bits, 0x3F00_0000))
         is_small = b.icmp_unsigned("<", magnitude, like(bits, _REBIAS + 1 << 23))

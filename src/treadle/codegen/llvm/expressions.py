@@ -1,6 +1,6 @@
 """From expressions to LLVM values."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from treadle.codegen.llvm import arithmetic, memory
@@ -142,7 +142,7 @@ class Expressions:
         steps = constant(vector_of(I32, lanes), [lane * stride for lane in range(lanes)])
         return b.icmp_signed(str(op), steps, b.splat(limit, lanes))
 
-    def _access(self, buffer: Buffer, offset: Expr, strides: Iterable[int]) -> memory.Access:
+    def _access(self, buffer: Buffer, offset: Expr, strides: Collection[int]) -> memory.Access:
         """`strides` are those that can be done without a gather or a scatter."""
         lanes, base = offset.dtype.lanes, self.addresses[buffer]
         if lanes == 1:

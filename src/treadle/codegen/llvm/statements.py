@@ -154,9 +154,8 @@ class Statements:
         function.linkage = "internal"
         function.attributes.add("noinline")
         frame = Frame(self._frame.state, function, len(declared_buffers(stmt)))
-        for argument, thing in zip(
-            function.args, [*captures.buffers, *captures.variables], strict=False
-        ):
+        things: list[Buffer | Var] = [*captures.buffers, *captures.variables]
+        for argument, thing in zip(function.args, things, strict=False):
             argument.name = plain_name(thing.name)
             if isinstance(thing, Var):
                 frame.expressions.variables[thing] = argument
