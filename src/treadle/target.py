@@ -69,6 +69,12 @@ class Processor:
     def converts_float16(self) -> bool:
         return "f16c" in self.features or not _host_is_x86()
 
+    def masks_lanes(self, bits: int, scattered: bool) -> bool:
+        """Whether one instruction can load or store some lanes of this width, and skip the rest."""
+        if "avx512bw" in self.features:
+            return bits >= 32 or not scattered
+        return "avx" in self.features and bits >= 32 and not scattered
+
     @property
     def missing_on_host(self) -> list[str]:
         """The features that keep this machine from running code built for this processor."""

@@ -421,7 +421,7 @@ class Call(Expr):
 class Load(Expr):
     """An element of a tensor or a buffer. A single index into a buffer of any rank is flat.
 
-    A `speculative` load may point anywhere: outside the buffer it reads nothing and gives zero.
+    A `speculative` load may point anywhere: outside the buffer it reads nothing.
     """
 
     __slots__ = ("source", "speculative")

@@ -54,8 +54,9 @@ def _constant_stride(offset: Expr) -> int | None:
 class Expressions:
     """Emits expressions at a builder's position, under the lane mask in `mask`."""
 
-    def __init__(self, builder: Builder, processor: Processor) -> None:
-        self._b, self._casts = builder, Casts(builder, processor)
+    def __init__(self, builder: Builder, processor: Processor, spare_slot: Value) -> None:
+        self._b, self._casts, self._processor = builder, Casts(builder, processor), processor
+        self._spare_slot = spare_slot
         self.variables: dict[Var, Value] = {}
         self.addresses: dict[Indexable, Value] = {}
         # Stack buffers that no other thread sees, where lanes that are off may be touched too.
@@ -181,7 +182,14 @@ class Expressions:
             if access.stride is None or node.dtype.lanes == 1:
                 access = replace(access, offset=position)
             access = replace(access, mask=inside)
-        return memory.load(b, access)
+        return memory.load(b, self._supported(access))
+
+    def _supported(self, access: memory.Access) -> memory.Access:
+        """An access that LLVM need not turn into a branch for each lane."""
+        is_native = self._processor.masks_lanes(access.dtype.bits, access.stride is None)
+        if access.mask is None or lanes_of(access.mask) == 1 or is_native:
+            return access
+        return replace(access, spare=self._spare_slot)
 
     def store(self, buffer: Buffer, offset: Expr, value: Expr) -> None:
         result = self.value(value)
@@ -190,7 +198,7 @@ class Expressions:
             # A masked store would force the buffer into memory.
             mask, access = access.mask, replace(access, mask=None)
             result = self._b.select(mask, result, memory.load(self._b, access))
-        memory.store(self._b, access, result)
+        memory.store(self._b, self._supported(access), result)
 
     def prefetch(self, buffer: Buffer, offset: Expr) -> None:
         self._values = {}

@@ -59,8 +59,10 @@ class Frame:
         )
         self._first_blocks = self._prologue.block, self.builder.block
         self._status = self._exit.phi(I32, "status")
-        self.expressions = Expressions(self.builder, state.processor)
-        self._early = Expressions(self._prologue, state.processor)
+        spare = self.stack_slot(I64, name="spare")
+        self._entry.store(constant(I64, 0), spare)
+        self.expressions = Expressions(self.builder, state.processor, spare)
+        self._early = Expressions(self._prologue, state.processor, spare)
         self._early.variables = self.expressions.variables
         self._most_buffers, self._stack_left = most_buffers, _STACK_BUDGET
         self._hoisted: dict[Buffer, Value] = {}

@@ -38,7 +38,8 @@ class NativeCode:
             machine = _target_machine(processor)
             # A context of its own gives the module's types and constants back when it closes.
             with llvm.create_context() as context, self._parse(source, context) as module:
-                options = llvm.create_pipeline_tuning_options(speed_level=3)
+                # Level 3 mostly adds copies of loops, which partitioning has made where they pay.
+                options = llvm.create_pipeline_tuning_options(speed_level=2)
                 builder = llvm.create_pass_builder(machine, options)
                 builder.getModulePassManager().run(module, builder)
                 self.optimised_ir = str(module)

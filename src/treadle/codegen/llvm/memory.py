@@ -7,6 +7,7 @@ from llvmlite import ir
 from treadle.codegen.llvm.builder import (
     I1,
     I32,
+    I64,
     POINTER,
     VOID,
     Builder,
@@ -35,6 +36,8 @@ class Access:
     offset: Value
     stride: int | None = 1
     mask: Value | None = None
+    # If set, the lanes that are off go to this scratch address, and the mask is not needed.
+    spare: Value | None = None
 
 
 def _address(b: Builder, access: Access, shift: int = 0) -> Value:
@@ -47,21 +50,26 @@ def _reversed(b: Builder, vector: Value) -> Value:
     return b.shuffle(vector, range(vector.type.count - 1, -1, -1))
 
 
-def _lane_mask(access: Access) -> Value:
-    everything = constant(vector_of(I1, access.dtype.lanes), 1)
-    return everything if access.mask is None else access.mask
+def _each_lane(b: Builder, access: Access) -> tuple[Value, Value]:
+    """The address of each lane, and the mask to use them with."""
+    lanes, addresses = access.dtype.lanes, _address(b, access)
+    if access.stride is not None:
+        steps = constant(vector_of(I64, lanes), [lane * access.stride for lane in range(lanes)])
+        addresses = b.element(addresses, memory_type(access.dtype.scalar), steps)
+    everything = constant(vector_of(I1, lanes), 1)
+    if access.spare is not None:
+        return b.select(access.mask, addresses, b.splat(access.spare, lanes)), everything
+    return addresses, everything if access.mask is None else access.mask
 
 
 def _load_raw(b: Builder, access: Access) -> Value:
     lanes, stride, mask = access.dtype.lanes, access.stride, access.mask
     wanted = memory_type(access.dtype)
     zero = ir.Constant(wanted, None)
-    if stride is None:
-        addresses = _address(b, access)
+    if stride is None or access.spare is not None:
+        addresses, mask = _each_lane(b, access)
         overloads = [wanted, addresses.type]
-        return b.intrinsic(
-            "masked.gather", wanted, addresses, _lane_mask(access), zero, overloads=overloads
-        )
+        return b.intrinsic("masked.gather", wanted, addresses, mask, zero, overloads=overloads)
     if stride > 1:
         span = vector_of(wanted.element, (lanes - 1) * stride + 1)
         wide = b.load(_address(b, access), typ=span, align=1)
@@ -83,7 +91,7 @@ def _load_raw(b: Builder, access: Access) -> Value:
 
 
 def load(b: Builder, access: Access) -> Value:
-    """The value of each lane, or zero where the mask is off."""
+    """The value of each lane. One that is off holds nothing of meaning."""
     value = _load_raw(b, access)
     if access.dtype.is_bool:
         return b.icmp_unsigned("!=", value, ir.Constant(value.type, None))
@@ -95,12 +103,10 @@ def store(b: Builder, access: Access, value: Value) -> None:
         assert value.type == register_type(access.dtype)
         value = b.zext(value, memory_type(access.dtype))
     mask = access.mask
-    if access.stride is None:
-        addresses = _address(b, access)
+    if access.stride is None or access.spare is not None:
+        addresses, mask = _each_lane(b, access)
         overloads = [value.type, addresses.type]
-        b.intrinsic(
-            "masked.scatter", VOID, value, addresses, _lane_mask(access), overloads=overloads
-        )
+        b.intrinsic("masked.scatter", VOID, value, addresses, mask, overloads=overloads)
         return
     address = _address(b, access, 1 - access.dtype.lanes if access.stride < 0 else 0)
     if access.stride < 0:
