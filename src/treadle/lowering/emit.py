@@ -26,11 +26,11 @@ from treadle.ir.stmt import For, Let, LoopKind, Prefetch, Stmt, Store, block, gu
 from treadle.ir.walk import load_rewriter, substitution
 from treadle.lowering.bounds import Regions, is_inside
 from treadle.lowering.nest import Loop, Nest
+from treadle.lowering.passes.prefetch import CACHE_LINE
 from treadle.lowering.passes.unroll import mark_short_loops
 from treadle.schedule.stage import PrefetchRequest
 from treadle.tensor.operation import Tensor
 
-_CACHE_LINE = 64
 # Fetching more lines than this in one step would only evict what is in use.
 _MOST_PREFETCHED_LINES = 4096
 # The processor follows a stream by itself once it has started.
@@ -224,7 +224,7 @@ class Emitter:
             if low is None or high is None:
                 return
             is_last = dimension == len(reach) - 1
-            step = max(_CACHE_LINE // request.tensor.dtype.bytes, 1) if is_last else 1
+            step = max(CACHE_LINE // request.tensor.dtype.bytes, 1) if is_last else 1
             line = Var(f"{request.tensor.name}.ahead{dimension}", INDEX)
             count = ceil_divide(linear((high - low + 1).expr(), facts), Linear.of(step), facts)
             extent = count.expr()

@@ -1,12 +1,14 @@
-; Calls a kernel from Python, on NumPy arrays that need no conversion.
+; Calls a kernel from Python, on arrays that need no conversion.
 ; It reads the arrays' own fields, because asking Python for them costs more than a small kernel.
 
 ; fast_call.py fills these in.
-%Table = type { ptr, ptr, ptr, i64, [0 x %Expected] }  ; kernel, configure, ndarray type, count
-%Expected = type { ptr, i64, i32, i32 }                ; descr, item size, flags, DLPack dtype
+%Header = type { ptr, ptr, ptr, ptr, i64 }  ; kernel, configure, NumPy's array type, ours, count
+%Expected = type { ptr, i64, i32, i32 }     ; descr, item size, flags, DLPack dtype
+%Table = type { %Header, [0 x %Expected] }
 
 ; CPython's and NumPy's layouts. %Head, which ends with the object's type, is defined for us.
 %Array = type { %Head, ptr, i32, ptr, ptr, ptr, ptr, i32 }
+%Wrapper = type { %Head, ptr }                         ; treadle.nd.NDArray and its first slot
 %DLTensor = type { ptr, i32, i32, i32, i32, ptr, ptr, i64 }
 %Span = type { i64, i64, i1 }                          ; first byte, one past the last, is written
 
@@ -18,6 +20,22 @@ declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @Py_BuildValue(ptr, ...)
 declare void @Py_IncRef(ptr)
+
+; The NumPy array inside one of our arrays, or else the object itself.
+define private ptr @unwrap(ptr %object, ptr %wrapper_type) {
+  %type.at = getelementptr %Head, ptr %object, i64 0, i32 1
+  %type = load ptr, ptr %type.at
+  %is_wrapper = icmp eq ptr %type, %wrapper_type
+  br i1 %is_wrapper, label %open, label %keep
+
+open:
+  %inner.at = getelementptr %Wrapper, ptr %object, i64 0, i32 1
+  %inner = load ptr, ptr %inner.at
+  ret ptr %inner
+
+keep:
+  ret ptr %object
+}
 
 ; Describes `object` in `tensor` and `span`, if it is just the array that is expected.
 define private i1 @describe(ptr %object, ptr %array_type, ptr %expected, ptr %tensor, ptr %span) {
@@ -118,11 +136,12 @@ entry:
   %detail.at = alloca i64
   store i64 0, ptr %detail.at
   %table = call ptr @PyBytes_AsString(ptr %self)
-  %header = load { ptr, ptr, ptr, i64 }, ptr %table
-  %kernel = extractvalue { ptr, ptr, ptr, i64 } %header, 0
-  %configure = extractvalue { ptr, ptr, ptr, i64 } %header, 1
-  %array_type = extractvalue { ptr, ptr, ptr, i64 } %header, 2
-  %want.count = extractvalue { ptr, ptr, ptr, i64 } %header, 3
+  %header = load %Header, ptr %table
+  %kernel = extractvalue %Header %header, 0
+  %configure = extractvalue %Header %header, 1
+  %array_type = extractvalue %Header %header, 2
+  %wrapper_type = extractvalue %Header %header, 3
+  %want.count = extractvalue %Header %header, 4
   %right_count = icmp eq i64 %count, %want.count
   br i1 %right_count, label %reserve, label %fail
 
@@ -138,8 +157,9 @@ test:
 
 read:
   %object.at = getelementptr ptr, ptr %objects, i64 %position
-  %object = load ptr, ptr %object.at
-  %expected = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %position
+  %given = load ptr, ptr %object.at
+  %object = call ptr @unwrap(ptr %given, ptr %wrapper_type)
+  %expected = getelementptr %Table, ptr %table, i64 0, i32 1, i64 %position
   %tensor = getelementptr %DLTensor, ptr %tensors, i64 %position
   %span = getelementptr %Span, ptr %spans, i64 %position
   %plain = call i1 @describe(ptr %object, ptr %array_type, ptr %expected, ptr %tensor, ptr %span)

@@ -12,6 +12,7 @@ from treadle.codegen.llvm.machine import NativeCode
 from treadle.codegen.signature import Parameter
 from treadle.ir.dtypes import DType, Kind
 from treadle.runtime.jit import LoadedCode
+from treadle.runtime.ndarray import NDArray
 from treadle.target import host_processor
 
 NativeCall = Callable[..., tuple[int, int] | None]
@@ -72,6 +73,8 @@ def _expected(parameter: Parameter) -> bytes:
 
 def native_call(address: int, parameters: Sequence[Parameter], configure_pool: int) -> NativeCall:
     """A function that runs the kernel at `address`, and returns None or (status, detail)."""
-    header = struct.pack("PPPq", address, configure_pool, id(np.ndarray), len(parameters))
+    header = struct.pack(
+        "PPPPq", address, configure_pool, id(np.ndarray), id(NDArray), len(parameters)
+    )
     call: NativeCall = _new_function(_method(), header + b"".join(map(_expected, parameters)), None)
     return call

@@ -19,10 +19,17 @@ _ALIGNMENT = 64
 _HOST = cpu()
 
 
-class NDArray:
+class _Storage:
+    """A base with one slot, so that `fast_call.ll` finds it right after the object's head."""
+
+    __slots__ = ("_data",)
+    _data: npt.NDArray[Any]
+
+
+class NDArray(_Storage):
     """Make one with `treadle.nd.array`, `empty` or `from_dlpack`."""
 
-    __slots__ = ("__weakref__", "_data", "device", "dtype")
+    __slots__ = ("__weakref__", "device", "dtype")
 
     def __init__(self, data: npt.NDArray[Any], dtype: DType, device: Device) -> None:
         self._data, self.dtype, self.device = data, dtype, device
