@@ -25,7 +25,7 @@ class Inliner:
 
     def body_of(self, reader: Unit) -> list[Expr]:
         """The formula of `reader`, reading no inlined tensor."""
-        expanded: dict[int, Expr] = {}
+        expanded: dict[Load, Expr] = {}
         operations = 0
 
         def expand(load: Load) -> Expr:
@@ -34,7 +34,7 @@ class Inliner:
                 return load
             # Equal indices must look equal, or a chain of stencils grows exponentially.
             element = Load(load.source, [simplify(index, self._facts) for index in load.indices])
-            if element.serial not in expanded:
+            if element not in expanded:
                 unit, formula, size = self._formulas[load.source]
                 operations += size
                 if operations > MAX_OPERATIONS:
@@ -45,8 +45,8 @@ class Inliner:
                         hint="keep some stages out of line, with compute_at or compute_root",
                     )
                 bind = axis_binding(dict(zip(unit.op.axis, element.indices, strict=True)))
-                expanded[element.serial] = rewrite(bind(formula))
-            return expanded[element.serial]
+                expanded[element] = rewrite(bind(formula))
+            return expanded[element]
 
         rewrite = load_rewriter(expand)
         return [rewrite(each) for each in reader.op.body]
