@@ -50,9 +50,8 @@ class LoweredFunction:
 def _omission(schedule: Schedule, args: list[Tensor | Var]) -> str | None:
     """A complaint about results that the caller will never see."""
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    given = {tensor.op for tensor in tensors}
     read = {tensor for stage in schedule.stages for tensor in stage.op.input_tensors}
-    lost = [op.name for op in schedule.outputs if op not in given]
+    lost = [each.name for op in schedule.outputs for each in op.results if each not in tensors]
     if not lost:
         return None
     message = f"the result {', '.join(lost)} is not among the arguments, so it is thrown away"
@@ -81,7 +80,7 @@ def _argument(schedule: Schedule, arg: object) -> Tensor | Var:
 def _arguments(schedule: Schedule, args: object) -> list[Tensor | Var]:
     if args is None:
         inputs = [stage.op for stage in schedule.stages if isinstance(stage.op, PlaceholderOp)]
-        return [tensor for op in dict.fromkeys(inputs + schedule.outputs) for tensor in op.outputs]
+        return [tensor for op in dict.fromkeys(inputs + schedule.outputs) for tensor in op.results]
     if not isinstance(args, Iterable) or isinstance(args, Tensor):
         raise ArgumentError(f"the arguments must be a list, not {args!r}")
     checked: dict[Tensor | Var, None] = {}

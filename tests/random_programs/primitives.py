@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 from treadle.errors import ScheduleError
+from treadle.tir import IntImm
 
 from .declaration import NOT_COMMUTATIVE
 from .draft import Dice
@@ -221,7 +222,8 @@ class Scheduler(Dice):
             is_ragged=any(other.is_ragged for other in rest),
         )
         live = self._stage(partial).op.reduce_axis
-        extents = [getattr(axis.dom.extent, "value", leftover.extent) for axis in live]
+        sizes = [axis.dom.extent for axis in live]
+        extents = [int(n) if isinstance(n, IntImm) else leftover.extent for n in sizes]
         self._add(partial, axes, [replace(leftover, extent=n) for n in extents])
         self._reset(nest, nest.axes, [replace(across, is_spatial=False, reduces=True)])
         self._read_pipeline()
@@ -345,7 +347,10 @@ class Scheduler(Dice):
 
         nest.axes = named(axes, "axis", "i")
         nest.reduce_axes = named(reduce_axes, "reduce_axis", "k")
-        nest.leaves = nest.axes + nest.reduce_axes
+        # After rfactor, a custom reducer's loops keep their old order, whatever the axes' order.
+        order = {id(axis): at for at, axis in enumerate(self._stage(nest).leaf_iter_vars)}
+        reducing = sorted(nest.reduce_axes, key=lambda leaf: order[id(self.script[leaf.name])])
+        nest.leaves = nest.axes + reducing
         self._check_leaves(nest)
 
     def _pieces(self, nest, leaf, given, *, by_factor):

@@ -10,7 +10,7 @@ from treadle.ir.walk import load_rewriter, post_order
 from treadle.lowering.units import Unit
 from treadle.tensor.indexed import axis_binding
 
-MAX_OPERATIONS = 200_000
+MAX_OPERATIONS = 100_000
 
 
 class Inliner:

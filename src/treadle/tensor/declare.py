@@ -116,4 +116,5 @@ def compute(
         # Totals that the user leaves out are still needed to compute the others.
         body, chosen = whole, [each.value_index for each in reductions]
     op = ComputeOp(name, axes, body, tag, attrs)
-    return op.output(chosen[0]) if len(chosen) == 1 else tuple(map(op.output, chosen))
+    op.results = tuple(map(op.output, chosen))
+    return op.results[0] if len(chosen) == 1 else op.results

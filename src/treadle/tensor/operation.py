@@ -32,6 +32,8 @@ class Operation:
         self.name, self.shape, self.tag, self.attrs = str(name), shape, tag, dict(attrs or {})
         self.source = source or user_source()
         self.outputs = tuple(Tensor(self, index, dtype) for index, dtype in enumerate(dtypes))
+        # The outputs that the user was handed.
+        self.results = self.outputs
         for tensor in self.outputs if len(dtypes) > 1 else ():
             tensor.name = f"{self.name}.v{tensor.value_index}"
 

@@ -18,6 +18,7 @@ F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
 VOID = ir.VoidType()
 NULL = ir.Constant(POINTER, None)
+_LONGEST_BLOCK = 1000
 
 
 def is_half(dtype: DType) -> bool:
@@ -135,6 +136,17 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         undefined = ir.Constant(wide, ir.Undefined)
         first = self.insert_element(undefined, scalar, constant(I32, 0))
         return self.shuffle_vector(first, undefined, ir.Constant(ir.VectorType(I32, lanes), None))
+
+    def limit_block_length(self) -> None:
+        """Cut a very long block, by a branch that is never taken but that LLVM cannot remove.
+
+        Its time to select instructions grows much faster than the length of a block.
+        """
+        if len(self.block.instructions) > _LONGEST_BLOCK:
+            zero = constant(I32, 0)
+            hidden = self.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [zero], side_effect=False)
+            with self.when(self.icmp_unsigned("!=", hidden, zero)):
+                self.asm(ir.FunctionType(VOID, []), "", "", [], side_effect=True)
 
     def any_lane(self, mask: Value) -> Value:
         return self.intrinsic("vector.reduce.or", I1, mask, overloads=[mask.type])

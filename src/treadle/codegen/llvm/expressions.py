@@ -78,6 +78,7 @@ class Expressions:
 
         for node in post_order([expr], needed):
             if node.serial not in values:
+                self._b.limit_block_length()
                 values[node.serial] = self._node(node)
         return values[expr.serial]
 

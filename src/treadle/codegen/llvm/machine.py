@@ -1,6 +1,7 @@
 """From LLVM IR to machine code."""
 
 import functools
+import os
 import threading
 from typing import Any
 
@@ -11,12 +12,17 @@ from treadle.target import Processor
 
 # A target machine is not safe to use from two threads at once.
 _lock = threading.RLock()
+# A child forked in the middle of another thread's build would inherit LLVM half changed.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @functools.cache
 def initialise() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
 
 
 @functools.cache

@@ -4,6 +4,7 @@ Each top-level nest, and the body of each parallel loop, is a function of its ow
 that its buffers do not overlap, and keeps the time to compile linear in the number of stages.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,10 +25,12 @@ from treadle.codegen.llvm.frame import Frame, ModuleState
 from treadle.errors import InternalError
 from treadle.ir.expr import Expr, Var
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Block, For, If, Let, LoopKind, Prefetch, Stmt, Store
+from treadle.ir.stmt import Block, For, If, Let, LoopKind, Prefetch, Stmt, Store, block
 from treadle.ir.walk import all_expressions, statements, used_buffers
 
 _TASK = ir.FunctionType(I32, [POINTER, I64, I64])
+# LLVM takes more than linear time over a long function.
+_LONGEST_RUN = 128
 
 
 def declared_buffers(stmt: Stmt) -> set[Buffer]:
@@ -73,9 +76,7 @@ class Statements:
 
     def emit_program(self, body: Stmt) -> None:
         """The top level, where a temporary lives from the first nest that uses it to the last."""
-        nests, temporaries = (
-            (body.stmts, set(body.buffers)) if isinstance(body, Block) else ([body], set())
-        )
+        nests, temporaries = _nests(body), set(body.buffers if isinstance(body, Block) else ())
         uses = [[each for each in used_buffers(nest) if each in temporaries] for nest in nests]
         last_use = {buffer: position for position, used in enumerate(uses) for buffer in used}
         for position, (nest, used) in enumerate(zip(nests, uses, strict=True)):
@@ -207,3 +208,17 @@ def _label(nest: Stmt) -> str:
     """The name of the last tensor that a nest writes."""
     stores = [each for each in statements(nest) if isinstance(each, Store)]
     return plain_name(stores[-1].buffer.name) if stores else "nothing"
+
+
+def _nests(body: Stmt) -> list[Stmt]:
+    """The top-level loops, and the runs of straight code between them."""
+    nests: list[Stmt] = []
+    stmts = body.stmts if isinstance(body, Block) else (body,)
+    for has_loops, group in itertools.groupby(stmts, _has_loops):
+        run, length = list(group), 1 if has_loops else _LONGEST_RUN
+        nests += [block(run[at : at + length]) for at in range(0, len(run), length)]
+    return nests
+
+
+def _has_loops(stmt: Stmt) -> bool:
+    return any(isinstance(each, For) for each in statements(stmt))
