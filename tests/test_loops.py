@@ -164,8 +164,8 @@ def test_pragmas(rng):
 
 
 @pytest.mark.parametrize("width", [1, 100, 127, 128])
-def test_sparse_rows_on_vectors_and_threads(rng, width):
-    """The table is large enough to be prefetched, which looks past the last entry."""
+def test_sparse_rows_on_vectors_and_threads(rng, width, tiny_caches):
+    """The table is prefetched, which looks past the last entry."""
     matrix = scipy.sparse.random(253, 6000, 0.002, "csr", "float32", random_state=3)
     matrix.data = whole(rng, matrix.nnz)
     s, args = sparse_product(matrix, width)
@@ -178,6 +178,18 @@ def test_sparse_rows_on_vectors_and_threads(rng, width):
     x = whole(rng, 6000, width)
     kernel = check(s, args, [matrix.indptr, matrix.indices, matrix.data, x], matrix @ x)
     assert ("llvm.prefetch" in kernel.get_source()) == (width > 1)
+
+
+@pytest.mark.parametrize("size", [37, te.var("n")], ids=str)
+def test_the_next_tile_of_rows_is_prefetched(rng, size, tiny_caches):
+    s, args = matmul(size, size, 8)
+    stage, (i, j), (k,) = s[args[2]], args[2].op.axis, args[2].op.reduce_axis
+    _, row = stage.split(i, 4)
+    stage.reorder(k, row, j)
+    stage.unroll(row)
+    stage.vectorize(j)
+    x, y = whole(rng, 37, 37), whole(rng, 37, 8)
+    assert "llvm.prefetch" in check(s, args, [x, y], x @ y).get_source()
 
 
 def test_each_lane_may_have_its_own_row_length(rng):

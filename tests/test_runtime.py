@@ -161,6 +161,14 @@ def test_ndarrays(rng):
         treadle.nd.empty((2**30, 2**30))
 
 
+@pytest.mark.parametrize("size", [0, 3, 2**19, 2**21 + 1])
+def test_an_ndarray_starts_on_a_cache_line(size):
+    for _ in range(20):
+        data = np.asarray(treadle.nd.empty(size, "uint8"))
+        data[:] = 1
+        assert data.sum() == size and (size == 0 or data.ctypes.data % 64 == 0)
+
+
 def test_bfloat16_passes_through_dlpack(rng):
     x = whole(rng, 5, 3, dtype="bfloat16")
     out = treadle.nd.empty((5, 3), "bfloat16")

@@ -280,7 +280,10 @@ def test_running_workers_follow_the_affinity(cpus: set[int], threads: int | None
         os.sched_setaffinity(0, allowed)
         configure(threads)
         assert visits_each_once(100)
-        assert all(os.sched_getaffinity(worker) == allowed for worker in workers)
+        # Unless threads outnumber CPUs, the workers keep off the caller's.
+        spared = 1 < (threads or len(allowed)) <= len(allowed)
+        for mask in map(os.sched_getaffinity, workers):
+            assert mask <= allowed and len(mask) == len(allowed) - spared
 
 
 @linux_only

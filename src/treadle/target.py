@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import platform
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 
 from treadle.errors import TargetError
 
 __all__ = ["Target", "TargetKind", "cuda"]
+
+CACHE_LINE = 64
 
 _V1 = frozenset({"sse2"})
 _V2 = _V1 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
@@ -79,6 +83,25 @@ class Processor:
     def missing_on_host(self) -> list[str]:
         """The features that keep this machine from running code built for this processor."""
         return sorted(self.features - host_processor().features)
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Sizes in bytes."""
+
+    private: int
+    shared: int
+
+
+@functools.cache
+def host_caches() -> Caches:
+    """The second and the last level of this machine's caches, or typical sizes if it is silent."""
+    sizes = {}
+    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            kibibytes = int((cache / "size").read_text().strip().removesuffix("K"))
+            sizes[int((cache / "level").read_text())] = kibibytes << 10
+    return Caches(sizes.get(2, 1 << 20), sizes.get(3, 32 << 20))
 
 
 def _host_is_x86() -> bool:

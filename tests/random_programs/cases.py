@@ -4,10 +4,13 @@ import os
 import random
 import warnings
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
 from treadle.errors import ScheduleError, TreadleWarning
+from treadle.lowering import pipeline
+from treadle.target import Caches, host_caches
 
 from .declaration import declare
 from .guarded import guarded_input, guarded_output
@@ -35,7 +38,9 @@ def run_case(seed, log=None):
     script = Script(f"random_case_{seed}.py", log or os.environ.get("TREADLE_RANDOM_LOG"))
     script.write(f"# To rerun, from tests/: python -m random_programs {seed}")
     try:
-        with warnings.catch_warnings():
+        # Every other case pretends that nothing fits the caches, which brings in prefetches.
+        caches = Caches(private=0, shared=0) if seed % 2 else host_caches()
+        with warnings.catch_warnings(), mock.patch.object(pipeline, "host_caches", lambda: caches):
             warnings.simplefilter("ignore", TreadleWarning)
             ran = _check(random.Random(seed), script)
     except Exception as failure:

@@ -8,6 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
+from treadle.lowering import pipeline
+
 from .cases import LEAST_SHARE_RUN, run_case
 
 SECONDS_PER_CASE = 60
@@ -15,6 +17,7 @@ SECONDS_PER_CASE = 60
 
 def verdict_of(seed, log):
     """`ran`, `refused`, or a line that failures with one cause are likely to share."""
+    pipeline.check_every_pass = True
     faulthandler.enable()
     faulthandler.dump_traceback_later(SECONDS_PER_CASE, exit=True)
     try:

@@ -30,6 +30,8 @@ class Prefetch(Stmt):
 
     buffer: Buffer
     indices: tuple[Expr, ...]
+    # The line is used once, and should not displace others.
+    is_transient: bool = False
 
 
 class LoopKind(StrEnum):

@@ -178,7 +178,7 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
         case Store():
             return Store(stmt.buffer, tuple(map(change, stmt.indices)), change(stmt.value))
         case Prefetch():
-            return Prefetch(stmt.buffer, tuple(map(change, stmt.indices)))
+            return replace(stmt, indices=tuple(map(change, stmt.indices)))
         case For():
             return replace(stmt, extent=change(stmt.extent))
         case If():

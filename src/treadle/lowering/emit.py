@@ -26,9 +26,9 @@ from treadle.ir.stmt import For, Let, LoopKind, Prefetch, Stmt, Store, block, gu
 from treadle.ir.walk import load_rewriter, substitution
 from treadle.lowering.bounds import Regions, is_inside
 from treadle.lowering.nest import Loop, Nest
-from treadle.lowering.passes.prefetch import CACHE_LINE
 from treadle.lowering.passes.unroll import mark_short_loops
 from treadle.schedule.stage import PrefetchRequest
+from treadle.target import CACHE_LINE
 from treadle.tensor.operation import Tensor
 
 # Fetching more lines than this in one step would only evict what is in use.

@@ -10,11 +10,12 @@ from treadle.lowering.passes.accumulators import promote_accumulators
 from treadle.lowering.passes.flatten import flatten_accesses
 from treadle.lowering.passes.loop_kinds import settle_loop_kinds
 from treadle.lowering.passes.partition import partition_loops
-from treadle.lowering.passes.prefetch import prefetch_rows
+from treadle.lowering.passes.prefetch import insert_prefetches
 from treadle.lowering.passes.simplify import facts_of_arguments, tighten
 from treadle.lowering.passes.strip_mine import strip_mine
 from treadle.lowering.passes.unroll import check_unrolled_size, unroll_loops
 from treadle.lowering.passes.vectorize import vectorize_loops
+from treadle.target import host_caches
 
 # The tests turn this on, so that a malformed function names the pass that made it.
 check_every_pass = False
@@ -38,7 +39,7 @@ def prepare_for_cpu(function: Function, vector_bytes: int) -> Function:
         # The last pass to see dimensions. Nothing is simplified after it.
         ("flattening", lambda body: flatten_accesses(body, facts)),
         # On flat offsets, while a row is still one vector loop.
-        ("prefetching", prefetch_rows),
+        ("prefetching", lambda body: insert_prefetches(body, host_caches())),
         # On flat offsets, where adjacent lanes show as a stride of one.
         ("vectorizing", lambda body: vectorize_loops(body, vector_bytes)),
     ]

@@ -12,10 +12,9 @@ import numpy.typing as npt
 
 from treadle.errors import AllocationError, ArgumentError, ExpressionError
 from treadle.ir.dtypes import DType, as_dtype
-from treadle.runtime import dlpack
+from treadle.runtime import dlpack, host_memory
 from treadle.runtime.device import Device, cpu, require
 
-_ALIGNMENT = 64
 _HOST = cpu()
 
 
@@ -130,9 +129,8 @@ def empty(shape: Any, dtype: object = "float32", device: Device = _HOST) -> NDAr
     count = math.prod(sizes) * element.bytes
     lanes = [element.lanes] if element.lanes > 1 else []
     try:
-        raw = np.empty(count + _ALIGNMENT, np.uint8)
-        data = np.ndarray((*sizes, *lanes), element.numpy, raw, -raw.ctypes.data % _ALIGNMENT)
-    except (MemoryError, ValueError):
+        data = np.ndarray((*sizes, *lanes), element.numpy, host_memory.allocate(count))
+    except (MemoryError, OSError, OverflowError, ValueError):
         raise AllocationError(
             f"cannot allocate {count:,} bytes for a {element} array of shape {tuple(sizes)}"
         ) from None

@@ -5,7 +5,7 @@
 ; alone, and it waits only for the workers that accepted their invitation.
 ;
 ; thread_pool.py appends what differs between systems: @clock_monotonic, @sc_nprocessors_onln,
-; @relax, @on_fork_in_child, @read_affinity and @write_affinity.
+; @relax, @on_fork_in_child, @current_cpu, @read_affinity and @write_affinity.
 
 ; A thread's mailbox and share. Slot 0 is the caller's. The fields that change at each launch have
 ; 128 bytes to themselves, which is the largest cache line in use.
@@ -46,6 +46,7 @@
 ; Whoever sets @busy owns the globals below it.
 @busy = internal global i32 0
 @workers = internal global i64 0
+@avoided_cpu = internal global i32 -1
 @next_start_ns = internal global i64 0
 @launch = internal global %Launch zeroinitializer, align 128
 @slots = internal global [1024 x %Slot] zeroinitializer, align 128
@@ -429,22 +430,54 @@ done:
 }
 
 ; Gives every worker the configured affinity. If that changes meanwhile, it is marked stale again.
+;
+; While there is a CPU for each thread, the workers keep off the caller's. The kernel often wakes a
+; thread on the CPU of its waker, and leaves the two to share it for many launches.
 define internal void @confine_workers() {
 entry:
+  %mask = alloca [16 x i64]
+  %spin_ns = load atomic i64, ptr @spin_ns monotonic, align 8
+  %wanted = load atomic i64, ptr @wanted_threads monotonic, align 8
+  %is_roomy = icmp sgt i64 %spin_ns, 0
+  %has_company = icmp sgt i64 %wanted, 1
+  %keeps_apart = and i1 %is_roomy, %has_company
+  %own_cpu = call i32 @current_cpu()
+  %avoided = select i1 %keeps_apart, i32 %own_cpu, i32 -1
+  %avoided_before = load i32, ptr @avoided_cpu
+  %has_moved = icmp ne i32 %avoided, %avoided_before
   %stale = atomicrmw xchg ptr @affinity_is_stale, i32 0 acquire
   %is_stale = icmp ne i32 %stale, 0
+  %must_change = or i1 %is_stale, %has_moved
   %workers = load i64, ptr @workers
-  br i1 %is_stale, label %loop, label %done
+  br i1 %must_change, label %prepare, label %done
+
+prepare:
+  store i32 %avoided, ptr @avoided_cpu
+  call void @llvm.memcpy.p0.p0.i64(ptr %mask, ptr @affinity, i64 128, i1 false)
+  %is_in_mask = icmp ult i32 %avoided, 1024
+  br i1 %is_in_mask, label %exclude, label %loop
+
+exclude:
+  %cpu = zext i32 %avoided to i64
+  %word_index = lshr i64 %cpu, 6
+  %bit_index = and i64 %cpu, 63
+  %bit = shl i64 1, %bit_index
+  %other_bits = xor i64 %bit, -1
+  %word_at = getelementptr i64, ptr %mask, i64 %word_index
+  %word = load i64, ptr %word_at
+  %without = and i64 %word, %other_bits
+  store i64 %without, ptr %word_at
+  br label %loop
 
 loop:
-  %index = phi i64 [%workers, %entry], [%next_index, %confine]
+  %index = phi i64 [%workers, %prepare], [%workers, %exclude], [%next_index, %confine]
   %is_caller = icmp eq i64 %index, 0
   br i1 %is_caller, label %done, label %confine
 
 confine:
   %thread_at = getelementptr %Slot, ptr @slots, i64 %index, i32 5
   %thread = load ptr, ptr %thread_at
-  call void @write_affinity(ptr %thread, ptr @affinity, i64 128)
+  call void @write_affinity(ptr %thread, ptr %mask, i64 128)
   %next_index = sub i64 %index, 1
   br label %loop
 

@@ -19,6 +19,11 @@ _LINUX = """
 @sc_nprocessors_onln = private constant i32 84
 declare i32 @sched_getaffinity(i32, i64, ptr)
 declare i32 @pthread_setaffinity_np(ptr, i64, ptr)
+declare i32 @sched_getcpu()
+define private i32 @current_cpu() {
+  %cpu = call i32 @sched_getcpu()
+  ret i32 %cpu
+}
 define private i32 @read_affinity(ptr %mask, i64 %bytes) {
   %error = call i32 @sched_getaffinity(i32 0, i64 %bytes, ptr %mask)
   ret i32 %error
@@ -32,6 +37,9 @@ define private void @write_affinity(ptr %thread, ptr %mask, i64 %bytes) {
 _MACOS = """
 @clock_monotonic = private constant i32 6
 @sc_nprocessors_onln = private constant i32 58
+define private i32 @current_cpu() {
+  ret i32 -1
+}
 define private i32 @read_affinity(ptr %mask, i64 %bytes) {
   ret i32 -1
 }

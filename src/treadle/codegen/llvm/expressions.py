@@ -201,9 +201,9 @@ class Expressions:
             result = self._b.select(mask, result, memory.load(self._b, access))
         memory.store(self._b, self._supported(access), result)
 
-    def prefetch(self, buffer: Buffer, offset: Expr) -> None:
+    def prefetch(self, buffer: Buffer, offset: Expr, is_transient: bool) -> None:
         self._values = {}
-        memory.prefetch(self._b, self._access(buffer, offset, ()))
+        memory.prefetch(self._b, self._access(buffer, offset, ()), is_transient)
 
     def masked(self, condition: Value) -> Value:
         """The lanes that are on now and meet `condition`."""

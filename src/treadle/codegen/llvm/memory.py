@@ -117,6 +117,6 @@ def store(b: Builder, access: Access, value: Value) -> None:
         b.intrinsic("masked.store", VOID, value, address, mask, overloads=[value.type, POINTER])
 
 
-def prefetch(b: Builder, access: Access) -> None:
-    read, keep_close, data = (constant(I32, flag) for flag in (0, 3, 1))
-    b.intrinsic("prefetch", VOID, _address(b, access), read, keep_close, data, overloads=[POINTER])
+def prefetch(b: Builder, access: Access, is_transient: bool) -> None:
+    read, locality, data = (constant(I32, flag) for flag in (0, 0 if is_transient else 3, 1))
+    b.intrinsic("prefetch", VOID, _address(b, access), read, locality, data, overloads=[POINTER])

@@ -97,7 +97,7 @@ class Statements:
             case Store(buffer, (offset,), value):
                 expressions.store(buffer, offset, value)
             case Prefetch(buffer, (offset,)):
-                expressions.prefetch(buffer, offset)
+                expressions.prefetch(buffer, offset, stmt.is_transient)
             case Block(stmts, buffers):
                 for buffer in buffers:
                     self._frame.allocate(buffer, once=False)

@@ -30,7 +30,6 @@ from treadle.ir.walk import (
     map_expressions,
     post_order,
     statements,
-    substitute,
     substitute_in,
 )
 
@@ -93,8 +92,8 @@ class _Widener:
             case Store(buffer, (offset,), value):
                 buffer, offset = self._place(buffer, self._expression(offset))
                 return Store(buffer, (self._all(offset),), self._all(self._expression(value)))
-            case Prefetch(buffer, (offset,)):
-                return Prefetch(buffer, (substitute(offset, {self._var: self._start}),))
+            case Prefetch():
+                return substitute_in(stmt, {self._var: self._start})
             case Let(var, value, body):
                 value = self._expression(value)
                 wide_var = Var(var.name, value.dtype)
