@@ -140,7 +140,7 @@ def sparse_product(matrix: csr_array[Any], width: int) -> Product:
     )
 
 
-def dense_product(size: int) -> Product:
+def dense_schedule(size: Any) -> tuple[te.Schedule, list[te.Tensor]]:
     """Dense times dense, in 6 x 16 register tiles that share a packed panel of the right side."""
     left = te.placeholder((size, size), "float32", name="left")
     right = te.placeholder((size, size), "float32", name="right")
@@ -170,7 +170,11 @@ def dense_product(size: int) -> Product:
     packing = schedule[packed]
     packing.compute_at(stage, panel)
     packing.vectorize(packing.op.axis[1])
+    return schedule, [left, right, result]
 
+
+def dense_product(size: int) -> Product:
+    schedule, arguments = dense_schedule(size)
     left_operand, right_operand = _operand((2, size, size), "float32", largest=1.0)
     return Product(
         name=f"dense x dense, size {size}, float32",
@@ -179,7 +183,7 @@ def dense_product(size: int) -> Product:
         right=right_operand,
         terms=size,
         schedule=schedule,
-        arguments=[left, right, result],
+        arguments=arguments,
         inputs=[left_operand, right_operand],
     )
 
