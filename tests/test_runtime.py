@@ -144,6 +144,15 @@ def test_an_allocation_that_fails(side, attached):
     assert run(kernel, [3, chosen], np.zeros(4, "int32")).tolist() == [9] * 4
 
 
+def test_a_constant_size_that_overflows_64_bits():
+    picks = te.placeholder((2,), "int64", name="picks")
+    square = te.compute((2**32, 2**32), lambda i, j: i + j, name="square")
+    out = te.compute((), lambda: square[picks[0], picks[1]], name="out")
+    kernel = treadle.build(te.create_schedule(out.op), [picks, out])
+    with pytest.raises(AllocationError, match="square"):
+        kernel(np.int64([1, 2]), np.zeros((), "int64"))
+
+
 def test_ndarrays(rng):
     x = rng.random((2, 3))
     array = treadle.nd.array(x)

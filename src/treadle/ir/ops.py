@@ -18,6 +18,7 @@ from treadle.ir.dtypes import (
     BOOL,
     FLOAT32,
     FLOAT64,
+    INDEX,
     INT32,
     INT64,
     UINT8,
@@ -174,6 +175,8 @@ def fold(op: ir.Op, a: ir.Expr, b: ir.Expr) -> ir.Expr:
             return ir.IntImm(BOOL, _COMPARISON_FOLDS[op](a.value, b.value))
         if isinstance(a, ir.IntImm) and isinstance(b, ir.IntImm):
             result = _INTEGER_FOLDS[op](a.value, b.value)
+            if a.dtype is INDEX:
+                return ir.index_constant(result)
             # An int32 that overflows stays unfolded: as a size or an index it must not wrap.
             if a.dtype is not INT32 or INT32.wrap(result) == result:
                 return ir.IntImm(a.dtype, a.dtype.wrap(result))

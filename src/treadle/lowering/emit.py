@@ -27,7 +27,7 @@ from treadle.ir.walk import load_rewriter, substitution
 from treadle.lowering.bounds import Regions, is_inside
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.passes.unroll import mark_short_loops
-from treadle.schedule.stage import PrefetchRequest
+from treadle.schedule.plan import PrefetchRequest
 from treadle.target import CACHE_LINE
 from treadle.tensor.operation import Tensor
 

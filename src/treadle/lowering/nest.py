@@ -14,6 +14,7 @@ from treadle.ir.memory import Scope, Thread
 from treadle.ir.walk import loads, substitution
 from treadle.lowering.boxes import Box, Interval
 from treadle.lowering.units import Unit
+from treadle.schedule.plan import LoopOptions
 from treadle.schedule.relations import (
     AxisMap,
     all_extents,
@@ -21,7 +22,6 @@ from treadle.schedule.relations import (
     offsets_from_leaves,
     tail_guards,
 )
-from treadle.schedule.stage import LoopOptions
 from treadle.tensor.axis import AxisKind, IterVar
 from treadle.tensor.indexed import axis_binding
 from treadle.tensor.reduction import Reduce

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from treadle.errors import ScheduleError, Source
 from treadle.ir.expr import Indexable
 from treadle.ir.walk import redirection
+from treadle.schedule.plan import Plan
 from treadle.schedule.schedule import Schedule
-from treadle.schedule.stage import Plan, Stage, check_inlinable
+from treadle.schedule.stage import Stage, check_inlinable
 from treadle.tensor.indexed import indexed
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
 
@@ -55,7 +56,9 @@ class Program:
     delivered: dict[Tensor, Tensor]
 
 
-def _site(stage: Stage, readers: list[Stage], units: dict[Stage, Unit]) -> Site | None:
+def _site(
+    schedule: Schedule, stage: Stage, readers: list[Stage], units: dict[Stage, Unit]
+) -> Site | None:
     plan = stage.plan
     if plan.inlined_at is not None and stage.op.reduction is not None:
         # To inline a reduction into a copy is to compute it in the copy's innermost loop.
@@ -64,7 +67,11 @@ def _site(stage: Stage, readers: list[Stage], units: dict[Stage, Unit]) -> Site 
         return Site(units[readers[0]], loops - 1, plan.inlined_at) if loops else None
     if plan.attachment is None:
         return None
-    host, axis, source = plan.attachment.stage, plan.attachment.axis, plan.attachment.source
+    host, axis, source = (
+        schedule[plan.attachment.host],
+        plan.attachment.axis,
+        plan.attachment.source,
+    )
     start = f"{stage.name} cannot be computed at {axis.name} of {host.name}"
     if units[host].inlined:
         raise ScheduleError(
@@ -122,6 +129,6 @@ def program_of(schedule: Schedule, arguments: Collection[Tensor]) -> Program:
             indexed(stage.op), stage.plan, declared.outputs, declared, None, inlined
         )
     for stage, unit in units.items():
-        unit.site = _site(stage, readers[stage], units) if readers[stage] else None
+        unit.site = _site(schedule, stage, readers[stage], units) if readers[stage] else None
         unit.whole = unit.at_root and stage.origin_op in schedule.outputs
     return _with_root_copies(list(units.values()), arguments)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from treadle.arith.indexing import to_index
@@ -13,69 +13,12 @@ from treadle.ir.memory import Scope
 from treadle.ir.ops import as_expr
 from treadle.ir.stmt import LoopKind
 from treadle.schedule.legality import check_reduction_order, misplaced_loop
-from treadle.schedule.relations import Fuse, Rebase, Relation, Split, UnitLoop, leaves_under
+from treadle.schedule.plan import Attachment, LoopOptions, Plan, PrefetchRequest, Step
+from treadle.schedule.relations import Fuse, Rebase, Split, UnitLoop
 from treadle.tensor.axis import AxisKind, AxisVar, IterVar
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
 
 _IGNORED_PRAGMAS = ("unroll_explicit",)
-
-
-@dataclass(frozen=True)
-class Step:
-    """One call of a primitive."""
-
-    primitive: str
-    stage: str
-    source: Source
-
-
-@dataclass(frozen=True, eq=False)
-class Attachment:
-    stage: Stage
-    axis: IterVar
-    source: Source
-
-
-@dataclass(frozen=True, eq=False)
-class LoopOptions:
-    kind: LoopKind = LoopKind.SERIAL
-    thread: IterVar | None = None
-    source: Source | None = None
-    # Loops from here in are unrolled while they make at most this many steps together.
-    unroll_steps: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class PrefetchRequest:
-    tensor: Tensor
-    axis: IterVar
-    offset: Expr
-
-
-@dataclass(eq=False)
-class Plan:
-    """All that has been decided about a stage. Lowering reads it; only primitives change it."""
-
-    leaves: list[IterVar] = field(default_factory=list)
-    relations: list[Relation] = field(default_factory=list)
-    options: dict[IterVar, LoopOptions] = field(default_factory=dict)
-    prefetches: list[PrefetchRequest] = field(default_factory=list)
-    attachment: Attachment | None = None
-    inlined_at: Source | None = None
-    scope: Scope | None = None
-    # By dimension: (factor, offset).
-    alignments: dict[int, tuple[int, int]] = field(default_factory=dict)
-    double_buffered: bool = False
-    # What became of each axis that is no longer a loop.
-    fates: dict[IterVar, str] = field(default_factory=dict)
-
-    def options_of(self, axis: IterVar) -> LoopOptions:
-        return self.options.get(axis) or LoopOptions()
-
-    def innermost_piece(self, axis: IterVar) -> int | None:
-        """The position of the loop that stands for `axis` now, if there still is one."""
-        pieces = leaves_under(self.relations, self.leaves).get(axis, ())
-        return max((at for at, leaf in enumerate(self.leaves) if leaf in pieces), default=None)
 
 
 class StageGraph:
@@ -386,7 +329,7 @@ class Stage:
                 hint=f"{self.name} is read by {readers}",
             )
         parent.position(scope, "compute_at")
-        self.plan.attachment = Attachment(parent, scope, self.record("compute_at"))
+        self.plan.attachment = Attachment(parent.origin_op, scope, self.record("compute_at"))
         self.plan.inlined_at = None
 
     def compute_inline(self) -> None:
