@@ -43,6 +43,29 @@ def test_shape_entries_stand_in_for_ints():
     assert isinstance(data.shape[1], tir.IntImm) and data.shape[1].value == 6
 
 
+def test_sizes_from_numpy_and_from_rounding():
+    assert te.placeholder((np.prod((2, 3)), np.float32(4.5))).shape == (6, 4)
+    assert te.placeholder(np.array([4, 2])).shape == (4, 2)
+    side = te.placeholder(np.array(7)).shape[0]
+    assert te.placeholder(te.ceil(side / 2.0).astype("int32")).shape == (4,)
+    assert f"{side:3d}" == "  7"
+
+
+def test_a_narrow_size_is_read_from_a_shape(rng):
+    data = te.placeholder((te.var("n", "uint8"),), name="data")
+    out, x = data + 1, whole(rng, 200)
+    check(te.create_schedule(out.op), [data, out], [x], x + 1)
+
+
+def test_a_scalar_tensor_takes_part_in_comparisons():
+    data, k = te.placeholder((3,), name="data"), te.reduce_axis((0, 3))
+    top = te.compute((), lambda: te.max(data[k], axis=k), name="top")
+    outs = te.compute((3,), lambda i: (data[i] == top, top != data[i], top == 5, top > 5))
+    x = np.float32([1, 5, 2])
+    expected = x == 5, x != 5, np.full(3, True), np.full(3, False)
+    check(te.create_schedule(outs[0].op), [data, *outs], [x], *expected)
+
+
 def test_a_size_does_not_wrap():
     side = te.placeholder(65536).shape[0]
     assert te.placeholder(side * side).shape == (2**32,)
@@ -79,6 +102,11 @@ def test_input_tensors_are_in_order_of_first_visit():
         return te.sum(val[ptr[r] + k] * x[idx[ptr[r] + k], f], axis=k)
 
     assert te.compute((5, 5), cell).op.input_tensors == [ptr, val, idx, x]
+
+
+def test_a_load_that_cannot_matter_is_still_an_input():
+    flags = te.placeholder(3, "bool", name="flags")
+    assert te.compute(3, lambda i: flags[i] | True).op.input_tensors == [flags]
 
 
 def test_whole_tensors_broadcast(rng):
@@ -128,6 +156,12 @@ MISTAKES = [
     (line(), "returns nothing", lambda: te.compute((4,), lambda i: None)),
     (line(), "whole body", lambda: te.sum(data[k, 0], axis=k) + 1),
     (line(), "axis k twice", lambda: te.sum(data[k, 0], axis=[k, k])),
+    (line(), "cannot reduce over 1", lambda: te.max(data[0, 0], axis=1)),
+    (line(), "missing.*axis", lambda: te.sum(data[0, 0], where=n > 0)),
+    (line(), "missing.*axis", lambda: te.sum(data[0, 0])),
+    (line(), "must take 2", lambda: te.comm_reducer(lambda x: x, lambda t: 0)(k, axis=k)),
+    (line(), "index the tensor", lambda: te.if_then_else(data[0, 0] == data, 1, 0)),
+    (line(), "2 indices, and got more", lambda: data[0][0][0]),
     (line(), "must be a pair", lambda: te.reduce_axis(4)),
     (line(), "must be a bool", lambda: te.if_then_else(n, 1, 2)),
     (line(), "cannot broadcast data", lambda: data + te.placeholder(3)),

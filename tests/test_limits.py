@@ -107,3 +107,16 @@ def test_a_very_long_vector_loop_is_a_loop(rng):
     s[out].vectorize(out.op.axis[0])
     x = whole(rng, 1_000_003)
     check(s, [data, out], [x], x + 1)
+
+
+def test_long_and_shared_index_arithmetic():
+    def cell(i):
+        doubled = i
+        for _ in range(28):
+            doubled = doubled + doubled
+        return te.if_then_else(te.all(doubled > 5, sum([i] * 2000) > 4000), table[doubled % 7], -1)
+
+    table = te.compute((7,), lambda i: i * 10, name="table")
+    out = te.compute((6,), cell, name="out")
+    steps = np.arange(6, dtype="int32")
+    check(te.create_schedule(out.op), [out], [], np.where(steps > 2, (steps << 28) % 7 * 10, -1))

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import scipy.sparse
-from support import check, sparse_product, whole
+from support import check, run, sparse_product, whole
 
 import treadle
 from treadle import te, tir
@@ -218,5 +218,55 @@ def test_a_ragged_loop_stays_inside_the_axis_it_depends_on():
         stage.reorder(k, row)
     with pytest.raises(ScheduleError, match="k depend on row"):
         stage.fuse(*stage.leaf_iter_vars)
-    with pytest.raises(ScheduleError, match=r"(?s)read from a tensor.*split k"):
+    with pytest.raises(ScheduleError, match=r"(?s)no fixed bound.*split k"):
         s.rfactor(args[-1], k)
+    with pytest.raises(ScheduleError, match="no fixed bound"):
+        s.rfactor(args[-1], stage.split(k, nparts=35)[1])
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_a_bound_that_only_the_tail_guard_reads(attached):
+    data = te.placeholder((4,), "int32", name="data")
+    lengths = data + 1
+
+    def count(i):
+        k = te.reduce_axis((0, te.max(1, te.min(lengths[i], 8))), name="k")
+        return te.sum(1 + 0 * lengths[0] if attached else 1, axis=k)
+
+    out = te.compute((4,), count, name="out")
+    s = te.create_schedule(out.op)
+    s[out].split(out.op.reduce_axis[0], 8)
+    if attached:
+        s[lengths].compute_at(s[out], out.op.axis[0])
+    check(s, [data, out], [np.int32([0, 1, 2, 30])], np.int32([1, 2, 3, 8]))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("start", [-np.inf, -1e30])
+def test_an_identity_must_survive_empty_partials(rng, start, masked):
+    def merge(a, b):
+        top = te.max(a[0], b[0])
+        return top, a[1] * te.exp(a[0] - top) + b[1] * te.exp(b[0] - top)
+
+    online = te.comm_reducer(merge, lambda *_: (start, 0.0), "online")
+    data, k = te.placeholder((8,), name="data"), te.reduce_axis((0, 8), name="k")
+    mass = te.compute((), lambda: online((data[k], 1.0), k, k >= 5 if masked else None)[1], "mass")
+    s = te.create_schedule(mass.op)
+    outer, _ = s[mass].split(k, 4)
+    if masked and np.isinf(start):
+        with pytest.raises(ScheduleError, match="nan"):
+            s.rfactor(mass, outer)
+    else:
+        s.rfactor(mass, outer)
+    x = rng.random(8, "float32")
+    seen = x[5 * masked :]
+    result = run(treadle.build(s, [data, mass]), [x], x[0])
+    np.testing.assert_allclose(result, np.exp(seen - seen.max()).sum(), rtol=1e-5)
+
+
+def test_unsigned_bounds_beyond_int32():
+    ends = te.placeholder((2,), "uint32", name="ends")
+    k = te.reduce_axis((ends[0], ends[1]), name="k")
+    total = te.compute((), lambda: te.sum(k.astype("int64"), axis=k), name="total")
+    given = np.uint32([2**31 - 1, 2**31 + 1])
+    check(te.create_schedule(total.op), [ends, total], [given], np.int64(2**32 - 1))

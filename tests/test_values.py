@@ -210,3 +210,25 @@ def test_offsets_beyond_32_bits():
     x[[side - 1, -1]] = 5, 6
     treadle.build(te.create_schedule(out.op), [data, out])(x, result)
     assert result.tolist() == [5, 6]
+
+
+def mixed(x, rounds):
+    for _ in range(rounds):
+        x = x * 1103515245 + 12345
+    return x
+
+
+@pytest.mark.parametrize("unrolled", [False, True])
+@pytest.mark.parametrize("slot", [lambda i: mixed(i, 3) % 251, lambda i: (mixed(i, 1) >> 24) + 128])
+def test_a_hash_of_an_axis_wraps(rng, slot, unrolled):
+    table = te.placeholder(256, name="table")
+    out = te.compute(20, lambda i: table[slot(i)], name="out")
+    s, x = te.create_schedule(out.op), rng.random(256, "float32")
+    if unrolled:
+        s[out].unroll(out.op.axis[0])
+    check(s, [table, out], [x], x[slot(np.arange(20, dtype="int32"))])
+
+
+def test_a_comparison_that_is_known_to_overflow_wraps():
+    out = te.compute((2_200_000,), lambda i: i * 1000 < 0, name="out")
+    check(te.create_schedule(out.op), [out], [], np.arange(2_200_000, dtype="int32") * 1000 < 0)

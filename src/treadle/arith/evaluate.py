@@ -1,4 +1,4 @@
-"""Evaluating an expression on NumPy arrays, to try a reducer on examples."""
+"""Evaluating an expression on NumPy arrays."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     Op.NE: np.not_equal,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": np.vectorize(math.erf),
-    "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
+    "round": lambda x: np.copysign(np.floor(np.abs(x)) + (np.abs(x) % 1 >= 0.5), x),
     "nearbyint": np.rint,
     "popcount": lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")),
 }
@@ -64,3 +64,9 @@ def evaluate(roots: Sequence[Expr], value_of: Callable[[Expr], Values]) -> list[
                     result = value_of(node)
             values[node.serial] = result.astype(node.dtype.numpy)
     return [values[root.serial] for root in roots]
+
+
+def fold_constant(expr: Expr) -> Expr:
+    """A float expression that has no variables or loads, as a constant."""
+    (value,) = evaluate([expr], lambda _: np.empty(0))
+    return FloatImm(expr.dtype, float(value[0]))

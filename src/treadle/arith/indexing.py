@@ -30,44 +30,73 @@ _RING = frozenset({Op.ADD, Op.SUB, Op.MUL})
 _EXACT = _RING | {Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD, Op.MIN, Op.MAX}
 # Sums of axes and sizes with factors up to this are positions, however large a symbolic size is.
 _PLAIN_FACTOR = 1024
+# A 32-bit value times more than this overflows 64 bits. It is a hash, and no position.
+_LARGEST_STRIDE = 1 << 32
 
 
 def to_index(expr: Expr) -> Expr:
     """An integer expression in the place of an index or a size."""
-    return _widen(expr, True, {})
+    return _Widener().index(expr)
 
 
-def _widen(node: Expr, outermost: bool, memo: dict[tuple[int, bool], Expr]) -> Expr:
-    """`outermost` holds in the sums and products at the top. Below them, loaded data wraps."""
-    key = node.serial, outermost
-    if key not in memo:
-        memo[key] = _widen_node(node, outermost, memo)
-    return memo[key]
+class _Widener:
+    def __init__(self) -> None:
+        self._widened: dict[tuple[int, bool], Expr] = {}
+        self._factors: dict[int, int] = {}
 
+    def index(self, node: Expr, outermost: bool = True) -> Expr:
+        """`outermost` holds in the sums and products at the top. Below them, values wrap."""
+        key = node.serial, outermost
+        if key not in self._widened:
+            is_wide = node.dtype is INT32 or node.dtype is INT64
+            ideal = self._ideal(node, outermost) if is_wide else None
+            self._widened[key] = cast(node, INDEX) if ideal is None else ideal
+        return self._widened[key]
 
-def _widen_node(node: Expr, outermost: bool, memo: dict[tuple[int, bool], Expr]) -> Expr:
-    if node.dtype is not INT32 and node.dtype is not INT64:
-        return cast(node, INDEX)
-    match node:
-        case Binary(op) if op in _RING and node.has_loads and not outermost:
-            pass
-        case Binary(op, a, b) if op in _EXACT:
-            outermost = outermost and op in _RING
-            return Binary(op, _widen(a, outermost, memo), _widen(b, outermost, memo))
-        case Binary(Op.SHL | Op.SHR as op, a, IntImm(value=bits)) if not a.has_loads:
-            if 0 <= bits < 31:
-                scaling = Op.MUL if op is Op.SHL else Op.FLOORDIV
-                return Binary(scaling, _widen(a, False, memo), index_constant(1 << bits))
-        case Binary(Op.AND, a, IntImm(value=mask)) if mask > 0 and mask & (mask + 1) == 0:
-            return Binary(Op.FLOORMOD, _widen(a, False, memo), index_constant(mask + 1))
-        case Select(condition, yes, no):
-            return Select(condition, _widen(yes, outermost, memo), _widen(no, outermost, memo))
-        case Call("abs", (value,)) if not value.has_loads:
-            position = _widen(value, False, memo)
-            return Binary(Op.MAX, position, Binary(Op.SUB, ZERO, position))
-        case Cast(value) if node.dtype is INT64 and value.dtype is INT32:
-            return _widen(value, False, memo)
-    return cast(node, INDEX)
+    def _factor(self, node: Expr) -> int:
+        """The most that literals multiply a variable by, in the sums and products at the top."""
+        if node.serial not in self._factors:
+            factor = int(bool(node.variables))
+            match node:
+                case Binary(Op.ADD | Op.SUB, a, b):
+                    factor = self._factor(a) + self._factor(b)
+                case Binary(Op.MUL, IntImm(value=scale), a) | Binary(
+                    Op.MUL, a, IntImm(value=scale)
+                ):
+                    factor = abs(scale) * self._factor(a)
+                case Binary(Op.MUL, a, b):
+                    factor = max(self._factor(a), 1) * max(self._factor(b), 1)
+                case Cast(value):
+                    factor = self._factor(value)
+            self._factors[node.serial] = min(factor, 2 * _LARGEST_STRIDE)
+        return self._factors[node.serial]
+
+    def _is_value(self, node: Expr, largest_factor: int) -> bool:
+        return node.has_loads or self._factor(node) > largest_factor
+
+    def _ideal(self, node: Expr, outermost: bool) -> Expr | None:
+        match node:
+            case Binary(op) if (
+                op in _RING and not outermost and self._is_value(node, _LARGEST_STRIDE)
+            ):
+                pass
+            case Binary(op, a, b) if op in _EXACT:
+                outermost = outermost and op in _RING
+                return Binary(op, self.index(a, outermost), self.index(b, outermost))
+            case Binary(Op.SHL | Op.SHR as op, a, IntImm(value=bits)):
+                if 0 <= bits < 31 and not self._is_value(a, _PLAIN_FACTOR):
+                    scaling = Op.MUL if op is Op.SHL else Op.FLOORDIV
+                    return Binary(scaling, self.index(a, False), index_constant(1 << bits))
+            case Binary(Op.AND, a, IntImm(value=mask)) if mask > 0 and mask & (mask + 1) == 0:
+                return Binary(Op.FLOORMOD, self.index(a, False), index_constant(mask + 1))
+            case Select(condition, yes, no):
+                return Select(condition, self.index(yes, outermost), self.index(no, outermost))
+            case Call("abs", (value,)) if not value.has_loads:
+                position = self.index(value, False)
+                return Binary(Op.MAX, position, Binary(Op.SUB, ZERO, position))
+            case Cast(value) if node.dtype is INT64 and value.dtype is INT32:
+                return self.index(value, False)
+        return None
 
 
 def with_indices(expr: Expr, positions: set[Var], facts: Facts) -> Expr:
@@ -75,28 +104,30 @@ def with_indices(expr: Expr, positions: set[Var], facts: Facts) -> Expr:
 
     `positions` are the axes and sizes in sight, and `facts` knows their ranges.
     """
+    widener = _Widener()
 
     def convert(node: Expr) -> Expr:
         match node:
             case Load(source, indices):
-                return Load(source, [to_index(index) for index in indices])
+                return Load(source, [widener.index(index) for index in indices])
             case Binary(op, a, b) if op in COMPARISONS and a.dtype in (INT32, INT64):
-                if not node.has_loads and _is_position(a) and _is_position(b):
-                    return Binary(op, to_index(a), to_index(b))
+                if not node.has_loads and all(map(is_position, post_order([a, b]))):
+                    return Binary(op, widener.index(a), widener.index(b))
         return node
 
+    def is_position(node: Expr) -> bool:
+        if not node.operands or node.dtype not in (INT32, INT64):
+            return True
+        form = linear(widener.index(node), facts)
+        return fits(form, node.dtype, facts) or is_plain(form)
+
     def is_plain(form: Linear) -> bool:
-        return abs(form.constant) < 1 << 30 and all(
+        """Whether it is a modest sum that only the unknown size of a symbol could overflow."""
+        is_symbolic = any(facts.range_of(Linear.of(atom))[1] >= 2**31 - 2 for atom in form.terms)
+        is_modest = all(
             abs(scale) <= _PLAIN_FACTOR and isinstance(atom, Cast) and atom.value in positions
             for atom, scale in form.terms.items()
         )
-
-    def _is_position(value: Expr) -> bool:
-        for node in post_order([value]):
-            if node.operands and node.dtype in (INT32, INT64):
-                form = linear(to_index(node), facts)
-                if not (fits(form, node.dtype, facts) or is_plain(form)):
-                    return False
-        return True
+        return is_symbolic and is_modest and abs(form.constant) < 1 << 30
 
     return rewrite(expr, convert)

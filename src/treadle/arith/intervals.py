@@ -7,8 +7,8 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import apply, divide, maximum, minimum
 from treadle.ir.expr import Binary, Expr, Op, Select, Var
 
-# A constant bound beyond this comes from the width of a dtype, and says nothing of use.
-MEANINGFUL = 1 << 30
+# A larger constant bound of an opaque value comes from the width of its dtype, and is of no use.
+_MEANINGFUL = 1 << 16
 
 
 def extreme(form: Linear, extents: Mapping[Var, Expr], facts: Facts, upper: bool) -> Linear | None:
@@ -53,7 +53,7 @@ class _Eliminator:
             bound = self._structural(atom, upper)
             if bound is None:
                 limit = self._facts.range_of(Linear.of(atom))[upper]
-                bound = Linear.of(limit) if abs(limit) < MEANINGFUL else None
+                bound = Linear.of(limit) if abs(limit) < _MEANINGFUL else None
             self._memo[key] = bound
         return self._memo[key]
 

@@ -5,6 +5,7 @@ An atom is any index expression that is not itself a sum or a constant multiple.
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Iterable
 
@@ -35,20 +36,20 @@ class Linear:
     @staticmethod
     def _parse(expr: Expr) -> Linear:
         terms: dict[Expr, int] = {}
-        constant, pending = 0, [(expr, 1)]
+        constant, scales, pending = 0, {expr.serial: 1}, [(-expr.serial, expr)]
         while pending:
-            node, scale = pending.pop()
+            # A node is younger than its operands, so each has its whole scale when its turn comes.
+            node = heapq.heappop(pending)[1]
+            scale, parts = scales[node.serial], _summands(node)
             if isinstance(node, IntImm):
                 constant += scale * node.value
-            elif not isinstance(node, Binary):
-                terms[node] = terms.get(node, 0) + scale
-            elif node.op is Op.ADD or node.op is Op.SUB:
-                pending += [(node.b, scale if node.op is Op.ADD else -scale), (node.a, scale)]
-            elif node.op is Op.MUL and isinstance(node.b, IntImm):
-                pending.append((node.a, scale * node.b.value))
-            else:
-                terms[node] = terms.get(node, 0) + scale
-        return Linear({atom: scale for atom, scale in terms.items() if scale}, constant)
+            elif scale and not parts:
+                terms[node] = scale
+            for part, factor in parts:
+                if part.serial not in scales:
+                    heapq.heappush(pending, (-part.serial, part))
+                scales[part.serial] = scales.get(part.serial, 0) + scale * factor
+        return Linear(terms, constant)
 
     def __add__(self, other: Linear | int) -> Linear:
         if isinstance(other, int):
@@ -126,6 +127,15 @@ class Linear:
 
     def __repr__(self) -> str:
         return repr(self.expr())
+
+
+def _summands(node: Expr) -> tuple[tuple[Expr, int], ...]:
+    match node:
+        case Binary(Op.ADD | Op.SUB as op, a, b):
+            return (a, 1), (b, 1 if op is Op.ADD else -1)
+        case Binary(Op.MUL, a, IntImm(value=factor)):
+            return ((a, factor),)
+    return ()
 
 
 def factors(atom: Expr) -> list[Expr]:

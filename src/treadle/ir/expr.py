@@ -54,7 +54,7 @@ COMPARISONS = frozenset({Op.LT, Op.LE, Op.GT, Op.GE, Op.EQ, Op.NE})
 
 
 def _is_operand(value: object) -> bool:
-    return isinstance(value, Operand | numbers.Real | np.bool_)
+    return isinstance(value, Operand | Indexable | numbers.Real | np.bool_ | np.ndarray)
 
 
 def _operator(op: Op, reflected: bool = False) -> Any:
@@ -123,6 +123,11 @@ class Operand:
 
     def __abs__(self) -> NoReturn:
         raise ExpressionError("the builtin abs() does not take expressions", hint="use te.abs(x)")
+
+    def __round__(self, digits: object = None) -> NoReturn:
+        raise ExpressionError(
+            "the builtin round() does not take expressions", hint="use te.round(x)"
+        )
 
     def __bool__(self) -> bool:
         raise ExpressionError(
@@ -305,6 +310,9 @@ class IntImm(Expr):
     def __index__(self) -> int:
         return self.value
 
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec) if spec else str(self)
+
 
 class FloatImm(Expr):
     """A float constant, rounded to its dtype."""
@@ -442,6 +450,11 @@ class Load(Expr):
     @property
     def indices(self) -> tuple[Expr, ...]:
         return self.operands
+
+    def __getitem__(self, more: object) -> NoReturn:
+        raise ExpressionError(f"{self.source.name} takes {len(self.indices)} indices, and got more")
+
+    __iter__ = None
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Load(self.source, operands, self.speculative)

@@ -165,7 +165,9 @@ def binary(op: ir.Op, left: Any, right: Any) -> ir.Expr:
         if op not in _AS_LOGIC:
             return cast(binary(op, cast(a, UINT8.with_lanes(dtype.lanes)), b), dtype)
         op = ir.Op(_AS_LOGIC[op])
-    return fold(op, a, b)
+    folded = fold(op, a, b)
+    # A tensor that the user wrote into a formula stays among its inputs, even in `load | True`.
+    return ir.Binary(op, a, b) if (a.has_loads or b.has_loads) and not folded.has_loads else folded
 
 
 def fold(op: ir.Op, a: ir.Expr, b: ir.Expr) -> ir.Expr:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from treadle.arith.facts import Facts, inequalities, negation
-from treadle.arith.intervals import MEANINGFUL, extreme
+from treadle.arith.intervals import extreme
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, maximum, minimum, simplify
 from treadle.ir.dtypes import INDEX
@@ -24,6 +24,8 @@ Conditions = tuple[Expr, ...]
 # A shared part is looked at under this many sets of conditions, and then under none.
 _MOST_CONTEXTS = 4
 _MOST_CONDITIONS = 16
+# A larger bound comes from the width of a dtype, not from a condition.
+_LARGEST_STATED_BOUND = 1 << 30
 
 
 def _guarded_operands(node: Expr) -> Iterator[tuple[Expr, Expr | None]]:
@@ -75,7 +77,7 @@ def _bound(
                 forms.append(index + fact * (sign * -scale // weight))
     found = [extreme(form, extents, facts, upper) for form in forms]
     bounds = [each for each in found if each is not None and not each.expr().has_loads]
-    if known and abs(limit := sign * facts.greatest(index * sign)) < MEANINGFUL:
+    if known and abs(limit := sign * facts.greatest(index * sign)) < _LARGEST_STATED_BOUND:
         bounds.append(Linear.of(limit))
     tightest = functools.partial(minimum if upper else maximum, facts=facts)
     return functools.reduce(tightest, bounds) if bounds else None

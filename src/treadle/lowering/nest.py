@@ -158,8 +158,11 @@ class Nest:
         for load in loads([*reduction.source, reduction.condition]):
             yield Read(load, self, innermost)
         yield from (Read(load, self, self.init_level) for load in loads(reduction.init))
-        for level, loop in enumerate(self.loops):
-            yield from (Read(load, self, level) for load in loads([self.extents[loop.axis]]))
+        # An extent is read by its loop, or by the tail guard in the innermost of its pieces.
+        positions = {loop.axis: at for at, loop in enumerate(self.loops)}
+        for axis, extent in self.extents.items():
+            level = max(positions[leaf] for leaf in self.leaves_under[axis])
+            yield from (Read(load, self, level) for load in loads([extent]))
 
     def running(self, leaves: Collection[IterVar]) -> tuple[Callable[[Expr], Expr], list[Loop]]:
         """An expansion, and the loops that it mentions, for when only `leaves` vary.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import os
 import statistics
 import time
@@ -176,6 +177,8 @@ class Module:
         for name, count in (("number", number), ("repeat", repeat)):
             if not hasattr(count, "__index__") or count < 1:
                 raise ArgumentError(f"{name} must be a whole number of at least 1, not {count!r}")
+        if not isinstance(min_repeat_ms, numbers.Real) or not math.isfinite(min_repeat_ms):
+            raise ArgumentError(f"min_repeat_ms must be a number, not {min_repeat_ms!r}")
         return lambda *args: kernel._benchmark(args, number, repeat, min_repeat_ms / 1e3)
 
     def __repr__(self) -> str:

@@ -88,13 +88,16 @@ def order_counterexample(combiner: Combiner) -> str | None:
     return None
 
 
-def grouping_counterexample(combiner: Combiner, has_init: bool) -> str | None:
+def grouping_counterexample(
+    combiner: Combiner, has_init: bool, may_start_empty: bool
+) -> str | None:
     """Numbers on which reducing runs of terms, and then the partial results, goes wrong."""
     for trials in _trials(combiner):
         start = trials.terms[0] if has_init else trials.identity
         terms = trials.terms[has_init:]
         expected = trials.fold(start, terms)
-        for cut, end in itertools.combinations_with_replacement(range(1, len(terms) + 1), 2):
+        cuts = range(0 if may_start_empty else 1, len(terms) + 1)
+        for cut, end in itertools.combinations_with_replacement(cuts, 2):
             runs = terms[:cut], terms[cut:end], terms[end:]
             partials = [trials.fold(trials.identity, run) for run in runs]
             if found := trials.difference(expected, trials.fold(start, partials)):

@@ -94,7 +94,9 @@ def write_cache(stage: Stage, name: str) -> tuple[ComputeOp, ComputeOp]:
 def _check_factorable(op: ComputeOp, reduction: Reduce, axis: IterVar, outermost: IterVar) -> None:
     combiner = reduction.combiner
     start = f"{op.name} cannot be factored over {axis.name}: the reducer {combiner.name}"
-    if found := grouping_counterexample(combiner, bool(reduction.init)):
+    is_full = all(isinstance(each.extent, IntImm) and each.extent > 0 for each in reduction.ranges)
+    may_start_empty = reduction.condition is not TRUE or not is_full
+    if found := grouping_counterexample(combiner, bool(reduction.init), may_start_empty):
         raise ScheduleError(
             f"{start} cannot merge partial results ({found})",
             hint="rfactor needs an associative fcombine, and an fidentity that changes nothing",
@@ -118,8 +120,8 @@ def _fixed_bound(op: ComputeOp, axis: IterVar, extent: Expr) -> Expr:
     bound = extreme(linear(axis_binding(values)(extent), facts), extents, facts, upper=True)
     if bound is None or bound.expr().has_loads:
         raise ScheduleError(
-            f"{op.name} cannot be factored over {axis.name}: the length of that loop is read from "
-            "a tensor, so it cannot be a dimension",
+            f"{op.name} cannot be factored over {axis.name}: the length of that loop has no fixed "
+            "bound, so it cannot be a dimension",
             hint=f"split {axis.name}, and factor the piece of fixed length",
         )
     return maximum(bound, Linear.of(0), _size_facts(op)).expr()

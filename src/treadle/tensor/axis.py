@@ -69,7 +69,7 @@ class IterVar(Operand):
 
 def counting_dtype(*bounds: Expr) -> DType:
     """The dtype of an axis with these bounds."""
-    return INT64 if any(bound.dtype.bits == 64 for bound in bounds) else INT32
+    return INT64 if any(bound.dtype.limits[1] >= 2**31 for bound in bounds) else INT32
 
 
 def axis_over(name: str, kind: AxisKind, extent: Expr) -> IterVar:

@@ -6,15 +6,17 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index
 from treadle.arith.simplify import simplify
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import as_dtype
 from treadle.ir.expr import Expr, FloatImm, IntImm, SizeVar, Var
-from treadle.ir.ops import as_expr, cast, const
+from treadle.ir.ops import as_expr, const
 from treadle.ir.walk import deep_recursion
-from treadle.tensor.axis import AxisKind, AxisVar, axis_over, counting_dtype
+from treadle.tensor.axis import AxisKind, AxisVar, axis_over
 from treadle.tensor.operation import ComputeOp, PlaceholderOp, Tensor
 from treadle.tensor.reduction import Reduce
 
@@ -37,7 +39,7 @@ def _size(given: Any, name: str) -> Expr:
     if isinstance(given, FloatImm):
         given = given.value
     if isinstance(given, numbers.Real) and math.isfinite(given):
-        given = math.trunc(given)
+        given = int(given) if isinstance(given, numbers.Integral) else int(float(given))
     size = as_expr(given)
     if not size.dtype.is_integer or size.dtype.lanes > 1:
         raise ExpressionError(f"a size of {name} must be an integer, but {size} is {size.dtype}")
@@ -51,10 +53,11 @@ def _size(given: Any, name: str) -> Expr:
             size = const(int(simplify(to_index(size), Facts())))
     if isinstance(size, IntImm) and not 0 <= size.value < 2**63:
         raise ExpressionError(f"{name} cannot have a dimension of size {size.value}")
-    return size if size.dtype.bits >= 32 else cast(size, counting_dtype(size))
+    return size
 
 
 def _shape(given: Any, name: str) -> tuple[Expr, ...]:
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     is_sequence = isinstance(given, Iterable) and not isinstance(given, str)
     return tuple(_size(size, name) for size in (given if is_sequence else [given]))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -176,6 +177,22 @@ class Tensor(Indexable):
     __floordiv__ = _whole(Op.FLOORDIV, "T_floor_divide")
     __rfloordiv__ = _whole(Op.FLOORDIV, "T_floor_divide", True)
     __mod__, __rmod__ = _whole(Op.FLOORMOD, "T_mod"), _whole(Op.FLOORMOD, "T_mod", True)
+
+    __lt__, __le__ = _whole(Op.LT, "T_less"), _whole(Op.LE, "T_less_equal")
+    __gt__, __ge__ = _whole(Op.GT, "T_greater"), _whole(Op.GE, "T_greater_equal")
+    __pow__ = __rpow__ = Operand.__pow__
+
+    # Two tensors are equal only if they are one. A scalar tensor also compares with a number.
+    def __eq__(self, other: Any) -> Any:
+        return self() == other if self._meets_number(other) else NotImplemented
+
+    def __ne__(self, other: Any) -> Any:
+        return self() != other if self._meets_number(other) else NotImplemented
+
+    def _meets_number(self, other: object) -> bool:
+        return not self.shape and isinstance(other, numbers.Real)
+
+    __hash__ = object.__hash__
 
     def __neg__(self) -> Tensor:
         return _elementwise("T_negative", negative, self)

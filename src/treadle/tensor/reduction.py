@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -109,23 +111,24 @@ class CommReducer:
         self._fcombine, self._fidentity = fcombine, fidentity
         self.__name__, self._is_built_in = name, is_built_in
 
-    def __call__(
-        self, expr: Any, axis: Any = None, where: Any = None, init: Any = None, *more: Any
-    ) -> Any:
-        is_axis = isinstance(axis, IterVar) and axis.reduces
-        if is_axis or isinstance(axis, tuple | list):
-            if more:
-                raise ExpressionError(f"{self.__name__} takes only expr, axis, where and init")
-            return self._reduce(expr, _as_list(axis), where, init)
-        operands = [each for each in (axis, where, init, *more) if each is not None]
-        if not operands and not (isinstance(expr, tuple | list) and expr):
+    def __call__(self, expr: Any, *more: Any, **options: Any) -> Any:
+        """Either (expr, axis, where=None, init=None), or two or more operands."""
+        first = more[0] if more else None
+        has_axis = isinstance(first, tuple | list) or (isinstance(first, IterVar) and first.reduces)
+        operands = [expr, *more] if more else _as_list(expr)
+        if not has_axis and not options and len(operands) > (not isinstance(expr, tuple | list)):
+            return as_expr(functools.reduce(self._fcombine, operands))
+        try:
+            given = inspect.signature(self._reduce).bind(expr, *more, **options)
+        except TypeError as error:
             raise ExpressionError(
-                f"{self.__name__} needs an axis, or a second operand",
-                hint="pass axis=te.reduce_axis((begin, end))",
-            )
-        return as_expr(functools.reduce(self._fcombine, [expr, *operands] if operands else expr))
+                f"{self.__name__} cannot take these arguments: {error}",
+                hint="pass axis=te.reduce_axis((begin, end)), or a second operand",
+            ) from None
+        return self._reduce(*given.args, **given.kwargs)
 
-    def _reduce(self, expr: Any, axes: list[Any], where: Any, init: Any) -> Any:
+    def _reduce(self, expr: Any, axis: Any, where: Any = None, init: Any = None) -> Any:
+        axes = _as_list(axis)
         ranges = self._ranges(axes)
         is_tuple = isinstance(expr, tuple | list)
         source = [as_expr(each) for each in _as_list(expr)]
@@ -136,10 +139,10 @@ class CommReducer:
         condition = TRUE if where is None else as_condition(where)
         if condition.dtype.lanes > 1:
             raise ExpressionError(f"the where of {self.__name__} must be one bool, not a vector")
-        for axis in axes:
-            if any(axis.var in each.variables for each in start):
+        for running in axes:
+            if any(running.var in each.variables for each in start):
                 raise ExpressionError(
-                    f"the init of {self.__name__} uses {axis.name}, but it is applied once, "
+                    f"the init of {self.__name__} uses {running.name}, but it is applied once, "
                     "before that axis runs"
                 )
         combiner = self._combiner(dtypes, is_tuple)
@@ -175,9 +178,12 @@ class CommReducer:
         totals = tuple(Var("total", dtype) for dtype in dtypes)
         terms = tuple(Var("term", dtype) for dtype in dtypes)
         as_tuples = is_tuple and not self._is_built_in
-        combined = self._fcombine(*((totals, terms) if as_tuples else totals + terms))
+        operands = (totals, terms) if as_tuples else totals + terms
+        combined = self._apply(self._fcombine, operands, "fcombine")
         results = self._typed(combined, dtypes, "fcombine")
-        identity = self._typed(self._fidentity(*dtypes), dtypes, "fidentity")
+        identity = self._typed(
+            self._apply(self._fidentity, dtypes, "fidentity"), dtypes, "fidentity"
+        )
         for each in results + identity:
             if each.has_loads or any(isinstance(var, AxisVar) for var in each.variables):
                 raise ExpressionError(
@@ -185,6 +191,16 @@ class CommReducer:
                     hint="pass that value to the reducer as one more operand, or as init",
                 )
         return Combiner(self.__name__, totals, terms, results, identity, self._is_built_in)
+
+    def _apply(self, function: Callable[..., Any], operands: Sequence[Any], role: str) -> Any:
+        try:
+            with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+                inspect.signature(function).bind(*operands)
+        except TypeError:
+            raise ExpressionError(
+                f"the {role} of {self.__name__} must take {len(operands)} parameters"
+            ) from None
+        return function(*operands)
 
     def _typed(self, given: Any, dtypes: list[DType], role: str) -> tuple[Expr, ...]:
         values = _as_list(given)

@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable
 
+from treadle.arith.evaluate import fold_constant
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import BOOL, FLOAT32, Kind, as_dtype
-from treadle.ir.expr import FALSE, Call, Expr, ExprLike, IntImm, Op, Select
+from treadle.ir.expr import FALSE, Call, Expr, ExprLike, FloatImm, IntImm, Op, Select
 from treadle.ir.ops import as_condition, as_expr, binary, cast, conjunction, const, unify
 
 Unary = Callable[[ExprLike], Expr]
@@ -34,7 +35,11 @@ def _rounding(name: str, rule: str) -> Unary:
     @_named(name, f"x rounded {rule}, in the dtype of x.")
     def function(x: ExprLike) -> Expr:
         value = as_expr(x)
-        return Call(value.dtype, name, [value]) if value.dtype.is_float else value
+        if not value.dtype.is_float:
+            return value
+        rounded = Call(value.dtype, name, [value])
+        # A constant stays one, so that it can be a size.
+        return fold_constant(rounded) if isinstance(value, FloatImm) else rounded
 
     return function
 
