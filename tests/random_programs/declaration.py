@@ -45,6 +45,8 @@ def _stage(stage):
         name, bounds = axis.var.name, _tuple([axis.begin, axis.end])
         lines.append(f'    {name} = te.reduce_axis({bounds}, name="{name}")')
     result = _reduction(stage) if stage.reduction else ", ".join(map(_typed, stage.body))
+    for axis in stage.reduce_axes:  # te.max(x, k) would reduce over k.
+        result = result.replace(f", {axis.var.name})", f", {axis.var.name}.var)")
     names = ", ".join(tensor.name for tensor in stage.tensors)
     shape = _tuple(stage.declared_shape)
     lines.append(f"    return {result}")
