@@ -270,3 +270,26 @@ def test_unsigned_bounds_beyond_int32():
     total = te.compute((), lambda: te.sum(k.astype("int64"), axis=k), name="total")
     given = np.uint32([2**31 - 1, 2**31 + 1])
     check(te.create_schedule(total.op), [ends, total], [given], np.int64(2**32 - 1))
+
+
+def test_an_empty_reduction_still_has_a_guarded_and_computed_init(rng):
+    """That a reduction has terms must not be used to prove anything about its initial store."""
+    data = te.placeholder((9,), name="data")
+    start = data * 2
+
+    def rest(i):
+        k = te.reduce_axis((i + 1, 9), name="k")
+        return te.sum(data[k], axis=k, init=te.if_then_else(i > 0, start[i], 0.0))
+
+    sums = te.compute((9,), rest, name="sums")
+    out = sums + 1
+    s = te.create_schedule(out.op)
+    s[sums].compute_at(s[out], s[out].split(out.op.axis[0], 4)[0])
+    assert "+ i < 9:" in str(treadle.lower(s, [data, out]))
+    x = whole(rng, 9)
+    check(
+        s,
+        [data, out],
+        [x],
+        np.float32([x[i + 1 :].sum() + 2 * x[i] * (i > 0) + 1 for i in range(9)]),
+    )

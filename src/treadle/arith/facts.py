@@ -89,16 +89,20 @@ class Facts:
             facts = facts._parent
         return facts
 
-    def within(self, var: Var, extent: Expr) -> Facts:
-        """The facts inside a loop of `var` from 0 to `extent`."""
+    def within(self, var: Var, extent: Expr, is_entered: bool = True) -> Facts:
+        """The facts inside a loop of `var` from 0 to `extent`.
+
+        Without `is_entered`, they also hold beside the loop, for whatever does not mention `var`.
+        """
         count = Linear.of(extent)
         facts = self._copy()
         facts._depths = {**self._depths, var: len(self._depths) + 1}
         facts._limits[var] = (0, max(self.greatest(count) - 1, 0))
         if count.terms:
+            facts._add(count - 1 - Linear.of(var))
+        if count.terms and is_entered:
             if not self.proves(count - 1):
                 facts._add(count - 1)
-            facts._add(count - 1 - Linear.of(var))
             facts._note_loads(extent)
         return facts
 

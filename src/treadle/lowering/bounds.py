@@ -127,7 +127,7 @@ class Regions:
             facts = nest.facts_at(fixed)
             for loop in running:
                 extents[loop.var] = simplify(loop.extent, facts)
-                facts = facts.within(loop.var, extents[loop.var])
+                facts = facts.within(loop.var, extents[loop.var], is_entered=False)
             if nest is not host:
                 extents |= _extents_between(nest, host, level)
             for load in group:

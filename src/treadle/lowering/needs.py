@@ -108,7 +108,7 @@ class _Needs:
                 start, extent = box[position].low.expr(), box[position].extent.expr()
             var = Var(axis.name, INDEX)
             values[axis], extents[var] = Binary(Op.ADD, start, var), extent
-            facts = facts.within(var, extent)
+            facts = facts.within(var, extent, is_entered=False)
         if any(self._facts.proves(-interval.extent) for interval in box):
             return
         bind = axis_binding(values)

@@ -90,8 +90,8 @@ class Nest:
             bind = axis_binding(values)
             values[axis] = Binary(Op.ADD, bind(start), self.offsets[axis])
             root_extents[axis] = simplify(bind(extent), outer_facts)
-            facts = facts.within(self.offsets[axis], root_extents[axis])
-        self.facts_inside = facts
+            # The initial store runs even where a reduction has no terms.
+            facts = facts.within(self.offsets[axis], root_extents[axis], is_entered=False)
         bind = axis_binding(values)
         self.body = [bind(each) for each in body]
         self.extents = all_extents(plan.relations, root_extents, outer_facts)

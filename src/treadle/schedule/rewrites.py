@@ -116,7 +116,7 @@ def _fixed_bound(op: ComputeOp, axis: IterVar, extent: Expr) -> Expr:
         var, bind = Var(root.name, INDEX), axis_binding(values)
         extents[var] = simplify(bind(span.extent), facts)
         values[root] = Binary(Op.ADD, bind(span.min), var)
-        facts = facts.within(var, extents[var])
+        facts = facts.within(var, extents[var], is_entered=False)
     bound = extreme(linear(axis_binding(values)(extent), facts), extents, facts, upper=True)
     if bound is None or bound.expr().has_loads:
         raise ScheduleError(
