@@ -11,6 +11,8 @@ from support import check, line, whole
 import treadle
 from treadle import te
 from treadle.errors import LimitError
+from treadle.ir.printer import format_function
+from treadle.lowering.pipeline import prepare_for_cpu
 
 
 def chain(length, step, size=7):
@@ -89,6 +91,16 @@ def test_a_long_loop_unrolls(rng):
     s[out].unroll(out.op.axis[0])
     x = whole(rng, 1024)
     check(s, [data, out], [x], x + 1)
+
+
+def test_partitioning_counts_what_unrolling_will_repeat():
+    n = te.var("n")
+    data = te.placeholder((200, n), name="data")
+    out = te.compute(data.shape, lambda i, j: data[i, te.min(te.max(j - 1, 0), n - 2)], name="out")
+    s = te.create_schedule(out.op)
+    s[out].unroll(out.op.axis[0])
+    prepared = prepare_for_cpu(treadle.lower(s)._function, 32)
+    assert format_function(prepared).count("for ") == 200
 
 
 def test_too_much_unrolling():

@@ -17,7 +17,7 @@ from treadle.ir.ops import conjunction
 from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt, block
 from treadle.ir.walk import bodies, expressions, map_bodies, post_order, statements
 from treadle.lowering.passes.simplify import can_hoist, is_solvable, part_of, steps_where, tighten
-from treadle.lowering.passes.unroll import code_size
+from treadle.lowering.passes.unroll import code_size, copies_of
 
 # Each top-level nest may grow by this many times its size, and by no more than this in all.
 _GROWTH = 10
@@ -37,6 +37,8 @@ def partition_loops(stmt: Stmt, facts: Facts) -> Stmt:
 class _Partitioner:
     def __init__(self, budget: int) -> None:
         self._budget = budget
+        # How many times unrolling will repeat the statement in hand.
+        self._repeats = 1
 
     def visit(self, stmt: Stmt, facts: Facts) -> Stmt:
         if isinstance(stmt, If) and stmt.otherwise is None:
@@ -52,10 +54,13 @@ class _Partitioner:
                     return self._split(stmt, wishes, facts)
             elif self._spend(1, stmt):
                 return replace(stmt, body=self._branch(stmt.body, wishes, inner))
-        return replace(stmt, body=self.visit(stmt.body, inner))
+        outer_repeats, self._repeats = self._repeats, self._repeats * copies_of(stmt)
+        body = self.visit(stmt.body, inner)
+        self._repeats = outer_repeats
+        return replace(stmt, body=body)
 
     def _spend(self, copies: int, stmt: Stmt) -> bool:
-        cost = copies * code_size(stmt)
+        cost = copies * self._repeats * code_size(stmt)
         if cost > self._budget:
             return False
         self._budget -= cost
@@ -87,7 +92,7 @@ class _Partitioner:
         if len(wishes) > 1 and self._spend(len(wishes) - 1, body):
             # One test at a time tells each tail which wish failed, and so how long it is.
             first, rest = wishes[0], wishes[1:]
-            self._budget += (len(rest) - 1) * code_size(body)
+            self._budget += (len(rest) - 1) * self._repeats * code_size(body)
             steady = self._branch(body, rest, facts.given([first]))
             tail = self._version(body, facts.given([-first - 1]))
             return If(at_least_zero(first, facts), steady, tail)

@@ -11,9 +11,12 @@ MAX_UNROLLED_OPERATIONS = 100_000
 # What a mere hint may unroll.
 _MOST_HINTED_OPERATIONS = 4096
 _LANES_PER_COPY = 16
+# LLVM spends about as long on a loop as on this many operations.
+_OPERATIONS_PER_LOOP = 50
 
 
-def _copies(stmt: Stmt) -> int:
+def copies_of(stmt: Stmt) -> int:
+    """How many times the body of `stmt` will stand in the code."""
     if not isinstance(stmt, For) or not isinstance(stmt.extent, IntImm):
         return 1
     if stmt.kind is LoopKind.VECTORIZED:
@@ -24,8 +27,10 @@ def _copies(stmt: Stmt) -> int:
 def code_size(stmt: Stmt, unrolled: bool = True) -> int:
     """About how many operations `stmt` has, after its loops are unrolled or as it stands."""
     size = 1 + len([node for node in post_order(expressions(stmt)) if node.operands])
+    if isinstance(stmt, For) and stmt.kind in (LoopKind.SERIAL, LoopKind.PARALLEL):
+        size += _OPERATIONS_PER_LOOP
     for body in bodies(stmt):
-        size += code_size(body, unrolled) * (_copies(stmt) if unrolled else 1)
+        size += code_size(body, unrolled) * (copies_of(stmt) if unrolled else 1)
     return size
 
 
@@ -46,7 +51,7 @@ def unroll_loops(stmt: Stmt) -> Stmt:
     stmt = map_bodies(stmt, unroll_loops)
     if not isinstance(stmt, For) or stmt.kind is not LoopKind.UNROLLED:
         return stmt
-    steps = map(index_constant, range(_copies(stmt)))
+    steps = map(index_constant, range(copies_of(stmt)))
     return block([substitute_in(stmt.body, {stmt.var: step}) for step in steps])
 
 
@@ -57,7 +62,7 @@ def _steps(stmt: Stmt) -> int | None:
     inner = [_steps(body) for body in bodies(stmt)]
     if None in inner:
         return None
-    return isinstance(stmt, Store) + _copies(stmt) * sum(filter(None, inner))
+    return isinstance(stmt, Store) + copies_of(stmt) * sum(filter(None, inner))
 
 
 def mark_short_loops(stmt: Stmt, most_steps: int) -> Stmt:
