@@ -293,3 +293,15 @@ def test_an_empty_reduction_still_has_a_guarded_and_computed_init(rng):
         [x],
         np.float32([x[i + 1 :].sum() + 2 * x[i] * (i > 0) + 1 for i in range(9)]),
     )
+
+
+def test_a_spatial_piece_fused_with_a_reduction_axis(rng):
+    data, bias = te.placeholder((7, 3), name="data"), te.placeholder((7,), name="bias")
+    k = te.reduce_axis((0, 3), name="k")
+    total = te.compute((7,), lambda i: te.sum(data[i, k], axis=k, init=bias[i]), name="total")
+    s = te.create_schedule(total.op)
+    outer, inner = s[total].split(total.op.axis[0], 4)
+    s[total].split(s[total].fuse(inner, k), 5)
+    s[s.cache_read(bias, "local", total)].compute_at(s[total], outer)
+    x, b = whole(rng, 7, 3), whole(rng, 7)
+    check(s, [data, bias, total], [x, b], x.sum(axis=1) + b)

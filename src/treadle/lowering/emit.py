@@ -1,7 +1,7 @@
 """Writing out the nests as statements."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from treadle.arith.facts import Facts
@@ -37,6 +37,7 @@ _MOST_PREFETCHED_LINES = 4096
 _LINES_OF_A_VARYING_WINDOW = 4
 
 Guards = dict[int, list[Expr]]
+Expansion = Callable[[Expr], Expr]
 
 
 def _strides(
@@ -120,7 +121,7 @@ class Emitter:
         if nest.unit.whole and nest.unit.op.origin is not None and nest.domain_guards:
             # A cache that the caller receives is written in full, padding included.
             zeros = [const(0, tensor.dtype) for tensor in nest.unit.tensors]
-            stmt = block([self._over_region(nest, self._stores(nest, zeros, expand=False)), stmt])
+            stmt = block([self._fill(nest, 0, zeros, []), stmt])
         return stmt
 
     def _guards(self, nest: Nest) -> tuple[Guards, Guards]:
@@ -155,12 +156,12 @@ class Emitter:
             stmt = replace(stmt, kind=LoopKind.SERIAL, thread=None)
         return mark_short_loops(stmt, options.unroll_steps) if options.unroll_steps else stmt
 
-    def _elements(self, nest: Nest, expand: bool = True) -> list[Load]:
+    def _elements(self, nest: Nest, expand: Expansion | None = None) -> list[Load]:
         offsets = [nest.offsets[axis] for axis in nest.unit.op.axis]
-        indices = [self._lowered(nest, each) if expand else each for each in offsets]
+        indices = [self._in_buffers((expand or nest.expand)(each)) for each in offsets]
         return [Load(self._buffers[tensor], indices) for tensor in nest.unit.tensors]
 
-    def _stores(self, nest: Nest, values: Sequence[Expr], expand: bool = True) -> Stmt:
+    def _stores(self, nest: Nest, values: Sequence[Expr], expand: Expansion | None = None) -> Stmt:
         places = zip(nest.unit.tensors, self._elements(nest, expand), values, strict=True)
         return block(
             Store(self._buffers[tensor], at.indices, value) for tensor, at, value in places
@@ -187,18 +188,24 @@ class Emitter:
         assert nest.reduction is not None
         values = nest.reduction.init or nest.reduction.combiner.identity
         if nest.mixes_axes:
-            stores = self._stores(nest, [self._in_buffers(each) for each in values], expand=False)
-            guards = [self._in_buffers(guard) for guard in nest.domain_guards]
-            return self._over_region(nest, guarded(guards, stores))
+            return self._fill(nest, nest.init_level, values, nest.domain_guards)
         stmt = self._stores(nest, [self._lowered(nest, each) for each in values])
         for level in range(len(nest.loops), nest.init_level, -1):
             if not nest.loops[level - 1].axis.reduces:
                 stmt = self._loop(nest, nest.loops[level - 1], guarded(spatial[level], stmt))
         return stmt
 
-    def _over_region(self, nest: Nest, stmt: Stmt) -> Stmt:
-        for axis in reversed(nest.unit.op.axis):
-            stmt = For(nest.offsets[axis], nest.extents[axis], stmt)
+    def _fill(self, nest: Nest, level: int, values: Sequence[Expr], domain: Sequence[Expr]) -> Stmt:
+        """Store `values` to every element that the loops from `level` in reach, in plain loops."""
+        inside = [loop.axis for loop in nest.loops[level:]]
+        expand, loops = nest.running(inside)
+        tails = [guard for axis, guard in nest.tail_guards(inside) if not axis.reduces]
+        guards = [self._in_buffers(guard) for guard in (*tails, *map(expand, domain))]
+        stmt = guarded(
+            guards, self._stores(nest, [self._in_buffers(expand(v)) for v in values], expand)
+        )
+        for loop in reversed(loops):
+            stmt = stmt if loop.axis.reduces else For(loop.var, loop.extent, stmt)
         return stmt
 
     def _prefetches(self, nest: Nest, level: int) -> Iterator[Stmt]:

@@ -121,7 +121,7 @@ class Nest:
     def init_level(self) -> int:
         """How many of the loops enclose a reduction's initial store."""
         reducing = [at for at, loop in enumerate(self.loops) if loop.axis.reduces]
-        return 0 if self.mixes_axes else min(reducing, default=len(self.loops))
+        return min(reducing, default=len(self.loops))
 
     def expansion(self, known: Mapping[IterVar, Expr]) -> Callable[[Expr], Expr]:
         """A function that rewrites the offsets of the operation's axes in terms of `known`."""
@@ -135,13 +135,17 @@ class Nest:
             values = {var: resolve(value) for var, value in values.items()}
         return substitution(values)
 
-    def tail_guards(self) -> list[tuple[IterVar, Expr]]:
-        relations = self.unit.plan.relations
-        known = {loop.axis: loop.var for loop in self.loops}
-        guards = tail_guards(
-            relations, self.extents, offsets_from_leaves(relations, self.extents, known)
-        )
-        return [(axis, self.expand(guard)) for axis, guard in guards]
+    def tail_guards(self, varying: Collection[IterVar] = ()) -> list[tuple[IterVar, Expr]]:
+        """The guards of the splits, in terms of the loops, or of `running(varying)`."""
+        relations, whole = self.unit.plan.relations, self._wholly_within(varying)
+        known = {axis: self.offsets[axis] for axis in (*self.unit.plan.leaves, *whole)}
+        offsets = offsets_from_leaves(relations, self.extents, known)
+        expand = self.expansion(known)
+        guards = tail_guards(relations, self.extents, offsets)
+        return [(axis, expand(guard)) for axis, guard in guards if axis not in known]
+
+    def _wholly_within(self, leaves: Collection[IterVar]) -> list[IterVar]:
+        return [axis for axis, under in self.leaves_under.items() if under.issubset(leaves)]
 
     def facts_at(self, level: int) -> Facts:
         """What is known inside the first `level` loops. Guards are left out."""
@@ -169,7 +173,7 @@ class Nest:
 
         An axis all of whose loops vary stands for them: its range is exact where theirs overshoot.
         """
-        varying = [axis for axis, under in self.leaves_under.items() if under.issubset(leaves)]
+        varying = self._wholly_within(leaves)
         known = {axis: self.offsets[axis] for axis in (*self.unit.plan.leaves, *varying)}
         expand = self.expansion(known)
         loops: dict[IterVar, Loop] = {}
