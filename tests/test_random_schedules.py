@@ -48,6 +48,11 @@ def test_random_schedules_compute_what_the_unscheduled_program_does():
     assert sum(ran) >= LEAST_SHARE_RUN * len(ran), f"only {sum(ran)} of {len(ran)} cases were built"
 
 
+@pytest.mark.parametrize("case_seed", [37, 11348, 12423, 14400])
+def test_rare_combinations(case_seed):
+    assert run_case(case_seed).ran
+
+
 def test_the_evaluator_sums_ragged_rows():
     row, k = Var("row"), Var("k")
     starts, data = Tensor("starts", (Const(4),), "int32"), Tensor("data", (Const(5),), "float32")

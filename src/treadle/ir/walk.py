@@ -153,6 +153,10 @@ def written_buffers(root: Stmt) -> set[Indexable]:
     return {stmt.buffer for stmt in statements(root) if isinstance(stmt, Store)}
 
 
+def declared_buffers(stmt: Stmt) -> set[Buffer]:
+    return {buffer for s in statements(stmt) if isinstance(s, Block) for buffer in s.buffers}
+
+
 def used_buffers(root: Stmt) -> list[Buffer]:
     """The buffers that `root` reads, writes or prefetches, in a repeatable order."""
     named = [stmt.buffer for stmt in statements(root) if isinstance(stmt, Store | Prefetch)]

@@ -13,13 +13,13 @@ from treadle.codegen.llvm import memory
 from treadle.codegen.llvm.builder import I32, I64, POINTER, Value, constant, like, plain_name
 from treadle.codegen.llvm.frame import Frame, ModuleState
 from treadle.codegen.llvm.machine import NativeCode
-from treadle.codegen.llvm.statements import Statements, declared_buffers, new_function
+from treadle.codegen.llvm.statements import Statements, new_function
 from treadle.codegen.signature import Failure, Fault, Parameter, parameters, size_sources
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Expr, SizeVar, Var, index_constant
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import For, Function, LoopKind
-from treadle.ir.walk import statements
+from treadle.ir.walk import declared_buffers, statements
 from treadle.target import Processor
 
 # data, device type, device id, rank, dtype, shape, strides, byte offset

@@ -26,15 +26,11 @@ from treadle.errors import InternalError
 from treadle.ir.expr import Expr, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Block, For, If, Let, LoopKind, Prefetch, Stmt, Store, block
-from treadle.ir.walk import all_expressions, statements, used_buffers
+from treadle.ir.walk import all_expressions, declared_buffers, statements, used_buffers
 
 _TASK = ir.FunctionType(I32, [POINTER, I64, I64])
 # LLVM takes more than linear time over a long function.
 _LONGEST_RUN = 128
-
-
-def declared_buffers(stmt: Stmt) -> set[Buffer]:
-    return {buffer for s in statements(stmt) if isinstance(s, Block) for buffer in s.buffers}
 
 
 def new_function(state: ModuleState, name: str, types: Sequence[Value]) -> Value:

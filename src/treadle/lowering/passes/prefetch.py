@@ -17,6 +17,7 @@ from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Block, For, Let, LoopKind, Prefetch, Stmt, Store, block
 from treadle.ir.walk import (
     all_expressions,
+    declared_buffers,
     load_rewriter,
     loads,
     map_bodies,
@@ -52,6 +53,11 @@ def _is_innermost(loop: For) -> bool:
     return all(each.kind is LoopKind.VECTORIZED for each in inner)
 
 
+def _own_buffers(loop: For) -> set[Indexable]:
+    """What the loop fills for itself, which does not exist yet where a prefetch would stand."""
+    return written_buffers(loop).union(declared_buffers(loop))
+
+
 def _exceeds(buffer: Buffer, size: int, if_symbolic: bool) -> bool:
     count = buffer.element_count
     return count.value * buffer.dtype.bytes > size if isinstance(count, IntImm) else if_symbolic
@@ -78,7 +84,7 @@ def _picked_rows(loop: For, caches: Caches) -> list[Prefetch]:
     inner = list(statements(loop.body))
     if any(isinstance(each, Prefetch | Let) for each in inner):
         return []
-    written = written_buffers(loop)
+    own = _own_buffers(loop)
     rows: dict[Load, None] = {}
     count = 0
     for vector in (each for each in inner if isinstance(each, For)):
@@ -88,7 +94,7 @@ def _picked_rows(loop: For, caches: Caches) -> list[Prefetch]:
                 isinstance(table, Buffer)
                 and _exceeds(table, caches.private, if_symbolic=True)
                 and any(loop.var in pick.variables for pick in picks)
-                and written.isdisjoint(pick.source for pick in picks)
+                and own.isdisjoint([table, *(pick.source for pick in picks)])
             ):
                 lines = _lines(table, load.indices[0], vector)
                 count += len(lines)
@@ -126,12 +132,13 @@ def _next_tiles(loop: For, caches: Caches, around: Sequence[For]) -> Iterator[Pr
     if not around:
         return
     lanes = {each.var for each in statements(loop.body) if isinstance(each, For | Let)}
+    own = _own_buffers(loop)
     streams: dict[Indexable, list[Linear]] = defaultdict(list)
     for load in loads(all_expressions(loop.body)):
         form = Linear.of(load.indices[0])
         start = form.without(loop.var)
         is_plain = not load.indices[0].has_loads and start.variables.isdisjoint({loop.var, *lanes})
-        if is_plain and form.terms.get(loop.var) == 1:
+        if is_plain and load.source not in own and form.terms.get(loop.var) == 1:
             streams[load.source].append(start)
     length = Linear.of(loop.extent)
     for buffer, starts in streams.items():
