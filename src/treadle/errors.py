@@ -9,6 +9,7 @@ from types import FrameType
 __all__ = [
     "AllocationError",
     "ArgumentError",
+    "DeviceError",
     "ExpressionError",
     "InternalError",
     "LimitError",
@@ -89,6 +90,10 @@ class LimitError(TreadleError):
 
 class AllocationError(TreadleError):
     """There is not enough memory for an array or a temporary."""
+
+
+class DeviceError(TreadleError):
+    """A driver, a device compiler or the simulator reports a fault."""
 
 
 class InternalError(Exception):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import platform
+import re
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -213,6 +214,40 @@ def processor_of(target: Target) -> Processor:
             hint="leave out -mtriple to compile for this machine",
         )
     return _processor(target.attrs.get("mcpu", "native"), target.attrs.get("mattr", ""))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What a build may assume of a GPU. A launch is checked against the real device too."""
+
+    threads_per_block: int
+    block_limits: tuple[int, int, int]
+    grid_limits: tuple[int, int, int]
+    shared_bytes: int
+    # Beyond this, a kernel must ask for its shared memory at the launch.
+    static_shared_bytes: int
+    has_shuffles: bool
+    aligns_vectors: bool
+
+
+DEFAULT_ARCH = "sm_80"
+# The most shared memory that a block can ask for, in KiB, by compute capability.
+_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 88: 99, 89: 99, 90: 227, 120: 99, 121: 99}
+_MOST_SHARED_KIB = 227
+
+
+def gpu_of(target: Target, default_arch: str = DEFAULT_ARCH) -> Gpu:
+    """The GPU that a "cuda" or "opencl" target describes."""
+    if target.kind.name == "opencl":
+        # Devices differ widely, so only what no GPU can run is refused ahead of the launch.
+        shared, grid = _MOST_SHARED_KIB << 10, 2**31 - 1
+        return Gpu(1024, (1024, 1024, 1024), (grid, grid, grid), shared, shared, False, False)
+    arch = target.attrs.get("arch", default_arch)
+    if not (match := re.fullmatch(r"sm_([0-9]{2,3})[af]?", arch)):
+        raise TargetError(f"unknown CUDA architecture {arch!r}", hint="write it as in -arch=sm_80")
+    capability = int(match[1])
+    shared = _SHARED_KIB.get(capability, _MOST_SHARED_KIB if capability > 90 else 48) << 10
+    return Gpu(1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), shared, 48 << 10, True, True)
 
 
 def cuda(arch: str | None = None) -> Target:

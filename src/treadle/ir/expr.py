@@ -490,6 +490,35 @@ class Broadcast(Expr):
         return Broadcast(operands[0], self.dtype.lanes)
 
 
+class Shuffle(Expr):
+    """`value` as the thread in lane `lane` of this warp computes it.
+
+    It is always the whole value of a `Let`, which all the threads of the warp must reach together.
+    """
+
+    __slots__ = ("lane", "value")
+    __match_args__ = ("value", "lane")
+    value: Expr
+    lane: Expr
+
+    def __new__(cls, value: Expr, lane: Expr) -> Self:
+        return cls._intern(value.dtype, (value, lane), None, value=value, lane=lane)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Shuffle(operands[0], operands[1])
+
+
+class Address(Expr):
+    """Where a buffer starts, as an index. Host code uses it to test alignment."""
+
+    __slots__ = ("source",)
+    __match_args__ = ("source",)
+    source: Indexable
+
+    def __new__(cls, source: Indexable) -> Self:
+        return cls._intern(INDEX, (), id(source), source=source)
+
+
 def index_constant(value: int) -> IntImm:
     return IntImm._intern(INDEX, (), value, value=value)
 

@@ -27,6 +27,10 @@ class Thread(StrEnum):
         return self in (Thread.BLOCK_X, Thread.BLOCK_Y, Thread.BLOCK_Z)
 
 
+BLOCK_AXES = (Thread.BLOCK_X, Thread.BLOCK_Y, Thread.BLOCK_Z)
+THREAD_AXES = (Thread.THREAD_X, Thread.THREAD_Y, Thread.THREAD_Z)
+
+
 class Sharing(IntEnum):
     """Who sees one copy of a buffer."""
 

@@ -10,6 +10,7 @@ from treadle.ir.dtypes import BOOL, FLOAT32, INDEX
 from treadle.ir.expr import (
     COMPARISONS,
     TRUE,
+    Address,
     Binary,
     Broadcast,
     Call,
@@ -22,10 +23,24 @@ from treadle.ir.expr import (
     Op,
     Ramp,
     Select,
+    Shuffle,
     Var,
 )
+from treadle.ir.kernel import DeviceKernel, Launch
 from treadle.ir.memory import GLOBAL, Buffer
-from treadle.ir.stmt import Block, For, Function, If, Let, Prefetch, Stmt, Store
+from treadle.ir.stmt import (
+    AllReduce,
+    Barrier,
+    Block,
+    For,
+    Function,
+    If,
+    Let,
+    OnDevice,
+    Prefetch,
+    Stmt,
+    Store,
+)
 from treadle.ir.walk import deep_recursion, expressions, post_order
 
 _PRECEDENCE = {
@@ -145,6 +160,10 @@ class _Printer:
             case Ramp() | Broadcast():
                 name = type(node).__name__.lower()
                 self._write_all(f"{name}(", node.operands, f", {node.dtype.lanes})", out)
+            case Shuffle():
+                self._write_all("shuffle(", node.operands, ")", out)
+            case Address(source):
+                out.append(f"address({self.name(source)})")
             case _:
                 out.append(repr(node))
 
@@ -208,6 +227,26 @@ class _Printer:
                     self.statement(each, depth)
                 if not stmts:
                     line("pass")
+            case Barrier():
+                line("barrier()")
+            case AllReduce(totals, terms, threads, body):
+                across = ", ".join(sorted(threads))
+                line(f"for {self._list(terms)} in across({across}, {self._list(totals)}):")
+                self.statement(body, depth + 1)
+            case OnDevice():
+                line("with kernel():")
+                self.statement(stmt.body, depth + 1)
+            case Launch(kernel):
+                self._kernel(kernel, depth)
+
+    def _kernel(self, kernel: DeviceKernel, depth: int) -> None:
+        shape = f"grid=({self._list(kernel.grid)}), block=({self._list(kernel.block)})"
+        self.lines.append("    " * depth + f"with kernel({kernel.name!r}, {shape}):")
+        for thread, var in kernel.indices.items():
+            self.lines.append("    " * (depth + 1) + f"{self.name(var)} = {thread}")
+        self.statement(Block((kernel.body,), kernel.shared), depth + 1)
+        for var in kernel.indices.values():
+            self._release(var)
 
 
 def format_expr(expr: Expr) -> str:

@@ -84,6 +84,33 @@ class Block(Stmt):
     buffers: tuple[Buffer, ...] = ()
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Barrier(Stmt):
+    """Waits for all the threads of the block, and shows each what the others have written."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class AllReduce(Stmt):
+    """Gives every thread along `threads` the combination of all their `totals`.
+
+    `body` folds `terms` into `totals`. Both are loads of private elements.
+    """
+
+    totals: tuple[Expr, ...]
+    terms: tuple[Expr, ...]
+    threads: frozenset[Thread]
+    body: Stmt
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class OnDevice(Stmt):
+    """One kernel. Every thread of its launch runs `body`, and a bound loop picks out its step."""
+
+    stage: str
+    source: Source
+    body: Stmt
+
+
 NOTHING = Block(())
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from treadle.ir.expr import MAX_DEPTH, Binary, Expr, Indexable, Load, Op, Select, Var
+from treadle.ir.kernel import Launch
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Block, For, If, Let, Prefetch, Stmt, Store, block
+from treadle.ir.stmt import AllReduce, Block, For, If, Let, OnDevice, Prefetch, Stmt, Store, block
 
 Operands = Callable[[Expr], Iterable[Expr]]
 
@@ -115,7 +116,7 @@ def bodies(stmt: Stmt) -> tuple[Stmt, ...]:
             return stmt.stmts
         case If(otherwise=Stmt() as otherwise):
             return stmt.body, otherwise
-        case For() | If() | Let():
+        case For() | If() | Let() | AllReduce() | OnDevice():
             return (stmt.body,)
     return ()
 
@@ -133,6 +134,10 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return (stmt.condition,)
         case Let():
             return (stmt.value,)
+        case AllReduce():
+            return *stmt.totals, *stmt.terms
+        case Launch(kernel):
+            return *kernel.grid, *kernel.block, kernel.shared_bytes, *kernel.scalars
     return ()
 
 
@@ -160,6 +165,9 @@ def declared_buffers(stmt: Stmt) -> set[Buffer]:
 def used_buffers(root: Stmt) -> list[Buffer]:
     """The buffers that `root` reads, writes or prefetches, in a repeatable order."""
     named = [stmt.buffer for stmt in statements(root) if isinstance(stmt, Store | Prefetch)]
+    named += [
+        b for stmt in statements(root) if isinstance(stmt, Launch) for b in stmt.kernel.buffers
+    ]
     read = [load.source for load in loads(all_expressions(root))]
     return [buffer for buffer in dict.fromkeys([*read, *named]) if isinstance(buffer, Buffer)]
 
@@ -171,7 +179,7 @@ def map_bodies(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
         case If():
             otherwise = None if stmt.otherwise is None else change(stmt.otherwise)
             return If(stmt.condition, change(stmt.body), otherwise)
-        case For() | Let():
+        case For() | Let() | AllReduce() | OnDevice():
             return replace(stmt, body=change(stmt.body))
     return stmt
 
@@ -189,6 +197,9 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return If(change(stmt.condition), stmt.body, stmt.otherwise)
         case Let():
             return Let(stmt.var, change(stmt.value), stmt.body)
+        case AllReduce():
+            totals, terms = tuple(map(change, stmt.totals)), tuple(map(change, stmt.terms))
+            return replace(stmt, totals=totals, terms=terms)
     return stmt
 
 
@@ -197,6 +208,33 @@ def map_all_expressions(root: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
         return map_bodies(map_expressions(stmt, change), visit)
 
     return visit(root)
+
+
+Place = tuple[Buffer, tuple[Expr, ...]]
+
+
+def relocate(root: Stmt, moves: Mapping[Buffer, Callable[[tuple[Expr, ...]], Place]]) -> Stmt:
+    """`root` with each access to these buffers sent to a new place. Declarations stay."""
+
+    def moved(buffer: Indexable, indices: tuple[Expr, ...]) -> Place:
+        assert isinstance(buffer, Buffer)
+        return moves[buffer](indices) if buffer in moves else (buffer, indices)
+
+    change = load_rewriter(lambda load: Load(*moved(load.source, load.indices), load.speculative))
+
+    def visit(stmt: Stmt) -> Stmt:
+        stmt = map_bodies(map_expressions(stmt, change), visit)
+        return Store(*moved(stmt.buffer, stmt.indices), stmt.value) if type(stmt) is Store else stmt
+
+    return visit(root)
+
+
+def redeclare(root: Stmt, twins: Mapping[Buffer, Buffer | None]) -> Stmt:
+    """`root` with other buffers, or none, declared in the place of these."""
+    stmt = map_bodies(root, lambda body: redeclare(body, twins))
+    if not isinstance(stmt, Block):
+        return stmt
+    return block(stmt.stmts, [new for old in stmt.buffers if (new := twins.get(old, old))])
 
 
 def substitute_in(root: Stmt, mapping: Mapping[Var, Expr]) -> Stmt:
