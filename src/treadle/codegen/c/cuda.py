@@ -1,0 +1,96 @@
+"""CUDA C++."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar
+
+from treadle.codegen.c.dialect import SHARED_MEMORY, Dialect
+from treadle.codegen.c.names import RESERVED
+from treadle.codegen.c.syntax import Binding, Code, call
+from treadle.ir.dtypes import DType
+from treadle.ir.expr import Op
+from treadle.ir.kernel import VECTOR_BYTES
+from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
+from treadle.target import cuda, gpu_of
+
+_HEADERS = {"float16": "cuda_fp16.h", "bfloat16": "cuda_bf16.h"}
+_VECTOR_STEMS = {"float32": "float", "float64": "double", "int32": "int"}
+_WORDS = {4: "unsigned", 8: "uint2", 16: "uint4"}
+
+
+class Cuda(Dialect):
+    types: ClassVar[Mapping[str, str]] = {
+        "bool": "bool",
+        "int8": "signed char",
+        "int16": "short",
+        "int32": "int",
+        "int64": "long long",
+        "uint8": "unsigned char",
+        "uint16": "unsigned short",
+        "uint32": "unsigned",
+        "uint64": "unsigned long long",
+        "float16": "__half",
+        "bfloat16": "__nv_bfloat16",
+        "float32": "float",
+        "float64": "double",
+    }
+    keywords = RESERVED
+    long_suffix = "LL"
+    single_suffix = "f"
+    helper_qualifiers = "static __device__ __forceinline__"
+    conversions: ClassVar[Mapping[tuple[str, str], str]] = {
+        ("float16", "float32"): "__half2float",
+        ("float32", "float16"): "__float2half",
+        ("float64", "float16"): "__double2half",
+        ("bfloat16", "float32"): "__bfloat162float",
+        ("float32", "bfloat16"): "__float2bfloat16",
+        ("float64", "bfloat16"): "__double2bfloat16",
+    }
+    to_bits: ClassVar[Mapping[str, str]] = {
+        "float16": "__half_as_ushort",
+        "bfloat16": "__bfloat16_as_ushort",
+        "float32": "__float_as_uint",
+        "float64": "__double_as_longlong",
+    }
+    from_bits: ClassVar[Mapping[str, str]] = {
+        "float16": "__ushort_as_half",
+        "bfloat16": "__ushort_as_bfloat16",
+        "float32": "__uint_as_float",
+        "float64": "__longlong_as_double",
+    }
+    half_operators: ClassVar[Mapping[Op, str]] = {
+        Op.ADD: "__hadd_rn",
+        Op.SUB: "__hsub_rn",
+        Op.MUL: "__hmul_rn",
+    }
+    popcounts: ClassVar[Mapping[int, str]] = {32: "__popc", 64: "__popcll"}
+
+    bool_parameter = "bool"
+    global_pointer = ""
+    restrict = "__restrict__"
+    shared_array = "__shared__ "
+    shared_pointer = ""
+    aligned = f"__align__({VECTOR_BYTES}) "
+    barrier = "__syncthreads();"
+    shared_memory_declaration = f"extern __shared__ {aligned}unsigned char {SHARED_MEMORY}[];"
+
+    def preamble(self, dtypes: Collection[DType]) -> list[str]:
+        return [f"#include <{header}>" for dtype, header in _HEADERS.items() if dtype in dtypes]
+
+    def kernel_head(self, block: Sequence[int] | None, most_threads: int) -> str:
+        return f'extern "C" __global__ void __launch_bounds__({most_threads})'
+
+    def thread_index(self, thread: Thread) -> str:
+        return str(thread)
+
+    def largest_extent(self, thread: Thread) -> int:
+        gpu = gpu_of(cuda())
+        return (*gpu.grid_limits, *gpu.block_limits)[(*BLOCK_AXES, *THREAD_AXES).index(thread)]
+
+    def vector_copy(self, destination: Code, source: Code, dtype: DType) -> str:
+        stem = _VECTOR_STEMS.get(dtype.scalar)
+        vector = f"{stem}{dtype.lanes}" if stem else _WORDS[dtype.bytes]
+        to, of = (pointer.at_least(Binding.PREFIX) for pointer in (destination, source))
+        return f"*({vector}*){to} = *(const {vector}*){of};"
+
+    def shuffle(self, mask: Code, value: Code, lane: Code) -> Code:
+        return call("__shfl_sync", value.dtype, mask, value, lane)

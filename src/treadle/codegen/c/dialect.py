@@ -1,0 +1,67 @@
+"""What differs between the languages of the C family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar
+
+from treadle.codegen.c.syntax import Code
+from treadle.errors import InternalError
+from treadle.ir.dtypes import DType
+from treadle.ir.expr import Op
+from treadle.ir.memory import Thread
+
+# The bytes that a launch asks for, which hold the shared buffers that have dynamic offsets.
+SHARED_MEMORY = "shared_memory"
+
+
+class Dialect(ABC):
+    """Spellings. What the values are is decided elsewhere, once for all dialects."""
+
+    types: ClassVar[Mapping[str, str]]
+    keywords: ClassVar[frozenset[str]]
+    long_suffix: ClassVar[str]
+    # Ends the name of a math function on float32.
+    single_suffix: ClassVar[str]
+    helper_qualifiers: ClassVar[str]
+    # Built-in functions, by the dtypes that they convert from and to.
+    conversions: ClassVar[Mapping[tuple[str, str], str]]
+    # Built-in functions between a float and its bits. A dtype that is held as bits has none.
+    to_bits: ClassVar[Mapping[str, str]]
+    from_bits: ClassVar[Mapping[str, str]]
+    # Built-in functions on 16-bit floats that round once, and are never contracted.
+    half_operators: ClassVar[Mapping[Op, str]] = {}
+    # By the width of the operand.
+    popcounts: ClassVar[Mapping[int, str]]
+
+    bool_parameter: ClassVar[str]
+    global_pointer: ClassVar[str]
+    restrict: ClassVar[str]
+    shared_array: ClassVar[str]
+    shared_pointer: ClassVar[str]
+    aligned: ClassVar[str]
+    barrier: ClassVar[str]
+    # How a kernel comes by `SHARED_MEMORY`: one or the other.
+    shared_memory_parameter: ClassVar[str | None] = None
+    shared_memory_declaration: ClassVar[str | None] = None
+
+    @abstractmethod
+    def preamble(self, dtypes: Collection[DType]) -> list[str]:
+        """The lines that a source with these dtypes starts with."""
+
+    @abstractmethod
+    def kernel_head(self, block: Sequence[int] | None, most_threads: int) -> str:
+        """All that precedes a kernel's name. `block` is None if it is symbolic."""
+
+    @abstractmethod
+    def thread_index(self, thread: Thread) -> str: ...
+
+    @abstractmethod
+    def largest_extent(self, thread: Thread) -> int:
+        """No launch goes beyond it."""
+
+    @abstractmethod
+    def vector_copy(self, destination: Code, source: Code, dtype: DType) -> str:
+        """The statement that copies one vector between two pointers."""
+
+    def shuffle(self, mask: Code, value: Code, lane: Code) -> Code:
+        raise InternalError(f"{type(self).__name__} has no shuffle")

@@ -1,0 +1,137 @@
+"""Small functions for what C leaves undefined, or defines otherwise than Treadle does.
+
+In a template, `$T` is the type that it is made for, `$U` the unsigned type to compute that in,
+and `$f` the ending of a math function's name.
+"""
+
+import textwrap
+from string import Template
+
+from treadle.codegen.c.dialect import Dialect
+from treadle.ir.dtypes import FLOAT32, DType, as_dtype
+
+_TEMPLATES = {
+    "floordiv": """
+        $T $name($T a, $T b) {
+          if (b == 0 || b == -1) return ($T)(($U)a * ($U)b);
+          return a / b - (a % b != 0 && (a < 0) != (b < 0));
+        }""",
+    "floormod": """
+        $T $name($T a, $T b) {
+          if (b == 0 || b == -1) return 0;
+          const $T rest = a % b;
+          return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+        }""",
+    "truncdiv": """
+        $T $name($T a, $T b) {
+          return b == 0 || b == -1 ? ($T)(($U)a * ($U)b) : a / b;
+        }""",
+    "truncmod": """
+        $T $name($T a, $T b) {
+          return b == 0 || b == -1 ? 0 : a % b;
+        }""",
+    "div": """
+        $T $name($T a, $T b) {
+          return b == 0 ? 0 : a / b;
+        }""",
+    "mod": """
+        $T $name($T a, $T b) {
+          return b == 0 ? 0 : a % b;
+        }""",
+    "shift_left": """
+        $T $name($T a, $T count) {
+          return ($U)count < $bits ? ($T)(($U)a << count) : 0;
+        }""",
+    "shift_right": """
+        $T $name($T a, $T count) {
+          return ($U)count < $bits ? a >> count : $beyond;
+        }""",
+    "abs": """
+        $T $name($T a) {
+          return a < 0 ? ($T)(0 - ($U)a) : a;
+        }""",
+    "min": """
+        $T $name($T a, $T b) {
+          return b < a || b != b ? b : a;
+        }""",
+    "max": """
+        $T $name($T a, $T b) {
+          return b > a || b != b ? b : a;
+        }""",
+    "sigmoid": """
+        $T $name($T x) {
+          const $T small = exp$f(-fabs$f(x));
+          return (x < 0 ? small : 1) / (1 + small);
+        }""",
+    "constant": """
+        $T $name(void) {
+          return $value;
+        }""",
+    "saturate": """
+        $T $name($source x) {
+          if (x >= $too_large) return $greatest;
+          if (x <= $too_small) return $least;
+          return x != x ? 0 : ($T)x;
+        }""",
+    "lanes_of_warp": """
+        unsigned $name(void) {
+          const unsigned id = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+          const unsigned left = blockDim.x * blockDim.y * blockDim.z - id / 32 * 32;
+          return left < 32 ? (1u << left) - 1 : 0xffffffffu;
+        }""",
+    # The rest are for OpenCL, which converts to and from float16 only through memory.
+    "float16_to_float32": """
+        float $name(ushort bits) {
+          return vload_half(0, (const half*)&bits);
+        }""",
+    "float32_to_float16": """
+        ushort $name(float x) {
+          ushort bits;
+          vstore_half_rte(x, 0, (half*)&bits);
+          return bits;
+        }""",
+    "bfloat16_to_float32": """
+        float $name(ushort bits) {
+          return as_float((uint)bits << 16);
+        }""",
+    "float32_to_bfloat16": """
+        ushort $name(float x) {
+          const uint bits = as_uint(x);
+          return x != x ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+        }""",
+    # A float that rounds to 16 bits just as the double would have directly.
+    "round_to_odd": """
+        float $name(double x) {
+          const float near = (float)x;
+          if (near == x || x != x) return near;
+          return as_float((as_uint(near) - (fabs((double)near) > fabs(x))) | 1);
+        }""",
+}
+
+
+def unsigned_for(dtype: DType) -> DType:
+    """Anything narrower would be promoted to a signed int, which must not overflow."""
+    return as_dtype(f"uint{max(dtype.bits, 32)}")
+
+
+class Helpers:
+    """The definitions that one source needs, in the order of their first use."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self.definitions: dict[str, str] = {}
+
+    def use(self, template: str, dtype: DType, name: str | None = None, **fields: str) -> str:
+        """The name of the function, which is the template's and the dtype's unless one is given."""
+        dialect, name = self._dialect, name or f"{template}_{dtype}"
+        if name not in self.definitions:
+            text = Template(textwrap.dedent(_TEMPLATES[template]).strip()).substitute(
+                fields,
+                name=name,
+                T=dialect.types[dtype],
+                U=dialect.types[unsigned_for(dtype)],
+                bits=dtype.bits,
+                f=dialect.single_suffix if dtype is FLOAT32 else "",
+            )
+            self.definitions[name] = f"{dialect.helper_qualifiers} {text}"
+        return name

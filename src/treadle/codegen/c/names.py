@@ -1,0 +1,112 @@
+"""The user's names as identifiers.
+
+A name could clash with three things, and only the first needs a list.
+
+- A keyword. It is numbered, as a duplicate is.
+- A function, type or variable of the headers. A local may shadow any that its kernel does not
+  mention. So names are printed between marks, and `resolve` numbers those that also stand unmarked.
+- A macro. Every name that is spelt as macros are is undefined ahead of the kernels.
+"""
+
+import contextlib
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+
+_LONGEST = 48
+_MARK = "`"
+_WORD = re.compile(r"(?<![.\w])\w+")
+_LIKE_A_MACRO = re.compile(r".+[A-Z]|cl(es)?_|pocl_")
+
+_C_KEYWORDS = """
+    alignas alignof asm auto bool break case char const constexpr continue default defined do double
+    else enum extern false float for goto if inline int long nullptr register restrict return short
+    signed sizeof static static_assert struct switch thread_local true typedef typeof typeof_unqual
+    union unsigned void volatile while
+"""
+_CPP_KEYWORDS = """
+    and and_eq bitand bitor catch char8_t char16_t char32_t class co_await co_return co_yield compl
+    concept const_cast consteval constinit decltype delete dynamic_cast explicit export friend
+    mutable namespace new noexcept not not_eq operator or or_eq private protected public
+    reinterpret_cast requires static_cast template this throw try typeid typename using virtual
+    wchar_t xor xor_eq
+"""
+_LOWER_CASE_MACROS = "errno i386 linux math_errhandling stderr stdin stdout unix"
+RESERVED = frozenset(f"{_C_KEYWORDS} {_CPP_KEYWORDS} {_LOWER_CASE_MACROS}".split())
+
+
+def _spelling(character: str) -> str:
+    if character.isascii():
+        return character if character.isalnum() else "_"
+    if unicodedata.combining(character):
+        return ""
+    if letter := re.search(
+        r" LETTER (?:\w+ )*?(\w+)(?: WITH .*)?$", unicodedata.name(character, "")
+    ):
+        return letter[1].capitalize() if character.isupper() else letter[1].lower()
+    return f"u{ord(character):04x}" if character.isalnum() else "_"
+
+
+def identifier(name: str, fallback: str = "unnamed") -> str:
+    """The nearest ASCII identifier. C keeps leading and doubled underscores for itself."""
+    spelt = "".join(map(_spelling, unicodedata.normalize("NFKD", name[: 4 * _LONGEST])))
+    word = re.sub("_+", "_", spelt).lstrip("_")[:_LONGEST].rstrip("_") or fallback
+    return f"v{word}" if word[0].isdigit() else word
+
+
+def unused(word: str, taken: Collection[str]) -> str:
+    name, count = word, 0
+    while name in taken:
+        count += 1
+        name = f"{word}_{count}"
+    return name
+
+
+def kernel_symbol(name: str, taken: Collection[str]) -> str:
+    """It keeps or gains "_kernel", which sets it apart from the functions of the headers."""
+    match = re.fullmatch(r"(?s)(.*)_kernel(_?[0-9]{1,9})?", name)
+    stem, number = (match[1], match[2] or "") if match else (name, "")
+    return unused(f"{identifier(stem)}_kernel{number}", taken)
+
+
+def is_like_a_macro(name: str) -> bool:
+    return _LIKE_A_MACRO.match(name) is not None
+
+
+class Names:
+    """The identifiers of one kernel. Each differs from all the others that are in sight."""
+
+    def __init__(self, keywords: Collection[str]) -> None:
+        self._keywords = keywords
+        self._in_sight = set(keywords)
+        self._declared: list[str] = []
+        self._counts: dict[str, int] = {}
+
+    def declare(self, wanted: str) -> str:
+        name = word = identifier(wanted)
+        while name in self._in_sight:
+            self._counts[word] = self._counts.get(word, 0) + 1
+            name = f"{word}_{self._counts[word]}"
+        self._in_sight.add(name)
+        self._declared.append(name)
+        return f"{_MARK}{name}{_MARK}"
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        outside, counts = len(self._declared), dict(self._counts)
+        yield
+        self._in_sight.difference_update(self._declared[outside:])
+        del self._declared[outside:]
+        self._counts = counts
+
+    def resolve(self, text: str) -> tuple[str, set[str]]:
+        """The kernel's text without its marks, and the names that it declares."""
+        pieces = text.split(_MARK)
+        ours, theirs = set(_WORD.findall(" ".join(pieces[::2]))), set(pieces[1::2])
+        taken = {*ours, *theirs, *self._keywords}
+        renamed = {}
+        for name in sorted(ours & theirs):
+            renamed[name] = unused(name, taken)
+            taken.add(renamed[name])
+        pieces[1::2] = [renamed.get(name, name) for name in pieces[1::2]]
+        return "".join(pieces), set(pieces[1::2])

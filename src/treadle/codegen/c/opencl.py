@@ -1,0 +1,74 @@
+"""OpenCL C 1.2, with no extension but for float64. The 16-bit floats are held as their bits."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar
+
+from treadle.codegen.c.dialect import SHARED_MEMORY, Dialect
+from treadle.codegen.c.names import RESERVED
+from treadle.codegen.c.syntax import Code
+from treadle.ir.dtypes import FLOAT64, INT32, DType
+from treadle.ir.kernel import VECTOR_BYTES
+from treadle.ir.memory import Thread
+
+_QUALIFIERS = "constant generic global kernel local pipe read_only read_write uniform write_only"
+_OTHER_WORDS = "enqueue_kernel vec_step"
+_IMAGES = [
+    f"image{form}_t"
+    for form in (
+        *("1d", "1d_array", "1d_buffer", "3d"),
+        *(f"2d{a}{m}{d}" for a in ("", "_array") for m in ("", "_msaa") for d in ("", "_depth")),
+    )
+]
+_NUMBERS = "char uchar short ushort int uint long ulong half float double"
+_TYPES = [f"{scalar}{lanes}" for scalar in _NUMBERS.split() for lanes in ("", 2, 3, 4, 8, 16)]
+
+
+class OpenCl(Dialect):
+    types: ClassVar[Mapping[str, str]] = {
+        "bool": "bool",
+        "int8": "char",
+        "int16": "short",
+        "int32": "int",
+        "int64": "long",
+        "uint8": "uchar",
+        "uint16": "ushort",
+        "uint32": "uint",
+        "uint64": "ulong",
+        "float16": "ushort",
+        "bfloat16": "ushort",
+        "float32": "float",
+        "float64": "double",
+    }
+    keywords = RESERVED.union(_QUALIFIERS.split(), _OTHER_WORDS.split(), _IMAGES, _TYPES)
+    long_suffix = "L"
+    single_suffix = ""
+    helper_qualifiers = "static inline"
+    conversions: ClassVar[Mapping[tuple[str, str], str]] = {}
+    to_bits: ClassVar[Mapping[str, str]] = {"float32": "as_uint", "float64": "as_ulong"}
+    from_bits: ClassVar[Mapping[str, str]] = {"float32": "as_float", "float64": "as_double"}
+    popcounts: ClassVar[Mapping[int, str]] = {32: "popcount", 64: "popcount"}
+
+    bool_parameter = "uchar"
+    global_pointer = "__global "
+    restrict = "restrict"
+    shared_array = shared_pointer = "__local "
+    aligned = f"__attribute__((aligned({VECTOR_BYTES}))) "
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+    shared_memory_parameter = f"__local uchar* {SHARED_MEMORY}"
+
+    def preamble(self, dtypes: Collection[DType]) -> list[str]:
+        return ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if FLOAT64 in dtypes else []
+
+    def kernel_head(self, block: Sequence[int] | None, most_threads: int) -> str:
+        if block is None:
+            return "__kernel void"
+        return f"__kernel __attribute__((reqd_work_group_size({', '.join(map(str, block))}))) void"
+
+    def thread_index(self, thread: Thread) -> str:
+        return f"{'get_group_id' if thread.is_block else 'get_local_id'}({'xyz'.index(thread[-1])})"
+
+    def largest_extent(self, thread: Thread) -> int:
+        return INT32.limits[1] if thread.is_block else 1 << 16
+
+    def vector_copy(self, destination: Code, source: Code, dtype: DType) -> str:
+        return f"vstore{dtype.lanes}(vload{dtype.lanes}(0, {source.text}), 0, {destination.text});"

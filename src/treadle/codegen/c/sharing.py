@@ -1,0 +1,42 @@
+"""Which parts of a statement's expressions are computed ahead of it, under a name."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from treadle.ir.expr import Binary, Expr, Op, Select
+from treadle.ir.walk import post_order
+
+# A repeated part with no more nodes than this reads better where it is used.
+_LARGEST_REPEAT = 16
+# Clang refuses brackets 256 deep, and one node can open four.
+_DEEPEST = 32
+
+
+def named_parts(roots: Sequence[Expr]) -> list[Expr]:
+    """Operands first. With these named, the text is shallow, and linear in the count of nodes."""
+    nodes = list(post_order(roots))
+    uses = Counter(operand.serial for node in nodes for operand in node.operands)
+    sizes: dict[int, int] = {}
+    depths: dict[int, int] = {}
+    parts = []
+    for node in nodes:
+        size, depth = 1, 1
+        for operand in node.operands:
+            size += sizes[operand.serial]
+            depth = max(depth, depths[operand.serial] + 1)
+        count = uses[node.serial]
+        if (count > 1 and size > _LARGEST_REPEAT) or (count and depth > _DEEPEST):
+            parts.append(node)
+            size = depth = 1
+        sizes[node.serial], depths[node.serial] = size, depth
+    return parts
+
+
+def always_evaluated(roots: Sequence[Expr]) -> set[int]:
+    """The serials of the nodes that are evaluated whichever way the conditions go."""
+
+    def strict_operands(node: Expr) -> tuple[Expr, ...]:
+        is_logic = isinstance(node, Binary) and node.op in (Op.AND, Op.OR) and node.dtype.is_bool
+        return node.operands[:1] if is_logic or isinstance(node, Select) else node.operands
+
+    return {node.serial for node in post_order(roots, strict_operands)}

@@ -1,0 +1,165 @@
+"""From statements to lines of text."""
+
+import contextlib
+from collections.abc import Iterator
+
+from treadle.arith.facts import Facts, negation
+from treadle.arith.linear import Linear
+from treadle.codegen.c.casts import Casts
+from treadle.codegen.c.expressions import Expressions, Symbols
+from treadle.codegen.c.ranges import Ranges
+from treadle.codegen.c.sharing import named_parts
+from treadle.codegen.c.syntax import Binding, Code, infix
+from treadle.errors import InternalError
+from treadle.ir.dtypes import BOOL, INDEX, INT32, INT64
+from treadle.ir.expr import Expr, Indexable, IntImm, Load, Ramp, Var
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store
+from treadle.ir.walk import statements
+
+# An unrolled loop that is longer, or of unknown length, is repeated a few steps at a time.
+_LONGEST_UNROLLED, _STEPS_AT_A_TIME = 1024, 4
+_MOST_JOINED_GUARDS = 64
+
+
+class Statements:
+    """Prints one function's body into `lines`."""
+
+    def __init__(self, casts: Casts, symbols: Symbols, body: Stmt) -> None:
+        self._casts, self._symbols = casts, symbols
+        self.lines: list[str] = []
+        self._depth = 1
+        self._in_vector_copies = {
+            buffer
+            for stmt in statements(body)
+            if isinstance(stmt, Store) and isinstance(stmt.value, Load)
+            if stmt.value.dtype.lanes > 1
+            for buffer in (stmt.buffer, stmt.value.source)
+        }
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+    def values(self, ranges: Ranges, *roots: Expr) -> list[Code]:
+        """The text of each root, once the parts that it names are printed."""
+        printed = Expressions(roots, self._casts, self._symbols, ranges)
+        for definition in printed.definitions:
+            self.line(definition)
+        return printed.values
+
+    def declare_array(self, buffer: Buffer, qualifiers: str) -> None:
+        count = buffer.element_count
+        if not isinstance(count, IntImm):
+            raise InternalError(f"the size of {buffer.name} is not constant")
+        name = self._symbols.buffers[buffer] = self._symbols.names.declare(buffer.name)
+        element = self._casts.stored_type(buffer.dtype)
+        self.line(f"{qualifiers}{element} {name}[{max(count.value, 1)}];")
+
+    @contextlib.contextmanager
+    def _braces(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{".lstrip())
+        self._depth += 1
+        with self._symbols.names.scope():
+            yield
+        self._depth -= 1
+        self.line("}")
+
+    @contextlib.contextmanager
+    def _naming(self, var: Var, code: Code) -> Iterator[None]:
+        variables = self._symbols.variables
+        outer, variables[var] = variables.get(var), code
+        yield
+        if outer is not None:
+            variables[var] = outer
+
+    def emit(self, stmt: Stmt, ranges: Ranges, is_last: bool = True) -> None:
+        """`is_last` says that nothing follows within the innermost braces."""
+        match stmt:
+            case Store():
+                self._store(stmt, ranges)
+            case Block(stmts, buffers) if buffers and not is_last:
+                with self._braces(""):
+                    self.emit(stmt, ranges)
+            case Block(stmts, buffers):
+                for buffer in buffers:
+                    is_aligned = buffer in self._in_vector_copies
+                    self.declare_array(buffer, self._casts.dialect.aligned * is_aligned)
+                for position, each in enumerate(stmts, 1):
+                    self.emit(each, ranges, is_last and position == len(stmts))
+            case For(kind=LoopKind.SERIAL | LoopKind.UNROLLED):
+                self._loop(stmt, ranges)
+            case If():
+                self._guard(stmt, ranges)
+            case Let():
+                self._let(stmt, ranges, is_last)
+            case Barrier():
+                self.line(self._casts.dialect.barrier)
+            case _:
+                raise InternalError(f"no device code for this {type(stmt).__name__}")
+
+    def _store(self, store: Store, ranges: Ranges) -> None:
+        match store:
+            case Store(buffer, (Ramp(to),), Load(source, (Ramp(of),)) as load):
+                first, second = self.values(ranges, to, of)
+                pointers = self._pointer(buffer, first), self._pointer(source, second)
+                self.line(self._casts.dialect.vector_copy(*pointers, load.dtype))
+            case _:
+                offset, value = self.values(ranges, *store.indices, store.value)
+                self.line(f"{self._symbols.buffers[store.buffer]}[{offset.text}] = {value.text};")
+
+    def _pointer(self, buffer: Indexable, offset: Code) -> Code:
+        return Code(f"&{self._symbols.buffers[buffer]}[{offset.text}]", INT64, Binding.PREFIX)
+
+    def _loop(self, loop: For, ranges: Ranges) -> None:
+        casts, names = self._casts, self._symbols.names
+        (extent,) = self.values(ranges, loop.extent)
+        counter = INT32 if ranges.of(loop.extent)[1] <= INT32.limits[1] else INT64
+        if loop.extent.has_loads:
+            # The body may change what the extent reads.
+            name, width = names.declare(f"{loop.var.name}_extent"), ranges.width(loop.extent)
+            self.line(f"const {casts.type(width)} {name} = {extent.text};")
+            extent = Code(name, width)
+        if loop.kind is LoopKind.UNROLLED:
+            is_short = extent.constant is not None and extent.constant <= _LONGEST_UNROLLED
+            self.line("#pragma unroll" if is_short else f"#pragma unroll {_STEPS_AT_A_TIME}")
+        with names.scope():
+            step = Code(names.declare(loop.var.name), counter)
+            test = infix("<", step, extent, BOOL).text
+            head = f"for ({casts.type(counter)} {step.text} = 0; {test}; ++{step.text})"
+            with self._braces(head), self._naming(loop.var, step):
+                self.emit(loop.body, Ranges(ranges.facts.within(loop.var, loop.extent)))
+
+    def _guard(self, guard: If, ranges: Ranges) -> None:
+        (condition,) = self.values(ranges, guard.condition)
+        body, inside = guard.body, _assuming(ranges, guard.condition)
+        for _ in range(_MOST_JOINED_GUARDS if guard.otherwise is None else 0):
+            if not isinstance(body, If) or body.otherwise or named_parts([body.condition]):
+                break
+            condition = infix("&&", condition, self.values(inside, body.condition)[0], BOOL)
+            inside = _assuming(inside, body.condition)
+            body = body.body
+        with self._braces(f"if ({condition.text})"):
+            self.emit(body, inside)
+        if guard.otherwise is not None:
+            self.lines.pop()
+            with self._braces("} else"):
+                self.emit(guard.otherwise, _assuming(ranges, negation(guard.condition)))
+
+    def _let(self, let: Let, ranges: Ranges, is_last: bool) -> None:
+        (value,), dtype = self.values(ranges, let.value), let.var.dtype
+        if dtype is INDEX:
+            dtype = ranges.width(let.value)
+            ranges = Ranges(bounded(ranges.facts, let.var, *ranges.of(let.value)))
+        name = self._symbols.names.declare(let.var.name)
+        self.line(f"const {self._casts.type(dtype)} {name} = {value.text};")
+        with self._naming(let.var, Code(name, dtype)):
+            self.emit(let.body, ranges, is_last)
+
+
+def bounded(facts: Facts, var: Var, least: int, greatest: int) -> Facts:
+    return facts.given([Linear.of(var) - least, -Linear.of(var) + greatest])
+
+
+def _assuming(ranges: Ranges, condition: Expr) -> Ranges:
+    facts = ranges.facts.assuming(condition)
+    return ranges if facts is ranges.facts else Ranges(facts)

@@ -1,0 +1,101 @@
+"""Compiling CUDA source with NVRTC, which needs neither a card nor a driver."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import DeviceError, TargetError
+
+_INSTALL = 'install the CUDA extra: pip install ".[cuda]" in a clone of Treadle'
+_LONGEST_LOG = 4000
+
+
+@dataclass(frozen=True)
+class CudaBinary:
+    ptx: str
+    cubin: bytes
+    # Warnings, and ptxas's figures for each kernel: registers, stack, spills and shared memory.
+    log: str
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc  # An extra, and slow to import.
+
+        nvrtc.nvrtcVersion()  # The first call loads the library.
+    except (ImportError, RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0]
+        raise TargetError(f"compiling CUDA needs NVRTC: {reason}", hint=_INSTALL) from error
+    return nvrtc
+
+
+def _call(function: str, *arguments: object) -> list[Any]:
+    """What an NVRTC function gives beside its status."""
+    status, *results = getattr(_nvrtc(), function)(*arguments)
+    if status:
+        raise DeviceError(f"{function} failed with {status.name}")
+    return list(results)
+
+
+def _output(program: object, what: str) -> bytes:
+    (size,) = _call(f"nvrtcGet{what}Size", program)
+    data = bytearray(size)
+    _call(f"nvrtcGet{what}", program, data)
+    return bytes(data)
+
+
+def _text(program: object, what: str) -> str:
+    return _output(program, what).rstrip(b"\0").decode(errors="replace")
+
+
+@functools.cache
+def _header_directories() -> tuple[str, ...]:
+    from cuda import pathfinder
+
+    runtime, cccl = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl"))
+    if runtime is None or not Path(runtime, "cuda_fp16.h").exists():
+        raise TargetError("cannot find CUDA's headers, such as cuda_fp16.h", hint=_INSTALL)
+    return (runtime,) if cccl is None else (runtime, cccl)
+
+
+def _check_architecture(arch: str) -> None:
+    (known,) = _call("nvrtcGetSupportedArchs")
+    match = re.fullmatch(r"sm_([0-9]+)[af]?", arch)
+    if match is None or int(match[1]) not in known:
+        raise _unknown_architecture(arch)
+
+
+def _unknown_architecture(arch: str) -> TargetError:
+    (major, minor), (known,) = _call("nvrtcVersion"), _call("nvrtcGetSupportedArchs")
+    return TargetError(
+        f"NVRTC {major}.{minor} cannot compile for {arch}",
+        hint=f"use one of {', '.join(f'sm_{each}' for each in known)}",
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def compile_cuda(source: str, arch: str) -> CudaBinary:
+    """Machine code for an architecture such as "sm_80", and the PTX that it was made from."""
+    _check_architecture(arch)
+    options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=--verbose"]
+    if "#include" in source:
+        options += [f"--include-path={directory}" for directory in _header_directories()]
+    (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernels.cu", 0, [], [])
+    try:
+        encoded = [option.encode() for option in options]
+        (status,) = _nvrtc().nvrtcCompileProgram(program, len(encoded), encoded)
+        log = _text(program, "ProgramLog")
+        if status.name == "NVRTC_ERROR_INVALID_OPTION" and "architecture" in log:
+            raise _unknown_architecture(arch)
+        if status:
+            raise DeviceError(
+                f"NVRTC cannot compile the kernels for {arch} ({status.name}):\n"
+                f"{log[:_LONGEST_LOG].rstrip()}",
+                hint="imported_modules[0].get_source() gives the text that these lines refer to",
+            )
+        return CudaBinary(_text(program, "PTX"), _output(program, "CUBIN"), log)
+    finally:
+        _call("nvrtcDestroyProgram", program)
