@@ -3,8 +3,10 @@
 import argparse
 import faulthandler
 import sys
+from functools import partial
 
 from .cases import run_case
+from .gpu_cases import run_gpu_case
 from .survey import survey
 
 
@@ -12,11 +14,18 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m random_programs", description=__doc__)
     parser.add_argument("seed", type=int, help="the case to run, or the first of several")
     parser.add_argument("--count", type=int, help="survey this many consecutive seeds")
+    parser.add_argument("--gpu", action="store_true", help="draw GPU schedules, and simulate them")
+    other = parser.add_mutually_exclusive_group()
+    other.add_argument("--opencl", action="store_true", help="run the GPU cases on OpenCL instead")
+    other.add_argument("--nvrtc", action="store_true", help="also compile the GPU cases to PTX")
     options = parser.parse_args()
+    run = run_case
+    if options.gpu or options.opencl or options.nvrtc:
+        run = partial(run_gpu_case, opencl=options.opencl, nvrtc=options.nvrtc)
     if options.count:
-        sys.exit(0 if survey(range(options.seed, options.seed + options.count)) else 1)
+        sys.exit(0 if survey(run, range(options.seed, options.seed + options.count)) else 1)
     faulthandler.enable()
-    print(run_case(options.seed).script, end="")
+    print(run(options.seed).script, end="")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 import random
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
@@ -25,51 +26,74 @@ LEAST_SHARE_RUN = 0.8
 
 @dataclass(frozen=True)
 class Outcome:
-    ran: bool  # False if `build` refused a doubtful schedule.
+    refusal: str | None  # The message, if a doubtful schedule was refused.
     script: str
 
+    @property
+    def ran(self):
+        return self.refusal is None
 
-def run_case(seed, log=None):
-    """Check one case. Whatever it raises carries the reproduction as a note.
+
+@contextmanager
+def recording(seed, log, flags=()):
+    """A case's script. Whatever the block raises carries that reproduction as a note.
 
     The file `log`, by default $TREADLE_RANDOM_LOG, gets each line before it runs, so it survives
     a crash.
     """
     script = Script(f"random_case_{seed}.py", log or os.environ.get("TREADLE_RANDOM_LOG"))
-    script.write(f"# To rerun, from tests/: python -m random_programs {seed}")
+    script.write(
+        f"# To rerun, from tests/: python -m random_programs {' '.join([str(seed), *flags])}"
+    )
     try:
-        # Every other case pretends that nothing fits the caches, which brings in prefetches.
-        caches = Caches(private=0, shared=0) if seed % 2 else host_caches()
-        with warnings.catch_warnings(), mock.patch.object(pipeline, "host_caches", lambda: caches):
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", TreadleWarning)
-            ran = _check(random.Random(seed), script)
+            yield script
     except Exception as failure:
         failure.add_note("\n" + script.text)
         raise
     script.close()
-    return Outcome(ran, script.text)
 
 
-def _check(rng, script):
+def scheduled_program(rng, script, draw):
+    """Write a program, the schedule that `draw` gives it, and its `args`.
+
+    Gives the plan, the arguments, and for each call the value of everything by name.
+    """
     program = draw_program(rng)
     script.run("import treadle\nfrom treadle import te, tir\n")
     for statement in declare(program):
         script.run(statement)
-    plan = draw_schedule(rng, program, script)
-
+    plan = draw(rng, program, script)
     arguments = [*program.arguments, *map(Var, plan.factors)]
     script.run(f"args = [{', '.join(argument.name for argument in arguments)}]")
+    calls = [
+        call | {name: values[number] for name, values in plan.factors.items()}
+        for number, call in enumerate(program.calls)
+    ]
+    return plan, arguments, calls
+
+
+def run_case(seed, log=None):
+    """Check one case on the CPU."""
+    # Every other case pretends that nothing fits the caches, which brings in prefetches.
+    caches = Caches(private=0, shared=0) if seed % 2 else host_caches()
+    with recording(seed, log) as script, mock.patch.object(pipeline, "host_caches", lambda: caches):
+        return Outcome(_check(random.Random(seed), script), script.text)
+
+
+def _check(rng, script):
+    plan, arguments, calls = scheduled_program(rng, script, draw_schedule)
     try:
         script.run('kernel = treadle.build(s, args, target="llvm")')
     except ScheduleError as refusal:
         if not plan.doubts:
             raise AssertionError("a legal schedule was refused") from refusal
         script.strike_last_line(refusal.message)
-        return False
-    for number, call in enumerate(program.calls):
-        factors = {name: values[number] for name, values in plan.factors.items()}
-        _check_call(rng, script, program, arguments, call | factors)
-    return True
+        return refusal.message
+    for values in calls:
+        _check_call(rng, script, plan.program, arguments, values)
+    return None
 
 
 def _check_call(rng, script, program, arguments, values):

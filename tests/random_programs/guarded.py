@@ -46,11 +46,14 @@ def guarded_input(data, rng):
     return GuardedArray(data, at_end=rng.random() < 0.7)
 
 
-def guarded_output(expected, rng):
-    """Every element starts out different from `expected`, and the alignment varies."""
+def poison_for(expected):
+    """An array that differs from `expected` in every element."""
     if expected.dtype.kind == "f":
-        poison = np.where(np.isnan(expected), 1234, np.nan).astype(expected.dtype)
-    else:
-        poison = np.asarray(~expected)
+        return np.where(np.isnan(expected), 1234, np.nan).astype(expected.dtype)
+    return np.asarray(~expected)
+
+
+def guarded_output(expected, rng):
+    """A poisoned array, whose alignment varies."""
     gap = GUARD_BYTES + expected.itemsize * rng.randrange(16)
-    return GuardedArray(poison, at_end=rng.random() < 0.5, gap=gap)
+    return GuardedArray(poison_for(expected), at_end=rng.random() < 0.5, gap=gap)

@@ -11,7 +11,10 @@ from enum import Enum, auto
 MOST_COPIES = 64
 MOST_INLINED_LOADS = 48
 MOST_ITERATIONS = 1_000_000
-MOST_RECOMPUTED_ITERATIONS = 1_000_000_000
+
+BLOCKS = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+THREADS = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+VIRTUAL = "vthread"
 
 
 class Order(Enum):
@@ -33,13 +36,19 @@ class Leaf:
     roots: frozenset = frozenset()  # The declared axes that it is made from.
     needs: frozenset = frozenset()  # The declared axes that its bounds depend on.
     is_ragged: bool = False  # Whether its extent varies with those axes.
-    annotation: str | None = None
+    is_fixed: bool = False  # Whether `extent` is exact, wherever the stage is attached.
+    annotation: str | None = None  # For a bound loop, the tag of its thread axis.
+
+    @property
+    def is_bound(self):
+        return self.annotation in (*BLOCKS, *THREADS, VIRTUAL)
 
     @property
     def copies(self):
         """About how many times the loop's body is emitted."""
         vectors = min(math.ceil(self.extent / 16), 4)
-        return max(1, {"unroll": self.extent, "vectorize": vectors}.get(self.annotation, 1))
+        copies = {"unroll": self.extent, VIRTUAL: self.extent, "vectorize": vectors}
+        return max(1, copies.get(self.annotation, 1))
 
 
 @dataclass(eq=False)
@@ -53,10 +62,12 @@ class Nest:
     order: Order = Order.FREE
     loads: int = 1
     prelude_reads: list["Nest"] = field(default_factory=list)  # Read by its bounds or `init`.
+    loads_bounds: bool = False  # Whether its ragged loops read their extents from memory.
     owner: "Nest | None" = None  # The stage it was taken out of, by cache_write or rfactor.
     axes: list[Leaf] = field(default_factory=list)
     reduce_axes: list[Leaf] = field(default_factory=list)
     leaves: list[Leaf] = field(default_factory=list)
+    scope: str | None = None
     is_inlined: bool = False
     host: "Nest | None" = None
     site: Leaf | None = None
@@ -95,6 +106,8 @@ def bounds_doubt(leaves):
 
 class Pipeline:
     """The stages, producers first, and what each reads."""
+
+    MOST_RECOMPUTED_ITERATIONS = 1_000_000_000
 
     def __init__(self, producers):
         self.producers = producers
@@ -144,7 +157,7 @@ class Pipeline:
             if nest.host is not nest.owner:
                 work *= iterations(enclosing)
             nest = nest.host
-        return work <= MOST_RECOMPUTED_ITERATIONS and copies <= MOST_COPIES
+        return work <= self.MOST_RECOMPUTED_ITERATIONS and copies <= MOST_COPIES
 
     def inlined_loads(self, nest):
         inlined = [self.inlined_loads(other) for other in self.producers[nest] if other.is_inlined]

@@ -31,6 +31,8 @@ class Skipped(Exception):
 
 
 class Scheduler(Dice):
+    pipeline_type = Pipeline
+
     def __init__(self, rng, program, script):
         super().__init__(rng)
         self.program, self.script = program, script
@@ -155,6 +157,7 @@ class Scheduler(Dice):
 
     def set_scope(self, nest, scope):
         self._call(f's[{nest.name}].set_scope("{scope}")', _storage_doubt(nest))
+        nest.scope = scope
 
     def storage_align(self, nest, axis, factor, offset):
         call = f"s[{nest.name}].storage_align({axis.name}, {factor}, {offset})"
@@ -169,7 +172,7 @@ class Scheduler(Dice):
         return [(x, x.tensors[t.value_index]) for x, t in zip(nests, tensors, strict=True)]
 
     def cache_read(self, source, tensor, scope, readers):
-        cache = Nest([self._fresh(f"{tensor}_copy")])
+        cache = Nest([self._fresh(f"{tensor}_copy")], scope=scope)
         self._call(f'{cache.name} = s.cache_read({tensor}, "{scope}", [{_names(readers)}])')
         for reader in readers:
             if source in reader.prelude_reads:
@@ -191,6 +194,7 @@ class Scheduler(Dice):
         cache = self._offshoot(nest, "cache")
         written = nest.name if len(nest.tensors) == 1 else f"[{', '.join(nest.tensors)}]"
         self._call(f'{", ".join(cache.tensors)} = s.cache_write({written}, "{scope}")', doubt)
+        cache.scope = scope
         self._add(cache, nest.spatial_leaves, nest.reduce_axes)
         nest.is_reduction, nest.prelude_reads, nest.loads = False, [], 1
         self._reset(nest, nest.axes, [])
@@ -279,7 +283,8 @@ class Scheduler(Dice):
 
     def _read_pipeline(self):
         nests = [self._nest_of(stage) for stage in self.script["s"].stages]
-        self.pipeline = Pipeline({x: [read for read, _ in self.tensors_read(x)] for x in nests})
+        producers = {x: [read for read, _ in self.tensors_read(x)] for x in nests}
+        self.pipeline = self.pipeline_type(producers)
 
     def _check_leaves(self, nest):
         live = [id(axis) for axis in self._stage(nest).leaf_iter_vars]
@@ -293,6 +298,7 @@ class Scheduler(Dice):
         elif reduction and reduction.reducer in NOT_COMMUTATIVE:
             order = Order.MATTERS
         early = [tensor.name for tensor in loaded_tensors(*stage.prelude)]
+        bounds = [bound for axis in stage.reduce_axes for bound in (axis.begin, axis.end)]
         nest = Nest(
             [tensor.name for tensor in stage.tensors],
             is_argument=any(tensor in self.program.arguments for tensor in stage.tensors),
@@ -300,6 +306,7 @@ class Scheduler(Dice):
             order=order,
             loads=max(1, len(loaded_tensors(*stage.expressions))),
             prelude_reads=[x for x in self._nests if any(name in early for name in x.tensors)],
+            loads_bounds=bool(loaded_tensors(*bounds)),
         )
         axes = [
             Leaf("", self._largest(size), roots=frozenset([axis.var]))
@@ -325,6 +332,7 @@ class Scheduler(Dice):
             order=nest.order,
             loads=nest.loads,
             prelude_reads=nest.prelude_reads,
+            loads_bounds=nest.loads_bounds,
             owner=nest,
         )
 
@@ -340,7 +348,9 @@ class Scheduler(Dice):
             if self.doubts:  # Nothing says what a doubtful rewrite leaves behind.
                 models = [*models, *[Leaf("", 8, stem == "i", stem == "k")] * count][:count]
             assert len(models) == count, f"{nest.name} should have {len(models)} of {attribute}"
-            leaves = [replace(x, name=self._fresh(stem), annotation=None) for x in models]
+            leaves = [
+                replace(x, name=self._fresh(stem), is_fixed=False, annotation=None) for x in models
+            ]
             if leaves:
                 self.script.run(f"[{_names(leaves)}] = s[{nest.name}].op.{attribute}")
             return leaves
@@ -357,6 +367,7 @@ class Scheduler(Dice):
         values = self.factors.get(given, [given])
         fixed = replace(leaf, extent=max(values), is_ragged=False, annotation=None)
         other = replace(leaf, extent=math.ceil(leaf.extent / min(values)), annotation=None)
+        fixed.is_fixed, other.is_fixed = given not in self.factors, False
         if iterations([*nest.leaves, fixed, other]) > MOST_ITERATIONS * max(leaf.extent, 1):
             raise Skipped
         outer, inner = (other, fixed) if by_factor else (fixed, other)

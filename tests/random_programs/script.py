@@ -3,6 +3,8 @@
 import linecache
 from pathlib import Path
 
+import numpy as np
+
 
 class Script:
     def __init__(self, filename, log=None):
@@ -28,6 +30,13 @@ class Script:
         padded = "\n" * len(self.lines) + statement
         self.write(statement)
         exec(compile(padded, self.filename, "exec"), self.names)
+
+    def provide(self, name, arrays):
+        """Define a dictionary of arrays, which the logged script loads from a file beside it."""
+        self.write(f'{name} = np.load(Path(__file__).with_suffix(".npz"))')
+        self.names[name] = arrays
+        if self.log:
+            np.savez(Path(self.log).with_suffix(".npz"), **arrays)
 
     def call(self, name, arguments):
         """Call from a frame named for this script, which the traceback of a crash will show."""

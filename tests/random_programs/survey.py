@@ -1,6 +1,7 @@
 """Many cases in a worker process, without stopping at failures, crashes or hangs."""
 
 import faulthandler
+import re
 import tempfile
 import traceback
 from collections import defaultdict
@@ -8,47 +9,61 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
+from treadle.errors import TreadleError
 from treadle.lowering import pipeline
 
-from .cases import LEAST_SHARE_RUN, run_case
+from .cases import LEAST_SHARE_RUN
 
 SECONDS_PER_CASE = 60
+# Numbers, and the names that the generator gives to tensors, sizes and loops.
+PARTICULARS = re.compile(r"[\w.:-]*\d[\w.:]*|\b(?:[ijlkpq]|unit)\b(?:\.\w+)*")
 
 
-def verdict_of(seed, log):
-    """`ran`, `refused`, or a line that failures with one cause are likely to share."""
+def gist(message):
+    """The start of a message, without what differs from case to case."""
+    line = PARTICULARS.sub("_", message.strip().partition("\n")[0])
+    return re.sub(r"[\[(]?_(?:(?:,| x| and) _)*[\])]?", "_", line)[:120]
+
+
+def verdict_of(run, seed, log):
+    """`ran`, `refused` or `failed`, and a line that cases with one cause are likely to share."""
     pipeline.check_every_pass = True
     faulthandler.enable()
     faulthandler.dump_traceback_later(SECONDS_PER_CASE, exit=True)
     try:
-        return "ran" if run_case(seed, log).ran else "refused"
+        outcome = run(seed, log)
+        return ("ran", "") if outcome.ran else ("refused", gist(outcome.refusal))
     except Exception as failure:
         log.with_suffix(".txt").write_text("".join(traceback.format_exception(failure)))
         origin = failure.__cause__ or failure
         frame = traceback.extract_tb(origin.__traceback__)[-1]
-        return f"{type(origin).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+        place = f"{type(origin).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+        message = origin.message if isinstance(origin, TreadleError) else str(origin)
+        return "failed", f"{place}: {gist(message)}"
     finally:
         faulthandler.cancel_dump_traceback_later()
 
 
-def survey(seeds):
-    """Print the seeds grouped by verdict, and say whether all is well."""
+def survey(run, seeds):
+    """Print the seeds grouped by what `run(seed, log)` makes of them. Say whether all is well."""
     folder, verdicts = Path(tempfile.mkdtemp(prefix="treadle-random-")), defaultdict(list)
     print(f"The scripts and tracebacks of failures go to {folder}", flush=True)
     worker = ProcessPoolExecutor(1)
     for seed in seeds:
         log = folder / f"random_case_{seed}.py"
         try:
-            verdict = worker.submit(verdict_of, seed, log).result()
+            kind, cause = worker.submit(verdict_of, run, seed, log).result()
         except BrokenProcessPool:
-            verdict, worker = "crashed or hung", ProcessPoolExecutor(1)
-        verdicts[verdict].append(seed)
-        if verdict in ("ran", "refused"):
-            log.unlink()
+            kind, cause, worker = "failed", "crashed or hung", ProcessPoolExecutor(1)
+        verdicts[kind, cause].append(seed)
+        if kind == "failed":
+            print(f"{seed}: {cause}", flush=True)
         else:
-            print(f"{seed}: {verdict}", flush=True)
+            log.unlink()
+            log.with_suffix(".npz").unlink(missing_ok=True)
     worker.shutdown()
-    for verdict, found in sorted(verdicts.items(), key=lambda item: -len(item[1])):
-        print(f"{len(found):6} {verdict}, such as {' '.join(map(str, found[:8]))}")
-    ran, refused = len(verdicts["ran"]), len(verdicts["refused"])
-    return ran + refused == len(seeds) and ran >= LEAST_SHARE_RUN * len(seeds)
+    for (kind, cause), found in sorted(verdicts.items(), key=lambda x: (x[0][0], -len(x[1]))):
+        examples = " ".join(map(str, found[:8]))
+        print(f"{len(found):6} {kind}, such as {examples}" + (f": {cause}" if cause else ""))
+    has_failures = any(kind == "failed" for kind, _ in verdicts)
+    return not has_failures and len(verdicts["ran", ""]) >= LEAST_SHARE_RUN * len(seeds)
