@@ -1,0 +1,138 @@
+"""Checked loads and stores. No check is left out on the word of the compiler's prover."""
+
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from treadle.codegen.llvm import memory
+from treadle.codegen.llvm.builder import I8, I64, Builder, Value, constant, like, memory_type
+from treadle.codegen.simulated import races
+from treadle.codegen.simulated.layout import Fault, FrameWord, Stop, Words, word
+from treadle.ir.expr import Indexable
+from treadle.ir.memory import Buffer
+
+
+@dataclass(frozen=True)
+class Access:
+    """A place in the kernel at which a fault can be found."""
+
+    buffer: Buffer
+    is_store: bool
+    lanes: int = 1
+
+
+@dataclass(frozen=True)
+class Marks:
+    """For each element, `width` bytes that are all ones once it is written."""
+
+    base: Value
+    step: Value
+    width: int
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A buffer as the running thread sees it."""
+
+    data: Value
+    count: Value
+    # None in shared memory, whose records tell what this block has written.
+    marks: Marks | None
+    # None if there can be no race: the buffer is private, or the kernel only reads it.
+    records: Value | None = None
+    # In bytes, from an aligned address.
+    start: Value | None = None
+
+
+class Accesses:
+    """Emits accesses. One that is at fault leaves its details in the frame, and ends the thread."""
+
+    def __init__(self, builder: Builder, launch: Value, frame: Value) -> None:
+        self._b, self._launch = builder, launch
+        self.storage: dict[Indexable, Storage] = {}
+        self.numbers: dict[Access, int] = {}
+        self._exit = Builder(builder.append_basic_block("fault"))
+        words = (FrameWord.VERDICT, FrameWord.ACCESS, FrameWord.OFFSET)
+        self._details = [self._exit.phi(I64, each.name.lower()) for each in words]
+        for position, detail in zip(words, self._details, strict=True):
+            Words(self._exit, frame).set(position, detail)
+        self._exit.ret(word(Stop.TROUBLE))
+
+    def _leave_if(self, condition: Value, *details: Value) -> None:
+        b = self._b
+        for phi, detail in zip(self._details, details, strict=True):
+            phi.add_incoming(detail, b.block)
+        sound = b.append_basic_block("sound")
+        b.cbranch(condition, self._exit.block, sound).set_weights([1, 1 << 20])
+        b.position_at_end(sound)
+
+    def give_up_if(self, condition: Value) -> None:
+        self._leave_if(condition, word(Fault.NONE), word(0), word(0))
+
+    def _fail_if(self, condition: Value, verdict: Value, access: Access, offset: Value) -> None:
+        number = self.numbers.setdefault(access, len(self.numbers))
+        self._leave_if(condition, verdict, word(number), offset)
+
+    def _is_outside(self, buffer: Buffer, offset: Value) -> Value:
+        return self._b.icmp_unsigned(">=", offset, self.storage[buffer].count)
+
+    def _check_bounds(self, access: Access, offset: Value) -> None:
+        is_outside = self._is_outside(access.buffer, offset)
+        self._fail_if(is_outside, word(Fault.OUT_OF_BOUNDS), access, offset)
+
+    def _check_records(self, access: Access, offset: Value, *more: Value) -> None:
+        b, storage = self._b, self.storage[access.buffer]
+        records = b.element(storage.records, ir.ArrayType(I64, races.RECORDS_PER_ELEMENT), offset)
+        symbol = races.check_symbol(access.is_store, is_shared=storage.marks is None)
+        verdict = b.external(symbol, I64, self._launch, records, *more)
+        self._fail_if(b.icmp_unsigned("!=", verdict, word(0)), verdict, access, offset)
+
+    def _mark(self, marks: Marks, offset: Value) -> tuple[Value, Value]:
+        """Where an element's mark is, and what it holds once the element is written."""
+        address = self._b.element(marks.base, I8, self._b.mul(offset, marks.step))
+        return address, constant(ir.IntType(8 * marks.width), -1)
+
+    def _element(self, buffer: Buffer, offset: Value) -> memory.Access:
+        first = self._b.mul(offset, word(buffer.dtype.lanes)) if buffer.dtype.lanes > 1 else offset
+        return memory.Access(self.storage[buffer].data, buffer.dtype, first)
+
+    def check_alignment(self, access: Access, offset: Value) -> None:
+        b, size = self._b, access.buffer.dtype.bytes
+        start = self.storage[access.buffer].start
+        byte = b.add(b.mul(offset, word(size)), word(0) if start is None else start)
+        is_misaligned = b.icmp_unsigned("!=", b.urem(byte, word(size * access.lanes)), word(0))
+        self._fail_if(is_misaligned, word(Fault.MISALIGNED), access, offset)
+
+    def check_load(self, buffer: Buffer, offset: Value) -> None:
+        b, access, storage = self._b, Access(buffer, is_store=False), self.storage[buffer]
+        self._check_bounds(access, offset)
+        if storage.marks is not None:
+            address, written = self._mark(storage.marks, offset)
+            is_blank = b.icmp_unsigned("!=", b.load(address, typ=written.type, align=1), written)
+            self._fail_if(is_blank, word(Fault.UNWRITTEN), access, offset)
+        if storage.records is not None:
+            self._check_records(access, offset)
+
+    def load(self, buffer: Buffer, offset: Value) -> Value:
+        self.check_load(buffer, offset)
+        return memory.load(self._b, self._element(buffer, offset))
+
+    def peek(self, buffer: Buffer, offset: Value) -> Value:
+        """A load that leaves no trace, and gives any value where a load would be at fault."""
+        inside = self._b.select(self._is_outside(buffer, offset), like(offset, 0), offset)
+        return memory.load(self._b, self._element(buffer, inside))
+
+    def store(self, buffer: Buffer, offset: Value, value: Value) -> None:
+        b, access, storage = self._b, Access(buffer, is_store=True), self.storage[buffer]
+        self._check_bounds(access, offset)
+        element = self._element(buffer, offset)
+        if storage.records is not None:
+            bits = ir.IntType(8 * buffer.dtype.bytes)
+            address = b.element(element.base, memory_type(buffer.dtype.scalar), element.offset)
+            new = b.bitcast(b.zext(value, memory_type(buffer.dtype)), bits)
+            changes = b.icmp_unsigned("!=", b.load(address, typ=bits, align=1), new)
+            self._check_records(access, offset, changes)
+        if storage.marks is not None:
+            address, written = self._mark(storage.marks, offset)
+            b.store(written, address, align=1)
+        memory.store(b, element, value)

@@ -1,0 +1,292 @@
+"""A kernel as a function that runs one thread from where it last waited to where it next must.
+
+A barrier or a shuffle is a return, and a case of the switch at the function's start. Whatever has
+to outlive one is kept in the thread's frame.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from treadle.codegen.llvm import memory
+from treadle.codegen.llvm.builder import (
+    I1,
+    I8,
+    I64,
+    POINTER,
+    VOID,
+    Value,
+    constant,
+    plain_name,
+    register_type,
+)
+from treadle.codegen.llvm.machine import NativeCode
+from treadle.codegen.simulated.accesses import Access, Accesses, Marks, Storage
+from treadle.codegen.simulated.expressions import CheckedExpressions
+from treadle.codegen.simulated.layout import (
+    THREAD_FUNCTION,
+    WORD_BYTES,
+    BufferWord,
+    FrameWord,
+    LaunchWord,
+    Stop,
+    Words,
+    define,
+    word,
+)
+from treadle.errors import InternalError
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import Expr, Indexable, IntImm, Load, Ramp, Shuffle, Var
+from treadle.ir.kernel import DeviceKernel
+from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer
+from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store
+from treadle.ir.walk import bodies, deep_recursion, statements, written_buffers
+from treadle.target import Processor
+
+THREAD_SYMBOL = "treadle_thread"
+# A loop that holds no other, and has no more steps than this, need not look out for Ctrl-C.
+_LONGEST_DEAF_LOOP = 1 << 16
+
+
+@dataclass(frozen=True)
+class Site:
+    """A barrier or a shuffle, and the variables of the loops around it."""
+
+    stop: Stop
+    loops: tuple[Var, ...]
+
+
+@dataclass(frozen=True)
+class ThreadCode:
+    native: NativeCode
+    frame_bytes: int
+    position_words: int
+    # What `FrameWord.SITE`, less one, and `FrameWord.ACCESS` refer to.
+    sites: tuple[Site, ...]
+    accesses: tuple[Access, ...]
+    stored: frozenset[Indexable]
+
+
+def _waiting_depths(body: Stmt) -> dict[Stmt, int]:
+    """The statements in which a thread may wait, and how many of their loops can be around it."""
+    depths: dict[Stmt, int] = {}
+    for stmt in reversed(list(statements(body))):
+        inner = [depths[each] for each in bodies(stmt) if each in depths]
+        waits = isinstance(stmt, Barrier) or (type(stmt) is Let and type(stmt.value) is Shuffle)
+        if inner or waits:
+            depths[stmt] = max(inner, default=0) + isinstance(stmt, For)
+    return depths
+
+
+class _Thread:
+    def __init__(self, kernel: DeviceKernel, processor: Processor) -> None:
+        self._kernel, self._processor = kernel, processor
+        b = self._b = define(ir.Module("thread", ir.Context()), THREAD_SYMBOL, THREAD_FUNCTION)
+        launch, frame, thread = b.function.args
+        frame.add_attribute("noalias")
+        self._launch, self._frame = Words(b, launch), Words(b, frame)
+        self._accesses = Accesses(b, launch, frame)
+        self._expressions = CheckedExpressions(b, processor, self._accesses)
+        self._waiting = _waiting_depths(kernel.body)
+        self._position_words = 1 + self._waiting.get(kernel.body, 0)
+        self._frame_end = self._frame_bytes = (FrameWord.SITE + self._position_words) * WORD_BYTES
+        self._stored = frozenset(written_buffers(kernel.body))
+        self._loops: tuple[Var, ...] = ()
+        self._sites: list[Site] = []
+        self._read_variables(thread)
+        self._read_buffers()
+        start = b.append_basic_block("start")
+        self._resume = b.switch(self._frame.get(FrameWord.SITE), start)
+        b.position_at_end(start)
+
+    def _read_variables(self, thread: Value) -> None:
+        b, launch, variables = self._b, self._launch, self._expressions.variables
+        scalars, indices = launch.table(LaunchWord.SCALARS), launch.table(LaunchWord.THREAD_INDICES)
+        for position, var in enumerate(self._kernel.scalars):
+            variables[var] = memory.load(
+                b, memory.Access(scalars.address(position), var.dtype, word(0))
+            )
+        for axis, var in self._kernel.indices.items():
+            if axis.is_block:
+                variables[var] = launch.get(LaunchWord.BLOCK_X + BLOCK_AXES.index(axis))
+            else:
+                row = b.mul(thread, word(len(THREAD_AXES)))
+                variables[var] = indices.get(b.add(row, word(THREAD_AXES.index(axis))))
+
+    def _read_buffers(self) -> None:
+        kernel, table = self._kernel, self._launch.table(LaunchWord.BUFFERS)
+        for position, buffer in enumerate([*kernel.buffers, *kernel.shared]):
+            words = Words(self._b, table.address(position * len(BufferWord)))
+            count, is_shared = buffer.element_count, position >= len(kernel.buffers)
+            can_race = is_shared or buffer in self._stored
+            marks = words.get(BufferWord.MARKS, POINTER), words.get(BufferWord.MARK_STEP)
+            self._accesses.storage[buffer] = Storage(
+                words.get(BufferWord.DATA, POINTER),
+                word(max(count.value, 0)) if type(count) is IntImm else words.get(BufferWord.COUNT),
+                None if is_shared else Marks(*marks, buffer.dtype.bytes),
+                words.get(BufferWord.RECORDS, POINTER) if can_race else None,
+                words.get(BufferWord.START) if is_shared else None,
+            )
+
+    def compile(self) -> ThreadCode:
+        self._emit(self._kernel.body)
+        self._frame.set(FrameWord.SITE, word(0))
+        self._b.ret(word(Stop.FINISHED))
+        return ThreadCode(
+            NativeCode(str(self._b.module), self._processor),
+            self._frame_bytes,
+            self._position_words,
+            tuple(self._sites),
+            tuple(self._accesses.numbers),
+            self._stored,
+        )
+
+    def _emit(self, stmt: Stmt) -> None:
+        b, value_of = self._b, self._expressions.value
+        # What a statement takes of the frame is free again after it.
+        frame_end = self._frame_end
+        match stmt:
+            case Store(_, (Ramp(),), Load(_, (Ramp(),))):
+                self._copy_vector(stmt)
+            case Store(buffer, (offset,), value) if offset.dtype.lanes == 1:
+                result = value_of(value)
+                self._accesses.store(buffer, value_of(offset), result)
+            case Block(stmts, buffers):
+                for buffer in buffers:
+                    self._declare(buffer)
+                for each in stmts:
+                    self._emit(each)
+            case Let(var, value, body):
+                result = self._shuffle(value) if isinstance(value, Shuffle) else value_of(value)
+                slot = self._save(result, var.dtype.bytes) if body in self._waiting else None
+                self._emit_with(var, result, slot, body)
+            case If(condition, body, None):
+                with b.when(value_of(condition)):
+                    self._emit(body)
+            case If(condition, body, Stmt() as otherwise):
+                self._choose(value_of(condition), body, otherwise)
+            case For(kind=LoopKind.SERIAL | LoopKind.UNROLLED):
+                self._loop(stmt)
+            case Barrier():
+                self._wait(Stop.BARRIER)
+            case _:
+                raise InternalError(f"the simulator cannot run this {type(stmt).__name__}")
+        self._frame_end = frame_end
+
+    def _emit_with(self, var: Var, value: Value, slot: Value | None, body: Stmt) -> None:
+        """`body`, in which `var` is read from `slot` if there is one."""
+        self._expressions.variables[var] = value
+        if slot is not None:
+            self._expressions.saved[var] = slot
+        self._emit(body)
+        self._expressions.saved.pop(var, None)
+
+    def _choose(self, holds: Value, body: Stmt, otherwise: Stmt) -> None:
+        b = self._b
+        yes, no, after = (b.append_basic_block(name) for name in ("then", "else", "after"))
+        b.cbranch(holds, yes, no)
+        for start, arm in ((yes, body), (no, otherwise)):
+            b.position_at_end(start)
+            self._emit(arm)
+            b.branch(after)
+        b.position_at_end(after)
+
+    def _reserve(self, size: int) -> Value:
+        """The address of `size` more bytes of the frame."""
+        offset = self._frame_end
+        self._frame_end += -(-size // WORD_BYTES) * WORD_BYTES
+        self._frame_bytes = max(self._frame_bytes, self._frame_end)
+        return self._address(offset)
+
+    def _address(self, offset: int) -> Value:
+        """A place in the frame, computed at the entry so that it holds wherever threads resume."""
+        with self._b.goto_entry_block():
+            return self._b.element(self._frame.base, I8, offset)
+
+    def _save(self, value: Value, size: int) -> Value:
+        slot = self._reserve(size)
+        self._b.store(value, slot, align=1)
+        return slot
+
+    def _declare(self, buffer: Buffer) -> None:
+        if not isinstance(buffer.element_count, IntImm):
+            raise InternalError(f"the private buffer {buffer.name} has no constant size")
+        count = max(buffer.element_count.value, 0)
+        data, marks = self._reserve(max(count, 1) * buffer.dtype.bytes), self._reserve(count)
+        blank = marks, constant(I8, 0), word(count), constant(I1, 0)
+        self._b.intrinsic("memset", VOID, *blank, overloads=[POINTER, I64])
+        self._accesses.storage[buffer] = Storage(data, word(count), Marks(marks, word(1), 1))
+
+    def _copy_vector(self, copy: Store) -> None:
+        b, accesses, load = self._b, self._accesses, copy.value
+        assert isinstance(load, Load) and isinstance(load.source, Buffer)
+        source, target = (
+            self._vector_start(Access(load.source, False, load.dtype.lanes), *load.indices),
+            self._vector_start(Access(copy.buffer, True, load.dtype.lanes), *copy.indices),
+        )
+        # Two aligned vectors coincide or lie apart, so no lane overwrites what a later one reads.
+        with b.counting(word(0), word(load.dtype.lanes), "lane") as lane:
+            value = accesses.load(load.source, b.add(source, lane))
+            accesses.store(copy.buffer, b.add(target, lane), value)
+
+    def _vector_start(self, access: Access, lanes: Expr) -> Value:
+        match lanes:
+            case Ramp(base, IntImm(value=1)):
+                offset = self._expressions.value(base)
+                self._accesses.check_alignment(access, offset)
+                return offset
+        raise InternalError(f"the vector {access.buffer.name}[{lanes}] is not contiguous")
+
+    def _loop(self, loop: For) -> None:
+        b, extent = self._b, self._expressions.value(loop.extent)
+        if loop in self._waiting:
+            with self._counting_in_frame(loop.var, extent) as slot:
+                self._poll()
+                self._emit_with(loop.var, None, slot, loop.body)
+            return
+        is_short = type(loop.extent) is IntImm and loop.extent.value <= _LONGEST_DEAF_LOOP
+        with b.counting(word(0), extent, plain_name(loop.var.name)) as step:
+            if not is_short or any(type(each) is For for each in statements(loop.body)):
+                self._poll()
+            self._emit_with(loop.var, step, None, loop.body)
+
+    def _poll(self) -> None:
+        self._accesses.give_up_if(self._launch.is_raised(LaunchWord.IS_CANCELLED))
+
+    @contextlib.contextmanager
+    def _counting_in_frame(self, var: Var, extent: Value) -> Iterator[Value]:
+        """A loop whose step is part of the thread's position, and is zero outside it."""
+        b, outer = self._b, self._loops
+        step = self._address((FrameWord.STEPS + len(outer)) * WORD_BYTES)
+        end, head = self._save(extent, WORD_BYTES), b.append_basic_block("while")
+        b.branch(head)
+        b.position_at_end(head)
+        with b.when(b.icmp_signed("<", b.load(step, typ=I64), b.load(end, typ=I64))):
+            self._loops = (*outer, var)
+            yield step
+            self._loops = outer
+            b.store(b.add(b.load(step, typ=I64), word(1)), step)
+            b.branch(head)
+        b.store(word(0), step)
+
+    def _wait(self, stop: Stop) -> None:
+        b = self._b
+        self._sites.append(Site(stop, self._loops))
+        self._frame.set(FrameWord.SITE, word(len(self._sites)))
+        b.ret(word(stop))
+        b.position_at_end(b.append_basic_block("resume"))
+        self._resume.add_case(word(len(self._sites)), b.block)
+
+    def _shuffle(self, shuffle: Shuffle) -> Value:
+        frame, expressions, lane = self._frame, self._expressions, shuffle.lane
+        frame.set(FrameWord.OFFERED, expressions.value(shuffle.value))
+        frame.set(FrameWord.LANE, expressions.converted(expressions.value(lane), lane.dtype, INDEX))
+        self._wait(Stop.SHUFFLE)
+        return frame.get(FrameWord.RECEIVED, register_type(shuffle.dtype))
+
+
+def compile_thread(kernel: DeviceKernel, processor: Processor) -> ThreadCode:
+    with deep_recursion():
+        return _Thread(kernel, processor).compile()

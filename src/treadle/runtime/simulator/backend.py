@@ -1,0 +1,84 @@
+"""The simulator as a device."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle.codegen.device_code import DeviceCode
+from treadle.codegen.simulated.threads import THREAD_SYMBOL, ThreadCode, compile_thread
+from treadle.ir.kernel import WARP_SIZE, DeviceKernel
+from treadle.ir.memory import BLOCK_AXES, THREAD_AXES
+from treadle.runtime.backend import Backend, Launcher, LaunchShape, Memory, Properties
+from treadle.runtime.jit import LoadedCode
+from treadle.runtime.simulator.launch import SimulatedLaunch, check_addresses, kernel_error
+from treadle.runtime.simulator.memory import SimulatedMemory
+from treadle.runtime.simulator.reports import report
+from treadle.target import cuda, gpu_of, host_processor
+
+# It has the limits of sm_80, but for the most shared memory that any card has.
+_GPU = gpu_of(cuda("sm_90"))
+
+
+def _check_shape(kernel: DeviceKernel, shape: LaunchShape) -> None:
+    """Refuse a launch that a card would."""
+    limits = [
+        (math.prod(shape.block), _GPU.threads_per_block, "threads in a block"),
+        (shape.dynamic_shared_bytes, _GPU.shared_bytes, "bytes of shared memory"),
+        *zip(shape.block, _GPU.block_limits, (f"along {x}" for x in THREAD_AXES), strict=True),
+        *zip(shape.grid, _GPU.grid_limits, (f"along {x}" for x in BLOCK_AXES), strict=True),
+    ]
+    for asked, limit, what in limits:
+        if asked > limit:
+            raise kernel_error(
+                kernel,
+                f"the launch asks for {asked:,} {what}, and the limit is {limit:,}",
+                hint="split the bound loop, and bind a smaller part of it",
+            )
+
+
+class _Launcher:
+    """Compiles its kernel when it is first launched."""
+
+    def __init__(self, kernel: DeviceKernel) -> None:
+        self._kernel = kernel
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[ThreadCode, LoadedCode]:
+        code = compile_thread(self._kernel, host_processor())
+        return code, LoadedCode(code.native.object_file, [THREAD_SYMBOL], check_addresses())
+
+    def __call__(
+        self, shape: LaunchShape, memories: Sequence[Memory], scalars: Sequence[np.generic]
+    ) -> None:
+        if min(*shape.grid, *shape.block) <= 0:
+            return
+        _check_shape(self._kernel, shape)
+        code, loaded = self._compiled
+        launch = SimulatedLaunch(self._kernel, code, shape, memories, scalars)
+        if not launch.run(loaded.address(THREAD_SYMBOL)):
+            raise report(launch)
+
+
+class Simulator(Backend):
+    """A launch has ended by the time that it returns, so its faults are raised at the call."""
+
+    target_kind = "cuda"
+    properties = Properties(
+        name="Treadle simulator",
+        max_threads_per_block=_GPU.threads_per_block,
+        max_thread_dimensions=_GPU.block_limits,
+        max_shared_memory_per_block=_GPU.shared_bytes,
+        warp_size=WARP_SIZE,
+        compute_version="8.0",
+    )
+
+    def allocate(self, size: int) -> Memory:
+        return SimulatedMemory(size)
+
+    def load(self, code: DeviceCode) -> Sequence[Launcher]:
+        return [_Launcher(kernel) for kernel in code.kernels]
+
+    def sync(self) -> None:
+        """There is never anything to wait for."""

@@ -1,0 +1,192 @@
+"""Explaining what stopped a launch, from the frames of the block that it stopped in."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle.codegen.simulated import races
+from treadle.codegen.simulated.accesses import Access
+from treadle.codegen.simulated.layout import Fault, FrameWord, LaunchWord, Stop
+from treadle.errors import DeviceError
+from treadle.ir.kernel import WARP_SIZE
+from treadle.ir.memory import Buffer
+from treadle.runtime.simulator.launch import REPORT_IT, SimulatedLaunch, kernel_error
+
+# How many threads, and how many groups of threads, a report spells out.
+_MOST_NAMED = 3
+
+
+def _coordinates(number: int, extents: Sequence[int]) -> str:
+    """A block or a thread as (x, y, z), without the last dimensions if they have one step."""
+    rank = max((at + 1 for at, extent in enumerate(extents) if extent > 1), default=1)
+    parts = [str(number // math.prod(extents[:at]) % extents[at]) for at in range(rank)]
+    return parts[0] if rank == 1 else f"({', '.join(parts)})"
+
+
+class _Report:
+    def __init__(self, launch: SimulatedLaunch) -> None:
+        self._launch, self._kernel = launch, launch.kernel
+        self._block = int(launch.words[LaunchWord.BLOCK])
+        # Looking for the other half of a race may run more blocks.
+        self._frames = launch.frames[:, : FrameWord.SITE + launch.code.position_words].copy()
+
+    def error(self) -> DeviceError:
+        (faulty,) = np.nonzero(self._frames[:, FrameWord.VERDICT])
+        # Threads ran in order, so the first of these owes nothing to the others having stopped.
+        message, hint = self._fault(int(faulty[0])) if len(faulty) else self._divergence()
+        return kernel_error(self._kernel, message, hint)
+
+    def _block_name(self, block: int) -> str:
+        return f"block {_coordinates(block, self._launch.shape.grid)}"
+
+    def _thread_name(self, thread: int, block: int) -> str:
+        return (
+            f"thread {_coordinates(thread, self._launch.shape.block)} of {self._block_name(block)}"
+        )
+
+    def _shape(self, buffer: Buffer) -> list[int]:
+        return [self._launch.value_of(size) for size in buffer.shape]
+
+    def _element(self, buffer: Buffer, offset: int) -> str:
+        """An offset as indices. Whatever is out of bounds shows in the first."""
+        shape = self._shape(buffer)
+        strides = [math.prod(shape[at + 1 :]) for at in range(len(shape))]
+        if buffer.strides:
+            strides = [self._launch.value_of(stride) for stride in buffer.strides]
+        indices = []
+        for stride in strides:
+            index, offset = divmod(offset, stride) if stride > 0 else (0, offset)
+            indices.append(index)
+        return f"{buffer.name}[{', '.join(map(str, indices or [offset]))}]"
+
+    def _scope(self, buffer: Buffer) -> str:
+        if buffer in self._kernel.buffers:
+            return "global"
+        return "shared" if buffer in self._kernel.shared else "private"
+
+    def _fault(self, thread: int) -> tuple[str, str]:
+        frame, who = self._frames[thread].tolist(), self._thread_name(thread, self._block)
+        fault = Fault(frame[FrameWord.VERDICT] & races.FLAGS)
+        if fault is Fault.NO_SUCH_LANE:
+            lanes = min(WARP_SIZE, len(self._frames) - thread // WARP_SIZE * WARP_SIZE)
+            asked = f"{who} shuffles from lane {frame[FrameWord.LANE]}"
+            return f"{asked}, which does not exist: its warp has lanes 0 to {lanes - 1}", REPORT_IT
+        access, offset = (
+            self._launch.code.accesses[frame[FrameWord.ACCESS]],
+            frame[FrameWord.OFFSET],
+        )
+        buffer, verb = access.buffer, "writes" if access.is_store else "reads"
+        deed = f"{who} {verb} {self._element(buffer, offset)} in {self._scope(buffer)} memory"
+        if fault is Fault.OUT_OF_BOUNDS:
+            return self._out_of_bounds(deed, buffer, offset)
+        if fault is Fault.MISALIGNED:
+            return self._misaligned(deed, access, offset)
+        if fault is not Fault.UNWRITTEN:
+            other = "reads it" if fault is Fault.RACE_WITH_LOAD else "writes it"
+            if access.is_store and fault is Fault.RACE_WITH_STORE:
+                other = "writes another value to it"
+            return self._race(deed, thread, frame[FrameWord.VERDICT], other)
+        if record := self._store_that_came_late(buffer, offset):
+            return self._race(deed, thread, record, "writes it")
+        return f"{deed}, which nothing wrote", self._unwritten_hint(buffer)
+
+    def _out_of_bounds(self, deed: str, buffer: Buffer, offset: int) -> tuple[str, str]:
+        return (
+            f"{deed}, which is out of bounds: the shape is {tuple(self._shape(buffer))}, and this "
+            f"is offset {offset} of {self._launch.count_of(buffer)}",
+            "check the indices in the formula and any that are loaded from an array, or guard the "
+            "read with te.if_then_else",
+        )
+
+    def _misaligned(self, deed: str, access: Access, offset: int) -> tuple[str, str]:
+        size = access.buffer.dtype.bytes
+        byte = self._launch.shared_starts.get(access.buffer, 0) + offset * size
+        return (
+            f"{deed} as a misaligned vector: it has {access.lanes * size} bytes, and starts at "
+            f"byte {byte}",
+            f"a vector must start at a multiple of its size; {REPORT_IT}",
+        )
+
+    def _store_that_came_late(self, buffer: Buffer, offset: int) -> int:
+        """The record of a store that only the order of the threads kept a load from seeing."""
+        launch = self._launch
+        if buffer not in launch.records:
+            return 0
+        records, phase = launch.records[buffer][offset], launch.words[LaunchWord.PHASE_START]
+        if records[races.STORES] < phase and buffer in self._kernel.buffers:
+            launch.run_later_blocks()
+        return int(records[races.STORES]) if records[races.STORES] >= phase else 0
+
+    def _race(self, deed: str, thread: int, bits: int, other_deed: str) -> tuple[str, str]:
+        launch, record = self._launch, races.Record.decode(bits)
+        starts = launch.block_starts[: launch.words[LaunchWord.BLOCK] + 1]
+        block = int(np.searchsorted(starts, record.phase_start, "right")) - 1
+        first, second = record.threads
+        rival = self._thread_name(second if first == thread else first, block)
+        if block == self._block:
+            return (
+                f"there is a race: {deed}, and {rival} {other_deed}, with no barrier between them",
+                "a barrier must separate a store from every other thread's use of the element",
+            )
+        return (
+            f"there is a race: {deed}, and {rival} {other_deed}",
+            "nothing orders the blocks of a launch, so give each element to one block, or use two "
+            "kernels",
+        )
+
+    def _unwritten_hint(self, buffer: Buffer) -> str:
+        if buffer in self._kernel.buffers:
+            return (
+                f"if {buffer.name} is an argument, fill it first: treadle.nd.empty leaves it blank"
+            )
+        return f"check that the indices that read {buffer.name} are inside its shape"
+
+    def _divergence(self) -> tuple[str, str]:
+        positions = [tuple(each) for each in self._frames[:, FrameWord.SITE :].tolist()]
+        sites, where = self._launch.code.sites, self._block_name(self._block)
+        threads, what, whole = range(len(positions)), "barrier", "block"
+        for first in threads[::WARP_SIZE]:
+            warp = threads[first : first + WARP_SIZE]
+            stops = [sites[site - 1].stop for each in warp if (site := positions[each][0])]
+            if Stop.SHUFFLE in stops:
+                threads, what, whole = warp, "shuffle", "warp"
+                where = f"warp {first // WARP_SIZE} of {where}"
+                break
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for thread in threads:
+            groups.setdefault(positions[thread], []).append(thread)
+        parts = [f"{self._group(group)} {self._position(*at)}" for at, group in groups.items()]
+        if len(parts) > _MOST_NAMED:
+            parts[_MOST_NAMED:] = ["and so on"]
+        return (
+            f"only some threads of {where} reach a {what}: {'; '.join(parts)}",
+            f"all the threads of a {whole} must reach the same {what} in the same step, so no "
+            "condition or loop extent around it may differ between them",
+        )
+
+    def _group(self, threads: list[int]) -> str:
+        names = [_coordinates(each, self._launch.shape.block) for each in threads]
+        if len(names) == 1:
+            return f"thread {names[0]}"
+        if threads[-1] - threads[0] == len(threads) - 1:
+            return f"threads {names[0]} to {names[-1]}"
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        return f"threads {', '.join(names[:_MOST_NAMED])}{more}"
+
+    def _position(self, number: int, *steps: int) -> str:
+        if number == 0:
+            return "finished"
+        sites = self._launch.code.sites
+        site = sites[number - 1]
+        alike = [each.stop is site.stop for each in sites]
+        name = "barrier" if site.stop is Stop.BARRIER else "shuffle"
+        loops = ", ".join(
+            f"{var.name} = {step}" for var, step in zip(site.loops, steps, strict=False)
+        )
+        place = f"stopped at {name} {sum(alike[:number])} of {sum(alike)}"
+        return f"{place} with {loops}" if loops else place
+
+
+def report(launch: SimulatedLaunch) -> DeviceError:
+    return _Report(launch).error()
