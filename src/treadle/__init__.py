@@ -3,7 +3,7 @@
 from treadle import errors, nd, runtime, target, te, tir
 from treadle.driver import LoweredFunction, build, lower
 from treadle.errors import TreadleError, TreadleWarning
-from treadle.runtime.device import cpu, cuda, device, opencl
+from treadle.runtime.device import cpu, cuda, device, opencl, simulator
 
 __version__ = "0.1.0"
 
@@ -20,6 +20,7 @@ __all__ = [
     "nd",
     "opencl",
     "runtime",
+    "simulator",
     "target",
     "te",
     "tir",

@@ -30,6 +30,8 @@ class Fault(Enum):
     NEGATIVE_SIZE = auto()
     # A temporary of as many bytes as the detail says cannot be had.
     ALLOCATION = auto()
+    # The device did not start a kernel. The detail is the device's own status.
+    LAUNCH = auto()
 
 
 @dataclass(frozen=True)

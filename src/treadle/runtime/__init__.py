@@ -1,7 +1,10 @@
 """Running kernels: arrays, devices and modules."""
 
+from treadle.runtime.benchmark import BenchmarkResult
 from treadle.runtime.device import Device, enabled
-from treadle.runtime.module import BenchmarkResult, Kernel, Module
+from treadle.runtime.device_module import DeviceModule
+from treadle.runtime.kernel import Kernel
+from treadle.runtime.module import Module
 from treadle.runtime.ndarray import NDArray
 
-__all__ = ["BenchmarkResult", "Device", "Kernel", "Module", "NDArray", "enabled"]
+__all__ = ["BenchmarkResult", "Device", "DeviceModule", "Kernel", "Module", "NDArray", "enabled"]

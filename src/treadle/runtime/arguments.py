@@ -1,6 +1,7 @@
-"""Turning what a caller passes into the plain arrays that a kernel takes."""
+"""Checking what a caller passes, and turning it into the arrays that a kernel takes."""
 
 import numbers
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,12 @@ from numpy.typing import NDArray
 from treadle.codegen.signature import Failure, Fault, Parameter
 from treadle.errors import AllocationError, ArgumentError, TreadleError
 from treadle.ir.expr import FloatImm, IntImm
-from treadle.runtime.ndarray import shared_view
+from treadle.runtime.ndarray import DeviceArray, shared_view
 
 Array = NDArray[Any]
 
 
-class Arguments:
+class Arguments(ABC):
     """The checked arguments of one call. `arrays` are what the kernel sees."""
 
     def __init__(self, kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> None:
@@ -28,31 +29,17 @@ class Arguments:
                 if len(given) < len(parameters)
                 else None,
             )
-        self.arrays = [
+        self.arrays: list[Any] = [
             self._scalar(at, value) if parameters[at].shape is None else self._array(at, value)
             for at, value in enumerate(given)
         ]
-        self._copied_outputs: list[tuple[Array, Array]] = []
 
     def _label(self, position: int) -> str:
         return f"argument {position + 1} ({self._parameters[position].name}) of {self._kernel}"
 
-    def _array(self, position: int, value: Any) -> Array:
-        parameter, label = self._parameters[position], self._label(position)
-        array, dtype = shared_view(value, label), parameter.dtype.numpy
-        if array is None:
-            raise ArgumentError(
-                f"{label} must be an array, not {type(value).__name__}",
-                hint="pass a NumPy array, a treadle.nd array or any DLPack array",
-            )
-        if array.dtype != dtype:
-            raise ArgumentError(
-                f"{label} must have the dtype {parameter.dtype.scalar}, not {array.dtype}",
-                hint=f'convert it with .astype("{parameter.dtype.scalar}"), or declare that dtype',
-            )
-        if parameter.is_output and not array.flags.writeable:
-            raise ArgumentError(f"{label} is an output, but the array is read-only")
-        return array if array.dtype is dtype else array.view(dtype)
+    @abstractmethod
+    def _array(self, position: int, value: Any) -> Any:
+        """`value` as the kernel takes it, if it is the right kind of array."""
 
     def _scalar(self, position: int, value: Any) -> Array:
         dtype = self._parameters[position].dtype
@@ -76,34 +63,23 @@ class Arguments:
             pass
         raise ArgumentError(f"{self._label(position)} is {value}, which does not fit {dtype}")
 
-    def separate(self) -> None:
-        """Replace by a copy each strided array, and each input that overlaps an output."""
-        arrays = self.arrays
-        outputs = [at for at, each in enumerate(self._parameters) if each.is_output]
-        for later, second in enumerate(outputs):
-            for first in outputs[:later]:
-                if np.shares_memory(arrays[first], arrays[second]):
-                    raise ArgumentError(
-                        f"{self._label(second)} shares memory with the output "
-                        f"{self._parameters[first].name}",
-                        hint="give each output an array of its own",
-                    )
-        direct = [arrays[at] for at in outputs if arrays[at].flags.c_contiguous]
-        for at, array in enumerate(arrays):
-            overlaps = at not in outputs and any(np.may_share_memory(array, d) for d in direct)
-            if overlaps or not array.flags.c_contiguous:
-                try:
-                    arrays[at] = array.copy(order="C")
-                except MemoryError:
-                    raise AllocationError(
-                        f"cannot allocate {array.nbytes:,} bytes for a copy of {self._label(at)}"
-                    ) from None
-                if at in outputs:
-                    self._copied_outputs.append((array, arrays[at]))
+    def _wrong_dtype(self, position: int, dtype: object, remedy: str) -> ArgumentError:
+        wanted = self._parameters[position].dtype.scalar
+        return ArgumentError(
+            f"{self._label(position)} must have the dtype {wanted}, not {dtype}",
+            hint=f'{remedy}.astype("{wanted}"), or declare that dtype',
+        )
 
-    def write_back(self) -> None:
-        for array, copy in self._copied_outputs:
-            np.copyto(array, copy)
+    def _overlapping_outputs(self, first: int, second: int) -> ArgumentError:
+        return ArgumentError(
+            f"{self._label(second)} shares memory with the output {self._parameters[first].name}",
+            hint="give each output an array of its own",
+        )
+
+    def _no_room_for_copy(self, position: int, size: int) -> AllocationError:
+        return AllocationError(
+            f"cannot allocate {size:,} bytes for a copy of {self._label(position)}"
+        )
 
     def error(self, failure: Failure, detail: int) -> TreadleError:
         """What to raise for a failure that the kernel reported."""
@@ -128,3 +104,53 @@ class Arguments:
             message += f": dimension {failure.dimension} must be {detail}"
             message += f", since {failure.subject}" if failure.subject else ""
         return ArgumentError(message)
+
+
+class CpuArguments(Arguments):
+    """Its arrays are NumPy's."""
+
+    def __init__(self, kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> None:
+        super().__init__(kernel, parameters, given)
+        self._copied_outputs: list[tuple[Array, Array]] = []
+
+    def _array(self, position: int, value: Any) -> Array:
+        parameter, label = self._parameters[position], self._label(position)
+        if isinstance(value, DeviceArray):
+            raise ArgumentError(
+                f"{label} is on {value.device}, but {self._kernel} was built for the CPU",
+                hint="pass its .copyto(treadle.cpu()), or build for the device",
+            )
+        array, dtype = shared_view(value, label), parameter.dtype.numpy
+        if array is None:
+            raise ArgumentError(
+                f"{label} must be an array, not {type(value).__name__}",
+                hint="pass a NumPy array, a treadle.nd array or any DLPack array",
+            )
+        if array.dtype != dtype:
+            raise self._wrong_dtype(position, array.dtype, "convert it with ")
+        if parameter.is_output and not array.flags.writeable:
+            raise ArgumentError(f"{label} is an output, but the array is read-only")
+        return array if array.dtype is dtype else array.view(dtype)
+
+    def separate(self) -> None:
+        """Replace by a copy each strided array, and each input that overlaps an output."""
+        arrays = self.arrays
+        outputs = [at for at, each in enumerate(self._parameters) if each.is_output]
+        for later, second in enumerate(outputs):
+            for first in outputs[:later]:
+                if np.shares_memory(arrays[first], arrays[second]):
+                    raise self._overlapping_outputs(first, second)
+        direct = [arrays[at] for at in outputs if arrays[at].flags.c_contiguous]
+        for at, array in enumerate(arrays):
+            overlaps = at not in outputs and any(np.may_share_memory(array, d) for d in direct)
+            if overlaps or not array.flags.c_contiguous:
+                try:
+                    arrays[at] = array.copy(order="C")
+                except MemoryError:
+                    raise self._no_room_for_copy(at, array.nbytes) from None
+                if at in outputs:
+                    self._copied_outputs.append((array, arrays[at]))
+
+    def write_back(self) -> None:
+        for array, copy in self._copied_outputs:
+            np.copyto(array, copy)

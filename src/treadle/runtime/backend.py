@@ -11,14 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.codegen.device_code import DeviceCode
+from treadle.errors import TargetError
+from treadle.ir.kernel import DeviceKernel
 
 Bytes = NDArray[np.uint8]
+
+
+class Unavailable(TargetError):
+    """Why a device cannot be opened."""
+
+    def __init__(self, reason: str, hint: str | None = None) -> None:
+        super().__init__(reason, hint=hint)
 
 
 class Memory(ABC):
     """Bytes on a device, which are freed with this object."""
 
-    # What goes in a DLTensor: an address, or a handle that is a multiple of 16.
+    # What goes in a DLTensor: an address, or a handle that is a multiple of 16. It is never zero,
+    # and no two live objects have the same.
     address: int
     size: int
 
@@ -34,6 +44,9 @@ class Memory(ABC):
     def copy_from(self, other: Any) -> None:
         """Overwrite all of it with memory of the same size on the same device."""
 
+    def release(self) -> None:  # noqa: B027
+        """Called when nothing will use it again. Unlike a finaliser, this may raise."""
+
 
 @dataclass(frozen=True)
 class LaunchShape:
@@ -41,6 +54,14 @@ class LaunchShape:
     block: tuple[int, int, int]
     # Zero unless the kernel has dynamic offsets.
     dynamic_shared_bytes: int
+
+
+FEWER_RESOURCES = "bind fewer threads to a block, or give each a smaller local tile"
+
+
+def describe_launch(kernel: DeviceKernel, shape: LaunchShape) -> str:
+    grid, block = (" x ".join(map(str, extents)) for extents in (shape.grid, shape.block))
+    return f"{kernel.stage} (declared at {kernel.source}) as {grid} blocks of {block} threads"
 
 
 # Takes the kernel's buffers and then its scalars, each scalar as the NumPy type of its dtype.

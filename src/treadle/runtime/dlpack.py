@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import ArgumentError, ExpressionError
-from treadle.ir.dtypes import as_dtype
+from treadle.ir.dtypes import DType, as_dtype
 from treadle.runtime.device import CPU, Device
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+_CODES = {kind: code for code, kind in _KINDS.items()}
 _BFLOAT = 4
 _PINNED_HOST_MEMORY = 3
 _READ_ONLY, _IS_A_COPY = 1, 2
@@ -32,6 +33,27 @@ class _Tensor(ctypes.Structure):
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
+
+
+def type_code(dtype: DType) -> int:
+    return _BFLOAT if dtype.scalar == "bfloat16" else _CODES[dtype.kind]
+
+
+class Described:
+    """A compact array, and as `tensor` the bytes of its DLTensor, which point into this object."""
+
+    __slots__ = ("_sizes", "shape", "tensor")
+
+    def __init__(self, address: int, device: Device, shape: tuple[int, ...], dtype: DType) -> None:
+        self.shape, self._sizes = shape, (ctypes.c_int64 * len(shape))(*shape)
+        place = address, device.device_type, device.device_id
+        element = type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes
+        self.tensor = bytes(_Tensor(*place, len(shape), *element, self._sizes))
+
+
+def scalar_tensor(address: int, dtype: DType) -> bytes:
+    """The DLTensor of one value on the CPU."""
+    return bytes(_Tensor(address, CPU, 0, 0, type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes))
 
 
 class _Versioned(ctypes.Structure):

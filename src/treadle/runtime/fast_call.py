@@ -8,27 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.codegen.llvm.machine import NativeCode
 from treadle.codegen.signature import Parameter
-from treadle.ir.dtypes import DType, Kind
-from treadle.runtime.jit import LoadedCode
+from treadle.ir.dtypes import DType
+from treadle.runtime.dlpack import type_code
+from treadle.runtime.jit import keep_forever, python_extension
 from treadle.runtime.ndarray import NDArray
-from treadle.target import host_processor
 
 NativeCall = Callable[..., tuple[int, int] | None]
 NEEDS_CONVERSION, BAD_THREAD_COUNT = -1, -2
 
 _METH_FASTCALL = 0x80
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
-_DLPACK_CODES = {Kind.INT: 0, Kind.UINT: 1, Kind.FLOAT: 2, Kind.BOOL: 6}
-_PYTHON_SYMBOLS = (
-    "PyBytes_AsString",
-    "PyEval_SaveThread",
-    "PyEval_RestoreThread",
-    "Py_BuildValue",
-    "Py_IncRef",
-    "_Py_NoneStruct",
-)
 
 
 class _MethodDef(ctypes.Structure):
@@ -49,26 +39,20 @@ _new_function = ctypes.PYFUNCTYPE(
 def _method() -> _MethodDef:
     head = f"%Head = type {{ [{object.__basicsize__ - 8} x i8], ptr }}\n"
     source = head + Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")
-    imports = {
-        name: ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, name))
-        for name in _PYTHON_SYMBOLS
-    }
-    code = LoadedCode(
-        NativeCode(source, host_processor()).object_file, ["treadle_fast_call"], imports
+    method = _MethodDef(
+        b"kernel", python_extension(source, "treadle_fast_call"), _METH_FASTCALL, None
     )
-    method = _MethodDef(b"kernel", code.address("treadle_fast_call"), _METH_FASTCALL, None)
-    # The functions made from these point into them, and may be freed last of all.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((code, method)))
+    # The functions made from it point into it, and may be freed last of all.
+    keep_forever(method)
     return method
 
 
 def _expected(parameter: Parameter) -> bytes:
     dtype: DType = parameter.dtype
-    code = 4 if dtype.scalar == "bfloat16" else _DLPACK_CODES[dtype.kind]
     flags = _C_CONTIGUOUS | (_WRITEABLE if parameter.is_output else 0)
     # NumPy keeps one descriptor for each of these dtypes, so its address identifies the dtype.
     descriptor, size = id(dtype.numpy), dtype.scalar.bytes
-    return struct.pack("PqiBBH", descriptor, size, flags, code, 8 * size, 1)
+    return struct.pack("PqiBBH", descriptor, size, flags, type_code(dtype), 8 * size, 1)
 
 
 def native_call(address: int, parameters: Sequence[Parameter], configure_pool: int) -> NativeCall:

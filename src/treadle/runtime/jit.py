@@ -1,13 +1,16 @@
 """Loading machine code into this process."""
 
+import ctypes
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from treadle.codegen.llvm.machine import initialise
+from treadle.codegen.llvm.machine import NativeCode, initialise
+from treadle.target import host_processor
 
 _serials = itertools.count()
 
@@ -33,3 +36,19 @@ class LoadedCode:
 
     def address(self, name: str) -> int:
         return int(self._library[name])
+
+
+def keep_forever(thing: object) -> None:
+    """Keep an object from being freed, even as the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def python_extension(source: str, name: str) -> int:
+    """The address of a function in LLVM IR that may use CPython's API."""
+    imports = {
+        symbol: ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, symbol))
+        for symbol in re.findall(r"@(_?Py\w+)", source)
+    }
+    code = LoadedCode(NativeCode(source, host_processor()).object_file, [name], imports)
+    keep_forever(code)
+    return code.address(name)

@@ -13,7 +13,8 @@ import numpy.typing as npt
 from treadle.errors import AllocationError, ArgumentError, ExpressionError
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.runtime import dlpack, host_memory
-from treadle.runtime.device import Device, cpu, require
+from treadle.runtime.backend import Backend, Memory
+from treadle.runtime.device import CPU, Device, backend_of, cpu, require
 
 _HOST = cpu()
 
@@ -49,10 +50,7 @@ class NDArray(_Storage):
     def copyfrom(self, source_array: Any) -> NDArray:
         """Overwrite the contents with an array of the same shape, converting its dtype."""
         source = _host_array(source_array)
-        if source.shape != self._data.shape:
-            raise ArgumentError(
-                f"cannot copy an array of shape {source.shape} into one of shape {self._data.shape}"
-            )
+        _check_same_shape(source.shape, self._data.shape)
         if not self._data.flags.writeable:
             raise ArgumentError("cannot copy into an array that is read-only")
         np.copyto(self._data, source, casting="unsafe")
@@ -79,22 +77,105 @@ class NDArray(_Storage):
         return dlpack.export(self._data, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.device.device_type, 0
+        return (
+            self.device.device_type,
+            0 if self.device.device_type == CPU else self.device.device_id,
+        )
 
     def to_dlpack(self) -> object:
         """A DLPack capsule that shares this array's memory."""
         return self.__dlpack__()
 
     def __repr__(self) -> str:
-        return f"<treadle.nd.NDArray shape={self.shape}, {self.device}>\n{self._data!r}"
+        return f"<treadle.nd.NDArray shape={self.shape}, {self.device}>\n{self.__array__()!r}"
 
     def __str__(self) -> str:
-        return str(self._data)
+        return str(self.__array__())
+
+
+class DeviceArray(NDArray):
+    """An array on a GPU or the simulator. It has no `_data`.
+
+    `fast_call.ll` opens only objects whose type is exactly `NDArray`, so it turns this one away.
+    """
+
+    __slots__ = ("backend", "described", "memory")
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, device: Device) -> None:
+        """`shape` has the trailing dimension of a vector dtype."""
+        self.dtype, self.device = dtype, device
+        self.backend: Backend = backend_of(device)
+        self.memory: Memory = self.backend.allocate(math.prod(shape) * dtype.scalar.bytes)
+        self.described = dlpack.Described(self.memory.address, device, shape, dtype.scalar)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.described.shape[:-1] if self.dtype.lanes > 1 else self.described.shape
+
+    def numpy(self) -> npt.NDArray[Any]:
+        try:
+            data = np.empty(self.described.shape, self.dtype.numpy)
+        except MemoryError:
+            raise AllocationError(
+                f"cannot allocate {self.memory.size:,} bytes on the CPU for a copy of an array"
+            ) from None
+        self.memory.download(data.reshape(-1).view(np.uint8))
+        return data
+
+    def copyfrom(self, source_array: Any) -> NDArray:
+        if (
+            isinstance(source_array, DeviceArray)
+            and source_array.backend is self.backend
+            and source_array.dtype.scalar is self.dtype.scalar
+        ):
+            _check_same_shape(source_array.described.shape, self.described.shape)
+            if source_array is not self:
+                self.memory.copy_from(source_array.memory)
+            return self
+        source = _host_array(source_array)
+        _check_same_shape(source.shape, self.described.shape)
+        self.memory.upload(np.ascontiguousarray(source, self.dtype.numpy).ravel().view(np.uint8))
+        return self
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        if copy is False:
+            raise _NotShared(f"NumPy cannot share an array on {self.device}", hint="use .numpy()")
+        data = np.asarray(self.numpy(), dtype)
+        # Whoever did not ask for a copy would expect a write to reach the device.
+        data.flags.writeable = bool(copy)
+        return data
+
+    def __dlpack__(self, **options: Any) -> NoReturn:
+        raise _NotShared(
+            f"an array on {self.device} cannot be shared through DLPack",
+            hint="copy it with .numpy() or .copyto(treadle.cpu())",
+        )
+
+    def __deepcopy__(self, memo: object = None) -> NDArray:
+        return self.copyto(self.device)
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.numpy(), self.dtype, self.device)
+
+
+class _NotShared(ArgumentError, BufferError, ValueError):
+    """Also what DLPack and NumPy expect of an array that cannot share its memory."""
+
+
+def _restored(data: npt.NDArray[Any], dtype: DType, device: Device) -> NDArray:
+    return DeviceArray(data.shape, dtype, device).copyfrom(data)
+
+
+def _check_same_shape(source: tuple[int, ...], target: tuple[int, ...]) -> None:
+    if source != target:
+        raise ArgumentError(f"cannot copy an array of shape {source} into one of shape {target}")
 
 
 def shared_view(value: object, what: str) -> npt.NDArray[Any] | None:
     """A NumPy array on the memory of `value`, if it is any kind of array."""
-    if isinstance(value, NDArray):
+    if isinstance(value, NDArray) and not isinstance(value, DeviceArray):
         return value._data
     if isinstance(value, np.ndarray):
         return np.asarray(value)
@@ -102,6 +183,8 @@ def shared_view(value: object, what: str) -> npt.NDArray[Any] | None:
 
 
 def _host_array(value: Any) -> npt.NDArray[Any]:
+    if isinstance(value, DeviceArray):
+        return value.numpy()
     array = shared_view(value, "the array")
     try:
         array = np.asarray(value) if array is None else array
@@ -115,7 +198,7 @@ def _host_array(value: Any) -> npt.NDArray[Any]:
 
 
 def empty(shape: Any, dtype: object = "float32", device: Device = _HOST) -> NDArray:
-    """A new array with undefined contents, aligned to a cache line."""
+    """A new array with undefined contents. On the CPU it is aligned to a cache line."""
     element = as_dtype(dtype)
     require(device)
     try:
@@ -128,13 +211,19 @@ def empty(shape: Any, dtype: object = "float32", device: Device = _HOST) -> NDAr
         raise ArgumentError(f"the shape of an array cannot be negative, as {tuple(sizes)} is")
     count = math.prod(sizes) * element.bytes
     lanes = [element.lanes] if element.lanes > 1 else []
+    whole_shape = (*sizes, *lanes)
     try:
-        data = np.ndarray((*sizes, *lanes), element.numpy, host_memory.allocate(count))
-    except (MemoryError, OSError, OverflowError, ValueError):
+        if device.device_type == CPU:
+            data = np.ndarray(whole_shape, element.numpy, host_memory.allocate(count))
+            return NDArray(data, element, device)
+        # Raises for a shape that NumPy could never read back.
+        np.broadcast_to(np.empty((), element.numpy), whole_shape)
+        return DeviceArray(whole_shape, element, device)
+    except (AllocationError, MemoryError, OSError, OverflowError, ValueError):
+        place = "" if device.device_type == CPU else f" on {device}"
         raise AllocationError(
-            f"cannot allocate {count:,} bytes for a {element} array of shape {tuple(sizes)}"
+            f"cannot allocate {count:,} bytes{place} for a {element} array of shape {tuple(sizes)}"
         ) from None
-    return NDArray(data, element, device)
 
 
 def array(arr: Any, device: Device = _HOST) -> NDArray:

@@ -10,7 +10,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from treadle.codegen.llvm.machine import initialise
-from treadle.runtime.jit import LoadedCode
+from treadle.runtime.jit import LoadedCode, keep_forever
 
 _EXPORTS = ("treadle_parallel_for", "treadle_pool_configure")
 
@@ -107,7 +107,7 @@ def object_file() -> bytes:
 def _load() -> LoadedCode:
     code = LoadedCode(object_file(), _EXPORTS)
     # Workers run this code until the process ends, so it must outlive even the interpreter.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
+    keep_forever(code)
     return code
 
 

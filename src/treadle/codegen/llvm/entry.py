@@ -2,6 +2,7 @@
 
 In C it is `int32_t entry(DLTensor *arguments, int64_t *detail)`. A scalar is a tensor of rank 0.
 The caller vouches for the dtypes, for compact rows, and that no output overlaps another argument.
+The entry point of a GPU module also takes a device, as `host.py` describes.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,13 @@ from llvmlite import ir
 from treadle.codegen.llvm import memory
 from treadle.codegen.llvm.builder import I32, I64, POINTER, Value, constant, like, plain_name
 from treadle.codegen.llvm.frame import Frame, ModuleState
+from treadle.codegen.llvm.host import HostFrame, HostStatements
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.codegen.llvm.statements import Statements, new_function
 from treadle.codegen.signature import Failure, Fault, Parameter, parameters, size_sources
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Expr, SizeVar, Var, index_constant
+from treadle.ir.kernel import DeviceKernel
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import For, Function, LoopKind
 from treadle.ir.walk import declared_buffers, statements
@@ -94,14 +97,16 @@ class _Arguments:
                 self._refuse(differs, Failure(Fault.SIZE, reasons, at, dimension), expected)
 
 
+def _new_entry(state: ModuleState, function: Function, pointers: int) -> Value:
+    # The prefix keeps a kernel called "exp" or "free" from replacing the C library's.
+    return new_function(state, f"treadle_kernel_{plain_name(function.name)}", [POINTER] * pointers)
+
+
 def compile_functions(functions: Sequence[Function], processor: Processor) -> CompiledModule:
     """Machine code for functions that `prepare_for_cpu` has been through."""
     state, entries = ModuleState(processor), []
     for function in functions:
-        # The prefix keeps a kernel called "exp" or "free" from replacing the C library's.
-        entry = new_function(
-            state, f"treadle_kernel_{plain_name(function.name)}", [POINTER, POINTER]
-        )
+        entry = _new_entry(state, function, pointers=2)
         frame = Frame(state, entry, len(declared_buffers(function.body)))
         _Arguments(frame, function).unpack()
         Statements(frame).emit_program(function.body)
@@ -111,3 +116,23 @@ def compile_functions(functions: Sequence[Function], processor: Processor) -> Co
             EntryPoint(function.name, entry.name, parameters(function), LoopKind.PARALLEL in kinds)
         )
     return CompiledModule(NativeCode(str(state.module), processor), entries, state.failures)
+
+
+def compile_host(
+    functions: Sequence[Function], processor: Processor
+) -> tuple[CompiledModule, tuple[DeviceKernel, ...]]:
+    """Host code for functions that `prepare_for_gpu` has been through.
+
+    It launches each kernel by its position in the tuple.
+    """
+    state, entries = ModuleState(processor), []
+    kernels: dict[DeviceKernel, int] = {}
+    for function in functions:
+        entry = _new_entry(state, function, pointers=3)
+        frame = HostFrame(state, entry, len(declared_buffers(function.body)))
+        _Arguments(frame, function).unpack()
+        HostStatements(frame, kernels).emit(function.body)
+        frame.finish()
+        entries.append(EntryPoint(function.name, entry.name, parameters(function), False))
+    code = NativeCode(str(state.module), processor)
+    return CompiledModule(code, entries, state.failures), tuple(kernels)

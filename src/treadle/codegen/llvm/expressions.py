@@ -22,6 +22,7 @@ from treadle.errors import InternalError
 from treadle.ir.dtypes import INDEX, DType, Kind
 from treadle.ir.expr import (
     COMPARISONS,
+    Address,
     Binary,
     Broadcast,
     Call,
@@ -94,6 +95,8 @@ class Expressions:
                 return scalar_constant(node.dtype, node.value)
             case Var():
                 return self.variables[node]
+            case Address(buffer):
+                return b.ptrtoint(self.addresses[buffer], I64)
             case Cast(value):
                 return self._casts.convert(operands[0], value.dtype, node.dtype)
             case Binary():

@@ -109,12 +109,20 @@ class Frame:
         self._leave_if(b, is_absurd, status, constant(I64, -1))
         count = expressions.value(buffer.element_count)
         size = b.mul(count, like(count, buffer.dtype.bytes))
-        padded = b.and_(b.add(size, like(size, _ALIGNMENT)), like(size, -_ALIGNMENT))
-        address = b.external("aligned_alloc", POINTER, like(size, _ALIGNMENT), padded)
+        address = self._obtain(b, size)
         address.name = plain_name(buffer.name)
         self._leave_if(b, b.icmp_unsigned("==", address, NULL), status, size)
         b.store(address, self._heap_slot(b, buffer))
         return address
+
+    def _obtain(self, b: Builder, size: Value) -> Value:
+        """The address of `size` new bytes, or null."""
+        padded = b.and_(b.add(size, like(size, _ALIGNMENT)), like(size, -_ALIGNMENT))
+        return b.external("aligned_alloc", POINTER, like(size, _ALIGNMENT), padded)
+
+    def _free(self, b: Builder, address: Value) -> None:
+        """`address` may be null."""
+        b.external("free", VOID, address)
 
     def _heap_slot(self, b: Builder, buffer: Buffer) -> Value:
         if self._heap_table is None:
@@ -127,7 +135,7 @@ class Frame:
     def release(self, buffer: Buffer) -> None:
         """Free, ahead of the function's end, a buffer that was allocated for one use."""
         if buffer in self._heap_slots:
-            self.builder.external("free", VOID, self.expressions.addresses[buffer])
+            self._free(self.builder, self.expressions.addresses[buffer])
             self.builder.store(NULL, self._heap_slot(self.builder, buffer))
 
     def finish(self) -> None:
@@ -138,6 +146,5 @@ class Frame:
         b = self._exit
         if self._heap_table is not None:
             with b.counting(constant(I64, 0), constant(I64, len(self._heap_slots)), "slot") as slot:
-                address = b.load(b.element(self._heap_table, POINTER, slot), typ=POINTER)
-                b.external("free", VOID, address)
+                self._free(b, b.load(b.element(self._heap_table, POINTER, slot), typ=POINTER))
         b.ret(self._status)

@@ -1,0 +1,165 @@
+"""The host code of a GPU function: it allocates temporaries on a device, and launches kernels.
+
+It knows the device only as a table of functions, so one object file serves CUDA, OpenCL and the
+simulator, with or without Python. In C:
+
+    typedef struct {
+        void *context;
+        /* An address or a handle, which is a multiple of 16. Null if there is no room. */
+        void *(*allocate)(void *context, int64_t bytes);
+        /* Kernels that were launched, and have not finished, may still be using the memory. */
+        void (*free)(void *context, void *address);
+        /* Zero if the kernel will run, after all those that were launched before it. */
+        int32_t (*launch)(void *context, int32_t kernel, const int64_t *words, int32_t count);
+    } TreadleDevice;
+
+    int32_t entry(DLTensor *arguments, const TreadleDevice *device, int64_t *detail);
+
+The `count` words of a launch are the grid (x, y, z), the block (x, y, z), the bytes of shared
+memory (static or dynamic), the kernel's buffers, and its scalars. A scalar lies in the first bytes
+of its word, and the rest are zero. No extent is below one, but `bytes` may be zero.
+
+The data of a scalar argument is on the host. That of any other is never read, only passed on.
+"""
+
+import functools
+
+from llvmlite import ir
+
+from treadle.codegen.llvm import memory
+from treadle.codegen.llvm.builder import (
+    I32,
+    I64,
+    NULL,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    constant,
+    like,
+    plain_name,
+)
+from treadle.codegen.llvm.frame import Frame
+from treadle.codegen.signature import Failure, Fault
+from treadle.errors import InternalError
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import Address, Indexable
+from treadle.ir.kernel import DeviceKernel, Launch
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt
+from treadle.ir.walk import all_expressions, post_order, used_buffers
+
+# The words of a launch that come before its buffers.
+SHAPE_WORDS = 7
+# In the table's order, after the context.
+_FUNCTIONS = {
+    "allocate": ir.FunctionType(POINTER, [POINTER, I64]),
+    "free": ir.FunctionType(VOID, [POINTER, POINTER]),
+    "launch": ir.FunctionType(I32, [POINTER, I32, POINTER, I32]),
+}
+
+
+def _call_device(b: Builder, name: str, *operands: Value) -> Value:
+    table, position = b.function.args[1], 1 + list(_FUNCTIONS).index(name)
+    function = b.load(b.element(table, POINTER, position), typ=POINTER, name=name)
+    # llvmlite reads the signature of an indirect call from the callee's type.
+    function.type = ir.PointerType(_FUNCTIONS[name])
+    return b.call(function, [b.load(table, typ=POINTER, name="context"), *operands])
+
+
+class HostFrame(Frame):
+    """A frame whose heap is the device's memory."""
+
+    def allocate_on_device(self, buffer: Buffer) -> None:
+        self.expressions.addresses[buffer] = self._from_heap(buffer, self.builder, self.expressions)
+
+    def _obtain(self, b: Builder, size: Value) -> Value:
+        return _call_device(b, "allocate", size)
+
+    def _free(self, b: Builder, address: Value) -> None:
+        with b.when(b.icmp_unsigned("!=", address, NULL)):
+            _call_device(b, "free", address)
+
+
+class HostStatements:
+    """Emits host statements into a frame, and numbers in `kernels` those that they launch."""
+
+    def __init__(self, frame: HostFrame, kernels: dict[DeviceKernel, int]) -> None:
+        self._frame, self._b, self._expressions = frame, frame.builder, frame.expressions
+        self._kernels = kernels
+
+    def emit(self, stmt: Stmt) -> None:
+        b, expressions = self._b, self._expressions
+        match stmt:
+            case Launch(kernel):
+                self._launch(kernel)
+            case Block():
+                self._block(stmt)
+            case Let(var, value, body):
+                expressions.variables[var] = expressions.value(value)
+                self.emit(body)
+            case If(condition, body, otherwise):
+                holds = expressions.value(condition)
+                with b.when(holds):
+                    self.emit(body)
+                if otherwise is not None:
+                    with b.when(b.not_(holds)):
+                        self.emit(otherwise)
+            case For(var, extent, body, LoopKind.SERIAL):
+                end = expressions.value(extent)
+                with b.counting(constant(I64, 0), end, plain_name(var.name)) as step:
+                    expressions.variables[var] = step
+                    self.emit(body)
+            case _:
+                raise InternalError(f"no host code for {type(stmt).__name__}")
+
+    def _block(self, block: Block) -> None:
+        """A temporary lives from the first statement that uses it to the last."""
+        own = set(block.buffers)
+        uses = [
+            [each for each in _mentioned(stmt) if each in own] if own else []
+            for stmt in block.stmts
+        ]
+        last_use = {buffer: position for position, used in enumerate(uses) for buffer in used}
+        for position, (stmt, used) in enumerate(zip(block.stmts, uses, strict=True)):
+            for buffer in used:
+                if buffer in own:
+                    self._frame.allocate_on_device(buffer)
+                    own.remove(buffer)
+            self.emit(stmt)
+            for buffer in used:
+                if last_use[buffer] == position:
+                    self._frame.release(buffer)
+
+    def _launch(self, kernel: DeviceKernel) -> None:
+        b, expressions = self._b, self._expressions
+        shape = [
+            expressions.converted(expressions.value(each), each.dtype, INDEX)
+            for each in (*kernel.grid, *kernel.block, kernel.shared_bytes)
+        ]
+        positive = [b.icmp_signed(">", extent, like(extent, 0)) for extent in shape[:-1]]
+        with b.when(functools.reduce(b.and_, positive)):
+            addresses = [b.ptrtoint(expressions.addresses[each], I64) for each in kernel.buffers]
+            values = [*shape, *addresses, *[constant(I64, 0)] * len(kernel.scalars)]
+            words = self._frame.stack_slot(I64, len(values), "words")
+            for position, value in enumerate(values):
+                b.store(value, b.element(words, I64, position))
+            for position, var in enumerate(kernel.scalars, len(shape) + len(addresses)):
+                word = memory.Access(b.element(words, I64, position), var.dtype, constant(I64, 0))
+                memory.store(b, word, expressions.variables[var])
+            number = constant(I32, self._kernels.setdefault(kernel, len(self._kernels)))
+            status = _call_device(b, "launch", number, words, constant(I32, len(values)))
+            failure = Failure(Fault.LAUNCH, kernel.stage, source=kernel.source)
+            self._frame.leave_if(
+                b.icmp_unsigned("!=", status, like(status, 0)),
+                self._frame.state.status_of(failure),
+                b.sext(status, I64),
+            )
+
+
+def _mentioned(stmt: Stmt) -> list[Buffer]:
+    tested: list[Indexable] = [
+        node.source for node in post_order(all_expressions(stmt)) if isinstance(node, Address)
+    ]
+    named = dict.fromkeys([*used_buffers(stmt), *tested])
+    return [each for each in named if isinstance(each, Buffer)]

@@ -1,0 +1,23 @@
+"""GPU drivers do not survive a fork."""
+
+import os
+
+from treadle.errors import DeviceError
+
+
+class ForkGuard:
+    """Knows whether this process is a forked child of the one that started a driver."""
+
+    def __init__(self, driver: str) -> None:
+        self._driver, self.is_inherited = driver, False
+        os.register_at_fork(after_in_child=self._mark)
+
+    def _mark(self) -> None:
+        self.is_inherited = True
+
+    def check(self) -> None:
+        if self.is_inherited:
+            raise DeviceError(
+                f"this process was forked after {self._driver} had started, so it cannot use it",
+                hint='start the process with multiprocessing.get_context("spawn")',
+            )

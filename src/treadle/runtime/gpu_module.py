@@ -1,0 +1,83 @@
+"""Modules whose kernels run on a GPU or the simulator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.codegen.device_code import DeviceCode
+from treadle.codegen.llvm.entry import CompiledModule, EntryPoint
+from treadle.errors import ArgumentError, warn
+from treadle.runtime.benchmark import BenchmarkResult, Timing, seconds_to
+from treadle.runtime.device import CPU, SIMULATOR, Device, backend_of
+from treadle.runtime.device_module import DeviceModule
+from treadle.runtime.gpu_arguments import GpuArguments, devices_for
+from treadle.runtime.host_call import call_host
+from treadle.runtime.jit import LoadedCode
+from treadle.runtime.kernel import Kernel
+from treadle.runtime.launches import LoadedKernels
+from treadle.runtime.module import Module
+
+_SIMULATED = "the simulator ran the kernel once, and its time means nothing"
+
+
+class GpuKernel(Kernel):
+    """A call returns once its launches are queued, on the device that its arrays are on."""
+
+    def __init__(
+        self, compiled: CompiledModule, entry: EntryPoint, code: LoadedCode, kernels: LoadedKernels
+    ) -> None:
+        super().__init__(compiled, entry, code)
+        self._address, self._kernels = code.address(entry.symbol), kernels
+        self._target_kind = kernels.code.target.kind.name
+        self._can_run = not self._processor.missing_on_host
+
+    def __call__(self, *args: Any) -> None:
+        self._run(GpuArguments(self.name, self._parameters, args, self._target_kind))
+
+    def _run(self, arguments: GpuArguments) -> None:
+        if not self._can_run:
+            self._refuse_to_run()
+        backend = arguments.backend
+        kernels = self._kernels.on(arguments.device, backend)
+        failure = call_host(self._address, arguments.tensors, arguments.memories, backend, kernels)
+        if failure is not None:
+            raise arguments.error(self._failures[failure[0] - 1], failure[1])
+
+    def _check_device(self, device: Device) -> None:
+        if device.device_type == CPU or backend_of(device).target_kind != self._target_kind:
+            raise ArgumentError(
+                f"{self.name} was built for {self._target_kind}, so it cannot be timed on {device}",
+                hint=f"use {devices_for(self._target_kind)}",
+            )
+
+    def _benchmark(self, args: Sequence[Any], device: Device, timing: Timing) -> BenchmarkResult:
+        arguments = GpuArguments(self.name, self._parameters, args, self._target_kind)
+        if arguments.device != device:
+            raise ArgumentError(
+                f"time_evaluator was given {device}, but the arguments of {self.name} are on "
+                f"{arguments.device}",
+                hint=f"give it treadle.{arguments.device}, or move the arrays",
+            )
+
+        def run(number: int) -> None:
+            for _ in range(number):
+                self._run(arguments)
+            arguments.backend.sync()
+
+        if device.device_type != SIMULATOR:
+            run(1)
+            return timing.measure(run)
+        seconds = seconds_to(run, 1)
+        warn(_SIMULATED, hint="time it on a card, as treadle.cuda()")
+        return BenchmarkResult((seconds,) * timing.repeat, _SIMULATED)
+
+
+class GpuModule(Module):
+    """The host code, with the device's code as `imported_modules[0]`."""
+
+    def __init__(self, compiled: CompiledModule, code: DeviceCode) -> None:
+        self._device_kernels = LoadedKernels(code)
+        super().__init__(compiled)
+        self.imported_modules.append(DeviceModule(code))
+
+    def _new_kernel(self, compiled: CompiledModule, entry: EntryPoint, code: LoadedCode) -> Kernel:
+        return GpuKernel(compiled, entry, code, self._device_kernels)

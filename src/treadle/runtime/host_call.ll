@@ -1,0 +1,100 @@
+; Calls a GPU module's host code from Python, with a device table that calls back into Python.
+;
+; The GIL is held throughout, so an exception simply stays pending while the host code leaves.
+; A ctypes callback would instead print and drop a KeyboardInterrupt that comes as it starts.
+
+%Device = type { ptr, ptr, ptr, ptr }  ; context, allocate, free, launch
+
+@allocate_name = private constant [9 x i8] c"allocate\00"
+@free_name = private constant [5 x i8] c"free\00"
+@launch_name = private constant [7 x i8] c"launch\00"
+@one_word = private constant [2 x i8] c"K\00"
+@number_and_object = private constant [3 x i8] c"iN\00"
+@failure_format = private constant [3 x i8] c"iL\00"
+@none_format = private constant [1 x i8] c"\00"
+
+declare ptr @PyBytes_FromStringAndSize(ptr, i64)
+declare ptr @PyErr_Occurred()
+declare ptr @PyLong_AsVoidPtr(ptr)
+declare ptr @PyObject_CallMethod(ptr, ptr, ptr, ...)
+declare ptr @Py_BuildValue(ptr, ...)
+declare void @Py_DecRef(ptr)
+
+define private i1 @is_raising() {
+  %exception = call ptr @PyErr_Occurred()
+  %pending = icmp ne ptr %exception, null
+  ret i1 %pending
+}
+
+define private ptr @allocate(ptr %context, i64 %bytes) {
+  %raising = call i1 @is_raising()
+  br i1 %raising, label %fail, label %ask
+
+ask:
+  %result = call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr %context, ptr @allocate_name, ptr @one_word, i64 %bytes)
+  %raised = icmp eq ptr %result, null
+  br i1 %raised, label %fail, label %succeed
+
+succeed:
+  %address = call ptr @PyLong_AsVoidPtr(ptr %result)
+  call void @Py_DecRef(ptr %result)
+  ret ptr %address
+
+fail:
+  ret ptr null
+}
+
+; Python cannot run while an exception is pending. The context frees what is left when it ends.
+define private void @release(ptr %context, ptr %address) {
+  %raising = call i1 @is_raising()
+  br i1 %raising, label %done, label %ask
+
+ask:
+  %word = ptrtoint ptr %address to i64
+  %result = call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr %context, ptr @free_name, ptr @one_word, i64 %word)
+  call void @Py_DecRef(ptr %result)
+  br label %done
+
+done:
+  ret void
+}
+
+define private i32 @launch(ptr %context, i32 %kernel, ptr %words, i32 %count) {
+  %raising = call i1 @is_raising()
+  br i1 %raising, label %fail, label %ask
+
+ask:
+  %wide_count = zext i32 %count to i64
+  %size = mul i64 %wide_count, 8
+  %bytes = call ptr @PyBytes_FromStringAndSize(ptr %words, i64 %size)
+  %result = call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr %context, ptr @launch_name, ptr @number_and_object, i32 %kernel, ptr %bytes)
+  call void @Py_DecRef(ptr %result)
+  %raised = icmp eq ptr %result, null
+  %status = zext i1 %raised to i32
+  ret i32 %status
+
+fail:
+  ret i32 1
+}
+
+; Returns None, or (status, detail), or null with an exception pending.
+define ptr @treadle_host_call(ptr %host_code, ptr %tensors, ptr %context) {
+  %detail.at = alloca i64
+  store i64 0, ptr %detail.at
+  %device = alloca %Device
+  %table = insertvalue %Device { ptr null, ptr @allocate, ptr @release, ptr @launch }, ptr %context, 0
+  store %Device %table, ptr %device
+  %status = call i32 %host_code(ptr %tensors, ptr %device, ptr %detail.at)
+  %raising = call i1 @is_raising()
+  br i1 %raising, label %raise, label %report
+
+report:
+  %succeeded = icmp eq i32 %status, 0
+  %format = select i1 %succeeded, ptr @none_format, ptr @failure_format
+  %detail = load i64, ptr %detail.at
+  %result = call ptr (ptr, ...) @Py_BuildValue(ptr %format, i32 %status, i64 %detail)
+  ret ptr %result
+
+raise:
+  ret ptr null
+}

@@ -1,0 +1,107 @@
+"""Loading a module's kernels on a device, and checking each launch against that device."""
+
+import functools
+import math
+import os
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.codegen.device_code import DeviceCode
+from treadle.codegen.llvm.host import SHAPE_WORDS
+from treadle.errors import LimitError
+from treadle.ir.kernel import DeviceKernel
+from treadle.ir.memory import BLOCK_AXES, THREAD_AXES
+from treadle.runtime.backend import Backend, Launcher, LaunchShape
+from treadle.runtime.device import Device, backend_of
+from treadle.target import gpu_of
+
+# The shape, the addresses of the buffers, and the scalars.
+Decoded = tuple[LaunchShape, tuple[int, ...], tuple[np.generic, ...]]
+Extents = tuple[int, int, int]
+
+_REMEMBERED_LAUNCHES = 16
+
+
+class LoadedKernel(NamedTuple):
+    launcher: Launcher
+    # Reads the words that the host code passes, and refuses a launch that is too large.
+    decode: Callable[[bytes], Decoded]
+
+
+class LoadedKernels:
+    """The kernels of one module, loaded on each device when they are first needed there."""
+
+    def __init__(self, code: DeviceCode) -> None:
+        self.code = code
+        self._loaded: dict[Backend, list[LoadedKernel]] = {}
+        # By process, since a forked child may inherit a lock that nobody will release.
+        self._locks: dict[int, threading.Lock] = {}
+
+    def on(self, device: Device, backend: Backend) -> Sequence[LoadedKernel]:
+        if backend not in self._loaded:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if backend not in self._loaded:
+                    self._loaded[backend] = self._load(device, backend)
+        return self._loaded[backend]
+
+    def _load(self, device: Device, backend: Backend) -> list[LoadedKernel]:
+        kernels, grid_limits = self.code.kernels, gpu_of(self.code.target).grid_limits
+        remember = functools.lru_cache(_REMEMBERED_LAUNCHES)
+        return [
+            LoadedKernel(launcher, remember(_Decoder(kernel, device, grid_limits).decode))
+            for kernel, launcher in zip(
+                kernels, backend.load(self.code) if kernels else (), strict=True
+            )
+        ]
+
+
+class _Decoder:
+    def __init__(self, kernel: DeviceKernel, device: Device, grid_limits: Extents) -> None:
+        self._kernel, self._device, self._grid_limits = kernel, device, grid_limits
+        self._properties = backend_of(device).properties
+        self._head = struct.Struct(f"{SHAPE_WORDS}q{len(kernel.buffers)}Q")
+
+    def decode(self, words: bytes) -> Decoded:
+        head = self._head.unpack_from(words)
+        grid, block, shared_bytes = head[0:3], head[3:6], max(head[6], 0)
+        self._check(grid, block, shared_bytes)
+        scalars = tuple(
+            np.frombuffer(words, var.dtype.numpy, 1, self._head.size + 8 * position)[0]
+            for position, var in enumerate(self._kernel.scalars)
+        )
+        is_dynamic = self._kernel.dynamic_offsets is not None
+        return LaunchShape(grid, block, shared_bytes * is_dynamic), head[SHAPE_WORDS:], scalars
+
+    def _check(self, grid: Extents, block: Extents, shared_bytes: int) -> None:
+        limits = self._properties
+        fewer = "split the loop by a constant factor, and bind only the inner part to threadIdx"
+        if math.prod(block) > limits.max_threads_per_block:
+            need = f"{math.prod(block):,} threads in a block ({' x '.join(map(str, block))})"
+            raise self._too_large(need, limits.max_threads_per_block, fewer)
+        for axis, extent, most in zip(
+            THREAD_AXES, block, limits.max_thread_dimensions, strict=True
+        ):
+            if extent > most:
+                raise self._too_large(f"{extent:,} threads along {axis}", most, fewer)
+        for axis, extent, most in zip(BLOCK_AXES, grid, self._grid_limits, strict=True):
+            if extent > most:
+                hint = f"split the loop, and bind only a part to {axis}"
+                raise self._too_large(f"{extent:,} blocks along {axis}", most, hint)
+        if shared_bytes > limits.max_shared_memory_per_block:
+            names = ", ".join(buffer.name for buffer in self._kernel.shared)
+            raise self._too_large(
+                f"{shared_bytes:,} bytes of shared memory for {names}",
+                limits.max_shared_memory_per_block,
+                "split a loop by a constant factor, and compute_at the shared stages inside it",
+            )
+
+    def _too_large(self, need: str, most: int, hint: str) -> LimitError:
+        return LimitError(
+            f"{self._kernel.stage} (declared at {self._kernel.source}) needs {need}, but "
+            f"{self._device} allows {most:,}",
+            hint=hint,
+        )

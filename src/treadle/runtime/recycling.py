@@ -1,0 +1,121 @@
+"""Using freed device memory again, so that a call's temporaries cost no wait for the device.
+
+A device has one queue, which runs in order. So whoever gets a block next touches it only after the
+kernels that are using it now.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from treadle.errors import AllocationError, TreadleError
+from treadle.runtime.backend import Memory
+from treadle.runtime.forks import ForkGuard
+from treadle.runtime.jit import keep_forever
+
+Block = TypeVar("Block")
+
+_GRANULE = 256
+_MOST_SPARE_BLOCKS = 64
+# Spare blocks take at most one part in this many of the device's memory.
+_SHARE = 16
+
+
+class Recycler(Generic[Block]):
+    """`obtain` raises `AllocationError`, and `discard` must allow for kernels that are queued."""
+
+    def __init__(
+        self,
+        capacity: int,
+        obtain: Callable[[int], Block],
+        discard: Callable[[Sequence[Block]], None],
+        guard: ForkGuard,
+    ) -> None:
+        self._budget, self._guard = capacity // _SHARE, guard
+        self._obtain, self._discard = obtain, discard
+        # Sizes and blocks, oldest first.
+        self._spare: list[tuple[int, Block]] = []
+        self._spare_bytes = 0
+        # Never waited for, because a finaliser may run in the thread that holds it.
+        self._lock = threading.Lock()
+        self._unreported: TreadleError | None = None
+
+    def take(self, size: int) -> Block:
+        self._guard.check()
+        if self._lock.acquire(blocking=False):
+            try:
+                for position in reversed(range(len(self._spare))):
+                    if self._spare[position][0] == size:
+                        self._spare_bytes -= size
+                        return self._spare.pop(position)[1]
+            finally:
+                self._lock.release()
+        try:
+            return self._obtain(size)
+        except AllocationError:
+            if not self._trim(most_blocks=0):
+                raise
+        return self._obtain(size)
+
+    def give_back(self, size: int, block: Block) -> None:
+        if size > self._budget or not self._lock.acquire(blocking=False):
+            self._discard([block])
+            return
+        try:
+            self._spare.append((size, block))
+            self._spare_bytes += size
+        finally:
+            self._lock.release()
+        if len(self._spare) > _MOST_SPARE_BLOCKS or self._spare_bytes > self._budget:
+            # Discarding may wait for the device, so it is done seldom, and for many blocks.
+            self._trim(_MOST_SPARE_BLOCKS // 2)
+
+    def _trim(self, most_blocks: int) -> bool:
+        """Discard the oldest blocks, and say whether there were any."""
+        oldest = []
+        if self._lock.acquire(blocking=False):
+            try:
+                while self._spare and (
+                    len(self._spare) > most_blocks or self._spare_bytes > self._budget
+                ):
+                    size, block = self._spare.pop(0)
+                    self._spare_bytes -= size
+                    oldest.append(block)
+            finally:
+                self._lock.release()
+        if oldest:
+            self._discard(oldest)
+        return bool(oldest)
+
+    def finalise(self, action: Callable[..., None], *args: object) -> None:
+        """Do what a finaliser must. It cannot raise, so a failure waits for `report`."""
+        if self._guard.is_inherited:
+            keep_forever(args)
+            return
+        try:
+            action(*args)
+        except TreadleError as error:
+            self._unreported = self._unreported or error.with_traceback(None)
+
+    def report(self) -> None:
+        error, self._unreported = self._unreported, None
+        if error is not None:
+            raise error
+
+
+class RecycledMemory(Memory, Generic[Block]):
+    def __init__(self, recycler: Recycler[Block], size: int) -> None:
+        # Drivers refuse to allocate nothing.
+        padded = max(-(-size // _GRANULE), 1) * _GRANULE
+        self.size, self.block, self._recycler = size, recycler.take(padded), recycler
+        self._padded = padded
+        self._finaliser = weakref.finalize(
+            self, recycler.finalise, recycler.give_back, padded, self.block
+        )
+        # At exit the driver may be gone already, and it frees everything itself.
+        self._finaliser.atexit = False
+
+    def release(self) -> None:
+        if self._finaliser.detach():
+            self._recycler.give_back(self._padded, self.block)
