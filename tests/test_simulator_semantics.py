@@ -19,12 +19,18 @@ from treadle.ir.ops import cast
 from treadle.ir.stmt import NOTHING, Barrier, Block, For, If, Let, Store
 from treadle.ir.walk import written_buffers
 from treadle.runtime.backend import LaunchShape
-from treadle.runtime.simulator import Simulator
+from treadle.runtime.simulator import Simulator, backend
 from treadle.target import cuda
 
 SOURCE = Source("model.py", 12)
 bx, by, bz, tx, ty, tz = (Var(axis, INDEX) for axis in (*BLOCK_AXES, *THREAD_AXES))
 i, j, n = (Var(name, INDEX) for name in "ijn")
+
+
+@pytest.fixture(autouse=True, params=["quick", "optimised"])
+def code_quality(request, monkeypatch):
+    if request.param == "optimised":
+        monkeypatch.setattr(backend, "STORES_WORTH_OPTIMISING", 0)
 
 
 def index(value):
@@ -374,7 +380,7 @@ def test_races_are_exactly_those_of_the_definition(rng, scope):
     else:
         kernel = Kernel([script, cell], phases)
     outcomes = []
-    for _ in range(1200):
+    for _ in range(600):
         scripts = np.full(shape, IDLE, "int32")
         # Crowding the deeds into a corner makes threads meet themselves and each other.
         corner = rng.integers(1, np.array(shape) + 1)

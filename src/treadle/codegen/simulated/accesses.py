@@ -7,9 +7,11 @@ from llvmlite import ir
 from treadle.codegen.llvm import memory
 from treadle.codegen.llvm.builder import I8, I64, Builder, Value, constant, like, memory_type
 from treadle.codegen.simulated import races
-from treadle.codegen.simulated.layout import Fault, FrameWord, Stop, Words, word
+from treadle.codegen.simulated.layout import Fault, FrameWord, LaunchWord, Stop, Words, word
 from treadle.ir.expr import Indexable
 from treadle.ir.memory import Buffer
+
+_RECORDS = ir.ArrayType(I64, races.RECORDS_PER_ELEMENT)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Accesses:
 
     def __init__(self, builder: Builder, launch: Value, frame: Value) -> None:
         self._b, self._launch = builder, launch
+        self._phase = Words(builder, launch).get(LaunchWord.PHASE_START)
         self.storage: dict[Indexable, Storage] = {}
         self.numbers: dict[Access, int] = {}
         self._exit = Builder(builder.append_basic_block("fault"))
@@ -80,9 +83,12 @@ class Accesses:
         is_outside = self._is_outside(access.buffer, offset)
         self._fail_if(is_outside, word(Fault.OUT_OF_BOUNDS), access, offset)
 
+    def _records(self, buffer: Buffer, offset: Value) -> Value:
+        return self._b.element(self.storage[buffer].records, _RECORDS, offset)
+
     def _check_records(self, access: Access, offset: Value, *more: Value) -> None:
         b, storage = self._b, self.storage[access.buffer]
-        records = b.element(storage.records, ir.ArrayType(I64, races.RECORDS_PER_ELEMENT), offset)
+        records = self._records(access.buffer, offset)
         symbol = races.check_symbol(access.is_store, is_shared=storage.marks is None)
         verdict = b.external(symbol, I64, self._launch, records, *more)
         self._fail_if(b.icmp_unsigned("!=", verdict, word(0)), verdict, access, offset)
@@ -111,7 +117,8 @@ class Accesses:
             is_blank = b.icmp_unsigned("!=", b.load(address, typ=written.type, align=1), written)
             self._fail_if(is_blank, word(Fault.UNWRITTEN), access, offset)
         if storage.records is not None:
-            self._check_records(access, offset)
+            with b.when(races.load_needs_check(b, self._records(buffer, offset), self._phase)):
+                self._check_records(access, offset)
 
     def load(self, buffer: Buffer, offset: Value) -> Value:
         self.check_load(buffer, offset)

@@ -18,9 +18,9 @@ from treadle.codegen.simulated.layout import Fault, LaunchWord, Words, define, w
 STORES, LOADS, RECORDS_PER_ELEMENT = 0, 1, 2
 MOST_THREADS = 1024
 
-# From the lowest bit up: flags, the second thread, the first thread, the phase.
-_SECOND_SHIFT, _FIRST_SHIFT, _PHASE_SHIFT = 3, 13, 23
-ONE_PHASE = 1 << _PHASE_SHIFT
+# From the lowest bit up: flags, the second thread, the first, whether they differ, and the phase.
+_SECOND_SHIFT, _FIRST_SHIFT = 3, 13
+_CROWDED, ONE_PHASE = 1 << 23, 1 << 24
 _FIRST, _SECOND = (MOST_THREADS - 1 << shift for shift in (_FIRST_SHIFT, _SECOND_SHIFT))
 # In a verdict these bits hold the fault.
 FLAGS = (1 << _SECOND_SHIFT) - 1
@@ -42,6 +42,12 @@ class Record:
 def record_of(b: Builder, phase_start: Value, thread: Value) -> Value:
     """The record of an element that only `thread` has touched."""
     return b.add(phase_start, b.mul(thread, word(1 << _FIRST_SHIFT | 1 << _SECOND_SHIFT)))
+
+
+def load_needs_check(b: Builder, records: Value, phase_start: Value) -> Value:
+    """Once two threads have loaded an element in a phase, more loads can tell nothing new."""
+    crowded = b.or_(phase_start, word(_CROWDED))
+    return b.icmp_unsigned("<", Words(b, records).get(LOADS), crowded)
 
 
 def check_symbol(is_store: bool, is_shared: bool) -> str:
@@ -90,7 +96,7 @@ class _Check:
         """`record` once the running thread has touched the element too."""
         b = self._b
         difference = b.xor(record, self._running)
-        as_second = b.xor(record, b.and_(difference, word(_SECOND)))
+        as_second = b.or_(b.xor(record, b.and_(difference, word(_SECOND))), word(_CROWDED))
         current = b.select(self._has_bits(difference, word(_FIRST)), as_second, record)
         older = b.select(self._is_foreign(record), record, self._running)
         return b.select(self._is_current(record), current, older)

@@ -130,7 +130,10 @@ class _Thread:
                 words.get(BufferWord.START) if is_shared else None,
             )
 
-    def compile(self) -> ThreadCode:
+    def compile(self, optimise: bool) -> ThreadCode:
+        if not optimise:
+            self._b.function.attributes.add("noinline")
+            self._b.function.attributes.add("optnone")
         self._emit(self._kernel.body)
         self._frame.set(FrameWord.SITE, word(0))
         self._b.ret(word(Stop.FINISHED))
@@ -287,6 +290,7 @@ class _Thread:
         return frame.get(FrameWord.RECEIVED, register_type(shuffle.dtype))
 
 
-def compile_thread(kernel: DeviceKernel, processor: Processor) -> ThreadCode:
+def compile_thread(kernel: DeviceKernel, processor: Processor, optimise: bool) -> ThreadCode:
+    """Optimising takes about four times as long, and the code runs two or three times as fast."""
     with deep_recursion():
-        return _Thread(kernel, processor).compile()
+        return _Thread(kernel, processor).compile(optimise)

@@ -1,6 +1,5 @@
 """The simulator as a device."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -8,8 +7,11 @@ import numpy as np
 
 from treadle.codegen.device_code import DeviceCode
 from treadle.codegen.simulated.threads import THREAD_SYMBOL, ThreadCode, compile_thread
+from treadle.ir.expr import IntImm
 from treadle.ir.kernel import WARP_SIZE, DeviceKernel
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES
+from treadle.ir.stmt import For, Stmt, Store
+from treadle.ir.walk import bodies, statements
 from treadle.runtime.backend import Backend, Launcher, LaunchShape, Memory, Properties
 from treadle.runtime.jit import LoadedCode
 from treadle.runtime.simulator.launch import SimulatedLaunch, check_addresses, kernel_error
@@ -19,6 +21,8 @@ from treadle.target import cuda, gpu_of, host_processor
 
 # It has the limits of sm_80, but for the most shared memory that any card has.
 _GPU = gpu_of(cuda("sm_90"))
+STORES_WORTH_OPTIMISING = 20_000_000
+_TYPICAL_EXTENT = 100
 
 
 def _check_shape(kernel: DeviceKernel, shape: LaunchShape) -> None:
@@ -38,16 +42,32 @@ def _check_shape(kernel: DeviceKernel, shape: LaunchShape) -> None:
             )
 
 
+def _stores_per_thread(body: Stmt) -> int:
+    """A rough guess, which only decides how long to spend on compiling."""
+    stores: dict[Stmt, int] = {}
+    for stmt in reversed(list(statements(body))):
+        stores[stmt] = isinstance(stmt, Store) + sum(stores[each] for each in bodies(stmt))
+        if isinstance(stmt, For):
+            stores[stmt] *= (
+                stmt.extent.value if isinstance(stmt.extent, IntImm) else _TYPICAL_EXTENT
+            )
+    return stores[body]
+
+
 class _Launcher:
-    """Compiles its kernel when it is first launched."""
+    """Compiles its kernel when it is first launched, and optimises it for a long launch."""
 
     def __init__(self, kernel: DeviceKernel) -> None:
-        self._kernel = kernel
+        self._kernel, self._stores = kernel, _stores_per_thread(kernel.body)
+        self._compiled: dict[bool, tuple[ThreadCode, LoadedCode]] = {}
 
-    @functools.cached_property
-    def _compiled(self) -> tuple[ThreadCode, LoadedCode]:
-        code = compile_thread(self._kernel, host_processor())
-        return code, LoadedCode(code.native.object_file, [THREAD_SYMBOL], check_addresses())
+    def _code_for(self, shape: LaunchShape) -> tuple[ThreadCode, LoadedCode]:
+        is_long = self._stores * math.prod(shape.grid + shape.block) >= STORES_WORTH_OPTIMISING
+        if is_long not in self._compiled:
+            code = compile_thread(self._kernel, host_processor(), optimise=is_long)
+            loaded = LoadedCode(code.native.object_file, [THREAD_SYMBOL], check_addresses())
+            self._compiled[is_long] = code, loaded
+        return self._compiled[is_long]
 
     def __call__(
         self, shape: LaunchShape, memories: Sequence[Memory], scalars: Sequence[np.generic]
@@ -55,7 +75,7 @@ class _Launcher:
         if min(*shape.grid, *shape.block) <= 0:
             return
         _check_shape(self._kernel, shape)
-        code, loaded = self._compiled
+        code, loaded = self._code_for(shape)
         launch = SimulatedLaunch(self._kernel, code, shape, memories, scalars)
         if not launch.run(loaded.address(THREAD_SYMBOL)):
             raise report(launch)
