@@ -3,17 +3,20 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from treadle.codegen.llvm.entry import compile_functions
-from treadle.errors import ArgumentError, TargetError, user_source, warn
+from treadle.codegen.c.source import device_code
+from treadle.codegen.llvm.entry import compile_functions, compile_host
+from treadle.errors import ArgumentError, ScheduleError, TargetError, user_source, warn
 from treadle.ir.check import check_well_formed
 from treadle.ir.expr import Var
 from treadle.ir.printer import format_function
 from treadle.ir.walk import deep_recursion
 from treadle.lowering import pipeline
 from treadle.lowering.lower import lower_schedule
+from treadle.runtime.device import default_arch
+from treadle.runtime.gpu_module import GpuModule
 from treadle.runtime.module import Module
 from treadle.schedule.schedule import Schedule
-from treadle.target import Target, processor_of
+from treadle.target import Target, gpu_of, processor_of
 from treadle.tensor.axis import AxisVar
 from treadle.tensor.operation import PlaceholderOp, Tensor
 
@@ -42,6 +45,15 @@ class LoweredFunction:
                 f"at {self._source}, so {self.name} is built without it",
                 hint="call lower after the last primitive, or give build the schedule itself",
             )
+
+    def _refuse_late_bind(self) -> None:
+        for step in self._schedule.graph.history[self._steps :]:
+            if step.primitive == "bind":
+                raise ScheduleError(
+                    f"{self.name} was lowered at {self._source}, before bind was called on "
+                    f"{step.stage} at {step.source}, so it does not have that binding",
+                    hint="call lower after the last bind, or give build the schedule itself",
+                )
 
     def __repr__(self) -> str:
         return format_function(self._function)
@@ -155,17 +167,31 @@ def build(
     if isinstance(args, str | Target) and target is None:
         args, target = None, args
     chosen = Target(target or Target.current() or "llvm", target_host)
-    if chosen.kind.name != "llvm":
-        raise TargetError(f"there is no code generator for {chosen.kind.name}", hint='use "llvm"')
     if runtime is not None:
         raise ArgumentError("runtime is not supported: kernels run in this process")
-    processor = processor_of(chosen)
     functions = _functions(inputs, args, name, binds)
     with deep_recursion():
-        prepared = [
-            pipeline.prepare_for_cpu(each._function, processor.vector_bytes) for each in functions
-        ]
-        compiled = compile_functions(prepared, processor)
+        module = (_for_cpu if chosen.kind.name == "llvm" else _for_gpu)(functions, chosen)
     for each in functions:
         each._warn_of_surprises()
-    return Module(compiled)
+    return module
+
+
+def _for_cpu(functions: list[LoweredFunction], target: Target) -> Module:
+    processor = processor_of(target)
+    prepared = [
+        pipeline.prepare_for_cpu(each._function, processor.vector_bytes) for each in functions
+    ]
+    return Module(compile_functions(prepared, processor))
+
+
+def _for_gpu(functions: list[LoweredFunction], target: Target) -> Module:
+    if target.host is not None and target.host.kind.name != "llvm":
+        raise TargetError(f"the host of a GPU must be a CPU, not {target.host}", hint='use "llvm"')
+    processor = processor_of(target.host or Target("llvm"))
+    gpu = gpu_of(target, default_arch() if target.kind.name == "cuda" else "")
+    for each in functions:
+        each._refuse_late_bind()
+    prepared = [pipeline.prepare_for_gpu(each._function, gpu) for each in functions]
+    host, kernels = compile_host(prepared, processor)
+    return GpuModule(host, device_code(kernels, target))

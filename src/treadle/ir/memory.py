@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 
 from treadle.errors import ScheduleError, Source
@@ -64,6 +65,11 @@ class Scope:
             )
         return Scope(name, _SHARING[name.partition(".")[0]])
 
+    @property
+    def is_device_memory(self) -> bool:
+        """Whether it is global memory, even if each block or thread has a slice of its own."""
+        return self.name.partition(".")[0] == "global"
+
     def spans(self, thread: Thread) -> bool:
         """Whether all the threads along `thread` see one copy of a buffer in this scope."""
         if thread.is_block:
@@ -97,6 +103,14 @@ class Buffer(Indexable):
         for size in self.shape:
             count = fold(Op.MUL, count, size)
         return count
+
+    def stacked(self, counts: Sequence[Expr]) -> Buffer:
+        """A new buffer of as many copies of this one, picked by leading dimensions."""
+        stack = replace(self)
+        for count in reversed(counts):
+            strides = stack.strides and (stack.element_count, *stack.strides)
+            stack = replace(stack, shape=(count, *stack.shape), strides=strides)
+        return stack
 
     def __repr__(self) -> str:
         return f"Buffer({self.name!r})"

@@ -234,7 +234,8 @@ class _Printer:
                 line(f"for {self._list(terms)} in across({across}, {self._list(totals)}):")
                 self.statement(body, depth + 1)
             case OnDevice():
-                line("with kernel():")
+                shape = ", ".join(f"{axis}={self.text(count)}" for axis, count in stmt.extents)
+                line(f"with kernel({shape}):")
                 self.statement(stmt.body, depth + 1)
             case Launch(kernel):
                 self._kernel(kernel, depth)

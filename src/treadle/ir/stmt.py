@@ -109,6 +109,8 @@ class OnDevice(Stmt):
     stage: str
     source: Source
     body: Stmt
+    # The size of the launch along each axis. An axis whose size the host cannot know is missing.
+    extents: tuple[tuple[Thread, Expr], ...] = ()
 
 
 NOTHING = Block(())

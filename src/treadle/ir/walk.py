@@ -136,6 +136,8 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return (stmt.value,)
         case AllReduce():
             return *stmt.totals, *stmt.terms
+        case OnDevice():
+            return tuple(extent for _, extent in stmt.extents)
         case Launch(kernel):
             return *kernel.grid, *kernel.block, kernel.shared_bytes, *kernel.scalars
     return ()
@@ -172,6 +174,21 @@ def used_buffers(root: Stmt) -> list[Buffer]:
     return [buffer for buffer in dict.fromkeys([*read, *named]) if isinstance(buffer, Buffer)]
 
 
+def outer_buffers(root: Stmt) -> list[Buffer]:
+    """The buffers that `root` uses and does not declare."""
+    own = declared_buffers(root)
+    return [buffer for buffer in used_buffers(root) if buffer not in own]
+
+
+def outer_variables(root: Stmt) -> list[Var]:
+    """The variables that `root` and the shapes of its buffers use, and that it does not bind."""
+    buffers = (*used_buffers(root), *declared_buffers(root))
+    sizes = [size for each in buffers for size in (*each.shape, *(each.strides or ()))]
+    used = {var for expr in all_expressions(root) + sizes for var in expr.variables}
+    used -= {each.var for each in statements(root) if isinstance(each, For | Let)}
+    return sorted(used, key=lambda var: var.serial)
+
+
 def map_bodies(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     match stmt:
         case Block():
@@ -200,6 +217,8 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
         case AllReduce():
             totals, terms = tuple(map(change, stmt.totals)), tuple(map(change, stmt.terms))
             return replace(stmt, totals=totals, terms=terms)
+        case OnDevice():
+            return replace(stmt, extents=tuple((axis, change(n)) for axis, n in stmt.extents))
     return stmt
 
 
@@ -227,6 +246,17 @@ def relocate(root: Stmt, moves: Mapping[Buffer, Callable[[tuple[Expr, ...]], Pla
         return Store(*moved(stmt.buffer, stmt.indices), stmt.value) if type(stmt) is Store else stmt
 
     return visit(root)
+
+
+def into(buffer: Buffer, *leading: Expr) -> Callable[[tuple[Expr, ...]], Place]:
+    """A move for `relocate`: to the same indices in `buffer`, after these."""
+    return lambda indices: (buffer, (*leading, *indices))
+
+
+def replace_buffers(root: Stmt, twins: Mapping[Buffer, Buffer], *leading: Expr) -> Stmt:
+    """`root` with these buffers replaced, in declarations and in accesses."""
+    moves = {old: into(new, *leading) for old, new in twins.items()}
+    return redeclare(relocate(root, moves), twins) if twins else root
 
 
 def redeclare(root: Stmt, twins: Mapping[Buffer, Buffer | None]) -> Stmt:

@@ -1,7 +1,7 @@
 """Bound inference: the region of each stage, worked out from consumers to producers."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from treadle.arith.facts import Facts
 from treadle.arith.intervals import extreme
@@ -9,12 +9,12 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, simplify
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Binary, Expr, Indexable, Load, Op, Select, Var
-from treadle.ir.memory import GLOBAL, LOCAL, SHARED, Scope, Thread
 from treadle.ir.ops import conjunction, const
 from treadle.ir.walk import load_rewriter, loads
 from treadle.lowering.boxes import Box, Extreme, Interval, whole_box
 from treadle.lowering.inline import Inliner
-from treadle.lowering.nest import Loop, Nest, Read, Window
+from treadle.lowering.nest import Nest, Placement, Read, Window
+from treadle.lowering.placement import Placer, enclosing, is_inside, thread_loops
 from treadle.lowering.units import Program, Site, Unit
 from treadle.tensor.operation import Operation
 
@@ -22,20 +22,6 @@ from treadle.tensor.operation import Operation
 Reach = list[tuple[Linear | None, Linear | None]]
 # A constant bound of a symbolic extent is not worth allocating beyond this.
 _LARGEST_FIXED_WINDOW = 1 << 16
-
-
-def enclosing(nest: Nest, level: int) -> Iterator[tuple[Nest, int]]:
-    """From a place outwards: each nest around it, and how many of that nest's loops are."""
-    while True:
-        yield nest, level
-        site = nest.unit.site
-        if nest.host is None or site is None:
-            return
-        nest, level = nest.host, site.position + 1
-
-
-def is_inside(read: Read, host: Nest | None, level: int) -> bool:
-    return any(nest is host and depth >= level for nest, depth in enclosing(read.nest, read.level))
 
 
 class Regions:
@@ -46,9 +32,7 @@ class Regions:
         self.reads: dict[Indexable, list[Read]] = defaultdict(list)
         self._needed, self._facts = needed, facts
         self._unit_of: dict[Indexable, Unit] = {t: u for u in program.units for t in u.tensors}
-        self._has_threads = any(
-            options.thread is not None for u in program.units for options in u.plan.options.values()
-        )
+        self._placer = Placer(program.units, facts)
         inliner = Inliner(program.units, facts)
         for unit in reversed(program.units):
             reads = [read for tensor in unit.tensors for read in self.reads[tensor]]
@@ -62,31 +46,15 @@ class Regions:
         return self._needed[op] if op in self._needed else whole_box(op.shape, self._facts)
 
     def _nest(self, unit: Unit, body: list[Expr], reads: list[Read]) -> Nest:
-        host, level, facts = None, 0, self._facts
-        if unit.site is not None:
-            host, level = self._checked_host(unit, unit.site, reads), unit.site.position + 1
-            facts = host.facts_at(level)
-        scope = unit.plan.scope or self._default_scope(host, level)
-        box = self._box(unit.declared)
+        host = None if unit.site is None else self._checked_host(unit, unit.site, reads)
+        place, box = self._placer.place(unit, host, reads), self._box(unit.declared)
         if host is None and (unit.whole or unit.declared in self._needed):
             windows = [Window(each.low.expr(), each.extent.expr()) for each in box]
         else:
-            reach = self.reach(reads, host, level, scope)
-            windows = [_window(*ends, each, facts) for ends, each in zip(reach, box, strict=True)]
+            reach = zip(self.reach(reads, place), box, strict=True)
+            windows = [_window(*ends, each, place.facts) for ends, each in reach]
         served = [] if unit.op.origin is None else self._box(unit.op.origin.op)
-        return Nest(unit, body, windows, served, scope, host, facts)
-
-    def _thread_loops(self, host: Nest | None, level: int) -> list[tuple[Loop, Thread]]:
-        if host is None or not self._has_threads:
-            return []
-        loops = [loop for nest, depth in enclosing(host, level) for loop in nest.loops[:depth]]
-        return [(loop, loop.thread) for loop in loops if loop.thread is not None]
-
-    def _default_scope(self, host: Nest | None, level: int) -> Scope:
-        threads = [thread for _, thread in self._thread_loops(host, level)]
-        if not threads:
-            return GLOBAL
-        return SHARED if all(thread.is_block for thread in threads) else LOCAL
+        return Nest(unit, body, windows, served, place)
 
     def _checked_host(self, unit: Unit, site: Site, reads: list[Read]) -> Nest:
         host = self.nests.get(site.host)
@@ -109,12 +77,11 @@ class Regions:
             hint=f"use {' or '.join([*choices[:4], 'compute_root'])}",
         )
 
-    def reach(self, reads: Sequence[Read], host: Nest | None, level: int, scope: Scope) -> Reach:
-        """What `reads` touch in one step of the first `level` loops of `host`.
-
-        A buffer that spans a thread axis holds what all the threads along it read.
-        """
-        spanned = [loop for loop, thread in self._thread_loops(host, level) if scope.spans(thread)]
+    def reach(self, reads: Sequence[Read], place: Placement) -> Reach:
+        """What `reads` touch in one step of the loops around `place`, on all that share it."""
+        host, level = place.host, place.level
+        around = thread_loops(host, level) if place.common_along else []
+        spanned = [loop for loop in around if loop.thread in place.common_along]
         sides = [(Extreme(False), Extreme(True)) for _ in reads[0].load.indices]
         by_place: dict[Nest, list[Load]] = defaultdict(list)
         for read in reads:
@@ -122,21 +89,20 @@ class Regions:
         for nest, group in by_place.items():
             extents = {loop.var: loop.extent for loop in spanned}
             fixed = level if nest is host else 0
-            varying = [loop.axis for loop in nest.loops[fixed:] + spanned if loop in nest.loops]
-            expand, running = nest.running(varying)
-            facts = nest.facts_at(fixed)
+            inside = [loop for loop in nest.loops[fixed:] if loop not in place.owners]
+            expand, running = nest.running([e.axis for e in inside + spanned if e in nest.loops])
+            facts = place.facts if nest is host else nest.facts_at(0)
             for loop in running:
                 extents[loop.var] = simplify(loop.extent, facts)
                 facts = facts.within(loop.var, extents[loop.var], is_entered=False)
             if nest is not host:
-                extents |= _extents_between(nest, host, level)
+                extents |= _extents_between(nest, place)
             for load in group:
                 for index, (lows, highs) in zip(load.indices, sides, strict=True):
                     position = linear(expand(index), facts)
                     lows.add(self._hoisted(extreme(position, extents, facts, False), host))
                     highs.add(self._hoisted(extreme(position, extents, facts, True), host))
-        facts = self._facts if host is None else host.facts_at(level)
-        return [(lows.result(facts), highs.result(facts)) for lows, highs in sides]
+        return [(lows.result(place.facts), highs.result(place.facts)) for lows, highs in sides]
 
     def _hoisted(self, bound: Linear | None, host: Nest | None) -> Linear | None:
         """A bound that is safe to evaluate ahead of the reads, and outside their guards."""
@@ -162,15 +128,19 @@ class Regions:
         return Select(inside, load, const(0, load.dtype))
 
 
-def _extents_between(nest: Nest, host: Nest | None, level: int) -> dict[Var, Expr]:
-    """The loops around `nest` that lie inside the first `level` loops of `host`."""
-    extents = {}
+def _extents_between(nest: Nest, place: Placement) -> dict[Var, Expr]:
+    """The loops around `nest` that run in one step of those around `place`."""
+    extents, host, level = {}, place.host, place.level
     for outer, depth in enclosing(nest, 0):
         for position in range(level if outer is host else 0, depth):
             loop = outer.loops[position]
             extents[loop.var] = simplify(loop.extent, outer.facts_at(position))
         if outer is host:
             break
+        for loop in outer.placement.owners:
+            extents[loop.var] = simplify(loop.extent, outer.placement.facts)
+    for loop in place.owners:
+        extents.pop(loop.var, None)
     return extents
 
 

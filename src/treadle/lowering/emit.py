@@ -1,134 +1,150 @@
 """Writing out the nests as statements."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
-from treadle.arith.facts import Facts
-from treadle.arith.linear import Linear
-from treadle.arith.simplify import ceil_divide, divide, linear, maximum
-from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import (
-    ONE,
-    ZERO,
-    Binary,
-    Expr,
-    Indexable,
-    IntImm,
-    Load,
-    Op,
-    Var,
-    index_constant,
-)
-from treadle.ir.memory import LOCAL, Buffer
+from treadle.arith.simplify import simplify
+from treadle.errors import ScheduleError
+from treadle.ir.expr import Binary, Expr, IntImm, Load, Op, Var
+from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.ops import conjuncts, const
-from treadle.ir.stmt import For, Let, LoopKind, Prefetch, Stmt, Store, block, guarded
-from treadle.ir.walk import load_rewriter, substitution
-from treadle.lowering.bounds import Regions, is_inside
+from treadle.ir.stmt import NOTHING, AllReduce, For, Let, OnDevice, Stmt, Store, block, guarded
+from treadle.lowering.bounds import Regions
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.passes.unroll import mark_short_loops
-from treadle.schedule.plan import PrefetchRequest
-from treadle.target import CACHE_LINE
-from treadle.tensor.operation import Tensor
-
-# Fetching more lines than this in one step would only evict what is in use.
-_MOST_PREFETCHED_LINES = 4096
-# The processor follows a stream by itself once it has started.
-_LINES_OF_A_VARYING_WINDOW = 4
+from treadle.lowering.placement import enclosing
+from treadle.lowering.prefetches import prefetches_at
+from treadle.lowering.storage import Storage
+from treadle.lowering.writers import chosen_writer, on_one_thread
 
 Guards = dict[int, list[Expr]]
 Expansion = Callable[[Expr], Expr]
+Producers = dict[tuple[Nest | None, int], list[tuple[Nest, Stmt]]]
 
 
-def _strides(
-    shape: Sequence[Linear], alignments: Mapping[int, tuple[int, int]], facts: Facts
-) -> tuple[Expr, ...] | None:
-    if not alignments:
-        return None
-    strides, stride = [], Linear.of(1)
-    for dimension in reversed(range(len(shape))):
-        if dimension in alignments:
-            factor, offset = alignments[dimension]
-            stride += divide(-stride + offset, Linear.of(factor), facts)[1]
-        strides.append(stride.expr())
-        stride *= shape[dimension]
-    return tuple(reversed(strides))
+def _kernel_of(nest: Nest) -> Nest:
+    """The stage whose kernel `nest` runs in."""
+    around = [each for each, _ in enclosing(nest, 0)]
+    return next((each for each in around if each.scope.sharing is Sharing.GRID), around[-1])
 
 
 class Emitter:
-    def __init__(self, regions: Regions, arguments: Mapping[Tensor, Buffer], facts: Facts) -> None:
-        self._regions, self._facts = regions, facts
-        self._buffers: dict[Indexable, Buffer] = dict(arguments.items())
-        self._nest_of: dict[Indexable, Nest] = {}
-        self._temporaries: dict[Nest, list[Buffer]] = defaultdict(list)
-        for nest in regions.nests.values():
-            for tensor in nest.unit.tensors:
-                self._nest_of[tensor] = nest
-                if tensor not in arguments:
-                    self._buffers[tensor] = self._temporary(tensor, nest)
-                    self._temporaries[nest].append(self._buffers[tensor])
-        self._in_buffers = load_rewriter(lambda load: Load(*self._place(load.source, load.indices)))
+    def __init__(self, regions: Regions, storage: Storage) -> None:
+        self._regions, self._storage = regions, storage
         # The stages computed at each (host, level), in order.
-        self._attached: dict[tuple[Nest | None, int], list[tuple[Nest, Stmt]]] = defaultdict(list)
-
-    def _temporary(self, tensor: Tensor, nest: Nest) -> Buffer:
-        plan, facts = nest.unit.plan, self._facts
-        shape = [maximum(linear(each.extent, facts), Linear.of(0), facts) for each in nest.windows]
-        return Buffer(
-            tensor.name,
-            tuple(size.expr() for size in shape),
-            tensor.dtype,
-            nest.unit.op.source,
-            nest.scope,
-            _strides(shape, plan.alignments, facts),
-            plan.double_buffered,
-        )
-
-    def _place(self, tensor: Indexable, indices: Sequence[Expr]) -> tuple[Buffer, tuple[Expr, ...]]:
-        """Where an element of a tensor is kept."""
-        if tensor in self._nest_of:
-            indices = [
-                ZERO if window.extent is ONE else Binary(Op.SUB, at, self._in_buffers(window.start))
-                for at, window in zip(indices, self._nest_of[tensor].windows, strict=True)
-            ]
-        return self._buffers[tensor], tuple(indices)
-
-    def _lowered(self, nest: Nest, expr: Expr) -> Expr:
-        return self._in_buffers(nest.expand(expr))
+        self._attached: Producers = defaultdict(list)
+        # For each kernel, its thread axes, and how many threads each is sure to have.
+        self._blocks: dict[Nest, dict[Thread, int]] = defaultdict(dict)
+        for nest in regions.nests.values():
+            for level, loop in enumerate(nest.loops):
+                if loop.thread in THREAD_AXES:
+                    extent = simplify(loop.extent, nest.facts_at(level))
+                    lengths = self._blocks[_kernel_of(nest)]
+                    length = extent.value if isinstance(extent, IntImm) else 1
+                    lengths[loop.thread] = max(lengths.get(loop.thread, 1), length)
 
     def program(self) -> Stmt:
         for nest in reversed(self._regions.nests.values()):
-            level = 0 if nest.unit.site is None else nest.unit.site.position + 1
-            self._attached[nest.host, level].append((nest, self._stage(nest)))
-        return self._after_producers(None, 0, [])
+            lengths = self._blocks[_kernel_of(nest)] if self._blocks else {}
+            stage = _Stage(nest, self._regions, self._storage, self._attached, lengths)
+            self._attached[nest.host, nest.placement.level].append((nest, stage.statement()))
+        return _after(self._attached[None, 0], [], self._storage)
 
-    def _after_producers(self, host: Nest | None, level: int, rest: list[Stmt]) -> Stmt:
-        producers = self._attached.get((host, level), [])
-        buffers = [buffer for nest, _ in producers for buffer in self._temporaries[nest]]
-        return block([stmt for _, stmt in producers] + rest, buffers)
 
-    def _stage(self, nest: Nest) -> Stmt:
-        spatial, reducing = self._guards(nest)
-        reduction, init_level = nest.reduction, nest.init_level
-        stmt = self._update(nest)
+def _after(producers: list[tuple[Nest, Stmt]], rest: list[Stmt], storage: Storage) -> Stmt:
+    buffers = [buffer for nest, _ in producers for buffer in storage.temporaries[nest]]
+    return block([stmt for _, stmt in producers] + rest, buffers)
+
+
+def _assign(places: Sequence[Load], values: Sequence[Expr]) -> Stmt:
+    stores = []
+    for place, value in zip(places, values, strict=True):
+        assert isinstance(place.source, Buffer)
+        stores.append(Store(place.source, place.indices, value))
+    return block(stores)
+
+
+def _assign_together(places: Sequence[Load], values: Sequence[Expr]) -> Stmt:
+    """Every value is computed before any is stored."""
+    if len(places) == 1:
+        return _assign(places, values)
+    names = [Var(f"{place.source.name}.next", place.dtype) for place in places]
+    stmt = _assign(places, names)
+    for var, value in reversed(list(zip(names, values, strict=True))):
+        stmt = Let(var, value, stmt)
+    return stmt
+
+
+class _Stage:
+    def __init__(
+        self,
+        nest: Nest,
+        regions: Regions,
+        storage: Storage,
+        attached: Producers,
+        lengths: dict[Thread, int],
+    ) -> None:
+        self._nest, self._regions, self._storage, self._attached = nest, regions, storage, attached
+        self._in_buffers = storage.in_buffers
+        self._spatial, self._reducing = self._guards()
+        self._across = nest.launched(reduces=True)
+        self._writer = chosen_writer(nest, lengths)
+        busy = nest.launched(reduces=False) | self._across
+        # Along these axes, every thread would write the same elements.
+        self._idle = [axis for axis in lengths if nest.scope.spans(axis) and axis not in busy]
+        self._is_kernel = nest.scope.sharing is Sharing.GRID and bool(busy)
+        # A producer in global memory is a kernel of its own, so the host runs the loops around it.
+        self._host_loops = max(
+            [
+                level
+                for level in range(len(nest.loops) + 1)
+                for producer, _ in attached.get((nest, level), ())
+                if producer.scope.sharing is Sharing.GRID
+            ],
+            default=None,
+        )
+        self._partials = self._partial_totals() if self._across else []
+
+    def statement(self) -> Stmt:
+        nest, stmt = self._nest, self._update()
         for level in reversed(range(len(nest.loops) + 1)):
-            if reduction is not None and level == init_level:
-                stmt = block([self._init(nest, spatial), guarded(reducing.pop(level, []), stmt)])
-            stmt = self._after_producers(nest, level, [*self._prefetches(nest, level), stmt])
-            stmt = guarded(spatial[level] + reducing[level], stmt)
+            if nest.reduction is not None and level == nest.init_level:
+                stmt = self._reduction(guarded(self._reducing.pop(level, []), stmt))
+            stmt = block([*prefetches_at(nest, level, self._regions, self._storage), stmt])
+            if level == self._host_loops:
+                stmt = self._launched(stmt)
+            stmt = _after(self._attached.get((nest, level), []), [stmt], self._storage)
+            stmt = guarded(self._spatial[level] + self._reducing[level], stmt)
             if level:
-                stmt = self._loop(nest, nest.loops[level - 1], stmt)
+                stmt = self._loop(nest.loops[level - 1], stmt)
+        if self._host_loops is None:
+            stmt = self._launched(stmt)
         if nest.unit.whole and nest.unit.op.origin is not None and nest.domain_guards:
             # A cache that the caller receives is written in full, padding included.
             zeros = [const(0, tensor.dtype) for tensor in nest.unit.tensors]
-            stmt = block([self._fill(nest, 0, zeros, []), stmt])
+            stmt = block([self._launched(self._sweep(0, self._setting(zeros), [])), stmt])
+        for loop in reversed(nest.placement.owners):
+            extent = simplify(loop.extent, nest.placement.facts)
+            stmt = For(loop.var, extent, stmt, loop.options.kind, loop.thread, loop.options.source)
         return stmt
 
-    def _guards(self, nest: Nest) -> tuple[Guards, Guards]:
+    def _launched(self, stmt: Stmt) -> Stmt:
+        """`stmt` with one writer for each element, as a kernel if the stage is one."""
+        nest = self._nest
+        if stmt is NOTHING or (nest.scope.sharing is Sharing.GRID and not self._is_kernel):
+            return stmt
+        stmt = on_one_thread(stmt, self._idle, self._writer)
+        return OnDevice(nest.unit.name, nest.unit.op.source, stmt) if self._is_kernel else stmt
+
+    def _lowered(self, expr: Expr) -> Expr:
+        return self._in_buffers(self._nest.expand(expr))
+
+    def _guards(self) -> tuple[Guards, Guards]:
         """The guards of the whole domain and of the update alone, by the level they stand at.
 
         Their levels come from their unsimplified forms, so each precedes the loads it protects.
         """
+        nest = self._nest
         levels = {loop.var: level for level, loop in enumerate(nest.loops, 1)}
         spatial: Guards = defaultdict(list)
         reducing: Guards = defaultdict(list)
@@ -146,104 +162,132 @@ class Emitter:
                 place(nest.expand(part), reducing, nest.init_level)
         return spatial, reducing
 
-    def _loop(self, nest: Nest, loop: Loop, body: Stmt) -> Stmt:
+    def _loop(self, loop: Loop, body: Stmt) -> Stmt:
         options = loop.options
         stmt = For(
             loop.var, self._in_buffers(loop.extent), body, options.kind, loop.thread, options.source
         )
-        if loop.thread is not None and not loop.axis.reduces and not nest.scope.spans(loop.thread):
-            # Each thread has a buffer of its own, and must fill all of it.
-            stmt = replace(stmt, kind=LoopKind.SERIAL, thread=None)
         return mark_short_loops(stmt, options.unroll_steps) if options.unroll_steps else stmt
 
-    def _elements(self, nest: Nest, expand: Expansion | None = None) -> list[Load]:
-        offsets = [nest.offsets[axis] for axis in nest.unit.op.axis]
-        indices = [self._in_buffers((expand or nest.expand)(each)) for each in offsets]
-        return [Load(self._buffers[tensor], indices) for tensor in nest.unit.tensors]
+    def _elements(self, expand: Expansion) -> list[Load]:
+        unit = self._nest.unit
+        indices = [self._in_buffers(expand(self._nest.offsets[axis])) for axis in unit.op.axis]
+        return [Load(self._storage.buffers[tensor], indices) for tensor in unit.tensors]
 
-    def _stores(self, nest: Nest, values: Sequence[Expr], expand: Expansion | None = None) -> Stmt:
-        places = zip(nest.unit.tensors, self._elements(nest, expand), values, strict=True)
-        return block(
-            Store(self._buffers[tensor], at.indices, value) for tensor, at, value in places
+    def _setting(self, values: Sequence[Expr]) -> Callable[[Expansion], Stmt]:
+        return lambda expand: _assign(
+            self._elements(expand), [self._in_buffers(expand(value)) for value in values]
         )
 
-    def _update(self, nest: Nest) -> Stmt:
-        reduction = nest.reduction
-        if reduction is None:
-            return self._stores(nest, [self._lowered(nest, each) for each in nest.body])
-        terms = [self._lowered(nest, each) for each in reduction.source]
-        results = reduction.combiner.combine(self._elements(nest), terms)
-        if len(results) == 1:
-            stmt = self._stores(nest, results)
-        else:
-            # Every new total is computed from the old ones before any is stored.
-            names = [Var(f"{tensor.name}.next", tensor.dtype) for tensor in nest.unit.tensors]
-            stmt = self._stores(nest, names)
-            for var, result in reversed(list(zip(names, results, strict=True))):
-                stmt = Let(var, result, stmt)
-        loading = [part for part in conjuncts(reduction.condition) if part.has_loads]
-        return guarded([self._lowered(nest, part) for part in loading], stmt)
+    def _delivery(self, expand: Expansion) -> Stmt:
+        """Copy a finished element to the caller, if the stage is written through."""
+        stores = []
+        for element in self._elements(expand):
+            if isinstance(element.source, Buffer) and element.source in self._storage.deliveries:
+                starts = [self._in_buffers(window.start) for window in self._nest.windows]
+                pairs = zip(starts, element.indices, strict=True)
+                indices = tuple(Binary(Op.ADD, start, offset) for start, offset in pairs)
+                stores.append(Store(self._storage.deliveries[element.source], indices, element))
+        return block(stores)
 
-    def _init(self, nest: Nest, spatial: Guards) -> Stmt:
-        assert nest.reduction is not None
-        values = nest.reduction.init or nest.reduction.combiner.identity
+    def _update(self) -> Stmt:
+        nest, reduction = self._nest, self._nest.reduction
+        if reduction is None:
+            return block([self._setting(nest.body)(nest.expand), self._delivery(nest.expand)])
+        totals = self._partials or self._elements(nest.expand)
+        terms = [self._lowered(each) for each in reduction.source]
+        stmt = _assign_together(totals, reduction.combiner.combine(totals, terms))
+        loading = [part for part in conjuncts(reduction.condition) if part.has_loads]
+        return guarded([self._lowered(part) for part in loading], stmt)
+
+    def _reduction(self, updates: Stmt) -> Stmt:
+        """The loops of a reduction, with what comes before and after them."""
+        nest, reduction = self._nest, self._nest.reduction
+        assert reduction is not None
+        if self._across:
+            return self._across_threads(updates)
+        before = self._each_element(self._setting(reduction.init or reduction.combiner.identity))
+        after = self._each_element(self._delivery) if nest.unit.written_through else NOTHING
+        if self._host_loops is not None and nest.init_level < self._host_loops:
+            before, after = self._launched(before), self._launched(after)
+        return block([before, updates, after])
+
+    def _each_element(self, statement: Callable[[Expansion], Stmt]) -> Stmt:
+        """Visit the elements that one run of the reduction's loops updates."""
+        nest = self._nest
         if nest.mixes_axes:
-            return self._fill(nest, nest.init_level, values, nest.domain_guards)
-        stmt = self._stores(nest, [self._lowered(nest, each) for each in values])
+            return self._sweep(nest.init_level, statement, nest.domain_guards)
+        stmt = statement(nest.expand)
         for level in range(len(nest.loops), nest.init_level, -1):
             if not nest.loops[level - 1].axis.reduces:
-                stmt = self._loop(nest, nest.loops[level - 1], guarded(spatial[level], stmt))
+                stmt = self._loop(nest.loops[level - 1], guarded(self._spatial[level], stmt))
         return stmt
 
-    def _fill(self, nest: Nest, level: int, values: Sequence[Expr], domain: Sequence[Expr]) -> Stmt:
-        """Store `values` to every element that the loops from `level` in reach, in plain loops."""
-        inside = [loop.axis for loop in nest.loops[level:]]
+    def _sweep(
+        self, level: int, statement: Callable[[Expansion], Stmt], domain: Sequence[Expr]
+    ) -> Stmt:
+        """Visit each element that the loops from `level` in reach, once, on its own thread."""
+        nest = self._nest
+        bound = [e for e in nest.loops[level:] if e.options.launched and not e.axis.reduces]
+        inside = [loop.axis for loop in nest.loops[level:] if loop not in bound]
         expand, loops = nest.running(inside)
         tails = [guard for axis, guard in nest.tail_guards(inside) if not axis.reduces]
         guards = [self._in_buffers(guard) for guard in (*tails, *map(expand, domain))]
-        stmt = guarded(
-            guards, self._stores(nest, [self._in_buffers(expand(v)) for v in values], expand)
-        )
-        for loop in reversed(loops):
-            stmt = stmt if loop.axis.reduces else For(loop.var, loop.extent, stmt)
+        stmt = guarded(guards, statement(expand))
+        for loop in reversed([*bound, *loops]):
+            stmt = stmt if loop.axis.reduces else self._loop(loop, stmt)
         return stmt
 
-    def _prefetches(self, nest: Nest, level: int) -> Iterator[Stmt]:
-        plan = nest.unit.plan
-        for request in plan.prefetches:
-            producer = self._nest_of.get(request.tensor)
-            # A tensor that is computed nearby is already in the cache.
-            is_far = request.tensor in self._buffers and (producer is None or producer.host is None)
-            if is_far and plan.innermost_piece(request.axis) == level - 1:
-                yield from self._prefetch(request, nest, level)
-
-    def _prefetch(self, request: PrefetchRequest, nest: Nest, level: int) -> Iterator[Stmt]:
-        reads = [
-            read for read in self._regions.reads[request.tensor] if is_inside(read, nest, level)
+    def _partial_totals(self) -> list[Load]:
+        """Where each thread gathers its own terms of a reduction across threads."""
+        nest = self._nest
+        crossing = next(e for e in nest.loops if e.axis.reduces and e.thread is not None)
+        start = f"{nest.unit.name} cannot be reduced across {crossing.thread}"
+        if nest.mixes_axes:
+            raise ScheduleError(
+                f"{start}: another of its loops fuses a spatial axis with a reduction axis",
+                source=crossing.options.source,
+                hint="keep spatial and reduction axes in loops of their own",
+            )
+        if self._host_loops is not None and nest.init_level < self._host_loops:
+            producer = self._attached[nest, self._host_loops][0][0].unit.name
+            raise ScheduleError(
+                f"{start}: each step of {nest.loops[nest.init_level].axis.name} is a launch of "
+                f"its own, because {producer} is computed inside it in global memory",
+                source=crossing.options.source,
+                hint=f'give {producer} the scope "shared" or "local", or use compute_root',
+            )
+        inner = nest.loops[nest.init_level :]
+        tile = [e for e in inner if not e.axis.reduces and e.options.launched is None]
+        shape = tuple(self._storage.size(loop.extent).expr() for loop in tile)
+        return [
+            Load(self._private(f"{each.name}.partial", shape, at), [loop.var for loop in tile])
+            for at, each in enumerate(nest.unit.tensors)
         ]
-        if not reads:
-            return
-        var, facts = nest.loops[level - 1].var, nest.facts_at(level)
-        ahead = substitution({var: Binary(Op.ADD, var, request.offset)})
-        reach = self._regions.reach(reads, nest, level, LOCAL)
-        loops, indices = [], []
-        for dimension, (low, high) in enumerate(reach):
-            if low is None or high is None:
-                return
-            is_last = dimension == len(reach) - 1
-            step = max(CACHE_LINE // request.tensor.dtype.bytes, 1) if is_last else 1
-            line = Var(f"{request.tensor.name}.ahead{dimension}", INDEX)
-            count = ceil_divide(linear((high - low + 1).expr(), facts), Linear.of(step), facts)
-            extent = count.expr()
-            if extent.has_loads or any(map(facts.depth, extent.variables)):
-                extent = index_constant(min(facts.greatest(count), _LINES_OF_A_VARYING_WINDOW))
-            loops.append((line, extent))
-            indices.append(self._in_buffers(ahead((low + Linear.of(line) * step).expr())))
-        lines = 1
-        for _, extent in loops:
-            lines *= extent.value if isinstance(extent, IntImm) else 1
-        if lines <= _MOST_PREFETCHED_LINES:
-            stmt: Stmt = Prefetch(*self._place(request.tensor, indices))
-            for line, extent in reversed(loops):
-                stmt = For(line, extent, stmt)
-            yield stmt
+
+    def _private(self, name: str, shape: tuple[Expr, ...], output: int) -> Buffer:
+        unit = self._nest.unit
+        return Buffer(name, shape, unit.tensors[output].dtype, unit.op.source, LOCAL)
+
+    def _across_threads(self, updates: Stmt) -> Stmt:
+        """Every thread starts from the identity, so one that has no terms changes nothing."""
+        nest, reduction, totals = self._nest, self._nest.reduction, self._partials
+        assert reduction is not None
+        combine = reduction.combiner.combine
+        terms = [
+            Load(self._private(f"{tensor.name}.other", (), at), ())
+            for at, tensor in enumerate(nest.unit.tensors)
+        ]
+        fold = _assign_together(totals, combine(totals, terms))
+        merge = AllReduce(tuple(totals), tuple(terms), frozenset(self._across), fold)
+        start = [self._lowered(each) for each in reduction.init]
+        store = _assign(self._elements(nest.expand), combine(start, totals) if start else totals)
+        spanned = [axis for axis in self._across if nest.scope.spans(axis)]
+        finish = on_one_thread(block([store, self._delivery(nest.expand)]), spanned, self._writer)
+        stmts = [
+            self._each_element(lambda _: _assign(totals, reduction.combiner.identity)),
+            updates,
+            self._each_element(lambda _: block([merge, finish])),
+        ]
+        sources = [each.source for each in (*totals, *terms)]
+        return block(stmts, [each for each in sources if isinstance(each, Buffer)])

@@ -13,6 +13,8 @@ from treadle.lowering.bounds import Regions
 from treadle.lowering.emit import Emitter
 from treadle.lowering.needs import needed_boxes
 from treadle.lowering.passes.simplify import facts_of_arguments, simplify_statement
+from treadle.lowering.release import release_producers
+from treadle.lowering.storage import Storage
 from treadle.lowering.units import program_of
 from treadle.schedule.schedule import Schedule, producers_first
 from treadle.tensor.operation import ComputeOp, PlaceholderOp, Tensor
@@ -53,6 +55,11 @@ def lower_schedule(schedule: Schedule, args: Sequence[Tensor | Var], name: str) 
     whole |= {op.origin.op for op in whole if isinstance(op, ComputeOp) and op.origin}
     needed = needed_boxes(producers_first(schedule.outputs), whole, facts)
     regions = Regions(program, needed, facts)
-    storage = {program.delivered.get(tensor, tensor): buffer for tensor, buffer in buffers.items()}
-    body = simplify_statement(Emitter(regions, storage, facts).program(), facts)
+    given = {program.delivered.get(tensor, tensor): buffer for tensor, buffer in buffers.items()}
+    storage = Storage(regions.nests.values(), given, facts)
+    body = Emitter(regions, storage).program()
+    if any(unit.plan.launched for unit in program.units):
+        # Before any guard is used in a proof, since some producers will leave it.
+        body = release_producers(body, storage, facts)
+    body = simplify_statement(body, facts)
     return Function(name, params, frozenset(buffers[each] for each in program.delivered), body)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
@@ -11,6 +11,7 @@ from treadle.arith.simplify import at_least_zero, linear, simplify
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import TRUE, Binary, Expr, Load, Op, Var
 from treadle.ir.memory import Scope, Thread
+from treadle.ir.stmt import LoopKind
 from treadle.ir.walk import loads, substitution
 from treadle.lowering.boxes import Box, Interval
 from treadle.lowering.units import Unit
@@ -49,6 +50,22 @@ class Loop:
 
 
 @dataclass(frozen=True, eq=False)
+class Placement:
+    """Where a stage is computed, and for which threads."""
+
+    host: Nest | None
+    # How many of the host's loops enclose it.
+    level: int
+    scope: Scope
+    # What is known there.
+    facts: Facts
+    # The threads along these axes all compute, or share, one region.
+    common_along: frozenset[Thread] = frozenset()
+    # Bound loops further in. Each of their threads computes only what it will read there.
+    owners: tuple[Loop, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class Read:
     """A load in terms of the offsets of its nest, made inside the first `level` loops."""
 
@@ -70,12 +87,11 @@ class Nest:
         body: Sequence[Expr],
         windows: Sequence[Window],
         served: Box,
-        scope: Scope,
-        host: Nest | None,
-        outer_facts: Facts,
+        placement: Placement,
     ) -> None:
-        self.unit, self.windows, self.scope, self.host = unit, windows, scope, host
-        plan, op = unit.plan, unit.op
+        self.unit, self.windows, self.placement = unit, windows, placement
+        self.scope, self.host = placement.scope, placement.host
+        plan, op, outer_facts = unit.plan, unit.op, placement.facts
         self.leaves_under = leaves_under(plan.relations, plan.leaves)
         self.offsets = {axis: Var(axis.name, INDEX, op.source) for axis in self.leaves_under}
         self.roots = op.axis + op.reduce_axis
@@ -103,10 +119,24 @@ class Nest:
 
         self.expand = self.expansion({leaf: self.offsets[leaf] for leaf in plan.leaves})
         self.loops = [
-            Loop(leaf, self.offsets[leaf], self.expand(self.extents[leaf]), plan.options_of(leaf))
+            Loop(leaf, self.offsets[leaf], self.expand(self.extents[leaf]), self._options(leaf))
             for leaf in plan.leaves
         ]
         self._facts = [outer_facts]
+
+    def _options(self, axis: IterVar) -> LoopOptions:
+        """A binding shares out elements only among threads that see one buffer."""
+        options = self.unit.plan.options_of(axis)
+        if options.thread is None or (thread := options.thread.thread) is None:
+            return options
+        if options.launched is not None if axis.reduces else self.scope.spans(thread):
+            return options
+        return replace(options, kind=LoopKind.SERIAL, thread=None)
+
+    def launched(self, reduces: bool) -> set[Thread]:
+        """The block and thread axes that share out the terms, or the elements."""
+        options = [loop.options for loop in self.loops if loop.axis.reduces == reduces]
+        return {each.launched for each in options if each.launched is not None}
 
     @property
     def reduction(self) -> Reduce | None:
@@ -151,7 +181,9 @@ class Nest:
         """What is known inside the first `level` loops. Guards are left out."""
         for loop in self.loops[len(self._facts) - 1 : level]:
             outer = self._facts[-1]
-            self._facts.append(outer.within(loop.var, simplify(loop.extent, outer)))
+            # A producer may run on threads for which a bound loop is empty.
+            is_entered = loop.options.launched is None
+            self._facts.append(outer.within(loop.var, simplify(loop.extent, outer), is_entered))
         return self._facts[level]
 
     def reads(self) -> Iterator[Read]:

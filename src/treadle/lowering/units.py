@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from treadle.errors import ScheduleError, Source
 from treadle.ir.expr import Indexable
 from treadle.ir.walk import redirection
+from treadle.lowering.coverage import wholly_read
 from treadle.schedule.plan import Plan
-from treadle.schedule.schedule import Schedule
+from treadle.schedule.schedule import Schedule, producers_first
 from treadle.schedule.stage import Stage, check_inlinable
 from treadle.tensor.indexed import indexed
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
@@ -38,6 +39,8 @@ class Unit:
     inlined: bool = False
     # Whether all of it is computed, because it is an argument or a result.
     whole: bool = False
+    # Whether it is an attached argument, each of whose windows is also copied to the caller.
+    written_through: bool = False
 
     @property
     def name(self) -> str:
@@ -93,6 +96,7 @@ def _with_root_copies(units: list[Unit], arguments: Collection[Tensor]) -> Progr
     """Compute at the root each argument that is inlined or attached, and all it needs that is."""
     unit_of = {tensor: unit for unit in units for tensor in unit.tensors}
     given = {unit_of[tensor] for tensor in arguments if tensor in unit_of}
+    given = {unit for unit in given if not unit.written_through}
     copied = {unit for unit in given if not unit.at_root}
     for unit in reversed(units):
         if unit in copied:
@@ -115,6 +119,36 @@ def _with_root_copies(units: list[Unit], arguments: Collection[Tensor]) -> Progr
     return Program(ordered, {k: v for k, v in written.items() if isinstance(v, Tensor)})
 
 
+def _write_through(unit: Unit, units: list[Unit], complete: Collection[Operation]) -> None:
+    """Deliver an attached or inlined argument from inside its consumer's kernel."""
+    source = unit.plan.inlined_at if unit.site is None else unit.site.source
+    how = "inlined" if unit.site is None else f"computed inside {unit.site.host.name}"
+    start = f"the argument {unit.name} is {how}, so a GPU writes it tile by tile"
+    hint = f"use compute_root and bind the loops of {unit.name}, or leave it out of the arguments"
+    if unit.declared not in complete:
+        raise ScheduleError(
+            f"{start}, and those tiles do not partition it: no one read covers all of it",
+            source=source,
+            hint=hint,
+        )
+    if unit.inlined:
+        assert source is not None
+        carried, hosts = set(unit.tensors), []
+        for other in units:
+            if not carried.isdisjoint(other.op.input_tensors):
+                carried.update(other.tensors if other.inlined else ())
+                hosts += [] if other.inlined else [other]
+        if len(hosts) != 1 or not hosts[0].plan.leaves:
+            names = " and ".join(host.name for host in hosts)
+            raise ScheduleError(
+                f"{start}, which needs one reader with loops, but it is read by {names}",
+                source=source,
+                hint=hint,
+            )
+        unit.inlined, unit.site = False, Site(hosts[0], len(hosts[0].plan.leaves) - 1, source)
+    unit.written_through = True
+
+
 def program_of(schedule: Schedule, arguments: Collection[Tensor]) -> Program:
     stages = [stage for stage in schedule.stages if isinstance(stage.op, ComputeOp)]
     readers: dict[Stage, list[Stage]] = {stage: [] for stage in schedule.stages}
@@ -131,4 +165,10 @@ def program_of(schedule: Schedule, arguments: Collection[Tensor]) -> Program:
     for stage, unit in units.items():
         unit.site = _site(schedule, stage, readers[stage], units) if readers[stage] else None
         unit.whole = unit.at_root and stage.origin_op in schedule.outputs
-    return _with_root_copies(list(units.values()), arguments)
+    ordered = list(units.values())
+    if any(unit.plan.launched for unit in ordered):
+        inner = [u for u in ordered if not u.at_root and any(t in arguments for t in u.tensors)]
+        complete = wholly_read(producers_first(schedule.outputs), schedule.outputs) if inner else ()
+        for unit in reversed(inner):
+            _write_through(unit, ordered, complete)
+    return _with_root_copies(ordered, arguments)

@@ -1,11 +1,13 @@
-"""Which loop orders keep the answer."""
+"""Which loop orders and bindings keep the answer."""
 
 from collections.abc import Sequence
 
 from treadle.errors import ScheduleError
-from treadle.schedule.reducer_laws import order_counterexample
+from treadle.ir.memory import Thread
+from treadle.schedule.plan import Plan
+from treadle.schedule.reducer_laws import grouping_counterexample, order_counterexample
 from treadle.schedule.relations import Relation, Split, ends, leaves_under
-from treadle.tensor.axis import IterVar
+from treadle.tensor.axis import AxisKind, IterVar
 from treadle.tensor.indexed import root_ranges
 from treadle.tensor.operation import ComputeOp
 
@@ -58,4 +60,34 @@ def check_reduction_order(
             f"{now.name} cannot move outside {was.name} in {op.name}: the reducer "
             f"{op.reduction.combiner.name} is not commutative ({counterexample})",
             hint=f"keep {was.name} outside {now.name}",
+        )
+
+
+def check_binding(op: ComputeOp, plan: Plan, axis: IterVar, thread: Thread) -> None:
+    """Refuse to bind `axis` to a block or thread axis where that would change the answer."""
+    for other in plan.leaves:
+        if plan.options_of(other).launched is thread:
+            raise ScheduleError(
+                f"{axis.name} of {op.name} cannot be bound to {thread}: {other.name} was bound to "
+                f"it at {plan.options_of(other).source}, and one index cannot count two loops",
+                hint="bind it to another axis, or fuse the two loops and bind the result",
+            )
+    if op.reduction is None or not axis.reduces:
+        return
+    if AxisKind.SPATIAL in axis.kind:
+        raise ScheduleError(
+            f"{axis.name} of {op.name} cannot be bound to {thread}: it fuses a spatial axis with "
+            "a reduction axis, so its threads would race on some totals",
+            hint="bind the two kinds of axis apart, or use rfactor to make the reduction spatial",
+        )
+    combiner = op.reduction.combiner
+    start = f"{op.name} cannot be reduced across {thread}: the reducer {combiner.name}"
+    if found := grouping_counterexample(combiner, bool(op.reduction.init), True):
+        raise ScheduleError(
+            f"{start} cannot merge partial results ({found})",
+            hint="that needs an associative fcombine, and an fidentity that changes nothing",
+        )
+    if found := order_counterexample(combiner):
+        raise ScheduleError(
+            f"{start} is not commutative ({found})", hint=f"leave {axis.name} unbound"
         )

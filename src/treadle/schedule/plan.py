@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from treadle.errors import Source
 from treadle.ir.expr import Expr
-from treadle.ir.memory import Scope
+from treadle.ir.memory import Scope, Thread
 from treadle.ir.stmt import LoopKind
 from treadle.schedule.relations import Relation, leaves_under
 from treadle.tensor.axis import IterVar
@@ -36,6 +36,18 @@ class LoopOptions:
     # Loops from here in are unrolled while they make at most this many steps together.
     unroll_steps: int = 0
 
+    @property
+    def launched(self) -> Thread | None:
+        """The block or thread axis that the loop is bound to. A virtual thread is neither."""
+        thread = None if self.thread is None else self.thread.thread
+        return None if thread is Thread.VIRTUAL else thread
+
+
+@dataclass(frozen=True, eq=False)
+class StorePredicate:
+    condition: Expr
+    source: Source
+
 
 @dataclass(frozen=True, eq=False)
 class PrefetchRequest:
@@ -58,8 +70,14 @@ class Plan:
     # By dimension: (factor, offset).
     alignments: dict[int, tuple[int, int]] = field(default_factory=dict)
     double_buffered: bool = False
+    store_predicate: StorePredicate | None = None
     # What became of each axis that is no longer a loop.
     fates: dict[IterVar, str] = field(default_factory=dict)
+
+    @property
+    def launched(self) -> set[Thread]:
+        """The block and thread axes that the loops are bound to."""
+        return {thread for leaf in self.leaves if (thread := self.options_of(leaf).launched)}
 
     def options_of(self, axis: IterVar) -> LoopOptions:
         return self.options.get(axis) or LoopOptions()

@@ -10,10 +10,17 @@ from treadle.arith.indexing import to_index
 from treadle.errors import ScheduleError, Source, user_source, warn
 from treadle.ir.expr import Expr, IntImm, Load, Operand
 from treadle.ir.memory import Scope
-from treadle.ir.ops import as_expr
+from treadle.ir.ops import as_condition, as_expr
 from treadle.ir.stmt import LoopKind
-from treadle.schedule.legality import check_reduction_order, misplaced_loop
-from treadle.schedule.plan import Attachment, LoopOptions, Plan, PrefetchRequest, Step
+from treadle.schedule.legality import check_binding, check_reduction_order, misplaced_loop
+from treadle.schedule.plan import (
+    Attachment,
+    LoopOptions,
+    Plan,
+    PrefetchRequest,
+    Step,
+    StorePredicate,
+)
 from treadle.schedule.relations import Fuse, Rebase, Split, UnitLoop
 from treadle.tensor.axis import AxisKind, AxisVar, IterVar
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
@@ -275,7 +282,7 @@ class Stage:
                 hint=f"keep {misplaced[1].name} in loops of its own, outside",
             )
         options = next((plan.options[axis] for axis in run if axis in plan.options), None)
-        if options is not None:
+        if options is not None and fused is not run[0]:
             self._set_options(fused, options)
         plan.leaves, plan.relations = leaves, relations
         fate = f"was fused into {fused.name} at {self.record('fuse')}"
@@ -378,6 +385,8 @@ class Stage:
                 "would race on one total",
                 hint=hint,
             )
+        if options.launched is not None:
+            check_binding(self.op, self.plan, axis, options.launched)
         if axis.reduces and options.kind is LoopKind.VECTORIZED:
             warn(
                 f"{axis.name} of {self.name} reduces, so it runs serially, not on vectors",
@@ -417,6 +426,12 @@ class Stage:
                 hint='bind it to a thread axis, such as te.thread_axis("threadIdx.x")',
             )
         self._mark(ivar, "bind", LoopKind.BOUND, thread_ivar)
+
+    def set_store_predicate(self, predicate: Any) -> None:
+        """Choose which thread stores, of those that hold the same result, as in `tx.var == 0`."""
+        self.computation("set_store_predicate")
+        condition = as_condition(predicate)
+        self.plan.store_predicate = StorePredicate(condition, self.record("set_store_predicate"))
 
     def prefetch(self, tensor: Tensor, var: IterVar, offset: Any) -> None:
         """In each step of a loop, start fetching what is read of `tensor` `offset` steps later."""

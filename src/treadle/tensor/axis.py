@@ -24,6 +24,13 @@ class AxisVar(Var):
     __slots__ = ()
 
 
+class ThreadVar(AxisVar):
+    """The variable of a thread axis."""
+
+    __slots__ = ("thread",)
+    thread: Thread
+
+
 @dataclass(frozen=True, eq=False)
 class Range:
     min: Expr
@@ -43,7 +50,10 @@ class IterVar(Operand):
         dtype: DType = INT32,
         thread: Thread | None = None,
     ) -> None:
-        self.var, self.kind, self.dom, self.thread = AxisVar(name, dtype), kind, dom, thread
+        self.var = AxisVar(name, dtype) if thread is None else ThreadVar(name, dtype)
+        self.kind, self.dom, self.thread = kind, dom, thread
+        if isinstance(self.var, ThreadVar) and thread is not None:
+            self.var.thread = thread
 
     @property
     def name(self) -> str:

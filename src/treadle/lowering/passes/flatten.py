@@ -12,7 +12,7 @@ from treadle.ir.stmt import For, If, Prefetch, Stmt, Store
 from treadle.ir.walk import certain_loads, expressions, map_bodies, map_expressions, rewrite
 
 
-def _offset(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> Expr:
+def flat_offset(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> Expr:
     if len(indices) != len(buffer.shape):
         return indices[0]
     offset = Linear.of(0)
@@ -42,13 +42,13 @@ def _flatten_own(stmt: Stmt, facts: Facts) -> Stmt:
         assert isinstance(node.source, Buffer)
         # Both arms of a choice are evaluated, so a load in one must look after itself.
         speculative = node not in certain and not facts.in_bounds(node)
-        return Load(node.source, [flat(_offset(node.source, node.indices, facts))], speculative)
+        return Load(node.source, [flat(flat_offset(node.source, node.indices, facts))], speculative)
 
     def flat(expr: Expr) -> Expr:
         return rewrite(expr, before=flat_load, memo=memo)
 
     if isinstance(stmt, Store | Prefetch):
-        stmt = replace(stmt, indices=(_offset(stmt.buffer, stmt.indices, facts),))
+        stmt = replace(stmt, indices=(flat_offset(stmt.buffer, stmt.indices, facts),))
     return map_expressions(stmt, flat)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from treadle.errors import ScheduleError, warn
 from treadle.ir.memory import Thread
-from treadle.ir.stmt import For, LoopKind, Stmt
+from treadle.ir.stmt import For, LoopKind, OnDevice, Stmt
 from treadle.ir.walk import all_expressions, map_bodies, post_order, statements
 
 
@@ -18,6 +18,15 @@ def _can_widen(loop: For) -> bool:
 
 def settle_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
     """Leave no thread binding, and no parallel or vector loop inside another."""
+    if isinstance(stmt, OnDevice):
+        bound = [each for each in statements(stmt) if isinstance(each, For) and each.thread]
+        loop = next((each for each in bound if each.source), bound[0])
+        raise ScheduleError(
+            f"{loop.var.name} of {stmt.stage} is bound to {loop.thread}, but a CPU has no such "
+            "threads",
+            source=loop.source,
+            hint='use parallel on a CPU, or build for "cuda" or "opencl"',
+        )
     if not isinstance(stmt, For):
         return map_bodies(stmt, lambda body: settle_loop_kinds(body, parallel))
     loop = stmt

@@ -16,7 +16,13 @@ from treadle.ir.expr import Binary, Expr, IntImm, Op, Select, Var
 from treadle.ir.ops import conjunction
 from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt, block
 from treadle.ir.walk import bodies, expressions, map_bodies, post_order, statements
-from treadle.lowering.passes.simplify import can_hoist, is_solvable, part_of, steps_where, tighten
+from treadle.lowering.passes.simplify import (
+    can_hoist,
+    is_solvable,
+    part_of,
+    simplify_statement,
+    steps_where,
+)
 from treadle.lowering.passes.unroll import code_size, copies_of
 
 # Each top-level nest may grow by this many times its size, and by no more than this in all.
@@ -25,6 +31,8 @@ _MOST_ADDED_OPERATIONS = 10_000
 
 # Ways to settle one condition, the likeliest first.
 Wish = list[Linear]
+# Variables that run within one step of a loop, with the extents that are constant.
+Inside = Mapping[Var, Expr | None]
 _FLAT = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
 
 
@@ -34,9 +42,29 @@ def partition_loops(stmt: Stmt, facts: Facts) -> Stmt:
     return _Partitioner(min(_GROWTH * code_size(stmt), _MOST_ADDED_OPERATIONS)).visit(stmt, facts)
 
 
+def partition_kernel(
+    body: Stmt, facts: Facts, blocks: Mapping[Var, Expr], threads: Mapping[Var, Expr]
+) -> Stmt:
+    """The same for a GPU, where all the threads of a block must take the same version.
+
+    `facts` know both the blocks' and the threads' indices.
+    """
+    budget = min(_GROWTH * code_size(body), _MOST_ADDED_OPERATIONS)
+    inside = {var: n if isinstance(n, IntImm) else None for var, n in threads.items()}
+    partitioner = _Partitioner(budget, inside)
+    # Without a loop, a guard is tested once in either version.
+    loops = [] if _is_innermost(body) else [For(var, n, body) for var, n in blocks.items()]
+    wishes = [wish for loop in loops for wish in _granted_wishes(loop, facts, facts, inside)]
+    if not wishes or code_size(body) > budget:
+        return partitioner.visit(body, facts)
+    full = facts.given(wishes)
+    test = conjunction(at_least_zero(wish, facts) for wish in wishes)
+    return If(test, partitioner.visit(simplify_statement(body, full), full), body)
+
+
 class _Partitioner:
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
+    def __init__(self, budget: int, threads: Inside | None = None) -> None:
+        self._budget, self._threads = budget, threads
         # How many times unrolling will repeat the statement in hand.
         self._repeats = 1
 
@@ -46,7 +74,9 @@ class _Partitioner:
         if not isinstance(stmt, For):
             return map_bodies(stmt, lambda body: self.visit(body, facts))
         inner = facts.within(stmt.var, stmt.extent)
-        wishes = [] if stmt.kind in _FLAT else _granted_wishes(stmt, facts, inner)
+        wishes = (
+            [] if stmt.kind in _FLAT else _granted_wishes(stmt, facts, inner, self._threads or {})
+        )
         if wishes:
             solvable = all(is_solvable(wish, stmt, facts) for wish in wishes)
             if stmt.kind is LoopKind.SERIAL and solvable:
@@ -67,7 +97,8 @@ class _Partitioner:
         return True
 
     def _version(self, body: Stmt, facts: Facts) -> Stmt:
-        return self.visit(tighten(body, facts), facts)
+        # On a GPU, a loop that ends at a different step in each thread is slower than its guard.
+        return self.visit(simplify_statement(body, facts, trim=self._threads is None), facts)
 
     def _split(self, loop: For, wishes: list[Linear], facts: Facts) -> Stmt:
         """Three loops in a row: before, during and after the steady state."""
@@ -101,10 +132,10 @@ class _Partitioner:
         return If(test, steady, self._version(body, facts.assuming(negation(test))))
 
 
-def _granted_wishes(loop: For, facts: Facts, inner: Facts) -> list[Linear]:
+def _granted_wishes(loop: For, facts: Facts, inner: Facts, inside: Inside) -> list[Linear]:
     """The wishes of the body that a good part of the loop's steps can grant together."""
     strongest: dict[frozenset[tuple[Expr, int]], Linear] = {}
-    for choices in _wishes(loop.body, loop.var, inner, {}, False):
+    for choices in _wishes(loop.body, loop.var, inner, inside, False):
         for wish in map(Linear.reduced, choices):
             if not wish.mentions(loop.var) or inner.proves(wish):
                 break
@@ -130,10 +161,7 @@ def _is_common(wishes: list[Linear], loop: For, facts: Facts, inner: Facts) -> b
     return (end - begin).constant * 3 >= loop.extent.value
 
 
-def _wishes(
-    stmt: Stmt, var: Var, facts: Facts, inside: Mapping[Var, Expr | None], hot: bool
-) -> Iterator[Wish]:
-    """`inside` has the loops passed on the way, with the extents that are constant."""
+def _wishes(stmt: Stmt, var: Var, facts: Facts, inside: Inside, hot: bool) -> Iterator[Wish]:
     pending = [(stmt, facts, inside, hot)]
     while pending:
         stmt, facts, inside, hot = pending.pop()

@@ -10,7 +10,19 @@ from treadle.arith.simplify import divide, linear, maximum, minimum, simplify
 from treadle.ir.expr import FALSE, ONE, TRUE, Binary, Expr, Op, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.ops import conjuncts
-from treadle.ir.stmt import NOTHING, Block, For, If, Let, LoopKind, Stmt, block, guarded
+from treadle.ir.stmt import (
+    NOTHING,
+    AllReduce,
+    Block,
+    For,
+    If,
+    Let,
+    LoopKind,
+    OnDevice,
+    Stmt,
+    block,
+    guarded,
+)
 from treadle.ir.walk import loads, map_expressions, statements, substitute_in, written_buffers
 
 
@@ -61,6 +73,11 @@ def simplify_statement(stmt: Stmt, facts: Facts, trim: bool = False) -> Stmt:
             )
         case Let(var, value, body):
             return Let(var, simplify(value, facts), simplify_statement(body, facts, trim))
+        case OnDevice() | AllReduce():
+            body = simplify_statement(stmt.body, facts, trim)
+            if body is NOTHING:
+                return NOTHING
+            stmt = replace(stmt, body=body)
     return map_expressions(stmt, lambda expr: simplify(expr, facts))
 
 

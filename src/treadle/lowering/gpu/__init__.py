@@ -1,0 +1,1 @@
+"""The passes that turn a bound stage into a GPU kernel."""

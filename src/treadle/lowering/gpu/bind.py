@@ -1,0 +1,48 @@
+"""Replacing bound loops by the indices of the thread that runs them."""
+
+from dataclasses import replace
+
+from treadle.errors import ScheduleError, warn
+from treadle.ir.expr import Binary, Expr, Op, Var
+from treadle.ir.memory import Thread
+from treadle.ir.stmt import NOTHING, For, If, LoopKind, Prefetch, Stmt
+from treadle.ir.walk import loads, map_bodies, map_expressions, statements, substitution
+from treadle.lowering.gpu.team import Team
+
+
+def _refuse_unknown_size(body: Stmt, axis: Thread, stage: str) -> None:
+    loops = [each for each in statements(body) if isinstance(each, For) and each.thread is axis]
+    loop = next((each for each in loops if each.extent.has_loads), loops[0])
+    read = [load.source.name for load in loads([loop.extent])]
+    raise ScheduleError(
+        f"the kernel of {stage} cannot be launched: {loop.var.name} is bound to {axis}, but its "
+        f"extent, {loop.extent}, depends on {read[0] if read else 'a value'} in device memory",
+        source=loop.source,
+        hint=f"split {loop.var.name} by a fixed factor, and bind the piece of that length",
+    )
+
+
+def bind_threads(body: Stmt, team: Team) -> Stmt:
+    """Also drops what only a CPU uses: prefetches and parallel loops."""
+
+    def visit(stmt: Stmt, indices: dict[Var, Expr]) -> Stmt:
+        stmt = map_expressions(stmt, substitution(indices))
+        if isinstance(stmt, Prefetch):
+            return NOTHING
+        if isinstance(stmt, For) and stmt.thread not in (None, Thread.VIRTUAL):
+            assert stmt.thread is not None
+            if not team.is_launched(stmt.thread):
+                _refuse_unknown_size(body, stmt.thread, team.stage)
+            index = team.index(stmt.thread)
+            inner = visit(stmt.body, {**indices, stmt.var: index})
+            return If(Binary(Op.LT, index, stmt.extent), inner)
+        if isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
+            warn(
+                f"{stmt.var.name} runs serially, because parallel means the threads of a CPU",
+                source=stmt.source,
+                hint="bind it to blockIdx or threadIdx",
+            )
+            stmt = replace(stmt, kind=LoopKind.SERIAL)
+        return map_bodies(stmt, lambda inner: visit(inner, indices))
+
+    return visit(body, {})

@@ -1,0 +1,193 @@
+"""Making every thread reach every barrier and shuffle.
+
+A guard that only some threads pass sinks below them. A loop whose length differs between threads
+runs to the greatest, with a guard of its own.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from treadle.arith.facts import Facts, negation
+from treadle.arith.intervals import extreme
+from treadle.arith.linear import Linear
+from treadle.ir.dtypes import BOOL, INDEX
+from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Expr, Load, Op, Select, Shuffle, Var
+from treadle.ir.memory import THREAD_AXES, Buffer, Sharing, Thread
+from treadle.ir.ops import conjunction, const, fold
+from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store, block, guarded
+from treadle.ir.walk import bodies, loads, statements
+from treadle.lowering.gpu.all_reduce import expand_all_reduces
+from treadle.lowering.gpu.barriers import place_barriers
+from treadle.lowering.gpu.team import Team
+from treadle.lowering.release import largest_across
+
+Axes = frozenset[Thread]
+_NONE: Axes = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class _Guard:
+    """A condition with no loads, so that it means the same wherever it is tested."""
+
+    condition: Expr
+    axes: Axes
+
+
+def zero_filled(buffer: Buffer) -> Stmt:
+    steps = [Var("register", INDEX, buffer.source) for _ in buffer.shape]
+    stmt: Stmt = Store(buffer, tuple(steps), const(0, buffer.dtype))
+    for step, size in reversed(list(zip(steps, buffer.shape, strict=True))):
+        stmt = For(step, size, stmt, LoopKind.UNROLLED)
+    return stmt
+
+
+def clamped(load: Load) -> Load:
+    """The same element if it exists, and else one that does."""
+    pairs = zip(load.indices, load.source.shape, strict=True)
+    return Load(
+        load.source,
+        [Binary(Op.MAX, Binary(Op.MIN, at, fold(Op.SUB, size, ONE)), ZERO) for at, size in pairs],
+    )
+
+
+def converge(body: Stmt, team: Team) -> Stmt:
+    if not team.threads:
+        return body
+    everyone = frozenset(axis for axis in THREAD_AXES if axis in team.indices)
+    if team.rows_are_whole_warps:
+        # Each row may go its own way, unless the block has to agree on a loop's length.
+        by_rows = _Converger(team, everyone, frozenset({Thread.THREAD_X}))
+        converged = by_rows.visit(body, [], team.facts)
+        if not by_rows.has_searched:
+            return converged
+    return _Converger(team, everyone, everyone).visit(body, [], team.facts)
+
+
+def _under(guards: Sequence[_Guard], stmt: Stmt) -> Stmt:
+    return guarded([each.condition for each in guards], stmt)
+
+
+def _protected(value: Expr, guards: Sequence[_Guard]) -> Expr:
+    test = conjunction(each.condition for each in guards)
+    return value if test is TRUE else Select(test, value, const(0, value.dtype))
+
+
+class _Converger:
+    def __init__(self, team: Team, everyone: Axes, in_a_warp: Axes) -> None:
+        self._team, self._everyone, self._in_a_warp = team, everyone, in_a_warp
+        self._varies = {team.indices[axis]: frozenset({axis}) for axis in everyone}
+        self._needs: dict[Stmt, Axes] = {}
+        self.has_searched = False
+
+    def _axes_of(self, expr: Expr, guards: Sequence[_Guard] = ()) -> Axes:
+        """The axes along which `expr` may differ, once `guards` protect its loads."""
+        held = [load.source for load in loads([expr]) if isinstance(load.source, Buffer)]
+        if isinstance(expr, Shuffle) or any(e.scope.sharing is Sharing.THREAD for e in held):
+            return self._everyone
+        axes = [self._varies.get(var, _NONE) for var in expr.variables]
+        return _NONE.union(*axes, *(each.axes for each in guards if held))
+
+    def _needed(self, stmt: Stmt) -> Axes:
+        """The axes along which all the threads must run `stmt` together."""
+        if stmt not in self._needs:
+            axes = self._everyone if isinstance(stmt, Barrier) else _NONE
+            if isinstance(stmt, Let) and isinstance(stmt.value, Shuffle):
+                axes = self._in_a_warp
+            for body in bodies(stmt):
+                axes |= self._needed(body)
+            self._needs[stmt] = axes
+        return self._needs[stmt]
+
+    def visit(self, stmt: Stmt, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+        """`stmt` as run by the threads that pass `guards`. `facts` hold in the others too."""
+        needed = self._needed(stmt)
+        if not needed:
+            return _under(guards, stmt)
+        if guards and all(needed.isdisjoint(each.axes) for each in guards):
+            return _under(guards, self.visit(stmt, [], facts))
+        match stmt:
+            case Block():
+                return self._block(stmt, guards, facts)
+            case Let():
+                return self._let(stmt, guards, facts)
+            case If():
+                return self._branch(stmt, guards, facts)
+            case For():
+                return self._loop(stmt, guards, facts)
+        return stmt
+
+    def _block(self, stmt: Block, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+        shuffles = [e.value for e in statements(stmt) if isinstance(e, Let)] if guards else []
+        offered = {
+            load.source for e in shuffles if isinstance(e, Shuffle) for load in loads([e.value])
+        }
+        stmts = [zero_filled(buffer) for buffer in stmt.buffers if buffer in offered]
+        for waits, run in itertools.groupby(stmt.stmts, lambda each: bool(self._needed(each))):
+            parts = list(run)
+            stmts += [self.visit(e, guards, facts) for e in (parts if waits else [block(parts)])]
+        return block(stmts, stmt.buffers)
+
+    def _let(self, stmt: Let, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+        value = stmt.value
+        self._varies[stmt.var] = self._axes_of(value, guards)
+        if isinstance(value, Shuffle) and guards:
+            offered = clamped(value.value) if isinstance(value.value, Load) else value.value
+            value = Shuffle(offered, _protected(value.lane, guards))
+        elif value.has_loads:
+            value = _protected(value, guards)
+        return Let(stmt.var, value, self.visit(stmt.body, guards, facts))
+
+    def _branch(self, stmt: If, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+        condition, axes = stmt.condition, self._axes_of(stmt.condition, guards)
+        arms = list(zip(bodies(stmt), (condition, negation(condition)), strict=False))
+        if self._needed(stmt).isdisjoint(axes):
+            test = _protected(condition, guards) if condition.has_loads else condition
+            return If(test, *[self.visit(arm, guards, facts.assuming(c)) for arm, c in arms])
+        if condition.has_loads:
+            active = Var("active", BOOL, self._team.source)
+            return self.visit(
+                Let(active, condition, replace(stmt, condition=active)), guards, facts
+            )
+        return block([self.visit(arm, [*guards, _Guard(c, axes)], facts) for arm, c in arms])
+
+    def _loop(self, loop: For, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+        extent = loop.extent
+        protecting = [] if self._is_safe(extent, facts) else guards
+        axes = self._axes_of(extent, protecting)
+        if loop.kind is LoopKind.VECTORIZED:
+            loop = replace(loop, kind=LoopKind.UNROLLED)
+        if self._needed(loop).isdisjoint(axes):
+            extent = _protected(extent, protecting)
+            body = self.visit(loop.body, guards, facts.within(loop.var, extent))
+            return replace(loop, extent=extent, body=body)
+        most = None if extent.has_loads else self._bound(extent, facts)
+        if most is not None:
+            inner = [*guards, _Guard(Binary(Op.LT, loop.var, extent), axes)]
+            body = self.visit(loop.body, inner, facts.within(loop.var, most))
+            return replace(loop, extent=most, body=body)
+        self.has_searched = True
+        own, longest = (Var(f"{loop.var.name}.{part}", INDEX) for part in ("count", "most"))
+        search, found = largest_across(own, self._everyone, loop.var.name, self._team.source)
+        merging = place_barriers(expand_all_reduces(block(search.stmts), self._team), self._team)
+        # The last barrier keeps a later search from overwriting what this one still reads.
+        closing = [Barrier()] if any(isinstance(e, Barrier) for e in statements(merging)) else []
+        inner = [*guards, _Guard(Binary(Op.LT, loop.var, own), self._everyone)]
+        body = self.visit(loop.body, inner, facts.within(loop.var, longest))
+        steps = Let(longest, found, For(loop.var, longest, body))
+        return Let(
+            own, _protected(extent, guards), block([merging, *closing, steps], search.buffers)
+        )
+
+    def _is_safe(self, expr: Expr, facts: Facts) -> bool:
+        """Whether it means the same without its guards: it reads only inputs, within bounds."""
+        return all(
+            isinstance(load.source, Buffer)
+            and load.source.scope.sharing is Sharing.GRID
+            and facts.in_bounds(load)
+            for load in loads([expr])
+        )
+
+    def _bound(self, extent: Expr, facts: Facts) -> Expr | None:
+        bound = extreme(Linear.of(extent), self._team.threads, facts, upper=True)
+        return None if bound is None or self._axes_of(bound.expr()) else bound.expr()

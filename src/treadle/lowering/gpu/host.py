@@ -1,0 +1,98 @@
+"""The host's part of a GPU function, which may only loop, allocate and launch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from treadle.arith.facts import Facts
+from treadle.errors import ScheduleError
+from treadle.ir.memory import Buffer, Sharing
+from treadle.ir.stmt import (
+    NOTHING,
+    Block,
+    For,
+    Function,
+    If,
+    LoopKind,
+    OnDevice,
+    Prefetch,
+    Stmt,
+    Store,
+)
+from treadle.ir.walk import bodies, expressions, loads, map_bodies, statements
+from treadle.lowering.passes.simplify import facts_of_arguments
+
+KernelBuilder = Callable[[OnDevice, str, Facts], Stmt]
+
+
+def _host_statements(root: Stmt) -> list[Stmt]:
+    found, pending = [], [root]
+    while pending:
+        stmt = pending.pop()
+        if not isinstance(stmt, OnDevice):
+            found.append(stmt)
+            pending += bodies(stmt)[::-1]
+    return found
+
+
+def _refuse_unbound(buffer: Buffer) -> None:
+    name = buffer.name
+    bind = 'bind a loop of it to te.thread_axis("blockIdx.x") or "threadIdx.x"'
+    if not buffer.shape:
+        bind += " (fuse() gives a scalar a loop)"
+    raise ScheduleError(
+        f"{name} has no loop bound to a block or thread axis, so no kernel would compute it",
+        source=buffer.source,
+        hint=f"{bind}, or put it inside its reader's kernel with compute_inline, or with "
+        "compute_at under a bound loop",
+    )
+
+
+def _check_host(root: Stmt) -> None:
+    stmts = _host_statements(root)
+    for stmt in reversed(stmts):
+        if isinstance(stmt, Store) and stmt.buffer.scope.sharing is Sharing.GRID:
+            _refuse_unbound(stmt.buffer)
+    for stmt in stmts:
+        for buffer in stmt.buffers if isinstance(stmt, Block) else ():
+            if buffer.scope.sharing is not Sharing.GRID:
+                raise ScheduleError(
+                    f"{buffer.name} is in {buffer.scope.name} memory, which exists only inside a "
+                    "kernel, but it is computed outside its reader's kernel",
+                    source=buffer.source,
+                    hint="use compute_at with a loop of its reader, inside every loop at which a "
+                    "stage in global memory is computed",
+                )
+    for stmt in stmts:
+        if isinstance(stmt, For | If) and (read := loads(expressions(stmt))):
+            kernels = [each for each in statements(stmt) if isinstance(each, OnDevice)]
+            what = f"the extent of {stmt.var.name}" if isinstance(stmt, For) else "a guard"
+            if kernels:
+                raise ScheduleError(
+                    f"the launches of {kernels[0].stage} depend on {read[0].source.name}, which is "
+                    f"in device memory: {what} reads it, outside every kernel",
+                    source=kernels[0].source,
+                    hint=f"compute {kernels[0].stage} at the root, or under a bound loop",
+                )
+
+
+def launch_kernels(function: Function, build: KernelBuilder) -> Function:
+    """`function` with what `build` makes of each kernel, given its name and the facts there."""
+    _check_host(function.body)
+    count = 0
+
+    def visit(stmt: Stmt, facts: Facts) -> Stmt:
+        nonlocal count
+        match stmt:
+            case OnDevice():
+                count += 1
+                suffix = f"_{count - 1}" if count > 1 else ""
+                return build(stmt, f"{function.name}_kernel{suffix}", facts)
+            case _ if not any(isinstance(each, OnDevice) for each in statements(stmt)):
+                assert isinstance(stmt, Prefetch | For | If | Block)
+                return NOTHING
+            case For(var, extent):
+                stmt = replace(stmt, kind=LoopKind.SERIAL, thread=None)
+                facts = facts.within(var, extent)
+        return map_bodies(stmt, lambda body: visit(body, facts))
+
+    return replace(function, body=visit(function.body, facts_of_arguments(function.params)))

@@ -1,0 +1,211 @@
+"""Vector loops on a GPU, where only memory is accessed in vectors.
+
+A loop's adjacent loads are copied to registers ahead of it, and its stores from registers after it.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+from treadle.arith.facts import Facts, inequalities, is_index_comparison
+from treadle.arith.intervals import extreme
+from treadle.arith.linear import Linear, factors
+from treadle.arith.simplify import at_least_zero
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import (
+    ONE,
+    ZERO,
+    Address,
+    Binary,
+    Expr,
+    IntImm,
+    Load,
+    Op,
+    Ramp,
+    Var,
+    index_constant,
+)
+from treadle.ir.kernel import VECTOR_BYTES
+from treadle.ir.memory import LOCAL, Buffer, Sharing
+from treadle.ir.ops import conjunction, conjuncts
+from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt, Store, block, guarded
+from treadle.ir.walk import (
+    all_expressions,
+    certain_loads,
+    load_rewriter,
+    loads,
+    map_all_expressions,
+    map_bodies,
+    statements,
+)
+from treadle.lowering.gpu.accesses import facts_in_bodies
+from treadle.lowering.gpu.team import Team
+from treadle.lowering.passes.strip_mine import strip_mine
+
+_NARROWEST_BYTES = 4
+
+
+def strip_vectors(body: Stmt, facts: Facts) -> Stmt:
+    """Give vector loops short, constant extents. Device compilers unroll the others in part."""
+    if isinstance(body, For) and body.kind is LoopKind.VECTORIZED:
+        return strip_mine(body, facts, VECTOR_BYTES // 2)
+    inner = iter(facts_in_bodies(body, facts))
+    return map_bodies(body, lambda each: strip_vectors(each, next(inner)))
+
+
+class Vectorizer:
+    """With `may_assume`, it relies on the conditions that it leaves in `assumptions`."""
+
+    def __init__(self, team: Team, aligned: Collection[Buffer], may_assume: bool) -> None:
+        self._team, self._aligned, self._may_assume = team, aligned, may_assume
+        # What must be a multiple of what. The host can evaluate each.
+        self._multiples: dict[Expr, int] = {}
+
+    @property
+    def assumptions(self) -> Expr:
+        return conjunction(
+            Binary(Op.EQ, Binary(Op.FLOORMOD, value, index_constant(divisor)), ZERO)
+            for value, divisor in self._multiples.items()
+        )
+
+    def visit(self, stmt: Stmt, facts: Facts) -> Stmt:
+        inner = iter(facts_in_bodies(stmt, facts))
+        stmt = map_bodies(stmt, lambda body: self.visit(body, next(inner)))
+        if not isinstance(stmt, For) or stmt.kind is not LoopKind.VECTORIZED:
+            return stmt
+        scalar = replace(stmt, kind=LoopKind.UNROLLED)
+        guards, body = [], stmt.body
+        while isinstance(body, If) and body.otherwise is None:
+            guards += conjuncts(body.condition)
+            body = body.body
+        is_straight = all(
+            isinstance(each, Store | Let) or (isinstance(each, Block) and not each.buffers)
+            for each in statements(body)
+        )
+        full = [_in_every_lane(guard, stmt, facts) for guard in guards]
+        tests = [test for test in full if test is not None]
+        if not is_straight or len(tests) < len(guards) or not isinstance(stmt.extent, IntImm):
+            return scalar
+        if (copied := self._with_copies(replace(scalar, body=body), stmt.extent.value)) is None:
+            return scalar
+        if all(test is guard for test, guard in zip(tests, guards, strict=True)):
+            return guarded(tests, copied)
+        return If(conjunction(tests), copied, scalar)
+
+    def _width(self, access: Load, loop: For, count: int) -> int:
+        """How many elements of this access can move at once."""
+        buffer, form = access.source, Linear.of(access.indices[0])
+        start = form.without(loop.var)
+        if form.terms.get(loop.var) != 1 or start.mentions(loop.var):
+            return 1
+        assert isinstance(buffer, Buffer)
+        named = {each.var for each in statements(loop) if isinstance(each, Let)}
+        width = math.gcd(count, VECTOR_BYTES // buffer.dtype.bytes)
+        while width > 1 and width * buffer.dtype.bytes >= _NARROWEST_BYTES:
+            if start.variables.isdisjoint(named) and self._needs(buffer, start, width) is not None:
+                return width
+            width //= 2
+        return 1
+
+    def _needs(self, buffer: Buffer, start: Linear, width: int) -> list[tuple[Expr, int]] | None:
+        """What the host must check for `start` to be aligned, or None if that cannot be had."""
+        if not self._team.gpu.aligns_vectors:
+            return []
+        needs: list[tuple[Expr, int]] = []
+        if buffer.scope.sharing is Sharing.GRID and buffer not in self._aligned:
+            needs.append((Address(buffer), width * buffer.dtype.bytes))
+        for atom, scale in start.terms.items():
+            if scale % width:
+                known = [each for each in factors(atom) if self._host_knows(each)]
+                if not known:
+                    return None
+                needs.append((known[-1], width // math.gcd(scale, width)))
+        return None if start.constant % width or (needs and not self._may_assume) else needs
+
+    def _host_knows(self, expr: Expr) -> bool:
+        return not expr.has_loads and expr.variables <= set(self._team.host_variables)
+
+    def _copy(self, target: Load, source: Load, loop: For, width: int) -> Stmt:
+        piece = Var(f"{loop.var.name}.piece", INDEX)
+        assert isinstance(loop.extent, IntImm)
+        pieces = loop.extent.value // width
+        first = Linear.of(piece) * width if pieces > 1 else Linear.of(0)
+
+        def vector(access: Load) -> Load:
+            assert isinstance(access.source, Buffer)
+            start = Linear.of(access.indices[0]).without(loop.var)
+            for value, divisor in self._needs(access.source, start, width) or ():
+                self._multiples[value] = max(self._multiples.get(value, 1), divisor)
+            return Load(access.source, [Ramp((start + first).expr(), ONE, width)])
+
+        assert isinstance(target.source, Buffer)
+        stmt = Store(target.source, vector(target).indices, vector(source))
+        return For(piece, index_constant(pieces), stmt, LoopKind.UNROLLED) if pieces > 1 else stmt
+
+    def _with_copies(self, loop: For, count: int) -> Stmt | None:
+        body = loop.body
+        if isinstance(body, Store) and isinstance(body.value, Load):
+            ends = Load(body.buffer, body.indices), body.value
+            widths = {self._width(end, loop, count) for end in ends}
+            if len(widths) == 1 and widths != {1} and not all(map(_is_private, ends)):
+                return self._copy(*ends, loop, *widths)
+        stores = [each for each in statements(body) if isinstance(each, Store)]
+        written, values = [each.buffer for each in stores], all_expressions(body)
+        read = loads(values)
+        # A lone store reads its own buffer only at the element that it writes.
+        is_update = len(stores) == 1 and all(
+            load is Load(stores[0].buffer, stores[0].indices)
+            for load in read
+            if load.source in written
+        )
+        before: dict[Load, Load] = {}
+        for load in certain_loads(values):
+            is_early = is_update or all(each.source not in written for each in loads([load]))
+            if is_early and not _is_private(load) and self._width(load, loop, count) > 1:
+                before[load] = _staging(load, loop, "in")
+        after: dict[Stmt, tuple[Load, Load]] = {}
+        for store in stores:
+            place = Load(store.buffer, store.indices)
+            is_late = is_update or all(each.source is not store.buffer for each in read)
+            is_late = is_late and written.count(store.buffer) == 1
+            if is_late and not _is_private(place) and self._width(place, loop, count) > 1:
+                after[store] = place, _staging(place, loop, "out")
+        if not before and not after:
+            return None
+        staged = load_rewriter(lambda load: before.get(load, load))
+        stmts = [
+            *(self._copy(held, e, loop, self._width(e, loop, count)) for e, held in before.items()),
+            replace(loop, body=map_all_expressions(_redirected(body, after), staged)),
+            *(self._copy(e, held, loop, self._width(e, loop, count)) for e, held in after.values()),
+        ]
+        staging = [e.source for e in (*before.values(), *(held for _, held in after.values()))]
+        return block(stmts, [each for each in staging if isinstance(each, Buffer)])
+
+
+def _is_private(access: Load) -> bool:
+    return isinstance(access.source, Buffer) and access.source.scope.sharing is Sharing.THREAD
+
+
+def _staging(access: Load, loop: For, role: str) -> Load:
+    assert isinstance(access.source, Buffer)
+    name, source = f"{access.source.name}.{role}", access.source.source
+    return Load(Buffer(name, (loop.extent,), access.dtype, source, LOCAL), [loop.var])
+
+
+def _redirected(stmt: Stmt, places: dict[Stmt, tuple[Load, Load]]) -> Stmt:
+    if isinstance(stmt, Store) and stmt in places:
+        held = places[stmt][1]
+        assert isinstance(held.source, Buffer)
+        return Store(held.source, held.indices, stmt.value)
+    return map_bodies(stmt, lambda body: _redirected(body, places))
+
+
+def _in_every_lane(guard: Expr, loop: For, facts: Facts) -> Expr | None:
+    """A condition under which `guard` holds at every step of `loop`, if there is a simple one."""
+    if loop.var not in guard.variables:
+        return guard
+    forms = inequalities(guard) if is_index_comparison(guard) else []
+    if len(forms) != 1 or any(loop.var in load.variables for load in loads([guard])):
+        return None
+    worst = extreme(forms[0], {loop.var: loop.extent}, facts.within(loop.var, loop.extent), False)
+    return None if worst is None else at_least_zero(worst, facts)

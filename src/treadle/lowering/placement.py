@@ -1,0 +1,104 @@
+"""Which memory holds each stage, and which threads its region serves."""
+
+from collections.abc import Iterator, Sequence
+
+from treadle.arith.facts import Facts
+from treadle.arith.simplify import simplify
+from treadle.errors import ScheduleError
+from treadle.ir.memory import GLOBAL, LOCAL, SHARED, THREAD_AXES, Scope, Sharing, Thread
+from treadle.lowering.nest import Loop, Nest, Placement, Read
+from treadle.lowering.units import Unit
+
+
+def enclosing(nest: Nest, level: int) -> Iterator[tuple[Nest, int]]:
+    """From a place outwards: each nest around it, and how many of that nest's loops are."""
+    while True:
+        yield nest, level
+        if nest.host is None:
+            return
+        nest, level = nest.host, nest.placement.level
+
+
+def is_inside(read: Read, host: Nest | None, level: int) -> bool:
+    return any(nest is host and depth >= level for nest, depth in enclosing(read.nest, read.level))
+
+
+def thread_loops(host: Nest | None, level: int) -> list[Loop]:
+    """The bound loops around a place."""
+    around = [] if host is None else enclosing(host, level)
+    loops = [
+        loop for nest, depth in around for loop in (*nest.placement.owners, *nest.loops[:depth])
+    ]
+    return [loop for loop in loops if loop.thread is not None]
+
+
+class Placer:
+    def __init__(self, units: Sequence[Unit], facts: Facts) -> None:
+        self._facts = facts
+        self._on_gpu = any(unit.plan.launched for unit in units)
+        self._has_threads = any(
+            options.thread is not None for unit in units for options in unit.plan.options.values()
+        )
+
+    def place(self, unit: Unit, host: Nest | None, reads: Sequence[Read]) -> Placement:
+        if host is None or unit.site is None:
+            return Placement(None, 0, self._root_scope(unit), self._facts)
+        level = unit.site.position + 1
+        facts = host.facts_at(level)
+        if not self._has_threads:
+            return Placement(host, level, unit.plan.scope or GLOBAL, facts)
+        scope = self._scope(unit, host, level)
+        common = _common_axes(unit, scope, host, reads)
+        owners = []
+        for loop in host.loops[level:]:
+            if loop.options.launched is not None and loop.thread not in common:
+                extent = simplify(loop.extent, facts)
+                is_fixed = not extent.has_loads and not any(
+                    each.var in extent.variables for each in host.loops
+                )
+                if is_fixed and all(loop in thread_loops(r.nest, r.level) for r in reads):
+                    owners.append(loop)
+                    facts = facts.within(loop.var, extent, is_entered=False)
+        return Placement(host, level, scope, facts, common, tuple(owners))
+
+    def _root_scope(self, unit: Unit) -> Scope:
+        scope = unit.plan.scope or GLOBAL
+        if scope.sharing is not Sharing.GRID and unit.plan.launched:
+            reason = "the caller receives it" if unit.whole else "later kernels read it"
+            remedy = f'cache_write({unit.name}, "{scope.name}")' if unit.whole else "compute_at"
+            raise ScheduleError(
+                f"{unit.name} cannot be in {scope.name} memory: {reason}, and that memory ends "
+                "with the kernel",
+                source=unit.op.source,
+                hint=f'give it the scope "global", or use {remedy} to keep it inside one kernel',
+            )
+        return scope
+
+    def _scope(self, unit: Unit, host: Nest, level: int) -> Scope:
+        threads = {loop.thread for loop in thread_loops(host, level)}
+        in_kernel = self._on_gpu and (
+            bool(threads - {Thread.VIRTUAL}) or host.scope.sharing is not Sharing.GRID
+        )
+        scope = unit.plan.scope
+        if scope is None:
+            if not threads and not in_kernel:
+                return GLOBAL
+            return SHARED if all(thread and thread.is_block for thread in threads) else LOCAL
+        if scope.sharing is Sharing.GRID and in_kernel:
+            # Blocks cannot wait for each other, so each block or thread has a slice of its own.
+            is_private = threads.intersection(THREAD_AXES) and not unit.plan.launched
+            return Scope(scope.name, Sharing.THREAD if is_private else Sharing.BLOCK)
+        return scope
+
+
+def _common_axes(unit: Unit, scope: Scope, host: Nest, reads: Sequence[Read]) -> frozenset[Thread]:
+    """The axes that the buffer spans, that the stage reduces across, or that a reader needs."""
+    common = {thread for thread in Thread if scope.spans(thread)}
+    reducing = [unit.plan.options_of(leaf) for leaf in unit.plan.leaves if leaf.reduces]
+    common.update(each.launched for each in reducing if each.launched is not None)
+    for reader in {read.nest for read in reads}:
+        for nest, _ in enclosing(reader, 0):
+            if nest is host:
+                break
+            common |= nest.placement.common_along
+    return frozenset(common)
