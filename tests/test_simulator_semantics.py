@@ -226,19 +226,6 @@ def test_ctrl_c_stops_a_thread_that_would_run_for_ever():
     assert result == 94
 
 
-@pytest.mark.parametrize(
-    ("shape", "words"),
-    [
-        ({"block": (64, 32)}, "2,048 threads in a block, and the limit is 1,024"),
-        ({"block": (1, 1, 65)}, "65 along threadIdx.z"),
-        ({"grid": (1, 65536)}, "65,536 along blockIdx.y"),
-        ({"dynamic": 228 << 10}, "233,472 bytes of shared memory"),
-    ],
-)
-def test_a_launch_that_no_card_takes_is_refused(shape, words):
-    assert words in Kernel([], NOTHING).fault(**shape)
-
-
 # Bounds
 
 

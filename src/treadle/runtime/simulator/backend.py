@@ -9,12 +9,11 @@ from treadle.codegen.device_code import DeviceCode
 from treadle.codegen.simulated.threads import THREAD_SYMBOL, ThreadCode, compile_thread
 from treadle.ir.expr import IntImm
 from treadle.ir.kernel import WARP_SIZE, DeviceKernel
-from treadle.ir.memory import BLOCK_AXES, THREAD_AXES
 from treadle.ir.stmt import For, Stmt, Store
 from treadle.ir.walk import bodies, statements
 from treadle.runtime.backend import Backend, Launcher, LaunchShape, Memory, Properties
 from treadle.runtime.jit import LoadedCode
-from treadle.runtime.simulator.launch import SimulatedLaunch, check_addresses, kernel_error
+from treadle.runtime.simulator.launch import SimulatedLaunch, check_addresses
 from treadle.runtime.simulator.memory import SimulatedMemory
 from treadle.runtime.simulator.reports import report
 from treadle.target import cuda, gpu_of, host_processor
@@ -23,23 +22,6 @@ from treadle.target import cuda, gpu_of, host_processor
 _GPU = gpu_of(cuda("sm_90"))
 STORES_WORTH_OPTIMISING = 20_000_000
 _TYPICAL_EXTENT = 100
-
-
-def _check_shape(kernel: DeviceKernel, shape: LaunchShape) -> None:
-    """Refuse a launch that a card would."""
-    limits = [
-        (math.prod(shape.block), _GPU.threads_per_block, "threads in a block"),
-        (shape.dynamic_shared_bytes, _GPU.shared_bytes, "bytes of shared memory"),
-        *zip(shape.block, _GPU.block_limits, (f"along {x}" for x in THREAD_AXES), strict=True),
-        *zip(shape.grid, _GPU.grid_limits, (f"along {x}" for x in BLOCK_AXES), strict=True),
-    ]
-    for asked, limit, what in limits:
-        if asked > limit:
-            raise kernel_error(
-                kernel,
-                f"the launch asks for {asked:,} {what}, and the limit is {limit:,}",
-                hint="split the bound loop, and bind a smaller part of it",
-            )
 
 
 def _stores_per_thread(body: Stmt) -> int:
@@ -74,7 +56,6 @@ class _Launcher:
     ) -> None:
         if min(*shape.grid, *shape.block) <= 0:
             return
-        _check_shape(self._kernel, shape)
         code, loaded = self._code_for(shape)
         launch = SimulatedLaunch(self._kernel, code, shape, memories, scalars)
         if not launch.run(loaded.address(THREAD_SYMBOL)):

@@ -73,6 +73,7 @@ class SimulatedLaunch:
         self.records: dict[Buffer, NDArray[np.int64]] = {}
         self.shared_starts = self._place_shared()
         threads, blocks = math.prod(shape.block), math.prod(shape.grid)
+        assert threads <= races.MOST_THREADS
         frames = zeros(threads * code.frame_bytes // WORD_BYTES, np.int64, "private buffers")
         self.frames = frames.reshape(threads, -1)
         self.block_starts = zeros(blocks, np.int64, f"{blocks:,} blocks")
