@@ -88,7 +88,8 @@ def compile_cuda(source: str, arch: str) -> CudaBinary:
         encoded = [option.encode() for option in options]
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(encoded), encoded)
         log = _text(program, "ProgramLog")
-        if status.name == "NVRTC_ERROR_INVALID_OPTION" and "architecture" in log:
+        # Only some architectures have the variants "a" and "f", and NVRTC does not list them.
+        if status and re.search("--nv_arch|--gpu-architecture", log):
             raise _unknown_architecture(arch)
         if status:
             raise DeviceError(

@@ -7,7 +7,7 @@ from treadle.arith.linear import Linear
 from treadle.codegen.c import arithmetic
 from treadle.codegen.c.casts import Casts, promoted
 from treadle.codegen.c.names import Names
-from treadle.codegen.c.ranges import Ranges, fits
+from treadle.codegen.c.ranges import Ranges
 from treadle.codegen.c.sharing import always_evaluated, named_parts
 from treadle.codegen.c.syntax import Code, choice, infix
 from treadle.errors import InternalError
@@ -135,7 +135,7 @@ class Expressions:
         if op in arithmetic.DIVISIONS and self._is_plain_division(node):
             return infix(arithmetic.DIVISIONS[op], x, y, width)
         # Only an index that the program asks for is sure to fit 64 bits.
-        if op in arithmetic.RING and (not speculative or fits(ranges.of(node), INT64)):
+        if op in arithmetic.RING and not (speculative and ranges.may_overflow(node)):
             return infix(op, x, y, width)
         return arithmetic.binary(casts, op, x, y, width)
 

@@ -11,11 +11,6 @@ _LEAST, _GREATEST = INT32.limits
 _DEEPEST_PROOF = 64
 
 
-def fits(bounds: Range, dtype: DType = INT32) -> bool:
-    least, greatest = dtype.limits
-    return least <= bounds[0] and bounds[1] <= greatest
-
-
 class Ranges:
     """Plain intervals answer most questions. The prover gets only those that they leave open."""
 
@@ -35,7 +30,12 @@ class Ranges:
 
     def width(self, *indices: Expr) -> DType:
         """The narrowest type that holds them all."""
-        return INT32 if all(fits(self.of(each)) for each in indices) else INT64
+        ranges = map(self.of, indices)
+        return INT32 if all(low >= _LEAST and high <= _GREATEST for low, high in ranges) else INT64
+
+    def may_overflow(self, index: Expr) -> bool:
+        """The prover takes every index to fit 64 bits, so a bound near that limit says nothing."""
+        return max(map(abs, self.of(index))) >= 1 << 62
 
     def is_at_least(self, index: Expr, least: int) -> bool:
         if self.of(index)[0] >= least:
@@ -51,8 +51,7 @@ class Ranges:
                 greatest = min(greatest, self.facts.greatest(Linear.of(node)))
             if least < _LEAST:
                 least = max(least, self.facts.least(Linear.of(node)))
-        # One past the limits says that it may overflow, and keeps the numbers small.
-        return max(least, INT64.limits[0] - 1), min(greatest, INT64.limits[1] + 1)
+        return max(least, INT64.limits[0]), min(greatest, INT64.limits[1])
 
     def _interval(self, node: Expr) -> Range:
         if isinstance(node, Shuffle):

@@ -1,0 +1,215 @@
+// Enough of CUDA to run Treadle's kernels as host C++. See host_cuda.py.
+//
+// The threads of a block take turns. Each runs until it ends, or waits at a barrier or a shuffle.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __syncthreads() ::host::wait_at(::host::BARRIER, __LINE__)
+#define __shfl_sync(mask, value, lane) ::host::shuffle(mask, value, lane, __LINE__)
+
+#define VECTOR(name, type, count) struct __align__(sizeof(type) * count) name { type lanes[count]; };
+VECTOR(float2, float, 2) VECTOR(float4, float, 4) VECTOR(double2, double, 2)
+VECTOR(int2, int, 2) VECTOR(int4, int, 4) VECTOR(uint2, unsigned, 2) VECTOR(uint4, unsigned, 4)
+
+#define EXTREMES(type)                                       \
+  inline type min(type a, type b) { return a < b ? a : b; } \
+  inline type max(type a, type b) { return a > b ? a : b; }
+EXTREMES(int) EXTREMES(unsigned) EXTREMES(long long) EXTREMES(unsigned long long)
+
+#define BITS(name, to, from) inline to name(from x) { to y; memcpy(&y, &x, sizeof y); return y; }
+BITS(__float_as_uint, unsigned, float) BITS(__uint_as_float, float, unsigned)
+BITS(__double_as_longlong, long long, double) BITS(__longlong_as_double, double, long long)
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
+
+// A 16-bit float, with no operators, so that arithmetic which skips a rounding does not compile.
+template <int FRACTION> struct Half {
+  enum { ONE = 1 << FRACTION, INF = 0x8000 - ONE, LEAST = 2 - (1 << (14 - FRACTION)) };
+  unsigned short bits;
+
+  double value() const {
+    const int magnitude = bits & 0x7fff, binade = max(magnitude / ONE - 1, 0);
+    const double finite = ldexp(magnitude - binade * ONE, LEAST + binade - FRACTION);
+    return copysign(magnitude < INF ? finite : magnitude == INF ? INFINITY : NAN, 0x7fff - bits);
+  }
+  static Half nearest(double x) {
+    int magnitude = isnan(x) ? 0x7fff : INF;
+    if (isfinite(x)) {
+      const int exponent = max(x == 0 ? (int)LEAST : ilogb(x), (int)LEAST);
+      const int steps = (int)rint(ldexp(fabs(x), FRACTION - exponent));
+      magnitude = min((exponent - LEAST) * ONE + steps, (int)INF);
+    }
+    return {(unsigned short)(magnitude | (signbit(x) ? 0x8000 : 0))};
+  }
+};
+
+#define HALF(type, word, fraction)                                                       \
+  typedef Half<fraction> type;                                                           \
+  BITS(__##word##_as_ushort, unsigned short, type) BITS(__ushort_as_##word, type, unsigned short) \
+  inline float __##word##2float(type x) { return (float)x.value(); }                     \
+  inline type __float2##word(float x) { return type::nearest(x); }                       \
+  inline type __double2##word(double x) { return type::nearest(x); }                     \
+  inline type __hadd_rn(type a, type b) { return type::nearest(a.value() + b.value()); } \
+  inline type __hsub_rn(type a, type b) { return type::nearest(a.value() - b.value()); } \
+  inline type __hmul_rn(type a, type b) { return type::nearest(a.value() * b.value()); }
+HALF(__half, half, 10)
+HALF(__nv_bfloat16, bfloat16, 7)
+
+static struct { unsigned x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
+
+namespace host {
+
+enum State { READY, BARRIER, SHUFFLE, ENDED };
+enum { STACK_BYTES = 2 << 20, WARP = 32 };
+
+struct Thread {
+  ucontext_t context;
+  State state;
+  int line, lane;
+  unsigned mask;
+  unsigned long long sent, received;
+};
+
+struct Argument {
+  long long size;
+  void* data;
+  template <class T> operator T*() const { return (T*)data; }
+  template <class T> operator T() const { return *(T*)data; }
+};
+
+static Thread *threads, *running;
+static int thread_count;
+static ucontext_t scheduler;
+static Argument* arguments;
+static unsigned char* dynamic_shared;
+static void (*kernel)(Argument*);
+
+inline void require(bool holds, const char* complaint) {
+  if (holds) return;
+  fprintf(stderr, "%s, in block (%u, %u, %u)\n", complaint, blockIdx.x, blockIdx.y, blockIdx.z);
+  _Exit(1);
+}
+
+inline void wait_at(State state, int line) {
+  running->state = state;
+  running->line = line;
+  swapcontext(&running->context, &scheduler);
+}
+
+template <class T> T shuffle(unsigned mask, T value, int lane, int line) {
+  running->mask = mask;
+  running->lane = lane;
+  memcpy(&running->sent, &value, sizeof value);
+  wait_at(SHUFFLE, line);
+  memcpy(&value, &running->received, sizeof value);
+  return value;
+}
+
+inline bool all_at(State state, Thread* first, int count) {
+  for (int at = 0; at < count; ++at) {
+    if (first[at].state != state || first[at].line != first->line) return false;
+  }
+  return true;
+}
+
+// Lets the threads go on whose wait is over, and tells whether there were any.
+inline bool release() {
+  bool shuffled = false;
+  for (int start = 0; start < thread_count; start += WARP) {
+    Thread* warp = threads + start;
+    const int lanes = min(thread_count - start, (int)WARP);
+    if (!all_at(SHUFFLE, warp, lanes)) continue;
+    for (Thread* each = warp; each < warp + lanes; ++each) {
+      require(each->mask == (1ULL << lanes) - 1, "a shuffle's mask is not the lanes of its warp");
+      require(each->lane >= 0 && each->lane < lanes, "a shuffle reads a lane that does not exist");
+      each->received = warp[each->lane].sent;
+      each->state = READY;
+    }
+    shuffled = true;
+  }
+  if (shuffled || all_at(ENDED, threads, thread_count)) return shuffled;
+  require(all_at(BARRIER, threads, thread_count), "only some threads reach a barrier or a shuffle");
+  for (int at = 0; at < thread_count; ++at) threads[at].state = READY;
+  return true;
+}
+
+inline void run_thread() {
+  kernel(arguments);
+  running->state = ENDED;
+  running->line = 0;
+}
+
+inline void run_block(char* stacks) {
+  for (int at = 0; at < thread_count; ++at) {
+    ucontext_t* context = &threads[at].context;
+    getcontext(context);
+    context->uc_stack = {stacks + (size_t)at * STACK_BYTES, 0, STACK_BYTES};
+    context->uc_link = &scheduler;
+    makecontext(context, run_thread, 0);
+    // Or else AddressSanitizer would forget the bounds of private arrays at every switch.
+    context->uc_stack = {};
+    threads[at].state = READY;
+  }
+  do {
+    for (int at = 0; at < thread_count; ++at) {
+      running = threads + at;
+      threadIdx = {at % blockDim.x, at / blockDim.x % blockDim.y, at / blockDim.x / blockDim.y};
+      if (running->state == READY) swapcontext(&scheduler, &running->context);
+    }
+  } while (release());
+}
+
+inline void take(void* into, size_t size) {
+  require(fread(into, 1, size, stdin) == size, "the input is cut short");
+}
+
+inline long long number() {
+  long long value;
+  take(&value, sizeof value);
+  return value;
+}
+
+// Exactly this many bytes, and aligned to 16 only.
+inline void* allocate(size_t size) {
+  void* data = malloc(size);
+  require(data != nullptr && (size_t)data % 16 == 0, "cannot allocate");
+  return data;
+}
+
+// Reads one launch, and writes back its arguments.
+inline int serve(void (*const kernels[])(Argument*)) {
+  kernel = kernels[number()];
+  gridDim = {(unsigned)number(), (unsigned)number(), (unsigned)number()};
+  blockDim = {(unsigned)number(), (unsigned)number(), (unsigned)number()};
+  dynamic_shared = (unsigned char*)allocate(number());
+  const long long count = number();
+  arguments = (Argument*)allocate(count * sizeof(Argument));
+  for (Argument* each = arguments; each < arguments + count; ++each) {
+    each->size = number();
+    each->data = allocate(each->size);
+    take(each->data, each->size);
+  }
+  thread_count = blockDim.x * blockDim.y * blockDim.z;
+  threads = (Thread*)calloc(thread_count, sizeof(Thread));
+  void* stacks = mmap(nullptr, (size_t)thread_count * STACK_BYTES, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  require(stacks != MAP_FAILED, "cannot map the stacks");
+  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block((char*)stacks);
+  for (Argument* each = arguments; each < arguments + count; ++each)
+    fwrite(each->data, 1, each->size, stdout);
+  return 0;
+}
+
+}  // namespace host
