@@ -43,6 +43,8 @@ class Arguments(ABC):
 
     def _scalar(self, position: int, value: Any) -> Array:
         dtype = self._parameters[position].dtype
+        if type(value) is int and dtype.is_integer and dtype.wrap(value) == value:
+            return np.array([value] * dtype.lanes, dtype.numpy)  # The usual case, and much quicker.
         if isinstance(value, IntImm | FloatImm):
             value = value.value
         elif isinstance(value, np.generic | np.ndarray) and value.ndim == 0:

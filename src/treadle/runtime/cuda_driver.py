@@ -30,7 +30,7 @@ class Driver:
         try:
             (status,) = api.cuInit(0)
         except (OSError, RuntimeError) as error:
-            raise Unavailable("no NVIDIA driver is installed") from error
+            raise Unavailable("no NVIDIA driver was found (libcuda.so.1)") from error
         if status:
             raise self._failure("cuInit", status)
         self.guard = ForkGuard("CUDA")

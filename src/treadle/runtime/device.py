@@ -124,7 +124,7 @@ def backend_of(device: Device) -> Backend:
             hints.append("treadle.simulator() runs CUDA modules without a card")
         raise TargetError(
             f"the device {device} is not available: {error.message}", hint="; ".join(hints) or None
-        ) from error.__cause__
+        ) from None
 
 
 def require(given: object) -> Device:

@@ -79,10 +79,12 @@ class GpuArguments(Arguments):
             what = f"is on {value.device}"
         elif isinstance(value, np.ndarray):
             what = "is a NumPy array"
+        elif dlpack.is_exporter(value):
+            what = "is a DLPack array, which only a kernel for the CPU can share"
         else:
             what = f"is of the type {type(value).__name__}"
         return ArgumentError(
-            f"{self._label(position)} {what}, but a kernel for {self._target_kind} takes "
+            f"{self._label(position)} {what}; a kernel for {self._target_kind} takes "
             "treadle.nd arrays on its device",
             hint="pass treadle.nd.array(values, device), where the device is "
             + devices_for(self._target_kind),

@@ -219,10 +219,11 @@ def empty(shape: Any, dtype: object = "float32", device: Device = _HOST) -> NDAr
         # Raises for a shape that NumPy could never read back.
         np.broadcast_to(np.empty((), element.numpy), whole_shape)
         return DeviceArray(whole_shape, element, device)
-    except (AllocationError, MemoryError, OSError, OverflowError, ValueError):
+    except (AllocationError, MemoryError, OSError, OverflowError, ValueError) as error:
         place = "" if device.device_type == CPU else f" on {device}"
         raise AllocationError(
             f"cannot allocate {count:,} bytes{place} for a {element} array of shape {tuple(sizes)}"
+            + (f": {error.message}" if isinstance(error, AllocationError) else "")
         ) from None
 
 

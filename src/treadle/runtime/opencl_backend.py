@@ -8,6 +8,7 @@ import functools
 import importlib
 import itertools
 import re
+import sys
 import threading
 import warnings
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ from treadle.runtime.backend import (
     describe_launch,
 )
 from treadle.runtime.forks import ForkGuard
+from treadle.runtime.jit import keep_forever
 from treadle.runtime.recycling import RecycledMemory, Recycler
 
 _INSTALL_DRIVER = (
@@ -108,6 +110,8 @@ class OpenCLDevice(Backend):
                 if self._queue is None:
                     self._queue = self.cl.CommandQueue(self.cl.Context([self._device]))
                     atexit.register(self._drain)
+                    # Releasing it in a forked child would wait for threads that are not there.
+                    keep_forever(self._queue)
         return self._queue
 
     def _drain(self) -> None:
@@ -122,13 +126,15 @@ class OpenCLDevice(Backend):
         message = f"OpenCL could not {doing} on {self.properties.name}: {error}"
         return AllocationError(message) if is_full else DeviceError(message, hint=hint)
 
-    def _obtain(self, size: int) -> Any:
+    def _obtain(self, size: int) -> tuple[int, Any]:
+        """A handle and its buffer."""
         if size > self._largest_buffer:
             raise AllocationError(
                 f"a buffer on {self.properties.name} holds at most {self._largest_buffer:,} bytes"
             )
         try:
-            return self.cl.Buffer(self.queue.context, self.cl.mem_flags.READ_WRITE, size)
+            flags = self.cl.mem_flags.READ_WRITE
+            return next(_handles), self.cl.Buffer(self.queue.context, flags, size)
         except self.cl.Error as error:
             raise self.failure(f"allocate {size:,} bytes", error) from None
 
@@ -166,35 +172,41 @@ class OpenCLDevice(Backend):
             raise self.failure("finish its kernels", error) from None
 
 
-class _Memory(RecycledMemory[Any]):
+class _Memory(RecycledMemory[tuple[int, Any]]):
     def __init__(self, device: OpenCLDevice, size: int) -> None:
         super().__init__(device.recycler, size)
-        self._device, self.address = device, next(_handles)
+        self._device = device
+        self.address, self.buffer = self.block
 
     def upload(self, data: Bytes) -> None:
         if self.size:
-            self._device.copy(self.block, data, is_blocking=True)
+            self._device.copy(self.buffer, data, is_blocking=True)
 
     def download(self, into: Bytes) -> None:
         if self.size:
-            self._device.copy(into, self.block, is_blocking=True)
+            self._device.copy(into, self.buffer, is_blocking=True)
 
     def copy_from(self, other: _Memory) -> None:
         if self.size:
-            self._device.copy(self.block, other.block, byte_count=self.size)
+            self._device.copy(self.buffer, other.buffer, byte_count=self.size)
 
 
 class _Launcher:
     def __init__(self, device: OpenCLDevice, kernel: DeviceKernel, compiled: Any) -> None:
         self._device, self._kernel, self._compiled = device, kernel, compiled
+        # Scalars pass as their bits. Unless it knows their types, pyopencl takes 40 µs for each.
+        scalars = [np.dtype(f"uint{8 * var.dtype.bytes}") for var in kernel.scalars]
+        local_memory = [None] * (kernel.dynamic_offsets is not None)
+        compiled.set_scalar_arg_dtypes([*[None] * len(kernel.buffers), *scalars, *local_memory])
         # The arguments are state of the compiled kernel, until it is in the queue.
         self._lock = threading.Lock()
 
     def __call__(
         self, shape: LaunchShape, buffers: Sequence[Any], scalars: Sequence[np.generic]
     ) -> None:
-        cl, compiled = self._device.cl, self._compiled
-        arguments = [each.block for each in buffers] + [each.tobytes() for each in scalars]
+        cl = self._device.cl
+        arguments = [each.buffer for each in buffers]
+        arguments += [int.from_bytes(each.tobytes(), sys.byteorder) for each in scalars]
         if self._kernel.dynamic_offsets is not None:
             arguments.append(cl.LocalMemory(max(shape.dynamic_shared_bytes, VECTOR_BYTES)))
         (blocks_x, blocks_y, blocks_z), (x, y, z) = shape.grid, shape.block
@@ -202,9 +214,7 @@ class _Launcher:
         try:
             queue = self._device.queue
             with self._lock:
-                for position, argument in enumerate(arguments):
-                    compiled.set_arg(position, argument)
-                cl.enqueue_nd_range_kernel(queue, compiled, threads, shape.block)
+                self._compiled(queue, threads, shape.block, *arguments)
         except cl.Error as error:
             codes = cl.status_code
             is_too_large = error.code in (codes.INVALID_WORK_GROUP_SIZE, codes.OUT_OF_RESOURCES)

@@ -32,7 +32,7 @@ class Recycler(Generic[Block]):
         discard: Callable[[Sequence[Block]], None],
         guard: ForkGuard,
     ) -> None:
-        self._budget, self._guard = capacity // _SHARE, guard
+        self._capacity, self._budget, self._guard = capacity, capacity // _SHARE, guard
         self._obtain, self._discard = obtain, discard
         # Sizes and blocks, oldest first.
         self._spare: list[tuple[int, Block]] = []
@@ -43,6 +43,8 @@ class Recycler(Generic[Block]):
 
     def take(self, size: int) -> Block:
         self._guard.check()
+        if size > self._capacity:
+            raise AllocationError(f"the device has only {self._capacity:,} bytes")
         if self._lock.acquire(blocking=False):
             try:
                 for position in reversed(range(len(self._spare))):

@@ -1,0 +1,343 @@
+"""A CUDA driver for machines without a card, which sits below the real cuda-bindings.
+
+It is stricter than NVIDIA's. It reads each kernel's architecture and parameter sizes from the
+cubin, runs a launch (on the simulator) only when somebody waits for it, and notes as a violation
+whatever the documentation leaves undefined. Once loaded it stays, so it needs a process of its own.
+"""
+
+import ctypes
+import struct
+import subprocess
+import threading
+import traceback
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import numpy as np
+
+from treadle.runtime import cuda_backend, cuda_driver
+from treadle.runtime.backend import LaunchShape
+from treadle.runtime.simulator import Simulator
+
+# cuda-bindings finds every function of the driver through this one.
+_STUB = """
+void *(*lookup)(const char *name);
+int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *found) {
+    *function = lookup(name);
+    return *function ? 0 : 500;
+}
+"""
+
+
+class Code(IntEnum):
+    INVALID_VALUE = 1
+    OUT_OF_MEMORY = 2
+    NOT_INITIALIZED = 3
+    NO_DEVICE = 100
+    INVALID_DEVICE = 101
+    INVALID_CONTEXT = 201
+    NO_BINARY_FOR_GPU = 209
+    INVALID_HANDLE = 400
+    NOT_FOUND = 500
+    ILLEGAL_ADDRESS = 700
+    LAUNCH_OUT_OF_RESOURCES = 701
+    UNKNOWN = 999
+
+
+_WORDS = {
+    code: (f"CUDA_ERROR_{code.name}".encode(), f"mock {code.name.lower()}".encode())
+    for code in Code
+}
+_INT, _WORD = POINTER(c_int), POINTER(c_uint64)
+_PROTOTYPES = {
+    "cuInit": [c_uint],
+    "cuGetErrorName": [c_int, POINTER(c_char_p)],
+    "cuGetErrorString": [c_int, POINTER(c_char_p)],
+    "cuDriverGetVersion": [_INT],
+    "cuDeviceGetCount": [_INT],
+    "cuDeviceGet": [_INT, c_int],
+    "cuDeviceGetName": [c_void_p, c_int, c_int],
+    "cuDeviceGetAttribute": [_INT, c_int, c_int],
+    "cuDeviceTotalMem": [_WORD, c_int],
+    "cuDevicePrimaryCtxRetain": [_WORD, c_int],
+    "cuCtxPushCurrent": [c_uint64],
+    "cuCtxPopCurrent": [_WORD],
+    "cuCtxSynchronize": [],
+    "cuStreamSynchronize": [c_uint64],
+    "cuMemAlloc": [_WORD, c_size_t],
+    "cuMemFree": [c_uint64],
+    "cuMemcpyHtoD": [c_uint64, c_void_p, c_size_t],
+    "cuMemcpyDtoH": [c_void_p, c_uint64, c_size_t],
+    "cuMemcpyDtoD": [c_uint64, c_uint64, c_size_t],
+    "cuModuleLoadData": [_WORD, c_void_p],
+    "cuModuleUnload": [c_uint64],
+    "cuModuleGetFunction": [_WORD, c_uint64, c_char_p],
+    "cuFuncGetAttribute": [_INT, c_int, c_uint64],
+    "cuFuncSetAttribute": [c_uint64, c_int, c_int],
+    "cuLaunchKernel": [c_uint64, *[c_uint] * 7, c_uint64, POINTER(c_void_p), c_void_p],
+}
+_FIRST_CONTEXT, _LEGACY_STREAM = 0x1000, 1
+
+
+class Status(Exception):
+    """Makes the call return an error."""
+
+
+def need(condition, status):
+    if not condition:
+        raise Status(status)
+
+
+def read_cubin(address):
+    """The compute capability, and for each kernel the sizes of its parameters."""
+    header = ctypes.string_at(address, 64)
+    need(header[:4] == b"\x7fELF", Code.INVALID_VALUE)
+    table, flags = struct.unpack_from("QI", header, 40)
+    count, names_at = struct.unpack_from("HH", header, 60)
+    sections = list(struct.iter_unpack("I20xQQ24x", ctypes.string_at(address + table, 64 * count)))
+    kernels = {}
+    for name_at, start, size in sections:
+        name = ctypes.string_at(address + sections[names_at][1] + name_at).decode()
+        if name.startswith(".nv.info."):
+            kernels[name.removeprefix(".nv.info.")] = _sizes(
+                ctypes.string_at(address + start, size)
+            )
+    return divmod(flags >> 8 & 0xFF, 10), kernels
+
+
+def _sizes(attributes):
+    has_payload, parameter_info = 4, 0x17
+    sizes, at = {}, 0
+    while at < len(attributes):
+        form, kind, length = struct.unpack_from("BBH", attributes, at)
+        if kind == parameter_info:
+            position, bits = struct.unpack_from("H2xI", attributes, at + 8)
+            sizes[position] = bits >> 18
+        at += 4 + (length if form == has_payload else 0)
+    return [sizes[position] for position in range(len(sizes))]
+
+
+@dataclass
+class MockCard:
+    capability: tuple[int, int]
+    shared_bytes: int = 99 << 10
+    capacity: int = 64 << 20
+    memories: dict = field(default_factory=dict)
+    modules: dict = field(default_factory=dict)
+    functions: dict = field(default_factory=dict)
+    # What each unfinished command uses, and how to run it.
+    queue: list = field(default_factory=list)
+    fault: int = 0
+
+    def finish(self):
+        while self.queue:
+            self.queue.pop(0)[1]()
+        need(not self.fault, self.fault)
+
+    def view(self, address, size):
+        need(
+            address in self.memories and 0 < size <= self.memories[address].size, Code.INVALID_VALUE
+        )
+        return self.memories[address]
+
+
+class MockDriver:
+    def __init__(self, library):
+        self._callbacks = {
+            name.encode(): ctypes.CFUNCTYPE(c_int, *types)(self._entry(name))
+            for name, types in _PROTOTYPES.items()
+        }
+        self._lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)(
+            lambda name: ctypes.cast(self._callbacks.get(name), c_void_p).value
+        )
+        slot = c_void_p.in_dll(ctypes.CDLL(library), "lookup")
+        slot.value = ctypes.cast(self._lookup, c_void_p).value
+        self._lock, self._handles = threading.RLock(), iter(range(0x10000, 1 << 60, 16))
+        self._thread, load = threading.local(), cuda_backend.Card.load
+
+        def load_and_tell(card, code):
+            self._thread.code = code  # The simulator runs this, since it cannot run a cubin.
+            return load(card, code)
+
+        cuda_backend.Card.load = load_and_tell
+        self.reset()
+
+    def reset(self):
+        """Be a driver that nothing has started, and make Treadle forget the last one."""
+        self.cards = [MockCard((8, 6)), MockCard((9, 0), 227 << 10), MockCard((7, 0))]
+        self.version, self.is_started = 13000, False
+        self.calls, self.violations, self.loaded = [], [], []
+        # The status that a call with this number or name returns, instead of doing anything.
+        self.failures = {}
+        self.contexts.clear()
+        cuda_driver.driver.cache_clear()
+        cuda_backend._card.cache_clear()
+
+    @property
+    def contexts(self):
+        """This thread's stack."""
+        return self._thread.__dict__.setdefault("contexts", [])
+
+    @property
+    def card(self):
+        need(self.contexts, Code.INVALID_CONTEXT)
+        return self.cards[self.contexts[-1] - _FIRST_CONTEXT]
+
+    def _entry(self, name):
+        def entry(*args):
+            with self._lock:
+                try:
+                    if not name.startswith("cuGetError"):
+                        self.calls.append(name)
+                        status = self.failures.get(len(self.calls) - 1) or self.failures.get(name)
+                        need(not status, status)
+                        need(self.is_started or name == "cuInit", Code.NOT_INITIALIZED)
+                    getattr(self, name)(*args)
+                except Status as error:
+                    return error.args[0]
+                except Exception:
+                    self.violations.append(traceback.format_exc())
+                    return Code.UNKNOWN
+                return 0
+
+        return entry
+
+    def cuInit(self, flags):
+        need(self.cards, Code.NO_DEVICE)
+        self.is_started = True
+
+    def cuGetErrorName(self, status, out):
+        need(status in _WORDS, Code.INVALID_VALUE)
+        out[0] = _WORDS[status][0]
+
+    def cuGetErrorString(self, status, out):
+        need(status in _WORDS, Code.INVALID_VALUE)
+        out[0] = _WORDS[status][1]
+
+    def cuDriverGetVersion(self, out):
+        out[0] = self.version
+
+    def cuDeviceGetCount(self, out):
+        out[0] = len(self.cards)
+
+    def cuDeviceGet(self, out, index):
+        need(0 <= index < len(self.cards), Code.INVALID_DEVICE)
+        out[0] = index
+
+    def cuDeviceGetName(self, out, length, index):
+        name = f"Mock card {index}\0".encode()
+        ctypes.memmove(out, name.ljust(length, b"?"), length)
+
+    def cuDeviceGetAttribute(self, out, attribute, index):
+        card = self.cards[index]
+        # The numbers of CUdevice_attribute in cuda.h.
+        limits = {1: 1024, 2: 1024, 3: 1024, 4: 64, 8: 48 << 10, 10: 32, 97: card.shared_bytes}
+        out[0] = (limits | {75: card.capability[0], 76: card.capability[1]})[attribute]
+
+    def cuDeviceTotalMem(self, out, index):
+        out[0] = self.cards[index].capacity
+
+    def cuDevicePrimaryCtxRetain(self, out, index):
+        out[0] = _FIRST_CONTEXT + index
+
+    def cuCtxPushCurrent(self, context):
+        need(0 <= context - _FIRST_CONTEXT < len(self.cards), Code.INVALID_CONTEXT)
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent(self, out):
+        need(self.contexts, Code.INVALID_CONTEXT)
+        out[0] = self.contexts.pop()
+
+    def cuCtxSynchronize(self):
+        self.card.finish()
+
+    def cuStreamSynchronize(self, stream):
+        need(stream == _LEGACY_STREAM, Code.INVALID_HANDLE)
+        self.card.finish()
+
+    def cuMemAlloc(self, out, size):
+        card = self.card
+        need(size, Code.INVALID_VALUE)
+        need(
+            size + sum(m.size for m in card.memories.values()) <= card.capacity, Code.OUT_OF_MEMORY
+        )
+        memory = Simulator().allocate(size)
+        memory.upload(np.full(size, 0xEE, np.uint8))
+        out[0], card.memories[memory.address] = memory.address, memory
+
+    def _drop(self, table, handle):
+        assert not any(handle in used for used, _ in self.card.queue), "freed while in use"
+        del table[handle]
+
+    def cuMemFree(self, address):
+        self._drop(self.card.memories, address)
+
+    def cuMemcpyHtoD(self, target, source, size):
+        memory, data = self.card.view(target, size), ctypes.string_at(source, size)
+        self.card.queue.append(([target], lambda: ctypes.memmove(memory.address, data, size)))
+
+    def cuMemcpyDtoH(self, target, source, size):
+        self.card.finish()
+        ctypes.memmove(target, self.card.view(source, size).address, size)
+
+    def cuMemcpyDtoD(self, target, source, size):
+        assert self.card.view(target, size) is not self.card.view(source, size), "copy overlaps"
+        self.card.queue.append(([target, source], lambda: ctypes.memmove(target, source, size)))
+
+    def cuModuleLoadData(self, out, image):
+        card, code = self.card, self._thread.code
+        (major, minor), sizes = read_cubin(image)
+        need(major == card.capability[0] and minor <= card.capability[1], Code.NO_BINARY_FOR_GPU)
+        self.loaded.append(f"sm_{major}{minor}")
+        parts = zip(code.symbols, code.kernels, Simulator().load(code), strict=True)
+        out[0] = handle = next(self._handles)
+        card.modules[handle] = {name: (kernel, run, sizes[name]) for name, kernel, run in parts}
+
+    def cuModuleUnload(self, module):
+        self._drop(self.card.modules, module)
+
+    def cuModuleGetFunction(self, out, module, name):
+        need(module in self.card.modules, Code.INVALID_HANDLE)
+        need(name.decode() in self.card.modules[module], Code.NOT_FOUND)
+        out[0] = handle = next(self._handles)
+        self.card.functions[handle] = {"module": module, "name": name.decode(), "most": 48 << 10}
+
+    def cuFuncGetAttribute(self, out, attribute, function):
+        need(function in self.card.functions, Code.INVALID_HANDLE)
+        static_shared_bytes = 1
+        out[0] = {static_shared_bytes: 0}[attribute]
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        max_dynamic_shared_bytes = 8
+        need(attribute == max_dynamic_shared_bytes, Code.INVALID_VALUE)
+        need(0 <= value <= self.card.shared_bytes, Code.INVALID_VALUE)
+        self.card.functions[function]["most"] = value
+
+    def cuLaunchKernel(self, handle, *args):
+        card, (*extents, shared_bytes, stream, pointers, extra) = self.card, args
+        need(handle in card.functions and stream == _LEGACY_STREAM, Code.INVALID_HANDLE)
+        function = card.functions[handle]
+        need(
+            min(extents) > 0 and shared_bytes <= function["most"] and not extra, Code.INVALID_VALUE
+        )
+        kernel, run, sizes = card.modules[function["module"]][function["name"]]
+        types = [np.dtype(np.uint64)] * len(kernel.buffers) + [
+            v.dtype.numpy for v in kernel.scalars
+        ]
+        values = [
+            np.frombuffer(ctypes.string_at(pointers[at], size), dtype).reshape(())[()]
+            for at, (size, dtype) in enumerate(zip(sizes, types, strict=True))
+        ]
+        addresses = [int(each) for each in values[: len(kernel.buffers)]]
+        memories = [card.memories[address] for address in addresses]
+        shape = LaunchShape(tuple(extents[:3]), tuple(extents[3:]), shared_bytes)
+        scalars = values[len(addresses) :]
+        card.queue.append(([function["module"], *addresses], lambda: run(shape, memories, scalars)))
+
+
+def compile_stub(folder):
+    library = str(folder / "libcuda.so.1")
+    options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-x", "c", "-", "-o", library]
+    subprocess.run(["gcc", *options], input=_STUB, text=True, check=True)
+    return library
