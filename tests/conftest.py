@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+from host_cuda import host_device
 
 import treadle
 from treadle.lowering import pipeline
 from treadle.target import Caches
 
 pipeline.check_every_pass = True
+
+DEVICES = ["simulator", "opencl", pytest.param("card", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture
@@ -19,13 +22,27 @@ def tiny_caches(monkeypatch):
     monkeypatch.setattr(pipeline, "host_caches", lambda: Caches(private=256, shared=2048))
 
 
-@pytest.fixture(params=["simulator", "opencl", pytest.param("card", marks=pytest.mark.gpu)])
-def gpu(request):
-    """A target, and a device that runs it."""
-    if request.param == "opencl":
+def _target_and_device(name):
+    if name == "opencl":
         return "opencl", treadle.opencl(0)
-    if request.param == "simulator":
+    if name == "simulator":
         return "cuda", treadle.simulator()
     if not treadle.cuda(0).exist:
         pytest.skip("there is no CUDA card")
     return "cuda", treadle.cuda(0)
+
+
+@pytest.fixture(params=DEVICES)
+def gpu(request):
+    """A target, and a device that runs it."""
+    return _target_and_device(request.param)
+
+
+@pytest.fixture(params=[*DEVICES, "host"])
+def runner(request):
+    """The same, and also "host", which runs the CUDA text as C++ under sanitizers."""
+    if request.param == "host":
+        with host_device() as device:
+            yield "cuda", device
+    else:
+        yield _target_and_device(request.param)

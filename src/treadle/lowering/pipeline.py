@@ -16,6 +16,7 @@ from treadle.lowering.gpu.converge import converge
 from treadle.lowering.gpu.double_buffer import double_buffer
 from treadle.lowering.gpu.host import launch_kernels
 from treadle.lowering.gpu.launch import launch
+from treadle.lowering.gpu.registers import unroll_over_registers
 from treadle.lowering.gpu.team import Team
 from treadle.lowering.gpu.vector_copies import strip_vectors
 from treadle.lowering.gpu.vector_dtypes import split_vector_dtypes
@@ -88,6 +89,8 @@ def _kernel(kernel: OnDevice, name: str, host_facts: Facts, gpu: Gpu) -> Stmt:
         # Before the barriers, which a total that is kept in registers does not need.
         ("promoting accumulators", lambda body: promote_accumulators(body, outer_buffers(body))),
         ("double buffering", lambda body: simplify_statement(double_buffer(body, team), facts)),
+        # Before partitioning, which would give those loops bounds that vary.
+        ("unrolling over registers", unroll_over_registers),
         ("partitioning", lambda body: partition_kernel(body, facts, team.blocks, team.threads)),
         # Storage is settled now.
         ("placing barriers", lambda body: place_barriers(body, team)),

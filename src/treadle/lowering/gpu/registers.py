@@ -1,0 +1,35 @@
+"""Unrolling the loops over small private buffers. A register cannot be picked by a variable."""
+
+from dataclasses import replace
+
+from treadle.ir.expr import Indexable, IntImm
+from treadle.ir.memory import Buffer, Sharing
+from treadle.ir.stmt import For, LoopKind, Stmt, Store
+from treadle.ir.walk import all_expressions, loads, map_bodies, statements
+from treadle.lowering.passes.unroll import code_size
+
+# A thread has no more registers than this.
+_MOST_ELEMENTS = 256
+_MOST_OPERATIONS = 8192
+
+
+def _could_be_registers(buffer: Indexable) -> bool:
+    if not isinstance(buffer, Buffer) or buffer.scope.sharing is not Sharing.THREAD:
+        return False
+    count = buffer.element_count
+    return isinstance(count, IntImm) and count.value <= _MOST_ELEMENTS
+
+
+def unroll_over_registers(stmt: Stmt) -> Stmt:
+    stmt = map_bodies(stmt, unroll_over_registers)
+    if not isinstance(stmt, For) or stmt.kind is not LoopKind.SERIAL:
+        return stmt
+    places = [(each.source, each.indices) for each in loads(all_expressions(stmt))]
+    places += [(each.buffer, each.indices) for each in statements(stmt) if isinstance(each, Store)]
+    picks = any(
+        _could_be_registers(buffer) and any(stmt.var in index.variables for index in indices)
+        for buffer, indices in places
+    )
+    unrolled = replace(stmt, kind=LoopKind.UNROLLED)
+    is_short = isinstance(stmt.extent, IntImm) and stmt.extent.value <= _MOST_ELEMENTS
+    return unrolled if picks and is_short and code_size(unrolled) <= _MOST_OPERATIONS else stmt
