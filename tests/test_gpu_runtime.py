@@ -28,7 +28,7 @@ from host_programs import (
 from support import line, matmul, whole
 
 import treadle
-from treadle import nd
+from treadle import nd, te
 from treadle.errors import AllocationError, ArgumentError, DeviceError, LimitError, TargetError
 from treadle.runtime import opencl_backend
 from treadle.runtime.device import backend_of
@@ -67,7 +67,8 @@ def test_a_device_describes_itself(device):
     assert treadle.runtime.enabled(repr(device).removesuffix("(0)"))
     assert device.device_name and "\0" not in device.device_name
     assert device.warp_size == (1 if device == OPENCL else 32) and float(device.compute_version) > 1
-    assert device.max_threads_per_block >= 256 and device.max_shared_memory_per_block >= 16 << 10
+    assert 256 <= device.max_threads_per_block <= 1024
+    assert device.max_shared_memory_per_block >= 16 << 10
 
 
 def test_the_simulator_is_a_device_of_its_own():
@@ -213,6 +214,26 @@ def test_temporaries_scalars_and_dynamic_shared_memory(module, device, rng):
         check_reverse(module, device, rng, size)
     check_reverse(module, device, rng, min(device.max_shared_memory_per_block, 60 << 10) // 4)
     check_echo(module, device)
+
+
+def test_a_schedule_with_vectors_and_scalars(gpu, rng):
+    target, device = gpu
+    n, scale = te.size_var("n"), te.var("scale", "float32")
+    data = te.placeholder((n,), "float32x4", name="data")
+    out = te.compute((n,), lambda i: data[n - 1 - i] * scale, name="out")
+    s = te.create_schedule(out.op)
+    s[out].bind(out.op.axis[0], te.thread_axis("threadIdx.x"))
+    kernel, x = treadle.build(s, [scale, data, n, out], target), whole(rng, 5, 4) + 0.5
+    for value, rounded in [(0.0, 0.0), (-0.0, -0.0), (3, 3.0), (1e39, np.inf)]:
+        array = nd.empty(5, "float32x4", device).copyfrom(x)
+        kernel(value, array, 5, array)
+        assert array.numpy().tobytes() == (x[::-1] * rounded).tobytes()
+    with pytest.raises(ArgumentError, match="is a size, so it cannot be -5"):
+        kernel(1.0, array, -5, array)
+    size = device.max_threads_per_block + 1
+    array = nd.array(np.ones((size, 4), "float32"), device)
+    with pytest.raises(LimitError, match=f"{line(1)}: out .*{line(-12)}.* {size:,} threads"):
+        kernel(1.0, array, size, array)
 
 
 def test_an_input_may_be_an_output_but_two_outputs_may_not_be_one(module, device, rng):

@@ -153,6 +153,8 @@ def test_an_exception_comes_back_intact_and_leaves_no_memory(module, recorder, k
             module["chain"](5)
         assert caught.value is recorder.failures[position]
         assert caught.traceback[-1].name == "note" and recorder.log == CHAIN[: position + 1]
+        # The traceback keeps only the memory that the failing request was given.
+        assert not (recorder.live and CHAIN[position].startswith("allocate"))
         caught.value.__traceback__ = caught = None
         assert not recorder.live
 

@@ -1,5 +1,6 @@
 """Checking what a caller passes, and turning it into the arrays that a kernel takes."""
 
+import functools
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,10 +11,20 @@ from numpy.typing import NDArray
 
 from treadle.codegen.signature import Failure, Fault, Parameter
 from treadle.errors import AllocationError, ArgumentError, TreadleError
+from treadle.ir.dtypes import DType
 from treadle.ir.expr import FloatImm, IntImm
 from treadle.runtime.ndarray import DeviceArray, shared_view
 
 Array = NDArray[Any]
+
+
+@functools.cache
+def _plain_scalars(dtype: DType) -> tuple[type[Any], np.dtype[Any], float, float]:
+    """The Python type, NumPy dtype and range of the scalars that need no further check."""
+    if not dtype.is_float:
+        return int, dtype.numpy, *dtype.limits
+    greatest = float(np.finfo(f"float{dtype.bits}").max)
+    return float, dtype.numpy, -greatest, greatest
 
 
 class Arguments(ABC):
@@ -43,8 +54,9 @@ class Arguments(ABC):
 
     def _scalar(self, position: int, value: Any) -> Array:
         dtype = self._parameters[position].dtype
-        if type(value) is int and dtype.is_integer and dtype.wrap(value) == value:
-            return np.array([value] * dtype.lanes, dtype.numpy)  # The usual case, and much quicker.
+        kind, numpy_dtype, least, greatest = _plain_scalars(dtype)
+        if type(value) is kind and least <= value <= greatest:
+            return np.array([value] * dtype.lanes, numpy_dtype)
         if isinstance(value, IntImm | FloatImm):
             value = value.value
         elif isinstance(value, np.generic | np.ndarray) and value.ndim == 0:

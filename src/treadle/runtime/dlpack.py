@@ -4,6 +4,8 @@ NumPy's own importer knows no bfloat16, and makes arrays from older exporters re
 """
 
 import ctypes
+import functools
+import struct
 from typing import Any
 
 import numpy as np
@@ -51,9 +53,16 @@ class Described:
         self.tensor = bytes(_Tensor(*place, len(shape), *element, self._sizes))
 
 
-def scalar_tensor(address: int, dtype: DType) -> bytes:
-    """The DLTensor of one value on the CPU."""
-    return bytes(_Tensor(address, CPU, 0, 0, type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes))
+@functools.cache
+def _scalar_fields(dtype: DType) -> bytes:
+    """All of a scalar's DLTensor but its address."""
+    tensor = _Tensor(0, CPU, 0, 0, type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes)
+    return bytes(tensor)[_Tensor.data.size :]
+
+
+def scalar_tensor(value: ctypes.Array[ctypes.c_char], dtype: DType) -> bytes:
+    """The DLTensor of one value on the CPU. It points into `value`."""
+    return struct.pack("P", ctypes.addressof(value)) + _scalar_fields(dtype)
 
 
 class _Versioned(ctypes.Structure):

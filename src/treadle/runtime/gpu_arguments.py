@@ -1,5 +1,6 @@
 """The arguments of a GPU kernel: arrays on one device, and scalars."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ class GpuArguments(Arguments):
         self._first_position = 0
         self._given = given
         self._has_repeats = False
+        self._scalars: list[object] = []
         self.memories: dict[int, Memory] = {}
         super().__init__(kernel, parameters, given)
         if self._first is None:
@@ -47,8 +49,10 @@ class GpuArguments(Arguments):
         )
 
     def _scalar_tensor(self, position: int) -> bytes:
-        address = self.arrays[position].ctypes.data
-        return dlpack.scalar_tensor(address, self._parameters[position].dtype)
+        # Much quicker than asking NumPy for an address.
+        data = self.arrays[position].tobytes()
+        self._scalars.append(held := (ctypes.c_char * len(data)).from_buffer_copy(data))
+        return dlpack.scalar_tensor(held, self._parameters[position].dtype)
 
     def _array(self, position: int, value: Any) -> dlpack.Described:
         if not isinstance(value, DeviceArray):

@@ -33,6 +33,7 @@ from treadle.runtime.backend import (
 from treadle.runtime.forks import ForkGuard
 from treadle.runtime.jit import keep_forever
 from treadle.runtime.recycling import RecycledMemory, Recycler
+from treadle.target import Target, gpu_of
 
 _INSTALL_DRIVER = (
     'install your GPU\'s OpenCL driver, or one for the CPU: pip install "pyopencl[pocl]"'
@@ -85,11 +86,13 @@ class OpenCLDevice(Backend):
     def __init__(self, cl: Any, device: Any, guard: ForkGuard) -> None:
         self.cl, self._device, self._guard = cl, device, guard
         self.is_gpu = bool(device.type & cl.device_type.GPU)
-        x, y, z = device.max_work_item_sizes[:3]
+        # A CPU's driver may allow more threads than a build assumes when it sizes shared memory.
+        assumed = gpu_of(Target("opencl"))
+        x, y, z = map(min, device.max_work_item_sizes, assumed.block_limits)
         version = re.search(r"[0-9]+\.[0-9]+", device.version)
         self.properties = Properties(
             name=device.name.strip(),
-            max_threads_per_block=device.max_work_group_size,
+            max_threads_per_block=min(device.max_work_group_size, assumed.threads_per_block),
             max_thread_dimensions=(x, y, z),
             max_shared_memory_per_block=device.local_mem_size,
             warp_size=1,
