@@ -68,6 +68,9 @@ def shuffled(value, lane, use):
     return Let(got, Shuffle(value, index(lane)), use(got))
 
 
+SHUFFLE = shuffled(tx, 0, lambda _: NOTHING)
+
+
 def on_device(array):
     memory = Simulator().allocate(array.nbytes)
     memory.upload(array.reshape(-1).view(np.uint8))
@@ -340,6 +343,22 @@ def test_dynamic_shared_buffers_lie_at_their_offsets(rng):
 # Races
 
 IDLE, LOAD = -2, -1
+# By block, phase, thread and step. In each, the last access alone looks innocent.
+SUBTLE_RACES = [
+    {(0, 0, 0, 0): LOAD, (0, 0, 1, 0): LOAD, (0, 0, 0, 1): 1},
+    {(0, 0, 0, 0): LOAD, (0, 0, 1, 0): LOAD, (0, 0, 1, 1): 1},
+    {(0, 0, 0, 0): 1, (0, 0, 1, 0): 1, (0, 0, 0, 1): LOAD},
+    {(0, 0, 0, 0): 0, (0, 0, 0, 1): 1, (0, 0, 1, 1): 1},
+    {(0, 0, 0, 0): 0, (0, 1, 0, 0): 1, (0, 2, 0, 0): 1, (1, 0, 0, 0): 1},
+    {(0, 0, 0, 0): LOAD, (1, 0, 0, 0): LOAD, (1, 1, 0, 0): 1},
+    {(0, 0, 0, 0): 1, (1, 0, 0, 0): 1, (1, 1, 0, 0): 0},
+]
+
+
+def random_deeds(rng, shape):
+    """Crowding them into a corner makes threads meet themselves and each other."""
+    corner, count = rng.integers(1, np.array(shape) + 1), rng.integers(2, 6)
+    return {tuple(rng.integers(0, corner)): rng.choice([LOAD, 0, 0, 1]) for _ in range(count)}
 
 
 def races_by_definition(scripts, is_shared):
@@ -361,24 +380,25 @@ def test_races_are_exactly_those_of_the_definition(rng, scope):
     script, cell = buffer("script", *shape, dtype="int32"), buffer("cell", 1, scope=scope)
     deed = get(script, ((bx * 3 + i) * 3 + tx) * 2 + j)
     load = If(deed.equal(LOAD), Let(Var("seen", "float32"), get(cell, 0), NOTHING))
-    phases = loop(i, 3, Barrier(), loop(j, 2, If(deed >= 0, put(cell, 0, deed), load)))
+    # With a shuffle the threads take turns step by step, and without one they run whole phases.
+    step = If(deed >= 0, put(cell, 0, deed), load), If(n > 0, SHUFFLE)
+    phases = loop(i, 3, Barrier(), loop(j, 2, *step))
     if is_shared:
-        kernel = Kernel([script], put(cell, 0, 0), phases, shared=[cell])
+        kernel = Kernel([script], put(cell, 0, 0), phases, shared=[cell], scalars=[n])
     else:
-        kernel = Kernel([script, cell], phases)
+        kernel = Kernel([script, cell], phases, scalars=[n])
     outcomes = []
-    for _ in range(600):
+    for deeds in [*SUBTLE_RACES, *(random_deeds(rng, shape) for _ in range(300))]:
         scripts = np.full(shape, IDLE, "int32")
-        # Crowding the deeds into a corner makes threads meet themselves and each other.
-        corner = rng.integers(1, np.array(shape) + 1)
-        for _ in range(rng.integers(2, 6)):
-            scripts[tuple(rng.integers(0, corner))] = rng.choice([LOAD, 0, 0, 1])
+        for place, what in deeds.items():
+            scripts[place] = what
         arrays = [scripts, np.zeros(1, "float32")][: 2 - is_shared]
         outcomes.append(races_by_definition(scripts, is_shared))
-        if outcomes[-1]:
-            assert "race" in kernel.fault(*arrays, grid=(3,), block=(3,)), scripts
-        else:
-            kernel(*arrays, grid=(3,), block=(3,))
+        for shuffles in (0, 1):
+            if outcomes[-1]:
+                assert "race" in kernel.fault(*arrays, shuffles, grid=(3,), block=(3,)), deeds
+            else:
+                kernel(*arrays, shuffles, grid=(3,), block=(3,))
     assert 0.15 < np.mean(outcomes) < 0.85
 
 
@@ -506,9 +526,6 @@ def test_allocation():
 def test_a_barrier_needs_the_whole_block_at_one_place_and_step(body, words):
     message = Kernel([], If(bx > 0, body)).fault(grid=(2,), block=(40,))
     assert "only some threads of block 1 reach a barrier" in message and words in message
-
-
-SHUFFLE = shuffled(tx, 0, lambda _: NOTHING)
 
 
 @pytest.mark.parametrize(

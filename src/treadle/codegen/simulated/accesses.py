@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from treadle.codegen.llvm import memory
-from treadle.codegen.llvm.builder import I8, I64, Builder, Value, constant, like, memory_type
+from treadle.codegen.llvm.builder import I8, I32, I64, Builder, Value, constant, like, memory_type
 from treadle.codegen.simulated import races
 from treadle.codegen.simulated.layout import Fault, FrameWord, LaunchWord, Stop, Words, word
 from treadle.ir.expr import Indexable
@@ -52,6 +52,8 @@ class Accesses:
     def __init__(self, builder: Builder, launch: Value, frame: Value) -> None:
         self._b, self._launch = builder, launch
         self._phase = Words(builder, launch).get(LaunchWord.PHASE_START)
+        weights = [constant(I32, 1), constant(I32, 1 << 20)]
+        self._rarely = builder.module.add_metadata(["branch_weights", *weights])
         self.storage: dict[Indexable, Storage] = {}
         self.numbers: dict[Access, int] = {}
         self._exit = Builder(builder.append_basic_block("fault"))
@@ -66,7 +68,7 @@ class Accesses:
         for phi, detail in zip(self._details, details, strict=True):
             phi.add_incoming(detail, b.block)
         sound = b.append_basic_block("sound")
-        b.cbranch(condition, self._exit.block, sound).set_weights([1, 1 << 20])
+        b.cbranch(condition, self._exit.block, sound).set_metadata("prof", self._rarely)
         b.position_at_end(sound)
 
     def give_up_if(self, condition: Value) -> None:

@@ -10,7 +10,7 @@ from treadle.codegen.simulated.threads import THREAD_SYMBOL, ThreadCode, compile
 from treadle.ir.expr import IntImm
 from treadle.ir.kernel import WARP_SIZE, DeviceKernel
 from treadle.ir.stmt import For, Stmt, Store
-from treadle.ir.walk import bodies, statements
+from treadle.ir.walk import bodies, expressions, loads, statements
 from treadle.runtime.backend import Backend, Launcher, LaunchShape, Memory, Properties
 from treadle.runtime.jit import LoadedCode
 from treadle.runtime.simulator.launch import SimulatedLaunch, check_addresses
@@ -22,6 +22,8 @@ from treadle.target import cuda, gpu_of, host_processor
 _GPU = gpu_of(cuda("sm_90"))
 STORES_WORTH_OPTIMISING = 20_000_000
 _TYPICAL_EXTENT = 100
+# LLVM takes far more than linear time to optimise a function with many checks.
+_MOST_ACCESSES_OPTIMISED = 200
 
 
 def _stores_per_thread(body: Stmt) -> int:
@@ -36,20 +38,26 @@ def _stores_per_thread(body: Stmt) -> int:
     return stores[body]
 
 
+def _access_count(body: Stmt) -> int:
+    return sum(isinstance(x, Store) + len(loads(expressions(x))) for x in statements(body))
+
+
 class _Launcher:
     """Compiles its kernel when it is first launched, and optimises it for a long launch."""
 
     def __init__(self, kernel: DeviceKernel) -> None:
         self._kernel, self._stores = kernel, _stores_per_thread(kernel.body)
+        self._is_small = _access_count(kernel.body) <= _MOST_ACCESSES_OPTIMISED
         self._compiled: dict[bool, tuple[ThreadCode, LoadedCode]] = {}
 
     def _code_for(self, shape: LaunchShape) -> tuple[ThreadCode, LoadedCode]:
         is_long = self._stores * math.prod(shape.grid + shape.block) >= STORES_WORTH_OPTIMISING
-        if is_long not in self._compiled:
-            code = compile_thread(self._kernel, host_processor(), optimise=is_long)
+        optimise = is_long and self._is_small
+        if optimise not in self._compiled:
+            code = compile_thread(self._kernel, host_processor(), optimise)
             loaded = LoadedCode(code.native.object_file, [THREAD_SYMBOL], check_addresses())
-            self._compiled[is_long] = code, loaded
-        return self._compiled[is_long]
+            self._compiled[optimise] = code, loaded
+        return self._compiled[optimise]
 
     def __call__(
         self, shape: LaunchShape, memories: Sequence[Memory], scalars: Sequence[np.generic]
