@@ -7,7 +7,6 @@ import re
 from enum import StrEnum
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from treadle.errors import ExpressionError
@@ -28,7 +27,6 @@ _SCALARS = {
     "bfloat16": (Kind.FLOAT, 16),
 }
 _ALIASES = {"int": "int32", "uint": "uint32", "float": "float32", "uint1": "bool"}
-_BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 MAX_LANES = 1024
 
 
@@ -70,7 +68,9 @@ class DType(str):
     def numpy(self) -> np.dtype[Any]:
         """The NumPy dtype of one lane."""
         if self.scalar == "bfloat16":
-            return _BFLOAT16
+            import ml_dtypes  # It can take longer to import than all of Treadle.
+
+            return np.dtype(ml_dtypes.bfloat16)
         return np.dtype("int64" if self.scalar is INDEX else str(self.scalar))
 
     def wrap(self, value: int) -> int:

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import treadle.ir.expr as ir
@@ -59,6 +58,7 @@ _COMPARISON_FOLDS = {
     "==": operator.eq,
     "!=": operator.ne,
 }
+_LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
 _AS_LOGIC = {"+": "|", "max": "|", "*": "&", "min": "&", "-": "^"}
 
 
@@ -256,7 +256,7 @@ def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
 
 
 def _largest_float(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+    return _LARGEST_BFLOAT16 if dtype.scalar == "bfloat16" else float(np.finfo(dtype.numpy).max)
 
 
 def min_value(dtype: object) -> ir.Expr:
