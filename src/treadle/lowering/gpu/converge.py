@@ -12,7 +12,7 @@ from treadle.arith.facts import Facts, negation
 from treadle.arith.intervals import extreme
 from treadle.arith.linear import Linear
 from treadle.ir.dtypes import BOOL, INDEX
-from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Expr, Load, Op, Select, Shuffle, Var
+from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Expr, Indexable, Load, Op, Select, Shuffle, Var
 from treadle.ir.memory import THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.ops import conjunction, const, fold
 from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store, block, guarded
@@ -78,6 +78,8 @@ class _Converger:
         self._team, self._everyone, self._in_a_warp = team, everyone, in_a_warp
         self._varies = {team.indices[axis]: frozenset({axis}) for axis in everyone}
         self._needs: dict[Stmt, Axes] = {}
+        # What a thread may pass to a shuffle without ever having written it.
+        self._offered_by_idle: set[Indexable] = set()
         self.has_searched = False
 
     def _axes_of(self, expr: Expr, guards: Sequence[_Guard] = ()) -> Axes:
@@ -118,21 +120,19 @@ class _Converger:
         return stmt
 
     def _block(self, stmt: Block, guards: Sequence[_Guard], facts: Facts) -> Stmt:
-        shuffles = [e.value for e in statements(stmt) if isinstance(e, Let)] if guards else []
-        offered = {
-            load.source for e in shuffles if isinstance(e, Shuffle) for load in loads([e.value])
-        }
-        stmts = [zero_filled(buffer) for buffer in stmt.buffers if buffer in offered]
+        stmts = []
         for waits, run in itertools.groupby(stmt.stmts, lambda each: bool(self._needed(each))):
             parts = list(run)
             stmts += [self.visit(e, guards, facts) for e in (parts if waits else [block(parts)])]
-        return block(stmts, stmt.buffers)
+        fills = [zero_filled(buffer) for buffer in stmt.buffers if buffer in self._offered_by_idle]
+        return block([*fills, *stmts], stmt.buffers)
 
     def _let(self, stmt: Let, guards: Sequence[_Guard], facts: Facts) -> Stmt:
         value = stmt.value
         self._varies[stmt.var] = self._axes_of(value, guards)
         if isinstance(value, Shuffle) and guards:
             offered = clamped(value.value) if isinstance(value.value, Load) else value.value
+            self._offered_by_idle.update(load.source for load in loads([offered]))
             value = Shuffle(offered, _protected(value.lane, guards))
         elif value.has_loads:
             value = _protected(value, guards)

@@ -15,7 +15,15 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Binary, Expr, IntImm, Op, Select, Var
 from treadle.ir.ops import conjunction
 from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt, block
-from treadle.ir.walk import bodies, expressions, map_bodies, post_order, statements
+from treadle.ir.walk import (
+    bodies,
+    certain_loads,
+    expressions,
+    loads,
+    map_bodies,
+    post_order,
+    statements,
+)
 from treadle.lowering.passes.simplify import (
     can_hoist,
     is_solvable,
@@ -139,6 +147,9 @@ def _granted_wishes(loop: For, facts: Facts, inner: Facts, inside: Inside) -> li
         for wish in map(Linear.reduced, choices):
             if not wish.mentions(loop.var) or inner.proves(wish):
                 break
+            # A thread that a guard switches off may never have written what the wish reads.
+            if inside and not set(loads(wish.terms)) <= set(certain_loads([loop.extent])):
+                continue
             if can_hoist(wish, loop, inner) and _is_common([wish], loop, facts, inner):
                 if wish.constant <= strongest.setdefault(wish.key, wish).constant:
                     strongest[wish.key] = wish
