@@ -126,6 +126,7 @@ AWKWARD_NAMES = [
     *("exp", "expf", "min", "barrier", "threadIdx", "get_local_id", "main", "max_float32", "x"),
     *("NAN", "M_PI", "INT_MAX", "CLK_LOCAL_MEM_FENCE", "linux", "errno", "cl_khr_fp64", "NULL"),
     *("__x", "_Bool", "__shared__", "__LINE__", "shared_memory", "image2d_t", "class_1"),
+    *("atom_add", "atomic_add", "sampler_t", "L_tmpnam", "cudaHostAllocDefault", "true"),
     *("two words", 'say "x"', "a\nb", "*/", "//", "\\", "`", "$T", "\0", "\ud800", "??/", "#if"),
     *("größe", "αβ", "матрица", "矩阵", "🙂", "", "", "9", "same", "same", "long" * 5000),
 ]
@@ -151,7 +152,14 @@ def awkward_names(name):
     return naming(AWKWARD_NAMES, name)
 
 
+@sample
+def name_that_other_kernels_need(name):
+    out = buffer("CLK_GLOBAL_MEM_FENCE", 1)
+    return kernel([out], store(out, 0, tir.const(1.0)), name=name)
+
+
 def test_any_name_is_safe(program):
+    check(program["name_that_other_kernels_need"], [], np.float32([1]))
     check(program["awkward_names"], [np.float32([2])], np.float32([2 * len(AWKWARD_NAMES) + 2]))
 
 
@@ -179,13 +187,23 @@ def test_every_macro_of_cudas_headers_is_safe_as_a_name():
 
 @pytest.mark.parametrize("target", ["cuda", "opencl"])
 def test_kernel_symbols_are_distinct_and_keep_their_form(target):
-    names = ["add_kernel", "add_kernel", "add_kernel_1", "2 b\n_kernel", "_kernel", "exp"]
+    names = [
+        "add_kernel",
+        "add_kernel",
+        "add_kernel_1",
+        "add_kernel_unaligned",
+        "2 b\n_kernel",
+        "_kernel",
+        "exp",
+    ]
     names += ["enqueue_kernel", "x" * 999 + "_kernel_7"]
     out = buffer("out", 1, "int64")
     kernels = [kernel([out], store(out, 0, tir.const(1, "int64")), name=each) for each in names]
     code = device_code(kernels, Target(target))
     assert code.symbols[0] == "add_kernel" and len(set(code.symbols)) == len(names)
-    assert all(re.fullmatch(r"[a-z]\w{,50}_kernel[_0-9]*", each) for each in code.symbols)
+    assert all(
+        re.fullmatch(r"[a-z]\w{,50}_kernel(_\d+)*(_unaligned)?", each) for each in code.symbols
+    )
     if target == "cuda":
         ptx = nvrtc.compile_cuda(code.source, "sm_80").ptx
         assert tuple(re.findall(r"\.entry (\w+)", ptx)) == code.symbols
@@ -283,6 +301,20 @@ def test_a_loop_reads_its_extent_once(program):
     counts = np.int32([9, 0, -4])
     program["loops"](counts)
     assert counts.tolist() == [-9, 0, -4]
+
+
+@sample
+def stale_guard(name):
+    a = buffer("a", 1, "int32")
+    third = store(a, 0, (index(load(a, 0)) // 3).astype("int32"))
+    body = block([store(a, 0, -load(a, 0)), third])
+    return kernel([a], If(index(load(a, 0)) > 0, body), name=name)
+
+
+def test_a_guard_says_nothing_of_what_its_body_overwrites(program):
+    a = np.int32([7])
+    program["stale_guard"](a)
+    assert a[0] == -7 // 3
 
 
 @sample

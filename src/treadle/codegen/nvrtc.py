@@ -1,6 +1,7 @@
 """Compiling CUDA source with NVRTC, which needs neither a card nor a driver."""
 
 import functools
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,7 +86,7 @@ def compile_cuda(source: str, arch: str) -> CudaBinary:
         options += [f"--include-path={directory}" for directory in _header_directories()]
     (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernels.cu", 0, [], [])
     try:
-        encoded = [option.encode() for option in options]
+        encoded = [os.fsencode(option) for option in options]
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(encoded), encoded)
         log = _text(program, "ProgramLog")
         # Only some architectures have the variants "a" and "f", and NVRTC does not list them.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from treadle.arith.linear import Linear
 from treadle.codegen.c import arithmetic
 from treadle.codegen.c.casts import Casts, promoted
+from treadle.codegen.c.helpers import unsigned_for
 from treadle.codegen.c.names import Names
 from treadle.codegen.c.ranges import Ranges
 from treadle.codegen.c.sharing import always_evaluated, named_parts
@@ -132,16 +133,23 @@ class Expressions:
             x, y = casts.retype(x, INT32), casts.retype(y, INT32)
         else:
             x, y = arithmetic.in_common_type(casts, x, y, INT64)
-        if op in arithmetic.DIVISIONS and self._is_plain_division(node):
-            return infix(arithmetic.DIVISIONS[op], x, y, width)
+        if op in arithmetic.DIVISIONS:
+            return self._index_division(node, x, y, width)
         # Only an index that the program asks for is sure to fit 64 bits.
         if op in arithmetic.RING and not (speculative and ranges.may_overflow(node)):
             return infix(op, x, y, width)
         return arithmetic.binary(casts, op, x, y, width)
 
-    def _is_plain_division(self, node: Binary) -> bool:
-        truncates = node.op in (Op.TRUNCDIV, Op.TRUNCMOD) or self._ranges.is_at_least(node.a, 0)
-        return truncates and self._ranges.is_at_least(node.b, 1)
+    def _index_division(self, node: Binary, x: Code, y: Code, width: DType) -> Code:
+        """The less is known of the signs, the more it costs."""
+        op, at_least = node.op, self._ranges.is_at_least
+        if at_least(node.b, 1) and (op in (Op.TRUNCDIV, Op.TRUNCMOD) or at_least(node.a, 0)):
+            return infix(arithmetic.DIVISIONS[op], x, y, width)
+        is_unsigned = at_least(node.a, 0) and at_least(node.b, 0)
+        result = arithmetic.binary(
+            self._casts, op, x, y, unsigned_for(width) if is_unsigned else width
+        )
+        return self._casts.retype(result, width)
 
     def _load(self, node: Load, offset: Code, speculative: bool) -> Code:
         casts, buffer = self._casts, node.source

@@ -22,7 +22,7 @@ _WIDEST_LINE = 100
 
 
 class KernelPrinter:
-    """`text` is the function, and `declared` the identifiers that it takes from the user."""
+    """`text` is the function, with the user's names still between their marks."""
 
     def __init__(self, kernel: DeviceKernel, symbol: str, casts: Casts) -> None:
         self._kernel, self._casts, self._dialect = kernel, casts, casts.dialect
@@ -44,9 +44,8 @@ class KernelPrinter:
         joined = ", ".join(parameters)
         if len(head + joined) > _WIDEST_LINE:
             joined = ",".join(f"\n    {each}" for each in parameters)
-        text = "\n".join([f"{head}{joined}) {{", *self._body.lines, "}"])
-        text, self.declared = self._names.resolve(text)
-        self.text = f"// Computes {identifier(kernel.stage)}.\n{text}"
+        comment = f"// Computes {identifier(kernel.stage)}."
+        self.text = "\n".join([comment, f"{head}{joined}) {{", *self._body.lines, "}"])
 
     def _parameters(self) -> list[str]:
         kernel, casts, dialect = self._kernel, self._casts, self._dialect

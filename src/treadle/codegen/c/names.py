@@ -2,10 +2,10 @@
 
 A name could clash with three things, and only the first needs a list.
 
-- A keyword. It is numbered, as a duplicate is.
-- A function, type or variable of the headers. A local may shadow any that its kernel does not
+- A keyword, or one of the few macros that look like plain words. It is numbered, as a duplicate is.
+- A function, type or variable of the headers. A local may shadow any that the kernels do not
   mention. So names are printed between marks, and `resolve` numbers those that also stand unmarked.
-- A macro. Every name that is spelt as macros are is undefined ahead of the kernels.
+- A macro. Every other name that is spelt as macros are is undefined ahead of the kernels.
 """
 
 import contextlib
@@ -16,7 +16,8 @@ from collections.abc import Collection, Iterator
 _LONGEST = 48
 _MARK = "`"
 _WORD = re.compile(r"(?<![.\w])\w+")
-_LIKE_A_MACRO = re.compile(r".+[A-Z]|cl(es)?_|pocl_")
+_COMMENT = re.compile("//.*")
+_LIKE_A_MACRO = re.compile(r"(?!(block|thread)Idx_).+[A-Z]|cl(es)?_|pocl_|atom(ic)?_")
 
 _C_KEYWORDS = """
     alignas alignof asm auto bool break case char const constexpr continue default defined do double
@@ -31,8 +32,8 @@ _CPP_KEYWORDS = """
     reinterpret_cast requires static_cast template this throw try typeid typename using virtual
     wchar_t xor xor_eq
 """
-_LOWER_CASE_MACROS = "errno i386 linux math_errhandling stderr stdin stdout unix"
-RESERVED = frozenset(f"{_C_KEYWORDS} {_CPP_KEYWORDS} {_LOWER_CASE_MACROS}".split())
+_PLAIN_MACROS = "L_tmpnam P_tmpdir errno i386 linux math_errhandling stderr stdin stdout unix"
+RESERVED = frozenset(f"{_C_KEYWORDS} {_CPP_KEYWORDS} {_PLAIN_MACROS}".split())
 
 
 def _spelling(character: str) -> str:
@@ -64,9 +65,9 @@ def unused(word: str, taken: Collection[str]) -> str:
 
 def kernel_symbol(name: str, taken: Collection[str]) -> str:
     """It keeps or gains "_kernel", which sets it apart from the functions of the headers."""
-    match = re.fullmatch(r"(?s)(.*)_kernel(_?[0-9]{1,9})?", name)
-    stem, number = (match[1], match[2] or "") if match else (name, "")
-    return unused(f"{identifier(stem)}_kernel{number}", taken)
+    match = re.fullmatch(r"(?s)(.*)_kernel((?:_[a-z0-9]{1,16}){0,2})", name)
+    stem, variant = match.groups() if match else (name, "")
+    return unused(f"{identifier(stem)}_kernel{variant}", taken)
 
 
 def is_like_a_macro(name: str) -> bool:
@@ -77,7 +78,6 @@ class Names:
     """The identifiers of one kernel. Each differs from all the others that are in sight."""
 
     def __init__(self, keywords: Collection[str]) -> None:
-        self._keywords = keywords
         self._in_sight = set(keywords)
         self._declared: list[str] = []
         self._counts: dict[str, int] = {}
@@ -99,14 +99,16 @@ class Names:
         del self._declared[outside:]
         self._counts = counts
 
-    def resolve(self, text: str) -> tuple[str, set[str]]:
-        """The kernel's text without its marks, and the names that it declares."""
-        pieces = text.split(_MARK)
-        ours, theirs = set(_WORD.findall(" ".join(pieces[::2]))), set(pieces[1::2])
-        taken = {*ours, *theirs, *self._keywords}
-        renamed = {}
-        for name in sorted(ours & theirs):
-            renamed[name] = unused(name, taken)
-            taken.add(renamed[name])
-        pieces[1::2] = [renamed.get(name, name) for name in pieces[1::2]]
-        return "".join(pieces), set(pieces[1::2])
+
+def resolve(text: str, keywords: Collection[str]) -> tuple[str, set[str]]:
+    """The text without its marks, and the names that stood between them."""
+    pieces = text.split(_MARK)
+    ours = set(_WORD.findall(_COMMENT.sub("", " ".join(pieces[::2]))))
+    theirs = set(pieces[1::2])
+    taken = {*ours, *theirs, *keywords}
+    renamed = {}
+    for name in sorted(ours & theirs):
+        renamed[name] = unused(name, taken)
+        taken.add(renamed[name])
+    pieces[1::2] = [renamed.get(name, name) for name in pieces[1::2]]
+    return "".join(pieces), set(pieces[1::2])

@@ -11,7 +11,10 @@ from treadle.ir.kernel import VECTOR_BYTES
 from treadle.ir.memory import Thread
 
 _QUALIFIERS = "constant generic global kernel local pipe read_only read_write uniform write_only"
-_OTHER_WORDS = "enqueue_kernel vec_step"
+_OTHER_WORDS = """
+    clk_event_t complex enqueue_kernel event_t imaginary intptr_t ndrange_t ptrdiff_t quad queue_t
+    reserve_id_t sampler_t size_t uintptr_t vec_step
+"""
 _IMAGES = [
     f"image{form}_t"
     for form in (

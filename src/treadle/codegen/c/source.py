@@ -6,7 +6,7 @@ from treadle.codegen.c.casts import Casts
 from treadle.codegen.c.cuda import Cuda
 from treadle.codegen.c.dialect import Dialect
 from treadle.codegen.c.kernels import KernelPrinter
-from treadle.codegen.c.names import is_like_a_macro, kernel_symbol
+from treadle.codegen.c.names import is_like_a_macro, kernel_symbol, resolve
 from treadle.codegen.c.opencl import OpenCl
 from treadle.codegen.device_code import DeviceCode
 from treadle.ir.kernel import DeviceKernel
@@ -25,16 +25,16 @@ def device_code(kernels: Sequence[DeviceKernel], target: Target) -> DeviceCode:
         symbols.append(kernel_symbol(kernel.name, dialect.keywords.union(symbols)))
     with deep_recursion():
         printed = [KernelPrinter(*each, casts) for each in zip(kernels, symbols, strict=True)]
+    functions, names = resolve("\n\n".join(each.text for each in printed), dialect.keywords)
 
-    names = set(symbols).union(*(each.declared for each in printed))
-    undefined = [f"#undef {name}" for name in sorted(names) if is_like_a_macro(name)]
+    undefined = [f"#undef {name}" for name in sorted({*names, *symbols}) if is_like_a_macro(name)]
     if undefined:
         undefined.insert(0, "// The program's own names, in case a header has taken one.")
     sections = [
         "\n".join(dialect.preamble(casts.dtypes_used)),
         *casts.helpers.definitions.values(),
         "\n".join(undefined),
-        *(each.text for each in printed),
+        functions,
     ]
     source = "\n\n".join(filter(None, sections)) + "\n"
     return DeviceCode(target, tuple(kernels), source, tuple(symbols))

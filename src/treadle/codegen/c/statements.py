@@ -12,10 +12,10 @@ from treadle.codegen.c.sharing import named_parts
 from treadle.codegen.c.syntax import Binding, Code, infix
 from treadle.errors import InternalError
 from treadle.ir.dtypes import BOOL, INDEX, INT32, INT64
-from treadle.ir.expr import Expr, Indexable, IntImm, Load, Ramp, Var
+from treadle.ir.expr import Expr, Indexable, IntImm, Load, Ramp, Var, index_constant
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store
-from treadle.ir.walk import statements
+from treadle.ir.walk import loads, statements, written_buffers
 
 # An unrolled loop that is longer, or of unknown length, is repeated a few steps at a time.
 _LONGEST_UNROLLED, _STEPS_AT_A_TIME = 1024, 4
@@ -113,7 +113,8 @@ class Statements:
     def _loop(self, loop: For, ranges: Ranges) -> None:
         casts, names = self._casts, self._symbols.names
         (extent,) = self.values(ranges, loop.extent)
-        counter = INT32 if ranges.of(loop.extent)[1] <= INT32.limits[1] else INT64
+        most = ranges.of(loop.extent)[1]
+        counter = INT32 if most <= INT32.limits[1] else INT64
         if loop.extent.has_loads:
             # The body may change what the extent reads.
             name, width = names.declare(f"{loop.var.name}_extent"), ranges.width(loop.extent)
@@ -127,23 +128,25 @@ class Statements:
             test = infix("<", step, extent, BOOL).text
             head = f"for ({casts.type(counter)} {step.text} = 0; {test}; ++{step.text})"
             with self._braces(head), self._naming(loop.var, step):
-                self.emit(loop.body, Ranges(ranges.facts.within(loop.var, loop.extent)))
+                bound = loop.extent if _is_steady(loop.extent, loop.body) else index_constant(most)
+                self.emit(loop.body, Ranges(ranges.facts.within(loop.var, bound)))
 
     def _guard(self, guard: If, ranges: Ranges) -> None:
         (condition,) = self.values(ranges, guard.condition)
-        body, inside = guard.body, _assuming(ranges, guard.condition)
+        body, inside = guard.body, _assuming(ranges, guard.condition, guard.body)
         for _ in range(_MOST_JOINED_GUARDS if guard.otherwise is None else 0):
             if not isinstance(body, If) or body.otherwise or named_parts([body.condition]):
                 break
             condition = infix("&&", condition, self.values(inside, body.condition)[0], BOOL)
-            inside = _assuming(inside, body.condition)
+            inside = _assuming(inside, body.condition, body.body)
             body = body.body
         with self._braces(f"if ({condition.text})"):
             self.emit(body, inside)
         if guard.otherwise is not None:
             self.lines.pop()
             with self._braces("} else"):
-                self.emit(guard.otherwise, _assuming(ranges, negation(guard.condition)))
+                opposite = negation(guard.condition)
+                self.emit(guard.otherwise, _assuming(ranges, opposite, guard.otherwise))
 
     def _let(self, let: Let, ranges: Ranges, is_last: bool) -> None:
         (value,), dtype = self.values(ranges, let.value), let.var.dtype
@@ -160,6 +163,12 @@ def bounded(facts: Facts, var: Var, least: int, greatest: int) -> Facts:
     return facts.given([Linear.of(var) - least, -Linear.of(var) + greatest])
 
 
-def _assuming(ranges: Ranges, condition: Expr) -> Ranges:
-    facts = ranges.facts.assuming(condition)
+def _is_steady(expr: Expr, body: Stmt) -> bool:
+    """Whether `expr` keeps its value throughout `body`, as the prover takes it to."""
+    read = {load.source for load in loads([expr])}
+    return not read or read.isdisjoint(written_buffers(body))
+
+
+def _assuming(ranges: Ranges, condition: Expr, body: Stmt) -> Ranges:
+    facts = ranges.facts.assuming(condition) if _is_steady(condition, body) else ranges.facts
     return ranges if facts is ranges.facts else Ranges(facts)
