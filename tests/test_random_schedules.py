@@ -1,11 +1,13 @@
 """A schedule never changes the answer: random programs and schedules against a plain evaluator.
 
-TREADLE_RANDOM_SCHEDULES  how many cases to draw
-TREADLE_RANDOM_SEED       draws other cases
-TREADLE_RANDOM_LOG        a file that gets each line of a case before it runs
+TREADLE_RANDOM_SCHEDULES      how many cases to draw for the CPU
+TREADLE_RANDOM_GPU_SCHEDULES  how many to draw for the simulator
+TREADLE_RANDOM_SEED           draws other cases
+TREADLE_RANDOM_LOG            a file that gets each line of a case before it runs
 
 A failure prints its case as a script. After a crash, the traceback has a frame in
-`random_case_SEED.py`. From `tests/`, `python -m random_programs SEED` reruns that case.
+`random_case_SEED.py`. From `tests/`, `python -m random_programs SEED` reruns that case, with
+`--gpu` if it was for the simulator.
 """
 
 import ctypes
@@ -18,22 +20,24 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from random_programs.cases import LEAST_SHARE_RUN, run_case
 from random_programs.evaluator import Unsuitable, evaluate, evaluate_stage
+from random_programs.gpu_cases import run_gpu_case
 from random_programs.guarded import guarded_output
 from random_programs.language import Axis, Const, Load, Reduction, Stage, Tensor, Var, apply
 
 CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "150"))
+GPU_CASES = int(os.environ.get("TREADLE_RANDOM_GPU_SCHEDULES", "60"))
 SEED = int(os.environ.get("TREADLE_RANDOM_SEED", "0"))
 
 # One seed makes a whole case, because Hypothesis's own draws favour tiny, similar programs.
 case_seeds = st.binary(min_size=5, max_size=5).map(int.from_bytes)
 
 
-def test_random_schedules_compute_what_the_unscheduled_program_does():
+def check_sample(run, count):
     ran = []
 
     @seed(SEED)
     @settings(
-        max_examples=CASES,
+        max_examples=count,
         database=None,
         deadline=None,
         phases=[Phase.generate],  # A smaller seed is not a smaller case.
@@ -42,10 +46,18 @@ def test_random_schedules_compute_what_the_unscheduled_program_does():
     )
     @given(case_seeds)
     def check(case_seed):
-        ran.append(run_case(case_seed).ran)
+        ran.append(run(case_seed).ran)
 
     check()
     assert sum(ran) >= LEAST_SHARE_RUN * len(ran), f"only {sum(ran)} of {len(ran)} cases were built"
+
+
+def test_random_schedules_compute_what_the_unscheduled_program_does():
+    check_sample(run_case, CASES)
+
+
+def test_random_gpu_schedules_compute_what_the_unscheduled_program_does():
+    check_sample(run_gpu_case, GPU_CASES)
 
 
 @pytest.mark.parametrize("case_seed", [37, 11348, 12423, 14400])

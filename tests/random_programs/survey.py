@@ -22,7 +22,8 @@ PARTICULARS = re.compile(r"[\w.:-]*\d[\w.:]*|\b(?:[ijlkpq]|unit)\b(?:\.\w+)*")
 def gist(message):
     """The start of a message, without what differs from case to case."""
     line = PARTICULARS.sub("_", message.strip().partition("\n")[0])
-    return re.sub(r"[\[(]?_(?:(?:,| x| and) _)*[\])]?", "_", line)[:120]
+    line = re.sub(r"_(?:(?:,| x| and) _)+", "_", line)
+    return re.sub(r"_?[\[(]_[\])]", "_", line)[:120]
 
 
 def verdict_of(run, seed, log):
