@@ -17,6 +17,7 @@ class Kind(StrEnum):
     INT = "int"
     UINT = "uint"
     FLOAT = "float"
+    HANDLE = "handle"
 
 
 _SCALARS = {
@@ -26,6 +27,7 @@ _SCALARS = {
     **{f"float{bits}": (Kind.FLOAT, bits) for bits in (16, 32, 64)},
     "bfloat16": (Kind.FLOAT, 16),
 }
+_INTERNAL = {"index": (Kind.INT, 64), "handle": (Kind.HANDLE, 64)}
 _ALIASES = {"int": "int32", "uint": "uint32", "float": "float32", "uint1": "bool"}
 MAX_LANES = 1024
 
@@ -70,7 +72,8 @@ class DType(str):
         if self.scalar == "bfloat16":
             import ml_dtypes  # It can take longer to import than all of Treadle.
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype("int64" if self.scalar is INDEX else str(self.scalar))
 
     def wrap(self, value: int) -> int:
@@ -84,7 +87,7 @@ class DType(str):
 @functools.cache
 def _dtype(scalar: str, lanes: int) -> DType:
     dtype = DType(scalar if lanes == 1 else f"{scalar}x{lanes}")
-    dtype.kind, dtype.bits = (Kind.INT, 64) if scalar == "index" else _SCALARS[scalar]
+    dtype.kind, dtype.bits = _INTERNAL.get(scalar) or _SCALARS[scalar]
     dtype.lanes = lanes
     dtype.scalar = dtype if lanes == 1 else _dtype(scalar, 1)
     return dtype
@@ -99,6 +102,8 @@ FLOAT32 = _dtype("float32", 1)
 FLOAT64 = _dtype("float64", 1)
 # Positions and sizes. They obey the algebra of ideal integers, where every other dtype wraps.
 INDEX = _dtype("index", 1)
+# A pointer, or the result of a call that has none. It takes part in no arithmetic.
+HANDLE = _dtype("handle", 1)
 
 
 def as_dtype(given: object) -> DType:

@@ -206,6 +206,7 @@ class Expr(Operand):
         "depth",
         "dtype",
         "form",
+        "has_calls",
         "has_loads",
         "operands",
         "serial",
@@ -213,6 +214,7 @@ class Expr(Operand):
     )
     # A reduction is a whole body and never an operand.
     is_reduction: ClassVar[bool] = False
+    is_foreign: ClassVar[bool] = False
 
     dtype: DType
     operands: tuple[Expr, ...]
@@ -220,12 +222,15 @@ class Expr(Operand):
     depth: int
     variables: frozenset[Var]
     has_loads: bool
+    # Whether it holds a call to foreign code, or a pointer for one.
+    has_calls: bool
     # Where `Linear.of` keeps its answer.
     form: Any
 
     @classmethod
     def _create(cls, dtype: DType, operands: tuple[Expr, ...]) -> Self:
         depth, variables, has_loads = 0, _NO_VARIABLES, cls is Load
+        has_calls = cls.is_foreign
         for operand in operands:
             if operand.is_reduction:
                 raise ExpressionError(
@@ -234,6 +239,7 @@ class Expr(Operand):
                 )
             depth = max(depth, operand.depth)
             has_loads = has_loads or operand.has_loads
+            has_calls = has_calls or operand.has_calls
             if not operand.variables <= variables:
                 variables = variables | operand.variables if variables else operand.variables
         if depth >= MAX_DEPTH:
@@ -244,7 +250,7 @@ class Expr(Operand):
         node = object.__new__(cls)
         node.dtype, node.operands, node.serial = dtype, operands, next(_serials)
         node.depth, node.variables, node.has_loads = depth + 1, variables, has_loads
-        node.form = None
+        node.has_calls, node.form = has_calls, None
         return node
 
     @classmethod
@@ -509,7 +515,7 @@ class Shuffle(Expr):
 
 
 class Address(Expr):
-    """Where a buffer starts, as an index. Host code uses it to test alignment."""
+    """Where a buffer starts, as an index, for a test of alignment. No GPU kernel holds one."""
 
     __slots__ = ("source",)
     __match_args__ = ("source",)

@@ -17,6 +17,7 @@ from treadle.ir.dtypes import (
     BOOL,
     FLOAT32,
     FLOAT64,
+    HANDLE,
     INDEX,
     INT32,
     INT64,
@@ -146,6 +147,11 @@ def unify(left: Any, right: Any) -> tuple[ir.Expr, ir.Expr]:
     first, second = (
         x.dtype if isinstance(x, ir.Expr) else _literal_dtype(x) for x in (left, right)
     )
+    if HANDLE in (first, second):
+        raise ExpressionError(
+            f"{left if first is HANDLE else right} is a pointer, so it can only be passed to a call",
+            hint="to move it, give access_ptr an offset",
+        )
     dtype = promote(first, second)
     return cast(left, dtype), cast(right, dtype)
 

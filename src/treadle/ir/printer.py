@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from treadle.ir.calls import Callee, Extern, Pointer, Text, View
 from treadle.ir.dtypes import BOOL, FLOAT32, INDEX
 from treadle.ir.expr import (
     COMPARISONS,
@@ -32,6 +33,7 @@ from treadle.ir.stmt import (
     AllReduce,
     Barrier,
     Block,
+    Evaluate,
     For,
     Function,
     If,
@@ -40,6 +42,7 @@ from treadle.ir.stmt import (
     Prefetch,
     Stmt,
     Store,
+    While,
 )
 from treadle.ir.walk import deep_recursion, expressions, post_order
 
@@ -162,6 +165,16 @@ class _Printer:
                 self._write_all(f"{name}(", node.operands, f", {node.dtype.lanes})", out)
             case Shuffle():
                 self._write_all("shuffle(", node.operands, ")", out)
+            case Text(value):
+                out.append(repr(value))
+            case Pointer():
+                self._write_all("address(", node.operands, ")", out)
+            case View(pointer, shape):
+                self._write_all("view(", [pointer, *shape], ")", out)
+            case Extern(Callee.BUILTIN, name):
+                self._write_all(f"{name}(", node.operands, ")", out)
+            case Extern(callee, name):
+                self._write_all(f"{callee}(", [Text(name), *node.operands], ")", out)
             case Address(source):
                 out.append(f"address({self.name(source)})")
             case _:
@@ -227,6 +240,11 @@ class _Printer:
                     self.statement(each, depth)
                 if not stmts:
                     line("pass")
+            case While(condition, body):
+                line(f"while {self.text(condition)}:")
+                self.statement(body, depth + 1)
+            case Evaluate(value):
+                line(self.text(value))
             case Barrier():
                 line("barrier()")
             case AllReduce(totals, terms, threads, body):

@@ -68,6 +68,19 @@ class If(Stmt):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class While(Stmt):
+    condition: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Evaluate(Stmt):
+    """A call whose result is not used."""
+
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Let(Stmt):
     """Evaluates `value` once, before `body` can change the memory that it reads."""
 
@@ -144,3 +157,5 @@ class Function:
     params: tuple[Buffer | Var, ...]
     outputs: frozenset[Buffer]
     body: Stmt
+    # What each import_llvm pragma gave, and its line: LLVM text, or the path of a .ll or .bc file.
+    imports: tuple[tuple[str, Source], ...] = ()

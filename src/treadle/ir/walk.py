@@ -6,10 +6,24 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from treadle.ir.calls import Extern, Pointer
 from treadle.ir.expr import MAX_DEPTH, Binary, Expr, Indexable, Load, Op, Select, Var
 from treadle.ir.kernel import Launch
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import AllReduce, Block, For, If, Let, OnDevice, Prefetch, Stmt, Store, block
+from treadle.ir.stmt import (
+    AllReduce,
+    Block,
+    Evaluate,
+    For,
+    If,
+    Let,
+    OnDevice,
+    Prefetch,
+    Stmt,
+    Store,
+    While,
+    block,
+)
 
 Operands = Callable[[Expr], Iterable[Expr]]
 
@@ -32,6 +46,20 @@ def post_order(roots: Iterable[Expr], operands: Operands | None = None) -> Itera
 def loads(roots: Iterable[Expr]) -> list[Load]:
     nodes = post_order(roots, lambda node: node.operands if node.has_loads else ())
     return [node for node in nodes if isinstance(node, Load)]
+
+
+def _through_calls(roots: Iterable[Expr]) -> Iterator[Expr]:
+    calling = [root for root in roots if root.has_calls]
+    return post_order(calling, lambda node: node.operands if node.has_calls else ())
+
+
+def calls(roots: Iterable[Expr]) -> list[Extern]:
+    return [node for node in _through_calls(roots) if isinstance(node, Extern)]
+
+
+def pointers(roots: Iterable[Expr]) -> list[Pointer]:
+    """The element of each is also among the `loads`."""
+    return [node for node in _through_calls(roots) if isinstance(node, Pointer)]
 
 
 def _always_evaluated(node: Expr) -> tuple[Expr, ...]:
@@ -116,7 +144,7 @@ def bodies(stmt: Stmt) -> tuple[Stmt, ...]:
             return stmt.stmts
         case If(otherwise=Stmt() as otherwise):
             return stmt.body, otherwise
-        case For() | If() | Let() | AllReduce() | OnDevice():
+        case For() | If() | While() | Let() | AllReduce() | OnDevice():
             return (stmt.body,)
     return ()
 
@@ -130,9 +158,9 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return stmt.indices
         case For():
             return (stmt.extent,)
-        case If():
+        case If() | While():
             return (stmt.condition,)
-        case Let():
+        case Let() | Evaluate():
             return (stmt.value,)
         case AllReduce():
             return *stmt.totals, *stmt.terms
@@ -157,7 +185,8 @@ def all_expressions(root: Stmt) -> list[Expr]:
 
 
 def written_buffers(root: Stmt) -> set[Indexable]:
-    return {stmt.buffer for stmt in statements(root) if isinstance(stmt, Store)}
+    stored: set[Indexable] = {stmt.buffer for stmt in statements(root) if isinstance(stmt, Store)}
+    return stored | {each.element.source for each in pointers(all_expressions(root)) if each.writes}
 
 
 def declared_buffers(stmt: Stmt) -> set[Buffer]:
@@ -196,7 +225,7 @@ def map_bodies(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
         case If():
             otherwise = None if stmt.otherwise is None else change(stmt.otherwise)
             return If(stmt.condition, change(stmt.body), otherwise)
-        case For() | Let() | AllReduce() | OnDevice():
+        case For() | While() | Let() | AllReduce() | OnDevice():
             return replace(stmt, body=change(stmt.body))
     return stmt
 
@@ -212,6 +241,10 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return replace(stmt, extent=change(stmt.extent))
         case If():
             return If(change(stmt.condition), stmt.body, stmt.otherwise)
+        case While():
+            return While(change(stmt.condition), stmt.body)
+        case Evaluate():
+            return Evaluate(change(stmt.value))
         case Let():
             return Let(stmt.var, change(stmt.value), stmt.body)
         case AllReduce():

@@ -41,7 +41,8 @@ def split_vector_dtypes(function: Function) -> Function:
         for each in function.params
     )
     body = redeclare(body, {each: splitter.buffer(each) for each in declared_buffers(body)})
-    return Function(function.name, params, frozenset(map(splitter.buffer, function.outputs)), body)
+    outputs = frozenset(map(splitter.buffer, function.outputs))
+    return replace(function, params=params, outputs=outputs, body=body)
 
 
 class _Splitter:
