@@ -149,7 +149,7 @@ def unify(left: Any, right: Any) -> tuple[ir.Expr, ir.Expr]:
     )
     if HANDLE in (first, second):
         raise ExpressionError(
-            f"{left if first is HANDLE else right} is a pointer, so it can only be passed to a call",
+            f"{left if first is HANDLE else right} is a pointer, which only a call can take",
             hint="to move it, give access_ptr an offset",
         )
     dtype = promote(first, second)

@@ -8,16 +8,18 @@ from collections.abc import Sequence
 
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import at_least_zero, divide
-from treadle.ir.expr import ZERO, Binary, Expr, Load, Op, Select, Shuffle, Var
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import ZERO, Binary, Expr, Load, Op, Select, Shuffle, Var, index_constant
 from treadle.ir.kernel import WARP_SIZE
 from treadle.ir.memory import SHARED, THREAD_AXES, Buffer
 from treadle.ir.ops import conjunction
-from treadle.ir.stmt import NOTHING, AllReduce, If, Let, Stmt, Store, block, guarded
+from treadle.ir.stmt import NOTHING, AllReduce, For, If, Let, Stmt, Store, block, guarded
 from treadle.ir.walk import map_bodies
 from treadle.lowering.gpu.team import Team
 
 # More warps than this merge their results by shuffles again, and fewer one by one.
 _FEW_WARPS = 4
+_FEW_THREADS = 8
 
 
 def expand_all_reduces(stmt: Stmt, team: Team) -> Stmt:
@@ -63,12 +65,12 @@ class _Reduction:
         has_lanes = self._team.gpu.has_shuffles and self._team.block_shape is not None
         if has_lanes and is_evenly_spaced and stride.constant < WARP_SIZE:
             return self._by_warps(stride.constant, self._members.constant)
-        return self._by_tree()
+        return self._by_runs()
 
     def _scratch(self, slots: Linear) -> list[Buffer]:
         shape = self._groups.expr(), slots.expr()
         return [
-            Buffer(f"{total.source.name}s", shape, total.dtype, self._team.source, SHARED)
+            Buffer(f"{total.source.name}.shared", shape, total.dtype, self._team.source, SHARED)
             for total in self._totals
             if isinstance(total, Load)
         ]
@@ -137,21 +139,33 @@ class _Reduction:
                 self._shuffled(self._totals, ZERO),
             ]
         else:
-            stmts.append(self._fetch(self._totals, scratch, Linear.of(0)))
-            for other in map(Linear.of, range(1, most)):
-                merge = block([self._fetch(self._terms, scratch, other), self._fold])
-                stmts.append(If(self._less(other, last + 1), merge))
+            stmts.append(self._gather(scratch, Linear.of(0), most, last + 1))
         return block(stmts, scratch)
 
-    def _by_tree(self) -> Stmt:
-        member, scratch = self._member, self._scratch(self._members)
-        most = min(self._facts.greatest(self._members), self._team.gpu.threads_per_block)
-        stmts = [self._save(scratch, member)]
-        for step in _doublings(most):
-            takes_part = [
-                self._less(self._divided(member, 2 * step)[1], 1),
-                self._less(member + step, self._members),
-            ]
-            merge = [self._fetch(self._terms, scratch, member + step), self._fold]
-            stmts.append(guarded(takes_part, block([*merge, self._save(scratch, member)])))
-        return block([*stmts, self._fetch(self._totals, scratch, Linear.of(0))], scratch)
+    def _gather(self, scratch: Sequence[Buffer], first: Linear, count: int, end: Linear) -> Stmt:
+        """Set the totals to the merger of up to `count` slots, from `first` and before `end`."""
+        step = Var("neighbour", INDEX, self._team.source)
+        slot = first + Linear.of(step) + 1
+        merge = If(
+            self._less(slot, end), block([self._fetch(self._terms, scratch, slot), self._fold])
+        )
+        rest = For(step, index_constant(count - 1), merge)
+        return block([self._fetch(self._totals, scratch, first), rest])
+
+    def _by_runs(self) -> Stmt:
+        """Without shuffles: a few threads each merge a run, and then everyone merges the runs."""
+        member, members, zero = self._member, self._members, Linear.of(0)
+        most = min(self._facts.greatest(members), self._team.gpu.threads_per_block)
+        each = self._scratch(members)
+        if most <= _FEW_THREADS:
+            return block([self._save(each, member), self._gather(each, zero, most, members)], each)
+        length = math.isqrt(most - 1) + 1
+        runs = self._divided(members + length - 1, length)[0]
+        merged = self._scratch(runs)
+        own = [self._gather(each, member * length, length, members), self._save(merged, member)]
+        stmts = [
+            self._save(each, member),
+            If(self._less(member, runs), block(own)),
+            self._gather(merged, zero, -(-most // length), runs),
+        ]
+        return block(stmts, [*each, *merged])

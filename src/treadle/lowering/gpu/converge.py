@@ -170,6 +170,7 @@ class _Converger:
         own, longest = (Var(f"{loop.var.name}.{part}", INDEX) for part in ("count", "most"))
         search, found = largest_across(own, self._everyone, loop.var.name, self._team.source)
         merging = place_barriers(expand_all_reduces(block(search.stmts), self._team), self._team)
+        merging = self.visit(merging, [], facts)
         # The last barrier keeps a later search from overwriting what this one still reads.
         closing = [Barrier()] if any(isinstance(e, Barrier) for e in statements(merging)) else []
         inner = [*guards, _Guard(Binary(Op.LT, loop.var, own), self._everyone)]
