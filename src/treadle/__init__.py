@@ -4,6 +4,7 @@ from treadle import errors, nd, runtime, target, te, tir
 from treadle.driver import LoweredFunction, build, lower
 from treadle.errors import TreadleError, TreadleWarning
 from treadle.runtime.device import cpu, cuda, device, opencl, simulator
+from treadle.runtime.registry import get_global_func, register_func
 
 __version__ = "0.1.0"
 
@@ -16,9 +17,11 @@ __all__ = [
     "cuda",
     "device",
     "errors",
+    "get_global_func",
     "lower",
     "nd",
     "opencl",
+    "register_func",
     "runtime",
     "simulator",
     "target",

@@ -32,6 +32,8 @@ class Fault(Enum):
     ALLOCATION = auto()
     # The device did not start a kernel. The detail is the device's own status.
     LAUNCH = auto()
+    # A Python function has raised, and the runtime holds the exception.
+    PYTHON = auto()
 
 
 @dataclass(frozen=True)

@@ -6,5 +6,15 @@ from treadle.runtime.device_module import DeviceModule
 from treadle.runtime.kernel import Kernel
 from treadle.runtime.module import Module
 from treadle.runtime.ndarray import NDArray
+from treadle.runtime.registry import remove_global_func
 
-__all__ = ["BenchmarkResult", "Device", "DeviceModule", "Kernel", "Module", "NDArray", "enabled"]
+__all__ = [
+    "BenchmarkResult",
+    "Device",
+    "DeviceModule",
+    "Kernel",
+    "Module",
+    "NDArray",
+    "enabled",
+    "remove_global_func",
+]

@@ -84,6 +84,9 @@ class Arguments(ABC):
             hint=f'{remedy}.astype("{wanted}"), or declare that dtype',
         )
 
+    def _read_only(self, position: int) -> ArgumentError:
+        return ArgumentError(f"{self._label(position)} is an output, but the array is read-only")
+
     def _overlapping_outputs(self, first: int, second: int) -> ArgumentError:
         return ArgumentError(
             f"{self._label(second)} shares memory with the output {self._parameters[first].name}",
@@ -143,7 +146,7 @@ class CpuArguments(Arguments):
         if array.dtype != dtype:
             raise self._wrong_dtype(position, array.dtype, "convert it with ")
         if parameter.is_output and not array.flags.writeable:
-            raise ArgumentError(f"{label} is an output, but the array is read-only")
+            raise self._read_only(position)
         return array if array.dtype is dtype else array.view(dtype)
 
     def separate(self) -> None:

@@ -61,6 +61,8 @@ class GpuArguments(Arguments):
             self._choose_device(position, value)
         if value.dtype.scalar is not self._parameters[position].dtype.scalar:
             raise self._wrong_dtype(position, value.dtype, "make it from a NumPy array's ")
+        if not value.is_writeable and self._parameters[position].is_output:
+            raise self._read_only(position)
         memory = value.memory
         if memory.address in self.memories and memory.size:
             self._has_repeats = True

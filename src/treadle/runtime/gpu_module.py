@@ -28,6 +28,7 @@ class GpuKernel(Kernel):
         super().__init__(compiled, entry, code)
         self._address, self._kernels = code.address(entry.symbol), kernels
         self._target_kind = kernels.code.target.kind.name
+        self._python_calls = entry.python_calls
         self._can_run = not self._processor.missing_on_host
 
     def __call__(self, *args: Any) -> None:
@@ -36,9 +37,8 @@ class GpuKernel(Kernel):
     def _run(self, arguments: GpuArguments) -> None:
         if not self._can_run:
             self._refuse_to_run()
-        backend = arguments.backend
-        kernels = self._kernels.on(arguments.device, backend)
-        failure = call_host(self._address, arguments.tensors, arguments.memories, backend, kernels)
+        kernels = self._kernels.on(arguments.device, arguments.backend)
+        failure = call_host(self._address, arguments, kernels, self._python_calls)
         if failure is not None:
             raise arguments.error(self._failures[failure[0] - 1], failure[1])
 

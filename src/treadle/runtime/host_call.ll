@@ -3,11 +3,13 @@
 ; The GIL is held throughout, so an exception simply stays pending while the host code leaves.
 ; A ctypes callback would instead print and drop a KeyboardInterrupt that comes as it starts.
 
-%Device = type { ptr, ptr, ptr, ptr }  ; context, allocate, free, launch
+%Device = type { ptr, ptr, ptr, ptr, ptr }  ; context, allocate, free, launch, call
 
 @allocate_name = private constant [9 x i8] c"allocate\00"
 @free_name = private constant [5 x i8] c"free\00"
 @launch_name = private constant [7 x i8] c"launch\00"
+@call_name = private constant [5 x i8] c"call\00"
+@number_and_word = private constant [3 x i8] c"iK\00"
 @one_word = private constant [2 x i8] c"K\00"
 @number_and_object = private constant [3 x i8] c"iN\00"
 @failure_format = private constant [3 x i8] c"iL\00"
@@ -77,12 +79,28 @@ fail:
   ret i32 1
 }
 
+define private i32 @call(ptr %context, i32 %request, ptr %words) {
+  %raising = call i1 @is_raising()
+  br i1 %raising, label %fail, label %ask
+
+ask:
+  %address = ptrtoint ptr %words to i64
+  %result = call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr %context, ptr @call_name, ptr @number_and_word, i32 %request, i64 %address)
+  call void @Py_DecRef(ptr %result)
+  %raised = icmp eq ptr %result, null
+  %status = zext i1 %raised to i32
+  ret i32 %status
+
+fail:
+  ret i32 1
+}
+
 ; Returns None, or (status, detail), or null with an exception pending.
 define ptr @treadle_host_call(ptr %host_code, ptr %tensors, ptr %context) {
   %detail.at = alloca i64
   store i64 0, ptr %detail.at
   %device = alloca %Device
-  %table = insertvalue %Device { ptr null, ptr @allocate, ptr @release, ptr @launch }, ptr %context, 0
+  %table = insertvalue %Device { ptr null, ptr @allocate, ptr @release, ptr @launch, ptr @call }, ptr %context, 0
   store %Device %table, ptr %device
   %status = call i32 %host_code(ptr %tensors, ptr %device, ptr %detail.at)
   %raising = call i1 @is_raising()

@@ -2,13 +2,17 @@
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from treadle.codegen.python_calls import PythonCall
 from treadle.errors import AllocationError
-from treadle.runtime.backend import Backend, Memory
+from treadle.runtime.gpu_arguments import GpuArguments
 from treadle.runtime.jit import python_extension
 from treadle.runtime.launches import LoadedKernel
+from treadle.runtime.ndarray import DeviceArray, NDArray
+from treadle.runtime.python_calls import Window, serve
 
 Outcome = tuple[int, int] | None
 
@@ -23,12 +27,15 @@ def _native() -> Callable[[int, bytes, object], Outcome]:
 class _Context:
     """What the device table's functions call, during one call of the host code."""
 
-    __slots__ = ("backend", "kernels", "memories")
+    __slots__ = ("backend", "calls", "device", "kernels", "lent", "memories")
 
     def __init__(
-        self, backend: Backend, kernels: Sequence[LoadedKernel], memories: dict[int, Memory]
+        self, arguments: GpuArguments, kernels: Sequence[LoadedKernel], calls: Sequence[PythonCall]
     ) -> None:
-        self.backend, self.kernels, self.memories = backend, kernels, memories
+        self.backend, self.device = arguments.backend, arguments.device
+        self.kernels, self.calls, self.memories = kernels, calls, arguments.memories.copy()
+        # The addresses that a Python function was given, and may have kept.
+        self.lent: set[int] = set()
 
     def allocate(self, size: int) -> int:
         try:
@@ -39,7 +46,9 @@ class _Context:
         return memory.address
 
     def free(self, address: int) -> None:
-        self.memories.pop(address).release()
+        memory = self.memories.pop(address)
+        if address not in self.lent:
+            memory.release()
 
     def launch(self, number: int, words: bytes) -> None:
         launcher, decode = self.kernels[number]
@@ -47,21 +56,41 @@ class _Context:
         memories = self.memories
         launcher(shape, [memories[address] for address in addresses], scalars)
 
+    def call(self, request: int, words: int) -> None:
+        serve(self.calls[request], words, self._array)
+
+    def _array(self, window: Window) -> NDArray:
+        memory, dtype, shape = (
+            self.memories[window.buffer_address],
+            window.operand.dtype,
+            window.shape,
+        )
+        is_compact = all(
+            size == 1 or stride == math.prod(shape[at + 1 :])
+            for at, (size, stride) in enumerate(zip(shape, window.strides, strict=True))
+        )
+        is_whole = math.prod(shape) * dtype.bytes == memory.size and min(shape, default=0) >= 0
+        if not is_whole or (memory.size and not is_compact):
+            raise window.refusal("it is on a device", "pass the whole buffer")
+        self.lent.add(memory.address)
+        array = DeviceArray(shape + window.lanes, dtype, self.device, memory)
+        array.is_writeable = window.operand.writes
+        return array
+
 
 def call_host(
     address: int,
-    tensors: bytes,
-    memories: dict[int, Memory],
-    backend: Backend,
+    arguments: GpuArguments,
     kernels: Sequence[LoadedKernel],
+    calls: Sequence[PythonCall],
 ) -> Outcome:
-    """Run the host code at `address` on DLTensors, whose memory is given by its address.
+    """Run the host code at `address`.
 
-    Returns None or (status, detail). What the backend raises comes through.
+    Returns None or (status, detail). What the backend or a function raises comes through.
     """
-    context = _Context(backend, kernels, memories.copy())
+    context = _Context(arguments, kernels, calls)
     try:
-        return _native()(address, tensors, context)
+        return _native()(address, arguments.tensors, context)
     finally:
         # A traceback would otherwise keep the temporaries.
         context.memories.clear()

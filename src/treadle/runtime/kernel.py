@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.codegen.llvm.entry import CompiledModule, EntryPoint
 from treadle.errors import ArgumentError, InternalError, TargetError, TreadleError
-from treadle.runtime import thread_pool
+from treadle.runtime import ask_python, thread_pool
 from treadle.runtime.arguments import CpuArguments
 from treadle.runtime.benchmark import BenchmarkResult, Timing
 from treadle.runtime.device import CPU, Device
@@ -49,9 +49,10 @@ class CpuKernel(Kernel):
     def __init__(self, compiled: CompiledModule, entry: EntryPoint, code: LoadedCode) -> None:
         super().__init__(compiled, entry, code)
         configure = thread_pool.symbols()["treadle_pool_configure"] if entry.is_parallel else 0
-        self._native: NativeCall = native_call(
-            code.address(entry.symbol), entry.parameters, configure
-        )
+        taken = entry.parameters + [ask_python.CONTEXT_PARAMETER] * bool(entry.python_calls)
+        self._native: NativeCall = native_call(code.address(entry.symbol), taken, configure)
+        if entry.python_calls:
+            self._native = ask_python.serving(self._native, entry.python_calls)
         self._takes_scalars = any(each.shape is None for each in entry.parameters)
         if self._processor.missing_on_host:
             self._native = self._refuse_to_run

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.codegen.llvm.entry import CompiledModule, EntryPoint
-from treadle.errors import ArgumentError
-from treadle.runtime import files, thread_pool
+from treadle.errors import ArgumentError, TargetError
+from treadle.runtime import ask_python, files, thread_pool
 from treadle.runtime.benchmark import BenchmarkResult, Timing
 from treadle.runtime.device import Device, require
 from treadle.runtime.device_module import DeviceModule
@@ -21,16 +21,30 @@ class Module:
 
     def __init__(self, compiled: CompiledModule) -> None:
         self._code = compiled.code
-        is_parallel = any(entry.is_parallel for entry in compiled.entries)
-        symbols = [entry.symbol for entry in compiled.entries]
-        loaded = LoadedCode(
-            self._code.object_file, symbols, thread_pool.symbols() if is_parallel else {}
-        )
+        loaded = self._load(compiled)
         self._kernels = {
             entry.name: self._new_kernel(compiled, entry, loaded) for entry in compiled.entries
         }
         self._entry = self._kernels[compiled.entries[0].name]
         self.imported_modules: list[DeviceModule] = []
+
+    def _load(self, compiled: CompiledModule) -> LoadedCode:
+        entries, code, imports = compiled.entries, compiled.code, {}
+        if any(entry.is_parallel for entry in entries):
+            imports.update(thread_pool.symbols())
+        if any(entry.python_calls for entry in entries):
+            imports.update(ask_python.symbols())
+        try:
+            return LoadedCode(code.object_file, [entry.symbol for entry in entries], imports)
+        except RuntimeError as error:
+            if not code.attachments:
+                raise
+            raise TargetError(
+                f"imported code or an LLVM intrinsic needs what this process lacks: {error}",
+                source=code.attachments[0].source,
+                hint='a routine of the compiler comes with ctypes.CDLL("libgcc_s.so.1", '
+                "ctypes.RTLD_GLOBAL); thread-local variables are not supported",
+            ) from None
 
     def _new_kernel(self, compiled: CompiledModule, entry: EntryPoint, code: LoadedCode) -> Kernel:
         return CpuKernel(compiled, entry, code)

@@ -17,6 +17,7 @@ from treadle.runtime.backend import Backend, Memory
 from treadle.runtime.device import CPU, Device, backend_of, cpu, require
 
 _HOST = cpu()
+_READ_ONLY = "cannot copy into an array that is read-only"
 
 
 class _Storage:
@@ -52,7 +53,7 @@ class NDArray(_Storage):
         source = _host_array(source_array)
         _check_same_shape(source.shape, self._data.shape)
         if not self._data.flags.writeable:
-            raise ArgumentError("cannot copy into an array that is read-only")
+            raise ArgumentError(_READ_ONLY)
         np.copyto(self._data, source, casting="unsafe")
         return self
 
@@ -99,13 +100,15 @@ class DeviceArray(NDArray):
     `fast_call.ll` opens only objects whose type is exactly `NDArray`, so it turns this one away.
     """
 
-    __slots__ = ("backend", "described", "memory")
+    __slots__ = ("backend", "described", "is_writeable", "memory")
 
-    def __init__(self, shape: tuple[int, ...], dtype: DType, device: Device) -> None:
-        """`shape` has the trailing dimension of a vector dtype."""
-        self.dtype, self.device = dtype, device
+    def __init__(
+        self, shape: tuple[int, ...], dtype: DType, device: Device, memory: Memory | None = None
+    ) -> None:
+        """`shape` has the trailing dimension of a vector dtype. `memory` defaults to new memory."""
+        self.dtype, self.device, self.is_writeable = dtype, device, True
         self.backend: Backend = backend_of(device)
-        self.memory: Memory = self.backend.allocate(math.prod(shape) * dtype.scalar.bytes)
+        self.memory = memory or self.backend.allocate(math.prod(shape) * dtype.scalar.bytes)
         self.described = dlpack.Described(self.memory.address, device, shape, dtype.scalar)
 
     @property
@@ -123,13 +126,15 @@ class DeviceArray(NDArray):
         return data
 
     def copyfrom(self, source_array: Any) -> NDArray:
+        if not self.is_writeable:
+            raise ArgumentError(_READ_ONLY)
         if (
             isinstance(source_array, DeviceArray)
             and source_array.backend is self.backend
             and source_array.dtype.scalar is self.dtype.scalar
         ):
             _check_same_shape(source_array.described.shape, self.described.shape)
-            if source_array is not self:
+            if source_array.memory is not self.memory:
                 self.memory.copy_from(source_array.memory)
             return self
         source = _host_array(source_array)

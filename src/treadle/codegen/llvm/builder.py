@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import HANDLE, DType
 
 Value: TypeAlias = Any
 Type: TypeAlias = Any
@@ -50,6 +50,24 @@ def register_type(dtype: DType) -> Type:
 
 def memory_type(dtype: DType) -> Type:
     return vector_of(I8, dtype.lanes) if dtype.is_bool else register_type(dtype)
+
+
+class _BrainFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BrainFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BrainFloat)
+
+
+def foreign_type(dtype: DType) -> Type:
+    """The type that C and LLVM's intrinsics know."""
+    if is_half(dtype):
+        return vector_of(F16 if dtype.scalar == "float16" else _BrainFloat(), dtype.lanes)
+    return POINTER if dtype is HANDLE else register_type(dtype)
 
 
 class _Splat(ir.FormattedConstant):  # type: ignore[misc]

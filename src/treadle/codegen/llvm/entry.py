@@ -2,7 +2,8 @@
 
 In C it is `int32_t entry(DLTensor *arguments, int64_t *detail)`. A scalar is a tensor of rank 0.
 The caller vouches for the dtypes, for compact rows, and that no output overlaps another argument.
-The entry point of a GPU module also takes a device, as `host.py` describes.
+The entry point of a GPU module also takes a device, as `host.py` describes. That of a CPU kernel
+which calls Python has one more tensor, as `python_frame.py` describes.
 """
 
 from collections.abc import Sequence
@@ -12,17 +13,20 @@ from llvmlite import ir
 
 from treadle.codegen.llvm import memory
 from treadle.codegen.llvm.builder import I32, I64, POINTER, Value, constant, like, plain_name
-from treadle.codegen.llvm.frame import Frame, ModuleState
+from treadle.codegen.llvm.frame import Frame
 from treadle.codegen.llvm.host import HostFrame, HostStatements
 from treadle.codegen.llvm.machine import NativeCode
+from treadle.codegen.llvm.python_frame import CONTEXT, calls_python, frame_for
+from treadle.codegen.llvm.state import KernelState, ModuleState
 from treadle.codegen.llvm.statements import Statements, new_function
+from treadle.codegen.python_calls import PythonCall
 from treadle.codegen.signature import Failure, Fault, Parameter, parameters, size_sources
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Expr, SizeVar, Var, index_constant
 from treadle.ir.kernel import DeviceKernel
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import For, Function, LoopKind
-from treadle.ir.walk import declared_buffers, statements
+from treadle.ir.walk import statements
 from treadle.target import Processor
 
 # data, device type, device id, rank, dtype, shape, strides, byte offset
@@ -36,6 +40,7 @@ class EntryPoint:
     symbol: str
     parameters: list[Parameter]
     is_parallel: bool
+    python_calls: Sequence[PythonCall]
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,10 @@ class _Arguments:
 
     def _refuse(self, condition: Value, failure: Failure, detail: Value | None = None) -> None:
         self._frame.leave_if(condition, self._frame.state.status_of(failure), detail)
+
+    def unpack_context(self) -> None:
+        data = self._field(len(self._function.params), _DATA)
+        self._frame.expressions.variables[CONTEXT] = self._b.load(data, typ=I64)
 
     def unpack(self) -> None:
         b, expressions = self._b, self._frame.expressions
@@ -102,20 +111,26 @@ def _new_entry(state: ModuleState, function: Function, pointers: int) -> Value:
     return new_function(state, f"treadle_kernel_{plain_name(function.name)}", [POINTER] * pointers)
 
 
+def _describe(kernel: KernelState, entry: Value, is_parallel: bool) -> EntryPoint:
+    name, given = kernel.function.name, parameters(kernel.function)
+    return EntryPoint(name, entry.name, given, is_parallel, kernel.python_calls)
+
+
 def compile_functions(functions: Sequence[Function], processor: Processor) -> CompiledModule:
     """Machine code for functions that `prepare_for_cpu` has been through."""
     state, entries = ModuleState(processor), []
+    state.link(functions)
     for function in functions:
-        entry = _new_entry(state, function, pointers=2)
-        frame = Frame(state, entry, len(declared_buffers(function.body)))
+        entry, kernel = _new_entry(state, function, pointers=2), KernelState(state, function)
+        frame = frame_for(kernel, entry, function.body)
+        if calls_python(function.body):
+            _Arguments(frame, function).unpack_context()
         _Arguments(frame, function).unpack()
         Statements(frame).emit_program(function.body)
         frame.finish()
         kinds = {each.kind for each in statements(function.body) if isinstance(each, For)}
-        entries.append(
-            EntryPoint(function.name, entry.name, parameters(function), LoopKind.PARALLEL in kinds)
-        )
-    return CompiledModule(NativeCode(str(state.module), processor), entries, state.failures)
+        entries.append(_describe(kernel, entry, LoopKind.PARALLEL in kinds))
+    return CompiledModule(state.compile(), entries, state.failures)
 
 
 def compile_host(
@@ -128,11 +143,10 @@ def compile_host(
     state, entries = ModuleState(processor), []
     kernels: dict[DeviceKernel, int] = {}
     for function in functions:
-        entry = _new_entry(state, function, pointers=3)
-        frame = HostFrame(state, entry, len(declared_buffers(function.body)))
+        entry, kernel = _new_entry(state, function, pointers=3), KernelState(state, function)
+        frame = HostFrame(kernel, entry, function.body)
         _Arguments(frame, function).unpack()
         HostStatements(frame, kernels).emit(function.body)
         frame.finish()
-        entries.append(EntryPoint(function.name, entry.name, parameters(function), False))
-    code = NativeCode(str(state.module), processor)
-    return CompiledModule(code, entries, state.failures), tuple(kernels)
+        entries.append(_describe(kernel, entry, is_parallel=False))
+    return CompiledModule(state.compile(), entries, state.failures), tuple(kernels)

@@ -66,16 +66,22 @@ class Expressions:
         self._values: dict[int, Value] = {}
 
     def value(self, expr: Expr) -> Value:
-        self._values = {}
+        self._begin(expr)
         return self._emit(expr)
+
+    def _begin(self, *roots: Expr) -> None:
+        """Start on the expressions of one statement."""
+        self._values = {}
+
+    def _emits_own_operands(self, node: Expr) -> bool:
+        # A load and a comparison of lanes emit only the parts of their operands they need.
+        return isinstance(node, Load) or _lane_gap(node) is not None
 
     def _emit(self, expr: Expr) -> Value:
         values = self._values
 
         def needed(node: Expr) -> Iterable[Expr]:
-            # A load and a comparison of lanes emit only the parts of their operands they need.
-            lazy = isinstance(node, Load) or _lane_gap(node) is not None
-            return () if lazy or node.serial in values else node.operands
+            return () if node.serial in values or self._emits_own_operands(node) else node.operands
 
         for node in post_order([expr], needed):
             if node.serial not in values:
@@ -196,7 +202,8 @@ class Expressions:
         return replace(access, spare=self._spare_slot)
 
     def store(self, buffer: Buffer, offset: Expr, value: Expr) -> None:
-        result = self.value(value)
+        self._begin(value, offset)
+        result = self._emit(value)
         access = self._access(buffer, offset, (-1, 1))
         if access.mask is not None and self._is_in_registers(buffer, offset):
             # A masked store would force the buffer into memory.
@@ -205,7 +212,7 @@ class Expressions:
         memory.store(self._b, self._supported(access), result)
 
     def prefetch(self, buffer: Buffer, offset: Expr, is_transient: bool) -> None:
-        self._values = {}
+        self._begin(offset)
         memory.prefetch(self._b, self._access(buffer, offset, ()), is_transient)
 
     def masked(self, condition: Value) -> Value:

@@ -1,9 +1,5 @@
 """One LLVM function in the making: its temporaries, and its single way out."""
 
-from dataclasses import dataclass, field
-
-from llvmlite import ir
-
 from treadle.codegen.llvm.builder import (
     F64,
     I1,
@@ -19,11 +15,15 @@ from treadle.codegen.llvm.builder import (
     like,
     plain_name,
 )
+from treadle.codegen.llvm.calls import CallingExpressions
 from treadle.codegen.llvm.expressions import Expressions
+from treadle.codegen.llvm.state import KernelState
 from treadle.codegen.signature import Failure, Fault
+from treadle.errors import InternalError
 from treadle.ir.expr import IntImm
 from treadle.ir.memory import Buffer
-from treadle.target import Processor
+from treadle.ir.stmt import Stmt
+from treadle.ir.walk import declared_buffers
 
 _ALIGNMENT = 64
 _LARGEST_STACK_BUFFER = 16 << 10
@@ -32,27 +32,14 @@ _STACK_BUDGET = 96 << 10
 _LARGEST_ALLOCATION = 2.0**56
 
 
-@dataclass
-class ModuleState:
-    """What the functions of one LLVM module share."""
-
-    processor: Processor
-    module: ir.Module = field(default_factory=lambda: ir.Module("treadle", ir.Context()))
-    failures: list[Failure] = field(default_factory=list)
-
-    def status_of(self, failure: Failure) -> Value:
-        self.failures.append(failure)
-        return constant(I32, len(self.failures))
-
-
 class Frame:
     """The function returns a status. Its last parameter receives the detail of a failure.
 
     Whichever way it leaves, it frees what it has allocated.
     """
 
-    def __init__(self, state: ModuleState, function: Value, most_buffers: int) -> None:
-        self.state, self.detail = state, function.args[-1]
+    def __init__(self, kernel: KernelState, function: Value, body: Stmt) -> None:
+        self.kernel, self.state, self.detail = kernel, kernel.shared, function.args[-1]
         self._entry, self._prologue, self.builder, self._exit = (
             Builder(function.append_basic_block(name))
             for name in ("entry", "prologue", "body", "exit")
@@ -61,13 +48,23 @@ class Frame:
         self._status = self._exit.phi(I32, "status")
         spare = self.stack_slot(I64, name="spare")
         self._entry.store(constant(I64, 0), spare)
-        self.expressions = Expressions(self.builder, state.processor, spare)
-        self._early = Expressions(self._prologue, state.processor, spare)
+        self.expressions = self._new_expressions(spare)
+        self._early = Expressions(self._prologue, self.state.processor, spare)
         self._early.variables = self.expressions.variables
-        self._most_buffers, self._stack_left = most_buffers, _STACK_BUDGET
+        self._most_buffers, self._stack_left = len(declared_buffers(body)), _STACK_BUDGET
         self._hoisted: dict[Buffer, Value] = {}
         self._heap_table: Value | None = None
         self._heap_slots: dict[Buffer, int] = {}
+
+    def _new_expressions(self, spare: Value) -> CallingExpressions:
+        return CallingExpressions(self, self.builder, spare)
+
+    def ask_python(self, b: Builder, request: int, words: Value) -> Value:
+        """A status that is zero unless Python has raised."""
+        raise InternalError("this frame was not made for calls to Python")
+
+    def _may_be_on_stack(self, buffer: Buffer) -> bool:
+        return True
 
     def stack_slot(self, of_type: Value, count: int = 1, name: str = "") -> Value:
         return self._entry.stack_slot(of_type, count, name)
@@ -86,7 +83,8 @@ class Frame:
         """Give `buffer` an address. Unless it is used just `once`, it outlives all loops."""
         count = buffer.element_count
         size = count.value * buffer.dtype.bytes if isinstance(count, IntImm) else None
-        if size is not None and size <= min(_LARGEST_STACK_BUFFER, self._stack_left):
+        room = min(_LARGEST_STACK_BUFFER, self._stack_left)
+        if size is not None and size <= room and self._may_be_on_stack(buffer):
             # Each copy of a loop body gets its own, so a tail cannot keep it out of registers.
             self._stack_left -= size + _ALIGNMENT
             address = self.stack_slot(I8, max(size, 1), plain_name(buffer.name))
@@ -139,7 +137,6 @@ class Frame:
             self.builder.store(NULL, self._heap_slot(self.builder, buffer))
 
     def finish(self) -> None:
-        self._entry.branch(self._first_blocks[0])
         self._prologue.branch(self._first_blocks[1])
         self._status.add_incoming(constant(I32, 0), self.builder.block)
         self.builder.branch(self._exit.block)
@@ -148,3 +145,5 @@ class Frame:
             with b.counting(constant(I64, 0), constant(I64, len(self._heap_slots)), "slot") as slot:
                 self._free(b, b.load(b.element(self._heap_table, POINTER, slot), typ=POINTER))
         b.ret(self._status)
+        # Last, since freeing may need stack slots too.
+        self._entry.branch(self._first_blocks[0])

@@ -11,6 +11,8 @@ simulator, with or without Python. In C:
         void (*free)(void *context, void *address);
         /* Zero if the kernel will run, after all those that were launched before it. */
         int32_t (*launch)(void *context, int32_t kernel, const int64_t *words, int32_t count);
+        /* Zero unless the Python function has raised. See `codegen/python_calls.py`. */
+        int32_t (*call)(void *context, int32_t request, int64_t *words);
     } TreadleDevice;
 
     int32_t entry(DLTensor *arguments, const TreadleDevice *device, int64_t *detail);
@@ -39,15 +41,18 @@ from treadle.codegen.llvm.builder import (
     like,
     plain_name,
 )
+from treadle.codegen.llvm.calls import CallingExpressions
 from treadle.codegen.llvm.frame import Frame
+from treadle.codegen.llvm.statements import mentioned_buffers
 from treadle.codegen.signature import Failure, Fault
-from treadle.errors import InternalError
+from treadle.errors import InternalError, ScheduleError
+from treadle.ir.calls import Callee, Extern, Pointer, View
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import Address, Indexable
+from treadle.ir.expr import ZERO, Expr, Load
 from treadle.ir.kernel import DeviceKernel, Launch
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt
-from treadle.ir.walk import all_expressions, post_order, used_buffers
+from treadle.ir.stmt import Block, Evaluate, For, If, Let, LoopKind, Stmt
+from treadle.ir.walk import post_order
 
 # The words of a launch that come before its buffers.
 SHAPE_WORDS = 7
@@ -56,6 +61,7 @@ _FUNCTIONS = {
     "allocate": ir.FunctionType(POINTER, [POINTER, I64]),
     "free": ir.FunctionType(VOID, [POINTER, POINTER]),
     "launch": ir.FunctionType(I32, [POINTER, I32, POINTER, I32]),
+    "call": ir.FunctionType(I32, [POINTER, I32, POINTER]),
 }
 
 
@@ -67,8 +73,56 @@ def _call_device(b: Builder, name: str, *operands: Value) -> Value:
     return b.call(function, [b.load(table, typ=POINTER, name="context"), *operands])
 
 
+class _HostExpressions(CallingExpressions):
+    """The host cannot reach device memory. It can only hand whole buffers to Python."""
+
+    def _extern(self, call: Extern) -> Value:
+        if call.callee is not Callee.PYTHON:
+            raise ScheduleError(
+                f"{call.name} is called outside every kernel, where a GPU module can only use "
+                "call_packed",
+                source=call.source,
+                hint="put the call under a thread_extent, or in a bound loop",
+            )
+        for node in post_order(call.operands, _outside_views):
+            if isinstance(node, View) and node.pointer.element.indices[0] is not ZERO:
+                raise _needs_device_memory(call, "a part of", node.pointer.element)
+            if isinstance(node, Pointer):
+                raise _needs_device_memory(call, "a pointer into", node.element)
+            if isinstance(node, Load):
+                raise _needs_device_memory(call, "an element of", node)
+        return super()._extern(call)
+
+    def _load(self, node: Load) -> Value:
+        raise ScheduleError(
+            f"{node.source.name} is in device memory, but it is read outside every kernel",
+            hint="read it under a thread_extent, or give all of it to call_packed",
+        )
+
+
+def _outside_views(node: Expr) -> tuple[Expr, ...]:
+    if isinstance(node, View):
+        return *node.shape, *node.strides
+    return () if isinstance(node, Pointer) else node.operands
+
+
+def _needs_device_memory(call: Extern, what: str, element: Load) -> ScheduleError:
+    name = element.source.name
+    return ScheduleError(
+        f"{call.name} runs on the host, so it cannot take {what} {name}, which is on the device",
+        source=call.source,
+        hint=f"pass the whole buffer of {name}",
+    )
+
+
 class HostFrame(Frame):
     """A frame whose heap is the device's memory."""
+
+    def _new_expressions(self, spare: Value) -> CallingExpressions:
+        return _HostExpressions(self, self.builder, spare)
+
+    def ask_python(self, b: Builder, request: int, words: Value) -> Value:
+        return _call_device(b, "call", constant(I32, request), words)
 
     def allocate_on_device(self, buffer: Buffer) -> None:
         self.expressions.addresses[buffer] = self._from_heap(buffer, self.builder, self.expressions)
@@ -95,6 +149,8 @@ class HostStatements:
                 self._launch(kernel)
             case Block():
                 self._block(stmt)
+            case Evaluate(value):
+                expressions.evaluate(value)
             case Let(var, value, body):
                 expressions.variables[var] = expressions.value(value)
                 self.emit(body)
@@ -117,7 +173,7 @@ class HostStatements:
         """A temporary lives from the first statement that uses it to the last."""
         own = set(block.buffers)
         uses = [
-            [each for each in _mentioned(stmt) if each in own] if own else []
+            [each for each in mentioned_buffers(stmt) if each in own] if own else []
             for stmt in block.stmts
         ]
         last_use = {buffer: position for position, used in enumerate(uses) for buffer in used}
@@ -155,11 +211,3 @@ class HostStatements:
                 self._frame.state.status_of(failure),
                 b.sext(status, I64),
             )
-
-
-def _mentioned(stmt: Stmt) -> list[Buffer]:
-    tested: list[Indexable] = [
-        node.source for node in post_order(all_expressions(stmt)) if isinstance(node, Address)
-    ]
-    named = dict.fromkeys([*used_buffers(stmt), *tested])
-    return [each for each in named if isinstance(each, Buffer)]

@@ -3,11 +3,14 @@
 import functools
 import os
 import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from treadle.errors import InternalError
+from treadle.codegen.llvm import standalone
+from treadle.errors import ArgumentError, InternalError, Source
 from treadle.target import Processor
 
 # A target machine is not safe to use from two threads at once.
@@ -18,38 +21,57 @@ os.register_at_fork(
 )
 
 
-@functools.cache
-def initialise() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
+initialise = functools.cache(standalone.initialise)
+
+
+def feature_string(processor: Processor) -> str:
+    features = [f"+{name}" for name in sorted(processor.features)]
+    return ",".join(features + [f"-{name}" for name in sorted(processor.disabled)])
 
 
 @functools.cache
 def _target_machine(processor: Processor) -> Any:
     initialise()
-    features = [f"+{name}" for name in sorted(processor.features)]
-    features += [f"-{name}" for name in sorted(processor.disabled)]
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=processor.name, features=",".join(features), opt=3, reloc="pic", codemodel="small"
-    )
+    return standalone.new_machine(processor.name, feature_string(processor))
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """LLVM text that is known to compile, and that defines `symbols` for generated code."""
+
+    text: str
+    symbols: tuple[str, ...]
+    source: Source = field(compare=False)
 
 
 class NativeCode:
     """A module of LLVM IR, optimised and compiled for one processor."""
 
-    def __init__(self, source: str, processor: Processor) -> None:
-        self.processor = processor
+    def __init__(
+        self, source: str, processor: Processor, attachments: Sequence[Attachment] = ()
+    ) -> None:
+        self.processor, self.attachments = processor, attachments
         with _lock:
             machine = _target_machine(processor)
             # A context of its own gives the module's types and constants back when it closes.
             with llvm.create_context() as context, self._parse(source, context) as module:
-                # Level 3 mostly adds copies of loops, which partitioning has made where they pay.
-                options = llvm.create_pipeline_tuning_options(speed_level=2)
-                builder = llvm.create_pass_builder(machine, options)
-                builder.getModulePassManager().run(module, builder)
+                for each in attachments:
+                    self._attach(module, each, context)
+                standalone.optimise(machine, module)
                 self.optimised_ir = str(module)
                 self.object_file: bytes = machine.emit_object(module)
+
+    def _attach(self, module: Any, attachment: Attachment, context: Any) -> None:
+        try:
+            module.link_in(self._parse(attachment.text, context))
+        except RuntimeError as error:
+            raise ArgumentError(
+                f"this code clashes with what another function imports: {error}",
+                source=attachment.source,
+                hint="build the two functions apart",
+            ) from None
+        for symbol in attachment.symbols:
+            module.get_function(symbol).linkage = "internal"
 
     def assembly(self) -> str:
         with (
@@ -63,9 +85,7 @@ class NativeCode:
         machine = _target_machine(self.processor)
         try:
             module = llvm.parse_assembly(source, context)
-            module.triple = machine.triple
-            module.data_layout = str(machine.target_data)
-            module.verify()
+            standalone.verify_for(machine, module)
         except RuntimeError as error:
             raise InternalError(f"LLVM rejected the generated code: {error}") from error
         return module

@@ -21,12 +21,27 @@ from treadle.codegen.llvm.builder import (
     plain_name,
     register_type,
 )
-from treadle.codegen.llvm.frame import Frame, ModuleState
+from treadle.codegen.llvm.frame import Frame
+from treadle.codegen.llvm.python_frame import CONTEXT, calls_python, frame_for
+from treadle.codegen.llvm.state import ModuleState
 from treadle.errors import InternalError
-from treadle.ir.expr import Expr, Var
+from treadle.ir.dtypes import HANDLE
+from treadle.ir.expr import Address, Expr, Indexable, Var
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Block, For, If, Let, LoopKind, Prefetch, Stmt, Store, block
-from treadle.ir.walk import all_expressions, declared_buffers, statements, used_buffers
+from treadle.ir.stmt import (
+    Block,
+    Evaluate,
+    For,
+    If,
+    Let,
+    LoopKind,
+    Prefetch,
+    Stmt,
+    Store,
+    While,
+    block,
+)
+from treadle.ir.walk import all_expressions, declared_buffers, post_order, statements, used_buffers
 
 _TASK = ir.FunctionType(I32, [POINTER, I64, I64])
 # LLVM takes more than linear time over a long function.
@@ -43,6 +58,15 @@ def new_function(state: ModuleState, name: str, types: Sequence[Value]) -> Value
     return function
 
 
+def mentioned_buffers(stmt: Stmt) -> list[Buffer]:
+    """Those that `stmt` uses, and those whose address it tests."""
+    tested: list[Indexable] = [
+        node.source for node in post_order(all_expressions(stmt)) if isinstance(node, Address)
+    ]
+    named = dict.fromkeys([*used_buffers(stmt), *tested])
+    return [each for each in named if isinstance(each, Buffer)]
+
+
 @dataclass(frozen=True)
 class _Captures:
     """What a statement takes from the code around it."""
@@ -52,10 +76,12 @@ class _Captures:
 
     @staticmethod
     def of(stmt: Stmt) -> "_Captures":
-        own, used = declared_buffers(stmt), used_buffers(stmt)
+        own, used = declared_buffers(stmt), mentioned_buffers(stmt)
         sizes = [size for each in (*used, *own) for size in (*each.shape, *(each.strides or ()))]
         variables = {var for expr in all_expressions(stmt) + sizes for var in expr.variables}
         variables -= {each.var for each in statements(stmt) if isinstance(each, For | Let)}
+        if calls_python(stmt):
+            variables.add(CONTEXT)
         ordered = sorted(variables, key=lambda var: var.serial)
         return _Captures([each for each in used if each not in own], ordered)
 
@@ -73,7 +99,7 @@ class Statements:
     def emit_program(self, body: Stmt) -> None:
         """The top level, where a temporary lives from the first nest that uses it to the last."""
         nests, temporaries = _nests(body), set(body.buffers if isinstance(body, Block) else ())
-        uses = [[each for each in used_buffers(nest) if each in temporaries] for nest in nests]
+        uses = [[each for each in mentioned_buffers(nest) if each in temporaries] for nest in nests]
         last_use = {buffer: position for position, used in enumerate(uses) for buffer in used}
         for position, (nest, used) in enumerate(zip(nests, uses, strict=True)):
             for buffer in used:
@@ -107,6 +133,10 @@ class Statements:
                 self._guarded(holds, condition, body)
                 if otherwise is not None:
                     self._guarded(self._b.xor(holds, like(holds, 1)), condition, otherwise)
+            case Evaluate(value):
+                expressions.evaluate(value)
+            case While():
+                self._while(stmt)
             case For(kind=LoopKind.PARALLEL):
                 self._parallel(stmt)
             case For(kind=LoopKind.SERIAL) if stmt.extent.dtype.lanes > 1:
@@ -131,6 +161,14 @@ class Statements:
             self._expressions.variables[loop.var] = step
             self.emit(loop.body)
 
+    def _while(self, loop: While) -> None:
+        b, test = self._b, self._b.append_basic_block("while")
+        b.branch(test)
+        b.position_at_end(test)
+        with b.when(self._expressions.value(loop.condition)):
+            self.emit(loop.body)
+            b.branch(test)
+
     def _ragged_loop(self, loop: For) -> None:
         """A loop that each lane leaves at its own step."""
         b, expressions = self._b, self._expressions
@@ -150,14 +188,17 @@ class Statements:
         function = new_function(self._frame.state, name, [*captures.types, *more, POINTER])
         function.linkage = "internal"
         function.attributes.add("noinline")
-        frame = Frame(self._frame.state, function, len(declared_buffers(stmt)))
+        frame = frame_for(self._frame.kernel, function, stmt)
+        # A handle may point into any of the buffers.
+        are_apart = all(var.dtype is not HANDLE for var in captures.variables)
         things: list[Buffer | Var] = [*captures.buffers, *captures.variables]
         for argument, thing in zip(function.args, things, strict=False):
             argument.name = plain_name(thing.name)
             if isinstance(thing, Var):
                 frame.expressions.variables[thing] = argument
             else:
-                argument.add_attribute("noalias")
+                if are_apart:
+                    argument.add_attribute("noalias")
                 frame.expressions.addresses[thing] = argument
         return frame
 
@@ -217,4 +258,4 @@ def _nests(body: Stmt) -> list[Stmt]:
 
 
 def _has_loops(stmt: Stmt) -> bool:
-    return any(isinstance(each, For) for each in statements(stmt))
+    return any(isinstance(each, For | While) for each in statements(stmt))

@@ -1,0 +1,100 @@
+"""Running a CPU kernel that calls Python, through `ask_python.ll`."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.codegen.llvm.python_frame import ASK_PYTHON, CONTEXT
+from treadle.codegen.python_calls import ALLOCATE, FREE, PythonCall
+from treadle.codegen.signature import Parameter
+from treadle.runtime import host_memory
+from treadle.runtime.backend import Bytes
+from treadle.runtime.device import cpu
+from treadle.runtime.fast_call import NativeCall
+from treadle.runtime.jit import python_extension
+from treadle.runtime.ndarray import NDArray, shared_view
+from treadle.runtime.python_calls import Window, serve
+
+CONTEXT_PARAMETER = Parameter(CONTEXT.name, CONTEXT.dtype, None, False)
+_HOST = cpu()
+
+
+@functools.cache
+def symbols() -> dict[str, int]:
+    source = Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")
+    return {ASK_PYTHON: python_extension(source, ASK_PYTHON)}
+
+
+class _Server:
+    """Answers the requests of one call of a kernel."""
+
+    def __init__(self, calls: Sequence[PythonCall], arguments: Sequence[Any]) -> None:
+        self._calls, self._arguments = calls, arguments
+        self.temporaries: dict[int, Bytes] = {}
+
+    def answer(self, request: int, words: int) -> None:
+        if request == ALLOCATE:
+            word = ctypes.c_uint64.from_address(words)
+            word.value = self._allocate(word.value)
+        elif request == FREE:
+            del self.temporaries[ctypes.c_uint64.from_address(words).value]
+        else:
+            serve(self._calls[request], words, self._array)
+
+    def _allocate(self, size: int) -> int:
+        try:
+            # Even an empty temporary needs an address of its own.
+            memory = host_memory.allocate(max(size, 1))
+        except (MemoryError, OSError):
+            return 0  # The kernel knows which temporary to blame.
+        address = memory.ctypes.data
+        self.temporaries[address] = memory
+        return address
+
+    def _array(self, window: Window) -> NDArray:
+        operand, dtype = window.operand, window.operand.dtype
+        if operand.argument is None:
+            owner = self.temporaries[window.buffer_address]
+        else:
+            given = shared_view(self._arguments[operand.argument], operand.buffer)
+            assert given is not None
+            owner = given.reshape(-1).view(np.uint8)
+        strides = [each * dtype.bytes for each in window.strides]
+        strides += [dtype.scalar.bytes] * len(window.lanes)
+        shape = window.shape + window.lanes
+        data: Any = None
+        if 0 in shape and min(shape) == 0:
+            data = np.empty(shape, dtype.numpy)
+        elif owner.size and min(shape, default=0) >= 0:
+            try:
+                data = np.ndarray(shape, dtype.numpy, owner, window.byte_offset, strides)
+            except (TypeError, ValueError):
+                data = None
+        if data is None:
+            raise window.refusal("it does not fit", "declare a buffer that lies inside the tensor")
+        if not operand.writes:
+            data.flags.writeable = False
+        return NDArray(data, dtype, _HOST)
+
+
+def serving(native: NativeCall, calls: Sequence[PythonCall]) -> NativeCall:
+    """`native` without its last parameter, the context. It raises what the functions raise."""
+
+    def call(*arguments: Any) -> tuple[int, int] | None:
+        server, exceptions = _Server(calls, arguments), list[BaseException]()
+        context = server.answer, exceptions
+        try:
+            failure = native(*arguments, np.array([id(context)], np.uint64))
+            if exceptions:
+                raise exceptions[0]
+            return failure
+        finally:
+            # A traceback would otherwise keep the temporaries, and its own exception.
+            server.temporaries.clear()
+            exceptions.clear()
+
+    return call
