@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.codegen.c.pocl import for_pocl
 from treadle.codegen.device_code import DeviceCode
 from treadle.errors import AllocationError, DeviceError, TreadleError
 from treadle.ir.kernel import VECTOR_BYTES, DeviceKernel
@@ -86,6 +87,7 @@ class OpenCLDevice(Backend):
     def __init__(self, cl: Any, device: Any, guard: ForkGuard) -> None:
         self.cl, self._device, self._guard = cl, device, guard
         self.is_gpu = bool(device.type & cl.device_type.GPU)
+        self._is_pocl = device.platform.name == "Portable Computing Language"
         # A CPU's driver may allow more threads than a build assumes when it sizes shared memory.
         assumed = gpu_of(Target("opencl"))
         x, y, z = map(min, device.max_work_item_sizes, assumed.block_limits)
@@ -152,6 +154,8 @@ class OpenCLDevice(Backend):
 
     def load(self, code: DeviceCode) -> Sequence[Launcher]:
         cl, options = self.cl, ["-w"]
+        if self._is_pocl and not self.is_gpu:
+            code = for_pocl(code)
         try:
             context = self.queue.context
             if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:

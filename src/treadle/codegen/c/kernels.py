@@ -38,7 +38,7 @@ class KernelPrinter:
         self._declare_indices()
         self._declare_shared(ranges)
         self._declare_warp_mask()
-        self._body.emit(kernel.body, ranges)
+        self._print_body(ranges)
 
         head = f"{self._dialect.kernel_head(self._block, self._most_threads(ranges))} {symbol}("
         joined = ", ".join(parameters)
@@ -46,6 +46,9 @@ class KernelPrinter:
             joined = ",".join(f"\n    {each}" for each in parameters)
         comment = f"// Computes {identifier(kernel.stage)}."
         self.text = "\n".join([comment, f"{head}{joined}) {{", *self._body.lines, "}"])
+
+    def _print_body(self, ranges: Ranges) -> None:
+        self._body.emit(self._kernel.body, ranges)
 
     def _parameters(self) -> list[str]:
         kernel, casts, dialect = self._kernel, self._casts, self._dialect

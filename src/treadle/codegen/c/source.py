@@ -16,7 +16,9 @@ from treadle.target import Target
 _DIALECTS: dict[str, Dialect] = {"cuda": Cuda(), "opencl": OpenCl()}
 
 
-def device_code(kernels: Sequence[DeviceKernel], target: Target) -> DeviceCode:
+def device_code(
+    kernels: Sequence[DeviceKernel], target: Target, printer: type[KernelPrinter] = KernelPrinter
+) -> DeviceCode:
     """CUDA C++ or OpenCL C, with only the headers and helper functions that the kernels use."""
     dialect = _DIALECTS[target.kind.name]
     casts = Casts(dialect)
@@ -24,7 +26,7 @@ def device_code(kernels: Sequence[DeviceKernel], target: Target) -> DeviceCode:
     for kernel in kernels:
         symbols.append(kernel_symbol(kernel.name, dialect.keywords.union(symbols)))
     with deep_recursion():
-        printed = [KernelPrinter(*each, casts) for each in zip(kernels, symbols, strict=True)]
+        printed = [printer(*each, casts) for each in zip(kernels, symbols, strict=True)]
     functions, names = resolve("\n\n".join(each.text for each in printed), dialect.keywords)
 
     undefined = [f"#undef {name}" for name in sorted({*names, *symbols}) if is_like_a_macro(name)]
