@@ -1,3 +1,4 @@
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 import pytest
 from host_cuda import host_device

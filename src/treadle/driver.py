@@ -9,16 +9,22 @@ from treadle.errors import ArgumentError, ScheduleError, TargetError, user_sourc
 from treadle.ir.check import check_well_formed
 from treadle.ir.expr import Var
 from treadle.ir.printer import format_function
+from treadle.ir.stmt import Function
 from treadle.ir.walk import deep_recursion
 from treadle.lowering import pipeline
-from treadle.lowering.lower import lower_schedule
+from treadle.lowering.lower import lower_function, lower_schedule, states_of
 from treadle.runtime.device import default_arch
+from treadle.runtime.device_calls import check_device_calls
 from treadle.runtime.gpu_module import GpuModule
 from treadle.runtime.module import Module
+from treadle.schedule.plan import Step
 from treadle.schedule.schedule import Schedule
 from treadle.target import Target, gpu_of, processor_of
 from treadle.tensor.axis import AxisVar
+from treadle.tensor.buffers import DeclaredBuffer
+from treadle.tensor.extern import check_fits
 from treadle.tensor.operation import PlaceholderOp, Tensor
+from treadle.tir.prim_func import PrimFunc
 
 __all__ = ["LoweredFunction", "build", "lower"]
 
@@ -26,20 +32,17 @@ __all__ = ["LoweredFunction", "build", "lower"]
 class LoweredFunction:
     """A snapshot of a schedule as a loop nest. Print it, or give it to `build`."""
 
-    def __init__(self, schedule: Schedule, args: list[Tensor | Var], name: str) -> None:
-        self.name = name
-        self._schedule, self._source = schedule, user_source()
-        self._steps = len(schedule.graph.history)
-        self._omission = _omission(schedule, args)
-        with deep_recursion():
-            self._function = lower_schedule(schedule, args, name)
-            if pipeline.check_every_pass:
-                check_well_formed(self._function, "lowering")
+    def __init__(self, function: Function, history: list[Step], omission: str | None) -> None:
+        self.name, self._function, self._source = function.name, function, user_source()
+        self._history, self._steps, self._omission = history, len(history), omission
+        if pipeline.check_every_pass:
+            with deep_recursion():
+                check_well_formed(function, "lowering")
 
     def _warn_of_surprises(self) -> None:
         if self._omission is not None:
             warn(self._omission, source=self._source, hint="list each result among the arguments")
-        for step in self._schedule.graph.history[self._steps :][:1]:
+        for step in self._history[self._steps :][:1]:
             warn(
                 f"{step.primitive} on {step.stage} at {step.source} came after the call to lower "
                 f"at {self._source}, so {self.name} is built without it",
@@ -47,7 +50,7 @@ class LoweredFunction:
             )
 
     def _refuse_late_bind(self) -> None:
-        for step in self._schedule.graph.history[self._steps :]:
+        for step in self._history[self._steps :]:
             if step.primitive == "bind":
                 raise ScheduleError(
                     f"{self.name} was lowered at {self._source}, before bind was called on "
@@ -89,15 +92,28 @@ def _argument(schedule: Schedule, arg: object) -> Tensor | Var:
     return arg
 
 
-def _arguments(schedule: Schedule, args: object) -> list[Tensor | Var]:
+def _checked_binds(binds: object) -> dict[Tensor, DeclaredBuffer]:
+    if not isinstance(binds, Mapping) or not all(isinstance(each, Tensor) for each in binds):
+        raise ArgumentError(f"binds must map tensors to buffers, not {binds!r}")
+    for tensor, buffer in binds.items():
+        check_fits(buffer, tensor.name, tensor.shape, tensor.dtype)
+        if buffer.broadcasts and not isinstance(tensor.op, PlaceholderOp):
+            raise ArgumentError(f"{tensor.name} is computed, and only an input can auto_broadcast")
+    return dict(binds)
+
+
+def _arguments(
+    schedule: Schedule, args: object, binds: Mapping[Tensor, DeclaredBuffer]
+) -> list[Tensor | Var]:
     if args is None:
         inputs = [stage.op for stage in schedule.stages if isinstance(stage.op, PlaceholderOp)]
-        return [tensor for op in dict.fromkeys(inputs + schedule.outputs) for tensor in op.results]
+        tensors = [each for op in dict.fromkeys(inputs + schedule.outputs) for each in op.results]
+        return [each for each in tensors if each not in states_of(schedule)]
     if not isinstance(args, Iterable) or isinstance(args, Tensor):
         raise ArgumentError(f"the arguments must be a list, not {args!r}")
     checked: dict[Tensor | Var, None] = {}
     for each in args:
-        arg = _argument(schedule, each)
+        arg = _argument(schedule, next((t for t, b in binds.items() if b is each), each))
         if arg in checked:
             raise ArgumentError(f"{arg.name} is among the arguments twice")
         checked[arg] = None
@@ -105,7 +121,7 @@ def _arguments(schedule: Schedule, args: object) -> list[Tensor | Var]:
 
 
 def lower(
-    inp: Schedule | LoweredFunction,
+    inp: Schedule | PrimFunc | LoweredFunction,
     args: Sequence[Tensor | Var] | None = None,
     name: str = "main",
     binds: Mapping[Tensor, Any] | None = None,
@@ -113,20 +129,28 @@ def lower(
 ) -> LoweredFunction:
     """The loop nest of a schedule. Without `args` it takes the placeholders, then the results.
 
+    `binds` gives tensors the buffers of `tir.decl_buffer`, which may then stand in `args`.
     `simple_mode` changes nothing: the result is always fit to print and to build.
     """
-    if binds:
-        raise ArgumentError("binds is not supported: every argument is a compact array")
     if isinstance(inp, LoweredFunction):
         return inp
-    if not isinstance(inp, Schedule):
+    if not isinstance(inp, Schedule | PrimFunc):
         raise ArgumentError(
-            f"expected a schedule or a lowered function, not {inp!r}",
+            f"expected a schedule, a tir.PrimFunc or a lowered function, not {inp!r}",
             hint="make a schedule with te.create_schedule(tensor.op)",
         )
     if not isinstance(name, str):
         raise ArgumentError(f"the name of a function must be a string, not {name!r}")
-    return LoweredFunction(inp, _arguments(inp, args), name)
+    if isinstance(inp, PrimFunc):
+        with deep_recursion():
+            function = lower_function(inp, str(inp.attrs.get("global_symbol", name)))
+        return LoweredFunction(function, [], None)
+    buffers = _checked_binds(binds or {})
+    checked = _arguments(inp, args, buffers)
+    stretched = [tensor for tensor, buffer in buffers.items() if buffer.broadcasts]
+    with deep_recursion():
+        function = lower_schedule(inp, checked, name, stretched)
+    return LoweredFunction(function, inp.graph.history, _omission(inp, checked))
 
 
 def _functions(inputs: Any, args: Any, name: str, binds: Any) -> list[LoweredFunction]:
@@ -152,7 +176,7 @@ def _functions(inputs: Any, args: Any, name: str, binds: Any) -> list[LoweredFun
 
 
 def build(
-    inputs: Schedule | LoweredFunction | Sequence[LoweredFunction],
+    inputs: Schedule | PrimFunc | LoweredFunction | Sequence[PrimFunc | LoweredFunction],
     args: Sequence[Tensor | Var] | str | Target | None = None,
     target: str | Target | None = None,
     target_host: str | Target | None = None,
@@ -194,4 +218,6 @@ def _for_gpu(functions: list[LoweredFunction], target: Target) -> Module:
         each._refuse_late_bind()
     prepared = [pipeline.prepare_for_gpu(each._function, gpu) for each in functions]
     host, kernels = compile_host(prepared, processor)
-    return GpuModule(host, device_code(kernels, target))
+    code = device_code(kernels, target)
+    check_device_calls(code)
+    return GpuModule(host, code)

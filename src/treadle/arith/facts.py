@@ -166,6 +166,8 @@ class Facts:
         return least >= 0 or (greatest >= 0 and self.least(form) >= 0)
 
     def in_bounds(self, load: Load) -> bool:
+        if len(load.indices) != len(load.source.shape) or load.dtype is not load.source.dtype:
+            return False
         for index, size in zip(load.indices, load.source.shape, strict=True):
             position = Linear.of(index)
             if not (self.proves(position) and self.proves(Linear.of(size) - 1 - position)):

@@ -19,6 +19,7 @@ from treadle.ir.expr import (
     IntImm,
     Load,
     Op,
+    Ramp,
     Select,
     Var,
     index_constant,
@@ -46,11 +47,15 @@ class _Widener:
 
     def index(self, node: Expr, outermost: bool = True) -> Expr:
         """`outermost` holds in the sums and products at the top. Below them, values wrap."""
+        if isinstance(node, Ramp):
+            return Ramp(self.index(node.base), self.index(node.stride), node.dtype.lanes)
         key = node.serial, outermost
         if key not in self._widened:
             is_wide = node.dtype is INT32 or node.dtype is INT64
             ideal = self._ideal(node, outermost) if is_wide else None
-            self._widened[key] = cast(node, INDEX) if ideal is None else ideal
+            self._widened[key] = (
+                cast(node, INDEX.with_lanes(node.dtype.lanes)) if ideal is None else ideal
+            )
         return self._widened[key]
 
     def _factor(self, node: Expr) -> int:

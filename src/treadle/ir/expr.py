@@ -429,7 +429,9 @@ class Call(Expr):
         return cls._intern(dtype, tuple(operands), name, name=name)
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Call(self.dtype.with_lanes(operands[0].dtype.lanes), self.name, operands)
+        # Only a reinterpretation has other lanes than its operand.
+        lanes = operands[0].dtype.lanes * self.dtype.lanes // self.operands[0].dtype.lanes
+        return Call(self.dtype.with_lanes(lanes), self.name, operands)
 
 
 class Load(Expr):

@@ -70,6 +70,10 @@ class Scope:
         """Whether it is global memory, even if each block or thread has a slice of its own."""
         return self.name.partition(".")[0] == "global"
 
+    @property
+    def holds_fragments(self) -> bool:
+        return self.name.partition(".")[0] == "wmma"
+
     def spans(self, thread: Thread) -> bool:
         """Whether all the threads along `thread` see one copy of a buffer in this scope."""
         if thread.is_block:

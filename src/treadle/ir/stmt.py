@@ -124,6 +124,8 @@ class OnDevice(Stmt):
     body: Stmt
     # The size of the launch along each axis. An axis whose size the host cannot know is missing.
     extents: tuple[tuple[Thread, Expr], ...] = ()
+    # Whether it is a whole scan, whose steps read what earlier ones wrote.
+    is_persistent: bool = False
 
 
 NOTHING = Block(())

@@ -62,6 +62,16 @@ def pointers(roots: Iterable[Expr]) -> list[Pointer]:
     return [node for node in _through_calls(roots) if isinstance(node, Pointer)]
 
 
+def loaded_values(roots: Iterable[Expr]) -> list[Load]:
+    """The loads, without the elements whose address alone is taken."""
+
+    def operands(node: Expr) -> tuple[Expr, ...]:
+        below = node.element if isinstance(node, Pointer) else node
+        return below.operands if node.has_loads else ()
+
+    return [node for node in post_order(roots, operands) if isinstance(node, Load)]
+
+
 def _always_evaluated(node: Expr) -> tuple[Expr, ...]:
     if not node.has_loads:
         return ()

@@ -16,7 +16,10 @@ from treadle.lowering.inline import Inliner
 from treadle.lowering.nest import Nest, Placement, Read, Window
 from treadle.lowering.placement import Placer, enclosing, is_inside, thread_loops
 from treadle.lowering.units import Program, Site, Unit
+from treadle.tensor.extern import ExternOp
+from treadle.tensor.indexed import root_ranges
 from treadle.tensor.operation import Operation
+from treadle.tensor.scan import ScanOp
 
 # Per dimension, the least and the greatest index read, where they are known.
 Reach = list[tuple[Linear | None, Linear | None]]
@@ -36,7 +39,7 @@ class Regions:
         inliner = Inliner(program.units, facts)
         for unit in reversed(program.units):
             reads = [read for tensor in unit.tensors for read in self.reads[tensor]]
-            if unit.inlined or not (reads or unit.whole):
+            if unit.inlined or not (reads or unit.whole or unit.home):
                 continue
             nest = self.nests[unit] = self._nest(unit, inliner.body_of(unit), reads)
             for read in nest.reads():
@@ -46,14 +49,28 @@ class Regions:
         return self._needed[op] if op in self._needed else whole_box(op.shape, self._facts)
 
     def _nest(self, unit: Unit, body: list[Expr], reads: list[Read]) -> Nest:
-        host = None if unit.site is None else self._checked_host(unit, unit.site, reads)
+        host = None
+        if unit.home is not None:
+            # Its rows are those that the scan asks for, whoever else reads them.
+            host = None if unit.site is None else self.nests[unit.site.host]
+            reads = [read for read in reads if read.nest is host]
+        elif unit.site is not None:
+            host = self._checked_host(unit, unit.site, reads)
         place, box = self._placer.place(unit, host, reads), self._box(unit.declared)
-        if host is None and (unit.whole or unit.declared in self._needed):
+        if isinstance(unit.declared, ScanOp | ExternOp):
+            windows = [Window(each.min, each.extent) for each in root_ranges(unit.op).values()]
+        elif not reads or (host is None and (unit.whole or unit.declared in self._needed)):
             windows = [Window(each.low.expr(), each.extent.expr()) for each in box]
         else:
+            # An intrinsic needs a whole tile, even of a tensor that is smaller.
+            users = [unit, *(read.nest.unit for read in reads)]
+            is_tile = host is not None and any(each.is_tensorized for each in users)
             reach = zip(self.reach(reads, place), box, strict=True)
-            windows = [_window(*ends, each, place.facts) for ends, each in reach]
-        served = [] if unit.op.origin is None else self._box(unit.op.origin.op)
+            windows = [_window(*ends, each, place.facts, is_tile) for ends, each in reach]
+        served, origin = [], unit.op.origin
+        if origin is not None:
+            shape = origin.op.output(origin.output).shape
+            served = self._needed.get(origin.op) or whole_box(shape, self._facts)
         return Nest(unit, body, windows, served, place)
 
     def _checked_host(self, unit: Unit, site: Site, reads: list[Read]) -> Nest:
@@ -70,8 +87,9 @@ class Regions:
         reader = outside[0].nest.unit.name
         if outside[0].nest is host:
             reader = f"the bounds or the initial value of {reader}"
+        place = site.host.plan.leaves[max(site.position, 0)].name
         raise ScheduleError(
-            f"{unit.name} cannot be computed at {site.host.plan.leaves[site.position].name} of "
+            f"{unit.name} cannot be computed at {place} of "
             f"{site.host.name}: it is also read outside that loop, by {reader}",
             source=site.source,
             hint=f"use {' or '.join([*choices[:4], 'compute_root'])}",
@@ -92,6 +110,9 @@ class Regions:
             inside = [loop for loop in nest.loops[fixed:] if loop not in place.owners]
             expand, running = nest.running([e.axis for e in inside + spanned if e in nest.loops])
             facts = place.facts if nest is host else nest.facts_at(0)
+            for loop in place.owners if nest is not host else ():
+                if loop in nest.loops:
+                    facts = facts.within(loop.var, simplify(loop.extent, facts), is_entered=False)
             for loop in running:
                 extents[loop.var] = simplify(loop.extent, facts)
                 facts = facts.within(loop.var, extents[loop.var], is_entered=False)
@@ -149,7 +170,9 @@ def _is_invariant(form: Linear, facts: Facts) -> bool:
     return not loaded and not any(facts.depth(var) for var in form.variables)
 
 
-def _window(low: Linear | None, high: Linear | None, box: Interval, facts: Facts) -> Window:
+def _window(
+    low: Linear | None, high: Linear | None, box: Interval, facts: Facts, is_tile: bool
+) -> Window:
     """A window of one size at every step, which holds from `low` to `high`."""
     read = Interval(*(linear(end.expr(), facts) for end in (low or box.low, high or box.high)))
     extent: Linear | None = linear(read.extent.expr(), facts)
@@ -157,7 +180,7 @@ def _window(low: Linear | None, high: Linear | None, box: Interval, facts: Facts
         most = facts.greatest(extent)
         is_modest = most <= _LARGEST_FIXED_WINDOW or not box.extent.terms
         extent = Linear.of(most) if is_modest else None
-    if extent is not None and not facts.proves(extent - box.extent - 1):
+    if extent is not None and (is_tile or not facts.proves(extent - box.extent - 1)):
         return Window(read.low.expr(), extent.expr(), (read, box))
     start = read.low if facts.proves(read.low - box.low) else box.low
     return Window(start.expr(), box.extent.expr(), (read, box))

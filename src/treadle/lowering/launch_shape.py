@@ -3,11 +3,13 @@
 from treadle.arith.facts import Facts
 from treadle.arith.intervals import extreme
 from treadle.arith.linear import Linear
-from treadle.arith.simplify import maximum, simplify
+from treadle.arith.simplify import ceil_divide, maximum, simplify
+from treadle.ir.calls import WARP_CALLS, Callee
 from treadle.ir.expr import Expr, Var
+from treadle.ir.kernel import WARP_SIZE
 from treadle.ir.memory import Thread
-from treadle.ir.stmt import For, Stmt
-from treadle.ir.walk import bodies
+from treadle.ir.stmt import For, Let, Stmt
+from treadle.ir.walk import all_expressions, bodies, calls
 
 # A length that is read from memory, but cannot exceed this, is launched at its greatest.
 _LONGEST_AXIS = 1024
@@ -16,6 +18,8 @@ _LONGEST_AXIS = 1024
 def launch_shape(body: Stmt, facts: Facts) -> dict[Thread, Expr]:
     """The largest extent bound to each axis. One that only the device knows is left out."""
     found: dict[Thread, Linear | None] = {}
+    # What a thread computes for itself, the host does not know.
+    named: set[Var] = set()
     pending: list[tuple[Stmt, Facts, dict[Var, Expr]]] = [(body, facts, {})]
     while pending:
         stmt, inner, extents = pending.pop()
@@ -24,17 +28,26 @@ def launch_shape(body: Stmt, facts: Facts) -> dict[Thread, Expr]:
             if stmt.thread is not None and stmt.thread is not Thread.VIRTUAL:
                 # A reduction with no terms still needs a thread to store its total.
                 most = found.get(stmt.thread, Linear.of(0 if stmt.thread.is_block else 1))
-                bound = _greatest(Linear.of(extent), extents, inner)
+                bound = _greatest(Linear.of(extent), extents, named, inner)
                 found[stmt.thread] = most and bound and maximum(most, bound, facts)
             inner = inner.within(stmt.var, extent, is_entered=False)
             extents = {**extents, stmt.var: extent}
+        elif isinstance(stmt, Let):
+            named.add(stmt.var)
         pending += [(each, inner, extents) for each in bodies(stmt)]
+    width = found.get(Thread.THREAD_X)
+    made = calls(all_expressions(body))
+    has_warp_calls = any(e.callee is Callee.BUILTIN and e.name in WARP_CALLS for e in made)
+    if has_warp_calls and width is not None and facts.proves(width - WARP_SIZE):
+        found[Thread.THREAD_X] = ceil_divide(width, Linear.of(WARP_SIZE), facts) * WARP_SIZE
     return {axis: most.expr() for axis in Thread if (most := found.get(axis)) is not None}
 
 
-def _greatest(extent: Linear, loops: dict[Var, Expr], facts: Facts) -> Linear | None:
+def _greatest(
+    extent: Linear, loops: dict[Var, Expr], named: set[Var], facts: Facts
+) -> Linear | None:
     bound = extreme(extent, loops, facts, upper=True)
-    if bound is not None and not bound.expr().has_loads:
+    if bound is not None and not bound.expr().has_loads and named.isdisjoint(bound.variables):
         return bound
     most = facts.greatest(extent)
     return Linear.of(most) if most <= _LONGEST_AXIS else None

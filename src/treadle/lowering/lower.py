@@ -1,29 +1,63 @@
 """From a schedule and its arguments to a function. Nothing here knows the target."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index
 from treadle.arith.simplify import simplify
-from treadle.errors import ArgumentError
-from treadle.ir.expr import Var
+from treadle.errors import ArgumentError, Source
+from treadle.ir.expr import Indexable, Var
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Function
+from treadle.ir.stmt import Function, block
+from treadle.ir.walk import written_buffers
 from treadle.lowering.bounds import Regions
 from treadle.lowering.emit import Emitter
+from treadle.lowering.externs import lower_handwritten
+from treadle.lowering.handwritten import imports_of
 from treadle.lowering.needs import needed_boxes
 from treadle.lowering.passes.simplify import facts_of_arguments, simplify_statement
+from treadle.lowering.program import program_of
 from treadle.lowering.release import release_producers
-from treadle.lowering.storage import Storage
-from treadle.lowering.units import program_of
-from treadle.schedule.schedule import Schedule, producers_first
-from treadle.tensor.operation import ComputeOp, PlaceholderOp, Tensor
+from treadle.lowering.scans import rows_of
+from treadle.lowering.storage import Storage, at_least_empty
+from treadle.lowering.views import BufferView
+from treadle.schedule.schedule import Schedule
+from treadle.tensor.extern import ExternOp
+from treadle.tensor.operation import ComputeOp, PlaceholderOp, Tensor, producers_first
+from treadle.tensor.scan import ScanOp
+from treadle.tir.prim_func import PrimFunc
 
 
-def _check_inputs(schedule: Schedule, given: dict[Tensor, Buffer]) -> None:
+def states_of(schedule: Schedule) -> dict[Tensor, Tensor]:
+    """Each state placeholder of a scan, with the result that it stands for."""
+    states: dict[Tensor, Tensor] = {}
+    for op in (stage.op for stage in schedule.stages if isinstance(stage.op, ScanOp)):
+        for state, result in zip(op.state_placeholder, op.outputs, strict=True):
+            if states.setdefault(state, result) is not result:
+                raise ArgumentError(
+                    f"{state.name} is the state of both {states[state].op.name} and {op.name}",
+                    source=op.source,
+                    hint="give each scan a placeholder of its own",
+                )
+    return states
+
+
+def _check_inputs(
+    schedule: Schedule, given: Collection[Tensor], states: dict[Tensor, Tensor]
+) -> None:
+    for state, result in states.items():
+        if state in given:
+            raise ArgumentError(
+                f"{state.name} is the state of {result.op.name}, so it is not an input",
+                hint=f"list {result.name}, which te.scan returned, in its place",
+            )
     for stage in schedule.stages:
         for tensor in stage.op.input_tensors:
-            if isinstance(tensor.op, PlaceholderOp) and tensor not in given:
+            if (
+                isinstance(tensor.op, PlaceholderOp)
+                and tensor not in given
+                and tensor not in states
+            ):
                 twin = next((each for each in given if each.name == tensor.name), None)
                 hint = f"add {tensor.name} to the list of arguments"
                 if twin is not None:
@@ -35,31 +69,68 @@ def _check_inputs(schedule: Schedule, given: dict[Tensor, Buffer]) -> None:
                 )
 
 
-def lower_schedule(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -> Function:
-    buffers = {
-        arg: Buffer(
-            arg.name,
-            tuple(simplify(to_index(size), Facts()) for size in arg.shape),
-            arg.dtype,
-            arg.op.source,
-        )
-        for arg in args
-        if isinstance(arg, Tensor)
-    }
-    _check_inputs(schedule, buffers)
-    params = tuple(buffers[arg] if isinstance(arg, Tensor) else arg for arg in args)
-    facts = facts_of_arguments(params)
+def _whole_buffer(like: Indexable, source: Source) -> Buffer:
+    shape = tuple(simplify(to_index(size), Facts()) for size in like.shape)
+    return Buffer(like.name, shape, like.dtype, source)
 
-    program = program_of(schedule, buffers)
+
+def _kept_whole(schedule: Schedule) -> list[Tensor]:
+    """The tensors that scans write, and that hand-written code reads or writes."""
+    ops = [stage.op for stage in schedule.stages if isinstance(stage.op, ScanOp | ExternOp)]
+    inputs = [tensor for op in ops if isinstance(op, ExternOp) for tensor in op.input_tensors]
+    tensors = [*inputs, *(tensor for op in ops for tensor in op.outputs)]
+    return [each for each in dict.fromkeys(tensors) if not isinstance(each.op, PlaceholderOp)]
+
+
+def _imports(schedule: Schedule) -> tuple[tuple[str, Source], ...]:
+    found = []
+    for stage in schedule.stages:
+        parts = [stage.op.body] if isinstance(stage.op, ExternOp) else []
+        for options in stage.plan.options.values():
+            parts += options.tensorization.intrinsic.parts if options.tensorization else []
+        found += [*stage.plan.imports, *imports_of(block(parts))]
+    return tuple(found)
+
+
+def lower_schedule(
+    schedule: Schedule, args: Sequence[Tensor | Var], name: str, stretched: Collection[Tensor] = ()
+) -> Function:
+    """`stretched` inputs broadcast their dimensions of size 1."""
+    buffers = {arg: _whole_buffer(arg, arg.op.source) for arg in args if isinstance(arg, Tensor)}
+    states = states_of(schedule)
+    _check_inputs(schedule, buffers, states)
+    params = tuple(buffers[arg] if isinstance(arg, Tensor) else arg for arg in args)
+    outputs = [b for tensor, b in buffers.items() if not isinstance(tensor.op, PlaceholderOp)]
+    facts = facts_of_arguments(params)
+    own = {t: _whole_buffer(t, t.op.source) for t in _kept_whole(schedule) if t not in buffers}
+    for buffer in own.values():
+        buffer.shape = tuple(at_least_empty(size, facts).expr() for size in buffer.shape)
+    buffers |= own
+
+    program = program_of(schedule, buffers, stretched)
     whole = {*schedule.outputs, *(tensor.op for tensor in buffers)}
     whole |= {op.origin.op for op in whole if isinstance(op, ComputeOp) and op.origin}
-    needed = needed_boxes(producers_first(schedule.outputs), whole, facts)
-    regions = Regions(program, needed, facts)
+    rows = {u.declared: rows_of(u.home, u.op, facts) for u in program.units if u.home is not None}
+    declared = list(dict.fromkeys([*producers_first(schedule.outputs), *rows]))
+    regions = Regions(program, needed_boxes(declared, whole, rows, facts), facts)
     given = {program.delivered.get(tensor, tensor): buffer for tensor, buffer in buffers.items()}
+    given |= {state: buffers[result] for state, result in states.items()}
     storage = Storage(regions.nests.values(), given, facts)
-    body = Emitter(regions, storage).program()
-    if any(unit.plan.launched for unit in program.units):
-        # Before any guard is used in a proof, since some producers will leave it.
-        body = release_producers(body, storage, facts)
+    body = Emitter(regions, storage, facts).program(list(own.values()))
+    # Before any guard is used in a proof, since some producers will leave it.
+    body = release_producers(body, facts, storage.common_axes, storage.deliveries)
     body = simplify_statement(body, facts)
-    return Function(name, params, frozenset(buffers[each] for each in program.delivered), body)
+    return Function(name, params, frozenset(outputs), body, _imports(schedule))
+
+
+def lower_function(function: PrimFunc, name: str) -> Function:
+    real = {e: _whole_buffer(e, e.source) for e in function.params if not isinstance(e, Var)}
+    params = tuple(each if isinstance(each, Var) else real[each] for each in function.params)
+    facts = facts_of_arguments(params)
+    views: dict[Indexable, BufferView] = {
+        old: BufferView.whole(new, True) for old, new in real.items()
+    }
+    body = lower_handwritten(function.body, views, facts, name, function.source)
+    body = simplify_statement(release_producers(body, facts, {}, {}), facts)
+    outputs = frozenset(each for each in real.values() if each in written_buffers(body))
+    return Function(name, params, outputs, body, tuple(imports_of(function.body)))

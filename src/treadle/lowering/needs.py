@@ -28,7 +28,7 @@ _MOST_CONDITIONS = 16
 _LARGEST_STATED_BOUND = 1 << 30
 
 
-def _guarded_operands(node: Expr) -> Iterator[tuple[Expr, Expr | None]]:
+def guarded_operands(node: Expr) -> Iterator[tuple[Expr, Expr | None]]:
     """Each operand, with the condition under which it is evaluated."""
     match node:
         case Select(condition, yes, no):
@@ -58,7 +58,7 @@ def _conditional_loads(roots: Sequence[Expr]) -> Iterator[tuple[Load, Conditions
         visits[node.serial] += 1
         if isinstance(node, Load):
             yield node, conditions
-        for operand, condition in _guarded_operands(node):
+        for operand, condition in guarded_operands(node):
             if condition is not None and (condition is FALSE or inequalities(condition)):
                 pending.append((operand, (*conditions, condition)[-_MOST_CONDITIONS:]))
             else:
@@ -130,14 +130,19 @@ class _Needs:
 
 
 def needed_boxes(
-    declared: Sequence[Operation], whole: Collection[Operation], facts: Facts
+    declared: Sequence[Operation],
+    whole: Collection[Operation],
+    fixed: Mapping[Operation, Box],
+    facts: Facts,
 ) -> dict[Operation, Box]:
     """The needed part of each computed tensor. `declared` lists producers first."""
     needs = _Needs(facts)
     boxes: dict[Operation, Box] = {}
     for op in reversed(declared):
         if isinstance(op, ComputeOp):
-            boxes[op] = whole_box(op.shape, facts) if op in whole else needs.box(op)
+            boxes[op] = fixed.get(op) or (
+                whole_box(op.shape, facts) if op in whole else needs.box(op)
+            )
             if any(isinstance(tensor.op, ComputeOp) for tensor in op.input_tensors):
                 needs.note_reads(indexed(op), boxes[op])
     return boxes

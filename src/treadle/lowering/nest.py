@@ -15,7 +15,7 @@ from treadle.ir.stmt import LoopKind
 from treadle.ir.walk import loads, substitution
 from treadle.lowering.boxes import Box, Interval
 from treadle.lowering.units import Unit
-from treadle.schedule.plan import LoopOptions
+from treadle.schedule.plan import LoopOptions, Tensorization
 from treadle.schedule.relations import (
     AxisMap,
     all_extents,
@@ -109,7 +109,7 @@ class Nest:
             # The initial store runs even where a reduction has no terms.
             facts = facts.within(self.offsets[axis], root_extents[axis], is_entered=False)
         bind = axis_binding(values)
-        self.body = [bind(each) for each in body]
+        self.body, self._positions = [bind(each) for each in body], values
         self.extents = all_extents(plan.relations, root_extents, outer_facts)
 
         clipped = [(values[a], c) for a, w in zip(op.axis, windows, strict=True) for c in w.clips]
@@ -152,6 +152,19 @@ class Nest:
         """How many of the loops enclose a reduction's initial store."""
         reducing = [at for at, loop in enumerate(self.loops) if loop.axis.reduces]
         return min(reducing, default=len(self.loops))
+
+    @property
+    def tensorization(self) -> tuple[int, Tensorization] | None:
+        """How many loops enclose the tile of an intrinsic, and the intrinsic."""
+        requests = enumerate(loop.options.tensorization for loop in self.loops)
+        return next(((level, each) for level, each in requests if each is not None), None)
+
+    def fixed_axes(self, level: int) -> AxisMap:
+        """The value of each axis that the first `level` loops decide."""
+        plan, fixed = self.unit.plan, self._wholly_within([e.axis for e in self.loops[:level]])
+        known = {leaf: self.offsets[leaf] for leaf in plan.leaves}
+        values = offsets_from_leaves(plan.relations, self.extents, known) | self._positions
+        return {axis: self.expand(values[axis]) for axis in fixed}
 
     def expansion(self, known: Mapping[IterVar, Expr]) -> Callable[[Expr], Expr]:
         """A function that rewrites the offsets of the operation's axes in terms of `known`."""

@@ -16,6 +16,7 @@ from treadle.lowering.gpu.converge import converge
 from treadle.lowering.gpu.double_buffer import double_buffer
 from treadle.lowering.gpu.host import launch_kernels
 from treadle.lowering.gpu.launch import launch
+from treadle.lowering.gpu.ownership import check_block_ownership
 from treadle.lowering.gpu.registers import unroll_over_registers
 from treadle.lowering.gpu.team import Team
 from treadle.lowering.gpu.vector_copies import strip_vectors
@@ -77,6 +78,10 @@ def _kernel(kernel: OnDevice, name: str, host_facts: Facts, gpu: Gpu) -> Stmt:
     facts = team.facts
     passes: list[tuple[str, Callable[[Stmt], Stmt]]] = [
         ("binding threads", lambda body: simplify_statement(bind_threads(body, team), facts)),
+        (
+            "checking a scan",
+            lambda b: check_block_ownership(b, team) if kernel.is_persistent else b,
+        ),
         # Before anything copies a loop, while a virtual thread's buffers are still its own.
         ("interleaving virtual threads", interleave_virtual_threads),
         ("strip-mining", lambda body: simplify_statement(strip_vectors(body, facts), facts)),

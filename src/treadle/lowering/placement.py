@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from treadle.arith.facts import Facts
 from treadle.arith.simplify import simplify
 from treadle.errors import ScheduleError
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import Expr
 from treadle.ir.memory import GLOBAL, LOCAL, SHARED, THREAD_AXES, Scope, Sharing, Thread
 from treadle.lowering.nest import Loop, Nest, Placement, Read
 from treadle.lowering.units import Unit
@@ -47,19 +49,21 @@ class Placer:
         facts = host.facts_at(level)
         if not self._has_threads:
             return Placement(host, level, unit.plan.scope or GLOBAL, facts)
-        scope = self._scope(unit, host, level)
-        common = _common_axes(unit, scope, host, reads)
-        owners = []
-        for loop in host.loops[level:]:
-            if loop.options.launched is not None and loop.thread not in common:
-                extent = simplify(loop.extent, facts)
-                is_fixed = not extent.has_loads and not any(
-                    each.var in extent.variables for each in host.loops
-                )
-                if is_fixed and all(loop in thread_loops(r.nest, r.level) for r in reads):
+        scope = GLOBAL if unit.home else self._scope(unit, host, level)
+        own = {thread for thread in Thread if scope.spans(thread)}
+        reducing = [unit.plan.options_of(leaf) for leaf in unit.plan.leaves if leaf.reduces]
+        own.update(each.launched for each in reducing if each.launched is not None)
+        around, owners = thread_loops(host, level), []
+        taken = own | {loop.thread for loop in around}
+        for loop in reversed(thread_loops(reads[0].nest, reads[0].level) if reads else []):
+            if loop.options.launched is not None and loop.thread not in taken:
+                extent = _fixed_extent(loop, facts)
+                if extent is not None and all(_is_made_by(read, loop) for read in reads):
+                    taken.add(loop.thread)
                     owners.append(loop)
                     facts = facts.within(loop.var, extent, is_entered=False)
-        return Placement(host, level, scope, facts, common, tuple(owners))
+        common = own | (_needed_by_readers(host, reads) - {loop.thread for loop in owners})
+        return Placement(host, level, scope, facts, frozenset(common), tuple(owners))
 
     def _root_scope(self, unit: Unit) -> Scope:
         scope = unit.plan.scope or GLOBAL
@@ -77,7 +81,9 @@ class Placer:
     def _scope(self, unit: Unit, host: Nest, level: int) -> Scope:
         threads = {loop.thread for loop in thread_loops(host, level)}
         in_kernel = self._on_gpu and (
-            bool(threads - {Thread.VIRTUAL}) or host.scope.sharing is not Sharing.GRID
+            bool(threads - {Thread.VIRTUAL})
+            or host.scope.sharing is not Sharing.GRID
+            or any(nest.unit.is_persistent for nest, _ in enclosing(host, 0))
         )
         scope = unit.plan.scope
         if scope is None:
@@ -91,14 +97,29 @@ class Placer:
         return scope
 
 
-def _common_axes(unit: Unit, scope: Scope, host: Nest, reads: Sequence[Read]) -> frozenset[Thread]:
-    """The axes that the buffer spans, that the stage reduces across, or that a reader needs."""
-    common = {thread for thread in Thread if scope.spans(thread)}
-    reducing = [unit.plan.options_of(leaf) for leaf in unit.plan.leaves if leaf.reduces]
-    common.update(each.launched for each in reducing if each.launched is not None)
+def _fixed_extent(loop: Loop, facts: Facts) -> Expr | None:
+    """The loop's extent, if it depends only on arguments."""
+    extent = simplify(loop.extent, facts)
+    is_fixed = not extent.has_loads and all(var.dtype is not INDEX for var in extent.variables)
+    return extent if is_fixed else None
+
+
+def _is_made_by(read: Read, loop: Loop) -> bool:
+    """Whether the read is inside the bound loop, and only the threads that run it make the read."""
+    for nest, depth in enclosing(read.nest, read.level):
+        if loop in nest.loops[:depth] or loop in nest.placement.owners:
+            return True
+        if loop.thread in nest.placement.common_along:
+            return False
+    return False
+
+
+def _needed_by_readers(host: Nest, reads: Sequence[Read]) -> set[Thread]:
+    """The axes along which a reader runs on every thread, whatever the host's guards."""
+    common: set[Thread] = set()
     for reader in {read.nest for read in reads}:
         for nest, _ in enclosing(reader, 0):
             if nest is host:
                 break
             common |= nest.placement.common_along
-    return frozenset(common)
+    return common

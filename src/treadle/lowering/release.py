@@ -15,9 +15,8 @@ from treadle.ir.expr import ZERO, Binary, Cast, Expr, Indexable, Load, Op, Selec
 from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Thread
 from treadle.ir.ops import conjunction
 from treadle.ir.stmt import AllReduce, Block, For, If, OnDevice, Stmt, Store, block, guarded
-from treadle.ir.walk import declared_buffers, loads, map_bodies, written_buffers
+from treadle.ir.walk import declared_buffers, loads, map_bodies, statements, written_buffers
 from treadle.lowering.launch_shape import launch_shape
-from treadle.lowering.storage import Storage
 
 Axes = frozenset[Thread]
 _NONE: Axes = frozenset()
@@ -41,19 +40,17 @@ def largest_across(extent: Expr, axes: Axes, name: str, source: Source) -> tuple
     return Block((Store(most, (), Cast(INT64, extent)), merge), (most, other)), Cast(INDEX, total)
 
 
-def release_producers(stmt: Stmt, storage: Storage, facts: Facts) -> Stmt:
-    """Also gives each kernel its launch shape."""
-    common: dict[Indexable, Axes] = {
-        buffer: nest.placement.common_along
-        for nest, buffers in storage.temporaries.items()
-        for buffer in buffers
-        if nest.host is not None
-    }
+def release_producers(
+    stmt: Stmt, facts: Facts, common: Mapping[Indexable, Axes], deliveries: Mapping[Buffer, Buffer]
+) -> Stmt:
+    """`common` has the axes that each producer serves. Also gives each kernel its launch shape."""
+    if not any(isinstance(each, OnDevice) for each in statements(stmt)):
+        return stmt
 
     def visit(stmt: Stmt, facts: Facts) -> Stmt:
         if isinstance(stmt, OnDevice):
             shape = launch_shape(stmt.body, facts)
-            body = _Release(common, storage.deliveries, shape, stmt.source).visit(stmt.body, [])
+            body = _Release(common, deliveries, shape, stmt.source).visit(stmt.body, [])
             return replace(stmt, body=body, extents=tuple(shape.items()))
         if isinstance(stmt, For):
             facts = facts.within(stmt.var, simplify(stmt.extent, facts))

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from treadle.arith.facts import Facts
+from treadle.arith.facts import Facts, inequalities
 from treadle.arith.linear import Linear
-from treadle.arith.simplify import divide, linear, maximum
-from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, Load, Op
-from treadle.ir.memory import Buffer
-from treadle.ir.walk import Place, load_rewriter
+from treadle.arith.simplify import ceil_divide, divide, linear, maximum
+from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, IntImm, Load, Op
+from treadle.ir.memory import Buffer, Thread
+from treadle.ir.walk import Place, load_rewriter, substitution
 from treadle.lowering.nest import Nest
 from treadle.tensor.operation import Tensor
 
@@ -28,6 +28,10 @@ def _strides(
     return tuple(reversed(strides))
 
 
+def at_least_empty(extent: Expr, facts: Facts) -> Linear:
+    return maximum(linear(extent, facts), Linear.of(0), facts)
+
+
 class Storage:
     def __init__(
         self, nests: Iterable[Nest], arguments: Mapping[Tensor, Buffer], facts: Facts
@@ -39,6 +43,11 @@ class Storage:
         # The arguments that a temporary is written through to.
         self.deliveries: dict[Buffer, Buffer] = {}
         for nest in nests:
+            if (home := nest.unit.home) is not None:
+                self.buffers |= zip(
+                    nest.unit.tensors, [arguments[e] for e in home.results], strict=True
+                )
+                continue
             for tensor in nest.unit.tensors:
                 self.nest_of[tensor] = nest
                 if tensor in arguments and not nest.unit.written_through:
@@ -49,11 +58,34 @@ class Storage:
                     self.deliveries[self.buffers[tensor]] = arguments[tensor]
         self.in_buffers = load_rewriter(lambda load: Load(*self.place(load.source, load.indices)))
 
-    def size(self, extent: Expr) -> Linear:
-        return maximum(linear(extent, self._facts), Linear.of(0), self._facts)
+    @property
+    def common_axes(self) -> dict[Indexable, frozenset[Thread]]:
+        """For each attached temporary, the axes along which all threads have the same region."""
+        attached = [nest for nest in self.temporaries if nest.host is not None]
+        return {b: nest.placement.common_along for nest in attached for b in self.temporaries[nest]}
+
+    def limits(self, element: Load) -> list[Linear]:
+        """Forms of which one is negative where an element of a temporary is not computed."""
+        for nest, buffers in self.temporaries.items():
+            if element.source in buffers:
+                offsets = [nest.offsets[axis] for axis in nest.unit.op.axis]
+                here = substitution(dict(zip(offsets, element.indices, strict=True)))
+                ends = [
+                    Binary(Op.LT, at, w.extent) for at, w in zip(offsets, nest.windows, strict=True)
+                ]
+                guards = [self.in_buffers(here(guard)) for guard in (*nest.domain_guards, *ends)]
+                return [form for guard in guards for form in inequalities(guard)]
+        return []
 
     def _temporary(self, tensor: Tensor, nest: Nest) -> Buffer:
-        plan, shape = nest.unit.plan, [self.size(each.extent) for each in nest.windows]
+        plan, facts = nest.unit.plan, self._facts
+        shape = [at_least_empty(each.extent, facts) for each in nest.windows]
+        if nest.scope.holds_fragments and (tensorized := nest.tensorization) is not None:
+            # A fragment that is only partly used is stored whole.
+            tile = tensorized[1].intrinsic.op.shape
+            for at in range(1, min(len(tile), len(shape)) + 1):
+                if isinstance(size := tile[-at], IntImm):
+                    shape[-at] = ceil_divide(shape[-at], Linear.of(size.value), facts) * size.value
         return Buffer(
             tensor.name,
             tuple(size.expr() for size in shape),

@@ -9,7 +9,7 @@ from treadle.arith.evaluate import evaluate
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Binary, Op, Var, index_constant
-from treadle.ir.memory import THREAD_AXES, Thread
+from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
 from treadle.ir.stmt import For, If, LoopKind, Stmt
 from treadle.lowering.nest import Nest
 from treadle.tensor.axis import ThreadVar
@@ -20,7 +20,7 @@ _LONGEST_AXIS = 1024
 
 def on_one_thread(stmt: Stmt, axes: Collection[Thread], chosen: Mapping[Thread, int]) -> Stmt:
     """`stmt`, run by one thread along each of `axes`: the chosen one, or else the first."""
-    for axis in THREAD_AXES:
+    for axis in (*THREAD_AXES, *BLOCK_AXES):
         if axis in axes:
             var, index = Var(str(axis), INDEX), chosen.get(axis, 0)
             body = If(Binary(Op.GE, var, index_constant(index)), stmt) if index else stmt

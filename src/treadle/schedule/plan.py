@@ -8,6 +8,7 @@ from treadle.ir.memory import Scope, Thread
 from treadle.ir.stmt import LoopKind
 from treadle.schedule.relations import Relation, leaves_under
 from treadle.tensor.axis import IterVar
+from treadle.tensor.intrinsic import TensorIntrin
 from treadle.tensor.operation import Operation, Tensor
 
 
@@ -29,12 +30,21 @@ class Attachment:
 
 
 @dataclass(frozen=True, eq=False)
+class Tensorization:
+    intrinsic: TensorIntrin
+    # Whether a partial tile goes through padded scratch, or else runs as ordinary loops.
+    pads: bool
+    source: Source
+
+
+@dataclass(frozen=True, eq=False)
 class LoopOptions:
     kind: LoopKind = LoopKind.SERIAL
     thread: IterVar | None = None
     source: Source | None = None
     # Loops from here in are unrolled while they make at most this many steps together.
     unroll_steps: int = 0
+    tensorization: Tensorization | None = None
 
     @property
     def launched(self) -> Thread | None:
@@ -71,6 +81,10 @@ class Plan:
     alignments: dict[int, tuple[int, int]] = field(default_factory=dict)
     double_buffered: bool = False
     store_predicate: StorePredicate | None = None
+    # What each import_llvm pragma gave, and its line.
+    imports: list[tuple[str, Source]] = field(default_factory=list)
+    # For a scan that is one kernel.
+    env_threads: list[IterVar] = field(default_factory=list)
     # What became of each axis that is no longer a loop.
     fates: dict[IterVar, str] = field(default_factory=dict)
 

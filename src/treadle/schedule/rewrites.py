@@ -1,6 +1,7 @@
 """The new formulas that cache_read, cache_write and rfactor give to stages."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index
@@ -42,7 +43,7 @@ def _positions(old: Sequence[IterVar], new: Sequence[IterVar]) -> AxisMap:
 def _origin(stage: Stage, bind: Callable[[Expr], Expr]) -> Origin:
     """The origin of a new stage, where `bind` gives the axes of `stage` in terms of its own."""
     origin = stage.op.origin or Origin(stage.origin_op, tuple(map(position_of, stage.op.axis)))
-    return Origin(origin.op, tuple(map(bind, origin.coordinates)))
+    return replace(origin, coordinates=tuple(map(bind, origin.coordinates)))
 
 
 def _size_facts(op: Operation) -> Facts:
@@ -66,7 +67,7 @@ def _refuse_mixed_loops(stage: Stage, primitive: str) -> None:
 
 def read_cache(tensor: Tensor, producer: Stage, name: str) -> ComputeOp:
     axes = [axis_over(f"ax{at}", AxisKind.SPATIAL, size) for at, size in enumerate(tensor.shape)]
-    origin = Origin(tensor.op, tuple(map(position_of, axes)))
+    origin = Origin(tensor.op, tuple(map(position_of, axes)), tensor.value_index)
     if isinstance(producer.op, ComputeOp):
         origin = _origin(producer, axis_binding(_positions(producer.op.axis, axes)))
     body = Load(tensor, [position_of(axis) for axis in axes])

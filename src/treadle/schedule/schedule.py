@@ -9,29 +9,16 @@ from typing import Any
 from treadle.errors import ScheduleError
 from treadle.ir.memory import Scope
 from treadle.ir.walk import deep_recursion, redirection
+from treadle.schedule.graph import StageGraph
+from treadle.schedule.group import Group
 from treadle.schedule.rewrites import factor_reduction, read_cache, write_cache
-from treadle.schedule.stage import Stage, StageGraph
+from treadle.schedule.stage import Stage
 from treadle.tensor.axis import IterVar
-from treadle.tensor.operation import ComputeOp, Operation, Tensor
+from treadle.tensor.operation import ComputeOp, Operation, Tensor, producers_first
 
 
 def _as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, tuple | list) else [given]
-
-
-def producers_first(outputs: Sequence[Operation]) -> list[Operation]:
-    order: list[Operation] = []
-    seen: set[Operation] = set()
-    pending = [(op, False) for op in reversed(outputs)]
-    while pending:
-        op, expanded = pending.pop()
-        if expanded:
-            order.append(op)
-        elif op not in seen:
-            seen.add(op)
-            pending.append((op, True))
-            pending += [(tensor.op, False) for tensor in reversed(op.input_tensors)]
-    return order
 
 
 class Schedule:
@@ -40,6 +27,7 @@ class Schedule:
     def __init__(self, outputs: Sequence[Operation]) -> None:
         self.outputs = list(dict.fromkeys(outputs))
         self.graph = StageGraph()
+        self.groups: list[Group] = []
         self.graph.stages = [Stage(op, self.graph) for op in producers_first(self.outputs)]
 
     @property
@@ -56,6 +44,12 @@ class Schedule:
     def normalize(self) -> Schedule:
         """This schedule. Its loops always count from zero, so there is nothing to do."""
         return self
+
+    def create_group(self, outputs: Any, inputs: Any, include_inputs: bool = False) -> Group:
+        """The stages between `inputs` and `outputs`, for one `compute_at` to place them all."""
+        last, first = ([self[each] for each in _as_list(ends)] for ends in (outputs, inputs))
+        self.groups.append(Group(self.graph, last, first, include_inputs))
+        return self.groups[-1]
 
     def _insert(self, op: ComputeOp, beside: Stage, after: bool, scope: Scope | None) -> Stage:
         stage = Stage(op, self.graph)
@@ -75,6 +69,8 @@ class Schedule:
                 f"cannot cache {tensor.name}: {fault}",
                 hint=f"it is read by {', '.join(each.name for each in actual) or 'no stage'}",
             )
+        for stage in stages:
+            stage.computation("cache_read")
         with deep_recursion():
             cache = read_cache(tensor, self[tensor], f"{tensor.name}.{memory.name}")
         redirect = redirection({tensor: cache.output(0)})

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import numbers
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +14,7 @@ from treadle.ir.expr import Expr, IntImm, Load, Operand
 from treadle.ir.memory import Scope
 from treadle.ir.ops import as_condition, as_expr
 from treadle.ir.stmt import LoopKind
+from treadle.schedule.graph import StageGraph
 from treadle.schedule.legality import check_binding, check_reduction_order, misplaced_loop
 from treadle.schedule.plan import (
     Attachment,
@@ -20,53 +23,18 @@ from treadle.schedule.plan import (
     PrefetchRequest,
     Step,
     StorePredicate,
+    Tensorization,
 )
 from treadle.schedule.relations import Fuse, Rebase, Split, UnitLoop
 from treadle.tensor.axis import AxisKind, AxisVar, IterVar
+from treadle.tensor.extern import ExternOp
+from treadle.tensor.intrinsic import TensorIntrin
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
+from treadle.tensor.scan import ScanOp
 
 _IGNORED_PRAGMAS = ("unroll_explicit",)
-
-
-class StageGraph:
-    """The stages of one schedule, producers first, and the calls that shaped them."""
-
-    def __init__(self) -> None:
-        self.stages: list[Stage] = []
-        self.history: list[Step] = []
-        # Every version of a rewritten operation leads to its stage.
-        self.by_op: dict[Operation, Stage] = {}
-
-    def stage_of(self, key: object) -> Stage:
-        op = key.op if isinstance(key, Tensor) else key
-        if not isinstance(op, Operation):
-            raise ScheduleError(f"expected a tensor or an operation, not {key!r}")
-        if op not in self.by_op:
-            raise ScheduleError(
-                f"{op.name} (declared at {op.source}) is not part of this schedule",
-                hint="a schedule holds the operations given to create_schedule, and all they read",
-            )
-        return self.by_op[op]
-
-    def canonical(self, tensor: object) -> Tensor:
-        """The tensor that the other stages' formulas read, for any version of it."""
-        if not isinstance(tensor, Tensor):
-            raise ScheduleError(f"expected a tensor, not {tensor!r}")
-        return self.stage_of(tensor).origin_op.output(tensor.value_index)
-
-    def readers(self, stage: Stage) -> list[Stage]:
-        return [each for each in self.stages if stage in self.producers(each)]
-
-    def producers(self, stage: Stage) -> list[Stage]:
-        return [self.by_op[tensor.op] for tensor in stage.op.input_tensors]
-
-    def depends_on(self, consumer: Stage, producer: Stage) -> bool:
-        seen, pending = {consumer}, [consumer]
-        while pending and producer not in seen:
-            fresh = [each for each in self.producers(pending.pop()) if each not in seen]
-            seen.update(fresh)
-            pending += fresh
-        return producer in seen and producer is not consumer
+# What leaves the steps of a scan in order.
+_SCAN_PRIMITIVES = ("split", "rebase", "unroll", "pragma", "prefetch", "compute_at")
 
 
 def check_inlinable(stage: Stage, readers: list[Stage], source: Source | None = None) -> None:
@@ -92,6 +60,8 @@ class Stage:
         self.plan = Plan()
         self.op: Any = op
         self.rewrite(op, "")
+        if isinstance(op, ScanOp):
+            self.plan.leaves = [op.scan_axis]
 
     def rewrite(self, op: Operation, loops_reset_by: str | None = None) -> None:
         """Give the stage a new formula, and fresh loops if a reason for them is given."""
@@ -120,6 +90,16 @@ class Stage:
         return source
 
     def computation(self, primitive: str) -> ComputeOp:
+        if isinstance(self.op, ScanOp):
+            raise ScheduleError(
+                f"{primitive} does not apply to {self.name}, a scan, whose steps run in order",
+                hint=f"schedule its update, {self.op.update[0].name}, or its init",
+            )
+        if isinstance(self.op, ExternOp):
+            raise ScheduleError(
+                f"{primitive} does not apply to {self.name}, whose code is written by hand",
+                hint="change the function that te.extern was given",
+            )
         if not isinstance(self.op, ComputeOp):
             raise ScheduleError(
                 f"{primitive} does not apply to {self.name}, which is a placeholder",
@@ -129,7 +109,8 @@ class Stage:
 
     def position(self, axis: object, primitive: str) -> int:
         """Where `axis` is among the loops."""
-        self.computation(primitive)
+        if primitive not in _SCAN_PRIMITIVES or not isinstance(self.op, ScanOp):
+            self.computation(primitive)
         for position, leaf in enumerate(self.plan.leaves):
             if leaf is axis:
                 return position
@@ -206,8 +187,10 @@ class Stage:
         plan.fates[parent] = f"was split into {outer.name} and {inner.name} at {user_source()}"
         if options := plan.options.pop(parent, None):
             goes_inside = options.kind in (LoopKind.VECTORIZED, LoopKind.UNROLLED)
-            plan.options[outer] = LoopOptions(unroll_steps=options.unroll_steps)
-            plan.options[inner if goes_inside else outer] = options
+            plan.options[outer] = options
+            if goes_inside:
+                plan.options[outer] = replace(options, kind=LoopKind.SERIAL)
+                plan.options[inner] = replace(options, tensorization=None)
         return outer, inner
 
     def split(
@@ -323,7 +306,8 @@ class Stage:
 
     def compute_at(self, parent: Stage, scope: IterVar) -> None:
         """Compute, at the top of the loop `scope` of `parent`, just what one step of it reads."""
-        self.computation("compute_at")
+        if not isinstance(self.op, ScanOp | ExternOp):
+            self.computation("compute_at")
         if not isinstance(parent, Stage) or parent._graph is not self._graph:
             raise ScheduleError(
                 f"{self.name} must be attached to a stage of its own schedule, not to {parent!r}",
@@ -335,7 +319,8 @@ class Stage:
                 f"{self.name} cannot be computed inside {parent.name}, which does not use it",
                 hint=f"{self.name} is read by {readers}",
             )
-        parent.position(scope, "compute_at")
+        if all(scope is not axis for axis in parent.plan.env_threads):
+            parent.position(scope, "compute_at")
         self.plan.attachment = Attachment(parent.origin_op, scope, self.record("compute_at"))
         self.plan.inlined_at = None
 
@@ -427,6 +412,35 @@ class Stage:
             )
         self._mark(ivar, "bind", LoopKind.BOUND, thread_ivar)
 
+    def tensorize(self, var: IterVar, tensor_intrin: TensorIntrin, tail: str = "loops") -> None:
+        """Replace a loop, and all inside it, by an intrinsic.
+
+        A partial tile runs as ordinary "loops", or with "pad" goes through padded scratch.
+        """
+        self.position(var, "tensorize")
+        if not isinstance(tensor_intrin, TensorIntrin):
+            raise ScheduleError(
+                f"tensorize needs an intrinsic, not {tensor_intrin!r}",
+                hint="make one with te.decl_tensor_intrin, or take one from treadle.intrinsics",
+            )
+        if tail not in ("loops", "pad"):
+            raise ScheduleError(f"unknown tail {tail!r}", hint='use "loops" or "pad"')
+        request = Tensorization(tensor_intrin, tail == "pad", self.record("tensorize"))
+        self.plan.options[var] = replace(self.plan.options_of(var), tensorization=request)
+
+    def env_threads(self, threads: IterVar | Sequence[IterVar]) -> None:
+        """Run a whole scan as one kernel, with barriers between its steps."""
+        axes = list(threads) if isinstance(threads, Sequence) else [threads]
+        if not isinstance(self.op, ScanOp):
+            raise ScheduleError(
+                f"env_threads applies only to a scan, and {self.name} is not one",
+                hint="bind its loops instead",
+            )
+        if not all(isinstance(axis, IterVar) and axis.thread is not None for axis in axes):
+            raise ScheduleError(f"env_threads needs thread axes, not {threads!r}")
+        self.plan.env_threads = axes
+        self.record("env_threads")
+
     def set_store_predicate(self, predicate: Any) -> None:
         """Choose which thread stores, of those that hold the same result, as in `tx.var == 0`."""
         self.computation("set_store_predicate")
@@ -441,7 +455,7 @@ class Stage:
         self.record("prefetch")
 
     def pragma(self, var: IterVar, pragma_type: str, pragma_value: Any = None) -> None:
-        """Annotate a loop: "unroll", "vectorize" or "auto_unroll_max_step"."""
+        """Annotate a loop: "unroll", "vectorize", "auto_unroll_max_step" or "import_llvm"."""
         if pragma_type in ("unroll", "vectorize"):
             getattr(self, pragma_type)(var)
             return
@@ -449,6 +463,12 @@ class Stage:
         if pragma_type == "auto_unroll_max_step":
             steps = self._constant(pragma_value, pragma_type, 0)
             self.plan.options[var] = replace(self.plan.options_of(var), unroll_steps=steps)
+        elif pragma_type == "import_llvm":
+            if not isinstance(pragma_value, str | os.PathLike):
+                raise ScheduleError(
+                    f"import_llvm needs LLVM text or the path of a file, not {pragma_value!r}"
+                )
+            self.plan.imports.append((os.fspath(pragma_value), user_source()))
         elif pragma_type not in _IGNORED_PRAGMAS:
             warn(f"the pragma {pragma_type!r} on {var.name} of {self.name} is unknown, and ignored")
         self.record("pragma")

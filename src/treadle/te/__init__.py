@@ -5,11 +5,14 @@ from treadle.schedule.schedule import Schedule, create_schedule
 from treadle.schedule.stage import Stage
 from treadle.tensor.axis import reduce_axis, thread_axis
 from treadle.tensor.declare import compute, placeholder, size_var, var
+from treadle.tensor.extern import ExternOp, extern
+from treadle.tensor.intrinsic import TensorIntrin, decl_tensor_intrin
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor
 from treadle.tensor.reduction import comm_reducer
 from treadle.tensor.reduction import max_reducer as max
 from treadle.tensor.reduction import min_reducer as min
 from treadle.tensor.reduction import sum_reducer as sum
+from treadle.tensor.scan import ScanOp, scan
 from treadle.tir.functions import (
     abs,
     acos,
@@ -57,11 +60,14 @@ from treadle.tir.functions import (
 
 __all__ = [
     "ComputeOp",
+    "ExternOp",
     "Operation",
     "PlaceholderOp",
+    "ScanOp",
     "Schedule",
     "Stage",
     "Tensor",
+    "TensorIntrin",
     "abs",
     "acos",
     "acosh",
@@ -78,9 +84,11 @@ __all__ = [
     "cos",
     "cosh",
     "create_schedule",
+    "decl_tensor_intrin",
     "div",
     "erf",
     "exp",
+    "extern",
     "floor",
     "floordiv",
     "floormod",
@@ -105,6 +113,7 @@ __all__ = [
     "reduce_axis",
     "round",
     "rsqrt",
+    "scan",
     "sigmoid",
     "sin",
     "sinh",

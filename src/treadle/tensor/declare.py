@@ -56,16 +56,20 @@ def _size(given: Any, name: str) -> Expr:
     return size
 
 
-def _shape(given: Any, name: str) -> tuple[Expr, ...]:
+def as_shape(given: Any, name: str) -> tuple[Expr, ...]:
     given = given.tolist() if isinstance(given, np.ndarray) else given
     is_sequence = isinstance(given, Iterable) and not isinstance(given, str)
     return tuple(_size(size, name) for size in (given if is_sequence else [given]))
 
 
+def is_same_size(first: Expr, second: Expr) -> bool:
+    return simplify(to_index(first), Facts()) is simplify(to_index(second), Facts())
+
+
 def placeholder(shape: Any, dtype: object = None, name: str = "placeholder") -> Tensor:
     """An input tensor, float32 unless `dtype` says otherwise."""
     element = as_dtype("float32" if dtype is None else dtype)
-    return PlaceholderOp(name, _shape(shape, name), [element]).output(0)
+    return PlaceholderOp(name, as_shape(shape, name), [element]).output(0)
 
 
 def _axis_names(
@@ -100,7 +104,7 @@ def compute(
     varargs_names: Sequence[str] | None = None,
 ) -> Any:
     """The tensor whose elements `fcompute` gives, or a tuple of them if it returns several."""
-    sizes = _shape(shape, name)
+    sizes = as_shape(shape, name)
     names = _axis_names(fcompute, len(sizes), name, varargs_names)
     axes = [axis_over(n, AxisKind.SPATIAL, size) for n, size in zip(names, sizes, strict=True)]
     result = fcompute(*[axis.var for axis in axes])

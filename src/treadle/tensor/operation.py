@@ -75,6 +75,8 @@ class Origin:
 
     op: Operation
     coordinates: tuple[Expr, ...]
+    # The outputs of a scan or of hand-written code may differ in shape.
+    output: int = 0
 
 
 class ComputeOp(Operation):
@@ -118,6 +120,21 @@ class ComputeOp(Operation):
         typed = has_typed_indices or self.has_typed_indices
         details = self.tag, self.attrs, self.source, self.origin
         return ComputeOp(self.name, self.axis, body, *details, has_typed_indices=typed)
+
+
+def producers_first(outputs: Sequence[Operation]) -> list[Operation]:
+    order: list[Operation] = []
+    seen: set[Operation] = set()
+    pending = [(op, False) for op in reversed(outputs)]
+    while pending:
+        op, expanded = pending.pop()
+        if expanded:
+            order.append(op)
+        elif op not in seen:
+            seen.add(op)
+            pending.append((op, True))
+            pending += [(tensor.op, False) for tensor in reversed(op.input_tensors)]
+    return order
 
 
 def _whole(op: Op, name: str, reflected: bool = False) -> Any:

@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Callable
 
+import treadle.ir.expr as ir
 from treadle.arith.evaluate import fold_constant
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import BOOL, FLOAT32, Kind, as_dtype
 from treadle.ir.expr import FALSE, Call, Expr, ExprLike, FloatImm, IntImm, Op, Select
-from treadle.ir.ops import as_condition, as_expr, binary, cast, conjunction, const, unify
+from treadle.ir.ops import as_condition, as_expr, binary, broadcast, cast, conjunction, const, unify
 
 Unary = Callable[[ExprLike], Expr]
 
@@ -96,7 +97,7 @@ def popcount(x: ExprLike) -> Expr:
 def reinterpret(dtype: object, x: ExprLike) -> Expr:
     """The bits of x, read as another dtype of the same width."""
     value, wanted = as_expr(x), as_dtype(dtype)
-    if (wanted.bits, wanted.lanes) != (value.dtype.bits, value.dtype.lanes):
+    if wanted.bits * wanted.lanes != value.dtype.bits * value.dtype.lanes:
         raise ExpressionError(f"cannot reinterpret {value.dtype} as {wanted}: their widths differ")
     return Call(wanted, "reinterpret", [value])
 
@@ -161,3 +162,23 @@ def any(*conditions: ExprLike) -> Expr:
 def if_then_else(cond: ExprLike, t: ExprLike, f: ExprLike) -> Expr:
     """t where cond holds, and f elsewhere. The loads of the other arm may point anywhere."""
     return Select(cond, t, f)
+
+
+def Ramp(base: ExprLike, stride: ExprLike, lanes: int) -> Expr:
+    """The vector base, base + stride, base + 2 * stride, ..."""
+    first, step = unify(base, stride)
+    if not first.dtype.is_integer or first.dtype.lanes > 1:
+        raise ExpressionError(f"a Ramp needs integers, but its operands are {first.dtype}")
+    return first if _lanes(lanes) == 1 else ir.Ramp(first, step, int(lanes))
+
+
+def Broadcast(value: ExprLike, lanes: int) -> Expr:
+    """A scalar in every lane."""
+    scalar = as_expr(value)
+    if scalar.dtype.lanes > 1:
+        raise ExpressionError(f"only a scalar can be broadcast, and {scalar} is {scalar.dtype}")
+    return broadcast(scalar, _lanes(lanes))
+
+
+def _lanes(given: int) -> int:
+    return as_dtype(f"boolx{given}").lanes

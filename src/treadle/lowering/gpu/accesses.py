@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from treadle.arith.facts import Facts, negation
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import divide, linear
-from treadle.ir.expr import Expr, Var
+from treadle.ir.expr import Expr, IntImm, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import For, If, Stmt
 from treadle.ir.walk import bodies
@@ -59,10 +59,21 @@ def _coordinate(buffer: Buffer, indices: Sequence[Expr], dimension: int, facts: 
     return linear(flat_offset(replace(buffer, strides=None), indices, facts), facts)
 
 
+def may_overrun(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> bool:
+    """Hand-written code may step past the end of a row, into the next."""
+    if not buffer.shape or not isinstance(buffer.shape[-1], IntImm):
+        return False
+    return not facts.proves(Linear.of(buffer.shape[-1]) - 1 - Linear.of(indices[-1]))
+
+
 def deals(buffer: Buffer, indices: Sequence[Expr], thread: Var, facts: Facts) -> set[Deal]:
     """The deals under which this access touches only the elements of the thread that makes it."""
     found, count = set(), facts.greatest(Linear.of(thread)) + 1
-    is_flat = len(indices) != len(buffer.shape) or len(indices) == 1
+    is_flat = (
+        len(indices) != len(buffer.shape)
+        or len(indices) <= 1
+        or may_overrun(buffer, indices, facts)
+    )
     for dimension in range(-1, 0 if is_flat else len(indices)):
         run = _coordinate(buffer, indices, dimension, facts).terms.get(thread, 0)
         deal = Deal(dimension, run, count)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
-from treadle.ir.expr import Binary, Expr, IntImm, Op, Var
+from treadle.ir.calls import Builtin, Callee
+from treadle.ir.expr import Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.memory import Buffer, Sharing
-from treadle.ir.stmt import Barrier, Block, For, If, Stmt, Store, block
-from treadle.ir.walk import bodies, expressions, loads, map_bodies
+from treadle.ir.stmt import NOTHING, Barrier, Block, For, If, Stmt, Store, While, block
+from treadle.ir.walk import bodies, calls, expressions, loaded_values, map_bodies, pointers
 from treadle.lowering.gpu.accesses import Deal, deals, facts_in_bodies
 from treadle.lowering.gpu.team import Team
 
@@ -21,9 +22,12 @@ class _Access:
     makers: tuple[frozenset[Deal | int], ...]
     # Which half of a double buffer: a sum of loop variables, and whether one is added.
     half: tuple[frozenset[tuple[Expr, int]], int] | None
+    is_atomic: bool = False
 
     def depends_on(self, other: "_Access") -> bool:
         if self.buffer is not other.buffer or not (self.writes or other.writes):
+            return False
+        if self.is_atomic and other.is_atomic:
             return False
         if self.half and other.half and self.half[0] == other.half[0] and self.half != other.half:
             return False
@@ -61,13 +65,17 @@ def place_barriers(body: Stmt, team: Team) -> Stmt:
     return _Placer(team).visit(body, team.facts)[0] if team.threads else body
 
 
+def _is_common(element: Load) -> bool:
+    return isinstance(element.source, Buffer) and element.source.scope.sharing is Sharing.BLOCK
+
+
 class _Placer:
     def __init__(self, team: Team) -> None:
         self._threads = list(team.threads)
 
-    def _access(
-        self, buffer: Buffer, indices: Sequence[Expr], writes: bool, facts: Facts
-    ) -> _Access:
+    def _access(self, element: Load, writes: bool, facts: Facts) -> _Access:
+        buffer, indices = element.source, element.indices
+        assert isinstance(buffer, Buffer)
         makers: list[frozenset[Deal | int]] = []
         for thread in self._threads:
             least, greatest = facts.range_of(Linear.of(thread))
@@ -84,13 +92,25 @@ class _Placer:
         return _Access(buffer, writes, tuple(makers), half)
 
     def _own(self, stmt: Stmt, facts: Facts) -> _Exposed:
-        places = [(load.source, load.indices, False) for load in loads(expressions(stmt))]
-        places += [(stmt.buffer, stmt.indices, True)] if isinstance(stmt, Store) else []
-        found = frozenset(
-            self._access(buffer, indices, writes, facts)
-            for buffer, indices, writes in places
-            if isinstance(buffer, Buffer) and buffer.scope.sharing is Sharing.BLOCK
-        )
+        exprs = expressions(stmt)
+        places = [(load, False) for load in loaded_values(exprs)]
+        places += [(Load(stmt.buffer, stmt.indices), True)] if isinstance(stmt, Store) else []
+        accesses = [
+            self._access(load, writes, facts) for load, writes in places if _is_common(load)
+        ]
+        atomic = {
+            e.operands[0]
+            for e in calls(exprs)
+            if e.name == Builtin.ATOMIC_ADD and e.callee is Callee.BUILTIN
+        }
+        # A callee may touch any element.
+        anyone: tuple[frozenset[Deal | int], ...] = tuple(frozenset() for _ in self._threads)
+        accesses += [
+            replace(self._access(e.element, e.writes, facts), makers=anyone, is_atomic=e in atomic)
+            for e in pointers(exprs)
+            if _is_common(e.element)
+        ]
+        found = frozenset(accesses)
         return _Exposed(found, found)
 
     def _sequence(self, parts: Sequence[tuple[Stmt, _Exposed]]) -> tuple[list[Stmt], _Exposed]:
@@ -104,12 +124,20 @@ class _Placer:
             total = total.then(exposed)
         return stmts, total
 
+    def _while(self, loop: While, facts: Facts) -> tuple[Stmt, _Exposed]:
+        test = NOTHING, self._own(loop, facts)
+        stmts, exposed = self._sequence([test, self.visit(loop.body, facts)])
+        body, exposed = _around_the_loop(None, block(stmts), exposed)
+        return While(loop.condition, body), _Exposed(exposed.first, exposed.last | test[1].last)
+
     def visit(self, stmt: Stmt, facts: Facts) -> tuple[Stmt, _Exposed]:
         if isinstance(stmt, Barrier):
             return stmt, _BARRIER
         if isinstance(stmt, Block):
             stmts, exposed = self._sequence([self.visit(each, facts) for each in stmt.stmts])
             return block(stmts, stmt.buffers), exposed
+        if isinstance(stmt, While):
+            return self._while(stmt, facts)
         own, arms = self._own(stmt, facts), []
         first, last = own.first, own.last
         for arm, inner in zip(bodies(stmt), facts_in_bodies(stmt, facts), strict=True):
@@ -128,7 +156,7 @@ class _Placer:
         return map_bodies(stmt, lambda _: arms[0]), _Exposed(first, last)
 
 
-def _around_the_loop(var: Var, body: Stmt, exposed: _Exposed) -> tuple[Stmt, _Exposed]:
+def _around_the_loop(var: Var | None, body: Stmt, exposed: _Exposed) -> tuple[Stmt, _Exposed]:
     """Each step against the later ones."""
 
     def at_any_step(access: _Access) -> _Access:

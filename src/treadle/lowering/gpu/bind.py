@@ -3,16 +3,17 @@
 from dataclasses import replace
 
 from treadle.errors import ScheduleError, warn
-from treadle.ir.expr import Binary, Expr, Op, Var
+from treadle.ir.expr import ZERO, Address, Binary, Expr, Op, Var
 from treadle.ir.memory import Thread
 from treadle.ir.stmt import NOTHING, For, If, LoopKind, Prefetch, Stmt
-from treadle.ir.walk import loads, map_bodies, map_expressions, statements, substitution
+from treadle.ir.walk import loads, map_bodies, map_expressions, rewrite, statements, substitution
 from treadle.lowering.gpu.team import Team
 
 
 def _refuse_unknown_size(body: Stmt, axis: Thread, stage: str) -> None:
     loops = [each for each in statements(body) if isinstance(each, For) and each.thread is axis]
     loop = next((each for each in loops if each.extent.has_loads), loops[0])
+    loop = loop if loop.extent.has_loads else next((e for e in loops if e.extent.variables), loop)
     read = [load.source.name for load in loads([loop.extent])]
     raise ScheduleError(
         f"the kernel of {stage} cannot be launched: {loop.var.name} is bound to {axis}, but its "
@@ -22,11 +23,17 @@ def _refuse_unknown_size(body: Stmt, axis: Thread, stage: str) -> None:
     )
 
 
+def _aligned(node: Expr) -> Expr:
+    """Device arrays start on any boundary that an intrinsic could ask for."""
+    return ZERO if isinstance(node, Address) else node
+
+
 def bind_threads(body: Stmt, team: Team) -> Stmt:
     """Also drops what only a CPU uses: prefetches and parallel loops."""
 
     def visit(stmt: Stmt, indices: dict[Var, Expr]) -> Stmt:
-        stmt = map_expressions(stmt, substitution(indices))
+        bound = substitution(indices)
+        stmt = map_expressions(stmt, lambda expr: rewrite(bound(expr), _aligned))
         if isinstance(stmt, Prefetch):
             return NOTHING
         if isinstance(stmt, For) and stmt.thread not in (None, Thread.VIRTUAL):

@@ -12,10 +12,35 @@ from treadle.arith.facts import Facts, negation
 from treadle.arith.intervals import extreme
 from treadle.arith.linear import Linear
 from treadle.ir.dtypes import BOOL, INDEX
-from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Expr, Indexable, Load, Op, Select, Shuffle, Var
-from treadle.ir.memory import THREAD_AXES, Buffer, Sharing, Thread
+from treadle.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Binary,
+    Cast,
+    Expr,
+    Indexable,
+    Load,
+    Op,
+    Select,
+    Shuffle,
+    Var,
+)
+from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.ops import conjunction, const, fold
-from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store, block, guarded
+from treadle.ir.stmt import (
+    Barrier,
+    Block,
+    For,
+    If,
+    Let,
+    LoopKind,
+    Stmt,
+    Store,
+    While,
+    block,
+    guarded,
+)
 from treadle.ir.walk import bodies, loads, statements
 from treadle.lowering.gpu.all_reduce import expand_all_reduces
 from treadle.lowering.gpu.barriers import place_barriers
@@ -85,7 +110,11 @@ class _Converger:
     def _axes_of(self, expr: Expr, guards: Sequence[_Guard] = ()) -> Axes:
         """The axes along which `expr` may differ, once `guards` protect its loads."""
         held = [load.source for load in loads([expr]) if isinstance(load.source, Buffer)]
-        if isinstance(expr, Shuffle) or any(e.scope.sharing is Sharing.THREAD for e in held):
+        if (
+            isinstance(expr, Shuffle)
+            or expr.has_calls
+            or any(e.scope.sharing is Sharing.THREAD for e in held)
+        ):
             return self._everyone
         axes = [self._varies.get(var, _NONE) for var in expr.variables]
         return _NONE.union(*axes, *(each.axes for each in guards if held))
@@ -117,6 +146,8 @@ class _Converger:
                 return self._branch(stmt, guards, facts)
             case For():
                 return self._loop(stmt, guards, facts)
+            case While():
+                return self._while(stmt, guards, facts)
         return stmt
 
     def _block(self, stmt: Block, guards: Sequence[_Guard], facts: Facts) -> Stmt:
@@ -134,7 +165,7 @@ class _Converger:
             offered = clamped(value.value) if isinstance(value.value, Load) else value.value
             self._offered_by_idle.update(load.source for load in loads([offered]))
             value = Shuffle(offered, _protected(value.lane, guards))
-        elif value.has_loads:
+        elif value.has_loads or value.has_calls:
             value = _protected(value, guards)
         return Let(stmt.var, value, self.visit(stmt.body, guards, facts))
 
@@ -166,19 +197,44 @@ class _Converger:
             inner = [*guards, _Guard(Binary(Op.LT, loop.var, extent), axes)]
             body = self.visit(loop.body, inner, facts.within(loop.var, most))
             return replace(loop, extent=most, body=body)
-        self.has_searched = True
         own, longest = (Var(f"{loop.var.name}.{part}", INDEX) for part in ("count", "most"))
-        search, found = largest_across(own, self._everyone, loop.var.name, self._team.source)
+        search, found = self._search(own, loop.var.name, facts)
+        inner = [*guards, _Guard(Binary(Op.LT, loop.var, own), self._everyone)]
+        body = self.visit(loop.body, inner, facts.within(loop.var, longest))
+        steps = Let(longest, found, For(loop.var, longest, body))
+        return Let(own, _protected(extent, guards), block([*search.stmts, steps], search.buffers))
+
+    def _search(self, own: Expr, name: str, facts: Facts) -> tuple[Block, Expr]:
+        """How the block finds the greatest `own` of its threads, and where that is left."""
+        self.has_searched = True
+        search, found = largest_across(own, self._everyone, name, self._team.source)
         merging = place_barriers(expand_all_reduces(block(search.stmts), self._team), self._team)
         merging = self.visit(merging, [], facts)
         # The last barrier keeps a later search from overwriting what this one still reads.
         closing = [Barrier()] if any(isinstance(e, Barrier) for e in statements(merging)) else []
-        inner = [*guards, _Guard(Binary(Op.LT, loop.var, own), self._everyone)]
-        body = self.visit(loop.body, inner, facts.within(loop.var, longest))
-        steps = Let(longest, found, For(loop.var, longest, body))
-        return Let(
-            own, _protected(extent, guards), block([merging, *closing, steps], search.buffers)
-        )
+        return Block((merging, *closing), search.buffers), found
+
+    def _while(self, loop: While, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+        if self._needed(loop).isdisjoint(self._axes_of(loop.condition, guards)) and not guards:
+            return While(loop.condition, self.visit(loop.body, guards, facts))
+        # It goes on while any thread does, and a thread that has left stays out.
+        flags = [Buffer(name, (), BOOL, self._team.source, LOCAL) for name in ("going", "anyone")]
+        going, anyone = flags
+        active = Var("active", BOOL, self._team.source)
+        search, found = self._search(Cast(INDEX, active), "while", facts)
+        step = [
+            Store(going, (), active),
+            *search.stmts,
+            Store(anyone, (), Binary(Op.GT, found, ZERO)),
+            self.visit(loop.body, [_Guard(active, self._everyone)], facts),
+        ]
+        goes_on = Binary(Op.AND, Load(going, ()), loop.condition)
+        start = [
+            Store(going, (), conjunction(e.condition for e in guards)),
+            Store(anyone, (), TRUE),
+        ]
+        steps = While(Load(anyone, ()), Let(active, goes_on, block(step, search.buffers)))
+        return block([*start, steps], flags)
 
     def _is_safe(self, expr: Expr, facts: Facts) -> bool:
         """Whether it means the same without its guards: it reads only inputs, within bounds."""

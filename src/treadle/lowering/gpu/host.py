@@ -5,20 +5,32 @@ from dataclasses import replace
 
 from treadle.arith.facts import Facts
 from treadle.errors import ScheduleError
+from treadle.ir.calls import Callee
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import (
     NOTHING,
+    Barrier,
     Block,
     For,
     Function,
-    If,
+    Let,
     LoopKind,
     OnDevice,
     Prefetch,
     Stmt,
     Store,
 )
-from treadle.ir.walk import bodies, expressions, loads, map_bodies, statements
+from treadle.ir.walk import (
+    all_expressions,
+    bodies,
+    calls,
+    expressions,
+    loaded_values,
+    map_bodies,
+    pointers,
+    statements,
+)
+from treadle.lowering.passes.flatten import flatten_accesses
 from treadle.lowering.passes.simplify import facts_of_arguments
 
 KernelBuilder = Callable[[OnDevice, str, Facts], Stmt]
@@ -50,8 +62,13 @@ def _refuse_unbound(buffer: Buffer) -> None:
 def _check_host(root: Stmt) -> None:
     stmts = _host_statements(root)
     for stmt in reversed(stmts):
-        if isinstance(stmt, Store) and stmt.buffer.scope.sharing is Sharing.GRID:
-            _refuse_unbound(stmt.buffer)
+        is_python = all(each.callee is Callee.PYTHON for each in calls(expressions(stmt)))
+        addressed = (
+            [] if is_python else [e.element.source for e in pointers(expressions(stmt)) if e.writes]
+        )
+        for buffer in [stmt.buffer] if isinstance(stmt, Store) else addressed:
+            if isinstance(buffer, Buffer) and buffer.scope.sharing is Sharing.GRID:
+                _refuse_unbound(buffer)
     for stmt in stmts:
         for buffer in stmt.buffers if isinstance(stmt, Block) else ():
             if buffer.scope.sharing is not Sharing.GRID:
@@ -63,16 +80,19 @@ def _check_host(root: Stmt) -> None:
                     "stage in global memory is computed",
                 )
     for stmt in stmts:
-        if isinstance(stmt, For | If) and (read := loads(expressions(stmt))):
-            kernels = [each for each in statements(stmt) if isinstance(each, OnDevice)]
-            what = f"the extent of {stmt.var.name}" if isinstance(stmt, For) else "a guard"
-            if kernels:
-                raise ScheduleError(
-                    f"the launches of {kernels[0].stage} depend on {read[0].source.name}, which is "
-                    f"in device memory: {what} reads it, outside every kernel",
-                    source=kernels[0].source,
-                    hint=f"compute {kernels[0].stage} at the root, or under a bound loop",
-                )
+        kernels = [each for each in statements(stmt) if isinstance(each, OnDevice)]
+        if kernels and (read := loaded_values(expressions(stmt))):
+            what = (
+                f"the extent of {stmt.var.name}"
+                if isinstance(stmt, For)
+                else "a condition or value"
+            )
+            raise ScheduleError(
+                f"the launches of {kernels[0].stage} depend on {read[0].source.name}, which is "
+                f"in device memory: {what} reads it, outside every kernel",
+                source=kernels[0].source,
+                hint="move what reads it, and every stage attached there, under a bound loop",
+            )
 
 
 def launch_kernels(function: Function, build: KernelBuilder) -> Function:
@@ -87,9 +107,15 @@ def launch_kernels(function: Function, build: KernelBuilder) -> Function:
                 count += 1
                 suffix = f"_{count - 1}" if count > 1 else ""
                 return build(stmt, f"{function.name}_kernel{suffix}", facts)
-            case _ if not any(isinstance(each, OnDevice) for each in statements(stmt)):
-                assert isinstance(stmt, Prefetch | For | If | Block)
+            case Prefetch() | Barrier():
                 return NOTHING
+            case _ if not any(isinstance(each, OnDevice) for each in statements(stmt)):
+                has_calls = any(expr.has_calls for expr in all_expressions(stmt))
+                return flatten_accesses(stmt, facts) if has_calls else NOTHING
+            case Let() if stmt.value.has_calls:
+                own = flatten_accesses(replace(stmt, body=NOTHING), facts)
+                rest = visit(stmt.body, facts)
+                return map_bodies(own, lambda _: rest)
             case For(var, extent):
                 stmt = replace(stmt, kind=LoopKind.SERIAL, thread=None)
                 facts = facts.within(var, extent)

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from treadle.ir.calls import WARP_CALLS, Builtin, Callee
 from treadle.ir.expr import Indexable, IntImm
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import For, LoopKind, Stmt, Store
-from treadle.ir.walk import all_expressions, loads, map_bodies, statements
+from treadle.ir.walk import all_expressions, calls, loads, map_bodies, statements
 from treadle.lowering.passes.unroll import code_size
 
 # A thread has no more registers than this.
@@ -30,6 +31,10 @@ def unroll_over_registers(stmt: Stmt) -> Stmt:
         _could_be_registers(buffer) and any(stmt.var in index.variables for index in indices)
         for buffer, indices in places
     )
+    for call in calls(all_expressions(stmt)):
+        if call.callee is Callee.BUILTIN and call.name in WARP_CALLS:
+            fragments = call.operands if call.name == Builtin.MMA else call.operands[:5]
+            picks = picks or any(stmt.var in each.variables for each in fragments)
     unrolled = replace(stmt, kind=LoopKind.UNROLLED)
     is_short = isinstance(stmt.extent, IntImm) and stmt.extent.value <= _MOST_ELEMENTS
     return unrolled if picks and is_short and code_size(unrolled) <= _MOST_OPERATIONS else stmt

@@ -82,6 +82,7 @@ class Vectorizer:
             isinstance(each, Store | Let) or (isinstance(each, Block) and not each.buffers)
             for each in statements(body)
         )
+        is_straight = is_straight and not any(expr.has_calls for expr in all_expressions(stmt))
         full = [_in_every_lane(guard, stmt, facts) for guard in guards]
         tests = [test for test in full if test is not None]
         if not is_straight or len(tests) < len(guards) or not isinstance(stmt.extent, IntImm):

@@ -12,6 +12,7 @@ from treadle.ir.walk import (
     expressions,
     loads,
     map_bodies,
+    pointers,
     replace_buffers,
     written_buffers,
 )
@@ -39,6 +40,11 @@ def _differing(body: Stmt, var: Var) -> list[Buffer]:
         differs = differs or any(var in expr.variables for expr in own)
         differs = differs or any(load.source in found for load in loads(own))
         written = [stmt.buffer] if isinstance(stmt, Store) else []
+        written += [
+            e.element.source
+            for e in pointers(own)
+            if e.writes and isinstance(e.element.source, Buffer)
+        ]
         if isinstance(stmt, AllReduce):
             written = [e.source for e in loads(stmt.terms) if isinstance(e.source, Buffer)]
         found.update((buffer, buffer) for buffer in written if differs and buffer in declared)
@@ -54,7 +60,9 @@ def _differing(body: Stmt, var: Var) -> list[Buffer]:
 
 def _sink(loop: For, stmt: Stmt, guards: list[Expr], common: set[Buffer]) -> Stmt:
     """`guards` mention the virtual thread. `common` buffers are filled once for them all."""
-    is_common = not guards and common >= written_buffers(stmt)
+    written = written_buffers(stmt)
+    has_other_effects = not written and any(expr.has_calls for expr in all_expressions(stmt))
+    is_common = not guards and common >= written and not has_other_effects
     if is_common and not any(loop.var in expr.variables for expr in all_expressions(stmt)):
         return stmt
     is_same = not any(loop.var in expr.variables for expr in expressions(stmt))

@@ -4,7 +4,7 @@ That needs a lane pattern: a deal under which every thread writes only its own e
 the threads of a row read the same register. Without one the buffer goes to shared memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.arith.facts import Facts
@@ -15,12 +15,14 @@ from treadle.ir.kernel import WARP_SIZE
 from treadle.ir.memory import LOCAL, SHARED, THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.stmt import Block, Let, Stmt, Store, block
 from treadle.ir.walk import (
+    all_expressions,
     certain_loads,
     expressions,
     load_rewriter,
     loads,
     map_bodies,
     map_expressions,
+    pointers,
     replace_buffers,
     statements,
 )
@@ -46,16 +48,33 @@ class _Pattern:
 
 def place_warp_memory(body: Stmt, team: Team) -> Stmt:
     buffers = [each for each in declared_in_order(body) if each.scope.sharing is Sharing.WARP]
+    addressed = {each.element.source for each in pointers(all_expressions(body))}
+    buffers = [b for b in buffers if not (b.scope.holds_fragments and b in addressed)]
     if not buffers:
         return body
     if Thread.THREAD_X not in team.indices:
         return replace_buffers(body, {buffer: replace(buffer, scope=LOCAL) for buffer in buffers})
-    patterns = {buffer: found for buffer in buffers if (found := _pattern(buffer, body, team))}
+    patterns = {
+        buffer: found
+        for buffer in buffers
+        if buffer not in addressed and (found := _pattern(buffer, body, team))
+    }
     body = _Shuffler(patterns, team).visit(body, team.facts)
     rows = [axis for axis in THREAD_AXES[:0:-1] if axis in team.indices]
     twins = {each: each.stacked([team.extent(axis) for axis in rows]) for each in buffers}
     twins = {old: replace(new, scope=SHARED) for old, new in twins.items() if old not in patterns}
-    return replace_buffers(body, twins, *map(team.index, rows))
+    return replace_buffers(_reads_first(body, twins), twins, *map(team.index, rows))
+
+
+def _reads_first(stmt: Stmt, buffers: Collection[Buffer]) -> Stmt:
+    """A warp reads together and then writes. In shared memory, a barrier must fit between."""
+    if not isinstance(stmt, Store) or stmt.buffer not in buffers:
+        return map_bodies(stmt, lambda body: _reads_first(body, buffers))
+    own = Load(stmt.buffer, stmt.indices)
+    if all(load is own for load in loads([stmt.value]) if load.source is stmt.buffer):
+        return stmt
+    value = Var(f"{stmt.buffer.name}.next", stmt.value.dtype, stmt.buffer.source)
+    return Let(value, stmt.value, replace(stmt, value=value))
 
 
 def _rows_fit_warps(team: Team) -> bool:

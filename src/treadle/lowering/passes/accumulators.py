@@ -11,7 +11,7 @@ from dataclasses import replace
 from treadle.arith.linear import Linear
 from treadle.ir.expr import ZERO, Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.memory import LOCAL, Buffer
-from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt, Store, block
+from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store, While, block
 from treadle.ir.walk import (
     all_expressions,
     bodies,
@@ -19,6 +19,7 @@ from treadle.ir.walk import (
     loads,
     map_bodies,
     map_expressions,
+    pointers,
     statements,
 )
 
@@ -94,6 +95,7 @@ def _tile(store: Store, path: Path, arguments: Collection[Buffer]) -> list[For] 
         or any(each.kind not in (LoopKind.UNROLLED, LoopKind.VECTORIZED) for each in tile)
         or any(isinstance(each, Block) and store.buffer in each.buffers for each in path)
         or any(isinstance(each, Let) and each.var in used for each in path)
+        or store.value.dtype is not store.buffer.dtype
         or any(index.has_loads for index in store.indices)
         or count * store.buffer.dtype.bytes > _LARGEST_TILE_BYTES
         or not _is_one_to_one(store.indices, sizes)
@@ -122,6 +124,10 @@ def _is_one_to_one(indices: Sequence[Expr], sizes: dict[Var, int]) -> bool:
 
 def _is_only_access(store: Store, loop: For) -> bool:
     """Whether `loop` touches the buffer only to update this element."""
+    if any(each.element.source is store.buffer for each in pointers(all_expressions(loop))):
+        return False
+    if any(isinstance(each, Barrier | While) for each in statements(loop)):
+        return False
     writes = [each for each in statements(loop) if isinstance(each, Store)]
     reads = [load for load in loads(all_expressions(loop)) if load.source is store.buffer]
     is_update = len(reads) == 1 and reads[0] is Load(store.buffer, store.indices)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from treadle.arith.facts import Facts, negation
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import recombine
-from treadle.ir.expr import Binary, Expr, Load, Op
+from treadle.ir.expr import ZERO, Binary, Broadcast, Expr, Load, Op, Ramp
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import For, If, Prefetch, Stmt, Store
 from treadle.ir.walk import certain_loads, expressions, map_bodies, map_expressions, rewrite
@@ -15,6 +15,14 @@ from treadle.ir.walk import certain_loads, expressions, map_bodies, map_expressi
 def flat_offset(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> Expr:
     if len(indices) != len(buffer.shape):
         return indices[0]
+    if indices and indices[-1].dtype.lanes > 1:
+        # Lanes are placed by distances in memory.
+        *outer, lanes = indices
+        if isinstance(lanes, Ramp):
+            first = flat_offset(buffer, [*outer, lanes.base], facts)
+            return Ramp(first, lanes.stride, lanes.dtype.lanes)
+        row = flat_offset(buffer, [*outer, ZERO], facts)
+        return Binary(Op.ADD, Broadcast(row, lanes.dtype.lanes), lanes)
     offset = Linear.of(0)
     if buffer.strides is not None:
         for index, stride in zip(indices, buffer.strides, strict=True):

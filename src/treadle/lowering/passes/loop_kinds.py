@@ -4,22 +4,43 @@ from dataclasses import replace
 
 from treadle.errors import ScheduleError, warn
 from treadle.ir.memory import Thread
-from treadle.ir.stmt import For, LoopKind, OnDevice, Stmt
-from treadle.ir.walk import all_expressions, map_bodies, post_order, statements
+from treadle.ir.stmt import NOTHING, Barrier, For, LoopKind, OnDevice, Stmt, Store, While
+from treadle.ir.walk import (
+    all_expressions,
+    declared_buffers,
+    expressions,
+    map_bodies,
+    post_order,
+    statements,
+)
 
 
 def _can_widen(loop: For) -> bool:
-    """A body that already has vectors or threads of its own cannot take on lanes."""
+    """A body that already has vectors, threads or calls of its own cannot take on lanes."""
     taken = (LoopKind.VECTORIZED, LoopKind.PARALLEL)
     if any(isinstance(each, For) and each.kind in taken for each in statements(loop.body)):
         return False
-    return all(node.dtype.lanes == 1 for node in post_order(all_expressions(loop.body)))
+    own, exprs = declared_buffers(loop), all_expressions(loop.body)
+    for stmt in statements(loop.body):
+        # Hand-written code may gather all its steps in one element.
+        is_shared = isinstance(stmt, Store) and stmt.buffer not in own
+        if isinstance(stmt, While) or (is_shared and not _moves_with(stmt, loop)):
+            return False
+    return not any(e.has_calls for e in exprs) and all(
+        e.dtype.lanes == 1 for e in post_order(exprs)
+    )
+
+
+def _moves_with(store: Stmt, loop: For) -> bool:
+    return any(loop.var in index.variables for index in expressions(store)[:-1])
 
 
 def settle_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
     """Leave no thread binding, and no parallel or vector loop inside another."""
     if isinstance(stmt, OnDevice):
         bound = [each for each in statements(stmt) if isinstance(each, For) and each.thread]
+        if not bound:
+            return settle_loop_kinds(stmt.body, parallel)
         loop = next((each for each in bound if each.source), bound[0])
         raise ScheduleError(
             f"{loop.var.name} of {stmt.stage} is bound to {loop.thread}, but a CPU has no such "
@@ -27,6 +48,8 @@ def settle_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
             source=loop.source,
             hint='use parallel on a CPU, or build for "cuda" or "opencl"',
         )
+    if isinstance(stmt, Barrier):
+        return NOTHING
     if not isinstance(stmt, For):
         return map_bodies(stmt, lambda body: settle_loop_kinds(body, parallel))
     loop = stmt

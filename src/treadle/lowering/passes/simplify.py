@@ -20,6 +20,7 @@ from treadle.ir.stmt import (
     LoopKind,
     OnDevice,
     Stmt,
+    While,
     block,
     guarded,
 )
@@ -66,11 +67,11 @@ def simplify_statement(stmt: Stmt, facts: Facts, trim: bool = False) -> Stmt:
             condition = simplify(condition, facts)
             if condition is TRUE or condition is FALSE:
                 return simplify_statement(body if condition is TRUE else otherwise, facts, trim)
-            return If(
-                condition,
-                simplify_statement(body, facts.assuming(condition), trim),
-                simplify_statement(otherwise, facts.assuming(negation(condition)), trim),
-            )
+            body = simplify_statement(body, facts.assuming(condition), trim)
+            otherwise = simplify_statement(otherwise, facts.assuming(negation(condition)), trim)
+            return If(condition, body, None if otherwise is NOTHING else otherwise)
+        case While(condition, body):
+            return While(simplify(condition, facts), simplify_statement(body, facts, trim))
         case Let(var, value, body):
             return Let(var, simplify(value, facts), simplify_statement(body, facts, trim))
         case OnDevice() | AllReduce():

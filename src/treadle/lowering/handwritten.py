@@ -1,0 +1,323 @@
+"""Bringing hand-written statements into the form that schedules lower to.
+
+Indices get the index dtype, and named buffers become the real ones. Whatever the passes take to
+be fixed or free of effects is made so, by a `Let`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from treadle.arith.facts import Facts
+from treadle.arith.indexing import to_index, with_indices
+from treadle.arith.linear import Linear
+from treadle.arith.simplify import linear, maximum, simplify
+from treadle.errors import ExpressionError, Source
+from treadle.ir.calls import WARP_CALLS, Builtin, Callee, Extern, Pointer, View
+from treadle.ir.dtypes import INDEX, INT32, INT64
+from treadle.ir.expr import Cast, Expr, Indexable, Load, Var
+from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Scope, Sharing, Thread
+from treadle.ir.ops import cast
+from treadle.ir.stmt import NOTHING, Block, For, Let, Stmt, Store, While, block
+from treadle.ir.walk import (
+    all_expressions,
+    loads,
+    map_bodies,
+    map_expressions,
+    rewrite,
+    statements,
+    substitute,
+    substitution,
+    written_buffers,
+)
+from treadle.lowering.effects import with_effects_first
+from treadle.lowering.views import BufferView, compact_strides
+from treadle.tensor.axis import AxisVar
+from treadle.tensor.buffers import DataVar, DeclaredBuffer, RawMemory
+from treadle.tensor.statements import SYNC, ImportLlvm
+
+# A temporary whose size varies gets its greatest size, if that is no more than this.
+_LARGEST_VARYING_SIZE = 1 << 20
+# By position: the operands that count fragments or elements.
+_INDEX_OPERANDS = {
+    Builtin.FILL_FRAGMENT: (4,),
+    Builtin.LOAD_MATRIX: (4, 6),
+    Builtin.STORE_MATRIX: (4, 6),
+    Builtin.MMA: (1, 3, 5, 7),
+}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What hand-written code can see at one place."""
+
+    views: Mapping[Indexable, BufferView]
+    # What each variable that has one stands for. A position is an index.
+    values: Mapping[Var, Expr]
+    facts: Facts
+    # The real threads that run this code, if it is in a kernel.
+    threads: frozenset[Thread] | None = None
+    named: frozenset[Var] = frozenset()
+    inlined: Mapping[Var, Expr] = field(default_factory=dict)
+
+
+def adopt(body: Stmt, context: Context, name: str, source: Source) -> Stmt:
+    """`name` and `source` are those of the code's owner, for errors."""
+    return _Adopter(body, name, source).statement(body, context)
+
+
+def imports_of(body: Stmt) -> list[tuple[str, Source]]:
+    return [(each.text, each.source) for each in statements(body) if isinstance(each, ImportLlvm)]
+
+
+def _owner(source: Indexable) -> Indexable:
+    return source.buffer if isinstance(source, RawMemory) else source
+
+
+class _Adopter:
+    def __init__(self, body: Stmt, name: str, source: Source) -> None:
+        self._name, self._source = name, source
+        exprs, stmts = all_expressions(body), list(statements(body))
+        self._changing = set(map(_owner, written_buffers(body)))
+        self._changing |= {v.buffer for e in exprs for v in e.variables if isinstance(v, DataVar)}
+        accesses = [
+            *loads(exprs),
+            *(Load(s.buffer, s.indices) for s in stmts if isinstance(s, Store)),
+        ]
+        self._read = {_owner(each.source) for each in loads(exprs)}
+        self._flat = {e.source for e in accesses if len(e.indices) != len(e.source.shape)}
+        self._bound = {each.var for each in stmts if isinstance(each, For | Let)}
+
+    def _error(self, message: str, hint: str | None = None) -> ExpressionError:
+        return ExpressionError(f"{self._name} {message}", source=self._source, hint=hint)
+
+    def statement(self, stmt: Stmt, context: Context) -> Stmt:
+        if isinstance(stmt, ImportLlvm):
+            return NOTHING
+        if isinstance(stmt, Block):
+            return self._block(stmt, context)
+        if not isinstance(stmt, While) and (hoisted := with_effects_first(stmt)) is not stmt:
+            self._bound.update(each.var for each in statements(hoisted) if isinstance(each, Let))
+            return self.statement(hoisted, context)
+        match stmt:
+            case Store(buffer, indices, value):
+                place = self._expression(Load(buffer, indices), context)
+                assert isinstance(place, Load) and isinstance(place.source, Buffer)
+                self._check_writable(buffer, context)
+                return Store(place.source, place.indices, self._expression(value, context))
+            case For():
+                return self._loop(stmt, context)
+            case Let():
+                return self._let(stmt, context)
+        stmt = map_expressions(stmt, lambda expr: self._expression(expr, context))
+        return map_bodies(stmt, lambda body: self.statement(body, context))
+
+    def _check_writable(self, buffer: Indexable, context: Context) -> None:
+        if not self._view(buffer, context).is_writable:
+            raise self._error(
+                f"writes to its input {buffer.name}", "write only to outputs and temporaries"
+            )
+
+    def _let(self, stmt: Let, context: Context) -> Stmt:
+        value = stmt.value
+        is_position = value.dtype in (INT32, INT64) and not (value.has_loads or value.has_calls)
+        if is_position or isinstance(value, Pointer | DataVar):
+            # The prover sees more without the name, and a pointer must show its buffer.
+            if not (isinstance(value, Pointer) and loads(value.element.indices)):
+                inlined = {**context.inlined, stmt.var: substitute(value, context.inlined)}
+                return self.statement(stmt.body, replace(context, inlined=inlined))
+            element = value.element
+            held = [Var(stmt.var.name, index.dtype) for index in element.indices]
+            pointer = value.with_operands([Load(element.source, held)])
+            inner: Stmt = Let(stmt.var, pointer, stmt.body)
+            for var, index in zip(held, element.indices, strict=True):
+                inner = Let(var, index, inner)
+            return self.statement(inner, context)
+        var = Var(stmt.var.name, stmt.var.dtype, stmt.var.source)
+        inner_context = replace(
+            context, values={**context.values, stmt.var: var}, named=context.named | {var}
+        )
+        return Let(var, self._expression(value, context), self.statement(stmt.body, inner_context))
+
+    def _loop(self, loop: For, context: Context) -> Stmt:
+        if any(_owner(load.source) in self._changing for load in loads([loop.extent])):
+            count = Var(f"{loop.var.name}.count", loop.extent.dtype)
+            return self.statement(Let(count, loop.extent, replace(loop, extent=count)), context)
+        extent = simplify(self._expression(loop.extent, context, as_index=True), context.facts)
+        var, threads = Var(loop.var.name, INDEX, loop.var.source), context.threads
+        if loop.thread is not None and loop.thread is not Thread.VIRTUAL:
+            threads = (threads or frozenset()) | {loop.thread}
+        values, facts = {**context.values, loop.var: var}, context.facts.within(var, extent)
+        body = self.statement(
+            loop.body, replace(context, values=values, facts=facts, threads=threads)
+        )
+        return replace(loop, var=var, extent=extent, body=body)
+
+    def _block(self, stmt: Block, context: Context) -> Stmt:
+        views = dict(context.views)
+        for declared in stmt.buffers:
+            assert isinstance(declared, DeclaredBuffer)
+            views[declared] = self._allocated(declared, context)
+        inner = replace(context, views=views)
+        stmts = [self.statement(each, inner) for each in stmt.stmts]
+        return block(stmts, [views[each].buffer for each in stmt.buffers])
+
+    def _allocated(self, declared: DeclaredBuffer, context: Context) -> BufferView:
+        scope, facts, zero = declared.scope, context.facts, Linear.of(0)
+        if scope.sharing is Sharing.WARP and declared in self._read - self._changing:
+            raise ExpressionError(
+                f"the warp buffer {declared.name} is read, but nothing writes it",
+                source=declared.source,
+                hint=f"have each thread store its share first, as in {declared.name}[thread] = ...",
+            )
+        if context.threads is not None and not declared.has_scope:
+            scope = LOCAL
+        elif context.threads is not None and scope.sharing is Sharing.GRID:
+            is_private = context.threads.intersection(THREAD_AXES)
+            scope = Scope(scope.name, Sharing.THREAD if is_private else Sharing.BLOCK)
+        sizes = [self._expression(size, context, as_index=True) for size in declared.shape]
+        shape = [maximum(linear(size, facts), zero, facts) for size in sizes]
+        fixed = [self._fixed_size(size, declared, context) for size in shape]
+        if declared not in self._flat:
+            stored = tuple(size.expr() for size in fixed)
+            return BufferView.whole(
+                Buffer(declared.name, stored, declared.dtype, declared.source, scope), True
+            )
+        count = compact_strides([zero, *fixed])[0].expr()
+        buffer = Buffer(declared.name, (count,), declared.dtype, declared.source, scope)
+        return _Rows(buffer, shape, [zero], [], True)
+
+    def _fixed_size(self, size: Linear, declared: DeclaredBuffer, context: Context) -> Linear:
+        varies = any(context.facts.depth(var) or var in context.named for var in size.variables)
+        if not varies and not size.expr().has_loads:
+            return size
+        if (most := context.facts.greatest(size)) > _LARGEST_VARYING_SIZE:
+            raise ExpressionError(
+                f"the size {size} of {declared.name} is not known when the kernel is called",
+                source=declared.source,
+                hint="allocate the most that is needed, or bound the size with te.min",
+            )
+        return Linear.of(most)
+
+    def _view(self, source: Indexable, context: Context) -> BufferView:
+        if source in context.views:
+            return context.views[source]
+        if isinstance(source, DeclaredBuffer) and source.data.buffer in context.views:
+            given = [source.elem_offset, *source.shape, *source.strides]
+            offset, *sizes = (Linear.of(self._expression(e, context, True)) for e in given)
+            shape, strides = sizes[: len(source.shape)], sizes[len(source.shape) :]
+            real = context.views[source.data.buffer]
+            return _Rows(real.buffer, shape, [offset], [], real.is_writable, strides)
+        where = f" (declared at {source.source})" if isinstance(source, Buffer) else ""
+        raise self._error(
+            f"uses {source.name}{where}, which is not one of its buffers here",
+            "list it among the inputs, or use it only in the scope that allocates it",
+        )
+
+    def _expression(self, expr: Expr, context: Context, as_index: bool = False) -> Expr:
+        expr = substitute(expr, context.inlined)
+        mapping: dict[Expr, Expr] = {}
+        for var in sorted(expr.variables, key=lambda var: var.serial):
+            if var in context.values:
+                value = context.values[var]
+                mapping[var] = cast(value, var.dtype) if value.dtype is INDEX else value
+                mapping |= {Cast(INDEX, var): value} if value.dtype is INDEX else {}
+            elif not isinstance(var, DataVar) and (var in self._bound or isinstance(var, AxisVar)):
+                raise self._error(
+                    f"uses {var.name} (made at {var.source}) outside its scope",
+                    'a thread axis needs ib.scope_attr(axis, "thread_extent", count) first',
+                )
+        ranges = [
+            form
+            for var, value in mapping.items()
+            if value.dtype is INDEX
+            for low, high in [context.facts.range_of(Linear.of(value))]
+            for form in (Linear.of(var) - low, -Linear.of(var) + high)
+        ]
+        loaded = {var for var in expr.variables if context.values.get(var) in context.named}
+        typed = with_indices(expr, set(expr.variables - loaded), Facts().given(ranges))
+        typed = rewrite(to_index(typed) if as_index else typed, _with_index_operands)
+        return self._in_real_buffers(substitution(mapping)(typed), context)
+
+    def _in_real_buffers(self, root: Expr, context: Context) -> Expr:
+        """What the variables were bound to reads real buffers already, and stays."""
+
+        def whole(node: Expr) -> Expr | None:
+            match node:
+                case DataVar():
+                    view = self._view(node.buffer, context)
+                    return Pointer(view.base(), True, view.is_writable)
+                case View(Pointer(Load(source))):
+                    view = self._view(_owner(source), context)
+                    pointer = Pointer(view.raw(Linear.of(0).expr()), True, view.is_writable)
+                    return View(
+                        pointer, *([e.expr() for e in s] for s in (view.shape, view.strides))
+                    )
+                case Pointer(Load(source) as element) if not _is_real(source):
+                    writes = node.writes and self._view(_owner(source), context).is_writable
+                    return Pointer(rewrite(element, part, whole), node.reads or not writes, writes)
+                case Extern(Callee.BUILTIN, Builtin.ATOMIC_ADD, (Pointer(Load(source)), _)):
+                    self._check_writable(_owner(source), context)
+            return None
+
+        def part(node: Expr) -> Expr:
+            match node:
+                case Load(source, indices) if not _is_real(source):
+                    view = self._view(_owner(source), context)
+                    return (
+                        view.raw(indices[0])
+                        if isinstance(source, RawMemory)
+                        else view.element(indices)
+                    )
+                case Extern(Callee.BUILTIN, name) if name == SYNC:
+                    raise self._error("uses a barrier as a value", "give it to ib.emit")
+                case Extern(Callee.BUILTIN, name) if name in WARP_CALLS:
+                    return _with_true_access(node)
+            return node
+
+        return rewrite(root, part, whole)
+
+
+def _is_real(source: Indexable) -> bool:
+    return type(source) is Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows(BufferView):
+    """A view by strides alone, from the flat offset `start[0]` of its buffer."""
+
+    given_strides: Sequence[Linear] = ()
+
+    @property
+    def strides(self) -> list[Linear]:
+        return list(self.given_strides) or compact_strides(self.shape)
+
+    def _at(self, position: Sequence[Linear]) -> Load:
+        moves = (index * stride for index, stride in zip(position, self.strides, strict=True))
+        return self.beyond(self.base(), sum(moves, self.start[0]).expr())
+
+
+def _with_index_operands(node: Expr) -> Expr:
+    if (
+        not isinstance(node, Extern)
+        or node.name not in WARP_CALLS
+        or node.callee is not Callee.BUILTIN
+    ):
+        return node
+    counting = _INDEX_OPERANDS[Builtin(node.name)]
+    operands = [to_index(e) if at in counting else e for at, e in enumerate(node.operands)]
+    return node.with_operands(operands)
+
+
+def _with_true_access(call: Extern) -> Expr:
+    """`.data` does not say what a wmma call does with a fragment."""
+    written = 5 if call.name == Builtin.STORE_MATRIX else 0
+    return call.with_operands(
+        [
+            Pointer(each.element, at != written, at == written)
+            if isinstance(each, Pointer)
+            else each
+            for at, each in enumerate(call.operands)
+        ]
+    )

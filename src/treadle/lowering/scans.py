@@ -1,0 +1,149 @@
+"""A scan as units: a loop over time, with its update and all that reads the state attached to it.
+
+The init and the update write straight into the scan's result, which the state also stands for.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from treadle.arith.facts import Facts
+from treadle.arith.indexing import to_index
+from treadle.arith.linear import Linear
+from treadle.arith.simplify import minimum
+from treadle.errors import ScheduleError
+from treadle.ir.expr import ONE, ZERO, Binary, Expr, Load, Op
+from treadle.ir.memory import Sharing
+from treadle.lowering.boxes import Box, Interval, whole_box
+from treadle.lowering.units import Home, Site, Unit
+from treadle.schedule.plan import Plan
+from treadle.schedule.schedule import Schedule
+from treadle.schedule.stage import Stage
+from treadle.tensor.axis import AxisKind, axis_over, thread_axis
+from treadle.tensor.indexed import position_of
+from treadle.tensor.operation import ComputeOp, Tensor
+from treadle.tensor.scan import ScanOp
+
+_THREADS_OF_A_COPY = 256
+
+
+def timeline(op: ScanOp, updates: Sequence[Tensor]) -> ComputeOp:
+    """The loop over time. It stores nothing, and reads two corners of each update's row."""
+    time, corners = position_of(op.scan_axis), []
+    for update in updates:
+        lasts: list[Expr] = [Binary(Op.SUB, to_index(size), ONE) for size in update.shape[1:]]
+        corners += [Load(update, [time, *[ZERO] * len(lasts)]), Load(update, [time, *lasts])]
+    return ComputeOp(op.name, [op.scan_axis], corners, source=op.source, has_typed_indices=True)
+
+
+def rows_of(home: Home, op: ComputeOp, facts: Facts) -> Box:
+    """The part of the state that an init or an update fills."""
+    scan = home.scan
+    first, end = (whole_box(e[:1], facts)[0].high + 1 for e in (scan.init[0].shape, scan.shape))
+    rows = Interval(Linear.of(0), minimum(first, end, facts) - 1)
+    return [rows if home.is_init else Interval(first, end - 1), *whole_box(op.shape[1:], facts)]
+
+
+class ScanPlacer:
+    def __init__(
+        self,
+        schedule: Schedule,
+        units: Mapping[Stage, Unit],
+        readers: Mapping[Stage, list[Stage]],
+        arguments: Collection[Tensor],
+        on_gpu: bool,
+    ) -> None:
+        self._schedule, self._units, self._readers = schedule, units, readers
+        self._arguments, self._on_gpu = arguments, on_gpu
+
+    def place(self, stage: Stage) -> list[Unit]:
+        """Attach the scan's cell. Returns the copies that must come just before it."""
+        op, host = stage.op, self._units[stage]
+        host.is_persistent = self._on_gpu and bool(stage.plan.env_threads)
+        step = Site(host, len(stage.plan.leaves) - 1, op.source)
+        cell = self._cell(stage)
+        copies: list[Unit] = []
+        rows: list[Tensor] = []
+        for tensors, is_init in ((op.init, True), (op.update, False)):
+            for tensor, result in zip(tensors, op.outputs, strict=True):
+                own = self._own_unit(tensor, tensors, stage, [] if is_init else cell)
+                unit = own or _copy(tensor, result, is_init, self._on_gpu)
+                copies += [] if own else [unit]
+                results = [op.outputs[tensors.index(e)] for e in unit.tensors] if own else [result]
+                unit.home = Home(op, tuple(results), is_init)
+                unit.plan, unit.inlined = replace(unit.plan, scope=None, alignments={}), False
+                unit.site = None if is_init else step
+                if is_init and own and host.is_persistent:
+                    unit.site = Site(host, -1, op.source)
+                rows += [] if is_init else [tensor if own else unit.tensors[0]]
+        host.op = timeline(op, rows)
+        for member in cell + (self._helpers(stage, cell) if host.is_persistent else []):
+            if self._units[member].at_root:
+                self._units[member].site = step
+        return copies
+
+    def _cell(self, scan: Stage) -> list[Stage]:
+        """The stages that depend on the state. They exist only within a step."""
+        schedule, cell = self._schedule, []
+        reached = {schedule[state] for state in scan.op.state_placeholder if state in schedule}
+        for stage in schedule.stages:
+            if stage is not scan and not reached.isdisjoint(schedule.graph.producers(stage)):
+                reached.add(stage)
+                cell.append(stage)
+        for stage in cell:
+            outputs = stage.origin_op.outputs
+            is_kept = stage.origin_op in schedule.outputs or any(
+                e in self._arguments for e in outputs
+            )
+            if is_kept or not isinstance(stage.op, ComputeOp):
+                cause = "be an argument or a result" if is_kept else "be a scan or hand-written"
+                raise ScheduleError(
+                    f"{stage.name} depends on the state of {scan.name}, so it exists only within "
+                    f"one step, and cannot {cause}",
+                    source=stage.op.source,
+                    hint=f"outside the scan, read the tensor that te.scan returns. To keep "
+                    f"{stage.name}, make it one more state",
+                )
+        return cell
+
+    def _helpers(self, scan: Stage, cell: list[Stage]) -> list[Stage]:
+        """Unattached stages in shared or private memory that only the steps read."""
+        inside = {*cell, *(self._schedule[each] for each in scan.op.update)}
+        found = []
+        for stage in reversed(self._schedule.stages):
+            readers, scope = self._readers[stage], stage.plan.scope
+            if stage in self._units and readers and inside.issuperset(readers):
+                is_short_lived = scope is not None and scope.sharing is not Sharing.GRID
+                found += [stage] if is_short_lived else []
+                inside.update([stage] if is_short_lived or not self._units[stage].at_root else [])
+        return found
+
+    def _own_unit(
+        self, tensor: Tensor, group: Sequence[Tensor], scan: Stage, cell: list[Stage]
+    ) -> Unit | None:
+        """The unit of an init or an update, if nothing else needs it stored elsewhere."""
+        stage = self._schedule[tensor]
+        if not isinstance(stage.op, ComputeOp) or stage.origin_op in self._schedule.outputs:
+            return None
+        uses = [*scan.op.init, *scan.op.update]
+        is_only_here = all(
+            each in group and uses.count(each) == 1 and each not in self._arguments
+            for each in stage.origin_op.outputs
+        )
+        is_private = all(reader is scan or reader in cell for reader in self._readers[stage])
+        # Only a stage of the cell reads nothing but rows that are finished.
+        is_private = is_private and (stage in cell or self._readers[stage] == [scan])
+        return self._units[stage] if is_only_here and is_private else None
+
+
+def _copy(tensor: Tensor, result: Tensor, is_init: bool, on_gpu: bool) -> Unit:
+    axes = [axis_over(f"ax{at}", AxisKind.SPATIAL, size) for at, size in enumerate(tensor.shape)]
+    name = f"{result.name}.{'init' if is_init else 'update'}"
+    body = [Load(tensor, [position_of(axis) for axis in axes])]
+    op = ComputeOp(name, axes, body, source=result.op.source, has_typed_indices=True)
+    stage = Schedule([op])[op]
+    if on_gpu:
+        block, thread = stage.split(stage.fuse(*axes), _THREADS_OF_A_COPY)
+        stage.bind(block, thread_axis("blockIdx.x"))
+        stage.bind(thread, thread_axis("threadIdx.x"))
+    plan: Plan = stage.plan
+    return Unit(op, plan, op.outputs, op)

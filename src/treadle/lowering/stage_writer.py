@@ -1,0 +1,322 @@
+"""Writing out one nest as a statement."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from treadle.arith.simplify import simplify
+from treadle.errors import ScheduleError
+from treadle.ir.expr import Binary, Expr, Load, Op, Var
+from treadle.ir.memory import LOCAL, Buffer, Sharing, Thread
+from treadle.ir.ops import conjuncts, const
+from treadle.ir.stmt import (
+    NOTHING,
+    AllReduce,
+    Barrier,
+    For,
+    Let,
+    OnDevice,
+    Stmt,
+    Store,
+    block,
+    guarded,
+)
+from treadle.lowering.bounds import Regions
+from treadle.lowering.nest import Loop, Nest
+from treadle.lowering.passes.unroll import mark_short_loops
+from treadle.lowering.prefetches import prefetches_at
+from treadle.lowering.storage import Storage, at_least_empty
+from treadle.lowering.tensorize.calls import TileCalls
+from treadle.lowering.tensorize.tile import Tile, check_tile
+from treadle.lowering.writers import chosen_writer, on_one_thread
+
+Guards = dict[int, list[Expr]]
+Expansion = Callable[[Expr], Expr]
+Producers = dict[tuple[Nest | None, int], list[tuple[Nest, Stmt]]]
+
+
+def after_producers(producers: list[tuple[Nest, Stmt]], rest: list[Stmt], storage: Storage) -> Stmt:
+    buffers = [buffer for nest, _ in producers for buffer in storage.temporaries[nest]]
+    return block([stmt for _, stmt in producers] + rest, buffers)
+
+
+def _assign(places: Sequence[Load], values: Sequence[Expr]) -> Stmt:
+    stores = []
+    for place, value in zip(places, values, strict=True):
+        assert isinstance(place.source, Buffer)
+        stores.append(Store(place.source, place.indices, value))
+    return block(stores)
+
+
+def _assign_together(places: Sequence[Load], values: Sequence[Expr]) -> Stmt:
+    """Every value is computed before any is stored."""
+    if len(places) == 1:
+        return _assign(places, values)
+    names = [Var(f"{place.source.name}.next", place.dtype) for place in places]
+    stmt = _assign(places, names)
+    for var, value in reversed(list(zip(names, values, strict=True))):
+        stmt = Let(var, value, stmt)
+    return stmt
+
+
+class StageWriter:
+    def __init__(
+        self,
+        nest: Nest,
+        regions: Regions,
+        storage: Storage,
+        attached: Producers,
+        lengths: dict[Thread, int],
+    ) -> None:
+        self._nest, self._regions, self._storage, self._attached = nest, regions, storage, attached
+        self._in_buffers = storage.in_buffers
+        self._spatial, self._reducing = self._guards()
+        self._across = nest.launched(reduces=True)
+        self._writer = chosen_writer(nest, lengths)
+        busy = nest.launched(reduces=False) | self._across
+        self._calls = self._tile_calls()
+        self._is_a_step = (
+            nest.host is not None and nest.host.unit.is_persistent and bool(nest.unit.home)
+        )
+        self._is_kernel = nest.scope.sharing is Sharing.GRID and bool(busy) and not self._is_a_step
+        busy |= self._calls.threads if self._calls else set()
+        # Along these axes, every thread would write the same elements.
+        self._idle = [axis for axis in lengths if nest.scope.spans(axis) and axis not in busy]
+        self._init_level = nest.init_level
+        if self._calls is not None and not self._calls.is_one_call:
+            self._init_level = min(nest.init_level, self._calls.level)
+        # A producer in global memory is a kernel of its own, so the host runs the loops around it.
+        self._host_loops = max(
+            [
+                level
+                for level in range(len(nest.loops) + 1)
+                for producer, _ in attached.get((nest, level), ())
+                if producer.scope.sharing is Sharing.GRID and not nest.unit.is_persistent
+            ],
+            default=None,
+        )
+        self._partials = self._partial_totals() if self._across else []
+
+    def statement(self) -> Stmt:
+        nest, stmt = self._nest, self._update()
+        for level in reversed(range(len(nest.loops) + 1)):
+            calls = self._calls if self._calls and self._calls.level == level else None
+            if calls is not None and not calls.is_one_call:
+                stmt = calls.update(stmt)
+            if nest.reduction is not None and level == self._init_level:
+                stmt = self._reduction(guarded(self._reducing.pop(level, []), stmt))
+            if calls is not None and calls.is_one_call:
+                stmt = calls.whole(stmt)
+                if nest.unit.written_through:
+                    delivery = self._sweep(level, self._delivery, nest.domain_guards)
+                    stmt = block([stmt, calls.on_one_thread(delivery)])
+            stmt = block([*prefetches_at(nest, level, self._regions, self._storage), stmt])
+            if level == self._host_loops:
+                stmt = self._launched(stmt)
+            stmt = after_producers(self._attached.get((nest, level), []), [stmt], self._storage)
+            stmt = guarded(self._spatial[level] + self._reducing[level], stmt)
+            if level:
+                stmt = self._loop(nest.loops[level - 1], stmt)
+        if self._host_loops is None:
+            stmt = self._launched(stmt)
+        if nest.unit.whole and nest.unit.op.origin is not None and nest.domain_guards:
+            # A cache that the caller receives is written in full, padding included.
+            zeros = [const(0, tensor.dtype) for tensor in nest.unit.tensors]
+            stmt = block([self._launched(self._sweep(0, self._setting(zeros), [])), stmt])
+        for loop in reversed(nest.placement.owners):
+            extent = simplify(loop.extent, nest.placement.facts)
+            stmt = For(loop.var, extent, stmt, loop.options.kind, loop.thread, loop.options.source)
+        return stmt
+
+    def _launched(self, stmt: Stmt) -> Stmt:
+        """`stmt` with one writer for each element, as a kernel if the stage is one."""
+        nest = self._nest
+        if nest.unit.is_persistent:
+            return OnDevice(nest.unit.name, nest.unit.op.source, stmt, is_persistent=True)
+        if self._is_a_step:
+            return block([on_one_thread(stmt, self._idle, self._writer), Barrier()])
+        if stmt is NOTHING or (nest.scope.sharing is Sharing.GRID and not self._is_kernel):
+            return stmt
+        stmt = on_one_thread(stmt, self._idle, self._writer)
+        return OnDevice(nest.unit.name, nest.unit.op.source, stmt) if self._is_kernel else stmt
+
+    def _lowered(self, expr: Expr) -> Expr:
+        return self._in_buffers(self._nest.expand(expr))
+
+    def _guards(self) -> tuple[Guards, Guards]:
+        """The guards of the whole domain and of the update alone, by the level they stand at.
+
+        Their levels come from their unsimplified forms, so each precedes the loads it protects.
+        """
+        nest = self._nest
+        levels = {loop.var: level for level, loop in enumerate(nest.loops, 1)}
+        spatial: Guards = defaultdict(list)
+        reducing: Guards = defaultdict(list)
+
+        def place(guard: Expr, guards: Guards, least: int = 0) -> None:
+            level = max([least, *(levels.get(var, 0) for var in guard.variables)])
+            guards[level].append(self._in_buffers(guard))
+
+        for axis, guard in nest.tail_guards():
+            place(guard, reducing if axis.reduces else spatial)
+        for guard in nest.domain_guards:
+            place(nest.expand(guard), spatial)
+        for part in [] if nest.reduction is None else conjuncts(nest.reduction.condition):
+            if not part.has_loads:
+                place(nest.expand(part), reducing, nest.init_level)
+        return spatial, reducing
+
+    def _loop(self, loop: Loop, body: Stmt) -> Stmt:
+        options = loop.options
+        stmt = For(
+            loop.var, self._in_buffers(loop.extent), body, options.kind, loop.thread, options.source
+        )
+        return mark_short_loops(stmt, options.unroll_steps) if options.unroll_steps else stmt
+
+    def _elements(self, expand: Expansion) -> list[Load]:
+        unit = self._nest.unit
+        offsets = [expand(self._nest.offsets[axis]) for axis in unit.op.axis]
+        if unit.home is not None:
+            pairs = zip(self._nest.windows, offsets, strict=True)
+            offsets = [Binary(Op.ADD, window.start, offset) for window, offset in pairs]
+        indices = list(map(self._in_buffers, offsets))
+        return [Load(self._storage.buffers[tensor], indices) for tensor in unit.tensors]
+
+    def _setting(self, values: Sequence[Expr]) -> Callable[[Expansion], Stmt]:
+        return lambda expand: _assign(
+            self._elements(expand), [self._in_buffers(expand(value)) for value in values]
+        )
+
+    def _delivery(self, expand: Expansion) -> Stmt:
+        """Copy a finished element to the caller, if the stage is written through."""
+        stores = []
+        for element in self._elements(expand):
+            if isinstance(element.source, Buffer) and element.source in self._storage.deliveries:
+                starts = [self._in_buffers(window.start) for window in self._nest.windows]
+                pairs = zip(starts, element.indices, strict=True)
+                indices = tuple(Binary(Op.ADD, start, offset) for start, offset in pairs)
+                stores.append(Store(self._storage.deliveries[element.source], indices, element))
+        return block(stores)
+
+    def _update(self) -> Stmt:
+        nest, reduction = self._nest, self._nest.reduction
+        if not nest.unit.tensors:
+            return NOTHING
+        if reduction is None:
+            return block([self._setting(nest.body)(nest.expand), self._delivery(nest.expand)])
+        totals = self._partials or self._elements(nest.expand)
+        terms = [self._lowered(each) for each in reduction.source]
+        stmt = _assign_together(totals, reduction.combiner.combine(totals, terms))
+        loading = [part for part in conjuncts(reduction.condition) if part.has_loads]
+        return guarded([self._lowered(part) for part in loading], stmt)
+
+    def _reduction(self, updates: Stmt) -> Stmt:
+        """The loops of a reduction, with what comes before and after them."""
+        nest, reduction = self._nest, self._nest.reduction
+        assert reduction is not None
+        if self._across:
+            return self._across_threads(updates)
+        start, calls = self._setting(reduction.init or reduction.combiner.identity), self._calls
+        before = self._each_element(start, calls.reset if calls and not calls.is_one_call else None)
+        after: Stmt = NOTHING
+        if nest.unit.written_through:
+            after = self._each_element(self._delivery, calls.on_one_thread if calls else None)
+        if self._host_loops is not None and self._init_level < self._host_loops:
+            before, after = self._launched(before), self._launched(after)
+        return block([before, updates, after])
+
+    def _each_element(
+        self, statement: Callable[[Expansion], Stmt], tile: Callable[[Stmt], Stmt] | None = None
+    ) -> Stmt:
+        """Visit the elements that one run of the reduction updates. `tile` may replace a tile's."""
+        nest, last = self._nest, len(self._nest.loops)
+        if nest.mixes_axes and self._calls is None:
+            return self._sweep(self._init_level, statement, nest.domain_guards)
+        stmt = statement(nest.expand)
+        if self._calls is not None:
+            last = max(self._calls.level, self._init_level)
+            stmt = self._sweep(last, statement, nest.domain_guards)
+            stmt = stmt if tile is None else tile(stmt)
+        for level in range(last, self._init_level, -1):
+            if not nest.loops[level - 1].axis.reduces:
+                stmt = self._loop(nest.loops[level - 1], guarded(self._spatial[level], stmt))
+        return stmt
+
+    def _tile_calls(self) -> TileCalls | None:
+        nest = self._nest
+        if nest.tensorization is None:
+            return None
+        level, request = nest.tensorization
+        inner = range(level + 1, len(nest.loops) + 1)
+        producers = [each for at in inner for each, _ in self._attached.get((nest, at), ())]
+        check_tile(nest, level, request, producers)
+        tile = Tile(nest, level, request, self._storage)
+        return TileCalls(tile, self._elements(tile.expand), self._storage)
+
+    def _sweep(
+        self, level: int, statement: Callable[[Expansion], Stmt], domain: Sequence[Expr]
+    ) -> Stmt:
+        """Visit each element that the loops from `level` in reach, once, on its own thread."""
+        nest = self._nest
+        bound = [e for e in nest.loops[level:] if e.options.launched and not e.axis.reduces]
+        inside = [loop.axis for loop in nest.loops[level:] if loop not in bound]
+        expand, loops = nest.running(inside)
+        tails = [guard for axis, guard in nest.tail_guards(inside) if not axis.reduces]
+        guards = [self._in_buffers(guard) for guard in (*tails, *map(expand, domain))]
+        stmt = guarded(guards, statement(expand))
+        for loop in reversed([*bound, *loops]):
+            stmt = stmt if loop.axis.reduces else self._loop(loop, stmt)
+        return stmt
+
+    def _partial_totals(self) -> list[Load]:
+        """Where each thread gathers its own terms of a reduction across threads."""
+        nest = self._nest
+        crossing = next(e for e in nest.loops if e.axis.reduces and e.thread is not None)
+        start = f"{nest.unit.name} cannot be reduced across {crossing.thread}"
+        if nest.mixes_axes:
+            raise ScheduleError(
+                f"{start}: another of its loops fuses a spatial axis with a reduction axis",
+                source=crossing.options.source,
+                hint="keep spatial and reduction axes in loops of their own",
+            )
+        if self._host_loops is not None and nest.init_level < self._host_loops:
+            producer = self._attached[nest, self._host_loops][0][0].unit.name
+            raise ScheduleError(
+                f"{start}: each step of {nest.loops[nest.init_level].axis.name} is a launch of "
+                f"its own, because {producer} is computed inside it in global memory",
+                source=crossing.options.source,
+                hint=f'give {producer} the scope "shared" or "local", or use compute_root',
+            )
+        inner = nest.loops[nest.init_level :]
+        tile = [e for e in inner if not e.axis.reduces and e.options.launched is None]
+        shape = tuple(at_least_empty(loop.extent, nest.placement.facts).expr() for loop in tile)
+        return [
+            Load(self._private(f"{each.name}.partial", shape, at), [loop.var for loop in tile])
+            for at, each in enumerate(nest.unit.tensors)
+        ]
+
+    def _private(self, name: str, shape: tuple[Expr, ...], output: int) -> Buffer:
+        unit = self._nest.unit
+        return Buffer(name, shape, unit.tensors[output].dtype, unit.op.source, LOCAL)
+
+    def _across_threads(self, updates: Stmt) -> Stmt:
+        """Every thread starts from the identity, so one that has no terms changes nothing."""
+        nest, reduction, totals = self._nest, self._nest.reduction, self._partials
+        assert reduction is not None
+        combine = reduction.combiner.combine
+        terms = [
+            Load(self._private(f"{tensor.name}.other", (), at), ())
+            for at, tensor in enumerate(nest.unit.tensors)
+        ]
+        fold = _assign_together(totals, combine(totals, terms))
+        merge = AllReduce(tuple(totals), tuple(terms), frozenset(self._across), fold)
+        start = [self._lowered(each) for each in reduction.init]
+        store = _assign(self._elements(nest.expand), combine(start, totals) if start else totals)
+        spanned = [axis for axis in self._across if nest.scope.spans(axis)]
+        finish = on_one_thread(block([store, self._delivery(nest.expand)]), spanned, self._writer)
+        stmts = [
+            self._each_element(lambda _: _assign(totals, reduction.combiner.identity)),
+            updates,
+            self._each_element(lambda _: block([merge, finish])),
+        ]
+        sources = [each.source for each in (*totals, *terms)]
+        return block(stmts, [each for each in sources if isinstance(each, Buffer)])

@@ -1,0 +1,1 @@
+"""Replacing the inner loops of a stage by a tensor intrinsic."""

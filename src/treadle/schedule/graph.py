@@ -1,0 +1,53 @@
+"""The stages of one schedule, and which reads which."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from treadle.errors import ScheduleError
+from treadle.schedule.plan import Step
+from treadle.tensor.operation import Operation, Tensor
+
+if TYPE_CHECKING:
+    from treadle.schedule.stage import Stage
+
+
+class StageGraph:
+    """The stages of one schedule, producers first, and the calls that shaped them."""
+
+    def __init__(self) -> None:
+        self.stages: list[Stage] = []
+        self.history: list[Step] = []
+        # Every version of a rewritten operation leads to its stage.
+        self.by_op: dict[Operation, Stage] = {}
+
+    def stage_of(self, key: object) -> Stage:
+        op = key.op if isinstance(key, Tensor) else key
+        if not isinstance(op, Operation):
+            raise ScheduleError(f"expected a tensor or an operation, not {key!r}")
+        if op not in self.by_op:
+            raise ScheduleError(
+                f"{op.name} (declared at {op.source}) is not part of this schedule",
+                hint="a schedule holds the operations given to create_schedule, and all they read",
+            )
+        return self.by_op[op]
+
+    def canonical(self, tensor: object) -> Tensor:
+        """The tensor that the other stages' formulas read, for any version of it."""
+        if not isinstance(tensor, Tensor):
+            raise ScheduleError(f"expected a tensor, not {tensor!r}")
+        return self.stage_of(tensor).origin_op.output(tensor.value_index)
+
+    def readers(self, stage: Stage) -> list[Stage]:
+        return [each for each in self.stages if stage in self.producers(each)]
+
+    def producers(self, stage: Stage) -> list[Stage]:
+        return [self.by_op[tensor.op] for tensor in stage.op.input_tensors]
+
+    def depends_on(self, consumer: Stage, producer: Stage) -> bool:
+        seen, pending = {consumer}, [consumer]
+        while pending and producer not in seen:
+            fresh = [each for each in self.producers(pending.pop()) if each not in seen]
+            seen.update(fresh)
+            pending += fresh
+        return producer in seen and producer is not consumer

@@ -1,0 +1,69 @@
+"""Several stages that are placed as one."""
+
+from collections.abc import Sequence
+
+from treadle.errors import ScheduleError, Source, user_source
+from treadle.schedule.graph import StageGraph
+from treadle.schedule.plan import Attachment, Step
+from treadle.schedule.stage import Stage
+from treadle.tensor.axis import IterVar
+from treadle.tensor.operation import ComputeOp
+
+
+class Group:
+    """Its place is that of each member which has none of its own."""
+
+    def __init__(
+        self,
+        graph: StageGraph,
+        outputs: Sequence[Stage],
+        inputs: Sequence[Stage],
+        with_inputs: bool,
+    ) -> None:
+        self._graph, self._outputs, self._inputs = graph, outputs, inputs
+        self._with_inputs = with_inputs
+        self.name = f"the group of {', '.join(each.name for each in outputs)}"
+        self.attachment: Attachment | None = None
+        if not self.stages:
+            names = ", ".join(each.name for each in inputs) or "no inputs"
+            raise ScheduleError(
+                f"{self.name} is empty: no computed stage lies between it and {names}",
+                hint="give create_group the last tensors first, and then those that they read",
+            )
+
+    @property
+    def stages(self) -> list[Stage]:
+        """The members, with any that cache_read, cache_write or rfactor has put among them."""
+        graph = self._graph
+
+        def is_member(stage: Stage) -> bool:
+            feeds = stage in self._outputs or any(graph.depends_on(e, stage) for e in self._outputs)
+            if stage in self._inputs:
+                return feeds and self._with_inputs
+            return feeds and any(graph.depends_on(stage, each) for each in self._inputs)
+
+        return [each for each in graph.stages if isinstance(each.op, ComputeOp) and is_member(each)]
+
+    def compute_at(self, parent: Stage, scope: IterVar) -> None:
+        """Compute the members at the top of the loop `scope` of `parent`."""
+        if (
+            not isinstance(parent, Stage)
+            or parent not in self._graph.stages
+            or parent in self.stages
+        ):
+            raise ScheduleError(
+                f"{self.name} needs a stage of its schedule outside it, not {parent!r}"
+            )
+        parent.position(scope, "compute_at")
+        self.attachment = Attachment(parent.origin_op, scope, self._record("compute_at"))
+
+    def compute_root(self) -> None:
+        self.attachment = None
+        self._record("compute_root")
+
+    def _record(self, primitive: str) -> Source:
+        self._graph.history.append(Step(primitive, self.name, user_source()))
+        return self._graph.history[-1].source
+
+    def __repr__(self) -> str:
+        return f"Group({[each.name for each in self.stages]})"
