@@ -38,6 +38,20 @@ class LoadedCode:
         return int(self._library[name])
 
 
+def compiler_routines(object_file: bytes) -> dict[str, int]:
+    """Those such as `__powisf2` that LLVM may have called. It is itself linked against them."""
+    try:
+        library = ctypes.CDLL("libgcc_s.so.1")
+    except OSError:
+        return {}
+    names = {each.decode() for each in re.findall(rb"(__[a-z]+[0-9]?)\0", object_file)}
+    return {
+        name: ctypes.addressof(ctypes.c_char.in_dll(library, name))
+        for name in names
+        if hasattr(library, name)
+    }
+
+
 def keep_forever(thing: object) -> None:
     """Keep an object from being freed, even as the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

@@ -9,7 +9,7 @@ from treadle.runtime import ask_python, files, thread_pool
 from treadle.runtime.benchmark import BenchmarkResult, Timing
 from treadle.runtime.device import Device, require
 from treadle.runtime.device_module import DeviceModule
-from treadle.runtime.jit import LoadedCode
+from treadle.runtime.jit import LoadedCode, compiler_routines
 from treadle.runtime.kernel import CpuKernel, Kernel
 
 
@@ -34,17 +34,19 @@ class Module:
             imports.update(thread_pool.symbols())
         if any(entry.python_calls for entry in entries):
             imports.update(ask_python.symbols())
+        if code.attachments:
+            imports.update(compiler_routines(code.object_file))
         try:
             return LoadedCode(code.object_file, [entry.symbol for entry in entries], imports)
         except RuntimeError as error:
             if not code.attachments:
                 raise
+            lines = ", ".join(dict.fromkeys(str(each.source) for each in code.attachments))
             raise TargetError(
-                f"imported code or an LLVM intrinsic needs what this process lacks: {error}",
-                source=code.attachments[0].source,
-                hint='a routine of the compiler comes with ctypes.CDLL("libgcc_s.so.1", '
-                "ctypes.RTLD_GLOBAL); thread-local variables are not supported",
-            ) from None
+                f"the LLVM code from {lines} needs a runtime routine that this process lacks",
+                hint="compute 16-bit floats in float32, or load a library that has the routine "
+                "with ctypes.CDLL(path, ctypes.RTLD_GLOBAL)",
+            ) from error
 
     def _new_kernel(self, compiled: CompiledModule, entry: EntryPoint, code: LoadedCode) -> Kernel:
         return CpuKernel(compiled, entry, code)

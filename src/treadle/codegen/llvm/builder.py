@@ -190,6 +190,16 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         self.position_at_end(after)
 
     @contextlib.contextmanager
+    def repeating(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """A loop whose test is what `condition` emits."""
+        test = self.append_basic_block("while")
+        self.branch(test)
+        self.position_at_end(test)
+        with self.when(condition()):
+            yield
+            self.branch(test)
+
+    @contextlib.contextmanager
     def counting(self, begin: Value, end: Value, name: str) -> Iterator[Value]:
         """A loop from `begin` up to `end`."""
         with self.when(self.icmp_signed("<", begin, end)):

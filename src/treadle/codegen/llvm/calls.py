@@ -90,7 +90,7 @@ class CallingExpressions(Expressions):
 
     def _only_if(self, test: Value, arm: Expr) -> Value:
         """The value of `arm`, or maybe zero if no lane of `test` is on."""
-        if not arm.has_calls or arm.serial in self._values:
+        if not self._has_call_to_make(arm):
             return self._emit(arm)
         b, known = self._b, len(self._values)
         is_wanted = test if lanes_of(test) == 1 else b.any_lane(test)
@@ -102,6 +102,13 @@ class CallingExpressions(Expressions):
         value.add_incoming(ir.Constant(inner.type, None), before)
         value.add_incoming(inner, inside)
         return value
+
+    def _has_call_to_make(self, root: Expr) -> bool:
+        def is_open(node: Expr) -> bool:
+            return node.has_calls and node.serial not in self._values
+
+        nodes = post_order([root], lambda node: node.operands if is_open(node) else ())
+        return any(isinstance(node, Extern) and is_open(node) for node in nodes)
 
     def _forget(self, known: int) -> None:
         """Drop the values that were computed in a block which may not have run."""

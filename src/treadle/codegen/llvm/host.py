@@ -51,7 +51,7 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import ZERO, Expr, Load
 from treadle.ir.kernel import DeviceKernel, Launch
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Block, Evaluate, For, If, Let, LoopKind, Stmt
+from treadle.ir.stmt import Block, Evaluate, For, If, Let, Stmt, While
 from treadle.ir.walk import post_order
 
 # The words of a launch that come before its buffers.
@@ -161,7 +161,10 @@ class HostStatements:
                 if otherwise is not None:
                     with b.when(b.not_(holds)):
                         self.emit(otherwise)
-            case For(var, extent, body, LoopKind.SERIAL):
+            case While(condition, body):
+                with b.repeating(lambda: expressions.value(condition)):
+                    self.emit(body)
+            case For(var, extent, body):
                 end = expressions.value(extent)
                 with b.counting(constant(I64, 0), end, plain_name(var.name)) as step:
                     expressions.variables[var] = step

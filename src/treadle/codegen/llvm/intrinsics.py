@@ -39,6 +39,14 @@ _X86_PRODUCTS = {
     "llvm.x86.avx2.pmadd.ub.sw": ("avx2", "<16 x i16>", "<32 x i8>"),
     "llvm.x86.avx512.pmaddubs.w.512": (_AVX512, "<32 x i16>", "<64 x i8>"),
 }
+# LLVM compiles some of these for any processor, which would then stop at the instruction.
+_X86_FAMILIES = {
+    r"avx\.": "avx",
+    r"avx2\.": "avx2",
+    # The products also come without the rest of AVX-512.
+    r"avx512\.(?!vpdp|vpmadd52)": "avx512f",
+    r"(rd|wr)pkru": "pku",
+}
 
 
 @dataclass(frozen=True)
@@ -118,18 +126,22 @@ def _unknown(call: Extern) -> ExpressionError:
     )
 
 
+def _unsupported(call: Extern, processor: Processor, detail: str) -> TargetError:
+    return TargetError(
+        f"the processor {processor.name} cannot run {call.name} {detail}",
+        source=call.source,
+        hint="use an intrinsic that it has, or choose a target that has this one with -mcpu or "
+        "-mattr",
+    )
+
+
 def _refusal(reading: _Reading, outcomes: list[Outcome], processor: Processor) -> TreadleError:
     call = reading.call
     if any("unknown intrinsic" in each.value for each in outcomes):
         return _unknown(call)
     signature = f"({', '.join(each.dtype for each in reading.operands)}) -> {call.dtype}"
     if any(each.lacks_instruction for each in outcomes):
-        return TargetError(
-            f"the processor {processor.name} cannot run {call.name} as {signature}",
-            source=call.source,
-            hint="use an intrinsic that it has, or choose a target that has this one with -mcpu "
-            "or -mattr",
-        )
+        return _unsupported(call, processor, f"as {signature}")
     needs_constant = any("immarg" in each.value for each in outcomes)
     return ExpressionError(
         f"{call.name} cannot be called as {signature}"
@@ -145,6 +157,9 @@ def resolve_intrinsics(calls: Sequence[Extern], processor: Processor) -> dict[in
     resolved: dict[int, Intrinsic] = {}
     doubtful: list[list[_Reading]] = []
     for call in calls:
+        for pattern, feature in _X86_FAMILIES.items():
+            if re.match(rf"llvm\.x86\.{pattern}", call.name) and feature not in processor.features:
+                raise _unsupported(call, processor, f"without {feature}")
         readings = _readings(call)
         if safe := next((each for each in readings if each.is_safe(processor)), None):
             resolved[call.serial] = safe.wrapped()

@@ -62,6 +62,8 @@ def _load(machine: Any, contents: str | bytes) -> Any:
     for each in module.global_variables:
         if each.name == "llvm.global_ctors" and not str(each.global_value_type).startswith("[0 "):
             raise RuntimeError("it has static constructors, which would never be run")
+        if re.match(r"@(\"[^\"]*\"|\S+) = (\w+ )*thread_local", str(each)):
+            raise RuntimeError(f"its thread-local variable {each.name} cannot be loaded")
     return module
 
 

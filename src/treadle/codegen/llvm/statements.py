@@ -135,8 +135,9 @@ class Statements:
                     self._guarded(self._b.xor(holds, like(holds, 1)), condition, otherwise)
             case Evaluate(value):
                 expressions.evaluate(value)
-            case While():
-                self._while(stmt)
+            case While(condition, body):
+                with self._b.repeating(lambda: expressions.value(condition)):
+                    self.emit(body)
             case For(kind=LoopKind.PARALLEL):
                 self._parallel(stmt)
             case For(kind=LoopKind.SERIAL) if stmt.extent.dtype.lanes > 1:
@@ -160,14 +161,6 @@ class Statements:
         with self._b.counting(begin, end, plain_name(loop.var.name)) as step:
             self._expressions.variables[loop.var] = step
             self.emit(loop.body)
-
-    def _while(self, loop: While) -> None:
-        b, test = self._b, self._b.append_basic_block("while")
-        b.branch(test)
-        b.position_at_end(test)
-        with b.when(self._expressions.value(loop.condition)):
-            self.emit(loop.body)
-            b.branch(test)
 
     def _ragged_loop(self, loop: For) -> None:
         """A loop that each lane leaves at its own step."""

@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
     def complaint(self) -> str:
         text = re.sub(r"LLVM (IR parsing error|bitcode parsing error|ERROR:)\s*", "", self.value)
         text = re.sub(r"<string>:(\d+):\d+: error:", r"line \1:", text).rstrip()
+        text = re.sub(r".*: (Assertion )", r"LLVM stopped: \1", text)
         return (text.partition("\n")[0] if self.lacks_instruction else text)[:_LONGEST_COMPLAINT]
 
 
