@@ -1,6 +1,7 @@
 // Enough of CUDA to run Treadle's kernels as host C++. See host_cuda.py.
 //
 // The threads of a block take turns. Each runs until it ends, or waits at a barrier or a shuffle.
+// A warp's call is a shuffle of each operand, and its last lane keeps the whole fragments.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,6 +16,7 @@
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __syncthreads() ::host::wait_at(::host::BARRIER, __LINE__)
+#define __syncwarp() ::host::shuffle(0xffffffffu, 0, 0, __LINE__)
 #define __shfl_sync(mask, value, lane) ::host::shuffle(mask, value, lane, __LINE__)
 
 #define VECTOR(name, type, count) struct __align__(sizeof(type) * count) name { type lanes[count]; };
@@ -64,6 +66,13 @@ template <int FRACTION> struct Half {
   inline type __hmul_rn(type a, type b) { return type::nearest(a.value() * b.value()); }
 HALF(__half, half, 10)
 HALF(__nv_bfloat16, bfloat16, 7)
+
+// Threads take turns, so every update is atomic.
+#define ATOMIC_ADD(type, sum) \
+  inline type atomicAdd(type* at, type b) { const type a = *at; *at = sum; return a; }
+ATOMIC_ADD(int, (unsigned)a + b) ATOMIC_ADD(unsigned, a + b) ATOMIC_ADD(unsigned long long, a + b)
+ATOMIC_ADD(float, a + b) ATOMIC_ADD(double, a + b)
+ATOMIC_ADD(__half, __hadd_rn(a, b)) ATOMIC_ADD(__nv_bfloat16, __hadd_rn(a, b))
 
 static struct { unsigned x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
 
@@ -191,7 +200,7 @@ inline int serve(void (*const kernels[])(Argument*)) {
   kernel = kernels[number()];
   gridDim = {(unsigned)number(), (unsigned)number(), (unsigned)number()};
   blockDim = {(unsigned)number(), (unsigned)number(), (unsigned)number()};
-  dynamic_shared = (unsigned char*)allocate(number());
+  require(posix_memalign((void**)&dynamic_shared, 32, number()) == 0, "cannot allocate");
   const long long count = number();
   arguments = (Argument*)allocate(count * sizeof(Argument));
   for (Argument* each = arguments; each < arguments + count; ++each) {
@@ -213,3 +222,70 @@ inline int serve(void (*const kernels[])(Argument*)) {
 }
 
 }  // namespace host
+
+namespace nvcuda::wmma {
+
+struct matrix_a; struct matrix_b; struct accumulator; struct row_major; struct col_major;
+enum layout_t { mem_row_major, mem_col_major };
+
+template <class Use, int M, int N, int K, class T, class Layout = void> struct fragment {
+  typedef T Element;
+  enum { ROWS = __is_same(Use, matrix_b) ? K : M, COLUMNS = __is_same(Use, matrix_a) ? K : N };
+  static constexpr layout_t LAYOUT = __is_same(Layout, col_major) ? mem_col_major : mem_row_major;
+  T x[ROWS][COLUMNS];
+};
+
+template <class T> double number(T x) { return x; }
+template <int F> double number(Half<F> x) { return x.value(); }
+template <class T> void assign(T& to, double x) { to = (T)x; }
+template <int F> void assign(Half<F>& to, double x) { to = Half<F>::nearest(x); }
+
+template <class T> void require_uniform(T value) {
+  const T first = host::shuffle(0xffffffffu, value, 0, __LINE__);
+  host::require(memcmp(&first, &value, sizeof value) == 0, "the lanes of a wmma call disagree");
+}
+
+// Calls `visit` with each element of a fragment, and its place in memory.
+template <class F, class T, class Visit>
+void pair_up(F& f, T* tile, unsigned stride, layout_t layout, Visit visit) {
+  require_uniform(tile);
+  require_uniform(stride);
+  const bool by_rows = layout == mem_row_major;
+  host::require((size_t)tile % 32 == 0 && stride * sizeof(T) % 16 == 0, "a tile is misaligned");
+  host::require(stride >= (by_rows ? F::COLUMNS : F::ROWS), "the rows of a tile overlap");
+  for (size_t i = 0; i < F::ROWS; ++i)
+    for (size_t j = 0; j < F::COLUMNS; ++j)
+      visit(f.x[i][j], tile[by_rows ? i * stride + j : j * stride + i]);
+}
+
+template <class F> void fill_fragment(F& f, typename F::Element value) {
+  require_uniform(value);
+  for (auto& row : f.x)
+    for (auto& element : row) element = value;
+}
+
+template <class F> void load_matrix_sync(
+    F& f, const typename F::Element* tile, unsigned stride, layout_t layout = F::LAYOUT) {
+  pair_up(f, tile, stride, layout, [](auto& held, auto& stored) { held = stored; });
+}
+
+template <class F>
+void store_matrix_sync(typename F::Element* tile, const F& f, unsigned stride, layout_t layout) {
+  // Only the last lane stores, so that a lane which reads without waiting sees stale data.
+  const bool is_last = (host::running - host::threads) % host::WARP == host::WARP - 1;
+  pair_up(f, tile, stride, layout, [=](auto& held, auto& stored) { if (is_last) stored = held; });
+}
+
+template <class D, class A, class B> void mma_sync(D& d, const A& a, const B& b, const D& c) {
+  require_uniform(0);
+  // Only the last lane's totals are ever stored.
+  if ((host::running - host::threads) % host::WARP != host::WARP - 1) return;
+  for (int i = 0; i < D::ROWS; ++i)
+    for (int j = 0; j < D::COLUMNS; ++j) {
+      double total = number(c.x[i][j]);
+      for (int k = 0; k < A::COLUMNS; ++k) total += number(a.x[i][k]) * number(b.x[k][j]);
+      assign(d.x[i][j], total);
+    }
+}
+
+}  // namespace nvcuda::wmma

@@ -51,7 +51,7 @@ def _build(text):
 
 
 def _as_host_code(source):
-    source = re.sub(r'#include <cuda_\w+\.h>|extern "C" ', "", source)
+    source = re.sub(r'#include <(cuda_\w+|mma)\.h>|extern "C" ', "", source)
     dynamic = r"extern __shared__ .* (\w+)\[\];"
     return re.sub(dynamic, r"unsigned char* const \1 = ::host::dynamic_shared;", source)
 

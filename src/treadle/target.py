@@ -228,6 +228,8 @@ class Gpu:
     static_shared_bytes: int
     has_shuffles: bool
     aligns_vectors: bool
+    # Such as 80 for sm_80. None for OpenCL.
+    capability: int | None = None
 
 
 DEFAULT_ARCH = "sm_80"
@@ -247,7 +249,8 @@ def gpu_of(target: Target, default_arch: str = DEFAULT_ARCH) -> Gpu:
         raise TargetError(f"unknown CUDA architecture {arch!r}", hint="write it as in -arch=sm_80")
     capability = int(match[1])
     shared = _SHARED_KIB.get(capability, _MOST_SHARED_KIB if capability > 90 else 48) << 10
-    return Gpu(1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), shared, 48 << 10, True, True)
+    grid_limits = 2**31 - 1, 65535, 65535
+    return Gpu(1024, (1024, 1024, 64), grid_limits, shared, 48 << 10, True, True, capability)
 
 
 def cuda(arch: str | None = None) -> Target:

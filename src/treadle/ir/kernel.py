@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 
 from treadle.errors import Source
+from treadle.ir.calls import WARP_CALLS, Callee, Extern, Pointer, Text
 from treadle.ir.expr import Expr, Var
 from treadle.ir.memory import Buffer, Thread
 from treadle.ir.stmt import Stmt
@@ -13,18 +15,87 @@ from treadle.ir.stmt import Stmt
 WARP_SIZE = 32
 # Every buffer that a kernel declares starts at a multiple of this many bytes.
 VECTOR_BYTES = 16
+# Tensor cores reach a tile directly only if its address and its stride are multiples of these.
+TILE_ADDRESS_BYTES, TILE_STRIDE_BYTES = 32, 16
 
 Dimensions = tuple[Expr, Expr, Expr]
+
+
+class Role(StrEnum):
+    """What a fragment is in D = A B + C. Each is also the end of a scope's name."""
+
+    A = "matrix_a"
+    B = "matrix_b"
+    ACCUMULATOR = "accumulator"
+
+
+class Layout(StrEnum):
+    ROWS = "row_major"
+    COLUMNS = "col_major"
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Fragments(Buffer):
+    """Tiles that a warp holds in its registers. Its shape and its index count whole tiles.
+
+    Only these calls use it, each the value of an `Evaluate`, with a `Pointer` for each fragment:
+
+        fill_fragment(fragment, value)
+        load_matrix_sync(fragment, memory, stride, layout)
+        store_matrix_sync(fragment, memory, stride, layout)
+        mma_sync(d, a, b, c)
+
+    A load or a store that is not proved aligned has a fifth operand, which points to the warp's own
+    bytes of shared memory. A tile that turns out to be misaligned goes through those.
+    """
+
+    role: Role
+    mnk: tuple[int, int, int]
+    # None for an accumulator, where each load and store has its own.
+    layout: Layout | None
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and the columns of one fragment."""
+        m, n, k = self.mnk
+        return {Role.A: (m, k), Role.B: (k, n), Role.ACCUMULATOR: (m, n)}[self.role]
+
+    def lines(self, layout: Layout) -> tuple[int, int]:
+        """How many runs of adjacent elements a tile has in memory, and their length."""
+        return self.tile if layout is Layout.ROWS else self.tile[::-1]
+
+    def scratch_stride(self, layout: Layout) -> int:
+        return max(self.lines(layout)[1], TILE_STRIDE_BYTES // self.dtype.bytes)
+
+
+def is_warp_call(expr: Expr) -> bool:
+    return isinstance(expr, Extern) and expr.callee is Callee.BUILTIN and expr.name in WARP_CALLS
+
+
+def place_of(pointer: Expr) -> tuple[Buffer, Expr]:
+    """The buffer and the flat offset that a `Pointer` names."""
+    assert isinstance(pointer, Pointer) and isinstance(pointer.element.source, Buffer)
+    return pointer.element.source, pointer.element.indices[0]
+
+
+def numbers_in(call: Extern) -> list[Expr]:
+    """What is evaluated ahead of a call: its numbers, and the offsets of its pointers."""
+    kept = (each for each in call.operands if not isinstance(each, Text))
+    return [place_of(each)[1] if isinstance(each, Pointer) else each for each in kept]
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceKernel:
     """What every thread of one launch runs.
 
-    The body has only `Store`, `If`, `Let`, `Block`, `Barrier`, and serial or unrolled `For`. Its
-    blocks declare only private buffers of constant size. Every access has one flat index. Every
-    value is a scalar, except in a vector copy: a `Store` of a `Load`, each at a `Ramp` of stride
-    one, which moves 4, 8 or 16 bytes. On CUDA both its addresses are multiples of that size.
+    The body has only `Store`, `If`, `While`, `Let`, `Evaluate`, `Block`, `Barrier`, and serial or
+    unrolled `For`. Its blocks declare only private buffers and `Fragments`, of constant size. Every
+    access has one flat index. Every value is a scalar, except in a vector copy: a `Store` of a
+    `Load`, each at a `Ramp` of stride one, which moves 4, 8 or 16 bytes. On CUDA both its addresses
+    are multiples of that size.
+
+    A call is to C or to a `Builtin`. Unless it is a pure function of numbers, it is the whole value
+    of a `Let` or an `Evaluate`. A `Pointer` or a `Text` is only ever an operand of such a call.
     """
 
     # Such as "add_kernel". It may hold any character.
@@ -47,6 +118,8 @@ class DeviceKernel:
     dynamic_offsets: tuple[Expr, ...] | None
     shared_bytes: Expr
     body: Stmt
+    # Every shared buffer starts at a multiple of this many bytes.
+    shared_alignment: int = VECTOR_BYTES
 
 
 @dataclass(frozen=True, slots=True, eq=False)

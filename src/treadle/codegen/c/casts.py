@@ -4,11 +4,12 @@ An integer or a bool narrower than 32 bits may be held in an `int`, since C prom
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
-from treadle.codegen.c.dialect import Dialect
+from treadle.codegen.c.dialect import Dialect, Feature
 from treadle.codegen.c.helpers import Helpers
 from treadle.codegen.c.syntax import Binding, Code, call, infix, prefix
 from treadle.ir.dtypes import (
@@ -34,15 +35,20 @@ def promoted(dtype: DType) -> DType:
     return INT32 if dtype.bits < 32 else dtype
 
 
+def as_value(dtype: DType) -> DType:
+    return INT64 if dtype is INDEX else dtype
+
+
 class Casts:
-    def __init__(self, dialect: Dialect) -> None:
-        self.dialect, self.helpers = dialect, Helpers(dialect)
+    def __init__(self, dialect: Dialect, callees: Collection[str]) -> None:
+        self.dialect, self.helpers = dialect, Helpers(dialect, callees)
         # Some need a header or an extension.
         self.dtypes_used: set[DType] = set()
+        self.features: set[Feature] = set()
 
     def type(self, dtype: DType) -> str:
         self.dtypes_used.add(dtype)
-        return self.dialect.types[INT64 if dtype is INDEX else dtype]
+        return self.dialect.types[as_value(dtype)]
 
     def stored_type(self, dtype: DType) -> str:
         """In memory a bool is a byte, and any byte but zero is true."""

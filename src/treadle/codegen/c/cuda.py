@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
-from treadle.codegen.c.dialect import SHARED_MEMORY, Dialect
+from treadle.codegen.c.dialect import SHARED_MEMORY, Dialect, Feature
 from treadle.codegen.c.names import RESERVED
 from treadle.codegen.c.syntax import Binding, Code, call
 from treadle.ir.dtypes import DType
 from treadle.ir.expr import Op
-from treadle.ir.kernel import VECTOR_BYTES
+from treadle.ir.kernel import TILE_ADDRESS_BYTES
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
 from treadle.target import cuda, gpu_of
 
@@ -32,6 +32,8 @@ class Cuda(Dialect):
         "bfloat16": "__nv_bfloat16",
         "float32": "float",
         "float64": "double",
+        # Whatever pointer a call returns.
+        "handle": "auto",
     }
     keywords = RESERVED
     long_suffix = "LL"
@@ -63,18 +65,28 @@ class Cuda(Dialect):
         Op.MUL: "__hmul_rn",
     }
     popcounts: ClassVar[Mapping[int, str]] = {32: "__popc", 64: "__popcll"}
+    atomic_adds: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("int32", "uint32", "uint64", "float16", "bfloat16", "float32", "float64"), "atomicAdd"
+    )
+    has_half_types = True
 
     bool_parameter = "bool"
     global_pointer = ""
     restrict = "__restrict__"
     shared_array = "__shared__ "
     shared_pointer = ""
-    aligned = f"__align__({VECTOR_BYTES}) "
+    aligned = "__align__({}) "
     barrier = "__syncthreads();"
-    shared_memory_declaration = f"extern __shared__ {aligned}unsigned char {SHARED_MEMORY}[];"
+    shared_memory_declaration = (
+        # All the kernels of a source declare the same array, so it suits the most demanding.
+        f"extern __shared__ {aligned.format(TILE_ADDRESS_BYTES)}unsigned char {SHARED_MEMORY}[];"
+    )
 
-    def preamble(self, dtypes: Collection[DType]) -> list[str]:
-        return [f"#include <{header}>" for dtype, header in _HEADERS.items() if dtype in dtypes]
+    def preamble(self, dtypes: Collection[DType], features: Collection[Feature]) -> list[str]:
+        lines = [f"#include <{header}>" for dtype, header in _HEADERS.items() if dtype in dtypes]
+        if Feature.TENSOR_CORES in features:
+            lines += ["#include <mma.h>", "", "namespace wmma = nvcuda::wmma;"]
+        return lines
 
     def kernel_head(self, block: Sequence[int] | None, most_threads: int) -> str:
         return f'extern "C" __global__ void __launch_bounds__({most_threads})'

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from enum import Enum, auto
 from typing import ClassVar
 
 from treadle.codegen.c.syntax import Code
@@ -12,6 +13,13 @@ from treadle.ir.memory import Thread
 
 # The bytes that a launch asks for, which hold the shared buffers that have dynamic offsets.
 SHARED_MEMORY = "shared_memory"
+
+
+class Feature(Enum):
+    """What needs a header or an extension, as some dtypes do."""
+
+    WIDE_ATOMICS = auto()
+    TENSOR_CORES = auto()
 
 
 class Dialect(ABC):
@@ -32,12 +40,16 @@ class Dialect(ABC):
     half_operators: ClassVar[Mapping[Op, str]] = {}
     # By the width of the operand.
     popcounts: ClassVar[Mapping[int, str]]
+    # By dtype, where there is a built-in function.
+    atomic_adds: ClassVar[Mapping[str, str]]
+    has_half_types: ClassVar[bool]
 
     bool_parameter: ClassVar[str]
     global_pointer: ClassVar[str]
     restrict: ClassVar[str]
     shared_array: ClassVar[str]
     shared_pointer: ClassVar[str]
+    # To be formatted with a number of bytes.
     aligned: ClassVar[str]
     barrier: ClassVar[str]
     # How a kernel comes by `SHARED_MEMORY`: one or the other.
@@ -45,8 +57,8 @@ class Dialect(ABC):
     shared_memory_declaration: ClassVar[str | None] = None
 
     @abstractmethod
-    def preamble(self, dtypes: Collection[DType]) -> list[str]:
-        """The lines that a source with these dtypes starts with."""
+    def preamble(self, dtypes: Collection[DType], features: Collection[Feature]) -> list[str]:
+        """The lines that a source with these dtypes and features starts with."""
 
     @abstractmethod
     def kernel_head(self, block: Sequence[int] | None, most_threads: int) -> str:

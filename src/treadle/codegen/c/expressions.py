@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 
 from treadle.arith.linear import Linear
 from treadle.codegen.c import arithmetic
-from treadle.codegen.c.casts import Casts, promoted
+from treadle.codegen.c.calls import foreign_call
+from treadle.codegen.c.casts import Casts, as_value, promoted
 from treadle.codegen.c.helpers import unsigned_for
 from treadle.codegen.c.names import Names
 from treadle.codegen.c.ranges import Ranges
 from treadle.codegen.c.sharing import always_evaluated, named_parts
 from treadle.codegen.c.syntax import Code, choice, infix
 from treadle.errors import InternalError
+from treadle.ir.calls import Extern
 from treadle.ir.dtypes import BOOL, INDEX, INT32, INT64, UINT8, UINT64, DType
 from treadle.ir.expr import (
     COMPARISONS,
@@ -108,8 +110,10 @@ class Expressions:
                 wider = promoted(max(yes.dtype, no.dtype, key=lambda dtype: dtype.bits))
                 return choice(test, yes, no, yes.dtype if is_alike else wider)
             case Call(name):
-                source, result = _as_value(node.operands[0].dtype), _as_value(node.dtype)
+                source, result = as_value(node.operands[0].dtype), as_value(node.dtype)
                 return arithmetic.function(casts, name, operands, source, result)
+            case Extern():
+                return foreign_call(casts, node, operands, is_used=True)
             case Shuffle() if self._symbols.warp_mask is not None:
                 sent, lane = operands
                 sent = sent if sent.dtype.is_float else casts.retype(sent, promoted(sent.dtype))
@@ -157,7 +161,7 @@ class Expressions:
         is_checked = speculative and not self._is_inside(node.indices[0], buffer)
         if is_checked and node.indices[0].operands and node.indices[0].serial not in self._named:
             offset = self._named[node.indices[0].serial] = self._define(node.indices[0], offset)
-        stored = UINT8 if node.dtype is BOOL else _as_value(node.dtype)
+        stored = UINT8 if node.dtype is BOOL else as_value(node.dtype)
         element = Code(f"{self._symbols.buffers[buffer]}[{offset.text}]", stored)
         if node.dtype is BOOL:
             element = casts.convert(element, UINT8, BOOL)
@@ -170,7 +174,3 @@ class Expressions:
     def _is_inside(self, offset: Expr, buffer: Buffer) -> bool:
         room = Linear.of(buffer.element_count) - 1 - Linear.of(offset)
         return self._ranges.is_at_least(offset, 0) and self._ranges.facts.proves(room)
-
-
-def _as_value(dtype: DType) -> DType:
-    return INT64 if dtype is INDEX else dtype

@@ -5,9 +5,11 @@ and `$f` the ending of a math function's name.
 """
 
 import textwrap
+from collections.abc import Collection
 from string import Template
 
 from treadle.codegen.c.dialect import Dialect
+from treadle.codegen.c.names import unused
 from treadle.ir.dtypes import FLOAT32, DType, as_dtype
 
 _TEMPLATES = {
@@ -79,7 +81,65 @@ _TEMPLATES = {
           const unsigned left = blockDim.x * blockDim.y * blockDim.z - id / 32 * 32;
           return left < 32 ? (1u << left) - 1 : 0xffffffffu;
         }""",
-    # The rest are for OpenCL, which converts to and from float16 only through memory.
+    "atomic_add_unsigned": """
+        $T $name($T* total, $T term) {
+          return ($T)atomicAdd(($U*)total, ($U)term);
+        }""",
+    # The lanes of a warp agree on this, as they do on its operands.
+    "suits_tensor_cores": """
+        template <class T>
+        bool $name(const T* tile, long long stride, int length) {
+          const bool is_in_range = stride >= length && stride == (int)stride;
+          return is_in_range && stride * sizeof(T) % 16 == 0 && (unsigned long long)tile % 32 == 0;
+        }""",
+    # A tile has LINES runs of LENGTH elements.
+    "copy_by_warp": """
+        template <int LINES, int LENGTH, class T>
+        void $name(
+            T* to, long long to_stride, const T* from, long long from_stride) {
+          const int id = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+          __syncwarp();
+          for (int at = id % 32; at < LINES * LENGTH; at += 32) {
+            const int line = at / LENGTH, place = at % LENGTH;
+            to[line * to_stride + place] = from[line * from_stride + place];
+          }
+          __syncwarp();
+        }""",
+    "load_any_matrix": """
+        template <int LINES, int LENGTH, int STRIDE, class Fragment, class T, class... Layout>
+        void $name(
+            Fragment& fragment, const T* tile, long long stride, void* scratch, Layout... layout) {
+          if ($is_direct(tile, stride, LENGTH)) {
+            wmma::load_matrix_sync(fragment, tile, stride, layout...);
+            return;
+          }
+          $copy<LINES, LENGTH>((T*)scratch, STRIDE, tile, stride);
+          wmma::load_matrix_sync(fragment, (const T*)scratch, STRIDE, layout...);
+          __syncwarp();
+        }""",
+    "store_any_matrix": """
+        template <int LINES, int LENGTH, int STRIDE, class Fragment, class T>
+        void $name(
+            T* tile, const Fragment& fragment, long long stride, void* scratch,
+            wmma::layout_t layout) {
+          if ($is_direct(tile, stride, LENGTH)) {
+            wmma::store_matrix_sync(tile, fragment, stride, layout);
+            return;
+          }
+          wmma::store_matrix_sync((T*)scratch, fragment, STRIDE, layout);
+          $copy<LINES, LENGTH>(tile, stride, (const T*)scratch, STRIDE);
+        }""",
+    # The rest are for OpenCL. It has no atomics on floats, and compares their bits for NaN's sake.
+    "atomic_add_by_swapping": """
+        $T $name(volatile $space $T* total, $T term) {
+          $U old, seen = as_$U(*total);
+          do {
+            old = seen;
+            seen = $swap((volatile $space $U*)total, old, as_$U(as_$T(old) + term));
+          } while (seen != old);
+          return as_$T(old);
+        }""",
+    # It converts to and from float16 only through memory.
     "float16_to_float32": """
         float $name(ushort bits) {
           return vload_half(0, (const half*)&bits);
@@ -117,13 +177,14 @@ def unsigned_for(dtype: DType) -> DType:
 class Helpers:
     """The definitions that one source needs, in the order of their first use."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        self._dialect = dialect
+    def __init__(self, dialect: Dialect, callees: Collection[str]) -> None:
+        """No helper takes the name of one of the user's `callees`."""
+        self._dialect, self._callees = dialect, callees
         self.definitions: dict[str, str] = {}
 
     def use(self, template: str, dtype: DType, name: str | None = None, **fields: str) -> str:
         """The name of the function, which is the template's and the dtype's unless one is given."""
-        dialect, name = self._dialect, name or f"{template}_{dtype}"
+        dialect, name = self._dialect, unused(name or f"{template}_{dtype}", self._callees)
         if name not in self.definitions:
             text = Template(textwrap.dedent(_TEMPLATES[template]).strip()).substitute(
                 fields,
@@ -133,5 +194,6 @@ class Helpers:
                 bits=dtype.bits,
                 f=dialect.single_suffix if dtype is FLOAT32 else "",
             )
-            self.definitions[name] = f"{dialect.helper_qualifiers} {text}"
+            head = text.index("\n") + 1 if text.startswith("template") else 0
+            self.definitions[name] = f"{text[:head]}{dialect.helper_qualifiers} {text[head:]}"
         return name

@@ -16,7 +16,7 @@ from treadle.ir.expr import IntImm, Shuffle
 from treadle.ir.kernel import WARP_SIZE, DeviceKernel
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
 from treadle.ir.stmt import Barrier, Let
-from treadle.ir.walk import all_expressions, statements
+from treadle.ir.walk import all_expressions, calls, statements
 
 _WIDEST_LINE = 100
 
@@ -53,6 +53,8 @@ class KernelPrinter:
     def _parameters(self) -> list[str]:
         kernel, casts, dialect = self._kernel, self._casts, self._dialect
         has_barrier = any(isinstance(stmt, Barrier) for stmt in statements(kernel.body))
+        # A call may be a fence of some kind, or hold one.
+        has_barrier |= any(not each.is_pure for each in calls(all_expressions(kernel.body)))
         parameters = []
         for buffer in kernel.buffers:
             name = self._symbols.buffers[buffer] = self._names.declare(buffer.name)
@@ -97,9 +99,10 @@ class KernelPrinter:
     def _declare_shared(self, ranges: Ranges) -> None:
         kernel, dialect = self._kernel, self._dialect
         if kernel.dynamic_offsets is None:
+            aligned = dialect.aligned.format(kernel.shared_alignment)
             for buffer in kernel.shared:
                 # Alignment lets the compiler merge neighbouring reads, too.
-                self._body.declare_array(buffer, dialect.shared_array + dialect.aligned)
+                self._body.declare_array(buffer, dialect.shared_array + aligned)
             return
         if kernel.shared and dialect.shared_memory_declaration:
             self._body.line(dialect.shared_memory_declaration)

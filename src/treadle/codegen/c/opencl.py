@@ -1,13 +1,12 @@
-"""OpenCL C 1.2, with no extension but for float64. The 16-bit floats are held as their bits."""
+"""OpenCL C 1.2, with extensions only for 64-bit dtypes. The 16-bit floats are held as bits."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
-from treadle.codegen.c.dialect import SHARED_MEMORY, Dialect
+from treadle.codegen.c.dialect import SHARED_MEMORY, Dialect, Feature
 from treadle.codegen.c.names import RESERVED
 from treadle.codegen.c.syntax import Code
 from treadle.ir.dtypes import FLOAT64, INT32, DType
-from treadle.ir.kernel import VECTOR_BYTES
 from treadle.ir.memory import Thread
 
 _QUALIFIERS = "constant generic global kernel local pipe read_only read_write uniform write_only"
@@ -41,6 +40,7 @@ class OpenCl(Dialect):
         "bfloat16": "ushort",
         "float32": "float",
         "float64": "double",
+        "handle": "__global void*",
     }
     keywords = RESERVED.union(_QUALIFIERS.split(), _OTHER_WORDS.split(), _IMAGES, _TYPES)
     long_suffix = "L"
@@ -50,17 +50,24 @@ class OpenCl(Dialect):
     to_bits: ClassVar[Mapping[str, str]] = {"float32": "as_uint", "float64": "as_ulong"}
     from_bits: ClassVar[Mapping[str, str]] = {"float32": "as_float", "float64": "as_double"}
     popcounts: ClassVar[Mapping[int, str]] = {32: "popcount", 64: "popcount"}
+    atomic_adds: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("int32", "uint32"), "atomic_add"),
+        **dict.fromkeys(("int64", "uint64"), "atom_add"),
+    }
+    has_half_types = False
 
     bool_parameter = "uchar"
     global_pointer = "__global "
     restrict = "restrict"
     shared_array = shared_pointer = "__local "
-    aligned = f"__attribute__((aligned({VECTOR_BYTES}))) "
+    aligned = "__attribute__((aligned({}))) "
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
     shared_memory_parameter = f"__local uchar* {SHARED_MEMORY}"
 
-    def preamble(self, dtypes: Collection[DType]) -> list[str]:
-        return ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if FLOAT64 in dtypes else []
+    def preamble(self, dtypes: Collection[DType], features: Collection[Feature]) -> list[str]:
+        extensions = ["cl_khr_fp64"] * (FLOAT64 in dtypes)
+        extensions += ["cl_khr_int64_base_atomics"] * (Feature.WIDE_ATOMICS in features)
+        return [f"#pragma OPENCL EXTENSION {each} : enable" for each in extensions]
 
     def kernel_head(self, block: Sequence[int] | None, most_threads: int) -> str:
         if block is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from treadle.codegen.c.calls import foreign_calls
 from treadle.codegen.c.casts import Casts
 from treadle.codegen.c.cuda import Cuda
 from treadle.codegen.c.dialect import Dialect
@@ -21,10 +22,11 @@ def device_code(
 ) -> DeviceCode:
     """CUDA C++ or OpenCL C, with only the headers and helper functions that the kernels use."""
     dialect = _DIALECTS[target.kind.name]
-    casts = Casts(dialect)
+    callees = {call.name for call in foreign_calls(kernels)}
+    casts = Casts(dialect, callees)
     symbols: list[str] = []
     for kernel in kernels:
-        symbols.append(kernel_symbol(kernel.name, dialect.keywords.union(symbols)))
+        symbols.append(kernel_symbol(kernel.name, dialect.keywords.union(symbols, callees)))
     with deep_recursion():
         printed = [printer(*each, casts) for each in zip(kernels, symbols, strict=True)]
     functions, names = resolve("\n\n".join(each.text for each in printed), dialect.keywords)
@@ -33,7 +35,7 @@ def device_code(
     if undefined:
         undefined.insert(0, "// The program's own names, in case a header has taken one.")
     sections = [
-        "\n".join(dialect.preamble(casts.dtypes_used)),
+        "\n".join(dialect.preamble(casts.dtypes_used, casts.features)),
         *casts.helpers.definitions.values(),
         "\n".join(undefined),
         functions,

@@ -5,16 +5,19 @@ from collections.abc import Iterator
 
 from treadle.arith.facts import Facts, negation
 from treadle.arith.linear import Linear
+from treadle.codegen.c.calls import fragment_type, whole_call
 from treadle.codegen.c.casts import Casts
 from treadle.codegen.c.expressions import Expressions, Symbols
 from treadle.codegen.c.ranges import Ranges
 from treadle.codegen.c.sharing import named_parts
 from treadle.codegen.c.syntax import Binding, Code, infix
 from treadle.errors import InternalError
-from treadle.ir.dtypes import BOOL, INDEX, INT32, INT64
+from treadle.ir.calls import Extern, Pointer
+from treadle.ir.dtypes import BOOL, HANDLE, INDEX, INT32, INT64
 from treadle.ir.expr import Expr, Indexable, IntImm, Load, Ramp, Var, index_constant
+from treadle.ir.kernel import VECTOR_BYTES, Fragments, numbers_in
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store
+from treadle.ir.stmt import Barrier, Block, Evaluate, For, If, Let, LoopKind, Stmt, Store, While
 from treadle.ir.walk import loads, statements, written_buffers
 
 # An unrolled loop that is longer, or of unknown length, is repeated a few steps at a time.
@@ -53,6 +56,8 @@ class Statements:
             raise InternalError(f"the size of {buffer.name} is not constant")
         name = self._symbols.buffers[buffer] = self._symbols.names.declare(buffer.name)
         element = self._casts.stored_type(buffer.dtype)
+        if isinstance(buffer, Fragments):
+            element = fragment_type(self._casts, buffer)
         self.line(f"{qualifiers}{element} {name}[{max(count.value, 1)}];")
 
     @contextlib.contextmanager
@@ -81,15 +86,19 @@ class Statements:
                 with self._braces(""):
                     self.emit(stmt, ranges)
             case Block(stmts, buffers):
+                aligned = self._casts.dialect.aligned.format(VECTOR_BYTES)
                 for buffer in buffers:
-                    is_aligned = buffer in self._in_vector_copies
-                    self.declare_array(buffer, self._casts.dialect.aligned * is_aligned)
+                    self.declare_array(buffer, aligned * (buffer in self._in_vector_copies))
                 for position, each in enumerate(stmts, 1):
                     self.emit(each, ranges, is_last and position == len(stmts))
             case For(kind=LoopKind.SERIAL | LoopKind.UNROLLED):
                 self._loop(stmt, ranges)
             case If():
                 self._guard(stmt, ranges)
+            case While():
+                self._while(stmt, ranges)
+            case Evaluate(Extern() as call):
+                self.line(f"{self._call(call, ranges, is_used=False).text};")
             case Let():
                 self._let(stmt, ranges, is_last)
             case Barrier():
@@ -109,6 +118,23 @@ class Statements:
 
     def _pointer(self, buffer: Indexable, offset: Code) -> Code:
         return Code(f"&{self._symbols.buffers[buffer]}[{offset.text}]", INT64, Binding.PREFIX)
+
+    def _call(self, call: Extern, ranges: Ranges, is_used: bool) -> Code:
+        def element(pointer: Pointer, offset: Code) -> str:
+            return f"{self._symbols.buffers[pointer.element.source]}[{offset.text}]"
+
+        numbers = self.values(ranges, *numbers_in(call))
+        return whole_call(self._casts, call, numbers, element, is_used)
+
+    def _while(self, loop: While, ranges: Ranges) -> None:
+        if not named_parts([loop.condition]):
+            with self._braces(f"while ({self.values(ranges, loop.condition)[0].text})"):
+                self.emit(loop.body, ranges)
+            return
+        # The parts must be computed again at each step.
+        with self._braces("while (true)"):
+            self.line(f"if ({self.values(ranges, negation(loop.condition))[0].text}) break;")
+            self.emit(loop.body, ranges)
 
     def _loop(self, loop: For, ranges: Ranges) -> None:
         casts, names = self._casts, self._symbols.names
@@ -149,12 +175,17 @@ class Statements:
                 self.emit(guard.otherwise, _assuming(ranges, opposite, guard.otherwise))
 
     def _let(self, let: Let, ranges: Ranges, is_last: bool) -> None:
-        (value,), dtype = self.values(ranges, let.value), let.var.dtype
+        dtype = let.var.dtype
+        if isinstance(let.value, Extern):
+            value = self._call(let.value, ranges, is_used=True)
+        else:
+            (value,) = self.values(ranges, let.value)
         if dtype is INDEX:
             dtype = ranges.width(let.value)
             ranges = Ranges(bounded(ranges.facts, let.var, *ranges.of(let.value)))
         name = self._symbols.names.declare(let.var.name)
-        self.line(f"const {self._casts.type(dtype)} {name} = {value.text};")
+        const = "const " * (dtype is not HANDLE)
+        self.line(f"{const}{self._casts.type(dtype)} {name} = {value.text};")
         with self._naming(let.var, Code(name, dtype)):
             self.emit(let.body, ranges, is_last)
 

@@ -1,5 +1,6 @@
 """Checked loads and stores. No check is left out on the word of the compiler's prover."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -8,7 +9,10 @@ from treadle.codegen.llvm import memory
 from treadle.codegen.llvm.builder import I8, I32, I64, Builder, Value, constant, like, memory_type
 from treadle.codegen.simulated import races
 from treadle.codegen.simulated.layout import Fault, FrameWord, LaunchWord, Stop, Words, word
+from treadle.codegen.simulated.races import Check
+from treadle.ir.calls import Extern
 from treadle.ir.expr import Indexable
+from treadle.ir.kernel import TILE_ADDRESS_BYTES, TILE_STRIDE_BYTES
 from treadle.ir.memory import Buffer
 
 _RECORDS = ir.ArrayType(I64, races.RECORDS_PER_ELEMENT)
@@ -21,6 +25,8 @@ class Access:
     buffer: Buffer
     is_store: bool
     lanes: int = 1
+    # The atomic or the warp's call that makes it.
+    call: Extern | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,7 @@ class Storage:
     records: Value | None = None
     # In bytes, from an aligned address.
     start: Value | None = None
+    atomics: Value | None = None
 
 
 class Accesses:
@@ -88,10 +95,14 @@ class Accesses:
     def _records(self, buffer: Buffer, offset: Value) -> Value:
         return self._b.element(self.storage[buffer].records, _RECORDS, offset)
 
-    def _check_records(self, access: Access, offset: Value, *more: Value) -> None:
+    def _check_records(self, kind: Check, access: Access, offset: Value, *more: Value) -> None:
         b, storage = self._b, self.storage[access.buffer]
+        if kind in (Check.ATOMIC, Check.BESIDE_ATOMICS):
+            more = (b.element(storage.atomics, I64, offset),)
+        elif storage.atomics is not None:
+            self._check_records(Check.BESIDE_ATOMICS, access, offset)
         records = self._records(access.buffer, offset)
-        symbol = races.check_symbol(access.is_store, is_shared=storage.marks is None)
+        symbol = races.check_symbol(kind, is_shared=storage.marks is None)
         verdict = b.external(symbol, I64, self._launch, records, *more)
         self._fail_if(b.icmp_unsigned("!=", verdict, word(0)), verdict, access, offset)
 
@@ -104,26 +115,52 @@ class Accesses:
         first = self._b.mul(offset, word(buffer.dtype.lanes)) if buffer.dtype.lanes > 1 else offset
         return memory.Access(self.storage[buffer].data, buffer.dtype, first)
 
+    def _leaves_remainder(self, value: Value, divisor: int) -> Value:
+        return self._b.icmp_unsigned("!=", self._b.urem(value, word(divisor)), word(0))
+
+    def _is_misaligned(self, buffer: Buffer, offset: Value, alignment: int) -> Value:
+        b, start = self._b, self.storage[buffer].start
+        byte = b.add(b.mul(offset, word(buffer.dtype.bytes)), word(0) if start is None else start)
+        return self._leaves_remainder(byte, alignment)
+
     def check_alignment(self, access: Access, offset: Value) -> None:
-        b, size = self._b, access.buffer.dtype.bytes
-        start = self.storage[access.buffer].start
-        byte = b.add(b.mul(offset, word(size)), word(0) if start is None else start)
-        is_misaligned = b.icmp_unsigned("!=", b.urem(byte, word(size * access.lanes)), word(0))
+        size = access.buffer.dtype.bytes * access.lanes
+        is_misaligned = self._is_misaligned(access.buffer, offset, size)
         self._fail_if(is_misaligned, word(Fault.MISALIGNED), access, offset)
 
-    def check_load(self, buffer: Buffer, offset: Value) -> None:
-        b, access, storage = self._b, Access(buffer, is_store=False), self.storage[buffer]
-        self._check_bounds(access, offset)
-        if storage.marks is not None:
-            address, written = self._mark(storage.marks, offset)
+    def check_tile(self, access: Access, offset: Value, stride: Value, length: int) -> None:
+        """That tensor cores can reach runs of `length` elements here directly."""
+        b, buffer = self._b, access.buffer
+        is_odd = self._leaves_remainder(b.mul(stride, word(buffer.dtype.bytes)), TILE_STRIDE_BYTES)
+        is_unfit = b.or_(is_odd, b.icmp_signed("<", stride, word(length)))
+        is_unfit = b.or_(is_unfit, self._is_misaligned(buffer, offset, TILE_ADDRESS_BYTES))
+        self._fail_if(is_unfit, word(Fault.MISALIGNED), access, offset)
+
+    def _require_mark(self, access: Access, offset: Value) -> None:
+        if (marks := self.storage[access.buffer].marks) is not None:
+            b, (address, written) = self._b, self._mark(marks, offset)
             is_blank = b.icmp_unsigned("!=", b.load(address, typ=written.type, align=1), written)
             self._fail_if(is_blank, word(Fault.UNWRITTEN), access, offset)
-        if storage.records is not None:
-            with b.when(races.load_needs_check(b, self._records(buffer, offset), self._phase)):
-                self._check_records(access, offset)
 
-    def load(self, buffer: Buffer, offset: Value) -> Value:
-        self.check_load(buffer, offset)
+    def _set_mark(self, access: Access, offset: Value) -> None:
+        if (marks := self.storage[access.buffer].marks) is not None:
+            address, written = self._mark(marks, offset)
+            self._b.store(written, address, align=1)
+
+    def touch(self, access: Access, offset: Value) -> None:
+        """All the checks that a buffer needs if no other thread can reach it."""
+        self._check_bounds(access, offset)
+        (self._set_mark if access.is_store else self._require_mark)(access, offset)
+
+    def check_load(self, buffer: Buffer, offset: Value, call: Extern | None = None) -> None:
+        b, access = self._b, Access(buffer, is_store=False, call=call)
+        self.touch(access, offset)
+        if self.storage[buffer].records is not None:
+            with b.when(races.load_needs_check(b, self._records(buffer, offset), self._phase)):
+                self._check_records(Check.LOAD, access, offset)
+
+    def load(self, buffer: Buffer, offset: Value, call: Extern | None = None) -> Value:
+        self.check_load(buffer, offset, call)
         return memory.load(self._b, self._element(buffer, offset))
 
     def peek(self, buffer: Buffer, offset: Value) -> Value:
@@ -131,8 +168,10 @@ class Accesses:
         inside = self._b.select(self._is_outside(buffer, offset), like(offset, 0), offset)
         return memory.load(self._b, self._element(buffer, inside))
 
-    def store(self, buffer: Buffer, offset: Value, value: Value) -> None:
-        b, access, storage = self._b, Access(buffer, is_store=True), self.storage[buffer]
+    def store(
+        self, buffer: Buffer, offset: Value, value: Value, call: Extern | None = None
+    ) -> None:
+        b, access, storage = self._b, Access(buffer, True, call=call), self.storage[buffer]
         self._check_bounds(access, offset)
         element = self._element(buffer, offset)
         if storage.records is not None:
@@ -140,8 +179,18 @@ class Accesses:
             address = b.element(element.base, memory_type(buffer.dtype.scalar), element.offset)
             new = b.bitcast(b.zext(value, memory_type(buffer.dtype)), bits)
             changes = b.icmp_unsigned("!=", b.load(address, typ=bits, align=1), new)
-            self._check_records(access, offset, changes)
-        if storage.marks is not None:
-            address, written = self._mark(storage.marks, offset)
-            b.store(written, address, align=1)
+            self._check_records(Check.STORE, access, offset, changes)
+        self._set_mark(access, offset)
         memory.store(b, element, value)
+
+    def update(
+        self, buffer: Buffer, offset: Value, change: Callable[[Value], Value], call: Extern
+    ) -> Value:
+        """An atomic. Gives the old value."""
+        access, element = Access(buffer, is_store=False, call=call), self._element(buffer, offset)
+        self.touch(access, offset)
+        if self.storage[buffer].atomics is not None:
+            self._check_records(Check.ATOMIC, access, offset)
+        old = memory.load(self._b, element)
+        memory.store(self._b, element, change(old))
+        return old

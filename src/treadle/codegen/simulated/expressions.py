@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from treadle.codegen.llvm.builder import I1, NULL, Builder, Value, constant, register_type
 from treadle.codegen.llvm.expressions import Expressions
 from treadle.codegen.simulated.accesses import Accesses
+from treadle.codegen.simulated.calls import Calls
+from treadle.ir.calls import Extern
 from treadle.ir.dtypes import BOOL
 from treadle.ir.expr import Binary, Expr, Load, Op, Select, Var
+from treadle.ir.kernel import numbers_in
 from treadle.ir.memory import Buffer
 from treadle.ir.walk import certain_loads, loads, post_order
 from treadle.target import Processor
@@ -23,6 +26,7 @@ class CheckedExpressions(Expressions):
     def __init__(self, builder: Builder, processor: Processor, accesses: Accesses) -> None:
         super().__init__(builder, processor, NULL)
         self._accesses, self._is_peeking = accesses, False
+        self._calls = Calls(builder, self._casts, accesses)
         # Where the variables that outlive a barrier or a shuffle lie in the frame.
         self.saved: dict[Var, Value] = {}
 
@@ -34,7 +38,13 @@ class CheckedExpressions(Expressions):
             self._check_needed_loads(expr, certain)
         return result
 
+    def whole_call(self, call: Extern, is_used: bool) -> Value:
+        """A call that has a statement to itself."""
+        return self._calls.emit(call, [self.value(each) for each in numbers_in(call)], is_used)
+
     def _node(self, node: Expr) -> Value:
+        if isinstance(node, Extern):
+            return self._calls.emit(node, [self._values[each.serial] for each in node.operands])
         if isinstance(node, Var) and node in self.saved:
             return self._b.load(self.saved[node], typ=register_type(node.dtype), align=1)
         return super()._node(node)

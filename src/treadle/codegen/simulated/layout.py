@@ -55,6 +55,8 @@ class BufferWord(IntEnum):
     MARKS = 4
     # The distance between the marks of two elements. Zero if they are all written.
     MARK_STEP = 5
+    # Points to one more record for each element, if the kernel updates the buffer atomically.
+    ATOMICS = 6
 
 
 class FrameWord(IntEnum):
@@ -69,9 +71,10 @@ class FrameWord(IntEnum):
     OFFERED = 3
     LANE = 4
     RECEIVED = 5
-    # The barrier or shuffle at which it waits, from one. Zero at the start and at the end.
+    # The barrier, shuffle or warp's call at which it waits, from one. Zero at the start and end.
     SITE = 6
-    # The step of each loop around that site, outermost first, and then zeros.
+    # The step of each loop around that site, outermost first, the numbers that it gives to a warp's
+    # call, and then zeros.
     STEPS = 7
 
 
@@ -82,6 +85,7 @@ class Stop(IntFlag):
     BARRIER = 1
     SHUFFLE = 2
     TROUBLE = 4
+    WARP_CALL = 8
 
 
 class Fault(IntEnum):
@@ -92,6 +96,7 @@ class Fault(IntEnum):
     RACE_WITH_STORE = 4
     RACE_WITH_LOAD = 5
     NO_SUCH_LANE = 6
+    RACE_WITH_ATOMIC = 7
 
 
 # Takes the launch, the thread's frame and its number in the block. Returns a `Stop`.

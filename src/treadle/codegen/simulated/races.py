@@ -6,9 +6,12 @@ if there was one. Phases are numbered from one through the whole launch, and zer
 
 A new phase replaces the record, since a barrier lies between. The exception is a record that an
 earlier block left in global memory: nothing can ever be ordered after that, so it stays.
+
+A buffer that has atomics keeps a third record for those, in a table of its own.
 """
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from llvmlite import ir
 
@@ -50,17 +53,28 @@ def load_needs_check(b: Builder, records: Value, phase_start: Value) -> Value:
     return b.icmp_unsigned("<", Words(b, records).get(LOADS), crowded)
 
 
-def check_symbol(is_store: bool, is_shared: bool) -> str:
-    return f"treadle_check_{'shared' if is_shared else 'global'}_{'store' if is_store else 'load'}"
+class Check(StrEnum):
+    LOAD = "load"
+    # Also takes whether the store changes the element's bits.
+    STORE = "store"
+    # These also take the record of the atomics. The second goes with a load or a store.
+    ATOMIC = "atomic"
+    BESIDE_ATOMICS = "beside_atomics"
+
+
+_MORE_PARAMETERS = dict(zip(Check, ([], [I1], [POINTER], [POINTER]), strict=True))
+
+
+def check_symbol(kind: Check, is_shared: bool) -> str:
+    return f"treadle_check_{'shared' if is_shared else 'global'}_{kind}"
 
 
 class _Check:
     """A function of the launch and an element's records, which returns zero or a verdict."""
 
-    def __init__(self, module: ir.Module, is_store: bool, is_shared: bool) -> None:
-        # A store also says whether it changes the element's bits.
-        signature = ir.FunctionType(I64, [POINTER, POINTER, *[I1] * is_store])
-        b = self._b = define(module, check_symbol(is_store, is_shared), signature)
+    def __init__(self, module: ir.Module, kind: Check, is_shared: bool) -> None:
+        signature = ir.FunctionType(I64, [POINTER, POINTER, *_MORE_PARAMETERS[kind]])
+        b = self._b = define(module, check_symbol(kind, is_shared), signature)
         launch, self._records = (Words(b, each) for each in b.function.args[:2])
         self._is_shared = is_shared
         self._block_start = launch.get(LaunchWord.BLOCK_START)
@@ -101,14 +115,29 @@ class _Check:
         older = b.select(self._is_foreign(record), record, self._running)
         return b.select(self._is_current(record), current, older)
 
-    def emit_load(self) -> None:
+    def _check_read(self) -> None:
         b = self._b
         if self._is_shared:
             is_stale = b.icmp_unsigned("<", self._stores, self._block_start)
             self._fail_if(is_stale, Fault.UNWRITTEN, word(0))
         self._fail_if(self._has_rival(self._stores), Fault.RACE_WITH_STORE, self._stores)
+
+    def emit_load(self) -> None:
+        self._check_read()
         self._records.set(LOADS, self._joined(self._loads))
-        b.ret(word(0))
+        self._b.ret(word(0))
+
+    def emit_atomic(self) -> None:
+        atomics = Words(self._b, self._b.function.args[2])
+        self._check_read()
+        self._fail_if(self._has_rival(self._loads), Fault.RACE_WITH_LOAD, self._loads)
+        atomics.set(0, self._joined(atomics.get(0)))
+        self._b.ret(word(0))
+
+    def emit_beside_atomics(self) -> None:
+        atomics = Words(self._b, self._b.function.args[2]).get(0)
+        self._fail_if(self._has_rival(atomics), Fault.RACE_WITH_ATOMIC, atomics)
+        self._b.ret(word(0))
 
     def emit_store(self) -> None:
         b, stores, changes = self._b, self._stores, self._b.function.args[2]
@@ -128,6 +157,8 @@ class _Check:
 def define_checks(module: ir.Module) -> list[str]:
     """Add the functions that kernels call at each access, and return their names."""
     for is_shared in (False, True):
-        _Check(module, False, is_shared).emit_load()
-        _Check(module, True, is_shared).emit_store()
-    return [check_symbol(store, shared) for store in (False, True) for shared in (False, True)]
+        _Check(module, Check.LOAD, is_shared).emit_load()
+        _Check(module, Check.STORE, is_shared).emit_store()
+        _Check(module, Check.ATOMIC, is_shared).emit_atomic()
+        _Check(module, Check.BESIDE_ATOMICS, is_shared).emit_beside_atomics()
+    return [check_symbol(kind, shared) for kind in Check for shared in (False, True)]

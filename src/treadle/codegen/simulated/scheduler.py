@@ -78,7 +78,7 @@ def _exchange(f: _Function, first: Value, end: Value) -> None:
 
 
 def _define_warp(module: ir.Module) -> Value:
-    """Runs the warp that starts at a given thread through its shuffles, to a barrier or the end."""
+    """Runs the warp that starts at a given thread up to a barrier or the end."""
     f = _Function(module, "run_warp")
     b, launch, first = f.b, f.launch, f.number
     b.function.linkage = "internal"
@@ -94,6 +94,8 @@ def _define_warp(module: ir.Module) -> Value:
         f.require_same_position(f.frame(thread), f.frame(first))
     with b.when(f.stopped_only_at(Stop.SHUFFLE)):
         _exchange(f, first, end)
+        b.branch(again)
+    with b.when(f.stopped_only_at(Stop.WARP_CALL)):
         b.branch(again)
     f.require_same_position(f.frame(first), f.frame(word(0)))
     b.ret(f.stops)

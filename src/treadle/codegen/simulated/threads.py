@@ -1,11 +1,12 @@
 """A kernel as a function that runs one thread from where it last waited to where it next must.
 
-A barrier or a shuffle is a return, and a case of the switch at the function's start. Whatever has
-to outlive one is kept in the thread's frame.
+A barrier, a shuffle or a warp's call is a return, and a case of the switch at the function's start.
+Whatever has to outlive one is kept in the thread's frame.
 """
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -22,9 +23,12 @@ from treadle.codegen.llvm.builder import (
     plain_name,
     register_type,
 )
+from treadle.codegen.llvm.casts import Casts
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.codegen.simulated.accesses import Access, Accesses, Marks, Storage
+from treadle.codegen.simulated.calls import atomic_buffers
 from treadle.codegen.simulated.expressions import CheckedExpressions
+from treadle.codegen.simulated.fragments import HELD_BYTES, WarpCalls
 from treadle.codegen.simulated.layout import (
     THREAD_FUNCTION,
     WORD_BYTES,
@@ -37,11 +41,12 @@ from treadle.codegen.simulated.layout import (
     word,
 )
 from treadle.errors import InternalError
+from treadle.ir.calls import Extern
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Expr, Indexable, IntImm, Load, Ramp, Shuffle, Var
-from treadle.ir.kernel import DeviceKernel
+from treadle.ir.kernel import WARP_SIZE, DeviceKernel, Fragments, is_warp_call, numbers_in
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer
-from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store
+from treadle.ir.stmt import Barrier, Block, Evaluate, For, If, Let, LoopKind, Stmt, Store, While
 from treadle.ir.walk import bodies, deep_recursion, statements, written_buffers
 from treadle.target import Processor
 
@@ -52,10 +57,11 @@ _LONGEST_DEAF_LOOP = 1 << 16
 
 @dataclass(frozen=True)
 class Site:
-    """A barrier or a shuffle, and the variables of the loops around it."""
+    """Where a thread waits, and the variables of the loops around it."""
 
     stop: Stop
     loops: tuple[Var, ...]
+    call: Extern | None = None
 
 
 @dataclass(frozen=True)
@@ -67,16 +73,19 @@ class ThreadCode:
     sites: tuple[Site, ...]
     accesses: tuple[Access, ...]
     stored: frozenset[Indexable]
+    atomic: frozenset[Indexable]
 
 
 def _waiting_depths(body: Stmt) -> dict[Stmt, int]:
-    """The statements in which a thread may wait, and how many of their loops can be around it."""
+    """The statements in which a thread may wait, and how many words its position there takes."""
     depths: dict[Stmt, int] = {}
     for stmt in reversed(list(statements(body))):
         inner = [depths[each] for each in bodies(stmt) if each in depths]
         waits = isinstance(stmt, Barrier) or (type(stmt) is Let and type(stmt.value) is Shuffle)
         if inner or waits:
-            depths[stmt] = max(inner, default=0) + isinstance(stmt, For)
+            depths[stmt] = max(inner, default=0) + isinstance(stmt, For | While)
+        elif isinstance(stmt, Evaluate) and is_warp_call(stmt.value):
+            depths[stmt] = len(stmt.value.operands)
     return depths
 
 
@@ -89,10 +98,12 @@ class _Thread:
         self._launch, self._frame = Words(b, launch), Words(b, frame)
         self._accesses = Accesses(b, launch, frame)
         self._expressions = CheckedExpressions(b, processor, self._accesses)
+        self._warp_calls = WarpCalls(b, Casts(b, processor), self._accesses)
         self._waiting = _waiting_depths(kernel.body)
         self._position_words = 1 + self._waiting.get(kernel.body, 0)
         self._frame_end = self._frame_bytes = (FrameWord.SITE + self._position_words) * WORD_BYTES
         self._stored = frozenset(written_buffers(kernel.body))
+        self._atomic = atomic_buffers(kernel.body)
         self._loops: tuple[Var, ...] = ()
         self._sites: list[Site] = []
         self._read_variables(thread)
@@ -128,6 +139,7 @@ class _Thread:
                 None if is_shared else Marks(*marks, buffer.dtype.bytes),
                 words.get(BufferWord.RECORDS, POINTER) if can_race else None,
                 words.get(BufferWord.START) if is_shared else None,
+                words.get(BufferWord.ATOMICS, POINTER) if buffer in self._atomic else None,
             )
 
     def compile(self, optimise: bool) -> ThreadCode:
@@ -144,6 +156,7 @@ class _Thread:
             tuple(self._sites),
             tuple(self._accesses.numbers),
             self._stored,
+            self._atomic,
         )
 
     def _emit(self, stmt: Stmt) -> None:
@@ -162,7 +175,7 @@ class _Thread:
                 for each in stmts:
                     self._emit(each)
             case Let(var, value, body):
-                result = self._shuffle(value) if isinstance(value, Shuffle) else value_of(value)
+                result = self._bound_value(value)
                 slot = self._save(result, var.dtype.bytes) if body in self._waiting else None
                 self._emit_with(var, result, slot, body)
             case If(condition, body, None):
@@ -172,11 +185,22 @@ class _Thread:
                 self._choose(value_of(condition), body, otherwise)
             case For(kind=LoopKind.SERIAL | LoopKind.UNROLLED):
                 self._loop(stmt)
+            case While():
+                self._while(stmt)
+            case Evaluate(Extern() as call) if is_warp_call(call):
+                self._warp_call(call)
+            case Evaluate(Extern() as call):
+                self._expressions.whole_call(call, is_used=False)
             case Barrier():
                 self._wait(Stop.BARRIER)
             case _:
                 raise InternalError(f"the simulator cannot run this {type(stmt).__name__}")
         self._frame_end = frame_end
+
+    def _bound_value(self, value: Expr) -> Value:
+        if isinstance(value, Extern):
+            return self._expressions.whole_call(value, is_used=True)
+        return self._shuffle(value) if type(value) is Shuffle else self._expressions.value(value)
 
     def _emit_with(self, var: Var, value: Value, slot: Value | None, body: Stmt) -> None:
         """`body`, in which `var` is read from `slot` if there is one."""
@@ -217,7 +241,10 @@ class _Thread:
         if not isinstance(buffer.element_count, IntImm):
             raise InternalError(f"the private buffer {buffer.name} has no constant size")
         count = max(buffer.element_count.value, 0)
-        data, marks = self._reserve(max(count, 1) * buffer.dtype.bytes), self._reserve(count)
+        size = (
+            math.prod(buffer.tile) * HELD_BYTES if type(buffer) is Fragments else buffer.dtype.bytes
+        )
+        data, marks = self._reserve(max(count, 1) * size), self._reserve(count)
         blank = marks, constant(I8, 0), word(count), constant(I1, 0)
         self._b.intrinsic("memset", VOID, *blank, overloads=[POINTER, I64])
         self._accesses.storage[buffer] = Storage(data, word(count), Marks(marks, word(1), 1))
@@ -245,8 +272,12 @@ class _Thread:
     def _loop(self, loop: For) -> None:
         b, extent = self._b, self._expressions.value(loop.extent)
         if loop in self._waiting:
-            with self._counting_in_frame(loop.var, extent) as slot:
-                self._poll()
+            end = self._save(extent, WORD_BYTES)
+
+            def goes_on(step: Value) -> Value:
+                return b.icmp_signed("<", step, b.load(end, typ=I64))
+
+            with self._counting_in_frame(loop.var, goes_on) as slot:
                 self._emit_with(loop.var, None, slot, loop.body)
             return
         is_short = type(loop.extent) is IntImm and loop.extent.value <= _LONGEST_DEAF_LOOP
@@ -255,32 +286,62 @@ class _Thread:
                 self._poll()
             self._emit_with(loop.var, step, None, loop.body)
 
+    def _while(self, loop: While) -> None:
+        value_of = self._expressions.value
+        if loop in self._waiting:
+            counter = Var("the while loop's step", INDEX)
+            with self._counting_in_frame(counter, lambda _: value_of(loop.condition)):
+                self._emit(loop.body)
+            return
+        with self._repeating(lambda: value_of(loop.condition)):
+            self._emit(loop.body)
+
+    @contextlib.contextmanager
+    def _repeating(self, goes_on: Callable[[], Value]) -> Iterator[None]:
+        b = self._b
+        head = b.append_basic_block("while")
+        b.branch(head)
+        b.position_at_end(head)
+        with b.when(goes_on()):
+            self._poll()
+            yield
+            b.branch(head)
+
     def _poll(self) -> None:
         self._accesses.give_up_if(self._launch.is_raised(LaunchWord.IS_CANCELLED))
 
     @contextlib.contextmanager
-    def _counting_in_frame(self, var: Var, extent: Value) -> Iterator[Value]:
+    def _counting_in_frame(self, var: Var, goes_on: Callable[[Value], Value]) -> Iterator[Value]:
         """A loop whose step is part of the thread's position, and is zero outside it."""
         b, outer = self._b, self._loops
         step = self._address((FrameWord.STEPS + len(outer)) * WORD_BYTES)
-        end, head = self._save(extent, WORD_BYTES), b.append_basic_block("while")
-        b.branch(head)
-        b.position_at_end(head)
-        with b.when(b.icmp_signed("<", b.load(step, typ=I64), b.load(end, typ=I64))):
+        with self._repeating(lambda: goes_on(b.load(step, typ=I64))):
             self._loops = (*outer, var)
             yield step
             self._loops = outer
             b.store(b.add(b.load(step, typ=I64), word(1)), step)
-            b.branch(head)
         b.store(word(0), step)
 
-    def _wait(self, stop: Stop) -> None:
+    def _wait(self, stop: Stop, call: Extern | None = None) -> None:
         b = self._b
-        self._sites.append(Site(stop, self._loops))
+        self._sites.append(Site(stop, self._loops, call))
         self._frame.set(FrameWord.SITE, word(len(self._sites)))
         b.ret(word(stop))
         b.position_at_end(b.append_basic_block("resume"))
         self._resume.add_case(word(len(self._sites)), b.block)
+
+    def _warp_call(self, call: Extern) -> None:
+        """Its numbers are part of the thread's position, which the lanes of a warp must share."""
+        b, frame = self._b, self._frame
+        numbers = dict(enumerate(numbers_in(call), FrameWord.STEPS + len(self._loops)))
+        for position, number in numbers.items():
+            frame.set(position, self._expressions.value(number))
+        self._wait(Stop.WARP_CALL, call)
+        with b.when(b.icmp_unsigned("==", b.urem(b.function.args[2], word(WARP_SIZE)), word(0))):
+            values = [frame.get(at, register_type(each.dtype)) for at, each in numbers.items()]
+            self._warp_calls.emit(call, values)
+        for position in numbers:
+            frame.set(position, word(0))
 
     def _shuffle(self, shuffle: Shuffle) -> Value:
         frame, expressions, lane = self._frame, self._expressions, shuffle.lane

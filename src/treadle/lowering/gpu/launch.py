@@ -14,8 +14,10 @@ from treadle.ir.walk import (
     substitute_in,
     written_buffers,
 )
+from treadle.lowering.gpu.calls import settle_calls
 from treadle.lowering.gpu.memory import SharedLayout, lay_out_shared, spill
 from treadle.lowering.gpu.team import Team
+from treadle.lowering.gpu.tensor_cores import place_fragments
 from treadle.lowering.gpu.vector_copies import Vectorizer
 
 
@@ -23,6 +25,7 @@ def launch(body: Stmt, name: str, team: Team) -> Stmt:
     """`body` has flat accesses."""
     if body is NOTHING:
         return NOTHING
+    body = place_fragments(settle_calls(body, team), team)
     body, temporaries = spill(body, team)
     shared = lay_out_shared(body, team)
     body = redeclare(body, dict.fromkeys(shared.buffers))
@@ -86,4 +89,5 @@ def _kernel(name: str, body: Stmt, grid: _Grid, shared: SharedLayout, team: Team
         shared.dynamic_offsets,
         shared.total,
         body,
+        shared.alignment,
     )

@@ -8,11 +8,11 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import ceil_divide, linear
 from treadle.errors import LimitError
 from treadle.ir.expr import Expr, IntImm
-from treadle.ir.kernel import VECTOR_BYTES
+from treadle.ir.kernel import TILE_ADDRESS_BYTES, VECTOR_BYTES, Fragments
 from treadle.ir.memory import BLOCK_AXES, GLOBAL, THREAD_AXES, Buffer, Sharing
 from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Block, Stmt
-from treadle.ir.walk import Place, redeclare, relocate, statements
+from treadle.ir.walk import Place, all_expressions, pointers, redeclare, relocate, statements
 from treadle.lowering.gpu.team import Team
 
 # Drivers keep private arrays on a stack, and set it aside for every thread that could run.
@@ -29,10 +29,10 @@ def is_shared(buffer: Buffer) -> bool:
     return buffer.scope.sharing is Sharing.BLOCK and not buffer.scope.is_device_memory
 
 
-def bytes_of(buffer: Buffer, facts: Facts) -> Linear:
+def bytes_of(buffer: Buffer, facts: Facts, alignment: int = VECTOR_BYTES) -> Linear:
     """Its size, rounded up so that the next buffer is aligned."""
     exact = linear(buffer.element_count, facts) * buffer.dtype.bytes
-    return ceil_divide(exact, Linear.of(VECTOR_BYTES), facts) * VECTOR_BYTES
+    return ceil_divide(exact, Linear.of(alignment), facts) * alignment
 
 
 def spill(body: Stmt, team: Team) -> tuple[Stmt, list[Buffer]]:
@@ -45,6 +45,7 @@ def spill(body: Stmt, team: Team) -> tuple[Stmt, list[Buffer]]:
     room = min(_MOST_PRIVATE_BYTES, _MOST_PRIVATE_BYTES_PER_BLOCK // max(threads, 1))
     moves: dict[Buffer, Callable[[tuple[Expr, ...]], Place]] = {}
     temporaries = []
+    pointed_to = {each.element.source for each in pointers(all_expressions(body))}
     for buffer in declared_in_order(body):
         count = linear(buffer.element_count, team.host_facts)
         is_private = buffer.scope.sharing is Sharing.THREAD
@@ -55,10 +56,12 @@ def spill(body: Stmt, team: Team) -> tuple[Stmt, list[Buffer]]:
                 room -= count.constant * buffer.dtype.bytes
                 continue
         owner, owners = team.position((*THREAD_AXES, *BLOCK_AXES) if is_private else BLOCK_AXES)
-        # The threads' slices are interleaved, so that a warp reads adjacent elements.
-        shape = (count.expr(), owners.expr()) if is_private else (owners.expr(), count.expr())
+        # The threads' slices are interleaved, so that a warp reads adjacent elements. But a callee
+        # takes the elements behind a pointer to be adjacent.
+        interleaves = is_private and buffer not in pointed_to
+        shape = (count.expr(), owners.expr()) if interleaves else (owners.expr(), count.expr())
         twin = replace(buffer, shape=shape, scope=GLOBAL, strides=None, double_buffered=False)
-        start, step = (owner, owners) if is_private else (owner * count, Linear.of(1))
+        start, step = (owner, owners) if interleaves else (owner * count, Linear.of(1))
         moves[buffer] = _slice(twin, start, step)
         temporaries.append(twin)
     if not moves:
@@ -75,15 +78,19 @@ class SharedLayout:
     buffers: tuple[Buffer, ...]
     dynamic_offsets: tuple[Expr, ...] | None
     total: Expr
+    alignment: int
 
 
 def lay_out_shared(body: Stmt, team: Team) -> SharedLayout:
     """Refuses more than a block can have."""
-    facts, buffers = team.host_facts, [b for b in declared_in_order(body) if is_shared(b)]
+    facts, declared = team.host_facts, declared_in_order(body)
+    buffers = [buffer for buffer in declared if is_shared(buffer)]
+    has_tiles = any(isinstance(buffer, Fragments) for buffer in declared)
+    alignment = TILE_ADDRESS_BYTES if has_tiles else VECTOR_BYTES
     offsets, total = [], Linear.of(0)
     for buffer in buffers:
         offsets.append(total.expr())
-        total += bytes_of(buffer, facts)
+        total += bytes_of(buffer, facts, alignment)
     if (needed := facts.least(total)) > team.gpu.shared_bytes:
         ranked = sorted(buffers, key=lambda each: -facts.least(bytes_of(each, facts)))
         shares = ", ".join(
@@ -101,4 +108,6 @@ def lay_out_shared(body: Stmt, team: Team) -> SharedLayout:
         and total.constant <= team.gpu.static_shared_bytes
         and all(buffer.scope.name != "shared.dyn" for buffer in buffers)
     )
-    return SharedLayout(tuple(buffers), None if is_static else tuple(offsets), total.expr())
+    return SharedLayout(
+        tuple(buffers), None if is_static else tuple(offsets), total.expr(), alignment
+    )

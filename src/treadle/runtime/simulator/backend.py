@@ -8,8 +8,8 @@ import numpy as np
 from treadle.codegen.device_code import DeviceCode
 from treadle.codegen.simulated.threads import THREAD_SYMBOL, ThreadCode, compile_thread
 from treadle.ir.expr import IntImm
-from treadle.ir.kernel import WARP_SIZE, DeviceKernel
-from treadle.ir.stmt import For, Stmt, Store
+from treadle.ir.kernel import WARP_SIZE, DeviceKernel, is_warp_call
+from treadle.ir.stmt import Evaluate, For, Stmt, Store, While
 from treadle.ir.walk import bodies, expressions, loads, statements
 from treadle.runtime.backend import Backend, Launcher, LaunchShape, Memory, Properties
 from treadle.runtime.jit import LoadedCode
@@ -21,7 +21,7 @@ from treadle.target import cuda, gpu_of, host_processor
 # It has the limits of sm_80, but for the most shared memory that any card has.
 _GPU = gpu_of(cuda("sm_90"))
 STORES_WORTH_OPTIMISING = 20_000_000
-_TYPICAL_EXTENT = 100
+_TYPICAL_EXTENT, _TILE_ELEMENTS_PER_LANE = 100, 8
 # LLVM takes far more than linear time to optimise a function with many checks.
 _MOST_ACCESSES_OPTIMISED = 200
 
@@ -30,8 +30,12 @@ def _stores_per_thread(body: Stmt) -> int:
     """A rough guess, which only decides how long to spend on compiling."""
     stores: dict[Stmt, int] = {}
     for stmt in reversed(list(statements(body))):
-        stores[stmt] = isinstance(stmt, Store) + sum(stores[each] for each in bodies(stmt))
-        if isinstance(stmt, For):
+        stores[stmt] = isinstance(stmt, Store | Evaluate) + sum(stores[x] for x in bodies(stmt))
+        if isinstance(stmt, Evaluate) and is_warp_call(stmt.value):
+            stores[stmt] = _TILE_ELEMENTS_PER_LANE
+        elif isinstance(stmt, While):
+            stores[stmt] *= _TYPICAL_EXTENT
+        elif isinstance(stmt, For):
             stores[stmt] *= (
                 stmt.extent.value if isinstance(stmt.extent, IntImm) else _TYPICAL_EXTENT
             )

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from treadle.arith.evaluate import evaluate
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.codegen.simulated import races
+from treadle.codegen.simulated.fragments import define_products
 from treadle.codegen.simulated.layout import WORD_BYTES, BufferWord, LaunchWord, Stop
 from treadle.codegen.simulated.scheduler import RUN_SYMBOL, define_scheduler
 from treadle.codegen.simulated.threads import ThreadCode
@@ -36,7 +37,7 @@ def _library() -> tuple[LoadedCode, list[str]]:
     """The code that all kernels share."""
     module = ir.Module("simulator", ir.Context())
     define_scheduler(module)
-    checks = races.define_checks(module)
+    checks = [*races.define_checks(module), *define_products(module)]
     code = NativeCode(str(module), host_processor())
     return LoadedCode(code.object_file, [RUN_SYMBOL, *checks]), checks
 
@@ -110,11 +111,14 @@ class SimulatedLaunch:
         self._kept.append(array)
         return array.ctypes.data
 
-    def _new_records(self, buffer: Buffer, count: int) -> int:
+    def _new_records(self, buffer: Buffer, count: int) -> dict[BufferWord, int]:
         purpose = f"finding races on {buffer.name}"
         records = zeros(count * races.RECORDS_PER_ELEMENT, np.int64, purpose)
         self.records[buffer] = records.reshape(count, races.RECORDS_PER_ELEMENT)
-        return records.ctypes.data
+        words = {BufferWord.RECORDS: records.ctypes.data}
+        if buffer in self.code.atomic:
+            words[BufferWord.ATOMICS] = self._keep(zeros(count, np.int64, purpose))
+        return words
 
     def _global(self, buffer: Buffer, memory: Memory) -> dict[BufferWord, int]:
         assert isinstance(memory, SimulatedMemory)
@@ -132,7 +136,7 @@ class SimulatedLaunch:
             BufferWord.MARK_STEP: 0 if marks is None else size,
         }
         if buffer in self.code.stored:
-            words[BufferWord.RECORDS] = self._new_records(buffer, count)
+            words |= self._new_records(buffer, count)
             self._outputs.append(memory)
         return words
 
@@ -143,7 +147,7 @@ class SimulatedLaunch:
             BufferWord.DATA: self._keep(data),
             BufferWord.COUNT: count,
             BufferWord.START: self.shared_starts.get(buffer, 0),
-            BufferWord.RECORDS: self._new_records(buffer, count),
+            **self._new_records(buffer, count),
         }
 
     def _place_shared(self) -> dict[Buffer, int]:

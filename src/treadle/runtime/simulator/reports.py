@@ -8,13 +8,37 @@ import numpy as np
 from treadle.codegen.simulated import races
 from treadle.codegen.simulated.accesses import Access
 from treadle.codegen.simulated.layout import Fault, FrameWord, LaunchWord, Stop
+from treadle.codegen.simulated.threads import Site
 from treadle.errors import DeviceError
-from treadle.ir.kernel import WARP_SIZE
+from treadle.ir.calls import Extern, Pointer, Text
+from treadle.ir.kernel import (
+    TILE_ADDRESS_BYTES,
+    TILE_STRIDE_BYTES,
+    WARP_SIZE,
+    Fragments,
+    is_warp_call,
+    numbers_in,
+)
 from treadle.ir.memory import Buffer
 from treadle.runtime.simulator.launch import REPORT_IT, SimulatedLaunch, kernel_error
 
 # How many threads, and how many groups of threads, a report spells out.
 _MOST_NAMED = 3
+_RIVAL_DEEDS = {
+    Fault.RACE_WITH_LOAD: "reads it",
+    Fault.RACE_WITH_STORE: "writes it",
+    Fault.RACE_WITH_ATOMIC: "updates it atomically",
+}
+
+
+def _call_name(call: Extern) -> str:
+    return f"{call.name} at {call.source}"
+
+
+def _site_name(site: Site) -> str:
+    if site.call is not None:
+        return site.call.name
+    return "barrier" if site.stop is Stop.BARRIER else "shuffle"
 
 
 def _coordinates(number: int, extents: Sequence[int]) -> str:
@@ -77,19 +101,35 @@ class _Report:
             frame[FrameWord.OFFSET],
         )
         buffer, verb = access.buffer, "writes" if access.is_store else "reads"
+        if access.call is not None:
+            if is_warp_call(access.call):
+                who = f"warp {thread // WARP_SIZE} of {self._block_name(self._block)}"
+            else:
+                verb = "updates"
+            who += f", in {_call_name(access.call)},"
+        if isinstance(buffer, Fragments):
+            return self._fragment(f"{who} {verb} fragment {offset} of {buffer.name}", fault, buffer)
         deed = f"{who} {verb} {self._element(buffer, offset)} in {self._scope(buffer)} memory"
         if fault is Fault.OUT_OF_BOUNDS:
             return self._out_of_bounds(deed, buffer, offset)
         if fault is Fault.MISALIGNED:
-            return self._misaligned(deed, access, offset)
+            return self._misaligned(deed, access, offset, frame)
         if fault is not Fault.UNWRITTEN:
-            other = "reads it" if fault is Fault.RACE_WITH_LOAD else "writes it"
+            other = _RIVAL_DEEDS[fault]
             if access.is_store and fault is Fault.RACE_WITH_STORE:
                 other = "writes another value to it"
             return self._race(deed, thread, frame[FrameWord.VERDICT], other)
         if record := self._store_that_came_late(buffer, offset):
             return self._race(deed, thread, record, "writes it")
         return f"{deed}, which nothing wrote", self._unwritten_hint(buffer)
+
+    def _fragment(self, deed: str, fault: Fault, fragments: Fragments) -> tuple[str, str]:
+        if fault is Fault.UNWRITTEN:
+            return f"{deed}, which nothing filled", "use fill_fragment or load_matrix_sync first"
+        return (
+            f"{deed}, which is out of range: it has {self._launch.count_of(fragments)}",
+            f"the index counts whole fragments of {math.prod(fragments.tile)} elements",
+        )
 
     def _out_of_bounds(self, deed: str, buffer: Buffer, offset: int) -> tuple[str, str]:
         return (
@@ -99,9 +139,20 @@ class _Report:
             "read with te.if_then_else",
         )
 
-    def _misaligned(self, deed: str, access: Access, offset: int) -> tuple[str, str]:
+    def _misaligned(
+        self, deed: str, access: Access, offset: int, frame: list[int]
+    ) -> tuple[str, str]:
         size = access.buffer.dtype.bytes
         byte = self._launch.shared_starts.get(access.buffer, 0) + offset * size
+        if access.call is not None:
+            site = self._launch.code.sites[frame[FrameWord.SITE] - 1]
+            _, _, stride = frame[FrameWord.STEPS + len(site.loops) :][:3]
+            return (
+                f"{deed} as a misaligned tile: it starts at byte {byte}, and its stride is "
+                f"{stride * size} bytes",
+                f"a tile must start at a multiple of {TILE_ADDRESS_BYTES} bytes, with a stride "
+                f"that is a multiple of {TILE_STRIDE_BYTES} and spans a row; {REPORT_IT}",
+            )
         return (
             f"{deed} as a misaligned vector: it has {access.lanes * size} bytes, and starts at "
             f"byte {byte}",
@@ -148,14 +199,18 @@ class _Report:
         threads, what, whole = range(len(positions)), "barrier", "block"
         for first in threads[::WARP_SIZE]:
             warp = threads[first : first + WARP_SIZE]
-            stops = [sites[site - 1].stop for each in warp if (site := positions[each][0])]
-            if Stop.SHUFFLE in stops:
-                threads, what, whole = warp, "shuffle", "warp"
+            reached = [sites[site - 1] for each in warp if (site := positions[each][0])]
+            if waits := [site for site in reached if site.stop is not Stop.BARRIER]:
+                threads, what, whole = warp, _site_name(waits[0]), "warp"
                 where = f"warp {first // WARP_SIZE} of {where}"
                 break
+        # The numbers given to a call follow the steps.
+        places = [at[: 1 + len(sites[at[0] - 1].loops)] if at[0] else at for at in positions]
+        if len({places[thread] for thread in threads}) == 1:
+            return self._unequal_operands(where, [positions[thread] for thread in threads])
         groups: dict[tuple[int, ...], list[int]] = {}
         for thread in threads:
-            groups.setdefault(positions[thread], []).append(thread)
+            groups.setdefault(places[thread], []).append(thread)
         parts = [f"{self._group(group)} {self._position(*at)}" for at, group in groups.items()]
         if len(parts) > _MOST_NAMED:
             parts[_MOST_NAMED:] = ["and so on"]
@@ -163,6 +218,24 @@ class _Report:
             f"only some threads of {where} reach a {what}: {'; '.join(parts)}",
             f"all the threads of a {whole} must reach the same {what} in the same step, so no "
             "condition or loop extent around it may differ between them",
+        )
+
+    def _unequal_operands(self, warp: str, positions: list[tuple[int, ...]]) -> tuple[str, str]:
+        site = self._launch.code.sites[positions[0][0] - 1]
+        assert site.call is not None
+        numbers = np.array(positions)[:, 1 + len(site.loops) :]
+        lane, at = np.argwhere(numbers != numbers[0])[0]
+        operand = [each for each in site.call.operands if not isinstance(each, Text)][at]
+        dtype = numbers_in(site.call)[at].dtype
+        first, other = (numbers[each, at : at + 1].view(dtype.numpy)[0] for each in (0, lane))
+        what = "the value" if len(site.call.operands) == 2 else "the stride"
+        if isinstance(operand, Pointer):
+            what = f"the position in {operand.element.source.name}"
+        return (
+            f"the lanes of {warp} give different operands to {_call_name(site.call)}: {what} is "
+            f"{first} in lane 0, and {other} in lane {lane}",
+            "the 32 lanes make the call together, so its operands may depend on the warp but not "
+            "on the lane",
         )
 
     def _group(self, threads: list[int]) -> str:
@@ -180,11 +253,12 @@ class _Report:
         sites = self._launch.code.sites
         site = sites[number - 1]
         alike = [each.stop is site.stop for each in sites]
-        name = "barrier" if site.stop is Stop.BARRIER else "shuffle"
         loops = ", ".join(
             f"{var.name} = {step}" for var, step in zip(site.loops, steps, strict=False)
         )
-        place = f"stopped at {name} {sum(alike[:number])} of {sum(alike)}"
+        place = f"stopped at {_site_name(site)} {sum(alike[:number])} of {sum(alike)}"
+        if site.call is not None:
+            place = f"stopped at {_call_name(site.call)}"
         return f"{place} with {loops}" if loops else place
 
 
