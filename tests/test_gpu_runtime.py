@@ -332,6 +332,8 @@ def test_the_simulator_is_timed_on_one_run(monkeypatch):
 
 def test_opencl_keeps_its_warnings_and_reports_its_errors(modules, capfd):
     code = modules["opencl"].imported_modules[0]._code
+    # PoCL would get other text for kernels with barriers.
+    code = dataclasses.replace(code, kernels=code.kernels[:1], symbols=code.symbols[:1])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         noisy = dataclasses.replace(code, source=f"#warning {os.urandom(4).hex()}\n{code.source}")
