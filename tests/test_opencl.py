@@ -5,10 +5,12 @@ import pytest
 from device_kernels import BLOCK, Program, X, backend_named, buffer, index, kernel, load, store
 from gpu_support import draw
 
+from treadle.errors import user_source
+from treadle.ir.calls import Builtin, Callee, Extern, Pointer
 from treadle.ir.dtypes import FLOAT32, INDEX, INT32
 from treadle.ir.expr import Var
 from treadle.ir.memory import LOCAL, SHARED
-from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, block
+from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, While, block
 
 
 @pytest.fixture(params=["opencl", "simulator"])
@@ -86,3 +88,17 @@ def test_each_thread_keeps_its_own_values_across_barriers(run, rng, threads):
     expected = values[::-1] + np.arange(threads) % 3 - values
     run(kernel([x], body, threads=threads, shared=[tile]), values)
     np.testing.assert_array_equal(values, expected)
+
+
+def test_a_ticket_outlives_a_while_loop_of_barriers(run):
+    counter, tickets = buffer("counter", 1, "int32"), buffer("tickets", 8, "int32")
+    rounds, ticket = buffer("rounds", 1, "int32"), Var("ticket", INT32)
+    operands = Pointer(load(counter, 0), reads=True, writes=True), index(1).astype("int32")
+    take = Extern(INT32, Callee.BUILTIN, Builtin.ATOMIC_ADD, operands, user_source(), object())
+    count_down = block([Barrier(), If(X < 1, store(rounds, 0, load(rounds, 0) - 1)), Barrier()])
+    body = Let(
+        ticket, take, block([While(load(rounds, 0) > 0, count_down), store(tickets, X, ticket)])
+    )
+    taken, left, result = np.array([5], "int32"), np.array([3], "int32"), np.zeros(8, "int32")
+    run(kernel([counter, rounds, tickets], body, threads=8), taken, left, result)
+    assert (taken, left, sorted(result)) == (13, 0, list(range(5, 13)))
