@@ -33,7 +33,9 @@ def check_device_calls(code: DeviceCode) -> None:
         start = re.search(r"(?im)^.*\b(error|cannot find)\b", log)
         log = log[start.start() :] if start else log
         names = {call.name for call in found}
-        name = next((word for word in re.findall(r"\w+", log) if word in names), None)
+        # PoCL puts a prefix on its built-in functions.
+        words = (word.removeprefix("_cl_") for word in re.findall(r"\w+", log))
+        name = next((word for word in words if word in names), None)
         if name is None:
             raise
         first, *others = dict.fromkeys(call.source for call in found if call.name == name)

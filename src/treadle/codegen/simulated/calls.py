@@ -74,7 +74,15 @@ class Calls:
             raise _unknown(call)
         with b.goto_entry_block():
             slots = [b.stack_slot(I64, 1) for _ in pointers]
-        result = overload.emit(b, *self._as(overload.parameters, numbers, values), *slots)
+        arguments = [
+            self._casts.widen(value, dtype) if is_half(dtype) else value
+            for value, dtype in zip(
+                self._as(overload.parameters, numbers, values), overload.parameters, strict=True
+            )
+        ]
+        result = overload.emit(b, *arguments, *slots)
+        if overload.result is not None and is_half(overload.result):
+            result = self._casts.narrow(result, overload.result)
         for pointer, offset, slot in zip(pointers, values[len(numbers) :], slots, strict=True):
             output = b.load(slot, typ=register_type(pointer.element.dtype))
             self._accesses.store(place_of(pointer)[0], offset, output)

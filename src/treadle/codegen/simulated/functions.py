@@ -1,5 +1,6 @@
 """The CUDA device functions that the simulator knows. The fast ones are as exact as the others."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,14 +21,17 @@ from treadle.codegen.llvm.builder import (
 from treadle.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, Kind, as_dtype
 from treadle.ir.expr import Op
 
-UINT32 = as_dtype("uint32")
+UINT32, FLOAT16 = as_dtype("uint32"), as_dtype("float16")
 # Takes the builder, and then the arguments.
 Emitter = Callable[..., Value]
 
 
 @dataclass(frozen=True)
 class Overload:
-    """After its `parameters`, it takes a pointer for each of its `outputs`."""
+    """After its `parameters`, it takes a pointer for each of its `outputs`.
+
+    A function of float16 is emitted in float32, and its result is then rounded.
+    """
 
     result: DType | None
     parameters: tuple[DType, ...]
@@ -53,6 +57,7 @@ _C_LIBRARY = {
     ":F:FF": "sincos",
 }
 _FAST = "cosf exp10f expf log10f log2f logf powf sincosf sinf tanf tanhf"
+_ON_HALVES = "ceil cos exp exp10 exp2 floor log log10 log2 rint rsqrt sin sqrt trunc"
 
 
 def _in_c_library(symbol: str, result: DType | None) -> Emitter:
@@ -153,6 +158,18 @@ def _integers() -> Iterator[tuple[str, Overload]]:
         yield name, Overload(dtype, (dtype,), lambda b, x: arithmetic.integer_function(b, "abs", x))
 
 
+def _halves() -> Iterator[tuple[str, Overload]]:
+    singles = dict(_math(FLOAT32))
+    alike = {f"h{name}": name for name in _ON_HALVES.split()} | {"__habs": "fabs"}
+    alike |= {f"__h{name}": f"__f{name}_rn" for name in ("add", "sub", "mul", "div")}
+    for name, single in alike.items():
+        count = len(singles[single].parameters)
+        yield name, Overload(FLOAT16, (FLOAT16,) * count, singles[single].emit)
+    yield "__half2float", Overload(FLOAT32, (FLOAT16,), lambda b, x: x)
+    for name in ("__float2half", "__float2half_rn"):
+        yield name, Overload(FLOAT16, (FLOAT32,), lambda b, x: x)
+
+
 def _same_bits(result: DType) -> Emitter:
     return lambda b, x: b.bitcast(x, register_type(result))
 
@@ -173,7 +190,8 @@ def _others() -> Iterator[tuple[str, Overload]]:
 
 def _table() -> dict[str, list[Overload]]:
     table: dict[str, list[Overload]] = {}
-    for name, overload in (*_integers(), *_math(FLOAT64), *_math(FLOAT32), *_others()):
+    groups = _integers(), _math(FLOAT64), _math(FLOAT32), _halves(), _others()
+    for name, overload in itertools.chain(*groups):
         table.setdefault(name, []).append(overload)
     return table
 
@@ -190,7 +208,7 @@ def _promoted(dtype: DType) -> DType:
 def _distance(given: DType, wanted: DType) -> int:
     """Roughly C++'s ranking, in which mixed arguments go to their common type."""
     ranks = [INT32, UINT32, INT64, UINT64, FLOAT32, FLOAT64]
-    steps = ranks.index(wanted) - ranks.index(_promoted(given))
+    steps = ranks.index(_promoted(wanted)) - ranks.index(_promoted(given))
     if wanted is FLOAT32 and not given.is_float:
         return 2 * len(ranks)
     return steps if steps >= 0 else 4 * len(ranks) - steps
@@ -202,6 +220,8 @@ def find_overload(name: str, dtypes: Sequence[DType], outputs: Sequence[DType]) 
         each
         for each in _FUNCTIONS.get(name, ())
         if len(each.parameters) == len(dtypes) and each.outputs == tuple(outputs)
+        # CUDA has these for other dtypes too, which must not be rounded as float16.
+        if FLOAT16 not in each.parameters or each.parameters == tuple(dtypes)
     ]
     return min(fitting, key=lambda x: sum(map(_distance, dtypes, x.parameters)), default=None)
 
