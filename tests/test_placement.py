@@ -199,7 +199,7 @@ def test_a_region_covers_the_threads_that_its_scope_spans(scope, size):
     s[doubled].compute_at(s[out], thread)
     s[doubled].set_scope(scope)
     assert f"doubled = allocate(float32[{size}]" in str(treadle.lower(s, [data, out]))
-    with pytest.raises(ScheduleError, match=r"i\.outer is bound to blockIdx\.x"):
+    with pytest.raises(ScheduleError, match=r"i\.outer of out is bound to blockIdx\.x"):
         treadle.build(s, [data, out], "llvm")
 
 

@@ -1,6 +1,6 @@
 """Treadle: declare a computation, schedule it, and get a native kernel."""
 
-from treadle import errors, nd, runtime, target, te, tir
+from treadle import errors, intrinsics, nd, runtime, target, te, tir
 from treadle.driver import LoweredFunction, build, lower
 from treadle.errors import TreadleError, TreadleWarning
 from treadle.runtime.device import cpu, cuda, device, opencl, simulator
@@ -18,6 +18,7 @@ __all__ = [
     "device",
     "errors",
     "get_global_func",
+    "intrinsics",
     "lower",
     "nd",
     "opencl",

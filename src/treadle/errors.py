@@ -1,5 +1,7 @@
 """Diagnostics: what went wrong, at which of the user's lines, and what would work."""
 
+import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -20,7 +22,8 @@ __all__ = [
     "TreadleWarning",
 ]
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+# The standard library's wrappers also stand between the user's code and ours.
+_OURS = (os.path.dirname(__file__) + os.sep, functools.__file__, contextlib.__file__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +40,7 @@ class Source:
 def _user_frame() -> tuple[FrameType, int]:
     """The innermost frame outside Treadle, and how many calls above our caller it is."""
     frame, distance = sys._getframe(1), 0
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back is not None:
         frame, distance = frame.f_back, distance + 1
     return frame, distance
 

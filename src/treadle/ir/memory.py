@@ -98,6 +98,8 @@ class Buffer(Indexable):
     # In elements. None means compact rows.
     strides: tuple[Expr, ...] | None = None
     double_buffered: bool = False
+    # Whether each element is only ever stored by one thread, as in a schedule.
+    has_fixed_writers: bool = False
 
     @property
     def element_count(self) -> Expr:

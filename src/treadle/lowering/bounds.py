@@ -67,6 +67,10 @@ class Regions:
             is_tile = host is not None and any(each.is_tensorized for each in users)
             reach = zip(self.reach(reads, place), box, strict=True)
             windows = [_window(*ends, each, place.facts, is_tile) for ends, each in reach]
+            if unit.home is not None:
+                windows[1:] = [Window(each.low.expr(), each.extent.expr()) for each in box[1:]]
+        if unit.written_through:
+            _check_apart(unit, windows, place.facts)
         served, origin = [], unit.op.origin
         if origin is not None:
             shape = origin.op.output(origin.output).shape
@@ -163,6 +167,21 @@ def _extents_between(nest: Nest, place: Placement) -> dict[Var, Expr]:
     for loop in place.owners:
         extents.pop(loop.var, None)
     return extents
+
+
+def _check_apart(unit: Unit, windows: Sequence[Window], facts: Facts) -> None:
+    for dimension, window in enumerate(windows):
+        for atom, step in linear(window.start, facts).terms.items():
+            overlaps = facts.proves(Linear.of(window.extent) - abs(step) - 1)
+            if overlaps and isinstance(atom, Var) and facts.depth(atom) and unit.site is not None:
+                raise ScheduleError(
+                    f"the argument {unit.name} is computed inside {unit.site.host.name}, so a GPU "
+                    f"writes it tile by tile, and those tiles do not partition it: in dimension "
+                    f"{dimension} they are {window.extent} long and {abs(step)} apart",
+                    source=unit.site.source,
+                    hint=f"use compute_root and bind the loops of {unit.name}, or leave it out of "
+                    "the arguments",
+                )
 
 
 def _is_invariant(form: Linear, facts: Facts) -> bool:

@@ -1,66 +1,87 @@
 """Which tensors the unscheduled program is sure to read in full."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from treadle.arith.facts import Facts
-from treadle.arith.indexing import to_index
 from treadle.arith.linear import Linear
-from treadle.arith.simplify import linear, simplify
+from treadle.arith.simplify import linear
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import TRUE, Binary, Expr, Op, Var
 from treadle.ir.walk import certain_loads
+from treadle.lowering.boxes import whole_box
 from treadle.tensor.indexed import axis_binding, indexed, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
 
+Extents = dict[Expr, Linear]
 
-def wholly_read(declared: Sequence[Operation], results: Collection[Operation]) -> set[Operation]:
-    """Any schedule computes all of these for their readers. `declared` lists producers first."""
-    found: set[Operation] = set()
+
+def wholly_read(
+    declared: Sequence[Operation], results: Collection[Operation]
+) -> dict[Operation, list[Linear]]:
+    """Any schedule computes all of these for their readers, if each of their forms is >= 0.
+
+    The forms say that no reader is empty. `declared` lists producers first.
+    """
+    found: dict[Operation, list[Linear]] = {}
     for op in reversed(declared):
         if isinstance(op, ComputeOp) and (op in results or op in found):
-            found |= _covered_by(indexed(op))
+            for producer, forms in _covered_by(indexed(op)):
+                found.setdefault(producer, forms + ([] if op in results else found[op]))
     return found
 
 
-def _covered_by(op: ComputeOp) -> set[Operation]:
+def _covered_by(op: ComputeOp) -> Iterator[tuple[Operation, list[Linear]]]:
     ranges, reduction = root_ranges(op), op.reduction
     offsets = {axis: Var(axis.name, INDEX) for axis in ranges}
     bind = axis_binding({a: Binary(Op.ADD, ranges[a].min, var) for a, var in offsets.items()})
-    extents: dict[Expr, Linear] = {
-        var: linear(bind(ranges[axis].extent), Facts()) for axis, var in offsets.items()
+    extents: Extents = {
+        v: linear(bind(ranges[axis].extent), Facts()) for axis, v in offsets.items()
     }
     is_ragged = any(
         extent.expr().has_loads or not extent.variables.isdisjoint(extents)
         for extent in extents.values()
     )
     if is_ragged or (reduction is not None and reduction.condition is not TRUE):
-        return set()
-    covered = set()
+        return
+    # Loads that differ only by constants cover a window together.
+    groups: dict[tuple[Tensor, tuple[Expr, ...]], set[tuple[int, ...]]] = defaultdict(set)
     for load in certain_loads(op.body if reduction is None else reduction.source):
-        if not isinstance(load.source, Tensor):
-            continue
-        unused = dict(extents)
-        sizes = [Linear.of(simplify(to_index(size), Facts())) for size in load.source.shape]
-        # Only a tensor that has elements needs covering.
-        facts = Facts().given(size - 1 for size in sizes)
-        for index, size in zip(load.indices, sizes, strict=True):
-            position = linear(bind(index), Facts())
-            if not _sweeps(position, size, unused, facts):
-                break
-            unused = {var: extent for var, extent in unused.items() if var not in position.terms}
-        else:
-            if all(facts.proves(extent - 1) for extent in unused.values()):
-                covered.add(load.source.op)
-    return covered
+        if isinstance(load.source, Tensor):
+            forms = [linear(bind(index), Facts()) for index in load.indices]
+            moving = tuple(Linear(form.terms).expr() for form in forms)
+            groups[load.source, moving].add(tuple(form.constant for form in forms))
+    running = [extent - 1 for extent in extents.values()]
+    for (tensor, moving), shifts in groups.items():
+        spans = [range(min(each), max(each) + 1) for each in zip(*shifts, strict=True)]
+        windows = [[range(at, at + 1) for at in shift] for shift in shifts]
+        windows += [spans] if math.prod(map(len, spans)) == len(shifts) else []
+        if any(_covers(tensor, moving, each, extents, Facts().given(running)) for each in windows):
+            # Only a tensor that has elements needs covering.
+            facts = Facts().given(each.high for each in whole_box(tensor.shape, Facts()))
+            yield tensor.op, [form for form in running if not facts.proves(form)]
 
 
-def _sweeps(position: Linear, size: Linear, extents: Mapping[Expr, Linear], facts: Facts) -> bool:
-    """Whether `position` takes every value below `size` as the axes run over `extents`."""
-    running = sorted(
-        (a for a in position.terms if a in extents), key=lambda a: abs(position.terms[a])
-    )
-    low, count = position, Linear.of(1)
-    for var in running:
+def _covers(
+    tensor: Tensor, moving: Sequence[Expr], window: Sequence[range], extents: Extents, facts: Facts
+) -> bool:
+    unused = dict(extents)
+    for index, span, whole in zip(moving, window, whole_box(tensor.shape, facts), strict=True):
+        position = Linear.of(index) + span.start
+        if not _sweeps(position, len(span), whole.extent, unused, facts):
+            return False
+        unused = {var: extent for var, extent in unused.items() if var not in position.terms}
+    return True
+
+
+def _sweeps(
+    position: Linear, width: int, size: Linear, extents: Mapping[Expr, Linear], facts: Facts
+) -> bool:
+    """Whether `width` elements from `position` reach all below `size` as the axes run."""
+    running = [atom for atom in position.terms if atom in extents]
+    low, count = position, Linear.of(width)
+    for var in sorted(running, key=lambda atom: abs(position.terms[atom])):
         scale, last = position.terms[var], extents[var] - 1
         if not facts.proves(count - abs(scale)):
             return False

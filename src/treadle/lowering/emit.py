@@ -1,7 +1,7 @@
 """Writing out the nests as statements, producers first."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from treadle.arith.facts import Facts
 from treadle.arith.simplify import simplify
@@ -20,6 +20,7 @@ from treadle.lowering.stage_writer import Producers, StageWriter, after_producer
 from treadle.lowering.storage import Storage
 from treadle.lowering.views import BufferView
 from treadle.tensor.extern import ExternOp
+from treadle.tensor.operation import Tensor
 
 
 def _kernel_of(nest: Nest) -> Nest:
@@ -30,7 +31,11 @@ def _kernel_of(nest: Nest) -> Nest:
 
 
 class Emitter:
-    def __init__(self, regions: Regions, storage: Storage, facts: Facts) -> None:
+    def __init__(
+        self, regions: Regions, storage: Storage, whole: Mapping[Tensor, Buffer], facts: Facts
+    ) -> None:
+        """`whole` has the tensors that are kept in full, as hand-written code needs them."""
+        self._whole = whole
         self._regions, self._storage, self._facts = regions, storage, facts
         # The stages computed at each (host, level), in order.
         self._attached: Producers = defaultdict(list)
@@ -54,7 +59,7 @@ class Emitter:
         return block([body], temporaries)
 
     def _statement(self, nest: Nest) -> Stmt:
-        op, buffers = nest.unit.declared, self._storage.buffers
+        op = nest.unit.declared
         if not isinstance(op, ExternOp):
             lengths = self._blocks[_kernel_of(nest)] if self._blocks else {}
             stage = StageWriter(nest, self._regions, self._storage, self._attached, lengths)
@@ -62,5 +67,5 @@ class Emitter:
         views: dict[Indexable, BufferView] = {}
         names = [*op.input_placeholders, *op.output_placeholders]
         for name, tensor in zip(names, [*op.inputs, *op.outputs], strict=True):
-            views[name] = views[tensor] = BufferView.whole(buffers[tensor], tensor.op is op)
+            views[name] = views[tensor] = BufferView.whole(self._whole[tensor], tensor.op is op)
         return lower_handwritten(op.body, views, self._facts, op.name, op.source)

@@ -6,7 +6,7 @@ from treadle.arith.facts import Facts
 from treadle.errors import ExpressionError, Source
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Cast, Expr, Indexable, Var
-from treadle.ir.memory import Buffer, Sharing, Thread
+from treadle.ir.memory import BLOCK_AXES, Buffer, Sharing, Thread
 from treadle.ir.stmt import Block, For, If, Let, OnDevice, Stmt, block
 from treadle.ir.walk import bodies, expressions, map_bodies, statements, used_buffers
 from treadle.lowering.handwritten import Context, adopt
@@ -61,7 +61,9 @@ def _as_kernels(stmt: Stmt, private: Sequence[Buffer], name: str, source: Source
         return map_bodies(stmt, lambda body: _as_kernels(body, private, name, source))
     private += [each for each in stmt.buffers if each.scope.sharing is not Sharing.GRID]
     users = [[each for each in stmt.stmts if b in used_buffers(each)] for b in private]
-    grids = [n for n in nests if any(_is_launched(e) and e.thread.is_block for e in statements(n))]  # type: ignore[attr-defined]
+    grids = [
+        each for each in statements(stmt) if isinstance(each, For) and each.thread in BLOCK_AXES
+    ]
     # Memory that passes between parts lasts only as long as one kernel.
     if any(len(parts) > 1 for parts in users) and (len(nests) == 1 or not grids):
         return kernel

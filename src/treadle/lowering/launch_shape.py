@@ -5,11 +5,11 @@ from treadle.arith.intervals import extreme
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import ceil_divide, maximum, simplify
 from treadle.ir.calls import WARP_CALLS, Callee
-from treadle.ir.expr import Expr, Var
+from treadle.ir.expr import Expr, Var, index_constant
 from treadle.ir.kernel import WARP_SIZE
 from treadle.ir.memory import Thread
 from treadle.ir.stmt import For, Let, Stmt
-from treadle.ir.walk import all_expressions, bodies, calls
+from treadle.ir.walk import all_expressions, bodies, calls, statements
 
 # A length that is read from memory, but cannot exceed this, is launched at its greatest.
 _LONGEST_AXIS = 1024
@@ -35,12 +35,19 @@ def launch_shape(body: Stmt, facts: Facts) -> dict[Thread, Expr]:
         elif isinstance(stmt, Let):
             named.add(stmt.var)
         pending += [(each, inner, extents) for each in bodies(stmt)]
-    width = found.get(Thread.THREAD_X)
-    made = calls(all_expressions(body))
-    has_warp_calls = any(e.callee is Callee.BUILTIN and e.name in WARP_CALLS for e in made)
-    if has_warp_calls and width is not None and facts.proves(width - WARP_SIZE):
+    if (width := found.get(Thread.THREAD_X)) is not None and _has_calls_for_one_warp(body):
         found[Thread.THREAD_X] = ceil_divide(width, Linear.of(WARP_SIZE), facts) * WARP_SIZE
     return {axis: most.expr() for axis in Thread if (most := found.get(axis)) is not None}
+
+
+def _has_calls_for_one_warp(body: Stmt) -> bool:
+    """Then each row of threads must start a warp, however many another stage binds."""
+    loops = [each for each in statements(body) if isinstance(each, For)]
+    warps = [
+        e for e in loops if e.thread is Thread.THREAD_X and e.extent is index_constant(WARP_SIZE)
+    ]
+    made = calls(expr for loop in warps for expr in all_expressions(loop))
+    return any(each.callee is Callee.BUILTIN and each.name in WARP_CALLS for each in made)
 
 
 def _greatest(

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-from treadle.arith.facts import Facts
+from treadle.arith.facts import Facts, negation
 from treadle.arith.indexing import to_index
-from treadle.arith.simplify import simplify
+from treadle.arith.simplify import at_least_zero, simplify
 from treadle.errors import ArgumentError, Source
 from treadle.ir.expr import Indexable, Var
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Function, block
+from treadle.ir.ops import conjunction
+from treadle.ir.stmt import Function, If, Stmt, block
 from treadle.ir.walk import written_buffers
 from treadle.lowering.bounds import Regions
 from treadle.lowering.emit import Emitter
@@ -21,9 +22,10 @@ from treadle.lowering.release import release_producers
 from treadle.lowering.scans import rows_of
 from treadle.lowering.storage import Storage, at_least_empty
 from treadle.lowering.views import BufferView
+from treadle.schedule.plain import bind_plainly
 from treadle.schedule.schedule import Schedule
 from treadle.tensor.extern import ExternOp
-from treadle.tensor.operation import ComputeOp, PlaceholderOp, Tensor, producers_first
+from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
 from treadle.tensor.scan import ScanOp
 from treadle.tir.prim_func import PrimFunc
 
@@ -97,15 +99,21 @@ def lower_schedule(
 ) -> Function:
     """`stretched` inputs broadcast their dimensions of size 1."""
     buffers = {arg: _whole_buffer(arg, arg.op.source) for arg in args if isinstance(arg, Tensor)}
-    states = states_of(schedule)
-    _check_inputs(schedule, buffers, states)
+    _check_inputs(schedule, buffers, states_of(schedule))
     params = tuple(buffers[arg] if isinstance(arg, Tensor) else arg for arg in args)
     outputs = [b for tensor, b in buffers.items() if not isinstance(tensor.op, PlaceholderOp)]
     facts = facts_of_arguments(params)
+    body = simplify_statement(_body(schedule, buffers, stretched, facts), facts)
+    return Function(name, params, frozenset(outputs), body, _imports(schedule))
+
+
+def _body(
+    schedule: Schedule, buffers: dict[Tensor, Buffer], stretched: Collection[Tensor], facts: Facts
+) -> Stmt:
     own = {t: _whole_buffer(t, t.op.source) for t in _kept_whole(schedule) if t not in buffers}
     for buffer in own.values():
         buffer.shape = tuple(at_least_empty(size, facts).expr() for size in buffer.shape)
-    buffers |= own
+    buffers, states = buffers | own, states_of(schedule)
 
     program = program_of(schedule, buffers, stretched)
     whole = {*schedule.outputs, *(tensor.op for tensor in buffers)}
@@ -116,11 +124,28 @@ def lower_schedule(
     given = {program.delivered.get(tensor, tensor): buffer for tensor, buffer in buffers.items()}
     given |= {state: buffers[result] for state, result in states.items()}
     storage = Storage(regions.nests.values(), given, facts)
-    body = Emitter(regions, storage, facts).program(list(own.values()))
+    body = Emitter(regions, storage, buffers, facts).program(list(own.values()))
     # Before any guard is used in a proof, since some producers will leave it.
     body = release_producers(body, facts, storage.common_axes, storage.deliveries)
-    body = simplify_statement(body, facts)
-    return Function(name, params, frozenset(outputs), body, _imports(schedule))
+    stand_ins = [
+        If(negation(conjunction(at_least_zero(form, facts) for form in unit.read_when)), plain)
+        for unit in program.units
+        if unit.read_when
+        for plain in [_plainly(unit.declared, buffers, stretched, facts)]
+    ]
+    return block([body, *stand_ins]) if stand_ins else body
+
+
+def _plainly(
+    op: Operation, buffers: dict[Tensor, Buffer], stretched: Collection[Tensor], facts: Facts
+) -> Stmt:
+    """Kernels that compute `op` afresh from the inputs, for when its readers are empty."""
+    schedule = Schedule([op])
+    for stage in schedule.stages:
+        if isinstance(stage.op, ComputeOp):
+            bind_plainly(stage)
+    given = {t: b for t, b in buffers.items() if t.op is op or isinstance(t.op, PlaceholderOp)}
+    return _body(schedule, given, stretched, facts)
 
 
 def lower_function(function: PrimFunc, name: str) -> Function:

@@ -17,7 +17,7 @@ from treadle.lowering.gpu.double_buffer import double_buffer
 from treadle.lowering.gpu.host import launch_kernels
 from treadle.lowering.gpu.launch import launch
 from treadle.lowering.gpu.ownership import check_block_ownership
-from treadle.lowering.gpu.registers import unroll_over_registers
+from treadle.lowering.gpu.registers import unroll_only_over_registers, unroll_over_registers
 from treadle.lowering.gpu.team import Team
 from treadle.lowering.gpu.vector_copies import strip_vectors
 from treadle.lowering.gpu.vector_dtypes import split_vector_dtypes
@@ -28,7 +28,12 @@ from treadle.lowering.passes.flatten import flatten_accesses
 from treadle.lowering.passes.loop_kinds import settle_loop_kinds
 from treadle.lowering.passes.partition import partition_kernel, partition_loops
 from treadle.lowering.passes.prefetch import insert_prefetches
-from treadle.lowering.passes.simplify import facts_of_arguments, simplify_statement, tighten
+from treadle.lowering.passes.simplify import (
+    drop_implied_guards,
+    facts_of_arguments,
+    simplify_statement,
+    tighten,
+)
 from treadle.lowering.passes.strip_mine import strip_mine
 from treadle.lowering.passes.unroll import check_unrolled_size, unroll_loops
 from treadle.lowering.passes.vectorize import vectorize_loops
@@ -86,6 +91,7 @@ def _kernel(kernel: OnDevice, name: str, host_facts: Facts, gpu: Gpu) -> Stmt:
         ("interleaving virtual threads", interleave_virtual_threads),
         ("strip-mining", lambda body: simplify_statement(strip_vectors(body, facts), facts)),
         ("checking code size", check_unrolled_size),
+        ("merging guards", lambda body: drop_implied_guards(body, facts)),
         ("placing warp memory", lambda body: place_warp_memory(body, team)),
         (
             "reducing across threads",
@@ -96,7 +102,12 @@ def _kernel(kernel: OnDevice, name: str, host_facts: Facts, gpu: Gpu) -> Stmt:
         ("double buffering", lambda body: simplify_statement(double_buffer(body, team), facts)),
         # Before partitioning, which would give those loops bounds that vary.
         ("unrolling over registers", unroll_over_registers),
-        ("partitioning", lambda body: partition_kernel(body, facts, team.blocks, team.threads)),
+        (
+            "partitioning",
+            lambda body: partition_kernel(
+                body, facts, team.blocks, team.threads, unroll_only_over_registers
+            ),
+        ),
         # Storage is settled now.
         ("placing barriers", lambda body: place_barriers(body, team)),
         # Nothing may move a statement under a guard after this.

@@ -1,9 +1,10 @@
 """From a schedule to its units: where each is attached, and how each argument is delivered."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from treadle.arith.indexing import to_index
+from treadle.arith.linear import Linear
 from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, Load, Op, Select
 from treadle.ir.walk import load_rewriter, redirection
@@ -94,7 +95,9 @@ def _with_root_copies(units: list[Unit], arguments: Collection[Tensor]) -> Progr
     return Program(ordered, {k: v for k, v in written.items() if isinstance(v, Tensor)})
 
 
-def _write_through(unit: Unit, units: list[Unit], complete: Collection[Operation]) -> None:
+def _write_through(
+    unit: Unit, units: list[Unit], complete: Mapping[Operation, list[Linear]]
+) -> None:
     """Deliver an attached or inlined argument from inside its consumer's kernel."""
     source = unit.plan.inlined_at if unit.site is None else unit.site.source
     how = "inlined" if unit.site is None else f"computed inside {unit.site.host.name}"
@@ -102,7 +105,7 @@ def _write_through(unit: Unit, units: list[Unit], complete: Collection[Operation
     hint = f"use compute_root and bind the loops of {unit.name}, or leave it out of the arguments"
     if unit.declared not in complete:
         raise ScheduleError(
-            f"{start}, and those tiles do not partition it: no one read covers all of it",
+            f"{start}, and those tiles do not partition it: some of it may never be read",
             source=source,
             hint=hint,
         )
@@ -121,7 +124,7 @@ def _write_through(unit: Unit, units: list[Unit], complete: Collection[Operation
                 hint=hint,
             )
         unit.inlined, unit.site = False, Site(hosts[0], len(hosts[0].plan.leaves) - 1, source)
-    unit.written_through = True
+    unit.written_through, unit.read_when = True, tuple(complete[unit.declared])
 
 
 def _broadcasting(op: ComputeOp, stretched: Collection[Tensor]) -> ComputeOp:

@@ -4,23 +4,23 @@ A producer whose region is common to a thread axis leaves the guards, bound loop
 of its consumers that would switch some of those threads off. Its own guards keep it in bounds.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.arith.facts import Facts
 from treadle.arith.simplify import simplify
 from treadle.errors import ScheduleError, Source
 from treadle.ir.dtypes import INDEX, INT64
-from treadle.ir.expr import ZERO, Binary, Cast, Expr, Indexable, Load, Op, Select, Var
+from treadle.ir.expr import ONE, ZERO, Binary, Cast, Expr, Indexable, Load, Op, Select, Var
 from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Thread
 from treadle.ir.ops import conjunction
 from treadle.ir.stmt import AllReduce, Block, For, If, OnDevice, Stmt, Store, block, guarded
 from treadle.ir.walk import declared_buffers, loads, map_bodies, statements, written_buffers
 from treadle.lowering.launch_shape import launch_shape
 
-Axes = frozenset[Thread]
+# The loop of each virtual thread also counts as an axis of its own, by its variable.
+Axes = frozenset[Thread | Var]
 _NONE: Axes = frozenset()
-_VIRTUAL: Axes = frozenset({Thread.VIRTUAL})
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,9 @@ class _Guard:
     axes: Axes
 
 
-def largest_across(extent: Expr, axes: Axes, name: str, source: Source) -> tuple[Block, Expr]:
+def largest_across(
+    extent: Expr, axes: frozenset[Thread], name: str, source: Source
+) -> tuple[Block, Expr]:
     """A block that finds the greatest `extent` among the threads, and how to read it there."""
     most, other = (
         Buffer(f"{name}.{part}", (), INT64, source, LOCAL) for part in ("steps", "other")
@@ -50,7 +52,9 @@ def release_producers(
     def visit(stmt: Stmt, facts: Facts) -> Stmt:
         if isinstance(stmt, OnDevice):
             shape = launch_shape(stmt.body, facts)
-            body = _Release(common, deliveries, shape, stmt.source).visit(stmt.body, [])
+            loops = [each for each in statements(stmt) if isinstance(each, For)]
+            virtual = [loop.var for loop in loops if loop.thread is Thread.VIRTUAL]
+            body = _Release(common, deliveries, shape, stmt.source, virtual).visit(stmt.body, [])
             return replace(stmt, body=body, extents=tuple(shape.items()))
         if isinstance(stmt, For):
             facts = facts.within(stmt.var, simplify(stmt.extent, facts))
@@ -66,10 +70,12 @@ class _Release:
         deliveries: Mapping[Buffer, Buffer],
         shape: Mapping[Thread, Expr],
         source: Source,
+        virtual: Collection[Var],
     ) -> None:
         self._common, self._deliveries, self._shape = common, deliveries, shape
         self._source = source
-        self._axes = _VIRTUAL.union(axis for axis in THREAD_AXES if axis in shape)
+        self._virtual: Axes = frozenset({Thread.VIRTUAL, *virtual})
+        self._axes = self._virtual.union(a for a in THREAD_AXES if shape.get(a, ONE) is not ONE)
         self._varies: dict[Var, Axes] = {}
 
     def _axes_of(self, expr: Expr) -> Axes:
@@ -108,9 +114,9 @@ class _Release:
         return [each for each in guards if common.isdisjoint(each.axes)]
 
     def _loop(self, loop: For, guards: Sequence[_Guard], served: Axes) -> Stmt:
-        varies, own = self._axes_of(loop.extent), self._axes & {loop.thread}
+        varies, own = self._axes_of(loop.extent), self._axes & {loop.thread, loop.var}
         # Virtual threads take turns, so they need not agree on a loop's steps.
-        uneven, launched = varies - _VIRTUAL, own - _VIRTUAL
+        uneven, launched = (frozenset(a for a in THREAD_AXES if a in e) for e in (varies, own))
         steps, is_step = loop.extent, Binary(Op.LT, loop.var, loop.extent)
         if protecting := [each.condition for each in guards if each.axes <= varies]:
             steps = Select(conjunction(protecting), steps, ZERO)
@@ -126,11 +132,11 @@ class _Release:
         search, most = largest_across(steps, uneven, loop.var.name, self._source)
         return block([*search.stmts, replace(loop, extent=most, body=body)], search.buffers)
 
-    def _check_even(self, loop: For, uneven: Axes, own: Axes) -> None:
+    def _check_even(self, loop: For, uneven: frozenset[Thread], own: frozenset[Thread]) -> None:
         for buffer in sorted(declared_buffers(loop), key=lambda buffer: buffer.name):
             common = self._common.get(buffer, _NONE)
             if common & uneven and not common >= uneven | own:
-                served, other = min(common & uneven), min((uneven | own) - common)
+                served, other = min(uneven & common), min((uneven | own) - common)
                 raise ScheduleError(
                     f"{buffer.name} cannot be computed inside {loop.var.name}: the threads along "
                     f"{served} compute it together, but that loop's steps differ along both "

@@ -7,32 +7,26 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from treadle.arith.facts import Facts
-from treadle.arith.indexing import to_index
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import minimum
 from treadle.errors import ScheduleError
-from treadle.ir.expr import ONE, ZERO, Binary, Expr, Load, Op
+from treadle.ir.expr import ZERO, Load
 from treadle.ir.memory import Sharing
 from treadle.lowering.boxes import Box, Interval, whole_box
 from treadle.lowering.units import Home, Site, Unit
-from treadle.schedule.plan import Plan
+from treadle.schedule.plain import bind_plainly
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage
-from treadle.tensor.axis import AxisKind, axis_over, thread_axis
+from treadle.tensor.axis import AxisKind, axis_over
 from treadle.tensor.indexed import position_of
 from treadle.tensor.operation import ComputeOp, Tensor
 from treadle.tensor.scan import ScanOp
 
-_THREADS_OF_A_COPY = 256
-
 
 def timeline(op: ScanOp, updates: Sequence[Tensor]) -> ComputeOp:
-    """The loop over time. It stores nothing, and reads two corners of each update's row."""
-    time, corners = position_of(op.scan_axis), []
-    for update in updates:
-        lasts: list[Expr] = [Binary(Op.SUB, to_index(size), ONE) for size in update.shape[1:]]
-        corners += [Load(update, [time, *[ZERO] * len(lasts)]), Load(update, [time, *lasts])]
-    return ComputeOp(op.name, [op.scan_axis], corners, source=op.source, has_typed_indices=True)
+    """The loop over time. It stores nothing, and asks for a row of each update."""
+    rows = [Load(each, [position_of(op.scan_axis), *[ZERO] * (each.ndim - 1)]) for each in updates]
+    return ComputeOp(op.name, [op.scan_axis], rows, source=op.source, has_typed_indices=True)
 
 
 def rows_of(home: Home, op: ComputeOp, facts: Facts) -> Box:
@@ -142,8 +136,5 @@ def _copy(tensor: Tensor, result: Tensor, is_init: bool, on_gpu: bool) -> Unit:
     op = ComputeOp(name, axes, body, source=result.op.source, has_typed_indices=True)
     stage = Schedule([op])[op]
     if on_gpu:
-        block, thread = stage.split(stage.fuse(*axes), _THREADS_OF_A_COPY)
-        stage.bind(block, thread_axis("blockIdx.x"))
-        stage.bind(thread, thread_axis("threadIdx.x"))
-    plan: Plan = stage.plan
-    return Unit(op, plan, op.outputs, op)
+        bind_plainly(stage)
+    return Unit(op, stage.plan, op.outputs, op)

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from treadle.arith.facts import Facts, inequalities
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import ceil_divide, divide, linear, maximum
-from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, IntImm, Load, Op
-from treadle.ir.memory import Buffer, Thread
-from treadle.ir.walk import Place, load_rewriter, substitution
+from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, IntImm, Load, Op, Var
+from treadle.ir.memory import Buffer, Sharing, Thread
+from treadle.ir.walk import Place, load_rewriter, loads, substitution
 from treadle.lowering.nest import Nest
+from treadle.lowering.placement import thread_loops
 from treadle.tensor.operation import Tensor
 
 
@@ -59,10 +60,26 @@ class Storage:
         self.in_buffers = load_rewriter(lambda load: Load(*self.place(load.source, load.indices)))
 
     @property
-    def common_axes(self) -> dict[Indexable, frozenset[Thread]]:
+    def common_axes(self) -> dict[Indexable, frozenset[Thread | Var]]:
         """For each attached temporary, the axes along which all threads have the same region."""
-        attached = [nest for nest in self.temporaries if nest.host is not None]
-        return {b: nest.placement.common_along for nest in attached for b in self.temporaries[nest]}
+        return {
+            buffer: nest.placement.common_along | self._common_virtual_threads(nest)
+            for nest, buffers in self.temporaries.items()
+            for buffer in buffers
+            if nest.host is not None
+        }
+
+    def _common_virtual_threads(self, nest: Nest) -> set[Var]:
+        """Those that need just one copy of a private stage, if it reads nothing that is private."""
+        sources = [self.buffers.get(load.source) for load in loads(nest.body)]
+        if any(each is None or each.scope.sharing < Sharing.BLOCK for each in sources):
+            return set()
+        clips = [end.expr() for w in nest.windows for e in w.clips for end in (e.low, e.high)]
+        used = {
+            var for expr in (*clips, *(w.start for w in nest.windows)) for var in expr.variables
+        }
+        around = thread_loops(nest.host, nest.placement.level)
+        return {loop.var for loop in around if loop.thread is Thread.VIRTUAL} - used
 
     def limits(self, element: Load) -> list[Linear]:
         """Forms of which one is negative where an element of a temporary is not computed."""
@@ -94,6 +111,7 @@ class Storage:
             nest.scope,
             _strides(shape, plan.alignments, self._facts),
             plan.double_buffered,
+            has_fixed_writers=not nest.unit.is_tensorized,
         )
 
     def place(self, tensor: Indexable, indices: Sequence[Expr]) -> Place:

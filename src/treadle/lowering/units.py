@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from treadle.arith.linear import Linear
 from treadle.errors import Source
 from treadle.schedule.plan import Plan
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
@@ -44,6 +45,8 @@ class Unit:
     whole: bool = False
     # Whether it is an attached argument, each of whose windows is also copied to the caller.
     written_through: bool = False
+    # Forms of which one is negative when its readers are empty, and so leave some of it out.
+    read_when: tuple[Linear, ...] = ()
     home: Home | None = None
     # Whether it is a scan that runs as one kernel.
     is_persistent: bool = False

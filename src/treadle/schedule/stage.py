@@ -159,10 +159,13 @@ class Stage:
     def _check_unbound(self, axis: IterVar, primitive: str) -> None:
         options = self.plan.options_of(axis)
         if options.thread is not None:
+            reshapes = primitive in ("split", "tile", "fuse")
             raise ScheduleError(
                 f"{primitive} cannot change {axis.name} of {self.name}: it was bound to "
                 f"{options.thread.name} at {options.source}",
-                hint=f"call {primitive} first, and bind a loop that it leaves",
+                hint=f"call {primitive} first, and bind a loop that it leaves"
+                if reshapes
+                else f"split {axis.name} before binding it, and {primitive} the other piece",
             )
 
     def _split_size(self, parent: IterVar, factor: Any, nparts: Any, primitive: str) -> Expr:
@@ -410,7 +413,9 @@ class Stage:
                 f"a loop of {self.name} cannot be bound to {thread_ivar!r}",
                 hint='bind it to a thread axis, such as te.thread_axis("threadIdx.x")',
             )
-        self._mark(ivar, "bind", LoopKind.BOUND, thread_ivar)
+        self.position(ivar, "bind")
+        if self.plan.options_of(ivar).launched is not thread_ivar.thread:
+            self._mark(ivar, "bind", LoopKind.BOUND, thread_ivar)
 
     def tensorize(self, var: IterVar, tensor_intrin: TensorIntrin, tail: str = "loops") -> None:
         """Replace a loop, and all inside it, by an intrinsic.

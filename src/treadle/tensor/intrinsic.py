@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.errors import ExpressionError, Source, user_source
 from treadle.ir.calls import WARP_CALLS, Callee
-from treadle.ir.expr import Var
+from treadle.ir.expr import Expr, IntImm, Var
 from treadle.ir.stmt import Stmt
 from treadle.ir.walk import all_expressions, calls, loads
 from treadle.tensor.buffers import DataVar, DeclaredBuffer, RawMemory, decl_buffer
@@ -30,6 +30,14 @@ class TensorIntrin:
     reduce_init: Stmt | None
     reduce_update: Stmt | None
     source: Source
+
+    @property
+    def shape(self) -> tuple[Expr | int, ...]:
+        """The shape of the tile that it writes."""
+        return tuple(size.value if isinstance(size, IntImm) else size for size in self.op.shape)
+
+    def tensor_of(self, buffer: DeclaredBuffer) -> Tensor:
+        return [*self.inputs, *self.op.outputs][self.buffers.index(buffer)]
 
     @property
     def parts(self) -> list[Stmt]:

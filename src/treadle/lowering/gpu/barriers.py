@@ -23,11 +23,13 @@ class _Access:
     # Which half of a double buffer: a sum of loop variables, and whether one is added.
     half: tuple[frozenset[tuple[Expr, int]], int] | None
     is_atomic: bool = False
+    # Whether the thread that makes it is the element's one writer.
+    is_by_owner: bool = False
 
     def depends_on(self, other: "_Access") -> bool:
         if self.buffer is not other.buffer or not (self.writes or other.writes):
             return False
-        if self.is_atomic and other.is_atomic:
+        if (self.is_atomic and other.is_atomic) or (self.is_by_owner and other.is_by_owner):
             return False
         if self.half and other.half and self.half[0] == other.half[0] and self.half != other.half:
             return False
@@ -93,10 +95,13 @@ class _Placer:
 
     def _own(self, stmt: Stmt, facts: Facts) -> _Exposed:
         exprs = expressions(stmt)
-        places = [(load, False) for load in loaded_values(exprs)]
-        places += [(Load(stmt.buffer, stmt.indices), True)] if isinstance(stmt, Store) else []
+        stored = [Load(stmt.buffer, stmt.indices)] if isinstance(stmt, Store) else []
+        places = [*((load, False) for load in loaded_values(exprs)), *((e, True) for e in stored)]
+        owned = set(stored if isinstance(stmt, Store) and stmt.buffer.has_fixed_writers else ())
         accesses = [
-            self._access(load, writes, facts) for load, writes in places if _is_common(load)
+            replace(self._access(load, writes, facts), is_by_owner=load in owned)
+            for load, writes in places
+            if _is_common(load)
         ]
         atomic = {
             e.operands[0]

@@ -21,10 +21,7 @@ def _could_be_registers(buffer: Indexable) -> bool:
     return isinstance(count, IntImm) and count.value <= _MOST_ELEMENTS
 
 
-def unroll_over_registers(stmt: Stmt) -> Stmt:
-    stmt = map_bodies(stmt, unroll_over_registers)
-    if not isinstance(stmt, For) or stmt.kind is not LoopKind.SERIAL:
-        return stmt
+def _picks_registers(stmt: For) -> bool:
     places = [(each.source, each.indices) for each in loads(all_expressions(stmt))]
     places += [(each.buffer, each.indices) for each in statements(stmt) if isinstance(each, Store)]
     picks = any(
@@ -35,6 +32,22 @@ def unroll_over_registers(stmt: Stmt) -> Stmt:
         if call.callee is Callee.BUILTIN and call.name in WARP_CALLS:
             fragments = call.operands if call.name == Builtin.MMA else call.operands[:5]
             picks = picks or any(stmt.var in each.variables for each in fragments)
+    return picks
+
+
+def unroll_over_registers(stmt: Stmt) -> Stmt:
+    stmt = map_bodies(stmt, unroll_over_registers)
+    if not isinstance(stmt, For) or stmt.kind is not LoopKind.SERIAL:
+        return stmt
     unrolled = replace(stmt, kind=LoopKind.UNROLLED)
     is_short = isinstance(stmt.extent, IntImm) and stmt.extent.value <= _MOST_ELEMENTS
-    return unrolled if picks and is_short and code_size(unrolled) <= _MOST_OPERATIONS else stmt
+    is_worthwhile = is_short and _picks_registers(stmt) and code_size(unrolled) <= _MOST_OPERATIONS
+    return unrolled if is_worthwhile else stmt
+
+
+def unroll_only_over_registers(stmt: Stmt) -> Stmt:
+    """For a tail, whose guarded copies would cost the device's compiler more than they save."""
+    stmt = map_bodies(stmt, unroll_only_over_registers)
+    if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED and not _picks_registers(stmt):
+        return replace(stmt, kind=LoopKind.SERIAL)
+    return stmt

@@ -13,6 +13,7 @@ from treadle.arith.linear import Linear, factors
 from treadle.arith.simplify import at_least_zero
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import (
+    FALSE,
     ONE,
     ZERO,
     Address,
@@ -22,6 +23,7 @@ from treadle.ir.expr import (
     Load,
     Op,
     Ramp,
+    Select,
     Var,
     index_constant,
 )
@@ -73,6 +75,9 @@ class Vectorizer:
         stmt = map_bodies(stmt, lambda body: self.visit(body, next(inner)))
         if not isinstance(stmt, For) or stmt.kind is not LoopKind.VECTORIZED:
             return stmt
+        return self._loop(_shortened(stmt), facts)
+
+    def _loop(self, stmt: For, facts: Facts) -> Stmt:
         scalar = replace(stmt, kind=LoopKind.UNROLLED)
         guards, body = [], stmt.body
         while isinstance(body, If) and body.otherwise is None:
@@ -87,7 +92,9 @@ class Vectorizer:
         tests = [test for test in full if test is not None]
         if not is_straight or len(tests) < len(guards) or not isinstance(stmt.extent, IntImm):
             return scalar
-        if (copied := self._with_copies(replace(scalar, body=body), stmt.extent.value)) is None:
+        if any(test is FALSE for test in tests):
+            return scalar
+        if (copied := self._by_arms(replace(scalar, body=body), stmt.extent.value)) is None:
             return scalar
         if all(test is guard for test, guard in zip(tests, guards, strict=True)):
             return guarded(tests, copied)
@@ -143,6 +150,19 @@ class Vectorizer:
         stmt = Store(target.source, vector(target).indices, vector(source))
         return For(piece, index_constant(pieces), stmt, LoopKind.UNROLLED) if pieces > 1 else stmt
 
+    def _by_arms(self, loop: For, count: int) -> Stmt | None:
+        """A choice that all the lanes make alike, as padding does, is made once."""
+        store = loop.body
+        if not isinstance(store, Store) or not isinstance(choice := store.value, Select):
+            return self._with_copies(loop, count)
+        if loop.var in choice.condition.variables:
+            return self._with_copies(loop, count)
+        arms = [replace(loop, body=replace(store, value=each)) for each in choice.operands[1:]]
+        copied = [self._by_arms(arm, count) for arm in arms]
+        if not any(copied):
+            return None
+        return If(choice.condition, *(new or old for new, old in zip(copied, arms, strict=True)))
+
     def _with_copies(self, loop: For, count: int) -> Stmt | None:
         body = loop.body
         if isinstance(body, Store) and isinstance(body.value, Load):
@@ -181,6 +201,15 @@ class Vectorizer:
         ]
         staging = [e.source for e in (*before.values(), *(held for _, held in after.values()))]
         return block(stmts, [each for each in staging if isinstance(each, Buffer)])
+
+
+def _shortened(loop: For) -> For:
+    """Without the last lanes, if a guard always switches them off."""
+    match loop.body, loop.extent:
+        case If(Binary(Op.LT, var, IntImm(value=end)), body, None), IntImm(value=count):
+            if var is loop.var:
+                return replace(loop, extent=index_constant(min(end, count)), body=body)
+    return loop
 
 
 def _is_private(access: Load) -> bool:

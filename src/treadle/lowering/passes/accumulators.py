@@ -4,6 +4,7 @@ A loop that updates the same few elements at every step gets a small private buf
 Its indices become constants once the loops over it are unrolled, so it never touches memory.
 """
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store,
 from treadle.ir.walk import (
     all_expressions,
     bodies,
+    expressions,
     load_rewriter,
     loads,
     map_bodies,
@@ -131,6 +133,10 @@ def _is_only_access(store: Store, loop: For) -> bool:
     writes = [each for each in statements(loop) if isinstance(each, Store)]
     reads = [load for load in loads(all_expressions(loop)) if load.source is store.buffer]
     is_update = len(reads) == 1 and reads[0] is Load(store.buffer, store.indices)
+    # An element that each step writes before it reads is no total, and may start unwritten.
+    earlier = itertools.takewhile(lambda each: each is not store, statements(loop))
+    first = loads([store.value, *(expr for each in earlier for expr in expressions(each))])
+    is_update = is_update and any(load is reads[0] for load in first)
     return is_update and sum(each.buffer is store.buffer for each in writes) == 1
 
 

@@ -4,7 +4,7 @@ A wish is a form that, when it is >= 0, settles a guard, a choice or a clamp in 
 a loop. The steps that grant every wish are split off, and the rest keep the general body.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from treadle.arith.facts import Facts, inequalities, is_index_comparison, negation
@@ -51,28 +51,39 @@ def partition_loops(stmt: Stmt, facts: Facts) -> Stmt:
 
 
 def partition_kernel(
-    body: Stmt, facts: Facts, blocks: Mapping[Var, Expr], threads: Mapping[Var, Expr]
+    body: Stmt,
+    facts: Facts,
+    blocks: Mapping[Var, Expr],
+    threads: Mapping[Var, Expr],
+    for_tails: Callable[[Stmt], Stmt],
 ) -> Stmt:
     """The same for a GPU, where all the threads of a block must take the same version.
 
-    `facts` know both the blocks' and the threads' indices.
+    `facts` know the blocks' and the threads' indices. `for_tails` is applied to what seldom runs.
     """
-    budget = min(_GROWTH * code_size(body), _MOST_ADDED_OPERATIONS)
+    # The device's compiler does the unrolling, so the code is measured as it stands.
+    size = code_size(body, unrolled=False)
+    budget = min(_GROWTH * size, _MOST_ADDED_OPERATIONS)
     inside = {var: n if isinstance(n, IntImm) else None for var, n in threads.items()}
-    partitioner = _Partitioner(budget, inside)
+    partitioner = _Partitioner(budget, inside, for_tails)
     # Without a loop, a guard is tested once in either version.
     loops = [] if _is_innermost(body) else [For(var, n, body) for var, n in blocks.items()]
     wishes = [wish for loop in loops for wish in _granted_wishes(loop, facts, facts, inside)]
-    if not wishes or code_size(body) > budget:
+    if not wishes or size > budget:
         return partitioner.visit(body, facts)
     full = facts.given(wishes)
     test = conjunction(at_least_zero(wish, facts) for wish in wishes)
-    return If(test, partitioner.visit(simplify_statement(body, full), full), body)
+    return If(test, partitioner.visit(simplify_statement(body, full), full), for_tails(body))
 
 
 class _Partitioner:
-    def __init__(self, budget: int, threads: Inside | None = None) -> None:
-        self._budget, self._threads = budget, threads
+    def __init__(
+        self,
+        budget: int,
+        threads: Inside | None = None,
+        for_tails: Callable[[Stmt], Stmt] = lambda stmt: stmt,
+    ) -> None:
+        self._budget, self._threads, self._for_tails = budget, threads, for_tails
         # How many times unrolling will repeat the statement in hand.
         self._repeats = 1
 
@@ -98,7 +109,8 @@ class _Partitioner:
         return replace(stmt, body=body)
 
     def _spend(self, copies: int, stmt: Stmt) -> bool:
-        cost = copies * self._repeats * code_size(stmt)
+        is_unrolled = self._threads is None
+        cost = copies * (self._repeats if is_unrolled else 1) * code_size(stmt, is_unrolled)
         if cost > self._budget:
             return False
         self._budget -= cost
@@ -118,7 +130,8 @@ class _Partitioner:
         # The steady state goes first, so that it has first call on the budget.
         steady = self._part(part_of(loop, begin, end), shifted, facts)
         head = self._part(part_of(loop, zero, begin), [], facts)
-        return block([head, steady, self._part(part_of(loop, end, count), [], facts)])
+        tail = self._part(part_of(loop, end, count), [], facts)
+        return block([self._for_tails(head), steady, self._for_tails(tail)])
 
     def _part(self, loop: For, granted: list[Linear], facts: Facts) -> Stmt:
         if facts.proves(-Linear.of(loop.extent)):
@@ -131,7 +144,7 @@ class _Partitioner:
         if len(wishes) > 1 and self._spend(len(wishes) - 1, body):
             # One test at a time tells each tail which wish failed, and so how long it is.
             first, rest = wishes[0], wishes[1:]
-            self._budget += (len(rest) - 1) * self._repeats * code_size(body)
+            self._spend(1 - len(rest), body)
             steady = self._branch(body, rest, facts.given([first]))
             tail = self._version(body, facts.given([-first - 1]))
             return If(at_least_zero(first, facts), steady, tail)

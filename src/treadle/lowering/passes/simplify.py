@@ -24,7 +24,14 @@ from treadle.ir.stmt import (
     block,
     guarded,
 )
-from treadle.ir.walk import loads, map_expressions, statements, substitute_in, written_buffers
+from treadle.ir.walk import (
+    loads,
+    map_bodies,
+    map_expressions,
+    statements,
+    substitute_in,
+    written_buffers,
+)
 
 
 def facts_of_arguments(params: Sequence[Buffer | Var]) -> Facts:
@@ -84,6 +91,21 @@ def simplify_statement(stmt: Stmt, facts: Facts, trim: bool = False) -> Stmt:
 
 def tighten(stmt: Stmt, facts: Facts) -> Stmt:
     return simplify_statement(stmt, facts, trim=True)
+
+
+def drop_implied_guards(stmt: Stmt, facts: Facts) -> Stmt:
+    """Of guards that stand together, delete each that those after it imply."""
+    guards = []
+    while isinstance(stmt, If) and stmt.otherwise is None and not stmt.condition.has_loads:
+        guards.append(stmt.condition)
+        stmt = stmt.body
+    kept: list[Expr] = []
+    for guard in reversed(guards):
+        if not kept or simplify(guard, facts) is not TRUE:
+            kept.append(guard)
+            facts = facts.assuming(guard)
+    inner = facts.within(stmt.var, stmt.extent) if isinstance(stmt, For) else facts
+    return guarded(kept[::-1], map_bodies(stmt, lambda body: drop_implied_guards(body, inner)))
 
 
 def can_hoist(form: Linear, loop: For, facts: Facts) -> bool:

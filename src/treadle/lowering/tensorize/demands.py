@@ -13,6 +13,8 @@ from treadle.lowering.tensorize.pattern import as_values
 from treadle.lowering.views import BufferView, compact_strides
 from treadle.tensor.buffers import DeclaredBuffer
 
+Views = dict[DeclaredBuffer, BufferView]
+
 
 @dataclass
 class Demands:

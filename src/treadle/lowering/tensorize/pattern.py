@@ -45,6 +45,8 @@ class Fit:
     lengths: Mapping[Var, Loop]
     # The pattern's terms or results, at the tile's points.
     formula: Sequence[Expr]
+    # The stage's, which they match.
+    actual: Sequence[Expr]
     applies_init: bool
 
     def view(self, tensor: Indexable, values: Mapping[Var, Expr], is_output: bool) -> BufferView:
@@ -156,10 +158,10 @@ class Pattern:
         formula = [bind(each) for each in _terms(self._typed)]
         wanted = [*formula, *([bind(typed.condition)] if isinstance(typed, Reduce) else [])]
         pairs = list(zip(wanted, self._actual, strict=True))
-        own_init = () if tile.nest.reduction is None else tile.nest.reduction.init
+        own_init = () if (own := tile.nest.reduction) is None else own.init
         init = typed.init if isinstance(typed, Reduce) else ()
-        if init and not own_init:
-            self._matcher.differing = init[0], tile.nest.reduction.combiner.identity[0]  # type: ignore[union-attr]
+        if init and own is not None and not own_init:
+            self._matcher.differing = init[0], own.combiner.identity[0]
             return
         pairs += [(bind(a), tile.lowered(b)) for a, b in zip(init, own_init, strict=False)]
         here = [bind(to_index(axis.var)) for axis in op.axis]
@@ -188,7 +190,13 @@ class Pattern:
             ]
             terms = [known(each) for each in formula]
             yield Fit(
-                self._fixed | values, places, loads, lengths, terms, len(init) == len(own_init)
+                self._fixed | values,
+                places,
+                loads,
+                lengths,
+                terms,
+                self._actual,
+                len(init) == len(own_init),
             )
 
     def _with_defaults(self, match: Match, in_formula: set[Var]) -> dict[Var, Expr]:
@@ -254,7 +262,7 @@ class Pattern:
             for var in owner.offsets.values()
             if labels[var] in used
         )
-        results = ", ".join(map(str, wanted[: 1 if op.reduction else None]))
+        results = ", ".join(map(str, wanted[: None if op.reduction is None else 1]))
         text = ", ".join(map(str, given))
         if nest.reduction is not None:
             text = f"{nest.reduction.combiner.name}({text})"

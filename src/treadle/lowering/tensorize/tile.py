@@ -8,7 +8,7 @@ from treadle.arith.intervals import extreme
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import at_least_zero, linear, simplify
 from treadle.errors import ScheduleError
-from treadle.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, IntImm, Var, index_constant
+from treadle.ir.expr import FALSE, ONE, TRUE, ZERO, Binary, Expr, IntImm, Op, Var, index_constant
 from treadle.ir.memory import THREAD_AXES, Thread
 from treadle.ir.ops import conjunction, conjuncts
 from treadle.ir.stmt import For, block
@@ -75,6 +75,10 @@ class Tile:
     def somewhere(self, guard: Expr) -> Expr:
         """A condition that holds if `guard` does at any point."""
         return self._bounded(guard, upper=True)
+
+    def lengths_are_positive(self, only_spatial: bool) -> list[Expr]:
+        axes = [loop for loop in self.axes if not (only_spatial and loop.axis.reduces)]
+        return [Binary(Op.GT, loop.extent, ZERO) for loop in axes]
 
     def _bounded(self, guard: Expr, upper: bool) -> Expr:
         if not self.varies(guard):
