@@ -15,8 +15,17 @@ kernels         our own model of GPU kernels, and what is certainly legal in the
 gpu_primitives  the primitives that need that model
 gpu_schedules   realistic and wild GPU schedules, and `draw_gpu_schedule`
 gpu_cases       `run_gpu_case(seed)`, on the simulator or on OpenCL
+scripted        schedule calls for recipes that need no model of their loops
+tiles           a program with one stage cut into tiles, and how many of them are full
+patterns        an intrinsic's pattern, derived from that stage
+intrinsics      the intrinsic as `ir_builder` source text
+tile_schedules  a schedule that makes the tiles and tensorizes them
+tile_cases      `run_tile_case(seed)` and `run_gpu_tile_case(seed)`
+scans           random recurrences, and `draw_scan`
+scan_cases      their schedules, `run_scan_case(seed)` and `run_gpu_scan_case(seed)`
 survey          many cases, with the failures grouped by cause
 
 From `tests/`, `python -m random_programs SEED` reruns and prints one case, and with
 `--count N` it surveys N of them. `--gpu` draws GPU schedules for the same programs.
+`--tensorize` and `--scan` draw those families instead, with or without `--gpu`.
 """

@@ -7,7 +7,9 @@ from functools import partial
 
 from .cases import run_case
 from .gpu_cases import run_gpu_case
+from .scan_cases import run_gpu_scan_case, run_scan_case
 from .survey import survey
+from .tile_cases import run_gpu_tile_case, run_tile_case
 
 
 def main():
@@ -15,13 +17,20 @@ def main():
     parser.add_argument("seed", type=int, help="the case to run, or the first of several")
     parser.add_argument("--count", type=int, help="survey this many consecutive seeds")
     parser.add_argument("--gpu", action="store_true", help="draw GPU schedules, and simulate them")
+    family = parser.add_mutually_exclusive_group()
+    family.add_argument("--tensorize", action="store_true", help="tensorize a stage of each case")
+    family.add_argument("--scan", action="store_true", help="draw recurrences")
     other = parser.add_mutually_exclusive_group()
     other.add_argument("--opencl", action="store_true", help="run the GPU cases on OpenCL instead")
     other.add_argument("--nvrtc", action="store_true", help="also compile the GPU cases to PTX")
     options = parser.parse_args()
-    run = run_case
+    run, run_on_gpu = run_case, run_gpu_case
+    if options.tensorize:
+        run, run_on_gpu = run_tile_case, run_gpu_tile_case
+    if options.scan:
+        run, run_on_gpu = run_scan_case, run_gpu_scan_case
     if options.gpu or options.opencl or options.nvrtc:
-        run = partial(run_gpu_case, opencl=options.opencl, nvrtc=options.nvrtc)
+        run = partial(run_on_gpu, opencl=options.opencl, nvrtc=options.nvrtc)
     if options.count:
         sys.exit(0 if survey(run, range(options.seed, options.seed + options.count)) else 1)
     faulthandler.enable()

@@ -55,12 +55,11 @@ def recording(seed, log, flags=()):
     script.close()
 
 
-def scheduled_program(rng, script, draw):
+def scheduled_program(rng, script, program, draw):
     """Write a program, the schedule that `draw` gives it, and its `args`.
 
     Gives the plan, the arguments, and for each call the value of everything by name.
     """
-    program = draw_program(rng)
     script.run("import treadle\nfrom treadle import te, tir\n")
     for statement in declare(program):
         script.run(statement)
@@ -79,11 +78,13 @@ def run_case(seed, log=None):
     # Every other case pretends that nothing fits the caches, which brings in prefetches.
     caches = Caches(private=0, shared=0) if seed % 2 else host_caches()
     with recording(seed, log) as script, mock.patch.object(pipeline, "host_caches", lambda: caches):
-        return Outcome(_check(random.Random(seed), script), script.text)
+        rng = random.Random(seed)
+        case = scheduled_program(rng, script, draw_program(rng), draw_schedule)
+        return Outcome(check_on_cpu(rng, script, *case), script.text)
 
 
-def _check(rng, script):
-    plan, arguments, calls = scheduled_program(rng, script, draw_schedule)
+def check_on_cpu(rng, script, plan, arguments, calls):
+    """Gives the message of a refusal that the schedule may have earned, or None."""
     try:
         script.run('kernel = treadle.build(s, args, target="llvm")')
     except ScheduleError as refusal:

@@ -29,26 +29,30 @@ def declare(program):
     for var in program.variables:
         yield f'{var.name} = te.var("{var.name}", "{var.dtype}")'
     for tensor in program.inputs:
-        name = tensor.name
-        yield f'{name} = te.placeholder({_tuple(tensor.shape)}, "{tensor.dtype}", name="{name}")'
+        yield placeholder_text(tensor)
     used = [stage.reduction.reducer for stage in program.stages if stage.reduction]
     yield from (text for name, text in CUSTOM_REDUCERS.items() if name in used)
-    yield from map(_stage, program.stages)
+    yield from map(stage_text, program.stages)
     outputs = ", ".join(f"{stage.tensors[0].name}.op" for stage in program.outputs)
     yield f"s = te.create_schedule([{outputs}])"
 
 
-def _stage(stage):
+def placeholder_text(tensor):
+    name, shape = tensor.name, tuple_text(tensor.shape)
+    return f'{name} = te.placeholder({shape}, "{tensor.dtype}", name="{name}")'
+
+
+def stage_text(stage):
     parameters = ", ".join(axis.var.name for axis in stage.axes)
     lines = [f"def {stage.name}_at({parameters}):"]
     for axis in stage.reduce_axes:
-        name, bounds = axis.var.name, _tuple([axis.begin, axis.end])
+        name, bounds = axis.var.name, tuple_text([axis.begin, axis.end])
         lines.append(f'    {name} = te.reduce_axis({bounds}, name="{name}")')
-    result = _reduction(stage) if stage.reduction else ", ".join(map(_typed, stage.body))
+    result = _reduction(stage) if stage.reduction else ", ".join(map(typed, stage.body))
     for axis in stage.reduce_axes:  # te.max(x, k) would reduce over k.
         result = result.replace(f", {axis.var.name})", f", {axis.var.name}.var)")
     names = ", ".join(tensor.name for tensor in stage.tensors)
-    shape = _tuple(stage.declared_shape)
+    shape = tuple_text(stage.declared_shape)
     lines.append(f"    return {result}")
     lines.append(f'{names} = te.compute({shape}, {stage.name}_at, name="{stage.name}")')
     return "\n".join(lines)
@@ -56,20 +60,20 @@ def _stage(stage):
 
 def _reduction(stage):
     reduction, own = stage.reduction, [axis.var for axis in stage.reduce_axes]
-    terms = [f"{expr.name}.var" if expr in own else _typed(expr) for expr in stage.body]
+    terms = [f"{expr.name}.var" if expr in own else typed(expr) for expr in stage.body]
     arguments = [
         terms[0] if len(terms) == 1 else f"({', '.join(terms)})",
         f"axis=[{', '.join(var.name for var in own)}]",
     ]
     if reduction.where:
-        arguments.append(f"where={_typed(reduction.where)}")
+        arguments.append(f"where={typed(reduction.where)}")
     if reduction.init:
-        arguments.append(f"init={_typed(reduction.init)}")
+        arguments.append(f"init={typed(reduction.init)}")
     prefix = "" if reduction.reducer in CUSTOM_REDUCERS else "te."
     return f"{prefix}{reduction.reducer}({', '.join(arguments)})"
 
 
-def _tuple(items):
+def tuple_text(items):
     return f"({', '.join(map(_text, items))}{',' if len(items) == 1 else ''})"
 
 
@@ -78,7 +82,7 @@ def _literal(const):
     return repr(kind(const.value))
 
 
-def _typed(expr):
+def typed(expr):
     """Text that gives an expression, where a bare literal would give a Python number."""
     if isinstance(expr, Const):
         return f'tir.const({_literal(expr)}, "{expr.dtype}")'
@@ -95,7 +99,7 @@ def _text(expr):
         case Const(_, "int32" | "float32"):
             return _literal(expr)
         case Const():
-            return _typed(expr)
+            return typed(expr)
         case Var(name):
             return name
         case Load(tensor, ()):
@@ -103,11 +107,11 @@ def _text(expr):
         case Load(tensor, indices):
             return f"{tensor.name}[{', '.join(map(_text, indices))}]"
         case Cast(operand, dtype):
-            return f'{_operand(operand, _typed)}.astype("{dtype}")'
+            return f'{_operand(operand, typed)}.astype("{dtype}")'
         case Choice(spelling, condition, then, otherwise):
-            return f"{spelling}({_typed(condition)}, {_text(then)}, {_text(otherwise)})"
+            return f"{spelling}({typed(condition)}, {_text(then)}, {_text(otherwise)})"
         case Apply(name, operands):
-            spell = _typed if all(isinstance(x, Const) for x in operands) else _text
+            spell = typed if all(isinstance(x, Const) for x in operands) else _text
             if name.isalpha():
                 return f"te.{name}({', '.join(map(spell, operands))})"
             texts = [_operand(x, spell) for x in operands]

@@ -8,6 +8,7 @@ from .cases import Outcome, recording, scheduled_program
 from .gpu_schedules import draw_gpu_schedule
 from .guarded import poison_for
 from .language import Var
+from .programs import draw_program
 
 PRELUDE = """\
 from pathlib import Path
@@ -23,16 +24,21 @@ with TemporaryDirectory() as folder:
     kernel.imported_modules[0].save(f"{folder}/kernel.ptx")"""
 
 
+def gpu_flags(opencl, nvrtc):
+    return ["--gpu", *["--opencl"] * opencl, *["--nvrtc"] * nvrtc]
+
+
 def run_gpu_case(seed, log=None, *, opencl=False, nvrtc=False):
     """Check one case on the simulator or on OpenCL. With `nvrtc`, compile its CUDA text too."""
-    flags = ["--gpu", *["--opencl"] * opencl, *["--nvrtc"] * nvrtc]
-    with recording(seed, log, flags) as script:
-        return Outcome(_check(random.Random(seed), script, opencl, nvrtc), script.text)
+    with recording(seed, log, gpu_flags(opencl, nvrtc)) as script:
+        rng = random.Random(seed)
+        script.run(PRELUDE)
+        case = scheduled_program(rng, script, draw_program(rng), draw_gpu_schedule)
+        return Outcome(check_on_gpu(script, *case, opencl, nvrtc), script.text)
 
 
-def _check(rng, script, opencl, nvrtc):
-    script.run(PRELUDE)
-    plan, arguments, calls = scheduled_program(rng, script, draw_gpu_schedule)
+def check_on_gpu(script, plan, arguments, calls, opencl, nvrtc):
+    """Gives the message of a refusal that the schedule may have earned, or None."""
     target, device = ("opencl", "opencl(0)") if opencl else ("cuda", "simulator()")
     if refusal := _refusal_of(f'kernel = treadle.build(s, args, "{target}")', plan):
         return refusal

@@ -184,6 +184,20 @@ def walk(*expressions):
                 yield from walk(condition, then, otherwise)
 
 
+def with_children(expr, change):
+    """The same node, with `change` applied to each of its operands or indices."""
+    match expr:
+        case Load(tensor, indices):
+            return Load(tensor, tuple(map(change, indices)))
+        case Apply(name, operands, dtype):
+            return Apply(name, tuple(map(change, operands)), dtype)
+        case Cast(operand, dtype):
+            return Cast(change(operand), dtype)
+        case Choice(spelling, condition, then, otherwise):
+            return Choice(spelling, change(condition), change(then), change(otherwise))
+    return expr
+
+
 def loaded_tensors(*expressions):
     return [node.tensor for node in walk(*expressions) if isinstance(node, Load)]
 

@@ -403,10 +403,10 @@ def draw_program(rng):
             draft.weighted(STAGE_KINDS)(draft)
             if len(draft.stages) > MOST_STAGES:
                 raise Unsuitable("too many stages")
-    return _finish(draft)
+    return finish(draft)
 
 
-def _finish(draft):
+def finish(draft):
     """Choose the outputs and the arguments."""
     expressions = [expr for stage in draft.stages for expr in stage.expressions]
     loaded = loaded_tensors(*expressions)
