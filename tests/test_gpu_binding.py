@@ -231,3 +231,27 @@ def test_a_parallel_loop_in_a_kernel_runs_serially_with_a_warning(rng):
     values = draw(rng, 4, 5)
     with pytest.warns(TreadleWarning, match="row runs serially"):
         check(("cuda", treadle.simulator()), s, [x, y], [values], values + 1)
+
+
+def test_an_attached_argument_is_written_even_if_its_reader_is_empty(runner, rng):
+    x, scales = te.placeholder((5,), name="x"), te.placeholder((te.var("m"),), name="scales")
+    middle = te.compute((5,), lambda i: x[i] + 1, name="middle")
+    y = te.compute((5, *scales.shape), lambda i, j: middle[i] * scales[j], name="y")
+    s = te.create_schedule(y.op)
+    bind(s[y], (y.op.axis[0], "blockIdx.y"))
+    s[middle].compute_at(s[y], spread(s[y], y.op.axis[1], 4)[0])
+    module = build(runner, s, [x, scales, middle, y])
+    for columns in (9, 0):
+        a, b = draw(rng, 5), draw(rng, columns)
+        call(module, runner[1], [a, b], a + 1, np.outer(a + 1, b))
+
+
+@pytest.mark.parametrize("size", [61, te.var("n")])
+def test_full_tiles_have_no_guards_when_the_reduction_is_unrolled(size):
+    s, args = tiled_product(size, size, size)
+    (total,) = [stage for stage in s.stages if stage.name == "c.local"]
+    total.unroll(total.leaf_iter_vars[1])
+    source = source_of(treadle.build(s, args, "cuda"))
+    before_updates = re.findall(r"(.*)\n\s*c_local\[.*\] = c_local", source)
+    assert "if (" not in before_updates[0] and "if (" in before_updates[-1]
+    assert set(re.findall(r"float a_shared_local\[(\d+)\]", source)) == {"4"}

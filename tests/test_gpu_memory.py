@@ -9,6 +9,7 @@ from support import sparse_product, whole
 
 import treadle
 from treadle import te, tir
+from treadle.errors import LimitError
 
 
 def test_padded_stencil_fetched_into_shared_memory_with_uneven_tiles(runner, rng):
@@ -278,3 +279,28 @@ def test_rows_of_threads_cache_their_own_sparse_rows_in_warp_memory(runner, rng,
     )
     if runner[0] == "cuda" and lanes == 32:
         assert "__shfl_sync" in source and "__syncthreads" not in source
+
+
+def test_a_fetch_that_the_threads_do_not_divide_needs_one_barrier():
+    x = te.placeholder((66, 66), name="x")
+    y = te.compute((64, 64), lambda i, j: x[i, j] + x[i + 2, j + 2], name="y")
+    s = te.create_schedule(y.op)
+    halo = s.cache_read(x, "shared", [y])
+    loops = s[y].tile(*y.op.axis, 16, 16)
+    bind(s[y], *zip(loops, ["blockIdx.y", "blockIdx.x", "threadIdx.y"], strict=False))
+    s[halo].compute_at(s[y], loops[1])
+    bind(s[halo], (s[halo].split(s[halo].fuse(*halo.op.axis), nparts=16)[0], "threadIdx.y"))
+    assert source_of(treadle.build(s, [x, y], "cuda")).count("__syncthreads") == 1
+
+
+def test_the_simulator_holds_a_module_to_the_shared_memory_of_its_architecture(rng):
+    x = te.placeholder((te.var("n"),), name="x")
+    y = te.compute(x.shape, lambda i: x[i] + 1, name="y")
+    s = te.create_schedule(y.op)
+    staged, block = s.cache_read(x, "shared", [y]), s[y].fuse()
+    bind(s[y], (block, "blockIdx.x"))
+    s[staged].compute_at(s[y], block)
+    values = draw(rng, 30000)
+    call(treadle.build(s, [x, y], "cuda -arch=sm_80"), treadle.simulator(), [values], values + 1)
+    with pytest.raises(LimitError, match="120,000 bytes of shared memory"):
+        call(treadle.build(s, [x, y], "cuda -arch=sm_86"), treadle.simulator(), [values], values)

@@ -181,3 +181,26 @@ def test_the_store_predicate_picks_the_thread_that_stores(runner, rng):
     assert "threadIdx.x >= 5" in str(treadle.lower(s, args))
     values = draw(rng, 4, 16)
     check(runner, s, args, [values], values.sum(1))
+
+
+def test_virtual_threads_each_reduce_across_the_rows_of_a_block(runner, rng):
+    x, k = te.placeholder((4, 64), name="x"), te.reduce_axis((0, 4), name="k")
+    y = te.compute((64,), lambda j: te.sum(x[k, j], axis=k), name="y")
+    s = te.create_schedule(y.op)
+    virtual, lane = s[y].split(y.op.axis[0], 32)
+    bind(s[y], (virtual, "vthread"), (lane, "threadIdx.x"), (k, "threadIdx.y"))
+    values = draw(rng, 4, 64)
+    check(runner, s, [x, y], [values], values.sum(0))
+
+
+@pytest.mark.parametrize("rows", [37, te.var("n")])
+def test_a_store_predicate_may_repeat_the_guard_of_the_rows(rng, rows):
+    x, k = te.placeholder((rows, 32), name="x"), te.reduce_axis((0, 32), name="k")
+    y = te.compute((rows,), lambda i: te.sum(x[i, k], axis=k), name="y")
+    s = te.create_schedule(y.op)
+    block, row, lane = map(te.thread_axis, ["blockIdx.x", "threadIdx.y", "threadIdx.x"])
+    for loop, axis in zip([*s[y].split(y.op.axis[0], 8), k], [block, row, lane], strict=True):
+        s[y].bind(loop, axis)
+    s[y].set_store_predicate(te.all(lane.equal(0), block * 8 + row < rows, y.op.axis[0] < rows))
+    values = draw(rng, 37, 32)
+    check(("cuda", treadle.simulator()), s, [x, y], [values], values.sum(1))

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.sparse
-from gpu_support import bind, build, call, check, draw, fetch_together, spread
+from gpu_support import bind, build, call, check, draw, fetch_together, source_of, spread
 from support import sparse_product, whole
 
 from treadle import te
@@ -128,3 +128,15 @@ def test_uneven_row_blocks_stay_inside_the_row_pointer(runner, rng, rows, blocks
     bind(stage, (column_block, "blockIdx.y"), (row_block, "blockIdx.x"), (thread, "threadIdx.x"))
     x = draw(rng, rows, 24)
     check(runner, s, args, [matrix.indptr, matrix.indices, matrix.data, x], matrix @ x)
+
+
+def test_a_padded_row_is_loaded_in_vectors(runner, rng):
+    x = te.placeholder((3, 16), name="x")
+    y = te.compute((5, 16), lambda i, j: te.if_then_else(te.all(i > 0, i < 4), x[i - 1, j], 0.0))
+    s = te.create_schedule(y.op)
+    rest, lanes = s[y].split(y.op.axis[1], 4)
+    bind(s[y], (y.op.axis[0], "threadIdx.y"), (rest, "threadIdx.x"))
+    s[y].vectorize(lanes)
+    values = draw(rng, 3, 16)
+    source = source_of(check(runner, s, [x, y], [values], np.pad(values, [(1, 1), (0, 0)])))
+    assert re.search(r"float4\*\)&x\[|vload4\(.*x", source)

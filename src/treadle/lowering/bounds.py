@@ -195,6 +195,7 @@ def _window(
     """A window of one size at every step, which holds from `low` to `high`."""
     read = Interval(*(linear(end.expr(), facts) for end in (low or box.low, high or box.high)))
     extent: Linear | None = linear(read.extent.expr(), facts)
+    is_tile = is_tile and extent is not None and not extent.terms
     if extent is not None and not _is_invariant(extent, facts):
         most = facts.greatest(extent)
         is_modest = most <= _LARGEST_FIXED_WINDOW or not box.extent.terms

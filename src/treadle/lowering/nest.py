@@ -64,6 +64,11 @@ class Placement:
     # Bound loops further in. Each of their threads computes only what it will read there.
     owners: tuple[Loop, ...] = ()
 
+    @property
+    def served(self) -> frozenset[Thread]:
+        """The axes along which it must run on threads that its host leaves idle."""
+        return self.common_along.union(loop.thread for loop in self.owners if loop.thread)
+
 
 @dataclass(frozen=True, eq=False)
 class Read:

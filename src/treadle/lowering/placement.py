@@ -121,5 +121,5 @@ def _needed_by_readers(host: Nest, reads: Sequence[Read]) -> set[Thread]:
         for nest, _ in enclosing(reader, 0):
             if nest is host:
                 break
-            common |= nest.placement.common_along
+            common |= nest.placement.served
     return common

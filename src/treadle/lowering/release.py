@@ -12,7 +12,7 @@ from treadle.arith.simplify import simplify
 from treadle.errors import ScheduleError, Source
 from treadle.ir.dtypes import INDEX, INT64
 from treadle.ir.expr import ONE, ZERO, Binary, Cast, Expr, Indexable, Load, Op, Select, Var
-from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Thread
+from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.ops import conjunction
 from treadle.ir.stmt import AllReduce, Block, For, If, OnDevice, Stmt, Store, block, guarded
 from treadle.ir.walk import declared_buffers, loads, map_bodies, statements, written_buffers
@@ -80,8 +80,11 @@ class _Release:
 
     def _axes_of(self, expr: Expr) -> Axes:
         axes = _NONE.union(*(self._varies.get(var, _NONE) for var in expr.variables))
-        held = [load.source for load in loads([expr]) if load.source in self._common]
-        return axes.union(*(self._axes - self._common[buffer] for buffer in held))
+        for buffer in (load.source for load in loads([expr]) if load.source in self._common):
+            assert isinstance(buffer, Buffer)
+            if buffer.scope.sharing < Sharing.BLOCK:
+                axes |= {a for a in self._axes if isinstance(a, Var) or not buffer.scope.spans(a)}
+        return axes
 
     def _served(self, stmt: Stmt) -> Axes:
         """The axes along which some producer in `stmt` needs every thread."""
@@ -117,7 +120,7 @@ class _Release:
         varies, own = self._axes_of(loop.extent), self._axes & {loop.thread, loop.var}
         # Virtual threads take turns, so they need not agree on a loop's steps.
         uneven, launched = (frozenset(a for a in THREAD_AXES if a in e) for e in (varies, own))
-        steps, is_step = loop.extent, Binary(Op.LT, loop.var, loop.extent)
+        steps = loop.extent
         if protecting := [each.condition for each in guards if each.axes <= varies]:
             steps = Select(conjunction(protecting), steps, ZERO)
         if not served & (uneven | launched):
@@ -125,6 +128,7 @@ class _Release:
             return replace(loop, extent=steps, body=self.visit(loop.body, guards))
         self._check_even(loop, uneven, launched)
         self._varies[loop.var] = own or varies
+        is_step = Binary(Op.LT, loop.var, steps if steps.has_loads else loop.extent)
         body = self.visit(loop.body, [*guards, _Guard(is_step, uneven | launched)])
         if launched:
             return replace(loop, extent=self._shape[min(launched)], body=body)

@@ -61,9 +61,9 @@ class Storage:
 
     @property
     def common_axes(self) -> dict[Indexable, frozenset[Thread | Var]]:
-        """For each attached temporary, the axes along which all threads have the same region."""
+        """For each attached temporary, the axes whose guards it does not inherit."""
         return {
-            buffer: nest.placement.common_along | self._common_virtual_threads(nest)
+            buffer: nest.placement.served | self._common_virtual_threads(nest)
             for nest, buffers in self.temporaries.items()
             for buffer in buffers
             if nest.host is not None

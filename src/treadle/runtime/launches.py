@@ -6,6 +6,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,8 @@ from treadle.errors import LimitError
 from treadle.ir.kernel import DeviceKernel
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES
 from treadle.runtime.backend import Backend, Launcher, LaunchShape
-from treadle.runtime.device import Device, backend_of
-from treadle.target import gpu_of
+from treadle.runtime.device import SIMULATOR, Device, backend_of
+from treadle.target import Target, gpu_of
 
 # The shape, the addresses of the buffers, and the scalars.
 Decoded = tuple[LaunchShape, tuple[int, ...], tuple[np.generic, ...]]
@@ -49,10 +50,10 @@ class LoadedKernels:
         return self._loaded[backend]
 
     def _load(self, device: Device, backend: Backend) -> list[LoadedKernel]:
-        kernels, grid_limits = self.code.kernels, gpu_of(self.code.target).grid_limits
+        kernels = self.code.kernels
         remember = functools.lru_cache(_REMEMBERED_LAUNCHES)
         return [
-            LoadedKernel(launcher, remember(_Decoder(kernel, device, grid_limits).decode))
+            LoadedKernel(launcher, remember(_Decoder(kernel, device, self.code.target).decode))
             for kernel, launcher in zip(
                 kernels, backend.load(self.code) if kernels else (), strict=True
             )
@@ -60,9 +61,13 @@ class LoadedKernels:
 
 
 class _Decoder:
-    def __init__(self, kernel: DeviceKernel, device: Device, grid_limits: Extents) -> None:
-        self._kernel, self._device, self._grid_limits = kernel, device, grid_limits
-        self._properties = backend_of(device).properties
+    def __init__(self, kernel: DeviceKernel, device: Device, target: Target) -> None:
+        gpu, limits = gpu_of(target), backend_of(device).properties
+        if device.device_type == SIMULATOR and "arch" in target.attrs:
+            # It stands in for the card that the module was built for.
+            limits = replace(limits, max_shared_memory_per_block=gpu.shared_bytes)
+        self._kernel, self._device = kernel, device
+        self._properties, self._grid_limits = limits, gpu.grid_limits
         self._head = struct.Struct(f"{SHAPE_WORDS}q{len(kernel.buffers)}Q")
 
     def decode(self, words: bytes) -> Decoded:

@@ -146,7 +146,7 @@ class TileCalls:
         if is_full is TRUE:
             return full
         tail = NOTHING if self._has_fragments else self.on_one_thread(ordinary)
-        if self._pads:
+        if self._pads and self._has_fixed_shape(buffers):
             padded = PaddedTail(tile, self._fit, self._storage, guards, is_reset)
             whole, call = self._views(buffers, self._fit.values), partial(self._adopted, code)
             tail = padded.statement(whole, call, overwrites, tail)
@@ -154,6 +154,14 @@ class TileCalls:
             # As two guards, which partitioning can settle. The tail has barriers.
             return block([If(is_full, full), If(negation(is_full), tail)])
         return If(is_full, full, tail)
+
+    def _has_fixed_shape(self, buffers: Sequence[DeclaredBuffer]) -> bool:
+        """Whether scratch can be set aside for it ahead of the loops."""
+        views = self._views(buffers, self._fit.values).values()
+        sizes = [size.expr() for view in views for size in view.shape]
+        return not any(
+            size.has_loads or any(map(self._facts.depth, size.variables)) for size in sizes
+        )
 
     def _true_lengths(
         self, guards: Sequence[Expr], is_reset: bool

@@ -168,8 +168,12 @@ class Matcher:
                     return None
                 closed = further
             if len(closed.open_forms) == len(forms):
-                free = closed.open_forms[0][0].variables & self._unknowns
-                last = max(free, key=lambda var: var.serial)
+                gap = closed.open_forms[0][0]
+                # The one with the smallest factor is left, since it can take up any remainder.
+                weights = {
+                    var: abs(gap.terms.get(var, 0)) for var in gap.variables & self._unknowns
+                }
+                last = max(weights, key=lambda var: (weights[var] != 1, weights[var], var.serial))
                 closed = replace(closed, values={**closed.values, last: ZERO})
             match = closed
         return match
@@ -190,6 +194,8 @@ class Matcher:
         given, buffer = [linear(index, self._facts) for index in actual.indices], actual.source
         assert isinstance(buffer, Buffer)
         place = match.places.get(pattern.source)
+        if place is not None and place.buffer is not buffer:
+            return
         steps = self._steps(wanted, given) if place is None else place.steps
         start = [
             index
@@ -201,7 +207,7 @@ class Matcher:
                 yield replace(
                     match, places={**match.places, pattern.source: Place(buffer, start, steps)}
                 )
-        elif place.buffer is buffer:
+        else:
             found = [match]
             for new, old in zip(start, place.start, strict=True):
                 found = [

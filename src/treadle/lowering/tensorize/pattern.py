@@ -19,6 +19,7 @@ from treadle.lowering.placement import enclosing
 from treadle.lowering.tensorize.match import Match, Matcher, Place
 from treadle.lowering.tensorize.tile import Tile
 from treadle.lowering.views import BufferView
+from treadle.schedule.reducer_laws import order_counterexample
 from treadle.tensor.axis import AxisVar, IterVar
 from treadle.tensor.indexed import axis_binding, root_ranges
 from treadle.tensor.reduction import Combiner, Reduce
@@ -45,8 +46,6 @@ class Fit:
     lengths: Mapping[Var, Loop]
     # The pattern's terms or results, at the tile's points.
     formula: Sequence[Expr]
-    # The stage's, which they match.
-    actual: Sequence[Expr]
     applies_init: bool
 
     def view(self, tensor: Indexable, values: Mapping[Var, Expr], is_output: bool) -> BufferView:
@@ -138,7 +137,13 @@ class Pattern:
             axes = [
                 a for a, r in self._ranges.items() if a.reduces == reduces and r.extent is not ONE
             ]
-            orders = itertools.permutations(axes, len(loops))
+            reduction = self._op.reduction
+            keeps_order = (
+                reduces and reduction is not None and order_counterexample(reduction.combiner)
+            )
+            orders = (itertools.combinations if keeps_order else itertools.permutations)(
+                axes, len(loops)
+            )
             choices.append([dict(zip(order, loops, strict=True)) for order in orders])
         for spatial, reducing in itertools.product(*choices):
             yield spatial | reducing
@@ -195,7 +200,6 @@ class Pattern:
                 loads,
                 lengths,
                 terms,
-                self._actual,
                 len(init) == len(own_init),
             )
 

@@ -45,7 +45,7 @@ class PaddedTail:
         cuts = [] if self._is_reset else list(filter(tile.varies, tile.reduce_guards))
         padding = self._neutral(cuts) if cuts else {}
         tests = list(map(tile.everywhere, cuts)) if padding is None else []
-        scratch, views = Scratch(tile, self._guards, fit.actual), dict(views)
+        scratch, views = Scratch(tile, self._guards), dict(views)
         for declared, view in views.items():
             tensor = self._intrinsic.tensor_of(declared)
             pairs = [pair for pair in fit.pairs if pair[0].source is tensor]
