@@ -379,3 +379,85 @@ def test_auto_broadcast_stretches_dimensions_of_one(rng):
     for shapes in [((3, 1), (1, 5)), ((3, 5), (3, 1)), ((1, 1), (1, 5))]:
         a, b = (whole(rng, *shape) for shape in shapes)
         np.testing.assert_array_equal(run(kernel, [a, b], a + b), a + b)
+
+
+def test_a_reducer_that_does_not_commute_keeps_the_order_of_its_axes():
+    last = te.comm_reducer(lambda a, b: tir.Select(b != 0, b, a), lambda t: tir.const(0, t))
+
+    def latest(shape):
+        x = te.placeholder(shape, "int32", "x")
+        ks = [te.reduce_axis((0, size)) for size in shape]
+        return x, te.compute((1,), lambda _: last(x[ks], axis=ks), name="latest")
+
+    x, y = latest((2, 3))
+    s = te.create_schedule(y.op)
+    s[y].tensorize(y.op.reduce_axis[0], recorded(latest((3, 2))[1], None, []))
+    assert "reduces over (3, 2), but" in refusal(s, [x, y])
+
+
+def picked_row_sums(rows, columns, length):
+    table, picks = (
+        te.placeholder((5, columns), name="table"),
+        te.placeholder((rows,), "int32", "picks"),
+    )
+    k = te.reduce_axis((0, length), name="k")
+    return table, picks, te.compute((rows,), lambda i: te.sum(table[picks[i], k], axis=k), name="y")
+
+
+def test_a_table_is_not_taken_for_padded(rng):
+    """Its rows go on past the reduction, so a whole window fits but holds real data."""
+    table, picks, y = picked_row_sums(6, 8, 6)
+    s, log = te.create_schedule(y.op), []
+    _, i = s[y].split(y.op.axis[0], 4)
+    s[y].reorder(s[y].split(y.op.reduce_axis[0], 4)[0], i)
+    intrinsic = recorded(
+        picked_row_sums(4, 4, 4)[2], lambda p, t: t[p].sum(1), log, ("reset", "update")
+    )
+    s[y].tensorize(i, intrinsic, tail="pad")
+    values, chosen = whole(rng, 5, 8), rng.integers(0, 5, 6, "int32")
+    with pytest.warns(TreadleWarning, match="no padding"):
+        check(s, [table, picks, y], [values, chosen], values[chosen, :6].sum(1))
+    assert [call[0] for call in log].count("update") == 2
+
+
+def test_padding_copies_only_what_a_where_lets_through(rng):
+    x, k = te.placeholder((8,), name="x"), te.reduce_axis((0, 4), name="k")
+    y = te.compute(
+        (8,), lambda i: te.sum(x[i + k - 2], axis=k, where=te.all(i + k >= 2, i + k < 10))
+    )
+    piece, at = te.placeholder((4,), name="piece"), te.var("at")
+    pattern = te.compute(
+        (1,), lambda _: te.sum(piece[k], axis=k, where=te.all(at + k >= 2, at + k < 10))
+    )
+
+    def code(ins, outs):
+        terms = [tir.Select(te.all(at + r >= 2, at + r < 10), ins[0][r], 0.0) for r in range(4)]
+        return outs[0].vstore([0], sum(terms))
+
+    s = te.create_schedule(y.op)
+    bind(s[y], (y.op.axis[0], "blockIdx.x"))
+    s[y].tensorize(
+        k, te.decl_tensor_intrin(pattern.op, code, binds=anywhere(piece, pattern)), "pad"
+    )
+    values = draw(rng, 8)
+    expected = np.correlate(np.pad(values, (2, 1)), np.ones(4, "float32"))
+    check_on_gpu(("cuda", treadle.simulator()), s, [x, y], [values], expected)
+
+
+@pytest.mark.parametrize("tail", ["loops", "pad"])
+def test_a_symbolic_length_takes_rows_whose_length_is_data(rng, tail):
+    def column_sums(x, span):
+        k = te.reduce_axis(span, name="k")
+        return lambda j: te.sum(x[k, j], axis=k)
+
+    x, starts = te.placeholder((20, 6), name="x"), te.placeholder((4,), "int32", "starts")
+    y = te.compute((3, 6), lambda i, j: column_sums(x, (starts[i], starts[i + 1]))(j), name="y")
+    rows = te.placeholder((te.var("n"), 4), name="rows")
+    pattern, log = te.compute((4,), column_sums(rows, (0, rows.shape[0]))), []
+    s = te.create_schedule(y.op)
+    s[s.cache_read(x, "local", [y])].compute_at(s[y], y.op.axis[0])
+    s[y].tensorize(s[y].split(y.op.axis[1], 4)[1], recorded(pattern, lambda a: a.sum(0), log), tail)
+    values = whole(rng, 20, 6)
+    expected = np.float32([values[:7].sum(0), np.zeros(6), values[7:].sum(0)])
+    check(s, [x, starts, y], [values, np.int32([0, 7, 7, 20])], expected)
+    assert [call[1] for call in log] == [(7, 4), (13, 4)]

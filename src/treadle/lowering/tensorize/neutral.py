@@ -33,6 +33,8 @@ def _trial_values(dtype: DType, random: np.random.Generator) -> Values:
 
 def _is_picked_by(load: Load, var: Var, points: Collection[Var]) -> bool:
     """Whether no two steps of `var` read the same element."""
+    if any(index.has_loads for index in load.indices):
+        return False
     forms = [Linear.of(index) for index in load.indices]
     return any(var in f.terms and f.without(var).variables.isdisjoint(points) for f in forms)
 

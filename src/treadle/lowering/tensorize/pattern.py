@@ -94,7 +94,8 @@ class Pattern:
             is_conditional = wanted.condition is not TRUE
             condition = tile.lowered if is_conditional else tile.take_conditions
             self._actual.append(condition(own.condition))
-        self._matcher = Matcher(tile, set(self._unknowns.values()), self._actual)
+        init = [] if own is None else [tile.lowered(each) for each in own.init]
+        self._matcher = Matcher(tile, set(self._unknowns.values()), self._actual + init)
 
     def _check_reducers(self) -> None:
         wanted, own = self._op.reduction, self._tile.nest.reduction

@@ -50,7 +50,15 @@ class PaddedTail:
             tensor = self._intrinsic.tensor_of(declared)
             pairs = [pair for pair in fit.pairs if pair[0].source is tensor]
             if any(index.has_loads for wanted, _ in pairs for index in wanted.indices):
-                # A table, whose entries are picked by data.
+                # A table, whose entries are picked by data. It is not copied, so cannot be cut.
+                direct = {
+                    var
+                    for wanted, _ in pairs
+                    for index in wanted.indices
+                    for atom in Linear.of(index).terms
+                    for var in (() if atom.has_loads else atom.variables & tile.extents.keys())
+                }
+                tests += [tile.everywhere(e) for e in self._guards if e.variables & direct]
                 tests += [at_least_zero(form, tile.outer_facts) for form in view.fits()]
             elif self._needs_scratch(declared, view, pairs):
                 views[declared] = scratch.stand_in(view, _fixed_strides(declared))
