@@ -289,3 +289,34 @@ def test_a_hand_written_stage_has_no_loops_to_schedule_and_needs_threads_on_a_gp
         s.cache_write(args[0], "local")
     with pytest.raises(ScheduleError, match="out has no loop bound"):
         treadle.build(s, args, "cuda")
+
+
+def test_a_prim_func_takes_handles_that_a_buffer_map_describes():
+    handle, buffer = tir.Var("data", "handle"), tir.decl_buffer((1,), name="out")
+    function = tir.PrimFunc([handle], buffer.vstore([0], 4.0), buffer_map={handle: buffer})
+    assert run(treadle.build(function), [], np.float32([0])) == 4
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_llvm_text_is_read_as_windows_saves_it(rng, tmp_path, encoding):
+    path = tmp_path / "twice.ll"
+    text = "define float @twice(float %x) {\n  %y = fadd float %x, %x\n  ret float %y\n}\n"
+    path.write_text(text, encoding, newline="\r\n")
+    x = te.placeholder((5,), name="x")
+    y = te.compute((5,), lambda i: tir.call_pure_extern("float32", "twice", x[i]))
+    s = te.create_schedule(y.op)
+    s[y].pragma(y.op.axis[0], "import_llvm", path)
+    values = whole(rng, 5)
+    check(s, [x, y], [values], 2 * values)
+
+
+def test_a_formula_must_give_a_number_and_a_factored_reducer_must_be_triable():
+    with pytest.raises(ExpressionError, match="gives a pointer"):
+        te.compute((3,), lambda i: tir.call_extern("handle", "malloc", i))
+    gap = te.comm_reducer(
+        lambda a, b: tir.call_pure_extern("float32", "fdimf", a, b), lambda t: tir.const(0, t)
+    )
+    x, k = te.placeholder((4,)), te.reduce_axis((0, 4))
+    y = te.compute((), lambda: gap(x[k], axis=k))
+    with pytest.raises(ScheduleError, match="calls fdimf"):
+        te.create_schedule(y.op).rfactor(y, k)

@@ -7,6 +7,7 @@ from treadle.codegen.c.source import device_code
 from treadle.codegen.llvm.entry import compile_functions, compile_host
 from treadle.errors import ArgumentError, ScheduleError, TargetError, user_source, warn
 from treadle.ir.check import check_well_formed
+from treadle.ir.dtypes import HANDLE
 from treadle.ir.expr import Var
 from treadle.ir.printer import format_function
 from treadle.ir.stmt import Function
@@ -75,7 +76,7 @@ def _omission(schedule: Schedule, args: list[Tensor | Var]) -> str | None:
 
 
 def _argument(schedule: Schedule, arg: object) -> Tensor | Var:
-    if isinstance(arg, Var) and not isinstance(arg, AxisVar):
+    if isinstance(arg, Var) and not isinstance(arg, AxisVar) and arg.dtype is not HANDLE:
         return arg
     if not isinstance(arg, Tensor):
         raise ArgumentError(

@@ -21,7 +21,7 @@ import numpy as np
 
 import treadle.ir.ops as ops
 from treadle.errors import ExpressionError, LimitError, Source, user_source
-from treadle.ir.dtypes import BOOL, INDEX, DType, as_dtype
+from treadle.ir.dtypes import BOOL, HANDLE, INDEX, DType, as_dtype
 
 MAX_DEPTH = 20_000
 
@@ -359,7 +359,7 @@ class Var(Expr):
     source: Source
 
     def __new__(cls, name: str, dtype: object = "int32", source: Source | None = None) -> Self:
-        var = cls._create(as_dtype(dtype), ())
+        var = cls._create(HANDLE if str(dtype) == HANDLE else as_dtype(dtype), ())
         var.name, var.source, var.variables = str(name), source or user_source(), frozenset({var})
         return var
 

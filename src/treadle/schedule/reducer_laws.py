@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.arith.evaluate import Values, evaluate
 from treadle.ir.expr import Expr
+from treadle.ir.walk import calls
 from treadle.tensor.reduction import Combiner
 
 # One value for each operand of the reducer, in each of the trials at once.
@@ -77,9 +78,18 @@ def _trials(combiner: Combiner) -> Iterator[_Trials]:
         yield from (_Trials(combiner, signed) for signed in (False, True))
 
 
+def _untriable(combiner: Combiner) -> str | None:
+    made = calls([*combiner.results, *combiner.identity])
+    return (
+        f"as far as can be told: it calls {made[0].name}, which cannot be tried" if made else None
+    )
+
+
 @functools.lru_cache(maxsize=64)
 def order_counterexample(combiner: Combiner) -> str | None:
     """Numbers on which the order of the terms matters, if any are found."""
+    if reason := _untriable(combiner):
+        return reason
     for trials in _trials(combiner):
         expected = trials.fold(trials.identity, trials.terms)
         for order in itertools.permutations(trials.terms):
@@ -92,6 +102,8 @@ def grouping_counterexample(
     combiner: Combiner, has_init: bool, may_start_empty: bool
 ) -> str | None:
     """Numbers on which reducing runs of terms, and then the partial results, goes wrong."""
+    if reason := _untriable(combiner):
+        return reason
     for trials in _trials(combiner):
         start = trials.terms[0] if has_init else trials.identity
         terms = trials.terms[has_init:]

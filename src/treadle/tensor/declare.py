@@ -12,7 +12,7 @@ from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index
 from treadle.arith.simplify import simplify
 from treadle.errors import ExpressionError
-from treadle.ir.dtypes import as_dtype
+from treadle.ir.dtypes import HANDLE, as_dtype
 from treadle.ir.expr import Expr, FloatImm, IntImm, SizeVar, Var
 from treadle.ir.ops import as_expr, const
 from treadle.ir.walk import deep_recursion
@@ -112,6 +112,11 @@ def compute(
     if not results or any(each is None for each in results):
         raise ExpressionError(f"the formula of {name} returns nothing")
     body: Sequence[Expr] = [as_expr(each) for each in results]
+    if any(each.dtype is HANDLE for each in body):
+        raise ExpressionError(
+            f"the formula of {name} gives a pointer or nothing, and a tensor holds numbers",
+            hint='give the call the dtype of its result, such as "float32"',
+        )
     chosen = list(range(len(body)))
     if reductions := [each for each in body if isinstance(each, Reduce)]:
         whole = reductions[0].outputs()

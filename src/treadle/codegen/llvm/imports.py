@@ -1,5 +1,6 @@
 """Where the C symbols that a function calls come from: its imports, or else this process."""
 
+import codecs
 import ctypes
 import difflib
 import hashlib
@@ -87,9 +88,12 @@ def _contents(given: str, source: Source) -> str | bytes:
         data = Path(given).read_bytes() if is_path else given.encode()
         if is_path and given.endswith(".bc"):
             return data
-        if b"\0" in data:
+        # PowerShell's > writes UTF-16, and some editors add a byte-order mark.
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        if "\0" in text:
             raise ValueError("it holds a null character")
-        return data.decode()
+        return text
     except (OSError, ValueError) as error:
         raise ArgumentError(
             f"import_llvm cannot read {what}: {getattr(error, 'strerror', error)}",

@@ -53,7 +53,9 @@ def neutral_padding(
         for var in cut
     }
     operands = list(dict.fromkeys(load.source for each in filled.values() for load in each))
-    if len(operands) > _MOST_PADDED_OPERANDS or any(each.has_calls for each in terms):
+    if len(operands) > _MOST_PADDED_OPERANDS or any(
+        e.has_calls for e in (*terms, *combiner.results)
+    ):
         return None
     choices = [[const(0, e.dtype), *_extremes(e.dtype), const(1, e.dtype)] for e in operands]
     for chosen in itertools.product(*choices):
