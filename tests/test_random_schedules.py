@@ -2,12 +2,14 @@
 
 TREADLE_RANDOM_SCHEDULES      how many cases to draw for the CPU
 TREADLE_RANDOM_GPU_SCHEDULES  how many to draw for the simulator
+TREADLE_RANDOM_TENSORIZE      how many tensorized cases to draw for each of the two
+TREADLE_RANDOM_SCANS          how many scans to draw for each of the two
 TREADLE_RANDOM_SEED           draws other cases
 TREADLE_RANDOM_LOG            a file that gets each line of a case before it runs
 
 A failure prints its case as a script. After a crash, the traceback has a frame in
 `random_case_SEED.py`. From `tests/`, `python -m random_programs SEED` reruns that case, with
-`--gpu` if it was for the simulator.
+the flags that the first line of its script gives: `--gpu`, `--tensorize` or `--scan`.
 """
 
 import ctypes
@@ -23,9 +25,14 @@ from random_programs.evaluator import Unsuitable, evaluate, evaluate_stage
 from random_programs.gpu_cases import run_gpu_case
 from random_programs.guarded import guarded_output
 from random_programs.language import Axis, Const, Load, Reduction, Stage, Tensor, Var, apply
+from random_programs.scan_cases import run_gpu_scan_case, run_scan_case
+from random_programs.tile_cases import run_gpu_tile_case, run_tile_case
+from random_programs.tiles import Side, Tiling
 
 CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "150"))
 GPU_CASES = int(os.environ.get("TREADLE_RANDOM_GPU_SCHEDULES", "60"))
+TILE_CASES = int(os.environ.get("TREADLE_RANDOM_TENSORIZE", "30"))
+SCAN_CASES = int(os.environ.get("TREADLE_RANDOM_SCANS", "10"))
 SEED = int(os.environ.get("TREADLE_RANDOM_SEED", "0"))
 
 # One seed makes a whole case, because Hypothesis's own draws favour tiny, similar programs.
@@ -60,6 +67,16 @@ def test_random_gpu_schedules_compute_what_the_unscheduled_program_does():
     check_sample(run_gpu_case, GPU_CASES)
 
 
+@pytest.mark.parametrize("run", [run_tile_case, run_gpu_tile_case])
+def test_random_tiles_call_their_intrinsic_and_tails_keep_the_answer(run):
+    check_sample(run, TILE_CASES)
+
+
+@pytest.mark.parametrize("run", [run_scan_case, run_gpu_scan_case])
+def test_random_scans_compute_each_row_from_those_before(run):
+    check_sample(run, SCAN_CASES)
+
+
 @pytest.mark.parametrize("case_seed", [37, 11348, 12423, 14400])
 def test_rare_combinations(case_seed):
     assert run_case(case_seed).ran
@@ -78,6 +95,14 @@ def test_the_evaluator_sums_ragged_rows():
     )
     values = {"starts": np.int32([0, 2, 2, 5]), "data": np.float32([1, 2, 4, 8, 16])}
     assert evaluate_stage(stage, values)["sums"].tolist() == [103, 100, 120]
+
+
+@pytest.mark.parametrize(("shift", "pads", "count"), [(0, False, 2), (-1, False, 1), (0, True, 3)])
+def test_a_tile_counts_if_it_is_full_or_padded_and_its_window_fits(shift, pads, count):
+    data, axis = Tensor("data", (Const(11),), "int32"), Axis(Var("i"), Const(11))
+    stage = Stage("copy", (data,), (axis,), (Load(data, (axis.var + shift,)),))
+    side = Side(axis, reduces=False, length=4, block=None, extent=Const(4))
+    assert Tiling(stage, {axis.var: side}, "root", pads).least_calls({}) == count
 
 
 def test_the_evaluator_declines_what_would_round():

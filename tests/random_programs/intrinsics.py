@@ -36,13 +36,22 @@ TRAP = 'ib.allocate("int32", 1, name="tripwire")[trap] = 0'
 class IntrinsicText(Dice):
     """Its `statements` declare `intrinsic`. Each call that computes terms runs `witness` first."""
 
-    def __init__(self, rng, tiling, pattern, witness):
+    def __init__(self, rng, tiling, pattern, witness, may_copy):
         super().__init__(rng)
         self._pattern, self._stage, self._witness = pattern, pattern.stage, witness
         self._lines, self._depth = [], 0
         self._parts = self._draw_parts(tiling)
-        styles = {"loops": 4, "flat": 2, "copies": 3, "callback": 1.5 * (witness == TICK)}
+        styles = {
+            "loops": 4,
+            "flat": 2,
+            "copies": 3 * may_copy,
+            "callback": 1.5 * (witness == TICK),
+        }
         self._style = self.weighted(styles | {"vectors": 8 * self._suits_vectors()})
+
+    @property
+    def reads_whole_windows(self):
+        return self._style in ("copies", "callback")
 
     def _draw_parts(self, tiling):
         fold = self._stage.reduction
@@ -123,7 +132,7 @@ class IntrinsicText(Dice):
         name, given = tensor.name, f'ins[names.index("{tensor.name}")]'
         is_small = all(isinstance(x, Const) for x in tensor.shape)
         is_small &= tensor not in self._pattern.tables
-        if self._style not in ("copies", "callback") or not is_small:
+        if not self.reads_whole_windows or not is_small:
             self._line(f"{name} = ib.buffer_ptr({given})")
             return
         self._line(

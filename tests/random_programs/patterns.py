@@ -35,6 +35,7 @@ class Pattern(Dice):
         super().__init__(rng)
         self._tiling, own = tiling, tiling.stage
         self._loads = [node for node in walk(*own.expressions) if isinstance(node, Load)]
+        self._axes = [*own.axes, *own.reduce_axes]
         self._stand_ins, self._windows = {}, {}
         self._is_certain = not any(isinstance(node, Choice) for node in walk(*own.expressions))
         self._is_certain &= not (own.reduction and own.reduction.where)
@@ -81,6 +82,8 @@ class Pattern(Dice):
 
     def _value(self, expr):
         tiling = self._tiling
+        if any(x.var == expr and x.end - x.begin in (Const(0), Const(1)) for x in self._axes):
+            self.doubts.append("a test of an axis of one step is settled before the match")
         match expr:
             case Var() if expr in tiling.sides:
                 return expr + self._stand_in(expr)
@@ -125,6 +128,8 @@ class Pattern(Dice):
         moving = [x for x in dimensions if long.intersection(walk(x[1][0]))]
         is_plain = all(used.count(var) < 2 for var in self._tiling.sides)
         # Only a dimension with an axis of its own shows where it lies.
+        if not is_plain:
+            self.doubts.append("one axis moves two dimensions of a window")
         is_plain &= all(x in moving or x[0] == Const(1) for x in dimensions)
         if is_plain and self.chance(0.7):
             dimensions = self.shuffled(moving) if self.chance(0.25) else moving

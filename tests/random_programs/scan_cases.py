@@ -49,8 +49,8 @@ class ScanPlan(ScriptedPlan):
             run(f'block = te.thread_axis((0, {self._blocks}), "blockIdx.x")')
             run(f'thread = te.thread_axis((0, {self._threads}), "threadIdx.x")')
             run(f"s[{result}].env_threads([block, thread])")
-            if scan.mixes_columns and self._blocks > 1:
-                self.doubts.append("a block reads another's columns")
+            if self._blocks > 1:
+                self.doubts.append("a block reads another's columns, or cannot be shown not to")
         elif self.chance(0.2):
             self.split(result, f"{result}.op.scan_axis", self.one_of(2, 3, 4))
         for stage in reversed([*scan.inits, *scan.cell]):

@@ -14,7 +14,7 @@ from .tiles import draw_tiled_program
 
 SPRING_TRAP = """\
 given[{position}] = 1
-with pytest.raises(treadle.errors.TreadleError, match="tripwire"):
+with np.testing.assert_raises_regex(treadle.errors.DeviceError, "tripwire"):
     kernel(*given)"""
 
 
@@ -31,7 +31,7 @@ def run_tile_case(seed, log=None):
 
 def run_gpu_tile_case(seed, log=None, *, opencl=False, nvrtc=False):
     with recording(seed, log, ["--tensorize", *gpu_flags(opencl, nvrtc)]) as script:
-        script.run(PRELUDE + "import pytest")
+        script.run(PRELUDE)
         (plan, arguments, calls), least_calls = _scheduled(random.Random(seed), script, on_gpu=True)
         # The first call has ordinary sizes, so it goes last and leaves its arguments for the trap.
         refusal = check_on_gpu(script, plan, arguments, calls[::-1], opencl, nvrtc)
@@ -53,12 +53,15 @@ def _scheduled(rng, script, on_gpu):
 
     def draw_schedule(*_):
         script.run('trap = te.var("trap")' if on_gpu else CPU_PRELUDE)
-        for text in IntrinsicText(rng, tiling, pattern, TRAP if on_gpu else TICK).statements():
+        # A window can fit a temporary and hold gaps, which the simulator lets nothing read.
+        may_copy = not on_gpu or _reads_only_inputs(program, tiling.stage)
+        intrinsic = IntrinsicText(rng, tiling, pattern, TRAP if on_gpu else TICK, may_copy)
+        for text in intrinsic.statements():
             script.run(text)
         plan = TilePlan(rng, program, script, on_gpu, tiling)
         plan.doubts += pattern.doubts
         plan.factors |= {"trap": [0 for _ in program.calls]} if on_gpu else {}
-        plan.write()
+        plan.write(may_cache=not (on_gpu and intrinsic.reads_whole_windows))
         return plan
 
     case = scheduled_program(rng, script, program, draw_schedule)
@@ -71,5 +74,8 @@ def _may_keep_less_than_a_window(plan, stage):
     """A computed operand that is read under a condition is kept only where that can hold."""
     has_choice = any(isinstance(node, Choice) for node in walk(*stage.expressions))
     is_conditional = has_choice or (stage.reduction and stage.reduction.where)
-    is_computed = not set(loaded_tensors(*stage.expressions)) <= set(plan.program.inputs)
-    return is_conditional and (is_computed or plan.copied)
+    return is_conditional and (plan.copied or not _reads_only_inputs(plan.program, stage))
+
+
+def _reads_only_inputs(program, stage):
+    return set(loaded_tensors(*stage.expressions)) <= set(program.inputs)

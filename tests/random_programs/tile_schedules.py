@@ -16,9 +16,9 @@ class TilePlan(ScriptedPlan):
         self._unscheduled = {x.tensors[0].name: len(x.axes) for x in program.stages}
         self.copied = set()
 
-    def write(self):
+    def write(self, may_cache):
         getattr(self, f"_place_{self._tiling.placement}")()
-        copies = self._cache_reads()
+        copies = self._cache_reads() if may_cache else []
         self._unscheduled.pop(self._name, None)
         sites, first = self._cut()
         for name in [*copies, *self._private_producers()]:
