@@ -101,7 +101,8 @@ class Tiling:
             elif side.length:
                 block, within = np.divmod(step, side.block or side.length)
                 keys += [block, within // side.length]
-                if isinstance(side.extent, Const) and (side.reduces or not pads):
+                # A `where` is tested over the longest that a tile can be.
+                if cut_by or (isinstance(side.extent, Const) and (side.reduces or not pads)):
                     somewhere.append(within % side.length == side.length - 1)
         for index, size in indices:
             if self.affine(index) is not None:
