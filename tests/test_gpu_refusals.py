@@ -85,7 +85,7 @@ def test_a_bind_after_lowering_is_shown_with_both_lines():
 def test_a_stage_with_only_virtual_threads_has_no_binding():
     s, x, y = bumped(8)
     bind(s[y], (y.op.axis[0], "vthread"))
-    assert "bumped has no loop bound" in refusal(s, [x, y])
+    assert "bumped is written outside every kernel" in refusal(s, [x, y])
 
 
 def test_a_cache_left_at_the_root_is_told_to_attach():

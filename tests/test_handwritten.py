@@ -287,7 +287,7 @@ def test_a_hand_written_stage_has_no_loops_to_schedule_and_needs_threads_on_a_gp
     assert run(treadle.build(s, args), [], np.float32([0])) == 1
     with pytest.raises(ScheduleError, match="written by hand"):
         s.cache_write(args[0], "local")
-    with pytest.raises(ScheduleError, match="out has no loop bound"):
+    with pytest.raises(ScheduleError, match="out is written outside every kernel"):
         treadle.build(s, args, "cuda")
 
 
@@ -320,3 +320,68 @@ def test_a_formula_must_give_a_number_and_a_factored_reducer_must_be_triable():
     y = te.compute((), lambda: gap(x[k], axis=k))
     with pytest.raises(ScheduleError, match="calls fdimf"):
         te.create_schedule(y.op).rfactor(y, k)
+
+
+def test_a_while_condition_reads_another_lane_afresh(runner):
+    def write(ib, out):
+        (thread,) = launch(ib, x=4)
+        counts = ib.allocate("int32", 4, "counts", scope="warp")
+        counts[thread], out[thread] = 0, 0
+        with ib.while_loop(te.all(out[thread] < 50, counts[0] < 7)):
+            counts[thread] += 1
+            out[thread] += 1
+
+    check_on_gpu(runner, *written((4,), [], write, "int32"), [], np.full(4, 7, "int32"))
+
+
+def test_what_stands_outside_the_thread_scope_happens_once_for_each_block(runner):
+    def write(ib, out):
+        count = ib.allocate("int32", 1, "count")
+        with ib.new_scope():
+            launch(ib, x=1)
+            count[0] = 0
+        with ib.new_scope():
+            launch(ib, block=3)
+            ticket = ib.let("ticket", tir.atomic_add(count[0], 1))
+            out[ticket, 0] = 10
+            out[ticket, 0] += 5
+            (thread,) = launch(ib, x=6)
+            out[ticket, thread + 1] = out[ticket, 0] + thread
+
+    expected = np.tile(np.int32([15, 15, 16, 17, 18, 19, 20]), (3, 1))
+    check_on_gpu(runner, *written((3, 7), [], write, "int32"), [], expected)
+
+
+def test_a_named_value_wraps_also_as_an_index(rng):
+    def write(ib, x, out):
+        with ib.for_range(0, 9) as i:
+            out[i] = x[ib.let("slot", (i * 1103515245 + 12345) % 1000)]
+
+    values, slots = whole(rng, 1000), (np.arange(9, dtype="int32") * 1103515245 + 12345) % 1000
+    check(*written((9,), [te.placeholder((1000,))], write), [values], values[slots])
+
+
+def test_a_vector_loop_whose_steps_depend_on_each_other_runs_in_order(rng):
+    def write(ib, x, out):
+        out[0] = x[0]
+        with ib.for_range(1, 40, kind="vectorize") as i:
+            out[i] = out[i - 1] + x[i]
+
+    values = whole(rng, 40)
+    check(*written((40,), [te.placeholder((40,))], write), [values], values.cumsum())
+
+
+@pytest.mark.parametrize("how", ["as vectors", "reinterpreted"])
+def test_four_bytes_go_to_dp4a_as_one_word(rng, how):
+    def write(ib, x, w, out):
+        (row,) = launch(ib, x=5)
+        words = [each.asobject().vload([row, 0], "int8x4") for each in (x, w)]
+        if how == "reinterpreted":
+            words = [tir.reinterpret("int32", each) for each in words]
+            words[0] = tir.reinterpret("int8x4", words[0])
+        out[row] = tir.call_pure_extern("int32", "__dp4a", *words, 3)
+
+    s, args = written((5,), [te.placeholder((5, 4), "int8") for _ in "xw"], write, "int32")
+    a, b = rng.integers(-128, 128, (2, 5, 4), "int8")
+    expected = (a.astype("int32") * b).sum(1, dtype="int32") + 3
+    check_on_gpu(("cuda", treadle.simulator()), s, args, [a, b], expected)

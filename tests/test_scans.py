@@ -152,6 +152,7 @@ def test_one_kernel_with_a_symbolic_share_for_each_block(gpu, rng):
     [
         (lambda s, t: s[t] + 1, "reads row t of state"),
         (lambda s, t: s[t - 1] + s[t + 2], r"t \+ 2"),
+        (lambda s, t: s[t - 1] + s[t - 2], "t - 2 of state, which does not exist"),
     ],
 )
 def test_a_step_may_read_only_earlier_rows(formula, complaint):
@@ -190,3 +191,32 @@ def test_a_group_is_attached_as_one(rng, include_inputs):
     assert f"one = allocate(float32[{1 if include_inputs else 7}, 9])" in text
     expected = ((values := whole(rng, 7, 9))[:, ::-1] + 1) * 2 - 3
     check(s, [x, y], [values], expected * expected[:, :1])
+
+
+def test_a_cache_of_the_state_is_filled_at_each_step_wherever_it_is_attached(rng):
+    x, _, step, running = running_sum(9, 3)
+    s = te.create_schedule(running.op)
+    cache = s.cache_read(running.op.state_placeholder[0], "local", [step])
+    s[cache].compute_at(s[running], s[running].split(running.op.scan_axis, 4)[0])
+    values = whole(rng, 9, 3)
+    check(s, [x, running], [values], values.cumsum(0))
+
+
+def test_two_updates_in_one_kernel_share_a_stage_of_the_cell(runner, rng):
+    x = te.placeholder((5, 3, 11), name="x")
+    states = [te.placeholder(x.shape, name=name) for name in ("u", "v")]
+    firsts = [te.compute((1, 3, 11), lambda t, b, i: x[t, b, i], name="first") for _ in states]
+    both = te.compute(x.shape, lambda t, b, i: states[0][t - 1, b, 10 - i] - states[1][t - 1, b, i])
+    steps = [
+        te.compute(x.shape, lambda t, b, i, n=n: both[t, b, i] + n * x[t, b, i]) for n in (1, 2)
+    ]
+    results = te.scan(firsts, steps, states)
+    s = te.create_schedule(results[0].op)
+    s[results[0]].env_threads([te.thread_axis("blockIdx.x"), te.thread_axis("threadIdx.x")])
+    for each in (*firsts, both, *steps):
+        bind(s[each], (each.op.axis[1], "blockIdx.x"), (each.op.axis[2], "threadIdx.x"))
+    values = whole(rng, 5, 3, 11)
+    u, v = values.copy(), values.copy()
+    for t in range(1, 5):
+        u[t], v[t] = (u[t - 1, :, ::-1] - v[t - 1] + n * values[t] for n in (1, 2))
+    call(build(runner, s, [x, *results]), runner[1], [values], u, v)

@@ -10,7 +10,7 @@ from treadle.arith.simplify import linear, simplify
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Binary, Expr, Indexable, Load, Op, Select, Var
 from treadle.ir.ops import conjunction, const
-from treadle.ir.walk import load_rewriter, loads
+from treadle.ir.walk import load_rewriter, loads, substitution
 from treadle.lowering.boxes import Box, Extreme, Interval, whole_box
 from treadle.lowering.inline import Inliner
 from treadle.lowering.nest import Nest, Placement, Read, Window
@@ -105,17 +105,18 @@ class Regions:
         around = thread_loops(host, level) if place.common_along else []
         spanned = [loop for loop in around if loop.thread in place.common_along]
         sides = [(Extreme(False), Extreme(True)) for _ in reads[0].load.indices]
+        as_owners = substitution({twin.var: owner.var for twin, owner in place.twins.items()})
         by_place: dict[Nest, list[Load]] = defaultdict(list)
         for read in reads:
             by_place[read.nest].append(read.load)
         for nest, group in by_place.items():
             extents = {loop.var: loop.extent for loop in spanned}
             fixed = level if nest is host else 0
-            inside = [loop for loop in nest.loops[fixed:] if loop not in place.owners]
+            inside = [loop for loop in nest.loops[fixed:] if loop not in place.twins]
             expand, running = nest.running([e.axis for e in inside + spanned if e in nest.loops])
             facts = place.facts if nest is host else nest.facts_at(0)
-            for loop in place.owners if nest is not host else ():
-                if loop in nest.loops:
+            for loop in place.twins:
+                if loop in nest.loops and not facts.depth(loop.var):
                     facts = facts.within(loop.var, simplify(loop.extent, facts), is_entered=False)
             for loop in running:
                 extents[loop.var] = simplify(loop.extent, facts)
@@ -125,8 +126,11 @@ class Regions:
             for load in group:
                 for index, (lows, highs) in zip(load.indices, sides, strict=True):
                     position = linear(expand(index), facts)
-                    lows.add(self._hoisted(extreme(position, extents, facts, False), host))
-                    highs.add(self._hoisted(extreme(position, extents, facts, True), host))
+                    for side, upper in ((lows, False), (highs, True)):
+                        bound = extreme(position, extents, facts, upper)
+                        if bound is not None and len(place.twins) > len(place.owners):
+                            bound = Linear.of(as_owners(bound.expr()))
+                        side.add(self._hoisted(bound, host))
         return [(lows.result(place.facts), highs.result(place.facts)) for lows, highs in sides]
 
     def _hoisted(self, bound: Linear | None, host: Nest | None) -> Linear | None:
@@ -164,7 +168,7 @@ def _extents_between(nest: Nest, place: Placement) -> dict[Var, Expr]:
             break
         for loop in outer.placement.owners:
             extents[loop.var] = simplify(loop.extent, outer.placement.facts)
-    for loop in place.owners:
+    for loop in place.twins:
         extents.pop(loop.var, None)
     return extents
 

@@ -1,17 +1,28 @@
 """Whole hand-written stages and functions: their buffers, and where their kernels begin."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from treadle.arith.facts import Facts
 from treadle.errors import ExpressionError, Source
+from treadle.ir.calls import WARP_CALLS
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import Cast, Expr, Indexable, Var
-from treadle.ir.memory import BLOCK_AXES, Buffer, Sharing, Thread
-from treadle.ir.stmt import Block, For, If, Let, OnDevice, Stmt, block
-from treadle.ir.walk import bodies, expressions, map_bodies, statements, used_buffers
+from treadle.ir.expr import Cast, Expr, Indexable, Load, Var
+from treadle.ir.memory import BLOCK_AXES, GLOBAL, SHARED, Buffer, Sharing, Thread
+from treadle.ir.stmt import Barrier, Block, Evaluate, For, If, Let, OnDevice, Stmt, Store, block
+from treadle.ir.walk import (
+    bodies,
+    calls,
+    expressions,
+    map_bodies,
+    pointers,
+    statements,
+    used_buffers,
+)
 from treadle.lowering.handwritten import Context, adopt
 from treadle.lowering.tensorize.demands import demands_of
 from treadle.lowering.views import BufferView
+from treadle.lowering.writers import on_one_thread
 from treadle.tensor.buffers import DeclaredBuffer
 
 
@@ -46,6 +57,33 @@ def _outermost_bound(root: Stmt) -> list[Stmt]:
     return [root] if _is_launched(root) else [e for b in bodies(root) for e in _outermost_bound(b)]
 
 
+def _once(stmt: Stmt, idle: set[Thread | None]) -> Stmt:
+    """What stands outside the scope of an axis has its effects on one thread along it."""
+    if isinstance(stmt, For):
+        idle = idle - {stmt.thread}
+    if not idle:
+        return stmt
+    stmt = map_bodies(stmt, lambda body: _once(body, idle))
+    made = [each for each in calls(expressions(stmt)) if not each.is_pure]
+    if isinstance(stmt, Store):
+        targets: list[Indexable] = [stmt.buffer]
+    elif made and isinstance(stmt, Let | Evaluate) and made[-1].name not in WARP_CALLS:
+        targets = [e.element.source for e in pointers(made) if e.writes]
+    else:
+        return stmt
+    scopes = [each.scope for each in targets if isinstance(each, Buffer)] or [GLOBAL]
+    axes = [axis for axis in Thread if axis in idle and any(each.spans(axis) for each in scopes)]
+    if not axes:
+        return stmt
+    if isinstance(stmt, Let):
+        result = Buffer(stmt.var.name, (), stmt.var.dtype, stmt.var.source, SHARED)
+        call = on_one_thread(Store(result, (), stmt.value), axes, {})
+        return block([call, replace(stmt, value=Load(result, ()))], [result])
+    # Shared memory gets its barriers later.
+    is_global = any(each.sharing is Sharing.GRID for each in scopes)
+    return block([on_one_thread(stmt, axes, {}), *[Barrier()] * is_global])
+
+
 def _as_kernels(stmt: Stmt, private: Sequence[Buffer], name: str, source: Source) -> Stmt:
     """A kernel is an outermost bound loop, with whatever around it only a device can do."""
     used = set(used_buffers(stmt)) if private else set()
@@ -53,7 +91,10 @@ def _as_kernels(stmt: Stmt, private: Sequence[Buffer], name: str, source: Source
     nests = _outermost_bound(stmt)
     if not nests:
         return block([stmt], private)
-    kernel = OnDevice(name, source, block([stmt], private))
+    axes = {
+        each.thread for each in statements(stmt) if isinstance(each, For) and _is_launched(each)
+    }
+    kernel = OnDevice(name, source, block([_once(stmt, axes)], private))
     reads_memory = any(expr.has_loads for expr in expressions(stmt))
     if _is_launched(stmt) or (len(nests) == 1 and reads_memory and isinstance(stmt, If | Let)):
         return kernel

@@ -16,12 +16,13 @@ from treadle.arith.simplify import linear, maximum, simplify
 from treadle.errors import ExpressionError, Source
 from treadle.ir.calls import WARP_CALLS, Builtin, Callee, Extern, Pointer, View
 from treadle.ir.dtypes import INDEX, INT32, INT64
-from treadle.ir.expr import Cast, Expr, Indexable, Load, Var
+from treadle.ir.expr import Binary, Cast, Expr, Indexable, Load, Op, Var
 from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Scope, Sharing, Thread
-from treadle.ir.ops import cast
-from treadle.ir.stmt import NOTHING, Block, For, Let, Stmt, Store, While, block
+from treadle.ir.ops import cast, const
+from treadle.ir.stmt import NOTHING, Block, For, Let, LoopKind, Stmt, Store, While, block
 from treadle.ir.walk import (
     all_expressions,
+    declared_buffers,
     loads,
     map_bodies,
     map_expressions,
@@ -59,7 +60,9 @@ class Context:
     # The real threads that run this code, if it is in a kernel.
     threads: frozenset[Thread] | None = None
     named: frozenset[Var] = frozenset()
+    # The names that are replaced by their values, and those whose values read no memory.
     inlined: Mapping[Var, Expr] = field(default_factory=dict)
+    formulas: Mapping[Var, Expr] = field(default_factory=dict)
 
 
 def adopt(body: Stmt, context: Context, name: str, source: Source) -> Stmt:
@@ -121,8 +124,13 @@ class _Adopter:
 
     def _let(self, stmt: Let, context: Context) -> Stmt:
         value = stmt.value
-        is_position = value.dtype in (INT32, INT64) and not (value.has_loads or value.has_calls)
-        if is_position or isinstance(value, Pointer | DataVar):
+        is_formula = value.dtype in (INT32, INT64) and not (value.has_loads or value.has_calls)
+        if is_formula:
+            formulas = {**context.formulas, stmt.var: substitute(value, context.formulas)}
+            context = replace(context, formulas=formulas)
+        if (is_formula and self._is_position(value, context)) or isinstance(
+            value, Pointer | DataVar
+        ):
             # The prover sees more without the name, and a pointer must show its buffer.
             if not (isinstance(value, Pointer) and loads(value.element.indices)):
                 inlined = {**context.inlined, stmt.var: substitute(value, context.inlined)}
@@ -140,6 +148,11 @@ class _Adopter:
         )
         return Let(var, self._expression(value, context), self.statement(stmt.body, inner_context))
 
+    def _is_position(self, value: Expr, context: Context) -> bool:
+        """Whether it is the same as a value, which wraps, and as an index, which does not."""
+        test = self._expression(Binary(Op.LT, value, const(0, value.dtype)), context)
+        return test.operands[0].dtype is INDEX
+
     def _loop(self, loop: For, context: Context) -> Stmt:
         if any(_owner(load.source) in self._changing for load in loads([loop.extent])):
             count = Var(f"{loop.var.name}.count", loop.extent.dtype)
@@ -152,7 +165,9 @@ class _Adopter:
         body = self.statement(
             loop.body, replace(context, values=values, facts=facts, threads=threads)
         )
-        return replace(loop, var=var, extent=extent, body=body)
+        is_chained = loop.kind is LoopKind.VECTORIZED and _may_read_other_steps(body)
+        kind = LoopKind.SERIAL if is_chained else loop.kind
+        return replace(loop, var=var, extent=extent, body=body, kind=kind)
 
     def _block(self, stmt: Block, context: Context) -> Stmt:
         views = dict(context.views)
@@ -176,7 +191,8 @@ class _Adopter:
         elif context.threads is not None and scope.sharing is Sharing.GRID:
             is_private = context.threads.intersection(THREAD_AXES)
             scope = Scope(scope.name, Sharing.THREAD if is_private else Sharing.BLOCK)
-        sizes = [self._expression(size, context, as_index=True) for size in declared.shape]
+        given = [substitute(size, context.formulas) for size in declared.shape]
+        sizes = [self._expression(size, context, as_index=True) for size in given]
         shape = [maximum(linear(size, facts), zero, facts) for size in sizes]
         fixed = [self._fixed_size(size, declared, context) for size in shape]
         if declared not in self._flat:
@@ -277,6 +293,17 @@ class _Adopter:
             return node
 
         return rewrite(root, part, whole)
+
+
+def _may_read_other_steps(body: Stmt) -> bool:
+    own, read = declared_buffers(body), loads(all_expressions(body))
+    stored = [Load(e.buffer, e.indices) for e in statements(body) if isinstance(e, Store)]
+    return any(
+        load is not place or any(index.has_loads for index in place.indices)
+        for place in stored
+        for load in read
+        if load.source is place.source and place.source not in own
+    )
 
 
 def _is_real(source: Indexable) -> bool:

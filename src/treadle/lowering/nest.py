@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
@@ -63,6 +63,8 @@ class Placement:
     common_along: frozenset[Thread] = frozenset()
     # Bound loops further in. Each of their threads computes only what it will read there.
     owners: tuple[Loop, ...] = ()
+    # Each reader's loop along the axis of an owner, with that owner.
+    twins: Mapping[Loop, Loop] = field(default_factory=dict)
 
     @property
     def served(self) -> frozenset[Thread]:

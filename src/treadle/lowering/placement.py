@@ -54,16 +54,21 @@ class Placer:
         reducing = [unit.plan.options_of(leaf) for leaf in unit.plan.leaves if leaf.reduces]
         own.update(each.launched for each in reducing if each.launched is not None)
         around, owners = thread_loops(host, level), []
+        twins: dict[Loop, Loop] = {}
         taken = own | {loop.thread for loop in around}
         for loop in reversed(thread_loops(reads[0].nest, reads[0].level) if reads else []):
             if loop.options.launched is not None and loop.thread not in taken:
                 extent = _fixed_extent(loop, facts)
-                if extent is not None and all(_is_made_by(read, loop) for read in reads):
+                makers = [_maker_of(read, loop.options.launched) for read in reads]
+                if extent is not None and all(
+                    e and _fixed_extent(e, facts) is extent for e in makers
+                ):
+                    twins |= {each: loop for each in makers if each}
                     taken.add(loop.thread)
                     owners.append(loop)
                     facts = facts.within(loop.var, extent, is_entered=False)
         common = own | (_needed_by_readers(host, reads) - {loop.thread for loop in owners})
-        return Placement(host, level, scope, facts, frozenset(common), tuple(owners))
+        return Placement(host, level, scope, facts, frozenset(common), tuple(owners), twins)
 
     def _root_scope(self, unit: Unit) -> Scope:
         scope = unit.plan.scope or GLOBAL
@@ -104,14 +109,15 @@ def _fixed_extent(loop: Loop, facts: Facts) -> Expr | None:
     return extent if is_fixed else None
 
 
-def _is_made_by(read: Read, loop: Loop) -> bool:
-    """Whether the read is inside the bound loop, and only the threads that run it make the read."""
+def _maker_of(read: Read, axis: Thread) -> Loop | None:
+    """The loop along `axis` around the read, if only the threads that run it make the read."""
     for nest, depth in enclosing(read.nest, read.level):
-        if loop in nest.loops[:depth] or loop in nest.placement.owners:
-            return True
-        if loop.thread in nest.placement.common_along:
-            return False
-    return False
+        for loop in (*nest.loops[:depth], *nest.placement.owners):
+            if loop.thread is axis:
+                return loop
+        if axis in nest.placement.common_along:
+            return None
+    return None
 
 
 def _needed_by_readers(host: Nest, reads: Sequence[Read]) -> set[Thread]:

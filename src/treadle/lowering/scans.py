@@ -71,8 +71,11 @@ class ScanPlacer:
                 rows += [] if is_init else [tensor if own else unit.tensors[0]]
         host.op = timeline(op, rows)
         for member in cell + (self._helpers(stage, cell) if host.is_persistent else []):
-            if self._units[member].at_root:
-                self._units[member].site = step
+            unit = self._units[member]
+            # Ahead of the last loop over time, the rows that it reads are not all there.
+            is_early = member in cell and unit.site is not None and unit.site.host is host
+            if unit.at_root or is_early:
+                unit.site = step
         return copies
 
     def _cell(self, scan: Stage) -> list[Stage]:

@@ -102,7 +102,11 @@ def decl_tensor_intrin(
     params = [getattr(each, "var", each) for each in scalar_params or ()]
     if not all(isinstance(each, Var) for each in params):
         raise ExpressionError(f"the scalar_params of {name} must be variables, not {params}")
-    binds = binds or {}
+    binds, allowed = binds or {}, list(inspect.signature(decl_buffer).parameters)[3:]
+    if unknown := [each for each in default_buffer_params or () if each not in allowed]:
+        raise ExpressionError(
+            f"default_buffer_params cannot set {unknown[0]!r}", hint=f"use {', '.join(allowed)}"
+        )
     buffers = [
         check_fits(binds[each], each.name, each.shape, each.dtype)
         if each in binds

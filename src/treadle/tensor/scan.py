@@ -8,7 +8,7 @@ from treadle.arith.indexing import to_index
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear
 from treadle.errors import ExpressionError
-from treadle.ir.expr import IntImm, Op
+from treadle.ir.expr import TRUE, IntImm, Op
 from treadle.ir.ops import binary, cast
 from treadle.ir.printer import format_shape
 from treadle.ir.walk import certain_loads, deep_recursion
@@ -81,7 +81,7 @@ def _check_shapes(op_name: str, *parts: Sequence[Tensor]) -> None:
 
 
 def _check_causality(op: ScanOp) -> None:
-    """Refuse a read that is sure to reach a row which is not finished."""
+    """Refuse a read that is sure to reach a row which is not finished, or not there."""
     states = {state.op: state for state in op.state_placeholder}
     for init in op.init:
         if early := [each for each in producers_first([init.op]) if each in states]:
@@ -89,24 +89,7 @@ def _check_causality(op: ScanOp) -> None:
                 f"the init {init.name} of {op.name} reads the state {early[0].name}",
                 hint="compute the first rows from the inputs alone",
             )
-    # For each operation: row t of it reads the state at row t + this, or a later one.
-    lead: dict[Operation, tuple[int, Tensor]] = {each: (0, state) for each, state in states.items()}
-    for cell in producers_first([each.op for each in op.update]):
-        if (
-            isinstance(cell, ComputeOp)
-            and cell.axis
-            and any(t.op in lead for t in cell.input_tensors)
-        ):
-            time, typed = Linear.of(position_of(cell.axis[0])), indexed(cell)
-            terms = typed.body if typed.reduction is None else typed.reduction.source
-            for load in certain_loads(terms):
-                if isinstance(load.source, Tensor) and load.source.op in lead and load.indices:
-                    gap = _latest(typed, linear(load.indices[0], Facts())) - time
-                    steps, state = lead[load.source.op]
-                    if not gap.terms and (cell not in lead or steps + gap.constant > lead[cell][0]):
-                        lead[cell] = steps + gap.constant, state
-    for update in op.update:
-        steps, state = lead.get(update.op, (-1, update))
+    for update, (steps, state) in _leads(op, 1).items():
         if steps >= 0:
             row = f"t + {steps}" if steps else "t"
             raise ExpressionError(
@@ -114,14 +97,46 @@ def _check_causality(op: ScanOp) -> None:
                 f"{op.name} has not computed yet",
                 hint=f"read only earlier rows, as in {state.name}[t - 1, ...]",
             )
+    for update, (steps, state) in _leads(op, -1).items():
+        first = op.init[0].shape[0]
+        if isinstance(first, IntImm) and first.value + steps < 0:
+            raise ExpressionError(
+                f"row t of the update {update.name} reads row t - {-steps} of {state.name}, which "
+                f"does not exist at the first step, t = {first}",
+                hint=f"give the init {-steps} rows, or guard the read with te.if_then_else",
+            )
 
 
-def _latest(op: ComputeOp, row: Linear) -> Linear:
-    """`row` at the last step of each reduction axis that it grows with."""
+def _leads(op: ScanOp, sign: int) -> dict[Tensor, tuple[int, Tensor]]:
+    """Row t of an update surely reads a state at row t + this: the latest, or with -1 the first."""
+    leads: dict[Operation, tuple[int, Tensor]] = {e.op: (0, e) for e in op.state_placeholder}
+    for cell in producers_first([each.op for each in op.update]):
+        if not isinstance(cell, ComputeOp) or not cell.axis:
+            continue
+        if not any(tensor.op in leads for tensor in cell.input_tensors):
+            continue
+        time, typed = Linear.of(position_of(cell.axis[0])), indexed(cell)
+        if typed.reduction is not None and typed.reduction.condition is not TRUE:
+            continue
+        for load in certain_loads(
+            typed.body if typed.reduction is None else typed.reduction.source
+        ):
+            if isinstance(load.source, Tensor) and load.source.op in leads and load.indices:
+                gap = _furthest(typed, linear(load.indices[0], Facts()), sign) - time
+                steps, state = leads[load.source.op]
+                steps += gap.constant
+                if not gap.terms and (cell not in leads or sign * steps > sign * leads[cell][0]):
+                    leads[cell] = steps, state
+    return {update: leads[update.op] for update in op.update if update.op in leads}
+
+
+def _furthest(op: ComputeOp, row: Linear, sign: int) -> Linear:
+    """`row` at whichever end of each reduction axis takes it furthest that way."""
     ranges = root_ranges(op)
     for axis in reversed(op.reduce_axis):
         scale, span = row.terms.get(position_of(axis), 0), ranges[axis]
-        end = Linear.of(span.min) + (linear(to_index(span.extent), Facts()) - 1) * int(scale > 0)
+        last = linear(to_index(span.extent), Facts()) - 1
+        end = Linear.of(span.min) + last * int(scale * sign > 0)
         row = row.without(position_of(axis)) + end * scale
     return row
 

@@ -15,11 +15,16 @@ def _refuse_unknown_size(body: Stmt, axis: Thread, stage: str) -> None:
     loop = next((each for each in loops if each.extent.has_loads), loops[0])
     loop = loop if loop.extent.has_loads else next((e for e in loops if e.extent.variables), loop)
     read = [load.source.name for load in loads([loop.extent])]
+    name, hint = loop.var.name, "launch the most threads that can be needed, and guard them"
+    subject = f"the extent of {axis}"
+    if name != axis:
+        subject = f"{name} is bound to {axis}, but its extent"
+        hint = f"split {name} by a fixed factor, and bind the piece of that length"
     raise ScheduleError(
-        f"the kernel of {stage} cannot be launched: {loop.var.name} is bound to {axis}, but its "
-        f"extent, {loop.extent}, depends on {read[0] if read else 'a value'} in device memory",
+        f"the kernel of {stage} cannot be launched: {subject}, "
+        f"{loop.extent}, depends on {read[0] if read else 'a value'} in device memory",
         source=loop.source,
-        hint=f"split {loop.var.name} by a fixed factor, and bind the piece of that length",
+        hint=hint,
     )
 
 

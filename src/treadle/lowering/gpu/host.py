@@ -52,10 +52,11 @@ def _refuse_unbound(buffer: Buffer) -> None:
     if not buffer.shape:
         bind += " (fuse() gives a scalar a loop)"
     raise ScheduleError(
-        f"{name} has no loop bound to a block or thread axis, so no kernel would compute it",
+        f"{name} is written outside every kernel, where no loop is bound to a block or thread axis",
         source=buffer.source,
-        hint=f"{bind}, or put it inside its reader's kernel with compute_inline, or with "
-        "compute_at under a bound loop",
+        hint=f"{bind}, or put it inside its reader's kernel with compute_inline or compute_at. "
+        "In a scan, bind the init and the update. In hand-written code, put every store inside a "
+        "thread_extent",
     )
 
 

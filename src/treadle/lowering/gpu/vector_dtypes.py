@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from treadle.errors import TargetError
 from treadle.ir.calls import Extern, Pointer
-from treadle.ir.dtypes import INDEX
+from treadle.ir.dtypes import INDEX, DType, as_dtype
 from treadle.ir.expr import (
     ONE,
     ZERO,
@@ -20,7 +20,7 @@ from treadle.ir.expr import (
     index_constant,
 )
 from treadle.ir.memory import LOCAL, Buffer
-from treadle.ir.ops import cast, fold
+from treadle.ir.ops import cast, const, fold
 from treadle.ir.stmt import (
     NOTHING,
     AllReduce,
@@ -62,16 +62,15 @@ def split_vector_dtypes(function: Function) -> Function:
     return replace(function, params=params, outputs=outputs, body=body)
 
 
-def _mixes_lanes(call: Extern | Call) -> bool:
-    lanes = {each.dtype.lanes for each in (call, *call.operands)}
-    return len(lanes) > 1 or (isinstance(call, Extern) and lanes != {1})
+def _unsigned(bits: int) -> DType:
+    return as_dtype(f"uint{bits}")
 
 
 def _refusal(call: Extern | Call) -> TargetError:
     return TargetError(
-        f"a GPU cannot pass whole vectors to {call.name}",
+        f"a GPU cannot pass these vectors to or from {call.name}",
         source=call.source if isinstance(call, Extern) else None,
-        hint="work on one element at a time, or pass a pointer",
+        hint="pass a pointer, single elements, or a vector of integers that fills 16 to 64 bits",
     )
 
 
@@ -107,7 +106,12 @@ class _Splitter:
                 case Ramp(base, stride):
                     step = Binary(Op.MUL, cast(lane, base.dtype), self._scalars_of(stride))
                     return Binary(Op.ADD, self._scalars_of(base), step)
-                case Extern() | Call("reinterpret") if _mixes_lanes(node):
+                case Call("reinterpret", (value,)) if value.dtype.lanes != node.dtype.lanes:
+                    word, part = self._packed(value, node), _unsigned(node.dtype.bits)
+                    shift = Binary(Op.MUL, cast(lane, word.dtype), const(part.bits, word.dtype))
+                    bits = cast(Binary(Op.SHR, word, shift), part)
+                    return Call(node.dtype.scalar, "reinterpret", [bits])
+                case Extern():
                     raise _refusal(node)
                 case Broadcast(value):
                     return self._scalars_of(value)
@@ -121,11 +125,35 @@ class _Splitter:
         def scalar(node: Expr) -> Expr | None:
             if isinstance(node, Pointer):
                 return node.with_operands([self._lane(node.element, ZERO)])
-            if isinstance(node, Extern | Call) and _mixes_lanes(node):
-                raise _refusal(node)
-            return None
+            if all(each.dtype.lanes == 1 for each in node.operands):
+                return None
+            if isinstance(node, Call):
+                return Call(node.dtype, "reinterpret", [self._packed(node.operands[0], node)])
+            assert isinstance(node, Extern)
+            return node.with_operands([self._argument(each, node) for each in node.operands])
 
         return rewrite(expr, before=scalar)
+
+    def _argument(self, value: Expr, call: Extern) -> Expr:
+        """A short vector of integers is passed as one word, as __dp4a takes it."""
+        if value.dtype.lanes == 1:
+            return self._scalars_of(value)
+        if not value.dtype.is_integer:
+            raise _refusal(call)
+        word = self._packed(value, call)
+        return cast(word, as_dtype(f"{value.dtype.kind}{word.dtype.bits}"))
+
+    def _packed(self, value: Expr, user: Extern | Call) -> Expr:
+        """The bits of all the lanes in one unsigned word, the first lane lowest."""
+        bits, count = value.dtype.bits, value.dtype.lanes
+        if bits < 8 or bits * count not in (16, 32, 64):
+            raise _refusal(user)
+        whole = _unsigned(bits * count)
+        word = const(0, whole)
+        for lane in range(count):
+            part = Call(_unsigned(bits), "reinterpret", [self._lane(value, index_constant(lane))])
+            word = fold(Op.OR, word, Binary(Op.SHL, cast(part, whole), const(lane * bits, whole)))
+        return word
 
     def _lanes(self, elements: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return tuple(

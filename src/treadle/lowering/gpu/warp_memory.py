@@ -13,7 +13,7 @@ from treadle.arith.simplify import divide, simplify
 from treadle.ir.expr import Binary, Expr, IntImm, Load, Op, Shuffle, Var, index_constant
 from treadle.ir.kernel import WARP_SIZE
 from treadle.ir.memory import LOCAL, SHARED, THREAD_AXES, Buffer, Sharing, Thread
-from treadle.ir.stmt import Block, Let, Stmt, Store, block
+from treadle.ir.stmt import Block, Let, Stmt, Store, While, block
 from treadle.ir.walk import (
     all_expressions,
     certain_loads,
@@ -117,7 +117,8 @@ def _pattern(buffer: Buffer, body: Stmt, team: Team) -> _Pattern | None:
                 )
                 # A shuffle is made whichever way a choice goes, and so are the loads of its lane.
                 is_safe = not thread.has_loads or any(load is each for each in certain)
-                if thread is not x and not (is_common and is_safe):
+                # A condition that is tested at every step has no place for one.
+                if thread is not x and (isinstance(stmt, While) or not (is_common and is_safe)):
                     return False
         return True
 

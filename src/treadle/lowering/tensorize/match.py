@@ -25,6 +25,7 @@ _COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR,
 _MIRRORED = {Op.LT: Op.GT, Op.GT: Op.LT, Op.LE: Op.GE, Op.GE: Op.LE}
 # A longer chain of one operation is compared as it is bracketed.
 _LONGEST_CHAIN = 6
+_MOST_TRIES = 50_000
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Matcher:
         self._safe = {simplify(load, tile.facts) for load in certain_loads(formula)}
         self._safe.update(loads(list(tile.extents.values())))
         self.differing: tuple[Expr, Expr] | None = None
-        self._progress = -1, -1
+        self._progress, self._tries = (-1, -1), 0
 
     def matches(self, pairs: Pairs, start: Match) -> Iterator[Match]:
         for match in self._all(pairs, start, 0):
@@ -89,7 +90,12 @@ class Matcher:
             yield from self._all(pairs[1:], further, depth)
 
     def _one(self, pattern: Expr, actual: Expr, match: Match, depth: int) -> Iterator[Match]:
-        found = False
+        found, self._tries = False, self._tries + 1
+        if self._tries > _MOST_TRIES:
+            raise self._tile.refusal(
+                f"no match was found in {_MOST_TRIES:,} comparisons",
+                "write the pattern's operands in the stage's order, with fewer free variables",
+            )
         for further in self._ways(pattern, actual, match, depth + 1):
             found = True
             yield further
@@ -104,8 +110,9 @@ class Matcher:
         elif pattern.dtype is not actual.dtype:
             return
         elif isinstance(pattern, Var) and pattern in self._unknowns and pattern.dtype is not INDEX:
-            if self._is_fixed(actual) and match.values.get(pattern, actual) is actual:
-                yield replace(match, values={**match.values, pattern: actual})
+            value = simplify(actual, self._facts)
+            if self._is_fixed(value) and match.values.get(pattern, value) is value:
+                yield replace(match, values={**match.values, pattern: value})
         elif isinstance(pattern, Load):
             yield from self._load(pattern, actual, match, depth) if isinstance(actual, Load) else ()
         elif is_plain and simplify(pattern, self._facts) is simplify(actual, self._facts):
@@ -134,9 +141,9 @@ class Matcher:
             yield match
             return
         form = inequalities(wanted)[0]
-        for other in inequalities(given):
-            yield from self._solved(form - other, pattern, actual, match)
-            yield from self._solved(form.reduced() - other.reduced(), pattern, actual, match)
+        gaps = [(form - e, form.reduced() - e.reduced()) for e in inequalities(given)]
+        for gap in {gap.expr().serial: gap for pair in gaps for gap in pair}.values():
+            yield from self._solved(gap, pattern, actual, match)
 
     def _known(self, form: Linear, match: Match) -> Linear:
         return linear(substitute(form.expr(), match.values), self._facts)
@@ -149,6 +156,9 @@ class Matcher:
             if self._facts.proves(gap) and self._facts.proves(-gap):
                 yield match
             return
+        moving = [atom for atom in gap.terms if self._tile.varies(atom)]
+        if moving and all(atom.variables.isdisjoint(unknown) for atom in moving):
+            return  # No value that is fixed within the tile can cancel these.
         var = min(unknown, key=lambda var: var.serial)
         scale, rest = gap.terms.get(var, 0), gap.without(var)
         if len(unknown) > 1 or rest.mentions(var):
