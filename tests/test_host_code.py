@@ -1,6 +1,7 @@
 """The host code of GPU modules: what it asks of a device, and how it leaves."""
 
 import ctypes
+import gc
 import shutil
 import signal
 import subprocess
@@ -167,6 +168,7 @@ def test_a_signal_is_never_lost(module, recorder):
 
     recorder.live = set()  # A weak set would run Python code that cannot raise.
     module["loop"](1, 1)
+    gc.disable()  # So would the finalisers of what other tests left behind.
     previous = signal.signal(signal.SIGVTALRM, interrupt)
     try:
         for _ in range(50):
@@ -176,6 +178,7 @@ def test_a_signal_is_never_lost(module, recorder):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
+        gc.enable()
 
 
 NATIVE_CALLER = """

@@ -190,8 +190,9 @@ def test_a_window_may_start_at_a_loaded_index(rng):
     check(s, [data, picks, out], [x, rows], x[rows] * 2)
 
 
-@pytest.mark.parametrize(("scope", "size"), [("shared", 34), ("local", 3), ("global", 258)])
+@pytest.mark.parametrize(("scope", "size"), [("shared", 34), ("local", 3), ("global", 3)])
 def test_a_region_covers_the_threads_that_its_scope_spans(scope, size):
+    """Under a thread's loop, global memory means a slice of it for each thread."""
     s, data, doubled, out = stencil(256)
     block, thread = s[out].split(out.op.axis[0], 32)
     s[out].bind(block, te.thread_axis("blockIdx.x"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import re
 from enum import StrEnum
 from typing import Any
@@ -69,11 +70,6 @@ class DType(str):
     @property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy dtype of one lane."""
-        if self.scalar == "bfloat16":
-            import ml_dtypes  # It can take longer to import than all of Treadle.
-
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
         return np.dtype("int64" if self.scalar is INDEX else str(self.scalar))
 
     def wrap(self, value: int) -> int:
@@ -86,6 +82,9 @@ class DType(str):
 
 @functools.cache
 def _dtype(scalar: str, lanes: int) -> DType:
+    if scalar == "bfloat16":
+        # It teaches NumPy that name, and can take longer to import than all of Treadle.
+        importlib.import_module("ml_dtypes")
     dtype = DType(scalar if lanes == 1 else f"{scalar}x{lanes}")
     dtype.kind, dtype.bits = _INTERNAL.get(scalar) or _SCALARS[scalar]
     dtype.lanes = lanes

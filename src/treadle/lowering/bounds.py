@@ -128,7 +128,7 @@ class Regions:
                     position = linear(expand(index), facts)
                     for side, upper in ((lows, False), (highs, True)):
                         bound = extreme(position, extents, facts, upper)
-                        if bound is not None and len(place.twins) > len(place.owners):
+                        if bound is not None and place.twins:
                             bound = Linear.of(as_owners(bound.expr()))
                         side.add(self._hoisted(bound, host))
         return [(lows.result(place.facts), highs.result(place.facts)) for lows, highs in sides]

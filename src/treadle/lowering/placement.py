@@ -7,7 +7,7 @@ from treadle.arith.simplify import simplify
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Expr
-from treadle.ir.memory import GLOBAL, LOCAL, SHARED, THREAD_AXES, Scope, Sharing, Thread
+from treadle.ir.memory import BLOCK_AXES, GLOBAL, LOCAL, SHARED, THREAD_AXES, Scope, Sharing, Thread
 from treadle.lowering.nest import Loop, Nest, Placement, Read
 from treadle.lowering.units import Unit
 
@@ -56,17 +56,15 @@ class Placer:
         around, owners = thread_loops(host, level), []
         twins: dict[Loop, Loop] = {}
         taken = own | {loop.thread for loop in around}
-        for loop in reversed(thread_loops(reads[0].nest, reads[0].level) if reads else []):
-            if loop.options.launched is not None and loop.thread not in taken:
-                extent = _fixed_extent(loop, facts)
-                makers = [_maker_of(read, loop.options.launched) for read in reads]
-                if extent is not None and all(
-                    e and _fixed_extent(e, facts) is extent for e in makers
-                ):
-                    twins |= {each: loop for each in makers if each}
-                    taken.add(loop.thread)
-                    owners.append(loop)
-                    facts = facts.within(loop.var, extent, is_entered=False)
+        for axis in (*BLOCK_AXES, *THREAD_AXES) if reads else ():
+            makers = [] if axis in taken else [_maker_of(read, axis) for read in reads]
+            if not makers or (loop := makers[0]) is None:
+                continue
+            extent = _fixed_extent(loop, facts)
+            if extent is not None and all(e and _fixed_extent(e, facts) is extent for e in makers):
+                twins |= {each: loop for each in makers if each}
+                owners.append(loop)
+                facts = facts.within(loop.var, extent, is_entered=False)
         common = own | (_needed_by_readers(host, reads) - {loop.thread for loop in owners})
         return Placement(host, level, scope, facts, frozenset(common), tuple(owners), twins)
 
