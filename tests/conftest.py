@@ -47,3 +47,8 @@ def runner(request):
             yield "cuda", device
     else:
         yield _target_and_device(request.param)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no process is left with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_random_schedules.py")
