@@ -214,7 +214,8 @@ def test_two_updates_in_one_kernel_share_a_stage_of_the_cell(runner, rng):
     s = te.create_schedule(results[0].op)
     s[results[0]].env_threads([te.thread_axis("blockIdx.x"), te.thread_axis("threadIdx.x")])
     for each in (*firsts, both, *steps):
-        bind(s[each], (each.op.axis[1], "blockIdx.x"), (each.op.axis[2], "threadIdx.x"))
+        block, _ = s[each].split(each.op.axis[1], 2)
+        bind(s[each], (block, "blockIdx.x"), (each.op.axis[2], "threadIdx.x"))
     values = whole(rng, 5, 3, 11)
     u, v = values.copy(), values.copy()
     for t in range(1, 5):

@@ -20,6 +20,7 @@ from treadle.ir.stmt import (
     block,
     guarded,
 )
+from treadle.ir.walk import substitute_in
 from treadle.lowering.bounds import Regions
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.passes.unroll import mark_short_loops
@@ -123,7 +124,7 @@ class StageWriter:
             zeros = [const(0, tensor.dtype) for tensor in nest.unit.tensors]
             stmt = block([self._launched(self._sweep(0, self._setting(zeros), [])), stmt])
         for loop in reversed(nest.placement.owners):
-            extent = simplify(loop.extent, nest.placement.facts)
+            extent, stmt = simplify(loop.extent, nest.placement.facts), self._as_own(loop, stmt)
             stmt = For(loop.var, extent, stmt, loop.options.kind, loop.thread, loop.options.source)
         return stmt
 
@@ -165,8 +166,13 @@ class StageWriter:
                 place(nest.expand(part), reducing, nest.init_level)
         return spatial, reducing
 
+    def _as_own(self, loop: Loop, body: Stmt) -> Stmt:
+        """`body` with `loop` standing for the other loops that its thread runs at the same step."""
+        aliases = self._storage.aliases.get(loop)
+        return substitute_in(body, aliases) if aliases else body
+
     def _loop(self, loop: Loop, body: Stmt) -> Stmt:
-        options = loop.options
+        options, body = loop.options, self._as_own(loop, body)
         stmt = For(
             loop.var, self._in_buffers(loop.extent), body, options.kind, loop.thread, options.source
         )

@@ -9,7 +9,7 @@ from treadle.arith.simplify import ceil_divide, divide, linear, maximum
 from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, IntImm, Load, Op, Var
 from treadle.ir.memory import Buffer, Sharing, Thread
 from treadle.ir.walk import Place, load_rewriter, loads, substitution
-from treadle.lowering.nest import Nest
+from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.placement import thread_loops
 from treadle.tensor.operation import Tensor
 
@@ -43,7 +43,11 @@ class Storage:
         self.temporaries: dict[Nest, list[Buffer]] = defaultdict(list)
         # The arguments that a temporary is written through to.
         self.deliveries: dict[Buffer, Buffer] = {}
+        # For a bound loop, the other loops along its axis whose variables some window starts at.
+        self.aliases: dict[Loop, dict[Var, Expr]] = defaultdict(dict)
         for nest in nests:
+            for twin, owner in nest.placement.twins.items():
+                self.aliases[twin] |= {} if twin is owner else {owner.var: twin.var}
             if (home := nest.unit.home) is not None:
                 self.buffers |= zip(
                     nest.unit.tensors, [arguments[e] for e in home.results], strict=True

@@ -40,7 +40,7 @@ def check_block_ownership(body: Stmt, team: Team) -> Stmt:
 
 
 def _same_block(write: Access, read: Access, block: Var, buffer: Buffer) -> bool:
-    pinned = [facts.range_of(Linear.of(block)) for _, facts in (write, read)]
+    pinned = [(f.least(Linear.of(block)), f.greatest(Linear.of(block))) for _, f in (write, read)]
     if pinned[0] == pinned[1] and pinned[0][0] == pinned[0][1]:
         return True
     if set.intersection(
