@@ -1,8 +1,12 @@
 """Treadle: declare a computation, schedule it, and get a native kernel."""
 
+import importlib
+from types import ModuleType
+
 from treadle import errors, intrinsics, nd, runtime, target, te, tir
-from treadle.driver import LoweredFunction, build, lower
+from treadle.driver import build
 from treadle.errors import TreadleError, TreadleWarning
+from treadle.lowered import LoweredFunction, lower
 from treadle.runtime.device import cpu, cuda, device, opencl, simulator
 from treadle.runtime.registry import get_global_func, register_func
 
@@ -29,3 +33,10 @@ __all__ = [
     "te",
     "tir",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These modules are heavy, so they load on first use."""
+    if name in ("compat", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

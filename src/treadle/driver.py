@@ -1,157 +1,26 @@
-"""`lower` and `build`."""
+"""`build`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from treadle import options
 from treadle.codegen.c.source import device_code
 from treadle.codegen.llvm.entry import compile_functions, compile_host
-from treadle.errors import ArgumentError, ScheduleError, TargetError, user_source, warn
-from treadle.ir.check import check_well_formed
-from treadle.ir.dtypes import HANDLE
+from treadle.errors import ArgumentError, TargetError
 from treadle.ir.expr import Var
-from treadle.ir.printer import format_function
-from treadle.ir.stmt import Function
 from treadle.ir.walk import deep_recursion
+from treadle.lowered import LoweredFunction, lower
 from treadle.lowering import pipeline
-from treadle.lowering.lower import lower_function, lower_schedule, states_of
 from treadle.runtime.device import default_arch
 from treadle.runtime.device_calls import check_device_calls
 from treadle.runtime.gpu_module import GpuModule
 from treadle.runtime.module import Module
-from treadle.schedule.plan import Step
 from treadle.schedule.schedule import Schedule
 from treadle.target import Target, gpu_of, processor_of
-from treadle.tensor.axis import AxisVar
-from treadle.tensor.buffers import DeclaredBuffer
-from treadle.tensor.extern import check_fits
-from treadle.tensor.operation import PlaceholderOp, Tensor
+from treadle.tensor.operation import Tensor
 from treadle.tir.prim_func import PrimFunc
 
-__all__ = ["LoweredFunction", "build", "lower"]
-
-
-class LoweredFunction:
-    """A snapshot of a schedule as a loop nest. Print it, or give it to `build`."""
-
-    def __init__(self, function: Function, history: list[Step], omission: str | None) -> None:
-        self.name, self._function, self._source = function.name, function, user_source()
-        self._history, self._steps, self._omission = history, len(history), omission
-        if pipeline.check_every_pass:
-            with deep_recursion():
-                check_well_formed(function, "lowering")
-
-    def _warn_of_surprises(self) -> None:
-        if self._omission is not None:
-            warn(self._omission, source=self._source, hint="list each result among the arguments")
-        for step in self._history[self._steps :][:1]:
-            warn(
-                f"{step.primitive} on {step.stage} at {step.source} came after the call to lower "
-                f"at {self._source}, so {self.name} is built without it",
-                hint="call lower after the last primitive, or give build the schedule itself",
-            )
-
-    def _refuse_late_bind(self) -> None:
-        for step in self._history[self._steps :]:
-            if step.primitive == "bind":
-                raise ScheduleError(
-                    f"{self.name} was lowered at {self._source}, before bind was called on "
-                    f"{step.stage} at {step.source}, so it does not have that binding",
-                    hint="call lower after the last bind, or give build the schedule itself",
-                )
-
-    def __repr__(self) -> str:
-        return format_function(self._function)
-
-
-def _omission(schedule: Schedule, args: list[Tensor | Var]) -> str | None:
-    """A complaint about results that the caller will never see."""
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    read = {tensor for stage in schedule.stages for tensor in stage.op.input_tensors}
-    lost = [each.name for op in schedule.outputs for each in op.results if each not in tensors]
-    if not lost:
-        return None
-    message = f"the result {', '.join(lost)} is not among the arguments, so it is thrown away"
-    unused = [t.name for t in tensors if isinstance(t.op, PlaceholderOp) and t not in read]
-    return message + (f"; the argument {', '.join(unused)} is never used" if unused else "")
-
-
-def _argument(schedule: Schedule, arg: object) -> Tensor | Var:
-    if isinstance(arg, Var) and not isinstance(arg, AxisVar) and arg.dtype is not HANDLE:
-        return arg
-    if not isinstance(arg, Tensor):
-        raise ArgumentError(
-            f"an argument must be a tensor or a te.var, not {arg!r}",
-            hint="list the symbolic inputs and outputs here, and pass arrays to the built kernel",
-        )
-    if arg in schedule:
-        return schedule.graph.canonical(arg)
-    if not isinstance(arg.op, PlaceholderOp):
-        raise ArgumentError(
-            f"this schedule does not compute the argument {arg.name} (declared at {arg.op.source})",
-            hint=f"add {arg.name}.op to the list given to create_schedule",
-        )
-    return arg
-
-
-def _checked_binds(binds: object) -> dict[Tensor, DeclaredBuffer]:
-    if not isinstance(binds, Mapping) or not all(isinstance(each, Tensor) for each in binds):
-        raise ArgumentError(f"binds must map tensors to buffers, not {binds!r}")
-    for tensor, buffer in binds.items():
-        check_fits(buffer, tensor.name, tensor.shape, tensor.dtype)
-        if buffer.broadcasts and not isinstance(tensor.op, PlaceholderOp):
-            raise ArgumentError(f"{tensor.name} is computed, and only an input can auto_broadcast")
-    return dict(binds)
-
-
-def _arguments(
-    schedule: Schedule, args: object, binds: Mapping[Tensor, DeclaredBuffer]
-) -> list[Tensor | Var]:
-    if args is None:
-        inputs = [stage.op for stage in schedule.stages if isinstance(stage.op, PlaceholderOp)]
-        tensors = [each for op in dict.fromkeys(inputs + schedule.outputs) for each in op.results]
-        return [each for each in tensors if each not in states_of(schedule)]
-    if not isinstance(args, Iterable) or isinstance(args, Tensor):
-        raise ArgumentError(f"the arguments must be a list, not {args!r}")
-    checked: dict[Tensor | Var, None] = {}
-    for each in args:
-        arg = _argument(schedule, next((t for t, b in binds.items() if b is each), each))
-        if arg in checked:
-            raise ArgumentError(f"{arg.name} is among the arguments twice")
-        checked[arg] = None
-    return list(checked)
-
-
-def lower(
-    inp: Schedule | PrimFunc | LoweredFunction,
-    args: Sequence[Tensor | Var] | None = None,
-    name: str = "main",
-    binds: Mapping[Tensor, Any] | None = None,
-    simple_mode: bool = False,
-) -> LoweredFunction:
-    """The loop nest of a schedule. Without `args` it takes the placeholders, then the results.
-
-    `binds` gives tensors the buffers of `tir.decl_buffer`, which may then stand in `args`.
-    `simple_mode` changes nothing: the result is always fit to print and to build.
-    """
-    if isinstance(inp, LoweredFunction):
-        return inp
-    if not isinstance(inp, Schedule | PrimFunc):
-        raise ArgumentError(
-            f"expected a schedule, a tir.PrimFunc or a lowered function, not {inp!r}",
-            hint="make a schedule with te.create_schedule(tensor.op)",
-        )
-    if not isinstance(name, str):
-        raise ArgumentError(f"the name of a function must be a string, not {name!r}")
-    if isinstance(inp, PrimFunc):
-        with deep_recursion():
-            function = lower_function(inp, str(inp.attrs.get("global_symbol", name)))
-        return LoweredFunction(function, [], None)
-    buffers = _checked_binds(binds or {})
-    checked = _arguments(inp, args, buffers)
-    stretched = [tensor for tensor, buffer in buffers.items() if buffer.broadcasts]
-    with deep_recursion():
-        function = lower_schedule(inp, checked, name, stretched)
-    return LoweredFunction(function, inp.graph.history, _omission(inp, checked))
+__all__ = ["build"]
 
 
 def _functions(inputs: Any, args: Any, name: str, binds: Any) -> list[LoweredFunction]:
@@ -184,6 +53,9 @@ def build(
     runtime: None = None,
     name: str = "default_function",
     binds: Mapping[Tensor, Any] | None = None,
+    *,
+    verify: bool | None = None,
+    checked: bool | None = None,
 ) -> Module:
     """Compile a schedule with its arguments, a lowered function, or a list of those.
 
@@ -195,6 +67,8 @@ def build(
     if runtime is not None:
         raise ArgumentError("runtime is not supported: kernels run in this process")
     functions = _functions(inputs, args, name, binds)
+    for observer in options.defaults.observers:
+        observer(functions, chosen)
     with deep_recursion():
         module = (_for_cpu if chosen.kind.name == "llvm" else _for_gpu)(functions, chosen)
     for each in functions:

@@ -11,6 +11,7 @@ from types import FrameType
 __all__ = [
     "AllocationError",
     "ArgumentError",
+    "CheckError",
     "DeviceError",
     "ExpressionError",
     "InternalError",
@@ -20,6 +21,7 @@ __all__ = [
     "TargetError",
     "TreadleError",
     "TreadleWarning",
+    "VerificationError",
 ]
 
 # The standard library's wrappers also stand between the user's code and ours.
@@ -97,6 +99,14 @@ class AllocationError(TreadleError):
 
 class DeviceError(TreadleError):
     """A driver, a device compiler or the simulator reports a fault."""
+
+
+class VerificationError(TreadleError):
+    """The verifier has found an access out of bounds, a race, or another certain fault."""
+
+
+class CheckError(TreadleError):
+    """A kernel built with `checked=True` has stopped ahead of a bad access."""
 
 
 class InternalError(Exception):

@@ -8,7 +8,7 @@ from treadle.ir.dtypes import INDEX, DType
 from treadle.ir.expr import Cast, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.printer import format_shape
-from treadle.ir.stmt import Block, Function, Let
+from treadle.ir.stmt import Block, Complaint, Function, Let
 from treadle.ir.walk import all_expressions, statements
 
 
@@ -34,6 +34,10 @@ class Fault(Enum):
     LAUNCH = auto()
     # A Python function has raised, and the runtime holds the exception.
     PYTHON = auto()
+    # A checked build has stopped ahead of a bad access.
+    CHECK = auto()
+    # The arguments have sizes at which the verifier found a fault.
+    REQUIREMENT = auto()
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,15 @@ class Failure:
     argument: int = 0
     dimension: int = 0
     source: Source | None = None
+    # For CHECK and REQUIREMENT: the message is these, with a value between each two. The values
+    # are the words of the detail from FIRST_VALUE on.
+    parts: tuple[str, ...] = ()
+    hint: str = ""
+
+    @staticmethod
+    def of(complaint: Complaint) -> "Failure":
+        fault = Fault.REQUIREMENT if complaint.is_about_sizes else Fault.CHECK
+        return Failure(fault, source=complaint.source, parts=complaint.parts, hint=complaint.hint)
 
 
 def parameters(function: Function) -> list[Parameter]:

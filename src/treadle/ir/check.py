@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from treadle.errors import InternalError
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Binary, Expr, Indexable, Load, Var
-from treadle.ir.stmt import Block, For, Function, If, Let, LoopKind, Prefetch, Stmt, Store
+from treadle.ir.stmt import Block, For, Function, If, Let, LoopKind, OnDevice, Prefetch, Stmt, Store
 from treadle.ir.walk import bodies, expressions, post_order
 
 
@@ -54,6 +54,7 @@ def check_well_formed(function: Function, after: str) -> None:
             raise InternalError(f"after {after}, {fault}")
         declared = [id(stmt.var)] if isinstance(stmt, For | Let) else []
         declared += map(id, stmt.buffers) if isinstance(stmt, Block) else ()
+        declared += [id(var) for _, var in stmt.indices] if isinstance(stmt, OnDevice) else ()
         in_scope.update(declared)
         for body in bodies(stmt):
             visit(body)

@@ -33,6 +33,8 @@ from treadle.ir.stmt import (
     AllReduce,
     Barrier,
     Block,
+    Check,
+    Collect,
     Evaluate,
     For,
     Function,
@@ -245,6 +247,10 @@ class _Printer:
                 self.statement(body, depth + 1)
             case Evaluate(value):
                 line(self.text(value))
+            case Check(condition):
+                line(f"check({self.text(condition)})")
+            case Collect(report):
+                line(f"collect({self.name(report)})")
             case Barrier():
                 line("barrier()")
             case AllReduce(totals, terms, threads, body):
@@ -254,6 +260,8 @@ class _Printer:
             case OnDevice():
                 shape = ", ".join(f"{axis}={self.text(count)}" for axis, count in stmt.extents)
                 line(f"with kernel({shape}):")
+                for thread, var in stmt.indices:
+                    self._names[id(var)] = str(thread)
                 self.statement(stmt.body, depth + 1)
             case Launch(kernel):
                 self._kernel(kernel, depth)

@@ -10,6 +10,10 @@ from treadle.errors import Source
 from treadle.ir.expr import Expr, Var
 from treadle.ir.memory import Buffer, Thread
 
+# A failed call describes itself in this many 64-bit words: one for any kind of failure, then the
+# status of the first check that failed, and then that check's values.
+DETAIL_WORDS, CHECK_STATUS, FIRST_VALUE = 64, 1, 2
+
 
 class Stmt:
     """An immutable statement. Statements compare by identity."""
@@ -101,6 +105,41 @@ class Block(Stmt):
 class Barrier(Stmt):
     """Waits for all the threads of the block, and shows each what the others have written."""
 
+    # Why it is there, for people.
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Complaint:
+    """What a failed check says. Its values go between `parts`."""
+
+    parts: tuple[str, ...]
+    source: Source
+    hint: str
+    # Whether it is about the sizes of the arguments, and comes before anything is written.
+    is_about_sizes: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Check(Stmt):
+    """Ends the call with an error unless `condition` holds in every lane. `values` are indices."""
+
+    condition: Expr
+    complaint: Complaint
+    values: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Collect(Stmt):
+    """Host code that waits for the kernels, and ends the call if one of their checks has failed.
+
+    `report` is laid out as a failure's detail, with a position in `complaints`, from one, as its
+    status.
+    """
+
+    report: Buffer
+    complaints: tuple[Complaint, ...]
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class AllReduce(Stmt):
@@ -126,6 +165,8 @@ class OnDevice(Stmt):
     extents: tuple[tuple[Thread, Expr], ...] = ()
     # Whether it is a whole scan, whose steps read what earlier ones wrote.
     is_persistent: bool = False
+    # Once the bound loops are gone: the variable of each axis whose extent is not one.
+    indices: tuple[tuple[Thread, Var], ...] = ()
 
 
 NOTHING = Block(())

@@ -13,6 +13,8 @@ from treadle.ir.memory import Buffer
 from treadle.ir.stmt import (
     AllReduce,
     Block,
+    Check,
+    Collect,
     Evaluate,
     For,
     If,
@@ -172,6 +174,8 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return (stmt.condition,)
         case Let() | Evaluate():
             return (stmt.value,)
+        case Check():
+            return stmt.condition, *stmt.values
         case AllReduce():
             return *stmt.totals, *stmt.terms
         case OnDevice():
@@ -209,6 +213,7 @@ def used_buffers(root: Stmt) -> list[Buffer]:
     named += [
         b for stmt in statements(root) if isinstance(stmt, Launch) for b in stmt.kernel.buffers
     ]
+    named += [stmt.report for stmt in statements(root) if isinstance(stmt, Collect)]
     read = [load.source for load in loads(all_expressions(root))]
     return [buffer for buffer in dict.fromkeys([*read, *named]) if isinstance(buffer, Buffer)]
 
@@ -225,6 +230,7 @@ def outer_variables(root: Stmt) -> list[Var]:
     sizes = [size for each in buffers for size in (*each.shape, *(each.strides or ()))]
     used = {var for expr in all_expressions(root) + sizes for var in expr.variables}
     used -= {each.var for each in statements(root) if isinstance(each, For | Let)}
+    used -= {var for e in statements(root) if isinstance(e, OnDevice) for _, var in e.indices}
     return sorted(used, key=lambda var: var.serial)
 
 
@@ -257,6 +263,8 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return Evaluate(change(stmt.value))
         case Let():
             return Let(stmt.var, change(stmt.value), stmt.body)
+        case Check():
+            return Check(change(stmt.condition), stmt.complaint, tuple(map(change, stmt.values)))
         case AllReduce():
             totals, terms = tuple(map(change, stmt.totals)), tuple(map(change, stmt.terms))
             return replace(stmt, totals=totals, terms=terms)

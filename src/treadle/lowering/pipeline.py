@@ -1,11 +1,12 @@
 """The passes that take a lowered function to what a code generator accepts."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from treadle.arith.facts import Facts
 from treadle.ir.check import check_well_formed
-from treadle.ir.expr import Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Function, OnDevice, Stmt
 from treadle.ir.walk import outer_buffers
@@ -14,7 +15,7 @@ from treadle.lowering.gpu.barriers import place_barriers
 from treadle.lowering.gpu.bind import bind_threads
 from treadle.lowering.gpu.converge import converge
 from treadle.lowering.gpu.double_buffer import double_buffer
-from treadle.lowering.gpu.host import launch_kernels
+from treadle.lowering.gpu.host import map_kernels, settle_host
 from treadle.lowering.gpu.launch import launch
 from treadle.lowering.gpu.ownership import check_block_ownership
 from treadle.lowering.gpu.registers import unroll_only_over_registers, unroll_over_registers
@@ -43,10 +44,33 @@ from treadle.target import Gpu, host_caches
 check_every_pass = False
 
 
-def prepare_for_cpu(function: Function, vector_bytes: int) -> Function:
+# Hears the title of each pass, and the function that it leaves.
+Observer = Callable[[str, Function], None]
+Pass = tuple[str, Callable[[Stmt], Stmt]]
+KernelPass = tuple[str, Callable[[Stmt, Team], Stmt]]
+
+
+def _after(title: str, function: Function, observe: Observer | None) -> Function:
+    if check_every_pass:
+        check_well_formed(function, title)
+    if observe is not None:
+        observe(title, function)
+    return function
+
+
+def _run(function: Function, passes: list[Pass], observe: Observer | None) -> Function:
+    for title, run in passes:
+        function = _after(title, replace(function, body=run(function.body)), observe)
+    return function
+
+
+def arrange_for_cpu(
+    function: Function, vector_bytes: int, observe: Observer | None = None
+) -> Function:
+    """The passes that move accesses and delete guards. The verifier reads their result."""
     facts = facts_of_arguments(function.params)
     arguments = {each for each in function.params if isinstance(each, Buffer)}
-    passes: list[tuple[str, Callable[[Stmt], Stmt]]] = [
+    passes: list[Pass] = [
         ("settling loop kinds", settle_loop_kinds),
         # A guard that becomes a loop bound no longer stands in the way of the passes below.
         ("trimming loops", lambda body: tighten(body, facts)),
@@ -57,6 +81,15 @@ def prepare_for_cpu(function: Function, vector_bytes: int) -> Function:
         ("checking code size", check_unrolled_size),
         # Before unrolling, while a tile's guards are still one guard in a loop.
         ("partitioning loops", lambda body: partition_loops(body, facts)),
+    ]
+    return _run(function, passes, observe)
+
+
+def finish_for_cpu(
+    function: Function, vector_bytes: int, observe: Observer | None = None
+) -> Function:
+    facts = facts_of_arguments(function.params)
+    passes: list[Pass] = [
         ("unrolling", lambda body: tighten(unroll_loops(body), facts)),
         # The last pass to see dimensions. Nothing is simplified after it.
         ("flattening", lambda body: flatten_accesses(body, facts)),
@@ -65,59 +98,82 @@ def prepare_for_cpu(function: Function, vector_bytes: int) -> Function:
         # On flat offsets, where adjacent lanes show as a stride of one.
         ("vectorizing", lambda body: vectorize_loops(body, vector_bytes)),
     ]
-    for name, run in passes:
-        function = replace(function, body=run(function.body))
-        if check_every_pass:
-            check_well_formed(function, name)
+    return _run(function, passes, observe)
+
+
+def prepare_for_cpu(
+    function: Function, vector_bytes: int, observe: Observer | None = None
+) -> Function:
+    return finish_for_cpu(arrange_for_cpu(function, vector_bytes, observe), vector_bytes, observe)
+
+
+def _simplified(run: Callable[[Stmt, Team], Stmt]) -> Callable[[Stmt, Team], Stmt]:
+    return lambda body, team: simplify_statement(run(body, team), team.facts)
+
+
+_KERNEL_PASSES: list[KernelPass] = [
+    ("binding threads", _simplified(bind_threads)),
+    (
+        "checking a scan",
+        lambda body, team: check_block_ownership(body, team) if team.is_persistent else body,
+    ),
+    # Before anything copies a loop, while a virtual thread's buffers are still its own.
+    ("interleaving virtual threads", lambda body, _: interleave_virtual_threads(body)),
+    ("strip-mining", _simplified(lambda body, team: strip_vectors(body, team.facts))),
+    ("checking code size", lambda body, _: check_unrolled_size(body)),
+    ("merging guards", lambda body, team: drop_implied_guards(body, team.facts)),
+    ("placing warp memory", place_warp_memory),
+    ("reducing across threads", _simplified(expand_all_reduces)),
+    # Before the barriers, which a total that is kept in registers does not need.
+    ("promoting accumulators", lambda body, _: promote_accumulators(body, outer_buffers(body))),
+    ("double buffering", _simplified(double_buffer)),
+    # Before partitioning, which would give those loops bounds that vary.
+    ("unrolling over registers", lambda body, _: unroll_over_registers(body)),
+    (
+        "partitioning",
+        lambda body, team: partition_kernel(
+            body, team.facts, team.blocks, team.threads, unroll_only_over_registers
+        ),
+    ),
+    # Storage is settled now.
+    ("placing barriers", place_barriers),
+    # Nothing may move a statement under a guard after this.
+    ("converging", _simplified(converge)),
+]
+
+
+def arrange_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None) -> Function:
+    """Kernels with their barriers, and accesses that still have dimensions, for the verifier."""
+    function = _after("splitting vector dtypes", split_vector_dtypes(function), observe)
+    function = settle_host(function)
+    teams: dict[OnDevice, Team] = {}
+
+    def apply(run: Callable[[Stmt, Team], Stmt], kernel: OnDevice, facts: Facts) -> Stmt:
+        team = teams.pop(kernel, None) or Team(kernel, facts, gpu)
+        kernel = replace(kernel, body=run(kernel.body, team), indices=tuple(team.indices.items()))
+        teams[kernel] = team
+        return kernel
+
+    for title, run in _KERNEL_PASSES:
+        function = _after(title, map_kernels(function, partial(apply, run)), observe)
     return function
 
 
-def prepare_for_gpu(function: Function, gpu: Gpu) -> Function:
+def finish_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None) -> Function:
     """Host code whose launches hold the final kernels."""
-    function = split_vector_dtypes(function)
-    return launch_kernels(function, lambda kernel, name, facts: _kernel(kernel, name, facts, gpu))
+    numbers = itertools.count()
+
+    def launched(kernel: OnDevice, facts: Facts) -> Stmt:
+        number, team = next(numbers), Team(kernel, facts, gpu)
+        name = f"{function.name}_kernel" + (f"_{number}" if number else "")
+        return launch(flatten_accesses(kernel.body, team.facts), name, team)
+
+    host = map_kernels(function, launched)
+    host = replace(host, body=flatten_accesses(host.body, facts_of_arguments(host.params)))
+    if observe is not None:
+        observe("flattening and launching", host)
+    return host
 
 
-def _kernel(kernel: OnDevice, name: str, host_facts: Facts, gpu: Gpu) -> Stmt:
-    team = Team(kernel, host_facts, gpu)
-    facts = team.facts
-    passes: list[tuple[str, Callable[[Stmt], Stmt]]] = [
-        ("binding threads", lambda body: simplify_statement(bind_threads(body, team), facts)),
-        (
-            "checking a scan",
-            lambda b: check_block_ownership(b, team) if kernel.is_persistent else b,
-        ),
-        # Before anything copies a loop, while a virtual thread's buffers are still its own.
-        ("interleaving virtual threads", interleave_virtual_threads),
-        ("strip-mining", lambda body: simplify_statement(strip_vectors(body, facts), facts)),
-        ("checking code size", check_unrolled_size),
-        ("merging guards", lambda body: drop_implied_guards(body, facts)),
-        ("placing warp memory", lambda body: place_warp_memory(body, team)),
-        (
-            "reducing across threads",
-            lambda body: simplify_statement(expand_all_reduces(body, team), facts),
-        ),
-        # Before the barriers, which a total that is kept in registers does not need.
-        ("promoting accumulators", lambda body: promote_accumulators(body, outer_buffers(body))),
-        ("double buffering", lambda body: simplify_statement(double_buffer(body, team), facts)),
-        # Before partitioning, which would give those loops bounds that vary.
-        ("unrolling over registers", unroll_over_registers),
-        (
-            "partitioning",
-            lambda body: partition_kernel(
-                body, facts, team.blocks, team.threads, unroll_only_over_registers
-            ),
-        ),
-        # Storage is settled now.
-        ("placing barriers", lambda body: place_barriers(body, team)),
-        # Nothing may move a statement under a guard after this.
-        ("converging", lambda body: simplify_statement(converge(body, team), facts)),
-        ("flattening", lambda body: flatten_accesses(body, facts)),
-    ]
-    body = kernel.body
-    given: tuple[Buffer | Var, ...] = (*outer_buffers(body), *team.variables)
-    for title, run in passes:
-        body = run(body)
-        if check_every_pass:
-            check_well_formed(Function(name, given, frozenset(), body), title)
-    return launch(body, name, team)
+def prepare_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None) -> Function:
+    return finish_for_gpu(arrange_for_gpu(function, gpu, observe), gpu, observe)

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.codegen.signature import Failure, Fault, Parameter
-from treadle.errors import AllocationError, ArgumentError, TreadleError
+from treadle.errors import AllocationError, ArgumentError, CheckError, TreadleError
 from treadle.ir.dtypes import DType
 from treadle.ir.expr import FloatImm, IntImm
+from treadle.ir.stmt import FIRST_VALUE
 from treadle.runtime.ndarray import DeviceArray, shared_view
 
 Array = NDArray[Any]
@@ -98,8 +99,15 @@ class Arguments(ABC):
             f"cannot allocate {size:,} bytes for a copy of {self._label(position)}"
         )
 
-    def error(self, failure: Failure, detail: int) -> TreadleError:
+    def error(self, failure: Failure, words: bytes) -> TreadleError:
         """What to raise for a failure that the kernel reported."""
+        values = np.frombuffer(words, np.int64).tolist()
+        detail = values[0]
+        if failure.fault in (Fault.CHECK, Fault.REQUIREMENT):
+            pairs = zip(values[FIRST_VALUE:], failure.parts[1:], strict=False)
+            message = failure.parts[0] + "".join(f"{value}{part}" for value, part in pairs)
+            kind = CheckError if failure.fault is Fault.CHECK else ArgumentError
+            return kind(message, hint=failure.hint)
         if failure.fault is Fault.ALLOCATION:
             size = f"{detail:,} bytes" if detail >= 0 else "more bytes than any machine has"
             return AllocationError(

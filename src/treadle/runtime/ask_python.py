@@ -84,7 +84,7 @@ class _Server:
 def serving(native: NativeCall, calls: Sequence[PythonCall]) -> NativeCall:
     """`native` without its last parameter, the context. It raises what the functions raise."""
 
-    def call(*arguments: Any) -> tuple[int, int] | None:
+    def call(*arguments: Any) -> tuple[int, bytes] | None:
         server, exceptions = _Server(calls, arguments), list[BaseException]()
         context = server.answer, exceptions
         try:

@@ -2,6 +2,7 @@
 ; It reads the arrays' own fields, because asking Python for them costs more than a small kernel.
 
 ; fast_call.py fills these in.
+%Detail = type [64 x i64]  ; DETAIL_WORDS, in ir/stmt.py
 %Header = type { ptr, ptr, ptr, ptr, i64 }  ; kernel, configure, NumPy's array type, ours, count
 %Expected = type { ptr, i64, i32, i32 }     ; descr, item size, flags, DLPack dtype
 %Table = type { %Header, [0 x %Expected] }
@@ -12,10 +13,11 @@
 %DLTensor = type { ptr, i32, i32, i32, i32, ptr, ptr, i64 }
 %Span = type { i64, i64, i1 }                          ; first byte, one past the last, is written
 
-@failure_format = private constant [3 x i8] c"iL\00"
+@failure_format = private constant [3 x i8] c"iN\00"
 @_Py_NoneStruct = external global i8
 
 declare ptr @PyBytes_AsString(ptr)
+declare ptr @PyBytes_FromStringAndSize(ptr, i64)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @Py_BuildValue(ptr, ...)
@@ -133,8 +135,8 @@ done:
 ; setting is bad, or else the kernel's own status.
 define ptr @treadle_fast_call(ptr %self, ptr %objects, i64 %count) {
 entry:
-  %detail.at = alloca i64
-  store i64 0, ptr %detail.at
+  %detail.at = alloca %Detail
+  store [2 x i64] zeroinitializer, ptr %detail.at
   %table = call ptr @PyBytes_AsString(ptr %self)
   %header = load %Header, ptr %table
   %kernel = extractvalue %Header %header, 0
@@ -193,7 +195,7 @@ succeed:
 
 fail:
   %status = phi i32 [ -1, %entry ], [ -1, %read ], [ -1, %separate ], [ -2, %pool ], [ %result, %run ]
-  %detail = load i64, ptr %detail.at
-  %failure = call ptr (ptr, ...) @Py_BuildValue(ptr @failure_format, i32 %status, i64 %detail)
+  %detail = call ptr @PyBytes_FromStringAndSize(ptr %detail.at, i64 512)
+  %failure = call ptr (ptr, ...) @Py_BuildValue(ptr @failure_format, i32 %status, ptr %detail)
   ret ptr %failure
 }

@@ -14,7 +14,7 @@ from treadle.runtime.dlpack import type_code
 from treadle.runtime.jit import keep_forever, python_extension
 from treadle.runtime.ndarray import NDArray
 
-NativeCall = Callable[..., tuple[int, int] | None]
+NativeCall = Callable[..., tuple[int, bytes] | None]
 NEEDS_CONVERSION, BAD_THREAD_COUNT = -1, -2
 
 _METH_FASTCALL = 0x80

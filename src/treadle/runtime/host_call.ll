@@ -3,16 +3,18 @@
 ; The GIL is held throughout, so an exception simply stays pending while the host code leaves.
 ; A ctypes callback would instead print and drop a KeyboardInterrupt that comes as it starts.
 
-%Device = type { ptr, ptr, ptr, ptr, ptr }  ; context, allocate, free, launch, call
+%Detail = type [64 x i64]  ; DETAIL_WORDS, in ir/stmt.py
+%Device = type { ptr, ptr, ptr, ptr, ptr, ptr }  ; context, allocate, free, launch, call, read
 
 @allocate_name = private constant [9 x i8] c"allocate\00"
 @free_name = private constant [5 x i8] c"free\00"
 @launch_name = private constant [7 x i8] c"launch\00"
+@read_name = private constant [5 x i8] c"read\00"
 @call_name = private constant [5 x i8] c"call\00"
 @number_and_word = private constant [3 x i8] c"iK\00"
 @one_word = private constant [2 x i8] c"K\00"
 @number_and_object = private constant [3 x i8] c"iN\00"
-@failure_format = private constant [3 x i8] c"iL\00"
+@two_words = private constant [3 x i8] c"KK\00"
 @none_format = private constant [1 x i8] c"\00"
 
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
@@ -95,12 +97,27 @@ fail:
   ret i32 1
 }
 
+define private i32 @read_back(ptr %context, ptr %address, ptr %into, i64 %bytes) {
+  %raising = call i1 @is_raising()
+  br i1 %raising, label %fail, label %ask
+
+ask:
+  %result = call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr %context, ptr @read_name, ptr @two_words, ptr %address, ptr %into)
+  call void @Py_DecRef(ptr %result)
+  %raised = icmp eq ptr %result, null
+  %status = zext i1 %raised to i32
+  ret i32 %status
+
+fail:
+  ret i32 1
+}
+
 ; Returns None, or (status, detail), or null with an exception pending.
 define ptr @treadle_host_call(ptr %host_code, ptr %tensors, ptr %context) {
-  %detail.at = alloca i64
-  store i64 0, ptr %detail.at
+  %detail.at = alloca %Detail
+  store [2 x i64] zeroinitializer, ptr %detail.at
   %device = alloca %Device
-  %table = insertvalue %Device { ptr null, ptr @allocate, ptr @release, ptr @launch, ptr @call }, ptr %context, 0
+  %table = insertvalue %Device { ptr null, ptr @allocate, ptr @release, ptr @launch, ptr @call, ptr @read_back }, ptr %context, 0
   store %Device %table, ptr %device
   %status = call i32 %host_code(ptr %tensors, ptr %device, ptr %detail.at)
   %raising = call i1 @is_raising()
@@ -108,9 +125,15 @@ define ptr @treadle_host_call(ptr %host_code, ptr %tensors, ptr %context) {
 
 report:
   %succeeded = icmp eq i32 %status, 0
-  %format = select i1 %succeeded, ptr @none_format, ptr @failure_format
-  %detail = load i64, ptr %detail.at
-  %result = call ptr (ptr, ...) @Py_BuildValue(ptr %format, i32 %status, i64 %detail)
+  br i1 %succeeded, label %succeed, label %fail
+
+succeed:
+  %none = call ptr (ptr, ...) @Py_BuildValue(ptr @none_format)
+  ret ptr %none
+
+fail:
+  %detail = call ptr @PyBytes_FromStringAndSize(ptr %detail.at, i64 512)
+  %result = call ptr (ptr, ...) @Py_BuildValue(ptr @number_and_object, i32 %status, ptr %detail)
   ret ptr %result
 
 raise:

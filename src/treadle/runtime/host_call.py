@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from treadle.codegen.python_calls import PythonCall
 from treadle.errors import AllocationError
 from treadle.runtime.gpu_arguments import GpuArguments
@@ -14,7 +16,7 @@ from treadle.runtime.launches import LoadedKernel
 from treadle.runtime.ndarray import DeviceArray, NDArray
 from treadle.runtime.python_calls import Window, serve
 
-Outcome = tuple[int, int] | None
+Outcome = tuple[int, bytes] | None
 
 
 @functools.cache
@@ -58,6 +60,10 @@ class _Context:
 
     def call(self, request: int, words: int) -> None:
         serve(self.calls[request], words, self._array)
+
+    def read(self, address: int, into: int) -> None:
+        memory = self.memories[address]
+        memory.download(np.ctypeslib.as_array((ctypes.c_uint8 * memory.size).from_address(into)))
 
     def _array(self, window: Window) -> NDArray:
         memory, dtype, shape = (

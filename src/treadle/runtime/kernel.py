@@ -59,7 +59,7 @@ class CpuKernel(Kernel):
 
     def __call__(self, *args: Any) -> None:
         # The native call takes a scalar as an array, so only `Arguments` may decide what is one.
-        failure = (NEEDS_CONVERSION, 0) if self._takes_scalars else self._native(*args)
+        failure = (NEEDS_CONVERSION, b"") if self._takes_scalars else self._native(*args)
         if failure is None:
             return
         if failure[0] != NEEDS_CONVERSION:
@@ -76,7 +76,7 @@ class CpuKernel(Kernel):
             raise self._error(arguments, *failure)
         return arguments
 
-    def _error(self, arguments: CpuArguments, status: int, detail: int) -> Exception:
+    def _error(self, arguments: CpuArguments, status: int, detail: bytes) -> Exception:
         if status == BAD_THREAD_COUNT:
             return TreadleError(
                 "TREADLE_NUM_THREADS must be a whole number of at least 1, not "

@@ -1,5 +1,7 @@
 """One LLVM function in the making: its temporaries, and its single way out."""
 
+from llvmlite import ir
+
 from treadle.codegen.llvm.builder import (
     F64,
     I1,
@@ -12,6 +14,7 @@ from treadle.codegen.llvm.builder import (
     Builder,
     Value,
     constant,
+    lanes_of,
     like,
     plain_name,
 )
@@ -22,7 +25,7 @@ from treadle.codegen.signature import Failure, Fault
 from treadle.errors import InternalError
 from treadle.ir.expr import IntImm
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Stmt
+from treadle.ir.stmt import CHECK_STATUS, FIRST_VALUE, Check, Stmt
 from treadle.ir.walk import declared_buffers
 
 _ALIGNMENT = 64
@@ -30,6 +33,14 @@ _LARGEST_STACK_BUFFER = 16 << 10
 _STACK_BUDGET = 96 << 10
 # No address space is larger, and below this no size calculation can overflow.
 _LARGEST_ALLOCATION = 2.0**56
+
+
+def _first_lane(b: Builder, vector: Value, mask: Value | None) -> Value:
+    """The first lane that is on."""
+    if mask is None:
+        return b.extract_element(vector, constant(I32, 0))
+    bits = b.bitcast(mask, ir.IntType(lanes_of(mask)))
+    return b.extract_element(vector, b.cttz(bits, constant(I1, 1)))
 
 
 class Frame:
@@ -71,6 +82,28 @@ class Frame:
 
     def leave_if(self, condition: Value, status: Value, detail: Value | None = None) -> None:
         self._leave_if(self.builder, condition, status, detail)
+
+    def check(self, check: Check) -> None:
+        """Of threads that fail together, only the first describes its failure."""
+        b, expressions = self.builder, self.expressions
+        holds = expressions.value(check.condition)
+        fails = b.xor(holds, like(holds, 1))
+        if lanes_of(fails) > 1:
+            fails = expressions.masked(fails)
+        with b.when(fails if lanes_of(fails) == 1 else b.any_lane(fails)):
+            own = b.zext(self.state.status_of(Failure.of(check.complaint)), I64)
+            slot = b.element(self.detail, I64, CHECK_STATUS)
+            claim = b.cmpxchg(slot, like(own, 0), own, "monotonic")
+            is_first = b.extract_value(claim, 1)
+            with b.when(is_first):
+                lanes = fails if lanes_of(fails) > 1 else expressions.mask
+                for position, each in enumerate(check.values, FIRST_VALUE):
+                    value = expressions.value(each)
+                    value = value if lanes_of(value) == 1 else _first_lane(b, value, lanes)
+                    b.store(value, b.element(self.detail, I64, position))
+            status = b.trunc(b.select(is_first, own, b.extract_value(claim, 0)), I32)
+            self._status.add_incoming(status, b.block)
+            b.branch(self._exit.block)
 
     def _leave_if(self, b: Builder, condition: Value, status: Value, detail: Value | None) -> None:
         with b.when(condition):

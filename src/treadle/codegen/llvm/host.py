@@ -13,6 +13,8 @@ simulator, with or without Python. In C:
         int32_t (*launch)(void *context, int32_t kernel, const int64_t *words, int32_t count);
         /* Zero unless the Python function has raised. See `codegen/python_calls.py`. */
         int32_t (*call)(void *context, int32_t request, int64_t *words);
+        /* Waits for the kernels, and copies a whole allocation to the host. Zero if it could. */
+        int32_t (*read)(void *context, void *address, void *into, int64_t bytes);
     } TreadleDevice;
 
     int32_t entry(DLTensor *arguments, const TreadleDevice *device, int64_t *detail);
@@ -51,7 +53,19 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import ZERO, Expr, Load
 from treadle.ir.kernel import DeviceKernel, Launch
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Block, Evaluate, For, If, Let, Stmt, While
+from treadle.ir.stmt import (
+    CHECK_STATUS,
+    DETAIL_WORDS,
+    Block,
+    Check,
+    Collect,
+    Evaluate,
+    For,
+    If,
+    Let,
+    Stmt,
+    While,
+)
 from treadle.ir.walk import post_order
 
 # The words of a launch that come before its buffers.
@@ -62,6 +76,7 @@ _FUNCTIONS = {
     "free": ir.FunctionType(VOID, [POINTER, POINTER]),
     "launch": ir.FunctionType(I32, [POINTER, I32, POINTER, I32]),
     "call": ir.FunctionType(I32, [POINTER, I32, POINTER]),
+    "read": ir.FunctionType(I32, [POINTER, POINTER, POINTER, I64]),
 }
 
 
@@ -147,6 +162,10 @@ class HostStatements:
         match stmt:
             case Launch(kernel):
                 self._launch(kernel)
+            case Check():
+                self._frame.check(stmt)
+            case Collect():
+                self._collect(stmt)
             case Block():
                 self._block(stmt)
             case Evaluate(value):
@@ -190,6 +209,21 @@ class HostStatements:
                 if last_use[buffer] == position:
                     self._frame.release(buffer)
 
+    def _collect(self, stmt: Collect) -> None:
+        b, frame, report = self._b, self._frame, stmt.report
+        source, size = self._expressions.addresses[report], constant(I64, 8 * DETAIL_WORDS)
+        status = _call_device(b, "read", source, frame.detail, size)
+        self._leave_if_refused(status, Failure(Fault.LAUNCH, report.name, source=report.source))
+        statuses = [frame.state.status_of(Failure.of(each)) for each in stmt.complaints]
+        number = b.trunc(b.load(b.element(frame.detail, I64, CHECK_STATUS), typ=I64), I32)
+        status = b.add(statuses[0], b.sub(number, like(number, 1)))
+        frame.leave_if(b.icmp_unsigned("!=", number, like(number, 0)), status)
+
+    def _leave_if_refused(self, status: Value, failure: Failure) -> None:
+        b, frame = self._b, self._frame
+        failed = b.icmp_unsigned("!=", status, like(status, 0))
+        frame.leave_if(failed, frame.state.status_of(failure), b.sext(status, I64))
+
     def _launch(self, kernel: DeviceKernel) -> None:
         b, expressions = self._b, self._expressions
         shape = [
@@ -209,8 +243,4 @@ class HostStatements:
             number = constant(I32, self._kernels.setdefault(kernel, len(self._kernels)))
             status = _call_device(b, "launch", number, words, constant(I32, len(values)))
             failure = Failure(Fault.LAUNCH, kernel.stage, source=kernel.source)
-            self._frame.leave_if(
-                b.icmp_unsigned("!=", status, like(status, 0)),
-                self._frame.state.status_of(failure),
-                b.sext(status, I64),
-            )
+            self._leave_if_refused(status, failure)

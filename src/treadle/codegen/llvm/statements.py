@@ -30,6 +30,7 @@ from treadle.ir.expr import Address, Expr, Indexable, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import (
     Block,
+    Check,
     Evaluate,
     For,
     If,
@@ -135,6 +136,8 @@ class Statements:
                     self._guarded(self._b.xor(holds, like(holds, 1)), condition, otherwise)
             case Evaluate(value):
                 expressions.evaluate(value)
+            case Check():
+                self._frame.check(stmt)
             case While(condition, body):
                 with self._b.repeating(lambda: expressions.value(condition)):
                     self.emit(body)

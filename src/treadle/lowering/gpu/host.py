@@ -9,14 +9,11 @@ from treadle.ir.calls import Callee
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import (
     NOTHING,
-    Barrier,
     Block,
     For,
     Function,
-    Let,
     LoopKind,
     OnDevice,
-    Prefetch,
     Stmt,
     Store,
 )
@@ -30,10 +27,7 @@ from treadle.ir.walk import (
     pointers,
     statements,
 )
-from treadle.lowering.passes.flatten import flatten_accesses
 from treadle.lowering.passes.simplify import facts_of_arguments
-
-KernelBuilder = Callable[[OnDevice, str, Facts], Stmt]
 
 
 def _host_statements(root: Stmt) -> list[Stmt]:
@@ -96,30 +90,30 @@ def _check_host(root: Stmt) -> None:
             )
 
 
-def launch_kernels(function: Function, build: KernelBuilder) -> Function:
-    """`function` with what `build` makes of each kernel, given its name and the facts there."""
+def settle_host(function: Function) -> Function:
+    """Refuse what a host cannot do, and drop what means nothing there."""
     _check_host(function.body)
-    count = 0
+
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, OnDevice):
+            return stmt
+        has_kernels = any(isinstance(each, OnDevice) for each in statements(stmt))
+        if not has_kernels and not any(expr.has_calls for expr in all_expressions(stmt)):
+            return NOTHING
+        if isinstance(stmt, For):
+            stmt = replace(stmt, kind=LoopKind.SERIAL, thread=None)
+        return map_bodies(stmt, visit)
+
+    return replace(function, body=visit(function.body))
+
+
+def map_kernels(function: Function, change: Callable[[OnDevice, Facts], Stmt]) -> Function:
+    """`function` with what `change` makes of each kernel, in order, given the facts there."""
 
     def visit(stmt: Stmt, facts: Facts) -> Stmt:
-        nonlocal count
-        match stmt:
-            case OnDevice():
-                count += 1
-                suffix = f"_{count - 1}" if count > 1 else ""
-                return build(stmt, f"{function.name}_kernel{suffix}", facts)
-            case Prefetch() | Barrier():
-                return NOTHING
-            case _ if not any(isinstance(each, OnDevice) for each in statements(stmt)):
-                has_calls = any(expr.has_calls for expr in all_expressions(stmt))
-                return flatten_accesses(stmt, facts) if has_calls else NOTHING
-            case Let() if stmt.value.has_calls:
-                own = flatten_accesses(replace(stmt, body=NOTHING), facts)
-                rest = visit(stmt.body, facts)
-                return map_bodies(own, lambda _: rest)
-            case For(var, extent):
-                stmt = replace(stmt, kind=LoopKind.SERIAL, thread=None)
-                facts = facts.within(var, extent)
-        return map_bodies(stmt, lambda body: visit(body, facts))
+        if isinstance(stmt, OnDevice):
+            return change(stmt, facts)
+        inner = facts.within(stmt.var, stmt.extent) if isinstance(stmt, For) else facts
+        return map_bodies(stmt, lambda body: visit(body, inner))
 
     return replace(function, body=visit(function.body, facts_of_arguments(function.params)))

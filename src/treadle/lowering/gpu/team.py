@@ -20,13 +20,16 @@ class Team:
 
     def __init__(self, kernel: OnDevice, host_facts: Facts, gpu: Gpu) -> None:
         self.stage, self.source, self.gpu = kernel.stage, kernel.source, gpu
+        self.is_persistent = kernel.is_persistent
         self.host_facts = self.facts = host_facts
         self.host_variables = outer_variables(kernel)
         self._extents = dict(kernel.extents)
         self.indices: dict[Thread, Var] = {}
+        given = dict(kernel.indices)
         for axis in (*BLOCK_AXES[::-1], *THREAD_AXES[::-1]):
             if self.extent(axis) is not ONE:
-                self.indices[axis] = Var(str(axis), INDEX, kernel.source)
+                fresh = Var(str(axis), INDEX, kernel.source)
+                self.indices[axis] = given.get(axis, fresh)
                 self.facts = self.facts.within(self.indices[axis], self.extent(axis))
         self.blocks = {v: self.extent(axis) for axis, v in self.indices.items() if axis.is_block}
         self.threads = {v: self.extent(a) for a, v in self.indices.items() if not a.is_block}
