@@ -1,4 +1,4 @@
-"""Saving code to files."""
+"""Reading files, and saving code to them."""
 
 import contextlib
 import errno
@@ -12,7 +12,7 @@ from treadle.errors import ArgumentError
 Path = str | os.PathLike[str]
 
 
-def _name(path: Path) -> str:
+def name_of(path: Path) -> str:
     try:
         return os.fsdecode(path)
     except TypeError:
@@ -23,7 +23,7 @@ def _name(path: Path) -> str:
 
 def chosen_format(path: Path, fmt: str, formats: Collection[str], hint: str) -> str:
     """`fmt`, or else the suffix of `path`, if it is one of `formats`."""
-    name = _name(path)
+    name = name_of(path)
     chosen = fmt or os.path.splitext(name)[1].removeprefix(".")
     if chosen not in formats:
         reason = f"this module has no format {chosen!r}" if chosen else "it has no suffix"
@@ -31,32 +31,49 @@ def chosen_format(path: Path, fmt: str, formats: Collection[str], hint: str) -> 
     return chosen
 
 
-def write(path: Path, contents: str | bytes) -> None:
+def _reason(error: OSError | ValueError) -> object:
+    return error.strerror if isinstance(error, OSError) else error
+
+
+def read(path: Path) -> bytes:
+    name = name_of(path)
+    try:
+        # Reading a pipe or a device might never end.
+        if os.path.exists(name) and not os.path.isfile(name):
+            raise ValueError("it is a folder" if os.path.isdir(name) else "it is not a plain file")
+        with open(name, "rb") as stream:
+            return stream.read()
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot read {name!r}: {_reason(error)}") from error
+
+
+def write(path: Path, contents: str | bytes, is_program: bool = False) -> None:
     """Write the whole file, or else leave what was there."""
-    name = _name(path)
+    name = name_of(path)
     data = contents.encode() if isinstance(contents, str) else contents
     try:
         if os.path.exists(name) and not os.path.isfile(name):
             with open(name, "wb") as stream:  # Such as a pipe, which must not be replaced.
                 stream.write(data)
         else:
-            _replace(os.path.realpath(name), data)
+            _replace(os.path.realpath(name), data, 0o777 if is_program else 0o666)
     except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
         raise ArgumentError(
-            f"cannot write {name!r}: {reason}",
+            f"cannot write {name!r}: {_reason(error)}",
             hint="name a file in a folder that exists, and that you may write to",
         ) from error
 
 
-def _replace(name: str, data: bytes) -> None:
+def _replace(name: str, data: bytes, mode: int) -> None:
     exists = os.path.exists(name)
     if exists and not os.access(name, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     draft = os.path.join(os.path.dirname(name), f".treadle-{uuid.uuid4().hex}")
     try:
-        with open(draft, "xb") as stream:
+        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as stream:
             stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())  # Or a power cut could leave the name on an empty file.
         if exists:
             shutil.copymode(name, draft)
         os.replace(draft, name)

@@ -1,0 +1,1 @@
+"""Saved modules: their format, and writing, linking and reading them."""

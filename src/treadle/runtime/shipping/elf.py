@@ -1,0 +1,123 @@
+"""Reading and sealing the ELF files of a little-endian 64-bit machine."""
+
+import hashlib
+import struct
+from typing import NamedTuple
+
+MAGIC = b"\x7fELF"
+HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
+SECTION = struct.Struct("<IIQQQQIIQQ")
+SYMBOL = struct.Struct("<IBBHQQ")
+# The types of sections.
+SYMBOLS, STRINGS, RELOCATIONS, NO_BITS, GROUP = 2, 3, 4, 8, 17
+LOCAL, GLOBAL = 0, 1
+SHARED_LIBRARY = 3
+
+_SEAL = b"\x89treadle seal\r\n\x1a"
+_SEAL_BYTES = len(_SEAL) + hashlib.sha256().digest_size
+
+
+class Unreadable(Exception):
+    """What is wrong with a file, as the end of a sentence that begins with "it"."""
+
+
+class Header(NamedTuple):
+    identity: bytes
+    kind: int
+    machine: int
+    version: int
+    entry: int
+    segments_at: int
+    sections_at: int
+    flags: int
+    size: int
+    segment_size: int
+    segment_count: int
+    section_size: int
+    section_count: int
+    names: int
+
+
+class Section(NamedTuple):
+    name: bytes
+    kind: int
+    flags: int = 0
+    data: bytes = b""
+    size: int = 0
+    link: int = 0
+    info: int = 0
+    alignment: int = 1
+    entry_size: int = 0
+
+
+class Symbol(NamedTuple):
+    name: bytes
+    binding: int
+    kind: int
+    visibility: int
+    # Zero if it is undefined.
+    section: int
+    value: int
+    size: int
+
+
+def _string(table: bytes, start: int) -> bytes:
+    return table[start : table.find(b"\0", start)]
+
+
+def _part(data: bytes, start: int, size: int) -> bytes:
+    if start + size > len(data):
+        raise Unreadable(f"is cut short or damaged: it has only {len(data):,} bytes")
+    return data[start : start + size]
+
+
+class Elf:
+    def __init__(self, data: bytes) -> None:
+        self.header = header = Header(*HEADER.unpack(_part(data, 0, HEADER.size)))
+        if header.identity[:6] != MAGIC + b"\2\1":
+            raise Unreadable("is not an ELF file for a little-endian 64-bit processor")
+        table = _part(data, header.sections_at, header.section_count * SECTION.size)
+        rows = list(SECTION.iter_unpack(table))
+        if header.names >= len(rows):
+            raise Unreadable("has no table of sections")
+        names = _part(data, *rows[header.names][4:6])
+        self.sections: list[Section] = []
+        for name, kind, flags, _, start, size, *rest in rows:
+            contents = b"" if kind == NO_BITS else _part(data, start, size)
+            self.sections.append(Section(_string(names, name), kind, flags, contents, size, *rest))
+
+    def symbols(self) -> list[Symbol]:
+        (table,) = (each for each in self.sections if each.kind == SYMBOLS)
+        names = self.sections[table.link].data
+        return [
+            Symbol(_string(names, name), info >> 4, info & 0xF, *rest)
+            for name, info, *rest in SYMBOL.iter_unpack(table.data)
+        ]
+
+    def needed(self) -> list[str]:
+        """The symbols that it cannot do without, and does not define."""
+        found = (each for each in self.symbols() if each.binding == GLOBAL and not each.section)
+        return [each.name.decode() for each in found if each.name != b"_GLOBAL_OFFSET_TABLE_"]
+
+
+def sealed(data: bytes) -> bytes:
+    """The file with a checksum of all of it, which lies just before the table of sections.
+
+    There it belongs to no section, so `strip` and linkers drop it as they change what it covers.
+    And the table comes last, so cutting off any of the file cannot leave a whole, unsealed one.
+    """
+    header = Elf(data).header
+    table = _part(data, header.sections_at, header.section_count * SECTION.size)
+    body = data[HEADER.size :].removesuffix(table)
+    body += bytes(-len(body) % 8)
+    moved = header._replace(sections_at=HEADER.size + len(body) + _SEAL_BYTES)
+    body = HEADER.pack(*moved) + body
+    return body + _SEAL + hashlib.sha256(body + table).digest() + table
+
+
+def check_seal(data: bytes, header: Header) -> None:
+    """A file without a seal passes."""
+    start, end = max(header.sections_at - _SEAL_BYTES, 0), header.sections_at
+    seal, digest = data[start:end], hashlib.sha256(data[:start] + data[end:]).digest()
+    if (_SEAL in data or seal.endswith(digest)) and seal != _SEAL + digest:
+        raise Unreadable("is damaged: its checksum does not match")
