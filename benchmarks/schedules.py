@@ -7,6 +7,7 @@ Each figure is the median, over the runs, of the best time in a run.
 
 import argparse
 import functools
+import os
 import statistics
 import time
 from pathlib import Path
@@ -106,6 +107,7 @@ def measure(schedule, arguments, inputs, library):
 
 
 def main():
+    os.environ["TREADLE_CACHE"] = "0"  # The times include compiling.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("matrices", nargs="*", help="Matrix Market files; else one is generated")
     parser.add_argument("--runs", type=int, default=5)

@@ -7,6 +7,7 @@ Each simulated figure is one first call, so it includes compiling the kernel for
 
 import argparse
 import functools
+import os
 import time
 
 import numpy as np
@@ -60,6 +61,7 @@ def seconds(call, *args):
 
 
 def main():
+    os.environ["TREADLE_CACHE"] = "0"  # The times include compiling.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=1024)
     size = parser.parse_args().size

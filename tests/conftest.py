@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 import pytest
@@ -10,6 +13,22 @@ from treadle.target import Caches
 pipeline.check_every_pass = True
 
 DEVICES = ["simulator", "opencl", pytest.param("card", marks=pytest.mark.gpu)]
+
+
+def pytest_configure(config):
+    """Each run has a new disk cache, which its workers and their child processes inherit."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="treadle-cache-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ.update(TREADLE_CACHE_DIR=folder.name, TREADLE_CACHE="1", TREADLE_CACHE_SIZE="")
+
+
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    """An empty disk cache, for a test that must see the compilers run."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(folder))
+    return folder
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import os
 import sys
 from functools import partial
 
@@ -24,6 +25,7 @@ def main():
     other.add_argument("--opencl", action="store_true", help="run the GPU cases on OpenCL instead")
     other.add_argument("--nvrtc", action="store_true", help="also compile the GPU cases to PTX")
     options = parser.parse_args()
+    os.environ["TREADLE_CACHE"] = "0"  # These kernels would crowd out the user's own.
     run, run_on_gpu = run_case, run_gpu_case
     if options.tensorize:
         run, run_on_gpu = run_tile_case, run_gpu_tile_case

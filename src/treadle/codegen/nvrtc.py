@@ -1,12 +1,14 @@
 """Compiling CUDA source with NVRTC, which needs neither a card nor a driver."""
 
 import functools
+import hashlib
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from treadle import cache
 from treadle.errors import DeviceError, TargetError
 
 _INSTALL = 'install the CUDA extra: pip install ".[cuda]" in a clone of Treadle'
@@ -41,6 +43,16 @@ def _call(function: str, *arguments: object) -> list[Any]:
     return list(results)
 
 
+def version() -> tuple[int, int]:
+    major, minor = _call("nvrtcVersion")
+    return major, minor
+
+
+def architectures() -> list[int]:
+    """Those that it compiles for, such as 80 for sm_80."""
+    return list(_call("nvrtcGetSupportedArchs")[0])
+
+
 def _output(program: object, what: str) -> bytes:
     (size,) = _call(f"nvrtcGet{what}Size", program)
     data = bytearray(size)
@@ -62,28 +74,60 @@ def _header_directories() -> tuple[str, ...]:
     return (runtime,) if cccl is None else (runtime, cccl)
 
 
+def _stamp(path: str) -> tuple[str, int, int]:
+    """What changes when a file is replaced."""
+    try:
+        facts = os.stat(path)
+    except OSError:
+        return path, -1, -1
+    return path, facts.st_size, facts.st_mtime_ns
+
+
+@functools.cache
+def _compiler_key() -> tuple[object, ...]:
+    """NVRTC gives only its major and minor version, so its file tells the rest."""
+    from cuda import pathfinder
+
+    library = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+    return cache.fingerprint(__file__), version(), library and _stamp(library)
+
+
+@functools.cache
+def _headers_key(directories: tuple[str, ...]) -> str:
+    walks = (found for top in directories for found in os.walk(top))
+    paths = {os.path.join(folder, name) for folder, _, names in walks for name in names}
+    return hashlib.sha256(ascii(list(map(_stamp, sorted(paths)))).encode()).hexdigest()
+
+
 def _check_architecture(arch: str) -> None:
-    (known,) = _call("nvrtcGetSupportedArchs")
     match = re.fullmatch(r"sm_([0-9]+)[af]?", arch)
-    if match is None or int(match[1]) not in known:
+    if match is None or int(match[1]) not in architectures():
         raise _unknown_architecture(arch)
 
 
 def _unknown_architecture(arch: str) -> TargetError:
-    (major, minor), (known,) = _call("nvrtcVersion"), _call("nvrtcGetSupportedArchs")
+    major, minor = version()
     return TargetError(
         f"NVRTC {major}.{minor} cannot compile for {arch}",
-        hint=f"use one of {', '.join(f'sm_{each}' for each in known)}",
+        hint=f"use one of {', '.join(f'sm_{each}' for each in architectures())}",
     )
 
 
 @functools.lru_cache(maxsize=256)
-def compile_cuda(source: str, arch: str) -> CudaBinary:
+def compile_cuda(source: str, arch: str, more_options: tuple[str, ...] = ()) -> CudaBinary:
     """Machine code for an architecture such as "sm_80", and the PTX that it was made from."""
     _check_architecture(arch)
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=--verbose"]
-    if "#include" in source:
-        options += [f"--include-path={directory}" for directory in _header_directories()]
+    directories = _header_directories() if "#include" in source else ()
+    options += [f"--include-path={directory}" for directory in directories]
+    if more_options or re.search(r"#\s*include\s*(?!\s*<\w)", source):
+        # These may bring in files that no key would cover.
+        return CudaBinary(*_compile(source, arch, [*options, *more_options]))
+    key = "nvrtc", _compiler_key(), _headers_key(directories), tuple(options), source
+    return CudaBinary(*cache.remembered(key, lambda: _compile(source, arch, options)))
+
+
+def _compile(source: str, arch: str, options: list[str]) -> tuple[str, bytes, str]:
     (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernels.cu", 0, [], [])
     try:
         encoded = [os.fsencode(option) for option in options]
@@ -98,6 +142,6 @@ def compile_cuda(source: str, arch: str) -> CudaBinary:
                 f"{log[:_LONGEST_LOG].rstrip()}",
                 hint="imported_modules[0].get_source() gives the text that these lines refer to",
             )
-        return CudaBinary(_text(program, "PTX"), _output(program, "CUBIN"), log)
+        return _text(program, "PTX"), _output(program, "CUBIN"), log
     finally:
         _call("nvrtcDestroyProgram", program)

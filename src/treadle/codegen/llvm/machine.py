@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from treadle import cache
 from treadle.codegen.llvm import standalone
 from treadle.errors import ArgumentError, InternalError, Source
 from treadle.target import Processor
@@ -35,6 +37,31 @@ def _target_machine(processor: Processor) -> Any:
     return standalone.new_machine(processor.name, feature_string(processor))
 
 
+def compiler_key(processor: Processor | None) -> tuple[object, ...]:
+    """All that decides what LLVM makes of a text. None is any processor of this architecture."""
+    return (
+        cache.fingerprint(__file__, standalone.__file__),
+        (llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple()),
+        processor and (processor.name, feature_string(processor)),
+    )
+
+
+def plain_object(source: str) -> bytes:
+    """Position-independent code for any processor of this architecture, without optimisation."""
+
+    def make() -> bytes:
+        with _lock:
+            initialise()
+            machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+                opt=0, reloc="pic", codemodel="small"
+            )
+            with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+                standalone.verify_for(machine, module)
+                return bytes(machine.emit_object(module))
+
+    return cache.remembered(("plain", compiler_key(None), source), make)
+
+
 @dataclass(frozen=True)
 class Attachment:
     """LLVM text that is known to compile, and that defines `symbols` for generated code."""
@@ -51,15 +78,20 @@ class NativeCode:
         self, source: str, processor: Processor, attachments: Sequence[Attachment] = ()
     ) -> None:
         self.processor, self.attachments = processor, attachments
+        linked = tuple((each.text, each.symbols) for each in attachments)
+        self.optimised_ir, self.object_file = cache.remembered(
+            ("optimised", compiler_key(processor), source, linked), lambda: self._compile(source)
+        )
+
+    def _compile(self, source: str) -> tuple[str, bytes]:
         with _lock:
-            machine = _target_machine(processor)
+            machine = _target_machine(self.processor)
             # A context of its own gives the module's types and constants back when it closes.
             with llvm.create_context() as context, self._parse(source, context) as module:
-                for each in attachments:
+                for each in self.attachments:
                     self._attach(module, each, context)
                 standalone.optimise(machine, module)
-                self.optimised_ir = str(module)
-                self.object_file: bytes = machine.emit_object(module)
+                return str(module), machine.emit_object(module)
 
     def _attach(self, module: Any, attachment: Attachment, context: Any) -> None:
         try:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import llvmlite
 
+from treadle import cache
 from treadle.codegen.llvm import standalone
-from treadle.codegen.llvm.machine import feature_string
+from treadle.codegen.llvm.machine import compiler_key, feature_string
 from treadle.errors import TargetError
 from treadle.target import Processor
 
@@ -49,8 +50,20 @@ def attempt(jobs: Sequence[Job], processor: Processor) -> list[Outcome]:
     if new := [job for job in dict.fromkeys(jobs) if job not in outcomes]:
         if len(_remembered) > _MOST_REMEMBERED:
             _remembered.clear()
-        for job, outcome in zip(new, _run(new, processor), strict=True):
-            outcomes[job] = _remembered[processor, job] = Outcome(*outcome)
+        for job, outcome in zip(new, _stored_or_run(new, processor), strict=True):
+            outcomes[job] = _remembered[processor, job] = outcome
+    return [outcomes[job] for job in jobs]
+
+
+def _stored_or_run(jobs: list[Job], processor: Processor) -> list[Outcome]:
+    keys = {job: ("trial", compiler_key(processor), job) for job in jobs}
+    outcomes = {job: Outcome(*found) for job in jobs if (found := cache.load(keys[job]))}
+    if new := [job for job in jobs if job not in outcomes]:
+        for job, result in zip(new, _run(new, processor), strict=True):
+            outcomes[job] = Outcome(*result)
+            # A process that died without a word may have been killed, and may succeed next time.
+            if outcomes[job].value != "LLVM crashed":
+                cache.store(keys[job], result)
     return [outcomes[job] for job in jobs]
 
 
