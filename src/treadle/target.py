@@ -47,15 +47,24 @@ class TargetKind:
     max_num_threads: int
     thread_warp_size: int
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.name in ("llvm", "c")
+
+    def __str__(self) -> str:
+        return self.name
+
 
 _KINDS = {
     kind.name: kind
     for kind in (
         TargetKind("llvm", 1, 1),
+        TargetKind("c", 1, 1),
         TargetKind("cuda", 1024, 32),
         TargetKind("opencl", 256, 1),
     )
 }
+_HOST_ALIASES = ("stackvm", "cpu")
 
 
 @dataclass(frozen=True)
@@ -159,6 +168,7 @@ class Target:
         if not isinstance(target, str | Target):
             raise TargetError(f'a target is a string such as "llvm", not {type(target).__name__}')
         name, *options = str(target).split() or [""]
+        name = "llvm" if name in _HOST_ALIASES else name
         if name not in _KINDS:
             raise TargetError(f"unknown target {name!r}", hint=f"use one of {', '.join(_KINDS)}")
         for option in options:

@@ -14,19 +14,27 @@ from treadle.runtime import cuda_backend, opencl_backend
 from treadle.runtime.backend import Backend, Properties, Unavailable
 from treadle.target import DEFAULT_ARCH, Target, host_processor
 
-# DLPack's numbers. The simulator takes the one that is reserved for extensions. "nvptx" is a target
-# that we lack, so it gets a number of its own, and scripts that loop over targets skip it.
+# DLPack's numbers. The simulator takes the one that is reserved for extensions. Those from 102 on
+# are targets that we lack. Each has a number of its own, so a script that loops over them skips it.
 _DEVICE_TYPES = {
     "cpu": 1,
     "cuda": 2,
     "opencl": 4,
     "vulkan": 7,
     "metal": 8,
+    "vpi": 9,
     "rocm": 10,
     "simulator": 12,
+    "webgpu": 15,
+    "hexagon": 16,
     "nvptx": 102,
+    "opengl": 103,
+    "sdaccel": 104,
+    "aocl": 105,
+    "aocl_sw_emu": 106,
+    "ext_dev": 107,
 }
-_ALIASES = {"llvm": "cpu"}
+_ALIASES = {"llvm": "cpu", "c": "cpu", "stackvm": "cpu"}
 _NAMES = {number: name for name, number in _DEVICE_TYPES.items()}
 CPU, CUDA, OPENCL, SIMULATOR = (_DEVICE_TYPES[n] for n in ("cpu", "cuda", "opencl", "simulator"))
 

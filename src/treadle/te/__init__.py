@@ -3,6 +3,7 @@
 from treadle.ir.ops import const, max_value, min_value
 from treadle.schedule.schedule import Schedule, create_schedule
 from treadle.schedule.stage import Stage
+from treadle.te import schedule
 from treadle.tensor.axis import reduce_axis, thread_axis
 from treadle.tensor.declare import compute, placeholder, size_var, var
 from treadle.tensor.extern import ExternOp, extern
@@ -13,6 +14,7 @@ from treadle.tensor.reduction import max_reducer as max
 from treadle.tensor.reduction import min_reducer as min
 from treadle.tensor.reduction import sum_reducer as sum
 from treadle.tensor.scan import ScanOp, scan
+from treadle.tensor.tags import tag_scope
 from treadle.tir.functions import (
     abs,
     acos,
@@ -114,12 +116,14 @@ __all__ = [
     "round",
     "rsqrt",
     "scan",
+    "schedule",
     "sigmoid",
     "sin",
     "sinh",
     "size_var",
     "sqrt",
     "sum",
+    "tag_scope",
     "tan",
     "tanh",
     "thread_axis",

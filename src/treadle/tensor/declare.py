@@ -19,6 +19,7 @@ from treadle.ir.walk import deep_recursion
 from treadle.tensor.axis import AxisKind, AxisVar, axis_over
 from treadle.tensor.operation import ComputeOp, PlaceholderOp, Tensor
 from treadle.tensor.reduction import Reduce
+from treadle.tensor.tags import resolved_tag
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -127,6 +128,6 @@ def compute(
             )
         # Totals that the user leaves out are still needed to compute the others.
         body, chosen = whole, [each.value_index for each in reductions]
-    op = ComputeOp(name, axes, body, tag, attrs)
+    op = ComputeOp(name, axes, body, resolved_tag(tag), attrs)
     op.results = tuple(map(op.output, chosen))
     return op.results[0] if len(chosen) == 1 else op.results

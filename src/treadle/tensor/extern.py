@@ -11,6 +11,7 @@ from treadle.tensor.buffers import DeclaredBuffer, decl_buffer
 from treadle.tensor.declare import as_shape, is_same_size
 from treadle.tensor.operation import Operation, Tensor
 from treadle.tensor.statements import as_statement
+from treadle.tensor.tags import resolved_tag
 
 
 class ExternOp(Operation):
@@ -109,5 +110,5 @@ def extern(
             hint="give each output a buffer of its own, and copy into it what it starts from",
         )
     body = as_statement(fcompute(list(ins), list(outs)), f"what the function of {name} returns")
-    op = ExternOp(name, inputs, (ins, outs), body, tag, attrs)
+    op = ExternOp(name, inputs, (ins, outs), body, resolved_tag(tag), attrs)
     return op.output(0) if op.num_outputs == 1 else list(op.outputs)

@@ -142,7 +142,7 @@ def _whole(op: Op, name: str, reflected: bool = False) -> Any:
         operands = (other, self) if reflected else (self, other)
         if not self.shape and isinstance(other, Operand):
             return binary(op, *operands)
-        return _elementwise(name, functools.partial(binary, op), *operands)
+        return elementwise(name, functools.partial(binary, op), *operands)
 
     return method
 
@@ -212,10 +212,10 @@ class Tensor(Indexable):
     __hash__ = object.__hash__
 
     def __neg__(self) -> Tensor:
-        return _elementwise("T_negative", negative, self)
+        return elementwise("T_negative", negative, self)
 
     def astype(self, dtype: object) -> Tensor:
-        return _elementwise("T_cast", lambda value: cast(value, as_dtype(dtype)), self)
+        return elementwise("T_cast", lambda value: cast(value, as_dtype(dtype)), self)
 
     def same_as(self, other: object) -> bool:
         return self is other
@@ -265,7 +265,10 @@ def _broadcast_shape(tensors: Sequence[Tensor]) -> list[Expr]:
     return shape
 
 
-def _elementwise(name: str, formula: Callable[..., Expr], *operands: Any) -> Tensor:
+def elementwise(
+    name: str, formula: Callable[..., Expr], *operands: Any, tag: str = "broadcast"
+) -> Tensor:
+    """The tensor of a formula of numbers and whole tensors, which broadcast as in NumPy."""
     shape = _broadcast_shape([each for each in operands if isinstance(each, Tensor)])
     axes = [axis_over(f"ax{at}", AxisKind.SPATIAL, size) for at, size in enumerate(shape)]
 
@@ -275,4 +278,4 @@ def _elementwise(name: str, formula: Callable[..., Expr], *operands: Any) -> Ten
         own = zip(axes[len(axes) - operand.ndim :], operand.shape, strict=True)
         return operand(*[ZERO if _is_one(size) else axis for axis, size in own])
 
-    return ComputeOp(name, axes, [formula(*map(element, operands))], tag="broadcast").output(0)
+    return ComputeOp(name, axes, [formula(*map(element, operands))], tag=tag).output(0)

@@ -16,6 +16,7 @@ from treadle.tensor.axis import AxisKind, IterVar, Range, counting_dtype
 from treadle.tensor.declare import is_same_size
 from treadle.tensor.indexed import indexed, position_of, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
+from treadle.tensor.tags import resolved_tag
 
 
 class ScanOp(Operation):
@@ -157,7 +158,8 @@ def scan(
         _tensors(state_placeholder, "state_placeholder", name),
     )
     _check_shapes(name, *parts)
-    op = ScanOp(name, parts, _tensors([] if inputs is None else inputs, "inputs", name), tag, attrs)
+    given = _tensors([] if inputs is None else inputs, "inputs", name)
+    op = ScanOp(name, parts, given, resolved_tag(tag), attrs)
     with deep_recursion():
         _check_causality(op)
     return op.output(0) if op.num_outputs == 1 else list(op.outputs)

@@ -32,8 +32,9 @@ def binary(casts: Casts, op: Op, x: Code, y: Code, dtype: DType) -> Code:
         return _shift(casts, op, x, y, dtype)
     wide = promoted(dtype)
     if op is Op.MIN or op is Op.MAX:
+        name = op if casts.dialect.has_min_and_max else casts.helpers.use(f"integer_{op}", wide)
         # These are overloaded, so the types must agree exactly.
-        return call(op, wide, casts.retype(x, wide), casts.retype(y, wide))
+        return call(name, wide, casts.retype(x, wide), casts.retype(y, wide))
     return infix(op, x, y, wide)
 
 

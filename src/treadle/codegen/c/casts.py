@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from treadle.codegen.c.dialect import Dialect, Feature
+from treadle.codegen.c.dialect import Dialect, Feature, GpuDialect
 from treadle.codegen.c.helpers import Helpers
 from treadle.codegen.c.syntax import Binding, Code, call, infix, prefix
 from treadle.ir.dtypes import (
@@ -45,6 +45,12 @@ class Casts:
         # Some need a header or an extension.
         self.dtypes_used: set[DType] = set()
         self.features: set[Feature] = set()
+
+    @property
+    def gpu(self) -> GpuDialect:
+        """The dialect, for what only a kernel holds."""
+        assert isinstance(self.dialect, GpuDialect)
+        return self.dialect
 
     def type(self, dtype: DType) -> str:
         self.dtypes_used.add(dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
-from treadle.codegen.c.dialect import SHARED_MEMORY, Dialect, Feature
+from treadle.codegen.c.dialect import SHARED_MEMORY, Feature, GpuDialect
 from treadle.codegen.c.names import RESERVED
 from treadle.codegen.c.syntax import Binding, Code, call
 from treadle.ir.dtypes import DType
@@ -17,7 +17,7 @@ _VECTOR_STEMS = {"float32": "float", "float64": "double", "int32": "int"}
 _WORDS = {4: "unsigned", 8: "uint2", 16: "uint4"}
 
 
-class Cuda(Dialect):
+class Cuda(GpuDialect):
     types: ClassVar[Mapping[str, str]] = {
         "bool": "bool",
         "int8": "signed char",

@@ -43,22 +43,28 @@ class Dialect(ABC):
     # By dtype, where there is a built-in function.
     atomic_adds: ClassVar[Mapping[str, str]]
     has_half_types: ClassVar[bool]
-
-    bool_parameter: ClassVar[str]
-    global_pointer: ClassVar[str]
+    # For every integer type.
+    has_min_and_max: ClassVar[bool] = True
     restrict: ClassVar[str]
-    shared_array: ClassVar[str]
-    shared_pointer: ClassVar[str]
     # To be formatted with a number of bytes.
     aligned: ClassVar[str]
-    barrier: ClassVar[str]
-    # How a kernel comes by `SHARED_MEMORY`: one or the other.
-    shared_memory_parameter: ClassVar[str | None] = None
-    shared_memory_declaration: ClassVar[str | None] = None
 
     @abstractmethod
     def preamble(self, dtypes: Collection[DType], features: Collection[Feature]) -> list[str]:
         """The lines that a source with these dtypes and features starts with."""
+
+
+class GpuDialect(Dialect):
+    """The spellings that only a kernel has."""
+
+    bool_parameter: ClassVar[str]
+    global_pointer: ClassVar[str]
+    shared_array: ClassVar[str]
+    shared_pointer: ClassVar[str]
+    barrier: ClassVar[str]
+    # How a kernel comes by `SHARED_MEMORY`: one or the other.
+    shared_memory_parameter: ClassVar[str | None] = None
+    shared_memory_declaration: ClassVar[str | None] = None
 
     @abstractmethod
     def kernel_head(self, block: Sequence[int] | None, most_threads: int) -> str:

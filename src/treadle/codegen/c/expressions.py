@@ -14,9 +14,10 @@ from treadle.codegen.c.sharing import always_evaluated, named_parts
 from treadle.codegen.c.syntax import Code, choice, infix
 from treadle.errors import InternalError
 from treadle.ir.calls import Extern
-from treadle.ir.dtypes import BOOL, INDEX, INT32, INT64, UINT8, UINT64, DType
+from treadle.ir.dtypes import BOOL, HANDLE, INDEX, INT32, INT64, UINT8, UINT64, DType
 from treadle.ir.expr import (
     COMPARISONS,
+    Address,
     Binary,
     Call,
     Cast,
@@ -102,6 +103,8 @@ class Expressions:
                 return self._symbols.variables[node]
             case Load():
                 return self._load(node, operands[0], speculative)
+            case Address(buffer):
+                return casts.retype(Code(self._symbols.buffers[buffer], HANDLE), INT64)
             case Cast(value):
                 return self._cast(node, operands[0], value.dtype)
             case Select():
@@ -117,7 +120,7 @@ class Expressions:
             case Shuffle() if self._symbols.warp_mask is not None:
                 sent, lane = operands
                 sent = sent if sent.dtype.is_float else casts.retype(sent, promoted(sent.dtype))
-                return casts.dialect.shuffle(self._symbols.warp_mask, sent, lane)
+                return casts.gpu.shuffle(self._symbols.warp_mask, sent, lane)
         raise InternalError(f"no device code for {node}")
 
     def _cast(self, node: Expr, code: Code, source: DType) -> Code:

@@ -60,6 +60,14 @@ _TEMPLATES = {
         $T $name($T a, $T b) {
           return b > a || b != b ? b : a;
         }""",
+    "integer_min": """
+        $T $name($T a, $T b) {
+          return b < a ? b : a;
+        }""",
+    "integer_max": """
+        $T $name($T a, $T b) {
+          return b > a ? b : a;
+        }""",
     "sigmoid": """
         $T $name($T x) {
           const $T small = exp$f(-fabs$f(x));

@@ -25,7 +25,7 @@ class KernelPrinter:
     """`text` is the function, with the user's names still between their marks."""
 
     def __init__(self, kernel: DeviceKernel, symbol: str, casts: Casts) -> None:
-        self._kernel, self._casts, self._dialect = kernel, casts, casts.dialect
+        self._kernel, self._casts, self._dialect = kernel, casts, casts.gpu
         self._names = Names(casts.dialect.keywords)
         self._symbols = Symbols(self._names)
         self._body = Statements(casts, self._symbols, kernel.body)

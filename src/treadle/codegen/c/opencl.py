@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
-from treadle.codegen.c.dialect import SHARED_MEMORY, Dialect, Feature
+from treadle.codegen.c.dialect import SHARED_MEMORY, Feature, GpuDialect
 from treadle.codegen.c.names import RESERVED
 from treadle.codegen.c.syntax import Code
 from treadle.ir.dtypes import FLOAT64, INT32, DType
@@ -25,7 +25,7 @@ _NUMBERS = "char uchar short ushort int uint long ulong half float double"
 _TYPES = [f"{scalar}{lanes}" for scalar in _NUMBERS.split() for lanes in ("", 2, 3, 4, 8, 16)]
 
 
-class OpenCl(Dialect):
+class OpenCl(GpuDialect):
     types: ClassVar[Mapping[str, str]] = {
         "bool": "bool",
         "int8": "char",

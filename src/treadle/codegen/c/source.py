@@ -29,16 +29,24 @@ def device_code(
         symbols.append(kernel_symbol(kernel.name, dialect.keywords.union(symbols, callees)))
     with deep_recursion():
         printed = [printer(*each, casts) for each in zip(kernels, symbols, strict=True)]
-    functions, names = resolve("\n\n".join(each.text for each in printed), dialect.keywords)
+    source = joined(casts, [each.text for each in printed], symbols)
+    return DeviceCode(target, tuple(kernels), source, tuple(symbols))
 
+
+def joined(
+    casts: Casts, texts: Sequence[str], symbols: Sequence[str], built_ins: Sequence[str] = ()
+) -> str:
+    """A whole file: the functions that are called `symbols`, after all that they need."""
+    dialect = casts.dialect
+    functions, names = resolve("\n\n".join(texts), dialect.keywords)
     undefined = [f"#undef {name}" for name in sorted({*names, *symbols}) if is_like_a_macro(name)]
     if undefined:
         undefined.insert(0, "// The program's own names, in case a header has taken one.")
     sections = [
         "\n".join(dialect.preamble(casts.dtypes_used, casts.features)),
+        *built_ins,
         *casts.helpers.definitions.values(),
         "\n".join(undefined),
         functions,
     ]
-    source = "\n\n".join(filter(None, sections)) + "\n"
-    return DeviceCode(target, tuple(kernels), source, tuple(symbols))
+    return "\n\n".join(filter(None, sections)) + "\n"

@@ -102,7 +102,7 @@ class Statements:
             case Let():
                 self._let(stmt, ranges, is_last)
             case Barrier():
-                self.line(self._casts.dialect.barrier)
+                self.line(self._casts.gpu.barrier)
             case _:
                 raise InternalError(f"no device code for this {type(stmt).__name__}")
 
@@ -111,7 +111,7 @@ class Statements:
             case Store(buffer, (Ramp(to),), Load(source, (Ramp(of),)) as load):
                 first, second = self.values(ranges, to, of)
                 pointers = self._pointer(buffer, first), self._pointer(source, second)
-                self.line(self._casts.dialect.vector_copy(*pointers, load.dtype))
+                self.line(self._casts.gpu.vector_copy(*pointers, load.dtype))
             case _:
                 offset, value = self.values(ranges, *store.indices, store.value)
                 self.line(f"{self._symbols.buffers[store.buffer]}[{offset.text}] = {value.text};")
