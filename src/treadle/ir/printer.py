@@ -86,7 +86,7 @@ def _constant(node: IntImm | FloatImm) -> str:
     return repr(node.value) if plain else f"{node.dtype}({node.value!r})"
 
 
-class _Printer:
+class Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._names: dict[int, str] = {}
@@ -277,7 +277,7 @@ class _Printer:
 
 
 def format_expr(expr: Expr) -> str:
-    printer = _Printer()
+    printer = Printer()
     with deep_recursion():
         definitions = printer.definitions([expr])
         return printer.text(expr) + (f" where {'; '.join(definitions)}" if definitions else "")
@@ -290,7 +290,7 @@ def format_shape(shape: Iterable[object]) -> str:
 
 
 def format_function(function: Function) -> str:
-    printer = _Printer()
+    printer = Printer()
     with deep_recursion():
         params = [f"{printer.name(each)}: {printer.type_of(each)}" for each in function.params]
         printer.statement(function.body, 1)

@@ -69,6 +69,8 @@ class If(Stmt):
     condition: Expr
     body: Stmt
     otherwise: Stmt | None = None
+    # Why it is there, for people.
+    reason: str = ""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -185,10 +187,10 @@ def block(stmts: Iterable[Stmt], buffers: Sequence[Buffer] = ()) -> Stmt:
     return flat[0] if len(flat) == 1 and not buffers else Block(tuple(flat), tuple(buffers))
 
 
-def guarded(conditions: Sequence[Expr], body: Stmt) -> Stmt:
+def guarded(conditions: Sequence[Expr], body: Stmt, reason: str = "") -> Stmt:
     """`body` under each condition, the first outermost."""
     for condition in reversed(conditions):
-        body = If(condition, body)
+        body = If(condition, body, reason=reason)
     return body
 
 

@@ -240,7 +240,7 @@ def map_bodies(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
             return block([change(each) for each in stmt.stmts], stmt.buffers)
         case If():
             otherwise = None if stmt.otherwise is None else change(stmt.otherwise)
-            return If(stmt.condition, change(stmt.body), otherwise)
+            return If(stmt.condition, change(stmt.body), otherwise, stmt.reason)
         case For() | While() | Let() | AllReduce() | OnDevice():
             return replace(stmt, body=change(stmt.body))
     return stmt
@@ -256,7 +256,7 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
         case For():
             return replace(stmt, extent=change(stmt.extent))
         case If():
-            return If(change(stmt.condition), stmt.body, stmt.otherwise)
+            return If(change(stmt.condition), stmt.body, stmt.otherwise, stmt.reason)
         case While():
             return While(change(stmt.condition), stmt.body)
         case Evaluate():

@@ -38,7 +38,8 @@ def launch(body: Stmt, name: str, team: Team) -> Stmt:
     stmt = start(name, hopeful.visit(body, team.facts))
     if hopeful.assumptions is not TRUE:
         general = Vectorizer(team, temporaries, may_assume=False).visit(body, team.facts)
-        stmt = If(hopeful.assumptions, stmt, start(f"{name}_unaligned", general))
+        reason = "vector accesses need these alignments, and a second kernel runs without them"
+        stmt = If(hopeful.assumptions, stmt, start(f"{name}_unaligned", general), reason)
     return block([grid.repeated(stmt)], temporaries)
 
 

@@ -127,7 +127,8 @@ class TileCalls:
             return later
         # The totals are set already, so a first tile that is partial just adds to them.
         first = self._call(intrinsic.body, ordinary, overwrites=True)
-        return If(conjunction(Binary(Op.LT, e.var, ONE) for e in outer), first, later)
+        is_first = conjunction(Binary(Op.LT, e.var, ONE) for e in outer)
+        return If(is_first, first, later, "the first tile overwrites the totals, and others add")
 
     def on_one_thread(self, ordinary: Stmt) -> Stmt:
         spanned = [axis for axis in self.threads if self._tile.nest.scope.spans(axis)]
@@ -150,10 +151,13 @@ class TileCalls:
             padded = PaddedTail(tile, self._fit, self._storage, guards, is_reset)
             whole, call = self._views(buffers, self._fit.values), partial(self._adopted, code)
             tail = padded.statement(whole, call, overwrites, tail)
+        reason = "the intrinsic takes only a full tile, laid out as it declares"
         if self._intrinsic.needs_a_warp:
             # As two guards, which partitioning can settle. The tail has barriers.
-            return block([If(is_full, full), If(negation(is_full), tail)])
-        return If(is_full, full, tail)
+            return block(
+                [If(is_full, full, None, reason), If(negation(is_full), tail, None, reason)]
+            )
+        return If(is_full, full, tail, reason)
 
     def _has_fixed_shape(self, buffers: Sequence[DeclaredBuffer]) -> bool:
         """Whether scratch can be set aside for it ahead of the loops."""

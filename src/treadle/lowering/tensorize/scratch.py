@@ -64,7 +64,9 @@ class Scratch:
             guards = [guard for guard in self._guards if guard.variables & used]
             used |= {var for guard in guards for var in guard.variables if var in points}
         assert isinstance(target.source, Buffer)
-        store = guarded([*guards, *conditions], Store(target.source, target.indices, source))
+        reason = "only the elements that the tile really has are copied"
+        copy = Store(target.source, target.indices, source)
+        store = guarded([*guards, *conditions], copy, reason)
         # The last index runs fastest.
         rank = {var: at for at, index in enumerate(target.indices) for var in index.variables}
         order = sorted((var for var in points if var in used), key=lambda var: rank.get(var, -1))
@@ -89,7 +91,9 @@ class Scratch:
             for var, extent in reversed(extents.items()):
                 place[var] = Binary(Op.FLOORMOD, rest.expr(), extent)
                 rest = Linear.of(Binary(Op.FLOORDIV, rest.expr(), extent))
-            return If(Binary(Op.LT, number.expr(), count.expr()), substitute_in(body, place))
+            is_busy = Binary(Op.LT, number.expr(), count.expr())
+            reason = "the copy does not fill the warp's last turn"
+            return If(is_busy, substitute_in(body, place), None, reason)
 
         turns = divide(count + WARP_SIZE - 1, Linear.of(WARP_SIZE), facts)[0]
         return For(turn, turns.expr(), across_a_warp(share))

@@ -78,7 +78,8 @@ class PaddedTail:
         # A reduction that has no terms still has a starting value.
         has_more = tests or (overwrites and not self._is_reset and tile.nest.reduction is not None)
         padded = scratch.around(call(views, demands.values))
-        return If(can_pad, padded, ordinary if has_more else None)
+        reason = "padding can complete this partial tile"
+        return If(can_pad, padded, ordinary if has_more else None, reason)
 
     def _needs_scratch(
         self, declared: DeclaredBuffer, view: BufferView, pairs: Sequence[tuple[Load, Load]]
