@@ -48,6 +48,12 @@ class GpuArguments(Arguments):
             ]
         )
 
+    def __enter__(self) -> "GpuArguments":
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        """All the device's work for these arguments is queued between entering and this."""
+
     def _scalar_tensor(self, position: int) -> bytes:
         # Much quicker than asking NumPy for an address.
         data = self.arrays[position].tobytes()
