@@ -1,6 +1,7 @@
 """`lower`, and the snapshot that it returns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from treadle.errors import ArgumentError, ScheduleError, user_source, warn
@@ -11,9 +12,15 @@ from treadle.ir.printer import format_function
 from treadle.ir.stmt import Function
 from treadle.ir.walk import deep_recursion
 from treadle.lowering import pipeline
+from treadle.lowering.externs import binds_threads
 from treadle.lowering.lower import lower_function, lower_schedule, states_of
+from treadle.lowering.notes import taking_notes
+from treadle.lowering.record import Record
+from treadle.lowering.rehearsal import Rehearsal, rehearse
+from treadle.runtime.device import default_arch
 from treadle.schedule.plan import Step
 from treadle.schedule.schedule import Schedule
+from treadle.target import Target, gpu_of, processor_of
 from treadle.tensor.axis import AxisVar
 from treadle.tensor.buffers import DeclaredBuffer
 from treadle.tensor.extern import check_fits
@@ -26,9 +33,12 @@ __all__ = ["LoweredFunction", "lower"]
 class LoweredFunction:
     """A snapshot of a schedule as a loop nest. Print it, or give it to `build`."""
 
-    def __init__(self, function: Function, history: list[Step], omission: str | None) -> None:
+    def __init__(
+        self, function: Function, record: Record, history: list[Step], omission: str | None
+    ) -> None:
         self.name, self._function, self._source = function.name, function, user_source()
         self._history, self._steps, self._omission = history, len(history), omission
+        self._record = record
         if pipeline.check_every_pass:
             with deep_recursion():
                 check_well_formed(function, "lowering")
@@ -51,6 +61,29 @@ class LoweredFunction:
                     f"{step.stage} at {step.source}, so it does not have that binding",
                     hint="call lower after the last bind, or give build the schedule itself",
                 )
+
+    def _rehearse(self, target: str | Target | None) -> tuple[Target, Rehearsal]:
+        """What a target's passes do. Without one, a function that binds threads is for CUDA."""
+        default = "cuda" if binds_threads(self._function.body) else "llvm"
+        chosen = Target(target or Target.current() or default)
+        if chosen.kind.name in ("cuda", "opencl"):
+            arch = default_arch() if chosen.kind.name == "cuda" else ""
+            return chosen, rehearse(self._function, gpu_of(chosen, arch))
+        return chosen, rehearse(self._function, processor_of(chosen))
+
+    def _trace(self, target: str | Target | None) -> Iterator[str]:
+        """The text of the function after each step and each pass that changed it."""
+        chosen, rehearsal = self._rehearse(target)
+        own = [(title, replace(self._function, body=body)) for title, body in self._record.steps]
+        passes = [(f"{title}, for {chosen}", function) for title, function in rehearsal.steps]
+        last = None
+        for title, function in own + passes:
+            if (text := format_function(function)) != last:
+                yield f"# After {title}\n{text}\n"
+            last = text
+        if rehearsal.refusal is not None:
+            lines = f"The passes for {chosen} stop here.\n{rehearsal.refusal}".splitlines()
+            yield "".join(f"# {line}\n" for line in lines)
 
     def __repr__(self) -> str:
         return format_function(self._function)
@@ -120,12 +153,30 @@ def lower(
     name: str = "main",
     binds: Mapping[Tensor, Any] | None = None,
     simple_mode: bool = False,
+    *,
+    trace: bool = False,
+    target: str | Target | None = None,
 ) -> LoweredFunction:
     """The loop nest of a schedule. Without `args` it takes the placeholders, then the results.
 
     `binds` gives tensors the buffers of `tir.decl_buffer`, which may then stand in `args`.
     `simple_mode` changes nothing: the result is always fit to print and to build.
+    `trace` prints the code after each pass that changes it, those of `target` included. The result
+    is the same for every target.
     """
+    if target is not None and not trace:
+        raise ArgumentError(
+            "lower knows no target: target= only chooses the passes that trace=True shows",
+            hint="give the target to build, or add trace=True",
+        )
+    with deep_recursion():
+        lowered = _lowered(inp, args, name, binds)
+        for part in lowered._trace(target) if trace else ():
+            print(part)
+    return lowered
+
+
+def _lowered(inp: object, args: object, name: object, binds: object) -> LoweredFunction:
     if isinstance(inp, LoweredFunction):
         return inp
     if not isinstance(inp, Schedule | PrimFunc):
@@ -136,12 +187,14 @@ def lower(
     if not isinstance(name, str):
         raise ArgumentError(f"the name of a function must be a string, not {name!r}")
     if isinstance(inp, PrimFunc):
-        with deep_recursion():
-            function = lower_function(inp, str(inp.attrs.get("global_symbol", name)))
-        return LoweredFunction(function, [], None)
+        with taking_notes() as notes:
+            record = Record(notes=notes)
+            function = lower_function(inp, str(inp.attrs.get("global_symbol", name)), record)
+        return LoweredFunction(function, record, [], None)
     buffers = _checked_binds(binds or {})
     checked = _arguments(inp, args, buffers)
     stretched = [tensor for tensor, buffer in buffers.items() if buffer.broadcasts]
-    with deep_recursion():
-        function = lower_schedule(inp, checked, name, stretched)
-    return LoweredFunction(function, inp.graph.history, _omission(inp, checked))
+    with taking_notes() as notes:
+        record = Record(notes=notes)
+        function = lower_schedule(inp, checked, name, stretched, record)
+    return LoweredFunction(function, record, inp.graph.history, _omission(inp, checked))

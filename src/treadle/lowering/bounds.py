@@ -11,7 +11,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import Binary, Expr, Indexable, Load, Op, Select, Var
 from treadle.ir.ops import conjunction, const
 from treadle.ir.walk import load_rewriter, loads, substitution
-from treadle.lowering.boxes import Box, Extreme, Interval, whole_box
+from treadle.lowering.boxes import Box, Interval, Reach, union, whole_box
 from treadle.lowering.inline import Inliner
 from treadle.lowering.nest import Nest, Placement, Read, Window
 from treadle.lowering.placement import Placer, enclosing, is_inside, thread_loops
@@ -21,8 +21,6 @@ from treadle.tensor.indexed import root_ranges
 from treadle.tensor.operation import Operation
 from treadle.tensor.scan import ScanOp
 
-# Per dimension, the least and the greatest index read, where they are known.
-Reach = list[tuple[Linear | None, Linear | None]]
 # A constant bound of a symbolic extent is not worth allocating beyond this.
 _LARGEST_FIXED_WINDOW = 1 << 16
 
@@ -33,10 +31,12 @@ class Regions:
     def __init__(self, program: Program, needed: dict[Operation, Box], facts: Facts) -> None:
         self.nests: dict[Unit, Nest] = {}
         self.reads: dict[Indexable, list[Read]] = defaultdict(list)
+        # For each stage whose window comes from its readers' loops: what each read reaches.
+        self.causes: dict[Unit, dict[Read, Reach]] = {}
         self._needed, self._facts = needed, facts
         self._unit_of: dict[Indexable, Unit] = {t: u for u in program.units for t in u.tensors}
         self._placer = Placer(program.units, facts)
-        inliner = Inliner(program.units, facts)
+        self.inliner = inliner = Inliner(program.units, facts)
         for unit in reversed(program.units):
             reads = [read for tensor in unit.tensors for read in self.reads[tensor]]
             if unit.inlined or not (reads or unit.whole or unit.home):
@@ -65,7 +65,8 @@ class Regions:
             # An intrinsic needs a whole tile, even of a tensor that is smaller.
             users = [unit, *(read.nest.unit for read in reads)]
             is_tile = host is not None and any(each.is_tensorized for each in users)
-            reach = zip(self.reach(reads, place), box, strict=True)
+            self.causes[unit] = self._reaches(reads, place)
+            reach = zip(union(self.causes[unit].values(), place.facts), box, strict=True)
             windows = [_window(*ends, each, place.facts, is_tile) for ends, each in reach]
             if unit.home is not None:
                 windows[1:] = [Window(each.low.expr(), each.extent.expr()) for each in box[1:]]
@@ -101,14 +102,17 @@ class Regions:
 
     def reach(self, reads: Sequence[Read], place: Placement) -> Reach:
         """What `reads` touch in one step of the loops around `place`, on all that share it."""
+        return union(self._reaches(reads, place).values(), place.facts)
+
+    def _reaches(self, reads: Sequence[Read], place: Placement) -> dict[Read, Reach]:
         host, level = place.host, place.level
         around = thread_loops(host, level) if place.common_along else []
         spanned = [loop for loop in around if loop.thread in place.common_along]
-        sides = [(Extreme(False), Extreme(True)) for _ in reads[0].load.indices]
+        reaches: dict[Read, Reach] = {}
         as_owners = substitution({twin.var: owner.var for twin, owner in place.twins.items()})
-        by_place: dict[Nest, list[Load]] = defaultdict(list)
+        by_place: dict[Nest, list[Read]] = defaultdict(list)
         for read in reads:
-            by_place[read.nest].append(read.load)
+            by_place[read.nest].append(read)
         for nest, group in by_place.items():
             extents = {loop.var: loop.extent for loop in spanned}
             fixed = level if nest is host else 0
@@ -123,15 +127,17 @@ class Regions:
                 facts = facts.within(loop.var, extents[loop.var], is_entered=False)
             if nest is not host:
                 extents |= _extents_between(nest, place)
-            for load in group:
-                for index, (lows, highs) in zip(load.indices, sides, strict=True):
-                    position = linear(expand(index), facts)
-                    for side, upper in ((lows, False), (highs, True)):
+            for read in group:
+                reaches[read] = []
+                for index in read.load.indices:
+                    position, ends = linear(expand(index), facts), []
+                    for upper in (False, True):
                         bound = extreme(position, extents, facts, upper)
                         if bound is not None and place.twins:
                             bound = Linear.of(as_owners(bound.expr()))
-                        side.add(self._hoisted(bound, host))
-        return [(lows.result(place.facts), highs.result(place.facts)) for lows, highs in sides]
+                        ends.append(self._hoisted(bound, host))
+                    reaches[read].append((ends[0], ends[1]))
+        return reaches
 
     def _hoisted(self, bound: Linear | None, host: Nest | None) -> Linear | None:
         """A bound that is safe to evaluate ahead of the reads, and outside their guards."""

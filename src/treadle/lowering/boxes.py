@@ -1,6 +1,7 @@
 """Boxes of elements, with symbolic corners."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from treadle.arith.facts import Facts
@@ -27,6 +28,8 @@ class Interval:
 
 
 Box = list[Interval]
+# Per dimension, the least and the greatest index read, where they are known.
+Reach = list[tuple[Linear | None, Linear | None]]
 
 
 def whole_box(shape: tuple[Expr, ...], facts: Facts) -> Box:
@@ -54,3 +57,15 @@ class Extreme:
         pick = functools.partial(maximum if self._upper else minimum, facts=facts)
         bound = functools.reduce(pick, self._cases.values())
         return bound if all(atom.depth <= _DEEPEST for atom in bound.terms) else None
+
+
+def union(reaches: Collection[Reach], facts: Facts) -> Reach:
+    """What several reads of one tensor reach together."""
+    total = []
+    for spans in zip(*reaches, strict=True):
+        lows, highs = Extreme(False), Extreme(True)
+        for low, high in spans:
+            lows.add(low)
+            highs.add(high)
+        total.append((lows.result(facts), highs.result(facts)))
+    return total

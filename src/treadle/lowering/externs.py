@@ -81,7 +81,8 @@ def _once(stmt: Stmt, idle: set[Thread | None]) -> Stmt:
         return block([call, replace(stmt, value=Load(result, ()))], [result])
     # Shared memory gets its barriers later.
     is_global = any(each.sharing is Sharing.GRID for each in scopes)
-    return block([on_one_thread(stmt, axes, {}), *[Barrier()] * is_global])
+    barrier = Barrier("one thread does this for all, and the others may read what it wrote")
+    return block([on_one_thread(stmt, axes, {}), *[barrier] * is_global])
 
 
 def _as_kernels(stmt: Stmt, private: Sequence[Buffer], name: str, source: Source) -> Stmt:

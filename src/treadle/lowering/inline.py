@@ -16,6 +16,8 @@ MAX_OPERATIONS = 100_000
 class Inliner:
     def __init__(self, units: Sequence[Unit], facts: Facts) -> None:
         self._facts = facts
+        # The elements of inlined tensors that each reader's formula computes, in its own axes.
+        self.elements: dict[Unit, list[Load]] = {}
         self._formulas: dict[Indexable, tuple[Unit, Expr, int]] = {
             tensor: (unit, formula, sum(1 for _ in post_order([formula])))
             for unit in units
@@ -49,4 +51,6 @@ class Inliner:
             return expanded[element]
 
         rewrite = load_rewriter(expand)
-        return [rewrite(each) for each in reader.op.body]
+        body = [rewrite(each) for each in reader.op.body]
+        self.elements[reader] = list(expanded)
+        return body

@@ -15,9 +15,11 @@ from treadle.lowering.bounds import Regions
 from treadle.lowering.emit import Emitter
 from treadle.lowering.externs import lower_handwritten
 from treadle.lowering.handwritten import imports_of
-from treadle.lowering.needs import needed_boxes
+from treadle.lowering.needs import Needs
 from treadle.lowering.passes.simplify import facts_of_arguments, simplify_statement
 from treadle.lowering.program import program_of
+from treadle.lowering.reasons import Reason
+from treadle.lowering.record import Layout, Record
 from treadle.lowering.release import release_producers
 from treadle.lowering.scans import rows_of
 from treadle.lowering.storage import Storage, at_least_empty
@@ -95,7 +97,11 @@ def _imports(schedule: Schedule) -> tuple[tuple[str, Source], ...]:
 
 
 def lower_schedule(
-    schedule: Schedule, args: Sequence[Tensor | Var], name: str, stretched: Collection[Tensor] = ()
+    schedule: Schedule,
+    args: Sequence[Tensor | Var],
+    name: str,
+    stretched: Collection[Tensor],
+    record: Record,
 ) -> Function:
     """`stretched` inputs broadcast their dimensions of size 1."""
     buffers = {arg: _whole_buffer(arg, arg.op.source) for arg in args if isinstance(arg, Tensor)}
@@ -103,12 +109,17 @@ def lower_schedule(
     params = tuple(buffers[arg] if isinstance(arg, Tensor) else arg for arg in args)
     outputs = [b for tensor, b in buffers.items() if not isinstance(tensor.op, PlaceholderOp)]
     facts = facts_of_arguments(params)
-    body = simplify_statement(_body(schedule, buffers, stretched, facts), facts)
+    body = _body(schedule, buffers, stretched, facts, record)
+    body = record.after("simplifying", simplify_statement(body, facts))
     return Function(name, params, frozenset(outputs), body, _imports(schedule))
 
 
 def _body(
-    schedule: Schedule, buffers: dict[Tensor, Buffer], stretched: Collection[Tensor], facts: Facts
+    schedule: Schedule,
+    buffers: dict[Tensor, Buffer],
+    stretched: Collection[Tensor],
+    facts: Facts,
+    record: Record,
 ) -> Stmt:
     own = {t: _whole_buffer(t, t.op.source) for t in _kept_whole(schedule) if t not in buffers}
     for buffer in own.values():
@@ -120,20 +131,30 @@ def _body(
     whole |= {op.origin.op for op in whole if isinstance(op, ComputeOp) and op.origin}
     rows = {u.declared: rows_of(u.home, u.op, facts) for u in program.units if u.home is not None}
     declared = list(dict.fromkeys([*producers_first(schedule.outputs), *rows]))
-    regions = Regions(program, needed_boxes(declared, whole, rows, facts), facts)
+    needs = Needs(declared, whole, rows, facts)
+    regions = Regions(program, needs.boxes, facts)
     given = {program.delivered.get(tensor, tensor): buffer for tensor, buffer in buffers.items()}
     given |= {state: buffers[result] for state, result in states.items()}
     storage = Storage(regions.nests.values(), given, facts)
+    record.layout = Layout(program, needs, regions, storage, buffers)
     body = Emitter(regions, storage, buffers, facts).program(list(own.values()))
+    record.after("writing out the stages", body)
     # Before any guard is used in a proof, since some producers will leave it.
     body = release_producers(body, facts, storage.common_axes, storage.deliveries)
+    record.after("shaping the kernels", body)
     stand_ins = [
-        If(negation(conjunction(at_least_zero(form, facts) for form in unit.read_when)), plain)
+        If(
+            negation(conjunction(at_least_zero(form, facts) for form in unit.read_when)),
+            plain,
+            reason=Reason(
+                f"its readers are empty, but the caller must still get {unit.name}", unit
+            ),
+        )
         for unit in program.units
         if unit.read_when
         for plain in [_plainly(unit.declared, buffers, stretched, facts)]
     ]
-    return block([body, *stand_ins]) if stand_ins else body
+    return record.after("adding stand-ins", block([body, *stand_ins])) if stand_ins else body
 
 
 def _plainly(
@@ -145,10 +166,10 @@ def _plainly(
         if isinstance(stage.op, ComputeOp):
             bind_plainly(stage)
     given = {t: b for t, b in buffers.items() if t.op is op or isinstance(t.op, PlaceholderOp)}
-    return _body(schedule, given, stretched, facts)
+    return _body(schedule, given, stretched, facts, Record())
 
 
-def lower_function(function: PrimFunc, name: str) -> Function:
+def lower_function(function: PrimFunc, name: str, record: Record) -> Function:
     real = {e: _whole_buffer(e, e.source) for e in function.params if not isinstance(e, Var)}
     params = tuple(each if isinstance(each, Var) else real[each] for each in function.params)
     facts = facts_of_arguments(params)
@@ -156,6 +177,8 @@ def lower_function(function: PrimFunc, name: str) -> Function:
         old: BufferView.whole(new, True) for old, new in real.items()
     }
     body = lower_handwritten(function.body, views, facts, name, function.source)
-    body = simplify_statement(release_producers(body, facts, {}, {}), facts)
+    record.after("adopting the hand-written code", body)
+    body = record.after("shaping the kernels", release_producers(body, facts, {}, {}))
+    body = record.after("simplifying", simplify_statement(body, facts))
     outputs = frozenset(each for each in real.values() if each in written_buffers(body))
     return Function(name, params, outputs, body, tuple(imports_of(function.body)))

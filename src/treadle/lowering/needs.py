@@ -7,6 +7,7 @@ only valid where it is read never runs elsewhere.
 import functools
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from treadle.arith.facts import Facts, inequalities, negation
 from treadle.arith.intervals import extreme
@@ -14,7 +15,7 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, maximum, minimum, simplify
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import FALSE, Binary, Expr, Load, Op, Select, Var
-from treadle.lowering.boxes import Box, Extreme, Interval, whole_box
+from treadle.lowering.boxes import Box, Interval, Reach, union, whole_box
 from treadle.schedule.relations import AxisMap
 from treadle.tensor.indexed import axis_binding, indexed, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
@@ -83,22 +84,49 @@ def _bound(
     return functools.reduce(tightest, bounds) if bounds else None
 
 
-class _Needs:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
-        self._reads: dict[Operation, list[tuple[Extreme, Extreme]]] = {}
+@dataclass(frozen=True, eq=False)
+class Need:
+    """One load of the unscheduled program, in terms of its reader's axes."""
 
-    def box(self, op: Operation) -> Box:
+    reader: ComputeOp
+    load: Load
+    conditions: Conditions
+    reach: Reach
+
+
+class Needs:
+    """The needed part of each computed tensor, in `boxes`. `declared` lists producers first."""
+
+    def __init__(
+        self,
+        declared: Sequence[Operation],
+        whole: Collection[Operation],
+        fixed: Mapping[Operation, Box],
+        facts: Facts,
+    ) -> None:
+        self._facts = facts
+        self.boxes: dict[Operation, Box] = {}
+        self.reads: dict[Operation, list[Need]] = {}
+        for op in reversed(declared):
+            if isinstance(op, ComputeOp):
+                self.boxes[op] = fixed.get(op) or (
+                    whole_box(op.shape, facts) if op in whole else self._box(op)
+                )
+                if any(isinstance(tensor.op, ComputeOp) for tensor in op.input_tensors):
+                    self._note_reads(indexed(op), self.boxes[op])
+
+    def _box(self, op: Operation) -> Box:
         """All that the operations seen so far read of `op`."""
-        if op not in self._reads:
+        if op not in self.reads:
             return [Interval(Linear.of(0), Linear.of(-1)) for _ in op.shape]
         box, facts = [], self._facts
-        for (lows, highs), full in zip(self._reads[op], whole_box(op.shape, facts), strict=True):
-            low = maximum(lows.result(facts) or full.low, full.low, facts)
-            box.append(Interval(low, minimum(highs.result(facts) or full.high, full.high, facts)))
+        reach = union([need.reach for need in self.reads[op]], facts)
+        for (least, most), full in zip(reach, whole_box(op.shape, facts), strict=True):
+            low = maximum(least or full.low, full.low, facts)
+            box.append(Interval(low, minimum(most or full.high, full.high, facts)))
         return box
 
-    def note_reads(self, op: ComputeOp, box: Box) -> None:
+    def _note_reads(self, op: ComputeOp, box: Box) -> None:
         facts, extents = self._facts, {}
         values: AxisMap = {}
         for position, (axis, span) in enumerate(root_ranges(op).items()):
@@ -120,29 +148,9 @@ class _Needs:
                 continue
             known = [form for each in simplified for form in inequalities(each)]
             inner = facts.given(known) if known else facts
-            sides = self._reads.setdefault(
-                load.source.op, [(Extreme(False), Extreme(True)) for _ in load.indices]
-            )
-            for index, (lows, highs) in zip(load.indices, sides, strict=True):
-                position_form = linear(bind(index), facts)
-                lows.add(_bound(position_form, known, extents, inner, upper=False))
-                highs.add(_bound(position_form, known, extents, inner, upper=True))
-
-
-def needed_boxes(
-    declared: Sequence[Operation],
-    whole: Collection[Operation],
-    fixed: Mapping[Operation, Box],
-    facts: Facts,
-) -> dict[Operation, Box]:
-    """The needed part of each computed tensor. `declared` lists producers first."""
-    needs = _Needs(facts)
-    boxes: dict[Operation, Box] = {}
-    for op in reversed(declared):
-        if isinstance(op, ComputeOp):
-            boxes[op] = fixed.get(op) or (
-                whole_box(op.shape, facts) if op in whole else needs.box(op)
-            )
-            if any(isinstance(tensor.op, ComputeOp) for tensor in op.input_tensors):
-                needs.note_reads(indexed(op), boxes[op])
-    return boxes
+            reach: Reach = []
+            for index in load.indices:
+                form = linear(bind(index), facts)
+                low, high = (_bound(form, known, extents, inner, up) for up in (False, True))
+                reach.append((low, high))
+            self.reads.setdefault(load.source.op, []).append(Need(op, load, conditions, reach))

@@ -27,6 +27,9 @@ from treadle.tensor.axis import AxisKind, IterVar
 from treadle.tensor.indexed import axis_binding
 from treadle.tensor.reduction import Reduce
 
+# What each of a window's clips is.
+_CLIPS = ("what this step reads", "what is needed of it")
+
 
 @dataclass(frozen=True, eq=False)
 class Window:
@@ -116,13 +119,21 @@ class Nest:
             # The initial store runs even where a reduction has no terms.
             facts = facts.within(self.offsets[axis], root_extents[axis], is_entered=False)
         bind = axis_binding(values)
-        self.body, self._positions = [bind(each) for each in body], values
+        self.body, self.positions = [bind(each) for each in body], values
         self.extents = all_extents(plan.relations, root_extents, outer_facts)
 
-        clipped = [(values[a], c) for a, w in zip(op.axis, windows, strict=True) for c in w.clips]
+        clipped = [
+            (values[axis], clip, what)
+            for axis, window in zip(op.axis, windows, strict=True)
+            for clip, what in zip(window.clips, _CLIPS, strict=False)
+        ]
         if op.origin is not None:
-            clipped += zip(map(bind, op.origin.coordinates), served, strict=True)
-        self.domain_guards = list(_clip_guards(clipped, facts))
+            what = f"what is needed of {op.origin.op.name}"
+            pairs = zip(op.origin.coordinates, served, strict=True)
+            clipped += [(bind(position), clip, what) for position, clip in pairs]
+        # Each guard, with the edge that the window would cross without it.
+        self.edges = list(_clip_guards(clipped, facts))
+        self.domain_guards = [guard for guard, _ in self.edges]
 
         self.expand = self.expansion({leaf: self.offsets[leaf] for leaf in plan.leaves})
         self.loops = [
@@ -170,7 +181,7 @@ class Nest:
         """The value of each axis that the first `level` loops decide."""
         plan, fixed = self.unit.plan, self._wholly_within([e.axis for e in self.loops[:level]])
         known = {leaf: self.offsets[leaf] for leaf in plan.leaves}
-        values = offsets_from_leaves(plan.relations, self.extents, known) | self._positions
+        values = offsets_from_leaves(plan.relations, self.extents, known) | self.positions
         return {axis: self.expand(values[axis]) for axis in fixed}
 
     def expansion(self, known: Mapping[IterVar, Expr]) -> Callable[[Expr], Expr]:
@@ -238,10 +249,12 @@ class Nest:
         return expand, list(loops.values())
 
 
-def _clip_guards(clipped: Sequence[tuple[Expr, Interval]], facts: Facts) -> Iterator[Expr]:
-    for value, interval in clipped:
+def _clip_guards(
+    clipped: Sequence[tuple[Expr, Interval, str]], facts: Facts
+) -> Iterator[tuple[Expr, str]]:
+    for value, interval, what in clipped:
         position = linear(value, facts)
-        for form in (position - interval.low, interval.high - position):
+        for form, edge in ((position - interval.low, "start"), (interval.high - position, "end")):
             guard = simplify(at_least_zero(Linear.of(simplify(form.expr(), facts)), facts), facts)
             if guard is not TRUE:
-                yield guard
+                yield guard, f"the {edge} of {what}"

@@ -13,8 +13,6 @@ class Topic(Enum):
     VECTOR = auto()
     # Of a loop: why it does not run in parallel.
     SERIAL = auto()
-    # Of a loop: its steps with full tiles were split off.
-    PEELED = auto()
     # Of a buffer: how it is kept, and why that is slower than the schedule asked for.
     STORAGE = auto()
     SLOW_STORAGE = auto()

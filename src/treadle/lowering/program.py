@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from treadle.arith.indexing import to_index
 from treadle.arith.linear import Linear
@@ -12,7 +13,7 @@ from treadle.lowering.coverage import wholly_read
 from treadle.lowering.externs import binds_threads
 from treadle.lowering.scans import ScanPlacer, timeline
 from treadle.lowering.units import Program, Site, Unit
-from treadle.schedule.plan import Attachment
+from treadle.schedule.plan import Attachment, Plan
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage, check_inlinable
 from treadle.tensor.extern import ExternOp
@@ -142,16 +143,24 @@ def _broadcasting(op: ComputeOp, stretched: Collection[Tensor]) -> ComputeOp:
     return op.with_body(list(map(load_rewriter(stretch), op.body))) if stretched else op
 
 
+def _snapshot(plan: Plan) -> Plan:
+    """A plan that later primitives leave alone."""
+    tables: dict[str, Any] = {
+        name: value.copy() for name, value in vars(plan).items() if isinstance(value, list | dict)
+    }
+    return replace(plan, **tables)
+
+
 def _unit(stage: Stage, is_read: bool, stretched: Collection[Tensor]) -> Unit:
-    op, declared = stage.op, stage.origin_op
+    op, declared, plan = stage.op, stage.origin_op, _snapshot(stage.plan)
     if isinstance(op, ScanOp):
-        return Unit(timeline(op, op.update), stage.plan, (), op, whole=True)
+        return Unit(timeline(op, op.update), plan, (), op, whole=True)
     if isinstance(op, ExternOp):
         stand_in = ComputeOp(op.name, [], [ZERO], source=op.source, has_typed_indices=True)
-        return Unit(stand_in, stage.plan, (), op, whole=True)
+        return Unit(stand_in, plan, (), op, whole=True)
     inlined = bool(stage.plan.inlined_at and is_read) and op.reduction is None
     formula = _broadcasting(indexed(op), stretched)
-    return Unit(formula, stage.plan, declared.outputs, declared, None, inlined)
+    return Unit(formula, plan, declared.outputs, declared, None, inlined)
 
 
 def program_of(

@@ -14,9 +14,10 @@ from treadle.ir.dtypes import INDEX, INT64
 from treadle.ir.expr import ONE, ZERO, Binary, Cast, Expr, Indexable, Load, Op, Select, Var
 from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.ops import conjunction
-from treadle.ir.stmt import AllReduce, Block, For, If, OnDevice, Stmt, Store, block, guarded
+from treadle.ir.stmt import AllReduce, Block, For, If, OnDevice, Stmt, Store, block
 from treadle.ir.walk import declared_buffers, loads, map_bodies, statements, written_buffers
 from treadle.lowering.launch_shape import launch_shape
+from treadle.lowering.reasons import Reason
 
 # The loop of each virtual thread also counts as an axis of its own, by its variable.
 Axes = frozenset[Thread | Var]
@@ -24,10 +25,30 @@ _NONE: Axes = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
-class _Guard:
+class Guard:
+    """A guard on its way into the statements that it stood around."""
+
     condition: Expr
     # The axes along which it may differ.
     axes: Axes
+    reason: str
+
+
+def behind(guards: Sequence[Guard], stmt: Stmt) -> Stmt:
+    for guard in reversed(guards):
+        stmt = If(guard.condition, stmt, reason=guard.reason)
+    return stmt
+
+
+def bound_loop_reason(loop: For) -> Reason:
+    """Why a loop that is bound to an axis does not run on all the threads along it."""
+    if loop.source is None and loop.var.name == loop.thread:
+        return Reason(f"only some threads along {loop.thread} have this work", loop.var)
+    return Reason(f"the launch is longer along {loop.thread} than {loop.var.name}", loop.var)
+
+
+def uneven_loop_reason(loop: For, because: str) -> Reason:
+    return Reason(f"{loop.var.name} runs to its greatest length in the block, {because}", loop.var)
 
 
 def largest_across(
@@ -92,31 +113,31 @@ class _Release:
             *(self._common.get(b, _NONE) for b in declared_buffers(stmt))
         )
 
-    def visit(self, stmt: Stmt, guards: Sequence[_Guard]) -> Stmt:
+    def visit(self, stmt: Stmt, guards: Sequence[Guard]) -> Stmt:
         """`stmt` under `guards`, each of which the producers inside may leave."""
         served = self._served(stmt)
         if not served:
-            return guarded([each.condition for each in guards], stmt)
+            return behind(guards, stmt)
         if guards and all(served.isdisjoint(each.axes) for each in guards):
-            return guarded([each.condition for each in guards], self.visit(stmt, []))
+            return behind(guards, self.visit(stmt, []))
         match stmt:
             case Block(stmts, buffers):
                 kept = [self._kept(guards, each, buffers) for each in stmts]
                 return block(map(self.visit, stmts, kept), buffers)
             case If(condition, body, None) if served & (axes := self._axes_of(condition)):
-                return self.visit(body, [*guards, _Guard(condition, axes)])
+                return self.visit(body, [*guards, Guard(condition, axes, stmt.reason)])
             case For():
                 return self._loop(stmt, guards, served)
         return map_bodies(stmt, lambda body: self.visit(body, guards))
 
-    def _kept(self, guards: Sequence[_Guard], stmt: Stmt, own: Sequence[Buffer]) -> list[_Guard]:
+    def _kept(self, guards: Sequence[Guard], stmt: Stmt, own: Sequence[Buffer]) -> list[Guard]:
         """The guards that `stmt` stays under, if it computes one of the buffers `own`."""
         written = written_buffers(stmt)
         computed = [b for b in own if b in written or self._deliveries.get(b) in written]
         common = _NONE.union(*(self._common.get(buffer, _NONE) for buffer in computed))
         return [each for each in guards if common.isdisjoint(each.axes)]
 
-    def _loop(self, loop: For, guards: Sequence[_Guard], served: Axes) -> Stmt:
+    def _loop(self, loop: For, guards: Sequence[Guard], served: Axes) -> Stmt:
         varies, own = self._axes_of(loop.extent), self._axes & {loop.thread, loop.var}
         # Virtual threads take turns, so they need not agree on a loop's steps.
         uneven, launched = (frozenset(a for a in THREAD_AXES if a in e) for e in (varies, own))
@@ -129,7 +150,12 @@ class _Release:
         self._check_even(loop, uneven, launched)
         self._varies[loop.var] = own or varies
         is_step = Binary(Op.LT, loop.var, steps if steps.has_loads else loop.extent)
-        body = self.visit(loop.body, [*guards, _Guard(is_step, uneven | launched)])
+        why = (
+            bound_loop_reason(loop)
+            if launched
+            else uneven_loop_reason(loop, "because the threads compute a stage inside it together")
+        )
+        body = self.visit(loop.body, [*guards, Guard(is_step, uneven | launched, why)])
         if launched:
             return replace(loop, extent=self._shape[min(launched)], body=body)
         # The exact maximum: a producer may rely on some thread being at this step.

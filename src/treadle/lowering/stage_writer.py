@@ -13,26 +13,31 @@ from treadle.ir.stmt import (
     AllReduce,
     Barrier,
     For,
+    If,
     Let,
     OnDevice,
     Stmt,
     Store,
     block,
-    guarded,
 )
 from treadle.ir.walk import substitute_in
 from treadle.lowering.bounds import Regions
 from treadle.lowering.nest import Loop, Nest
+from treadle.lowering.notes import Topic, note
 from treadle.lowering.passes.unroll import mark_short_loops
 from treadle.lowering.prefetches import prefetches_at
+from treadle.lowering.reasons import Reason, under
 from treadle.lowering.storage import Storage, at_least_empty
 from treadle.lowering.tensorize.calls import TileCalls
 from treadle.lowering.tensorize.tile import Tile, check_tile
 from treadle.lowering.writers import chosen_writer, on_one_thread
 
-Guards = dict[int, list[Expr]]
+Guards = dict[int, list[If]]
 Expansion = Callable[[Expr], Expr]
 Producers = dict[tuple[Nest | None, int], list[tuple[Nest, Stmt]]]
+
+_TAIL = "the split of {} can run past its end"
+_EDGE = "its region can cross {}"
 
 
 def after_producers(producers: list[tuple[Nest, Stmt]], rest: list[Stmt], storage: Storage) -> Stmt:
@@ -82,6 +87,8 @@ class StageWriter:
         busy |= self._calls.threads if self._calls else set()
         # Along these axes, every thread would write the same elements.
         self._idle = [axis for axis in lengths if nest.scope.spans(axis) and axis not in busy]
+        for axis in self._idle:
+            note(Topic.IDLE, (nest.unit, axis))
         self._init_level = nest.init_level
         if self._calls is not None and not self._calls.is_one_call:
             self._init_level = min(nest.init_level, self._calls.level)
@@ -104,17 +111,17 @@ class StageWriter:
             if calls is not None and not calls.is_one_call:
                 stmt = calls.update(stmt)
             if nest.reduction is not None and level == self._init_level:
-                stmt = self._reduction(guarded(self._reducing.pop(level, []), stmt))
+                stmt = self._reduction(under(self._reducing.pop(level, []), stmt))
             if calls is not None and calls.is_one_call:
                 stmt = calls.whole(stmt)
                 if nest.unit.written_through:
-                    delivery = self._sweep(level, self._delivery, nest.domain_guards)
+                    delivery = self._sweep(level, self._delivery)
                     stmt = block([stmt, calls.on_one_thread(delivery)])
             stmt = block([*prefetches_at(nest, level, self._regions, self._storage), stmt])
             if level == self._host_loops:
                 stmt = self._launched(stmt)
             stmt = after_producers(self._attached.get((nest, level), []), [stmt], self._storage)
-            stmt = guarded(self._spatial[level] + self._reducing[level], stmt)
+            stmt = under(self._spatial[level] + self._reducing[level], stmt)
             if level:
                 stmt = self._loop(nest.loops[level - 1], stmt)
         if self._host_loops is None:
@@ -122,7 +129,9 @@ class StageWriter:
         if nest.unit.whole and nest.unit.op.origin is not None and nest.domain_guards:
             # A cache that the caller receives is written in full, padding included.
             zeros = [const(0, tensor.dtype) for tensor in nest.unit.tensors]
-            stmt = block([self._launched(self._sweep(0, self._setting(zeros), [])), stmt])
+            stmt = block(
+                [self._launched(self._sweep(0, self._setting(zeros), clipped=False)), stmt]
+            )
         for loop in reversed(nest.placement.owners):
             extent, stmt = simplify(loop.extent, nest.placement.facts), self._as_own(loop, stmt)
             stmt = For(loop.var, extent, stmt, loop.options.kind, loop.thread, loop.options.source)
@@ -134,7 +143,8 @@ class StageWriter:
         if nest.unit.is_persistent:
             return OnDevice(nest.unit.name, nest.unit.op.source, stmt, is_persistent=True)
         if self._is_a_step:
-            return block([on_one_thread(stmt, self._idle, self._writer), Barrier()])
+            reason = Reason(f"later steps of the scan read what {nest.unit.name} wrote", nest.unit)
+            return block([on_one_thread(stmt, self._idle, self._writer), Barrier(reason)])
         if stmt is NOTHING or (nest.scope.sharing is Sharing.GRID and not self._is_kernel):
             return stmt
         stmt = on_one_thread(stmt, self._idle, self._writer)
@@ -153,18 +163,27 @@ class StageWriter:
         spatial: Guards = defaultdict(list)
         reducing: Guards = defaultdict(list)
 
-        def place(guard: Expr, guards: Guards, least: int = 0) -> None:
+        def place(guard: Expr, why: str, guards: Guards, least: int = 0) -> None:
             level = max([least, *(levels.get(var, 0) for var in guard.variables)])
-            guards[level].append(self._in_buffers(guard))
+            guards[level].append(self._guard(guard, why))
 
         for axis, guard in nest.tail_guards():
-            place(guard, reducing if axis.reduces else spatial)
-        for guard in nest.domain_guards:
-            place(nest.expand(guard), spatial)
+            place(guard, _TAIL.format(axis.name), reducing if axis.reduces else spatial)
+        for guard, edge in nest.edges:
+            place(nest.expand(guard), _EDGE.format(edge), spatial)
         for part in [] if nest.reduction is None else conjuncts(nest.reduction.condition):
             if not part.has_loads:
-                place(nest.expand(part), reducing, nest.init_level)
+                place(nest.expand(part), self._selection, reducing, nest.init_level)
         return spatial, reducing
+
+    def _guard(self, condition: Expr, why: str) -> If:
+        return If(self._in_buffers(condition), NOTHING, reason=Reason(why, self._nest.unit))
+
+    @property
+    def _selection(self) -> str:
+        """Why the update has a condition. rfactor adds the guards of the splits to it."""
+        is_declared = self._nest.unit.op.origin is None
+        return "it is the reduction's where=" if is_declared else "the reduction has no term here"
 
     def _as_own(self, loop: Loop, body: Stmt) -> Stmt:
         """`body` with `loop` standing for the other loops that its thread runs at the same step."""
@@ -213,7 +232,7 @@ class StageWriter:
         terms = [self._lowered(each) for each in reduction.source]
         stmt = _assign_together(totals, reduction.combiner.combine(totals, terms))
         loading = [part for part in conjuncts(reduction.condition) if part.has_loads]
-        return guarded([self._lowered(part) for part in loading], stmt)
+        return under([self._guard(nest.expand(part), self._selection) for part in loading], stmt)
 
     def _reduction(self, updates: Stmt) -> Stmt:
         """The loops of a reduction, with what comes before and after them."""
@@ -236,15 +255,15 @@ class StageWriter:
         """Visit the elements that one run of the reduction updates. `tile` may replace a tile's."""
         nest, last = self._nest, len(self._nest.loops)
         if nest.mixes_axes and self._calls is None:
-            return self._sweep(self._init_level, statement, nest.domain_guards)
+            return self._sweep(self._init_level, statement)
         stmt = statement(nest.expand)
         if self._calls is not None:
             last = max(self._calls.level, self._init_level)
-            stmt = self._sweep(last, statement, nest.domain_guards)
+            stmt = self._sweep(last, statement)
             stmt = stmt if tile is None else tile(stmt)
         for level in range(last, self._init_level, -1):
             if not nest.loops[level - 1].axis.reduces:
-                stmt = self._loop(nest.loops[level - 1], guarded(self._spatial[level], stmt))
+                stmt = self._loop(nest.loops[level - 1], under(self._spatial[level], stmt))
         return stmt
 
     def _tile_calls(self) -> TileCalls | None:
@@ -259,16 +278,18 @@ class StageWriter:
         return TileCalls(tile, self._elements(tile.expand), self._storage)
 
     def _sweep(
-        self, level: int, statement: Callable[[Expansion], Stmt], domain: Sequence[Expr]
+        self, level: int, statement: Callable[[Expansion], Stmt], clipped: bool = True
     ) -> Stmt:
         """Visit each element that the loops from `level` in reach, once, on its own thread."""
         nest = self._nest
         bound = [e for e in nest.loops[level:] if e.options.launched and not e.axis.reduces]
         inside = [loop.axis for loop in nest.loops[level:] if loop not in bound]
         expand, loops = nest.running(inside)
-        tails = [guard for axis, guard in nest.tail_guards(inside) if not axis.reduces]
-        guards = [self._in_buffers(guard) for guard in (*tails, *map(expand, domain))]
-        stmt = guarded(guards, statement(expand))
+        tails = [(axis, guard) for axis, guard in nest.tail_guards(inside) if not axis.reduces]
+        guards = [self._guard(guard, _TAIL.format(axis.name)) for axis, guard in tails]
+        for guard, edge in nest.edges if clipped else ():
+            guards.append(self._guard(expand(guard), _EDGE.format(edge)))
+        stmt = under(guards, statement(expand))
         for loop in reversed([*bound, *loops]):
             stmt = stmt if loop.axis.reduces else self._loop(loop, stmt)
         return stmt

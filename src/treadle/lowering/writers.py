@@ -14,7 +14,7 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import TRUE, ZERO, Binary, Cast, Expr, IntImm, Op, Var, index_constant
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
 from treadle.ir.ops import cast, conjunction, conjuncts
-from treadle.ir.stmt import For, If, LoopKind, Stmt
+from treadle.ir.stmt import For, LoopKind, Stmt, guarded
 from treadle.ir.walk import substitute
 from treadle.lowering.nest import Nest
 from treadle.lowering.placement import enclosing, thread_loops
@@ -31,7 +31,8 @@ def on_one_thread(stmt: Stmt, axes: Collection[Thread], chosen: Mapping[Thread, 
     for axis in (*THREAD_AXES, *BLOCK_AXES):
         if axis in axes:
             var, index = Var(str(axis), INDEX), chosen.get(axis, 0)
-            body = If(Binary(Op.GE, var, index_constant(index)), stmt) if index else stmt
+            is_chosen = [Binary(Op.GE, var, index_constant(index))] if index else []
+            body = guarded(is_chosen, stmt, f"the store predicate chooses this thread along {axis}")
             stmt = For(var, index_constant(index + 1), body, LoopKind.BOUND, axis)
     return stmt
 

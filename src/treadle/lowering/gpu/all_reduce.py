@@ -21,6 +21,10 @@ from treadle.lowering.gpu.team import Team
 _FEW_WARPS = 4
 _FEW_THREADS = 8
 
+_NEIGHBOUR = "in a reduction across threads, the last of them have no neighbour to merge"
+_FIRST = "in a reduction across threads, one of each warp passes on its total"
+_FEWER = "in a reduction across threads, fewer of them merge the partial totals"
+
 
 def expand_all_reduces(stmt: Stmt, team: Team) -> Stmt:
     """The result has no barriers yet."""
@@ -105,7 +109,7 @@ class _Reduction:
                 neighbour = self._lane + step * stride
                 tests = [self._less(neighbour, WARP_SIZE), self._less(member + step, count)]
                 lane = Select(conjunction(tests), neighbour.expr(), self._lane.expr())
-            stmts += [self._shuffled(self._terms, lane), guarded(tests, self._fold)]
+            stmts += [self._shuffled(self._terms, lane), guarded(tests, self._fold, _NEIGHBOUR)]
         return block(stmts)
 
     def _by_warps(self, stride: int, count: int) -> Stmt:
@@ -131,10 +135,11 @@ class _Reduction:
             merged = self._merge_lanes(stride, member, count, False)
             is_first = Binary(Op.OR, self._less(member, 1), self._less(self._lane, stride))
         scratch = self._scratch(Linear.of(most))
-        stmts = [merged, If(is_first, self._save(scratch, slot))]
+        stmts = [merged, If(is_first, self._save(scratch, slot), reason=_FIRST)]
         if is_aligned and stride == 1 and most > _FEW_WARPS:
+            fetch = self._fetch(self._totals, scratch, self._lane)
             stmts += [
-                If(self._less(self._lane, most), self._fetch(self._totals, scratch, self._lane)),
+                If(self._less(self._lane, most), fetch, reason=_FEWER),
                 self._merge_lanes(1, self._lane, most, False),
                 self._shuffled(self._totals, ZERO),
             ]
@@ -147,7 +152,9 @@ class _Reduction:
         step = Var("neighbour", INDEX, self._team.source)
         slot = first + Linear.of(step) + 1
         merge = If(
-            self._less(slot, end), block([self._fetch(self._terms, scratch, slot), self._fold])
+            self._less(slot, end),
+            block([self._fetch(self._terms, scratch, slot), self._fold]),
+            reason=_NEIGHBOUR,
         )
         rest = For(step, index_constant(count - 1), merge)
         return block([self._fetch(self._totals, scratch, first), rest])
@@ -165,7 +172,7 @@ class _Reduction:
         own = [self._gather(each, member * length, length, members), self._save(merged, member)]
         stmts = [
             self._save(each, member),
-            If(self._less(member, runs), block(own)),
+            If(self._less(member, runs), block(own), reason=_FEWER),
             self._gather(merged, zero, -(-most // length), runs),
         ]
         return block(stmts, [*each, *merged])

@@ -12,6 +12,7 @@ from treadle.ir.stmt import NOTHING, Barrier, Block, For, If, Stmt, Store, While
 from treadle.ir.walk import bodies, calls, expressions, loaded_values, map_bodies, pointers
 from treadle.lowering.gpu.accesses import Deal, deals, facts_in_bodies
 from treadle.lowering.gpu.team import Team
+from treadle.lowering.reasons import Reason
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,27 @@ class _Exposed:
 _BARRIER = _Exposed(always_waits=True)
 
 
-def _conflict(earlier: Accesses, later: Accesses) -> bool:
-    return any(second.depends_on(first) for first in earlier for second in later)
+# By whether the earlier access writes, and whether the later one does.
+_HAZARDS = {
+    (True, False): "reads {}, which other threads have written",
+    (False, True): "overwrites {}, which other threads may still be reading",
+    (True, True): "overwrites {}, which other threads have written",
+}
+
+
+def _barrier_between(earlier: Accesses, later: Accesses, what: str) -> Barrier | None:
+    """The barrier that must part these accesses, if one must. `what` makes the later ones."""
+    if not any(second.depends_on(first) for first in earlier for second in later):
+        return None
+    clauses, named = [], set[Buffer]()
+    for (wrote, writes), words in _HAZARDS.items():
+        before = [each for each in earlier if each.writes == wrote]
+        after = [each for each in later if each.writes == writes and each.buffer not in named]
+        buffers = {e.buffer for e in after if any(map(e.depends_on, before))}
+        if buffers:
+            clauses.append(words.format(" and ".join(sorted({each.name for each in buffers}))))
+        named |= buffers
+    return Barrier(Reason(f"{what} {', and '.join(clauses)}", frozenset(named)))
 
 
 def place_barriers(body: Stmt, team: Team) -> Stmt:
@@ -122,8 +142,8 @@ class _Placer:
         stmts: list[Stmt] = []
         total = _Exposed()
         for stmt, exposed in parts:
-            if _conflict(total.last, exposed.first):
-                stmts.append(Barrier())
+            if barrier := _barrier_between(total.last, exposed.first, "what follows"):
+                stmts.append(barrier)
                 total = total.then(_BARRIER)
             stmts.append(stmt)
             total = total.then(exposed)
@@ -156,9 +176,7 @@ class _Placer:
             is_entered = isinstance(stmt, For) and facts.proves(Linear.of(stmt.extent) - 1)
             if is_entered or not isinstance(stmt, For | If):
                 return map_bodies(stmt, lambda _: arms[0]), exposed
-        if isinstance(stmt, If):
-            return If(stmt.condition, *arms), _Exposed(first, last)
-        return map_bodies(stmt, lambda _: arms[0]), _Exposed(first, last)
+        return map_bodies(stmt, lambda _: arms.pop(0)), _Exposed(first, last)
 
 
 def _around_the_loop(var: Var | None, body: Stmt, exposed: _Exposed) -> tuple[Stmt, _Exposed]:
@@ -170,6 +188,7 @@ def _around_the_loop(var: Var | None, body: Stmt, exposed: _Exposed) -> tuple[St
 
     first, last = (frozenset(map(at_any_step, side)) for side in (exposed.first, exposed.last))
     exposed = _Exposed(first, last, exposed.always_waits)
-    if _conflict(last, first):
-        return block([body, Barrier()]), exposed.then(_BARRIER)
+    step = "the next step" if var is None else f"the next step of {var.name}"
+    if barrier := _barrier_between(last, first, step):
+        return block([body, barrier]), exposed.then(_BARRIER)
     return body, exposed

@@ -8,6 +8,8 @@ from treadle.ir.memory import Thread
 from treadle.ir.stmt import NOTHING, For, If, LoopKind, Prefetch, Stmt
 from treadle.ir.walk import loads, map_bodies, map_expressions, rewrite, statements, substitution
 from treadle.lowering.gpu.team import Team
+from treadle.lowering.notes import Topic, note
+from treadle.lowering.release import bound_loop_reason
 
 
 def _refuse_unknown_size(body: Stmt, axis: Thread, stage: str) -> None:
@@ -47,13 +49,14 @@ def bind_threads(body: Stmt, team: Team) -> Stmt:
                 _refuse_unknown_size(body, stmt.thread, team.stage)
             index = team.index(stmt.thread)
             inner = visit(stmt.body, {**indices, stmt.var: index})
-            return If(Binary(Op.LT, index, stmt.extent), inner)
+            return If(Binary(Op.LT, index, stmt.extent), inner, reason=bound_loop_reason(stmt))
         if isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
             warn(
                 f"{stmt.var.name} runs serially, because parallel means the threads of a CPU",
                 source=stmt.source,
                 hint="bind it to blockIdx or threadIdx",
             )
+            note(Topic.SERIAL, stmt, "parallel means the threads of a CPU")
             stmt = replace(stmt, kind=LoopKind.SERIAL)
         return map_bodies(stmt, lambda inner: visit(inner, indices))
 

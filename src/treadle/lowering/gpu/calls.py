@@ -32,6 +32,8 @@ _ON_THE_HOST = {
     Callee.PYTHON: "is a Python function, which only the host can call",
 }
 
+_CHOICE = "a call is made only in the arm that is chosen"
+
 
 def settle_calls(body: Stmt, team: Team) -> Stmt:
     """`body` has flat accesses."""
@@ -102,7 +104,8 @@ class _Lifter:
         """`stmt` with its own expressions settled."""
         match stmt:
             case Evaluate(Select(condition, yes, no)):
-                return self._lifted(If(condition, *(self._lifted(Evaluate(x)) for x in (yes, no))))
+                first, second = (self._lifted(Evaluate(arm)) for arm in (yes, no))
+                return self._lifted(If(condition, first, second, _CHOICE))
         node = _next_to_lift(list(expressions(stmt)))
         if node is None:
             self._refuse_handles(*expressions(stmt))
@@ -119,8 +122,9 @@ class _Lifter:
         if node.dtype is HANDLE:
             self._refuse_handles(node)
         chosen = Buffer("chosen", (ONE,), node.dtype, self._team.source, LOCAL)
-        arms = (self._lifted(Store(chosen, (ZERO,), arm)) for arm in choice[1:])
-        return block([If(choice[0], *arms), Let(result, Load(chosen, [ZERO]), rest)], [chosen])
+        first, second = (self._lifted(Store(chosen, (ZERO,), arm)) for arm in choice[1:])
+        branch = If(choice[0], first, second, _CHOICE)
+        return block([branch, Let(result, Load(chosen, [ZERO]), rest)], [chosen])
 
     def _refuse_handles(self, *values: Expr) -> None:
         for node in post_order(values):

@@ -1,12 +1,13 @@
 """Making every thread reach every barrier and shuffle.
 
 A guard that only some threads pass sinks below them. A loop whose length differs between threads
-runs to the greatest, with a guard of its own.
+runs to the greatest, with a guard of its own. A guard that sinks has no loads, so that it means the
+same wherever it is tested.
 """
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from treadle.arith.facts import Facts, negation
 from treadle.arith.intervals import extreme
@@ -39,24 +40,17 @@ from treadle.ir.stmt import (
     Store,
     While,
     block,
-    guarded,
 )
-from treadle.ir.walk import bodies, loads, statements
+from treadle.ir.walk import bodies, loads, map_bodies, statements
 from treadle.lowering.gpu.all_reduce import expand_all_reduces
 from treadle.lowering.gpu.barriers import place_barriers
 from treadle.lowering.gpu.team import Team
-from treadle.lowering.release import largest_across
+from treadle.lowering.notes import Topic, note
+from treadle.lowering.release import Guard, behind, largest_across, uneven_loop_reason
 
-Axes = frozenset[Thread]
+Axes = frozenset[Thread | Var]
 _NONE: Axes = frozenset()
-
-
-@dataclass(frozen=True, eq=False)
-class _Guard:
-    """A condition with no loads, so that it means the same wherever it is tested."""
-
-    condition: Expr
-    axes: Axes
+_MEETS = "because every thread must reach the barriers and shuffles inside it"
 
 
 def zero_filled(buffer: Buffer) -> Stmt:
@@ -89,25 +83,21 @@ def converge(body: Stmt, team: Team) -> Stmt:
     return _Converger(team, everyone, everyone).visit(body, [], team.facts)
 
 
-def _under(guards: Sequence[_Guard], stmt: Stmt) -> Stmt:
-    return guarded([each.condition for each in guards], stmt)
-
-
-def _protected(value: Expr, guards: Sequence[_Guard]) -> Expr:
+def _protected(value: Expr, guards: Sequence[Guard]) -> Expr:
     test = conjunction(each.condition for each in guards)
     return value if test is TRUE else Select(test, value, const(0, value.dtype))
 
 
 class _Converger:
-    def __init__(self, team: Team, everyone: Axes, in_a_warp: Axes) -> None:
+    def __init__(self, team: Team, everyone: frozenset[Thread], in_a_warp: Axes) -> None:
         self._team, self._everyone, self._in_a_warp = team, everyone, in_a_warp
-        self._varies = {team.indices[axis]: frozenset({axis}) for axis in everyone}
+        self._varies: dict[Var, Axes] = {team.indices[axis]: frozenset({axis}) for axis in everyone}
         self._needs: dict[Stmt, Axes] = {}
         # What a thread may pass to a shuffle without ever having written it.
         self._offered_by_idle: set[Indexable] = set()
         self.has_searched = False
 
-    def _axes_of(self, expr: Expr, guards: Sequence[_Guard] = ()) -> Axes:
+    def _axes_of(self, expr: Expr, guards: Sequence[Guard] = ()) -> Axes:
         """The axes along which `expr` may differ, once `guards` protect its loads."""
         held = [load.source for load in loads([expr]) if isinstance(load.source, Buffer)]
         if (
@@ -122,7 +112,7 @@ class _Converger:
     def _needed(self, stmt: Stmt) -> Axes:
         """The axes along which all the threads must run `stmt` together."""
         if stmt not in self._needs:
-            axes = self._everyone if isinstance(stmt, Barrier) else _NONE
+            axes: Axes = self._everyone if isinstance(stmt, Barrier) else _NONE
             if isinstance(stmt, Let) and isinstance(stmt.value, Shuffle):
                 axes = self._in_a_warp
             for body in bodies(stmt):
@@ -130,13 +120,13 @@ class _Converger:
             self._needs[stmt] = axes
         return self._needs[stmt]
 
-    def visit(self, stmt: Stmt, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+    def visit(self, stmt: Stmt, guards: Sequence[Guard], facts: Facts) -> Stmt:
         """`stmt` as run by the threads that pass `guards`. `facts` hold in the others too."""
         needed = self._needed(stmt)
         if not needed:
-            return _under(guards, stmt)
+            return behind(guards, stmt)
         if guards and all(needed.isdisjoint(each.axes) for each in guards):
-            return _under(guards, self.visit(stmt, [], facts))
+            return behind(guards, self.visit(stmt, [], facts))
         match stmt:
             case Block():
                 return self._block(stmt, guards, facts)
@@ -150,7 +140,7 @@ class _Converger:
                 return self._while(stmt, guards, facts)
         return stmt
 
-    def _block(self, stmt: Block, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+    def _block(self, stmt: Block, guards: Sequence[Guard], facts: Facts) -> Stmt:
         stmts = []
         for waits, run in itertools.groupby(stmt.stmts, lambda each: bool(self._needed(each))):
             parts = list(run)
@@ -158,7 +148,7 @@ class _Converger:
         fills = [zero_filled(buffer) for buffer in stmt.buffers if buffer in self._offered_by_idle]
         return block([*fills, *stmts], stmt.buffers)
 
-    def _let(self, stmt: Let, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+    def _let(self, stmt: Let, guards: Sequence[Guard], facts: Facts) -> Stmt:
         value = stmt.value
         self._varies[stmt.var] = self._axes_of(value, guards)
         if isinstance(value, Shuffle) and guards:
@@ -169,37 +159,42 @@ class _Converger:
             value = _protected(value, guards)
         return Let(stmt.var, value, self.visit(stmt.body, guards, facts))
 
-    def _branch(self, stmt: If, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+    def _branch(self, stmt: If, guards: Sequence[Guard], facts: Facts) -> Stmt:
         condition, axes = stmt.condition, self._axes_of(stmt.condition, guards)
         arms = list(zip(bodies(stmt), (condition, negation(condition)), strict=False))
         if self._needed(stmt).isdisjoint(axes):
             test = _protected(condition, guards) if condition.has_loads else condition
-            return If(test, *[self.visit(arm, guards, facts.assuming(c)) for arm, c in arms])
+            done = [self.visit(arm, guards, facts.assuming(c)) for arm, c in arms]
+            return map_bodies(replace(stmt, condition=test), lambda _: done.pop(0))
         if condition.has_loads:
             active = Var("active", BOOL, self._team.source)
             return self.visit(
                 Let(active, condition, replace(stmt, condition=active)), guards, facts
             )
-        return block([self.visit(arm, [*guards, _Guard(c, axes)], facts) for arm, c in arms])
+        return block(
+            [self.visit(arm, [*guards, Guard(c, axes, stmt.reason)], facts) for arm, c in arms]
+        )
 
-    def _loop(self, loop: For, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+    def _loop(self, loop: For, guards: Sequence[Guard], facts: Facts) -> Stmt:
         extent = loop.extent
         protecting = [] if self._is_safe(extent, facts) else guards
         axes = self._axes_of(extent, protecting)
         if loop.kind is LoopKind.VECTORIZED:
+            note(Topic.SCALAR, loop, "it holds a barrier or a shuffle")
             loop = replace(loop, kind=LoopKind.UNROLLED)
         if self._needed(loop).isdisjoint(axes):
             extent = _protected(extent, protecting)
             body = self.visit(loop.body, guards, facts.within(loop.var, extent))
             return replace(loop, extent=extent, body=body)
         most = None if extent.has_loads else self._bound(extent, facts)
+        why = uneven_loop_reason(loop, _MEETS)
         if most is not None:
-            inner = [*guards, _Guard(Binary(Op.LT, loop.var, extent), axes)]
+            inner = [*guards, Guard(Binary(Op.LT, loop.var, extent), axes, why)]
             body = self.visit(loop.body, inner, facts.within(loop.var, most))
             return replace(loop, extent=most, body=body)
         own, longest = (Var(f"{loop.var.name}.{part}", INDEX) for part in ("count", "most"))
         search, found = self._search(own, loop.var.name, facts)
-        inner = [*guards, _Guard(Binary(Op.LT, loop.var, own), self._everyone)]
+        inner = [*guards, Guard(Binary(Op.LT, loop.var, own), self._everyone, why)]
         body = self.visit(loop.body, inner, facts.within(loop.var, longest))
         steps = Let(longest, found, For(loop.var, longest, body))
         return Let(own, _protected(extent, guards), block([*search.stmts, steps], search.buffers))
@@ -211,10 +206,11 @@ class _Converger:
         merging = place_barriers(expand_all_reduces(block(search.stmts), self._team), self._team)
         merging = self.visit(merging, [], facts)
         # The last barrier keeps a later search from overwriting what this one still reads.
-        closing = [Barrier()] if any(isinstance(e, Barrier) for e in statements(merging)) else []
+        last = Barrier(f"threads still read the greatest length of {name}, which is found again")
+        closing = [last] if any(isinstance(e, Barrier) for e in statements(merging)) else []
         return Block((merging, *closing), search.buffers), found
 
-    def _while(self, loop: While, guards: Sequence[_Guard], facts: Facts) -> Stmt:
+    def _while(self, loop: While, guards: Sequence[Guard], facts: Facts) -> Stmt:
         if self._needed(loop).isdisjoint(self._axes_of(loop.condition, guards)) and not guards:
             return While(loop.condition, self.visit(loop.body, guards, facts))
         # It goes on while any thread does, and a thread that has left stays out.
@@ -222,11 +218,12 @@ class _Converger:
         going, anyone = flags
         active = Var("active", BOOL, self._team.source)
         search, found = self._search(Cast(INDEX, active), "while", facts)
+        why = f"the while loop runs until the last thread leaves it, {_MEETS}"
         step = [
             Store(going, (), active),
             *search.stmts,
             Store(anyone, (), Binary(Op.GT, found, ZERO)),
-            self.visit(loop.body, [_Guard(active, self._everyone)], facts),
+            self.visit(loop.body, [Guard(active, self._everyone, why)], facts),
         ]
         goes_on = Binary(Op.AND, Load(going, ()), loop.condition)
         start = [

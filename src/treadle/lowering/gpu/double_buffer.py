@@ -6,7 +6,7 @@ from dataclasses import replace
 from treadle.arith.linear import Linear
 from treadle.ir.expr import ONE, ZERO, Binary, Expr, Op, index_constant
 from treadle.ir.memory import Buffer, Sharing
-from treadle.ir.stmt import Block, For, If, LoopKind, Stmt, block, guarded
+from treadle.ir.stmt import Block, For, If, LoopKind, Stmt, block
 from treadle.ir.walk import (
     declared_buffers,
     into,
@@ -20,6 +20,8 @@ from treadle.ir.walk import (
 )
 from treadle.lowering.gpu.memory import bytes_of, is_shared
 from treadle.lowering.gpu.team import Team
+from treadle.lowering.notes import Topic, note
+from treadle.lowering.reasons import Reason, under
 
 _TWO = index_constant(2)
 
@@ -41,6 +43,10 @@ def double_buffer(body: Stmt, team: Team) -> Stmt:
         return _pipelined(stmt, asked) if isinstance(stmt, For) and is_stepped else stmt
 
     body = visit(body) if fits else body
+    why = "it must be a shared stage in a serial loop, and read nothing that the loop writes"
+    for buffer in asked.keys() & declared_buffers(body):
+        cause = why if fits else "two copies would not fit in shared memory"
+        note(Topic.SLOW_STORAGE, buffer, f"is not double-buffered: {cause}")
     # From here on, the flag means that the first dimension picks a half.
     return replace_buffers(body, asked)
 
@@ -48,10 +54,11 @@ def double_buffer(body: Stmt, team: Team) -> Stmt:
 def _pipelined(loop: For, asked: Collection[Buffer]) -> Stmt:
     guards, step = [], loop.body
     while isinstance(step, If) and step.otherwise is None:
-        guards.append(step.condition)
+        guards.append(step)
         step = step.body
     changing = written_buffers(loop)
-    if not isinstance(step, Block) or any(load.source in changing for load in loads(guards)):
+    tested = loads(guard.condition for guard in guards)
+    if not isinstance(step, Block) or any(load.source in changing for load in tested):
         return loop
 
     def fills(buffer: Buffer) -> list[Stmt]:
@@ -64,16 +71,19 @@ def _pipelined(loop: For, asked: Collection[Buffer]) -> Stmt:
     halves = {buffer: buffer.stacked([_TWO]) for buffer in own if is_self_contained(buffer)}
     if not halves:
         return loop
+    for buffer in halves:
+        note(Topic.STORAGE, buffer, f"has two copies, one filled a step of {loop.var.name} ahead")
     early = [each for buffer in halves for each in fills(buffer)]
 
     def in_its_half(stmts: list[Stmt], own: list[Buffer]) -> Stmt:
         half = Binary(Op.FLOORMOD, loop.var, _TWO)
         moves = {old: into(new, half) for old, new in halves.items()}
-        return guarded(guards, relocate(block(stmts, own), moves))
+        return under(guards, relocate(block(stmts, own), moves))
 
     def fetch(number: Expr) -> Stmt:
         stmt = substitute_in(in_its_half(early, []), {loop.var: number})
-        return If(Binary(Op.LT, number, loop.extent), stmt)
+        why = Reason(f"{loop.var.name} may have no further step to fetch for", next(iter(halves)))
+        return If(Binary(Op.LT, number, loop.extent), stmt, reason=why)
 
     rest = [each for each in step.stmts if each not in early]
     work = in_its_half(rest, [buffer for buffer in step.buffers if buffer not in halves])

@@ -14,6 +14,7 @@ from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Block, Stmt
 from treadle.ir.walk import Place, all_expressions, pointers, redeclare, relocate, statements
 from treadle.lowering.gpu.team import Team
+from treadle.lowering.notes import Topic, note
 
 # Drivers keep private arrays on a stack, and set it aside for every thread that could run.
 _MOST_PRIVATE_BYTES = 32 << 10
@@ -55,6 +56,8 @@ def spill(body: Stmt, team: Team) -> tuple[Stmt, list[Buffer]]:
             if not count.terms and count.constant * buffer.dtype.bytes <= room:
                 room -= count.constant * buffer.dtype.bytes
                 continue
+            size = "is symbolic" if count.terms else "is too large for a thread's own memory"
+            note(Topic.SLOW_STORAGE, buffer, f"is kept in device memory, because its size {size}")
         owner, owners = team.position((*THREAD_AXES, *BLOCK_AXES) if is_private else BLOCK_AXES)
         # The threads' slices are interleaved, so that a warp reads adjacent elements. But a callee
         # takes the elements behind a pointer to be adjacent.

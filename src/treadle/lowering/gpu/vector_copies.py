@@ -30,7 +30,7 @@ from treadle.ir.expr import (
 from treadle.ir.kernel import VECTOR_BYTES
 from treadle.ir.memory import LOCAL, Buffer, Sharing
 from treadle.ir.ops import conjunction, conjuncts
-from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt, Store, block, guarded
+from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt, Store, block
 from treadle.ir.walk import (
     all_expressions,
     certain_loads,
@@ -39,10 +39,13 @@ from treadle.ir.walk import (
     map_all_expressions,
     map_bodies,
     statements,
+    used_buffers,
 )
 from treadle.lowering.gpu.accesses import facts_in_bodies
 from treadle.lowering.gpu.team import Team
+from treadle.lowering.notes import Topic, note
 from treadle.lowering.passes.strip_mine import strip_mine
+from treadle.lowering.reasons import Reason, under
 
 _NARROWEST_BYTES = 4
 
@@ -62,6 +65,8 @@ class Vectorizer:
         self._team, self._aligned, self._may_assume = team, aligned, may_assume
         # What must be a multiple of what. The host can evaluate each.
         self._multiples: dict[Expr, int] = {}
+        # What keeps each access of the loop in hand from being a vector.
+        self._obstacles: dict[str, None] = {}
 
     @property
     def assumptions(self) -> Expr:
@@ -80,8 +85,10 @@ class Vectorizer:
     def _loop(self, stmt: For, facts: Facts) -> Stmt:
         scalar = replace(stmt, kind=LoopKind.UNROLLED)
         guards, body = [], stmt.body
+        reasons: list[str] = []
         while isinstance(body, If) and body.otherwise is None:
             guards += conjuncts(body.condition)
+            reasons += [body.reason] * (len(guards) - len(reasons))
             body = body.body
         is_straight = all(
             isinstance(each, Store | Let) or (isinstance(each, Block) and not each.buffers)
@@ -90,30 +97,47 @@ class Vectorizer:
         is_straight = is_straight and not any(expr.has_calls for expr in all_expressions(stmt))
         full = [_in_every_lane(guard, stmt, facts) for guard in guards]
         tests = [test for test in full if test is not None]
-        if not is_straight or len(tests) < len(guards) or not isinstance(stmt.extent, IntImm):
+        if not is_straight or not isinstance(stmt.extent, IntImm):
+            note(Topic.SCALAR, stmt, "it holds a loop, a branch, a buffer or a call")
             return scalar
-        if any(test is FALSE for test in tests):
+        if len(tests) < len(guards) or any(test is FALSE for test in tests):
+            note(Topic.SCALAR, stmt, "a guard inside it is not settled for all its steps at once")
             return scalar
+        self._obstacles.clear()
         if (copied := self._by_arms(replace(scalar, body=body), stmt.extent.value)) is None:
+            why = "; ".join(self._obstacles) or "its other accesses may depend on those in memory"
+            touches_memory = any(e.scope.sharing is not Sharing.THREAD for e in used_buffers(stmt))
+            note(Topic.SCALAR, stmt, why if touches_memory else "")
             return scalar
         if all(test is guard for test, guard in zip(tests, guards, strict=True)):
-            return guarded(tests, copied)
-        return If(conjunction(tests), copied, scalar)
+            pairs = zip(tests, reasons, strict=True)
+            return under([If(test, copied, reason=reason) for test, reason in pairs], copied)
+        why = Reason(f"{stmt.var.name} moves vectors where all its steps run", stmt.var)
+        return If(conjunction(tests), copied, scalar, why)
 
     def _width(self, access: Load, loop: For, count: int) -> int:
         """How many elements of this access can move at once."""
         buffer, form = access.source, Linear.of(access.indices[0])
         start = form.without(loop.var)
         if form.terms.get(loop.var) != 1 or start.mentions(loop.var):
+            if form.mentions(loop.var):
+                self._blame(access, f"its steps do not reach adjacent elements of {buffer.name}")
             return 1
         assert isinstance(buffer, Buffer)
         named = {each.var for each in statements(loop) if isinstance(each, Let)}
         width = math.gcd(count, VECTOR_BYTES // buffer.dtype.bytes)
+        why = f"its {count} steps make no vector of 4, 8 or 16 bytes of {buffer.name}"
         while width > 1 and width * buffer.dtype.bytes >= _NARROWEST_BYTES:
             if start.variables.isdisjoint(named) and self._needs(buffer, start, width) is not None:
                 return width
             width //= 2
+            why = f"its first element of {buffer.name} is not sure to be aligned"
+        self._blame(access, why)
         return 1
+
+    def _blame(self, access: Load, why: str) -> None:
+        if not _is_private(access):
+            self._obstacles[why] = None
 
     def _needs(self, buffer: Buffer, start: Linear, width: int) -> list[tuple[Expr, int]] | None:
         """What the host must check for `start` to be aligned, or None if that cannot be had."""
@@ -137,6 +161,7 @@ class Vectorizer:
         piece = Var(f"{loop.var.name}.piece", INDEX)
         assert isinstance(loop.extent, IntImm)
         pieces = loop.extent.value // width
+        note(Topic.VECTOR, loop, count=width)
         first = Linear.of(piece) * width if pieces > 1 else Linear.of(0)
 
         def vector(access: Load) -> Load:
@@ -161,7 +186,9 @@ class Vectorizer:
         copied = [self._by_arms(arm, count) for arm in arms]
         if not any(copied):
             return None
-        return If(choice.condition, *(new or old for new, old in zip(copied, arms, strict=True)))
+        yes, no = (new or old for new, old in zip(copied, arms, strict=True))
+        why = Reason(f"all the steps of {loop.var.name} make this choice alike", loop.var)
+        return If(choice.condition, yes, no, why)
 
     def _with_copies(self, loop: For, count: int) -> Stmt | None:
         body = loop.body

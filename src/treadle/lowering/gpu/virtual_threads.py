@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from treadle.ir.expr import Expr, Indexable, IntImm, Var
 from treadle.ir.memory import Buffer, Thread
-from treadle.ir.stmt import AllReduce, Block, For, If, LoopKind, Stmt, Store, block, guarded
+from treadle.ir.stmt import AllReduce, Block, For, If, LoopKind, Stmt, Store, block
 from treadle.ir.walk import (
     all_expressions,
     bodies,
@@ -16,6 +16,8 @@ from treadle.ir.walk import (
     replace_buffers,
     written_buffers,
 )
+from treadle.lowering.notes import Topic, note
+from treadle.lowering.reasons import under
 
 
 def interleave_virtual_threads(stmt: Stmt) -> Stmt:
@@ -58,12 +60,14 @@ def _differing(body: Stmt, var: Var) -> list[Buffer]:
     return list(found.values())
 
 
-def _sink(loop: For, stmt: Stmt, guards: list[Expr], common: set[Buffer]) -> Stmt:
+def _sink(loop: For, stmt: Stmt, guards: list[If], common: set[Buffer]) -> Stmt:
     """`guards` mention the virtual thread. `common` buffers are filled once for them all."""
     written = written_buffers(stmt)
     has_other_effects = not written and any(expr.has_calls for expr in all_expressions(stmt))
     is_common = not guards and common >= written and not has_other_effects
     if is_common and not any(loop.var in expr.variables for expr in all_expressions(stmt)):
+        for buffer in written:
+            note(Topic.COMMON, (loop.var, buffer))
         return stmt
     is_same = not any(loop.var in expr.variables for expr in expressions(stmt))
     # A load may need the guards around it, and a guard that loads may change with the body.
@@ -72,10 +76,10 @@ def _sink(loop: For, stmt: Stmt, guards: list[Expr], common: set[Buffer]) -> Stm
         case Block(stmts, buffers):
             return block([_sink(loop, each, guards, common) for each in stmts], buffers)
         case If(condition, body, None) if not is_movable and _is_stable(condition, body):
-            return _sink(loop, body, [*guards, condition], common)
+            return _sink(loop, body, [*guards, stmt], common)
         case For(kind=LoopKind.SERIAL | LoopKind.UNROLLED) | If() if is_movable:
             return map_bodies(stmt, lambda body: _sink(loop, body, guards, common))
-    return replace(loop, body=guarded(guards, stmt))
+    return replace(loop, body=under(guards, stmt))
 
 
 def _is_stable(condition: Expr, body: Stmt) -> bool:

@@ -30,6 +30,7 @@ from treadle.lowering.gpu.accesses import Deal, deals, facts_in_bodies, with_fac
 from treadle.lowering.gpu.converge import clamped, zero_filled
 from treadle.lowering.gpu.memory import declared_in_order
 from treadle.lowering.gpu.team import Team
+from treadle.lowering.notes import Topic, note
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,27 @@ def place_warp_memory(body: Stmt, team: Team) -> Stmt:
         for buffer in buffers
         if buffer not in addressed and (found := _pattern(buffer, body, team))
     }
+    for buffer in buffers:
+        if buffer in patterns:
+            note(Topic.STORAGE, buffer, "is kept in the registers of its row, and read by shuffles")
+        else:
+            cause = _obstacle(team, buffer in addressed)
+            note(Topic.SLOW_STORAGE, buffer, f"is kept in shared memory, because {cause}")
     body = _Shuffler(patterns, team).visit(body, team.facts)
     rows = [axis for axis in THREAD_AXES[:0:-1] if axis in team.indices]
     twins = {each: each.stacked([team.extent(axis) for axis in rows]) for each in buffers}
     twins = {old: replace(new, scope=SHARED) for old, new in twins.items() if old not in patterns}
     return replace_buffers(_reads_first(body, twins), twins, *map(team.index, rows))
+
+
+def _obstacle(team: Team, is_addressed: bool) -> str:
+    if is_addressed:
+        return "a call is given its address"
+    if not team.gpu.has_shuffles:
+        return "the target has no shuffles"
+    if not _rows_fit_warps(team):
+        return "a row of threads is not sure to lie within one warp"
+    return "the threads of a row do not write regular shares of it and read the same register"
 
 
 def _reads_first(stmt: Stmt, buffers: Collection[Buffer]) -> Stmt:

@@ -83,7 +83,8 @@ def _promote_all(loop: For, earlier: list[Stmt], arguments: Collection[Buffer]) 
         return loop
     promoted = block([*before, result, *after], registers)
     # Without an initial store, only the loop's own steps show that the elements exist.
-    return promoted if certain else If(Binary(Op.LT, ZERO, loop.extent), promoted)
+    why = f"totals go to registers only if {loop.var.name} has steps, which shows that they exist"
+    return promoted if certain else If(Binary(Op.LT, ZERO, loop.extent), promoted, reason=why)
 
 
 def _tile(store: Store, path: Path, arguments: Collection[Buffer]) -> list[For] | None:

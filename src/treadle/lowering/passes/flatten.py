@@ -65,8 +65,8 @@ def flatten_accesses(stmt: Stmt, facts: Facts) -> Stmt:
     if isinstance(stmt, If) and isinstance(flat, If):
         body = flatten_accesses(stmt.body, facts.assuming(stmt.condition))
         if stmt.otherwise is None:
-            return If(flat.condition, body)
+            return replace(flat, body=body)
         otherwise = flatten_accesses(stmt.otherwise, facts.assuming(negation(stmt.condition)))
-        return If(flat.condition, body, otherwise)
+        return replace(flat, body=body, otherwise=otherwise)
     inner = facts.within(stmt.var, stmt.extent) if isinstance(stmt, For) else facts
     return map_bodies(flat, lambda body: flatten_accesses(body, inner))

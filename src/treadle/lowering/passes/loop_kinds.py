@@ -7,28 +7,32 @@ from treadle.ir.memory import Thread
 from treadle.ir.stmt import NOTHING, Barrier, For, LoopKind, OnDevice, Stmt, Store, While
 from treadle.ir.walk import (
     all_expressions,
+    calls,
     declared_buffers,
     expressions,
     map_bodies,
     post_order,
     statements,
 )
+from treadle.lowering.notes import Topic, note
 
 
-def _can_widen(loop: For) -> bool:
-    """A body that already has vectors, threads or calls of its own cannot take on lanes."""
-    taken = (LoopKind.VECTORIZED, LoopKind.PARALLEL)
-    if any(isinstance(each, For) and each.kind in taken for each in statements(loop.body)):
-        return False
+def _obstacle(loop: For) -> str | None:
+    """What keeps a body from taking on lanes: vectors, threads or calls of its own."""
+    for each in statements(loop.body):
+        if isinstance(each, For) and each.kind in (LoopKind.VECTORIZED, LoopKind.PARALLEL):
+            return f"it holds the {each.kind} loop {each.var.name}"
     own, exprs = declared_buffers(loop), all_expressions(loop.body)
     for stmt in statements(loop.body):
+        if isinstance(stmt, While):
+            return "it holds a while loop"
         # Hand-written code may gather all its steps in one element.
-        is_shared = isinstance(stmt, Store) and stmt.buffer not in own
-        if isinstance(stmt, While) or (is_shared and not _moves_with(stmt, loop)):
-            return False
-    return not any(e.has_calls for e in exprs) and all(
-        e.dtype.lanes == 1 for e in post_order(exprs)
-    )
+        if isinstance(stmt, Store) and stmt.buffer not in own and not _moves_with(stmt, loop):
+            return f"all its steps write the same element of {stmt.buffer.name}"
+    if any(each.has_calls for each in exprs):
+        return f"it calls {next((each.name for each in calls(exprs)), 'foreign code')}"
+    wide = next((each for each in post_order(exprs) if each.dtype.lanes > 1), None)
+    return None if wide is None else f"its values are {wide.dtype} vectors already"
 
 
 def _moves_with(store: Stmt, loop: For) -> bool:
@@ -66,9 +70,13 @@ def settle_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
             source=loop.source,
             hint="fuse the loops to share out the steps of both",
         )
+        note(Topic.SERIAL, loop, f"it is inside the parallel loop {parallel.var.name}")
         loop = replace(loop, kind=LoopKind.SERIAL)
     outermost = loop if loop.kind is LoopKind.PARALLEL else parallel
     loop = replace(loop, body=settle_loop_kinds(loop.body, outermost))
-    if loop.thread is not None or (loop.kind is LoopKind.VECTORIZED and not _can_widen(loop)):
+    obstacle = _obstacle(loop) if loop.kind is LoopKind.VECTORIZED else None
+    if obstacle is not None:
+        note(Topic.SCALAR, loop, obstacle)
+    if loop.thread is not None or obstacle is not None:
         return replace(loop, kind=LoopKind.SERIAL, thread=None)
     return loop

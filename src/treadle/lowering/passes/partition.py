@@ -42,6 +42,7 @@ Wish = list[Linear]
 # Variables that run within one step of a loop, with the extents that are constant.
 Inside = Mapping[Var, Expr | None]
 _FLAT = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
+_VERSIONS = "steps with full tiles run a copy with fewer guards"
 
 
 def partition_loops(stmt: Stmt, facts: Facts) -> Stmt:
@@ -73,7 +74,8 @@ def partition_kernel(
         return partitioner.visit(body, facts)
     full = facts.given(wishes)
     test = conjunction(at_least_zero(wish, facts) for wish in wishes)
-    return If(test, partitioner.visit(simplify_statement(body, full), full), for_tails(body))
+    steady = partitioner.visit(simplify_statement(body, full), full)
+    return If(test, steady, for_tails(body), "blocks with full tiles run a copy with fewer guards")
 
 
 class _Partitioner:
@@ -89,7 +91,7 @@ class _Partitioner:
 
     def visit(self, stmt: Stmt, facts: Facts) -> Stmt:
         if isinstance(stmt, If) and stmt.otherwise is None:
-            return If(stmt.condition, self.visit(stmt.body, facts.assuming(stmt.condition)))
+            return replace(stmt, body=self.visit(stmt.body, facts.assuming(stmt.condition)))
         if not isinstance(stmt, For):
             return map_bodies(stmt, lambda body: self.visit(body, facts))
         inner = facts.within(stmt.var, stmt.extent)
@@ -147,10 +149,10 @@ class _Partitioner:
             self._spend(1 - len(rest), body)
             steady = self._branch(body, rest, facts.given([first]))
             tail = self._version(body, facts.given([-first - 1]))
-            return If(at_least_zero(first, facts), steady, tail)
+            return If(at_least_zero(first, facts), steady, tail, _VERSIONS)
         test = conjunction(at_least_zero(wish, facts) for wish in wishes)
         steady = self._version(body, facts.given(wishes))
-        return If(test, steady, self._version(body, facts.assuming(negation(test))))
+        return If(test, steady, self._version(body, facts.assuming(negation(test))), _VERSIONS)
 
 
 def _granted_wishes(loop: For, facts: Facts, inner: Facts, inside: Inside) -> list[Linear]:

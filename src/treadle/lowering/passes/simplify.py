@@ -32,6 +32,7 @@ from treadle.ir.walk import (
     substitute_in,
     written_buffers,
 )
+from treadle.lowering.reasons import under
 
 
 def facts_of_arguments(params: Sequence[Buffer | Var]) -> Facts:
@@ -69,14 +70,14 @@ def simplify_statement(stmt: Stmt, facts: Facts, trim: bool = False) -> Stmt:
                     kept.append(simplified)
                     facts = facts.assuming(simplified)
             body = simplify_statement(body, facts, trim)
-            return NOTHING if body is NOTHING else guarded(kept, body)
+            return NOTHING if body is NOTHING else guarded(kept, body, stmt.reason)
         case If(condition, body, Stmt() as otherwise):
             condition = simplify(condition, facts)
             if condition is TRUE or condition is FALSE:
                 return simplify_statement(body if condition is TRUE else otherwise, facts, trim)
             body = simplify_statement(body, facts.assuming(condition), trim)
             otherwise = simplify_statement(otherwise, facts.assuming(negation(condition)), trim)
-            return If(condition, body, None if otherwise is NOTHING else otherwise)
+            return If(condition, body, None if otherwise is NOTHING else otherwise, stmt.reason)
         case While(condition, body):
             return While(simplify(condition, facts), simplify_statement(body, facts, trim))
         case Let(var, value, body):
@@ -97,15 +98,15 @@ def drop_implied_guards(stmt: Stmt, facts: Facts) -> Stmt:
     """Of guards that stand together, delete each that those after it imply."""
     guards = []
     while isinstance(stmt, If) and stmt.otherwise is None and not stmt.condition.has_loads:
-        guards.append(stmt.condition)
+        guards.append(stmt)
         stmt = stmt.body
-    kept: list[Expr] = []
+    kept: list[If] = []
     for guard in reversed(guards):
-        if not kept or simplify(guard, facts) is not TRUE:
+        if not kept or simplify(guard.condition, facts) is not TRUE:
             kept.append(guard)
-            facts = facts.assuming(guard)
+            facts = facts.assuming(guard.condition)
     inner = facts.within(stmt.var, stmt.extent) if isinstance(stmt, For) else facts
-    return guarded(kept[::-1], map_bodies(stmt, lambda body: drop_implied_guards(body, inner)))
+    return under(kept[::-1], map_bodies(stmt, lambda body: drop_implied_guards(body, inner)))
 
 
 def can_hoist(form: Linear, loop: For, facts: Facts) -> bool:

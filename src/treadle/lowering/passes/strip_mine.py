@@ -10,6 +10,7 @@ from treadle.ir.expr import Binary, IntImm, Op, Var, index_constant
 from treadle.ir.stmt import For, If, LoopKind, Stmt
 from treadle.ir.walk import map_bodies, substitute_in
 from treadle.lowering.passes.vectorize import natural_lanes
+from treadle.lowering.reasons import Reason
 
 _PARTIAL_UNROLL = 4
 # A vector loop of more pieces than this becomes a loop over pieces.
@@ -28,13 +29,15 @@ def strip_mine(stmt: Stmt, facts: Facts, vector_bytes: int) -> Stmt:
     else:
         return loop
     most = facts.greatest(Linear.of(loop.extent))
+    why = Reason(f"{loop.var.name} runs in pieces of a fixed length, and can end in one", loop.var)
     if most <= width * _MOST_PIECES:
         if isinstance(loop.extent, IntImm):
             return loop
-        guarded_body = If(Binary(Op.LT, loop.var, loop.extent), body)
+        guarded_body = If(Binary(Op.LT, loop.var, loop.extent), body, reason=why)
         return replace(loop, extent=index_constant(most), body=guarded_body)
     outer, inner = (Var(f"{loop.var.name}.{part}", INDEX) for part in ("outer", "inner"))
     step = (Linear.of(outer) * width + Linear.of(inner)).expr()
-    guarded_body = If(Binary(Op.LT, step, loop.extent), substitute_in(body, {loop.var: step}))
+    body = substitute_in(body, {loop.var: step})
+    guarded_body = If(Binary(Op.LT, step, loop.extent), body, reason=why)
     strip = replace(loop, var=inner, extent=index_constant(width), body=guarded_body)
     return For(outer, ceil_divide(Linear.of(loop.extent), Linear.of(width), facts).expr(), strip)

@@ -1,0 +1,37 @@
+"""What lowering worked out on its way to a function, kept so that it can be explained."""
+
+from dataclasses import dataclass, field
+
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import Stmt
+from treadle.lowering.bounds import Regions
+from treadle.lowering.needs import Needs
+from treadle.lowering.notes import Note
+from treadle.lowering.storage import Storage
+from treadle.lowering.units import Program
+from treadle.tensor.operation import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The stages of a schedule. Later primitives change none of it."""
+
+    program: Program
+    needs: Needs
+    regions: Regions
+    storage: Storage
+    # The arguments, and the tensors that scans and hand-written code need in full.
+    whole: dict[Tensor, Buffer]
+
+
+@dataclass
+class Record:
+    # None for a function that is all written by hand.
+    layout: Layout | None = None
+    # The title of each step, and the body that it left. Only the last is simplified.
+    steps: list[tuple[str, Stmt]] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+
+    def after(self, title: str, body: Stmt) -> Stmt:
+        self.steps.append((title, body))
+        return body

@@ -1,0 +1,41 @@
+"""A target's passes, run only to see what they do."""
+
+import warnings
+from dataclasses import dataclass
+
+from treadle.errors import TreadleError, TreadleWarning
+from treadle.ir.stmt import Function
+from treadle.lowering import pipeline
+from treadle.lowering.notes import Note, taking_notes
+from treadle.target import Gpu, Processor
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    # The title of each pass that finished, and the function that it left.
+    steps: list[tuple[str, Function]]
+    notes: list[Note]
+    # What stopped the next pass.
+    refusal: TreadleError | None
+
+    @property
+    def final(self) -> Function | None:
+        return self.steps[-1][1] if self.refusal is None else None
+
+
+def rehearse(function: Function, machine: Processor | Gpu) -> Rehearsal:
+    steps: list[tuple[str, Function]] = []
+
+    def observe(title: str, result: Function) -> None:
+        steps.append((title, result))
+
+    # The warnings are for the build to give.
+    with warnings.catch_warnings(action="ignore", category=TreadleWarning), taking_notes() as notes:
+        try:
+            if isinstance(machine, Gpu):
+                pipeline.prepare_for_gpu(function, machine, observe)
+            else:
+                pipeline.prepare_for_cpu(function, machine.vector_bytes, observe)
+        except TreadleError as refusal:
+            return Rehearsal(steps, notes, refusal)
+    return Rehearsal(steps, notes, None)
