@@ -40,7 +40,7 @@ def test_a_trace_shows_only_the_passes_that_change_something(capsys, rng):
     assert next(iter(steps)) == "writing out the stages"
     assert list(steps)[-1] == "vectorizing, for llvm"
     assert "ramp(" in steps["vectorizing, for llvm"]
-    assert not any("unrolling" in title or "kernels" in title for title in steps)
+    assert not any("code size" in title or "kernels" in title for title in steps)
     a, b = whole(rng, 8, 5), whole(rng, 5, 19)
     check(lowered, None, [a, b], a @ b)
 

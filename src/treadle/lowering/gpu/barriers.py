@@ -9,8 +9,8 @@ from treadle.ir.calls import Builtin, Callee
 from treadle.ir.expr import Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import NOTHING, Barrier, Block, For, If, Stmt, Store, While, block
-from treadle.ir.walk import bodies, calls, expressions, loaded_values, map_bodies, pointers
-from treadle.lowering.gpu.accesses import Deal, deals, facts_in_bodies
+from treadle.ir.walk import bodies, calls, expressions, loaded_values, pointers
+from treadle.lowering.gpu.accesses import Deal, deals, facts_in_bodies, with_bodies
 from treadle.lowering.gpu.team import Team
 from treadle.lowering.reasons import Reason
 
@@ -175,8 +175,8 @@ class _Placer:
         if arms:
             is_entered = isinstance(stmt, For) and facts.proves(Linear.of(stmt.extent) - 1)
             if is_entered or not isinstance(stmt, For | If):
-                return map_bodies(stmt, lambda _: arms[0]), exposed
-        return map_bodies(stmt, lambda _: arms.pop(0)), _Exposed(first, last)
+                return with_bodies(stmt, arms), exposed
+        return with_bodies(stmt, arms), _Exposed(first, last)
 
 
 def _around_the_loop(var: Var | None, body: Stmt, exposed: _Exposed) -> tuple[Stmt, _Exposed]:

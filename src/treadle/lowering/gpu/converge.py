@@ -41,7 +41,8 @@ from treadle.ir.stmt import (
     While,
     block,
 )
-from treadle.ir.walk import bodies, loads, map_bodies, statements
+from treadle.ir.walk import bodies, loads, statements
+from treadle.lowering.gpu.accesses import with_bodies
 from treadle.lowering.gpu.all_reduce import expand_all_reduces
 from treadle.lowering.gpu.barriers import place_barriers
 from treadle.lowering.gpu.team import Team
@@ -165,7 +166,7 @@ class _Converger:
         if self._needed(stmt).isdisjoint(axes):
             test = _protected(condition, guards) if condition.has_loads else condition
             done = [self.visit(arm, guards, facts.assuming(c)) for arm, c in arms]
-            return map_bodies(replace(stmt, condition=test), lambda _: done.pop(0))
+            return with_bodies(replace(stmt, condition=test), done)
         if condition.has_loads:
             active = Var("active", BOOL, self._team.source)
             return self.visit(

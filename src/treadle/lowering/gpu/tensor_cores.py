@@ -29,12 +29,11 @@ from treadle.ir.walk import (
     calls,
     expressions,
     loads,
-    map_bodies,
     pointers,
     redeclare,
     statements,
 )
-from treadle.lowering.gpu.accesses import facts_in_bodies
+from treadle.lowering.gpu.accesses import map_with_facts
 from treadle.lowering.gpu.memory import declared_in_order, is_shared
 from treadle.lowering.gpu.team import Team
 
@@ -271,8 +270,7 @@ class _Rewriter:
     def visit(self, stmt: Stmt, facts: Facts) -> Stmt:
         if call := self._parsed.get(stmt):
             return Evaluate(call.node.with_operands(self._operands(call, facts)))
-        inner = iter(facts_in_bodies(stmt, facts))
-        stmt = map_bodies(stmt, lambda body: self.visit(body, next(inner)))
+        stmt = map_with_facts(stmt, facts, self.visit)
         if isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and _picks_fragments(stmt):
             return replace(stmt, kind=LoopKind.UNROLLED)
         return stmt

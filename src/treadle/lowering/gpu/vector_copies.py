@@ -41,7 +41,7 @@ from treadle.ir.walk import (
     statements,
     used_buffers,
 )
-from treadle.lowering.gpu.accesses import facts_in_bodies
+from treadle.lowering.gpu.accesses import map_with_facts
 from treadle.lowering.gpu.team import Team
 from treadle.lowering.notes import Topic, note
 from treadle.lowering.passes.strip_mine import strip_mine
@@ -54,8 +54,7 @@ def strip_vectors(body: Stmt, facts: Facts) -> Stmt:
     """Give vector loops short, constant extents. Device compilers unroll the others in part."""
     if isinstance(body, For) and body.kind is LoopKind.VECTORIZED:
         return strip_mine(body, facts, VECTOR_BYTES // 2)
-    inner = iter(facts_in_bodies(body, facts))
-    return map_bodies(body, lambda each: strip_vectors(each, next(inner)))
+    return map_with_facts(body, facts, strip_vectors)
 
 
 class Vectorizer:
@@ -76,8 +75,7 @@ class Vectorizer:
         )
 
     def visit(self, stmt: Stmt, facts: Facts) -> Stmt:
-        inner = iter(facts_in_bodies(stmt, facts))
-        stmt = map_bodies(stmt, lambda body: self.visit(body, next(inner)))
+        stmt = map_with_facts(stmt, facts, self.visit)
         if not isinstance(stmt, For) or stmt.kind is not LoopKind.VECTORIZED:
             return stmt
         return self._loop(_shortened(stmt), facts)

@@ -26,7 +26,7 @@ from treadle.ir.walk import (
     replace_buffers,
     statements,
 )
-from treadle.lowering.gpu.accesses import Deal, deals, facts_in_bodies, with_facts
+from treadle.lowering.gpu.accesses import Deal, deals, map_with_facts, with_facts
 from treadle.lowering.gpu.converge import clamped, zero_filled
 from treadle.lowering.gpu.memory import declared_in_order
 from treadle.lowering.gpu.team import Team
@@ -154,8 +154,7 @@ class _Shuffler:
         self._first_lane = (lane - Linear.of(self._x)).expr()
 
     def visit(self, stmt: Stmt, facts: Facts) -> Stmt:
-        inner = iter(facts_in_bodies(stmt, facts))
-        stmt = map_bodies(stmt, lambda body: self.visit(body, next(inner)))
+        stmt = map_with_facts(stmt, facts, self.visit)
         if isinstance(stmt, Block):
             own = [
                 self._patterns[each].registers for each in stmt.buffers if each in self._patterns
