@@ -3,12 +3,13 @@
 import importlib
 from types import ModuleType
 
-from treadle import errors, intrinsics, nd, runtime, target, te, tir
+from treadle import cache, errors, intrinsics, nd, runtime, target, te, tir
 from treadle.driver import build
 from treadle.errors import TreadleError, TreadleWarning
 from treadle.lowered import LoweredFunction, lower
 from treadle.runtime.device import cpu, cuda, device, opencl, simulator
 from treadle.runtime.registry import get_global_func, register_func
+from treadle.verification import verify
 
 __version__ = "0.1.0"
 
@@ -17,6 +18,7 @@ __all__ = [
     "TreadleError",
     "TreadleWarning",
     "build",
+    "cache",
     "cpu",
     "cuda",
     "device",
@@ -32,6 +34,7 @@ __all__ = [
     "target",
     "te",
     "tir",
+    "verify",
 ]
 
 

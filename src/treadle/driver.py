@@ -1,6 +1,7 @@
 """`build`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from treadle import options
@@ -8,19 +9,24 @@ from treadle.codegen.c.source import device_code
 from treadle.codegen.llvm.entry import compile_functions, compile_host
 from treadle.errors import ArgumentError, TargetError
 from treadle.ir.expr import Var
+from treadle.ir.stmt import Function
 from treadle.ir.walk import deep_recursion
 from treadle.lowered import LoweredFunction, lower
 from treadle.lowering import pipeline
-from treadle.runtime.device import default_arch
+from treadle.runtime.c_module import CModule
 from treadle.runtime.device_calls import check_device_calls
 from treadle.runtime.gpu_module import GpuModule
 from treadle.runtime.module import Module
+from treadle.runtime.source_callbacks import apply_callbacks
 from treadle.schedule.schedule import Schedule
-from treadle.target import Target, gpu_of, processor_of
+from treadle.target import Target, processor_of
 from treadle.tensor.operation import Tensor
 from treadle.tir.prim_func import PrimFunc
+from treadle.verification import gpu_for, secured
 
 __all__ = ["build"]
+
+Securing = Callable[[Function, Function | None], Function]
 
 
 def _functions(inputs: Any, args: Any, name: str, binds: Any) -> list[LoweredFunction]:
@@ -60,6 +66,8 @@ def build(
     """Compile a schedule with its arguments, a lowered function, or a list of those.
 
     Without a target it is that of the enclosing `with Target(...)`, or else this machine's CPU.
+    Unless `verify` is False, it refuses what `treadle.verify` refutes. With `checked`, the kernel
+    tests what was not proved as it runs.
     """
     if isinstance(args, str | Target) and target is None:
         args, target = None, args
@@ -69,30 +77,35 @@ def build(
     functions = _functions(inputs, args, name, binds)
     for observer in options.defaults.observers:
         observer(functions, chosen)
+    secure = partial(
+        secured,
+        verifies=options.defaults.verify if verify is None else bool(verify),
+        checked=options.defaults.checked if checked is None else bool(checked),
+    )
     with deep_recursion():
-        module = (_for_cpu if chosen.kind.name == "llvm" else _for_gpu)(functions, chosen)
+        module = (_for_cpu if chosen.kind.is_cpu else _for_gpu)(functions, chosen, secure)
     for each in functions:
         each._warn_of_surprises()
     return module
 
 
-def _for_cpu(functions: list[LoweredFunction], target: Target) -> Module:
-    processor = processor_of(target)
-    prepared = [
-        pipeline.prepare_for_cpu(each._function, processor.vector_bytes) for each in functions
-    ]
-    return Module(compile_functions(prepared, processor))
+def _for_cpu(functions: list[LoweredFunction], target: Target, secure: Securing) -> Module:
+    processor, plain = processor_of(target), [each._function for each in functions]
+    width = processor.vector_bytes
+    arranged = [secure(pipeline.arrange_for_cpu(each, width), each) for each in plain]
+    prepared = [pipeline.finish_for_cpu(each, width) for each in arranged]
+    compiled = compile_functions(prepared, processor)
+    return CModule(compiled, plain) if target.kind.name == "c" else Module(compiled)
 
 
-def _for_gpu(functions: list[LoweredFunction], target: Target) -> Module:
-    if target.host is not None and target.host.kind.name != "llvm":
+def _for_gpu(functions: list[LoweredFunction], target: Target, secure: Securing) -> Module:
+    if target.host is not None and not target.host.kind.is_cpu:
         raise TargetError(f"the host of a GPU must be a CPU, not {target.host}", hint='use "llvm"')
-    processor = processor_of(target.host or Target("llvm"))
-    gpu = gpu_of(target, default_arch() if target.kind.name == "cuda" else "")
+    processor, gpu = processor_of(target.host or Target("llvm")), gpu_for(target)
     for each in functions:
         each._refuse_late_bind()
-    prepared = [pipeline.prepare_for_gpu(each._function, gpu) for each in functions]
-    host, kernels = compile_host(prepared, processor)
-    code = device_code(kernels, target)
+    arranged = [secure(pipeline.arrange_for_gpu(each._function, gpu), None) for each in functions]
+    host, kernels = compile_host([pipeline.finish_for_gpu(e, gpu) for e in arranged], processor)
+    code = apply_callbacks(device_code(kernels, target))
     check_device_calls(code)
     return GpuModule(host, code)

@@ -19,6 +19,8 @@ class Parameter:
     # As the user declared it. None for a scalar.
     shape: str | None
     is_output: bool
+    # Its dimensions, and one more for the lanes of a vector dtype.
+    rank: int = 0
 
 
 class Fault(Enum):
@@ -65,10 +67,13 @@ def parameters(function: Function) -> list[Parameter]:
         lanes = [buffer.dtype.lanes] if buffer.dtype.lanes > 1 else []
         return format_shape([*buffer.shape, *lanes])
 
+    def rank(buffer: Buffer) -> int:
+        return len(buffer.shape) + (buffer.dtype.lanes > 1)
+
     return [
         Parameter(each.name, each.dtype, None, False)
         if isinstance(each, Var)
-        else Parameter(each.name, each.dtype, shape(each), each in function.outputs)
+        else Parameter(each.name, each.dtype, shape(each), each in function.outputs, rank(each))
         for each in function.params
     ]
 

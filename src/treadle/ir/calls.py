@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
 
 from treadle.errors import Source
 from treadle.ir.dtypes import HANDLE, DType
-from treadle.ir.expr import Expr, Load
+from treadle.ir.expr import Expr, Indexable, Load, Var
 
 
 class Text(Expr):
@@ -22,24 +23,54 @@ class Text(Expr):
         return cls._intern(HANDLE, (), value, value=value)
 
 
-class Pointer(Expr):
-    """The address of `element`, which is not loaded. The callee may reach any of its buffer."""
+@dataclass(frozen=True, eq=False)
+class Footprint:
+    """What a tensorized call does with one operand, as its pattern says.
 
-    __slots__ = ("element", "reads", "writes")
+    For each point of `axes`, it touches the elements of `tensor` that `formula` loads.
+    """
+
+    tensor: Indexable
+    # The pattern's free variables.
+    variables: tuple[Var, ...]
+    axes: tuple[tuple[Var, Expr], ...]
+    formula: tuple[Expr, ...]
+    # How far a step along each dimension of `tensor` moves along each of the real buffer's.
+    steps: Sequence[Sequence[int]]
+    reads: bool
+    writes: bool
+    takes_a_warp: bool
+
+
+class Pointer(Expr):
+    """The address of `element`, which is not loaded. The callee may reach any of its buffer.
+
+    A `footprint` says what it does reach. The other operands are then the indices at which the
+    pattern's tensor starts, and the values of its variables.
+    """
+
+    __slots__ = ("element", "footprint", "reads", "writes")
     __match_args__ = ("element",)
     is_foreign = True
     element: Load
     reads: bool
     writes: bool
+    footprint: Footprint | None
 
-    def __new__(cls, element: Expr, reads: bool, writes: bool) -> Self:
+    def __new__(
+        cls,
+        element: Expr,
+        reads: bool,
+        writes: bool,
+        footprint: Footprint | None = None,
+        *placing: Expr,
+    ) -> Self:
         assert isinstance(element, Load)
-        return cls._intern(
-            HANDLE, (element,), (reads, writes), element=element, reads=reads, writes=writes
-        )
+        fields = {"element": element, "reads": reads, "writes": writes, "footprint": footprint}
+        return cls._intern(HANDLE, (element, *placing), (reads, writes, footprint), **fields)
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Pointer(operands[0], self.reads, self.writes)
+        return Pointer(operands[0], self.reads, self.writes, self.footprint, *operands[1:])
 
 
 class View(Expr):

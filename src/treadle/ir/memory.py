@@ -100,6 +100,8 @@ class Buffer(Indexable):
     double_buffered: bool = False
     # Whether each element is only ever stored by one thread, as in a schedule.
     has_fixed_writers: bool = False
+    # Whether hand-written code steps through its memory, so that a last index may leave its row.
+    rows_may_be_overrun: bool = False
 
     @property
     def element_count(self) -> Expr:

@@ -169,8 +169,8 @@ class Printer:
                 self._write_all("shuffle(", node.operands, ")", out)
             case Text(value):
                 out.append(repr(value))
-            case Pointer():
-                self._write_all("address(", node.operands, ")", out)
+            case Pointer(element):
+                self._write_all("address(", [element], ")", out)
             case View(pointer, shape):
                 self._write_all("view(", [pointer, *shape], ")", out)
             case Extern(Callee.BUILTIN, name):

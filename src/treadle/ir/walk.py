@@ -81,6 +81,21 @@ def _always_evaluated(node: Expr) -> tuple[Expr, ...]:
     return node.operands[:1] if lazy or isinstance(node, Select) else node.operands
 
 
+def evaluated_operands(node: Expr) -> list[tuple[Expr, tuple[Expr, bool] | None]]:
+    """Each operand, and the value that a condition must have for it to be evaluated.
+
+    Of the element behind a pointer, only the indices are.
+    """
+    match node:
+        case Select(condition, yes, no):
+            return [(condition, None), (yes, (condition, True)), (no, (condition, False))]
+        case Binary(Op.AND | Op.OR as op, a, b) if node.dtype.is_bool:
+            return [(a, None), (b, (a, op is Op.AND))]
+        case Pointer(element):
+            return [(index, None) for index in element.indices]
+    return [(operand, None) for operand in node.operands]
+
+
 def certain_loads(roots: Iterable[Expr]) -> list[Load]:
     """The loads that happen whichever way the conditions go."""
     return [node for node in post_order(roots, _always_evaluated) if isinstance(node, Load)]

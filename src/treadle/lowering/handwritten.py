@@ -14,9 +14,9 @@ from treadle.arith.indexing import to_index, with_indices
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, maximum, simplify
 from treadle.errors import ExpressionError, Source
-from treadle.ir.calls import WARP_CALLS, Builtin, Callee, Extern, Pointer, View
+from treadle.ir.calls import WARP_CALLS, Builtin, Callee, Extern, Footprint, Pointer, View
 from treadle.ir.dtypes import INDEX, INT32, INT64
-from treadle.ir.expr import Binary, Cast, Expr, Indexable, Load, Op, Var
+from treadle.ir.expr import ZERO, Binary, Cast, Expr, Indexable, Load, Op, Var
 from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Scope, Sharing, Thread
 from treadle.ir.ops import cast, const
 from treadle.ir.stmt import NOTHING, Block, For, Let, LoopKind, Stmt, Store, While, block
@@ -63,6 +63,8 @@ class Context:
     # The names that are replaced by their values, and those whose values read no memory.
     inlined: Mapping[Var, Expr] = field(default_factory=dict)
     formulas: Mapping[Var, Expr] = field(default_factory=dict)
+    # In an intrinsic: for a buffer, the footprint of a pointer into it, and what places that.
+    footprints: Mapping[Indexable, tuple[Footprint, Sequence[Expr]]] = field(default_factory=dict)
 
 
 def adopt(body: Stmt, context: Context, name: str, source: Source) -> Stmt:
@@ -259,20 +261,23 @@ class _Adopter:
     def _in_real_buffers(self, root: Expr, context: Context) -> Expr:
         """What the variables were bound to reads real buffers already, and stays."""
 
+        def pointer(owner: Indexable, element: Expr, reads: bool, writes: bool) -> Pointer:
+            footprint, placing = context.footprints.get(owner, (None, ()))
+            return Pointer(element, reads, writes, footprint, *placing)
+
         def whole(node: Expr) -> Expr | None:
             match node:
                 case DataVar():
                     view = self._view(node.buffer, context)
-                    return Pointer(view.base(), True, view.is_writable)
+                    return pointer(node.buffer, view.base(), True, view.is_writable)
                 case View(Pointer(Load(source))):
                     view = self._view(_owner(source), context)
-                    pointer = Pointer(view.raw(Linear.of(0).expr()), True, view.is_writable)
-                    return View(
-                        pointer, *([e.expr() for e in s] for s in (view.shape, view.strides))
-                    )
+                    start = pointer(_owner(source), view.raw(ZERO), True, view.is_writable)
+                    return View(start, *([e.expr() for e in s] for s in (view.shape, view.strides)))
                 case Pointer(Load(source) as element) if not _is_real(source):
                     writes = node.writes and self._view(_owner(source), context).is_writable
-                    return Pointer(rewrite(element, part, whole), node.reads or not writes, writes)
+                    real = rewrite(element, part, whole)
+                    return pointer(_owner(source), real, node.reads or not writes, writes)
                 case Extern(Callee.BUILTIN, Builtin.ATOMIC_ADD, (Pointer(Load(source)), _)):
                     self._check_writable(_owner(source), context)
             return None
@@ -342,7 +347,7 @@ def _with_true_access(call: Extern) -> Expr:
     written = 5 if call.name == Builtin.STORE_MATRIX else 0
     return call.with_operands(
         [
-            Pointer(each.element, at != written, at == written)
+            Pointer(each.element, at != written, at == written, each.footprint, *each.operands[1:])
             if isinstance(each, Pointer)
             else each
             for at, each in enumerate(call.operands)

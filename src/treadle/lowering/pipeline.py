@@ -38,6 +38,7 @@ from treadle.lowering.passes.simplify import (
 from treadle.lowering.passes.strip_mine import strip_mine
 from treadle.lowering.passes.unroll import check_unrolled_size, unroll_loops
 from treadle.lowering.passes.vectorize import vectorize_loops
+from treadle.lowering.tensorize.footprints import forget_footprints
 from treadle.target import Gpu, host_caches
 
 # The tests turn this on, so that a malformed function names the pass that made it.
@@ -90,7 +91,7 @@ def finish_for_cpu(
 ) -> Function:
     facts = facts_of_arguments(function.params)
     passes: list[Pass] = [
-        ("unrolling", lambda body: tighten(unroll_loops(body), facts)),
+        ("unrolling", lambda body: tighten(unroll_loops(forget_footprints(body)), facts)),
         # The last pass to see dimensions. Nothing is simplified after it.
         ("flattening", lambda body: flatten_accesses(body, facts)),
         # On flat offsets, while a row is still one vector loop.
@@ -166,7 +167,7 @@ def finish_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None
     def launched(kernel: OnDevice, facts: Facts) -> Stmt:
         number, team = next(numbers), Team(kernel, facts, gpu)
         name = f"{function.name}_kernel" + (f"_{number}" if number else "")
-        return launch(flatten_accesses(kernel.body, team.facts), name, team)
+        return launch(flatten_accesses(forget_footprints(kernel.body), team.facts), name, team)
 
     host = map_kernels(function, launched)
     host = replace(host, body=flatten_accesses(host.body, facts_of_arguments(host.params)))

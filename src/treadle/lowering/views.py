@@ -120,6 +120,7 @@ class BufferView:
                 source=self.buffer.source,
                 hint="align an outer dimension instead",
             )
+        self.buffer.rows_may_be_overrun = True
         *outer, last = first.indices
         if isinstance(offset, Ramp):
             moved: Expr = Ramp(Binary(Op.ADD, last, offset.base), offset.stride, offset.dtype.lanes)

@@ -13,6 +13,7 @@ from treadle.lowering.handwritten import Context, adopt
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.storage import Storage
 from treadle.lowering.tensorize.demands import Views, demands_of, scope_fault
+from treadle.lowering.tensorize.footprints import footprints_of
 from treadle.lowering.tensorize.pattern import Fit, Pattern
 from treadle.lowering.tensorize.scratch import across_a_warp
 from treadle.lowering.tensorize.tail import PaddedTail
@@ -195,7 +196,7 @@ class TileCalls:
         intrinsic, around = self._intrinsic, thread_loops(self._tile.nest, self._tile.level)
         threads = frozenset(e.options.launched for e in around if e.options.launched) or None
         named: dict[Indexable, BufferView] = dict(views.items())
-        stmt = adopt(
-            code, Context(named, values, self._facts, threads), intrinsic.name, intrinsic.source
-        )
+        footprints = footprints_of(intrinsic, code, views, values)
+        context = Context(named, values, self._facts, threads, footprints=footprints)
+        stmt = adopt(code, context, intrinsic.name, intrinsic.source)
         return across_a_warp(lambda _: stmt) if intrinsic.needs_a_warp else stmt

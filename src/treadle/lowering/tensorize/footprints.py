@@ -1,0 +1,80 @@
+"""What an intrinsic's pattern says of the memory behind each pointer, for the verifier."""
+
+from collections.abc import Mapping, Sequence
+
+from treadle.arith.facts import Facts
+from treadle.arith.indexing import to_index, with_indices
+from treadle.ir.calls import Footprint, Pointer
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import Binary, Expr, Indexable, Load, Op, Select, Var
+from treadle.ir.stmt import For, LoopKind, Stmt
+from treadle.ir.walk import all_expressions, map_all_expressions, pointers, rewrite, statements
+from treadle.lowering.tensorize.demands import Views
+from treadle.lowering.tensorize.pattern import as_values
+from treadle.tensor.axis import IterVar
+from treadle.tensor.indexed import axis_binding, root_ranges
+from treadle.tensor.intrinsic import TensorIntrin
+from treadle.tensor.reduction import Reduce
+
+
+def footprints_of(
+    intrinsic: TensorIntrin, code: Stmt, views: Views, values: Mapping[Var, Expr]
+) -> dict[Indexable, tuple[Footprint, Sequence[Expr]]]:
+    """For `code`, which is one of the intrinsic's statements."""
+    kinds = {each.kind for each in statements(code) if isinstance(each, For)}
+    # Nothing tells which part of the pattern each of its own threads takes.
+    if kinds & {LoopKind.PARALLEL, LoopKind.BOUND}:
+        return {}
+    op, ranges = intrinsic.op, root_ranges(intrinsic.op)
+    used = {var for expr in (*op.body, *op.shape) for var in expr.variables}
+    given = {var: values[var] for var in values if var in used and not var.dtype.is_float}
+    free = {var: Var(var.name, value.dtype) for var, value in given.items()}
+    known, positions, axes = as_values(free), dict[IterVar, Expr](), []
+    for axis, span in ranges.items():
+        step, bind = Var(axis.name, INDEX), axis_binding(positions)
+        axes.append((step, known(bind(span.extent))))
+        positions[axis] = Binary(Op.ADD, bind(span.min), step)
+    at_point = axis_binding(positions)
+    terms = [
+        known(at_point(e)) for body in op.body for e in _terms(with_indices(body, used, Facts()))
+    ]
+    here = [known(at_point(to_index(axis.var))) for axis in op.axis]
+    bound = {*free.values(), *(step for step, _ in axes)}
+    mentioned = {var for expr in (*terms, *(n for _, n in axes)) for var in expr.variables}
+    if not all(var.dtype.is_float for var in mentioned - bound):
+        return {}
+    found: dict[Indexable, tuple[Footprint, Sequence[Expr]]] = {}
+    for declared, view in views.items():
+        tensor = intrinsic.tensor_of(declared)
+        is_output = tensor not in intrinsic.inputs
+        footprint = Footprint(
+            tensor,
+            tuple(free.values()),
+            tuple(axes[: len(here)] if is_output else axes),
+            (Load(tensor, here),) if is_output else tuple(terms),
+            view.steps,
+            reads=not is_output or code is intrinsic.reduce_update,
+            writes=is_output,
+            takes_a_warp=intrinsic.needs_a_warp,
+        )
+        # On a GPU, a buffer of vectors gets one more dimension.
+        if view.buffer.dtype.lanes == 1:
+            found[declared] = footprint, [*(each.expr() for each in view.start), *given.values()]
+    return found
+
+
+def _terms(body: Expr) -> list[Expr]:
+    if not isinstance(body, Reduce):
+        return [body]
+    return [Select(body.condition, term, False) for term in body.source]
+
+
+def forget_footprints(body: Stmt) -> Stmt:
+    """Code generators have no use for them."""
+    if all(each.footprint is None for each in pointers(all_expressions(body))):
+        return body
+
+    def plain(node: Expr) -> Expr:
+        return Pointer(node.element, node.reads, node.writes) if isinstance(node, Pointer) else node
+
+    return map_all_expressions(body, lambda expr: rewrite(expr, plain) if expr.has_calls else expr)

@@ -1,0 +1,277 @@
+"""Arithmetic that is not linear: each result is a symbol with a law, made once for its operands."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import Enum, auto
+
+from treadle.ir.dtypes import INDEX
+from treadle.proof.terms import (
+    FALSE,
+    TRUE,
+    Atom,
+    Fidelity,
+    Form,
+    Formula,
+    Junction,
+    Symbol,
+    every,
+    fidelity_of,
+    is_zero,
+    negated,
+    not_negative,
+    some,
+    steps_in,
+    within,
+)
+
+Limits = tuple[int, int]
+Part = Form | Formula
+# Each least value in a comparison doubles its atoms.
+_MOST_MINIMA_OPENED = 4
+
+
+class Recipe(Enum):
+    PRODUCT = auto()
+    QUOTIENT = auto()
+    REMAINDER = auto()
+    MINIMUM = auto()
+    CHOICE = auto()
+    WRAPPED = auto()
+
+
+def size_symbol(name: str, limits: Limits, origin: object) -> Symbol:
+    symbol = Symbol(name, *limits, origin=origin)
+    symbol.law = within(symbol)
+    return symbol
+
+
+def step_symbol(name: str, last: int) -> Symbol:
+    symbol = size_symbol(name, (0, min(last, INDEX.limits[1])), None)
+    symbol.steps = frozenset({symbol})
+    return symbol
+
+
+def factors_of(symbol: Symbol) -> list[Symbol]:
+    if symbol.recipe is not Recipe.PRODUCT:
+        return [symbol]
+    return [part.symbols[0] for part in symbol.parts]
+
+
+def _corners(a: Limits, b: Limits) -> Limits:
+    corners = [x * y for x in a for y in b]
+    return min(corners), max(corners)
+
+
+class Algebra:
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Symbol] = {}
+
+    def _symbol(
+        self,
+        recipe: Hashable,
+        parts: Sequence[Part],
+        limits: Limits,
+        fidelity: Fidelity,
+        law: Callable[[Form], Formula] | None = None,
+        origin: object = None,
+    ) -> Form:
+        """A symbol that is not exact also has its limits as a law."""
+        if limits[0] == limits[1]:
+            return Form.of(limits[0])
+        key = recipe, *parts
+        if (symbol := self._made.get(key)) is None:
+            steps = steps_in(parts)
+            if fidelity is Fidelity.SIZED and (steps or fidelity_of(parts) > fidelity):
+                fidelity = Fidelity.NON_AFFINE
+            worst = max(fidelity, fidelity_of(parts))
+            name = recipe.name.lower() if isinstance(recipe, Recipe) else "value"
+            symbol = Symbol(name, *limits, recipe, tuple(parts), steps, fidelity, worst)
+            own = TRUE if fidelity is Fidelity.EXACT else within(symbol)
+            symbol.law = own if law is None else every([own, law(Form.of(symbol))])
+            symbol.origin, self._made[key] = origin, symbol
+        return Form.of(symbol)
+
+    def opaque(
+        self,
+        recipe: Hashable,
+        parts: Sequence[Part],
+        limits: Limits,
+        fidelity: Fidelity,
+        origin: object = None,
+    ) -> Form:
+        """A function of `parts`, of which only the limits are known."""
+        return self._symbol(recipe, parts, limits, fidelity, origin=origin)
+
+    def product(self, a: Form, b: Form) -> Form:
+        total = b * a.constant + Form(a.terms) * b.constant
+        for left, left_scale in a.terms:
+            for right, right_scale in b.terms:
+                total += self._monomial(left, right) * (left_scale * right_scale)
+        return total
+
+    def _monomial(self, left: Symbol, right: Symbol) -> Form:
+        factors = sorted(factors_of(left) + factors_of(right), key=lambda each: each.number)
+        limits = _corners((left.low, left.high), (right.low, right.high))
+
+        def mention(_: Form) -> Formula:
+            """A question about a product is also about its factors."""
+            return every(Atom(Form.of(each) - each.low) for each in factors)
+
+        parts = [Form.of(each) for each in factors]
+        return self._symbol(Recipe.PRODUCT, parts, limits, Fidelity.SIZED, mention)
+
+    def quotient(self, a: Form, b: Form) -> Form:
+        """Rounded down. Division by zero gives zero."""
+        if b.terms:
+            return self._symbolic_quotient(a, b)
+        divisor = b.constant
+        if divisor <= 0:
+            return self.quotient(-a, -b) if divisor else Form()
+        whole = [(symbol, scale // divisor) for symbol, scale in a.terms if scale % divisor == 0]
+        rest = Form(tuple(term for term in a.terms if term[1] % divisor), a.constant % divisor)
+        low, high = rest.limits
+
+        def law(value: Form) -> Formula:
+            left = rest - value * divisor
+            return every([Atom(left), Atom(-left + divisor - 1)])
+
+        limits = low // divisor, high // divisor
+        part = self._symbol(Recipe.QUOTIENT, [rest, b], limits, Fidelity.EXACT, law)
+        return Form(tuple(whole), a.constant // divisor) + part
+
+    def _symbolic_quotient(self, a: Form, b: Form) -> Form:
+        (low, high), least = a.limits, b.limits[0]
+        largest = max(-low, high)
+        limits = (min(low, 0), max(high, 0)) if least >= 0 else (-largest, largest)
+
+        def law(value: Form) -> Formula:
+            left = a - self.product(value, b)
+            divides = every([not_negative(left), not_negative(b - 1 - left)])
+            return some([divides, every([is_zero(b), is_zero(value)]), not_negative(-b - 1)])
+
+        return self._symbol(Recipe.QUOTIENT, [a, b], limits, Fidelity.SIZED, law)
+
+    def remainder(self, a: Form, b: Form) -> Form:
+        if not b.terms:
+            return a - self.quotient(a, b) * b.constant if b.constant else Form()
+        low, high = b.limits
+
+        def law(value: Form) -> Formula:
+            left = a - self.product(self.quotient(a, b), b)
+            divides = every([not_negative(b - 1), is_zero(value - left)])
+            return some([divides, every([is_zero(b), is_zero(value)]), not_negative(-b - 1)])
+
+        limits = min(low + 1, 0), max(high - 1, 0)
+        return self._symbol(Recipe.REMAINDER, [a, b], limits, Fidelity.SIZED, law)
+
+    def minimum(self, a: Form, b: Form) -> Form:
+        low, high = (b - a).limits
+        if low >= 0 or high <= 0:
+            return a if low >= 0 else b
+
+        def law(value: Form) -> Formula:
+            is_one = some([Atom(value - a), Atom(value - b)])
+            return every([Atom(a - value), Atom(b - value), is_one])
+
+        limits = min(a.limits[0], b.limits[0]), min(a.limits[1], b.limits[1])
+        return self._symbol(Recipe.MINIMUM, [a, b], limits, Fidelity.EXACT, law)
+
+    def maximum(self, a: Form, b: Form) -> Form:
+        return -self.minimum(-a, -b)
+
+    def choice(self, condition: Formula, yes: Form, no: Form) -> Form:
+        if condition is TRUE or condition is FALSE or yes == no:
+            return yes if condition is TRUE else no
+
+        def law(value: Form) -> Formula:
+            arms = (condition, yes), (negated(condition), no)
+            return some(every([test, Atom(value - arm, True)]) for test, arm in arms)
+
+        limits = min(yes.limits[0], no.limits[0]), max(yes.limits[1], no.limits[1])
+        return self._symbol(Recipe.CHOICE, [condition, yes, no], limits, Fidelity.EXACT, law)
+
+    def wrapped(self, value: Form, limits: Limits) -> Form:
+        """`value` as an integer dtype with these limits holds it."""
+        (low, high), (least, greatest) = value.limits, limits
+        if least <= low and high <= greatest:
+            return value
+        if greatest < 1 << 16 or not value.terms:
+            return self.remainder(value - least, Form.of(greatest - least + 1)) + least
+
+        def law(held: Form) -> Formula:
+            overflows = [not_negative(-value + least - 1), not_negative(value - greatest - 1)]
+            return some([is_zero(held - value), *overflows])
+
+        parts = [value, Form.of(least), Form.of(greatest)]
+        return self._symbol(Recipe.WRAPPED, parts, limits, Fidelity.NON_AFFINE, law)
+
+    def at_least(self, a: Form, b: Form | int = 0) -> Formula:
+        """`a >= b`. A comparison with a least value is one with each of its operands."""
+        return self._opened(a - b, _MOST_MINIMA_OPENED)
+
+    def _opened(self, form: Form, depth: int) -> Formula:
+        plain = not_negative(form)
+        for symbol, scale in form.terms if depth and isinstance(plain, Atom) else ():
+            if symbol.recipe is Recipe.MINIMUM:
+                rest = form - Form.of(symbol) * scale
+                arms = [rest + part * scale for part in symbol.parts if isinstance(part, Form)]
+                return (every if scale > 0 else some)(self._opened(arm, depth - 1) for arm in arms)
+        return plain
+
+    def remade(self, symbol: Symbol, parts: Sequence[Part]) -> Form:
+        """The same function of other parts."""
+        forms = [part for part in parts if isinstance(part, Form)]
+        match symbol.recipe:
+            case Recipe.PRODUCT:
+                total = forms[0]
+                for factor in forms[1:]:
+                    total = self.product(total, factor)
+                return total
+            case Recipe.QUOTIENT:
+                return self.quotient(*forms)
+            case Recipe.REMAINDER:
+                return self.remainder(*forms)
+            case Recipe.MINIMUM:
+                return self.minimum(*forms)
+            case Recipe.CHOICE if not isinstance(parts[0], Form):
+                return self.choice(parts[0], *forms)
+            case Recipe.WRAPPED:
+                return self.wrapped(forms[0], (symbol.low, symbol.high))
+        limits = symbol.low, symbol.high
+        return self.opaque(symbol.recipe, parts, limits, symbol.own_fidelity, symbol.origin)
+
+
+class Renaming:
+    """Gives some steps other values, in everything that depends on them.
+
+    What was simplified by the limits of a step stays so. Its new value must keep to them.
+    """
+
+    def __init__(self, algebra: Algebra, values: Mapping[Symbol, Form]) -> None:
+        self._algebra, self._steps, self._values = algebra, frozenset(values), dict(values)
+
+    def form(self, form: Form) -> Form:
+        kept = [term for term in form.terms if self._steps.isdisjoint(term[0].steps)]
+        if len(kept) == len(form.terms):
+            return form
+        total = Form(tuple(kept), form.constant)
+        for symbol, scale in form.terms:
+            if not self._steps.isdisjoint(symbol.steps):
+                total += self._value(symbol) * scale
+        return total
+
+    def _value(self, symbol: Symbol) -> Form:
+        if symbol not in self._values:
+            parts: list[Part] = [
+                self.form(part) if isinstance(part, Form) else self.formula(part)
+                for part in symbol.parts
+            ]
+            self._values[symbol] = self._algebra.remade(symbol, parts)
+        return self._values[symbol]
+
+    def formula(self, formula: Formula) -> Formula:
+        if isinstance(formula, Junction):
+            parts = [self.formula(part) for part in formula.parts]
+            return every(parts) if formula.needs_all else some(parts)
+        if (form := self.form(formula.form)) is formula.form:
+            return formula
+        return is_zero(form) if formula.is_equality else self._algebra.at_least(form)

@@ -1,0 +1,82 @@
+"""Every access lies inside its buffer."""
+
+from collections.abc import Sequence
+
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import ONE, Binary, Expr, IntImm, Op
+from treadle.ir.ops import fold
+from treadle.ir.printer import format_expr
+from treadle.proof.layout import is_flat, offset_of, shape_of
+from treadle.proof.model import Access
+from treadle.proof.prover import Doubt, Fault, Finding, Prover, data_behind
+from treadle.proof.report import Kind, Obligation
+from treadle.proof.results import Failure, Result, abridged, lent, spelt
+from treadle.proof.terms import Fidelity, Form, Known, fidelity_of, negated, some
+from treadle.proof.witness import Run
+
+
+def prove_bounds(access: Access, prover: Prover) -> Result:
+    def claim() -> str:
+        return f"{spelt(access)} is in bounds"
+
+    model, buffer = prover.model, access.buffer
+    obligation = Obligation(Kind.BOUNDS, access.source, claim)
+    obligation.depends_on_data = fidelity_of([*access.facts, *access.index]) is Fidelity.DATA
+    result = Result(obligation, [access], dimensions=[])
+    if access.is_blind:
+        result.doubt(lent(access))
+        return result
+    findings: list[Finding] = []
+    if not is_flat(access):
+        pairs = zip(access.index, shape_of(access, model), strict=True)
+        findings = [_escape(access, index, size, prover) for index, size in pairs]
+    if is_flat(access) or (buffer.rows_may_be_overrun and any(findings)):
+        count = model.outside.number(buffer.element_count)
+        findings, result.dimensions = (
+            [_escape(access, offset_of(access, model), count, prover)],
+            None,
+        )
+    for dimension, finding in enumerate(findings):
+        if isinstance(finding, Fault):
+            reason = f"{spelt(access)} is out of bounds"
+            result.failures.append(
+                Failure(finding, reason, lambda at: Run(model, at).witness(access))
+            )
+        elif isinstance(finding, Doubt):
+            result.doubt(finding)
+            if finding.is_about_data:
+                obligation.assumptions += (_assumption(access, dimension, result.dimensions),)
+            if result.dimensions is not None:
+                result.dimensions.append(dimension)
+    return result
+
+
+def _escape(access: Access, index: Form, size: Form, prover: Prover) -> Finding:
+    ends = [prover.algebra.at_least(index), prover.algebra.at_least(size - 1, index)]
+    known = Known(access.facts)
+    if not (open_ends := [each for each in ends if not known.implies(each)]):
+        return None
+    facts = [*access.facts, some(map(negated, open_ends))]
+    return prover.within_budget(lambda: prover.find(facts, shown=[index, size]))
+
+
+def _assumption(access: Access, dimension: int, dimensions: Sequence[int] | None) -> str:
+    buffer, element = access.buffer, access.element
+    if dimensions is None or (access.call is not None and not access.is_atomic):
+        is_written = is_flat(access) and (access.call is None or access.is_atomic)
+        if not is_written:
+            return f"{spelt(access)} is in bounds"
+        size = buffer.element_count
+    else:
+        size = buffer.shape[dimension]
+    text = f"{abridged(element.indices[dimension])} lies in 0..{format_expr(_last(size))}"
+    if access.index[dimension].lone_symbol is None or not data_behind([access.index[dimension]]):
+        text += f", as an index of {buffer.name}"
+    return text
+
+
+def _last(size: Expr) -> Expr:
+    match size:
+        case Binary(Op.ADD, rest, IntImm(value=more)):
+            return fold(Op.ADD, rest, IntImm(INDEX, more - 1))
+    return fold(Op.SUB, size, ONE)

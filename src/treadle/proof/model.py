@@ -1,0 +1,378 @@
+"""A function as the proofs see it: its accesses and barriers, each with where it happens."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from treadle.errors import Source
+from treadle.ir.calls import Builtin, Callee, Extern, Pointer, View
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import Cast, Expr, Indexable, Load, Shuffle, SizeVar, Var
+from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer, Sharing, Thread
+from treadle.ir.stmt import (
+    Barrier,
+    Block,
+    For,
+    Function,
+    If,
+    Let,
+    LoopKind,
+    OnDevice,
+    Prefetch,
+    Stmt,
+    Store,
+    While,
+)
+from treadle.ir.walk import (
+    all_expressions,
+    bodies,
+    evaluated_operands,
+    expressions,
+    pointers,
+    post_order,
+    written_buffers,
+)
+from treadle.proof.algebra import Algebra, size_symbol, step_symbol
+from treadle.proof.meaning import LARGEST_FORMULA, Loop, Meaning, Place, limits_of
+from treadle.proof.terms import (
+    FALSE,
+    TRUE,
+    Fidelity,
+    Form,
+    Formula,
+    Symbol,
+    conjuncts,
+    every,
+    is_zero,
+    negated,
+    some,
+    steps_in,
+)
+
+Facts = tuple[Formula, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    stage: str
+    source: Source
+    extents: dict[Thread, Form]
+    # What holds in every thread.
+    facts: Facts
+    waits: list[Wait]
+
+
+@dataclass(frozen=True, eq=False)
+class Home:
+    """One declaration of a temporary, inside so many loops."""
+
+    depth: int
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    """Something that happens once for each step of `loops` at which `facts` hold."""
+
+    loops: tuple[Loop, ...]
+    facts: Facts
+    # Its position in the program's text.
+    time: int
+    stmt: Stmt
+    kernel: Kernel | None
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Event):
+    """A barrier, or a shuffle."""
+
+
+@dataclass(frozen=True, eq=False)
+class Access(Event):
+    buffer: Buffer
+    # As the program has it. For a tensorized call, it is where the pointer points.
+    element: Load
+    index: tuple[Form, ...]
+    reads: bool
+    writes: bool
+    meaning: Meaning
+    # None for an argument.
+    home: Home | None
+    # The call that makes it through a pointer.
+    call: Extern | None = None
+    # Whether the callee may reach any element, so that `index` says nothing.
+    is_blind: bool = False
+
+    @property
+    def is_atomic(self) -> bool:
+        return _is_atomic(self.call)
+
+    @property
+    def source(self) -> Source:
+        if self.call is not None:
+            return self.call.source
+        return self.stmt.buffer.source if isinstance(self.stmt, Store) else self.buffer.source
+
+
+def _is_atomic(call: Extern | None) -> bool:
+    return call is not None and call.callee is Callee.BUILTIN and call.name == Builtin.ATOMIC_ADD
+
+
+def _and(facts: Facts, formula: Formula) -> Facts:
+    return facts + tuple(part for part in conjuncts(formula) if part not in facts)
+
+
+class Model:
+    def __init__(self, function: Function) -> None:
+        self.function, self.algebra = function, Algebra()
+        self.accesses: list[Access] = []
+        self.waits: list[Wait] = []
+        self.sizes: dict[Var, Symbol] = {}
+        self._time = 0
+        self._kernel: Kernel | None = None
+        self._declared: dict[Buffer, Home] = {}
+        self._stores: dict[Indexable, list[int]] = defaultdict(list)
+        self._written: dict[Stmt, set[Indexable]] = {}
+        self._lent = {
+            e.element.source for e in pointers(all_expressions(function.body)) if e.writes
+        }
+        shapes = [size for p in function.params if isinstance(p, Buffer) for size in p.shape]
+        self._dimensions = {size.value.serial for size in shapes if isinstance(size, Cast)}
+        self.outside = Meaning(self, Place(), 0)
+        dimensions = [self.outside.number(size) for size in shapes]
+        # No array has a negative size.
+        self.given = conjuncts(every(map(self.algebra.at_least, dimensions)))
+        # A call at which these hold has work to do.
+        self.wishes = [self.algebra.at_least(each, 1) for each in dimensions]
+        self._visit(function.body, Place(facts=self.given))
+
+    def argument(self, var: Var) -> Form:
+        low, high = limits_of(var.dtype)
+        if not (var.dtype.is_integer or var.dtype.is_bool) or var.dtype is INDEX:
+            return self.algebra.opaque(var.serial, [], (low, high), Fidelity.DATA, var)
+        if var not in self.sizes:
+            is_size = isinstance(var, SizeVar) or var.serial in self._dimensions
+            self.sizes[var] = size_symbol(var.name, (0 if is_size else low, high), var)
+        return Form.of(self.sizes[var])
+
+    def _writes(self, stmt: Stmt | None, source: Indexable) -> bool:
+        if stmt is not None and stmt not in self._written:
+            self._written[stmt] = written_buffers(stmt)
+        return stmt is not None and source in self._written[stmt]
+
+    def is_constant(self, source: Indexable) -> bool:
+        return source in self.function.params and not self._writes(self.function.body, source)
+
+    def state_of(self, source: Indexable, place: Place, time: int) -> tuple[Hashable, list[Form]]:
+        """Another thread's store changes nothing here but through a race, which is sought too."""
+        if self.is_constant(source):
+            return (id(source),), []
+        if not isinstance(source, Buffer) or source in self._lent:
+            return (id(source), "at", time), [Form.of(loop.step) for loop in place.loops]
+        loops = list(place.loops)
+        while loops and not self._writes(loops[-1].stmt, source):
+            loops.pop()
+        is_common = source.scope.sharing >= Sharing.BLOCK
+        steps = [Form.of(e.step) for e in loops if not (is_common and e.is_within_block)]
+        stores = bisect.bisect_left(self._stores[source], time)
+        return (id(source), stores, *loops[-1:]), steps
+
+    def _visit(self, stmt: Stmt, place: Place) -> None:
+        if isinstance(stmt, While):
+            # Its steps have no known end, and each starts with the test.
+            place = self._inside(place, Loop(step_symbol("while", INDEX.limits[1]), stmt))
+            goes_on = self.algebra.opaque(
+                stmt, [Form.of(place.loops[-1].step)], (0, 1), Fidelity.DATA, stmt.condition
+            )
+            place = replace(place, facts=_and(place.facts, self.algebra.at_least(goes_on, 1)))
+        self._time += 2
+        meaning = Meaning(self, place, self._time)
+        if not isinstance(stmt, Prefetch):
+            self._record(stmt, meaning)
+        match stmt:
+            case For(var, extent, body):
+                is_parallel = stmt.kind is LoopKind.PARALLEL
+                is_parallel = is_parallel and not any(e.is_parallel for e in place.loops)
+                self._visit(
+                    body,
+                    self._counting(place, var, meaning.number(extent), stmt, None, is_parallel),
+                )
+            case If(condition) | While(condition):
+                holds = meaning.truth(condition)
+                for body, test in zip(bodies(stmt), (holds, negated(holds)), strict=False):
+                    if test is not FALSE:
+                        self._visit(body, replace(place, facts=_and(place.facts, test)))
+            case Let(var, value, body):
+                self._visit(body, replace(place, names={**place.names, var: (meaning, value)}))
+            case Block(stmts, buffers):
+                self._declared |= dict.fromkeys(buffers, Home(len(place.loops)))
+                for each in stmts:
+                    self._visit(each, place)
+            case OnDevice():
+                self._launch(stmt, meaning)
+
+    def _launch(self, kernel: OnDevice, meaning: Meaning) -> None:
+        place, indices = meaning.place, dict(kernel.indices)
+        extents = {axis: meaning.number(extent) for axis, extent in kernel.extents}
+        for axis in (*BLOCK_AXES, *THREAD_AXES):
+            if axis in indices:
+                place = self._counting(place, indices[axis], extents[axis], kernel, axis)
+        self._kernel = Kernel(kernel.stage, kernel.source, extents, place.facts, [])
+        self._visit(kernel.body, place)
+        self._kernel = None
+
+    def _inside(self, place: Place, loop: Loop) -> Place:
+        return replace(place, loops=(*place.loops, loop))
+
+    def _counting(
+        self,
+        place: Place,
+        var: Var,
+        extent: Form,
+        stmt: Stmt | None,
+        thread: Thread | None = None,
+        is_parallel: bool = False,
+    ) -> Place:
+        last, step = extent.limits[1] - 1, Form()
+        if last > 0:
+            loop = Loop(step_symbol(var.name, last), stmt, thread, is_parallel)
+            place, step = self._inside(place, loop), Form.of(loop.step)
+        facts = _and(place.facts, self.algebra.at_least(extent - 1, step))
+        return Place(place.loops, facts, {**place.names, var: step})
+
+    def _reached(self, roots: Sequence[Expr], meaning: Meaning) -> list[tuple[Expr, Facts]]:
+        """Each node that holds a load, operands first, with when it is evaluated."""
+        roots = [root for root in roots if root.has_loads]
+        nodes = list(post_order(roots, lambda node: [e for e, _ in _loading_operands(node)]))
+        when: dict[int, Facts] = {root.serial: () for root in roots}
+        for node in reversed(nodes):
+            for operand, guard in _loading_operands(node):
+                facts = when[node.serial]
+                if guard is not None:
+                    test = meaning.truth(guard[0])
+                    facts = _and(facts, test if guard[1] else negated(test))
+                if (other := when.get(operand.serial, facts)) != facts:
+                    facts = _either(facts, other, meaning, operand)
+                when[operand.serial] = facts
+        return [(node, when[node.serial]) for node in nodes]
+
+    def _record(self, stmt: Stmt, meaning: Meaning) -> None:
+        reached = self._reached(expressions(stmt), meaning)
+        callers = {
+            (each.pointer if isinstance(each, View) else each).serial: node
+            for node, _ in reached
+            if isinstance(node, Extern)
+            for each in node.operands
+        }
+        for node, facts in reached:
+            if isinstance(node, Load):
+                self._access(stmt, meaning, facts, node, reads=True, writes=False)
+            elif isinstance(node, Pointer):
+                self._pointer(stmt, meaning, facts, node, callers.get(node.serial))
+        place = meaning.place
+        if isinstance(stmt, Store):
+            self._stores[stmt.buffer].append(meaning.time)
+            self._access(stmt, meaning, (), Load(stmt.buffer, stmt.indices), False, True)
+        is_shuffle = isinstance(stmt, Let) and isinstance(stmt.value, Shuffle)
+        if self._kernel is not None and (is_shuffle or isinstance(stmt, Barrier)):
+            self.waits.append(Wait(place.loops, place.facts, meaning.time, stmt, self._kernel))
+            self._kernel.waits.append(self.waits[-1])
+
+    def _access(
+        self,
+        stmt: Stmt,
+        meaning: Meaning,
+        when: Facts,
+        element: Load,
+        reads: bool,
+        writes: bool,
+        call: Extern | None = None,
+        index: Sequence[Form] | None = None,
+        is_blind: bool = False,
+    ) -> None:
+        buffer, place = element.source, meaning.place
+        assert isinstance(buffer, Buffer)
+        facts = _and(place.facts, every(when)) if when else place.facts
+        if FALSE in facts:
+            return
+        if index is None:
+            index = [meaning.number(each) for each in element.indices]
+        used = steps_in([*index, *facts]) if meaning.lanes else frozenset()
+        loops = (*place.loops, *(lane for lane in meaning.lanes.values() if lane.step in used))
+        # A statement reads before it writes.
+        time = meaning.time + (not reads)
+        self.accesses.append(
+            Access(
+                loops,
+                facts,
+                time,
+                stmt,
+                self._kernel,
+                buffer=buffer,
+                element=element,
+                index=tuple(index),
+                reads=reads,
+                writes=writes,
+                meaning=meaning,
+                home=self._declared.get(buffer),
+                call=call,
+                is_blind=is_blind,
+            )
+        )
+
+    def _pointer(
+        self, stmt: Stmt, meaning: Meaning, when: Facts, pointer: Pointer, call: Extern | None
+    ) -> None:
+        if pointer.footprint is not None:
+            self._pattern(stmt, meaning, when, pointer, call)
+            return
+        is_blind = not _is_atomic(call)
+        reads, writes = pointer.reads, pointer.writes
+        self._access(stmt, meaning, when, pointer.element, reads, writes, call, None, is_blind)
+
+    def _pattern(
+        self, stmt: Stmt, meaning: Meaning, when: Facts, pointer: Pointer, call: Extern | None
+    ) -> None:
+        """A tensorized call reads and writes what its pattern does."""
+        footprint, element = pointer.footprint, pointer.element
+        assert footprint is not None and isinstance(element.source, Buffer)
+        given = [meaning.number(each) for each in pointer.operands[1:]]
+        rank = len(given) - len(footprint.variables)
+        # The passes may have stacked copies of the buffer.
+        copies = element.indices[: len(element.source.shape) - rank]
+        start = [meaning.number(each) for each in copies] + given[:rank]
+        names: dict[Var, Form] = dict(zip(footprint.variables, given[rank:], strict=True))
+        place = Place(meaning.place.loops, meaning.place.facts, names)
+        if footprint.takes_a_warp and not element.source.scope.holds_fragments:
+            lanes = [loop.step for loop in place.loops if loop.thread is Thread.THREAD_X]
+            when = _and(when, every(is_zero(Form.of(lane)) for lane in lanes))
+        for var, extent in footprint.axes:
+            count = Meaning(self, place, meaning.time).number(extent)
+            place = self._counting(place, var, count, None)
+        inner = Meaning(self, place, meaning.time)
+        for node, facts in self._reached(footprint.formula, inner):
+            if isinstance(node, Load) and node.source is footprint.tensor:
+                index = list(start)
+                for position, step in zip(node.indices, footprint.steps, strict=True):
+                    for at, scale in enumerate(step, len(copies)):
+                        index[at] += inner.number(position) * scale
+                for reads in [True] * footprint.reads + [False] * footprint.writes:
+                    self._access(stmt, inner, when + facts, element, reads, not reads, call, index)
+
+
+def _loading_operands(node: Expr) -> list[tuple[Expr, tuple[Expr, bool] | None]]:
+    return [pair for pair in evaluated_operands(node) if pair[0].has_loads]
+
+
+def _either(first: Facts, second: Facts, meaning: Meaning, node: Expr) -> Facts:
+    """The facts that two paths share are kept apart, since those usually settle the matter."""
+    theirs = set(second)
+    common = tuple(fact for fact in first if fact in theirs)
+    shared = set(common)
+    arms = [every(fact for fact in path if fact not in shared) for path in (first, second)]
+    rest = TRUE if arms[0] == negated(arms[1]) else some(arms)
+    if rest.size > LARGEST_FORMULA:
+        rest = meaning.unknown((node.serial, rest), arms)
+    return _and(common, rest)

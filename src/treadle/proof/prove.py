@@ -1,0 +1,120 @@
+"""All the obligations of a function, and what becomes of those that fail."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import TRUE, Expr
+from treadle.ir.memory import Buffer
+from treadle.ir.ops import cast
+from treadle.ir.printer import format_expr
+from treadle.ir.stmt import DETAIL_WORDS, FIRST_VALUE, Check, Complaint, Function
+from treadle.proof.barriers import prove_uniform
+from treadle.proof.bounds import prove_bounds
+from treadle.proof.budget import OutOfBudget
+from treadle.proof.layout import places_of
+from treadle.proof.meaning import Loop
+from treadle.proof.model import Access, Home, Model
+from treadle.proof.prover import OVER_BUDGET, Prover
+from treadle.proof.races import prove_race_free, rivals_of
+from treadle.proof.report import HINTS, Report, Verdict
+from treadle.proof.results import Result
+from treadle.proof.written import prove_written
+
+
+@dataclass(frozen=True)
+class Proof:
+    report: Report
+    # What a call must test of its sizes before it does anything.
+    size_checks: list[Check]
+    unknown: list[Result]
+
+
+def prove(function: Function) -> Proof:
+    """`function` has its barriers, and accesses that are not flattened."""
+    model = Model(function)
+    prover = Prover(model)
+    results = [prove_bounds(access, prover) for access in model.accesses]
+    by_offset = {each.accesses[0] for each in results if each.dimensions is None}
+    shared: dict[tuple[Buffer, tuple[Loop, ...]], list[Access]] = defaultdict(list)
+    allocated: dict[tuple[Buffer, Home], list[Access]] = defaultdict(list)
+    for access in model.accesses:
+        if rivals := rivals_of(access):
+            shared[access.buffer, rivals].append(access)
+        if access.home is not None:
+            allocated[access.buffer, access.home].append(access)
+    for (_, rivals), accesses in shared.items():
+        if any(each.writes for each in accesses):
+            results.append(prove_race_free(places_of(accesses, by_offset, model), rivals, prover))
+    results += [prove_uniform(wait, prover) for wait in model.waits]
+    for accesses in allocated.values():
+        results += prove_written(places_of(accesses, by_offset, model), prover)
+    checks = _settle([each for each in results if each.failures], prover)
+    report = Report(function.name, [each.obligation for each in results])
+    return Proof(report, checks, [e for e in results if e.obligation.verdict is Verdict.UNKNOWN])
+
+
+def _settle(failing: Sequence[Result], prover: Prover) -> list[Check]:
+    """Refute what fails at all sizes. For the rest, give the checks that keep those sizes out."""
+    if not failing:
+        return []
+    from treadle.proof.sizes import Sizes  # It loads isl, as the prover has by now.
+
+    sizes, checks = Sizes(prover), []
+    exact = [e.fault.region for result in failing for e in result.failures if e.fault.is_exact]
+    try:
+        prover.budget.renew()
+        is_hopeless = bool(exact) and (not prover.model.sizes or sizes.always_fail(exact))
+    except OutOfBudget:
+        is_hopeless = False
+    # Partitioning copies an access, and one condition for all the copies is the plainer.
+    groups: dict[object, list[Result]] = defaultdict(list)
+    for result in failing:
+        buffer = result.accesses[0].buffer if result.accesses else None
+        groups[result.obligation.kind, buffer].append(result)
+    for group in groups.values():
+        try:
+            prover.budget.renew()
+            for result in group:
+                _describe(result, prover, is_hopeless)
+            if left := [each for each in group if each.obligation.verdict is not Verdict.REFUTED]:
+                condition = sizes.avoiding(e.fault.region for each in left for e in each.failures)
+                checks += _required(condition, left, prover.model)
+        except OutOfBudget:
+            for result in group:
+                if result.obligation.verdict is not Verdict.REFUTED:
+                    result.obligation.reason, result.dimensions = "", None
+                    result.doubt(OVER_BUDGET)
+    return checks
+
+
+def _describe(result: Result, prover: Prover, is_hopeless: bool) -> None:
+    obligation = result.obligation
+    failure = max(result.failures, key=lambda each: each.fault.is_exact)
+    if failure.fault.is_exact:
+        point = failure.fault.region.least_point(prover.model.wishes)
+        obligation.witness = failure.witness_at(point)
+    if failure.fault.is_exact and is_hopeless:
+        obligation.verdict, obligation.assumptions = Verdict.REFUTED, ()
+    if obligation.verdict is not Verdict.UNKNOWN:
+        obligation.reason = failure.reason
+
+
+def _required(condition: Expr, results: Sequence[Result], model: Model) -> list[Check]:
+    if condition is TRUE:
+        for result in results:
+            result.obligation.witness = None
+        return []
+    text, first = format_expr(condition), results[0]
+    for result in results:
+        result.obligation.check = text
+    named = sorted(condition.variables, key=lambda var: var.serial)[: DETAIL_WORDS - FIRST_VALUE]
+    parts = [f"{model.function.name} needs {text}, but "] if named else ["at these sizes "]
+    for position, var in enumerate(named):
+        parts[-1] += f"{' and ' * bool(position)}{var.name} is "
+        parts.append("")
+    parts[-1] += f"{', so ' * bool(named)}{first.failures[0].reason} ({first.obligation.source})"
+    hint = f"pass other sizes, or {HINTS[first.obligation.kind]}"
+    complaint = Complaint(tuple(parts), first.obligation.source, hint, is_about_sizes=True)
+    return [Check(condition, complaint, tuple(cast(var, INDEX) for var in named))]

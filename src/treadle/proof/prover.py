@@ -1,0 +1,173 @@
+"""Deciding whether a fault can happen: at a glance, by a guess, or with isl."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from treadle.ir.calls import Extern
+from treadle.ir.expr import Expr, Load, Var
+from treadle.ir.walk import loads
+from treadle.proof.algebra import Renaming, step_symbol
+from treadle.proof.budget import Budget, OutOfBudget
+from treadle.proof.meaning import Loop
+from treadle.proof.model import Model
+from treadle.proof.terms import (
+    FALSE,
+    Atom,
+    Fidelity,
+    Form,
+    Formula,
+    Known,
+    Symbol,
+    closure,
+    conjuncts,
+    every,
+    fidelity_of,
+    negated,
+    not_negative,
+)
+
+if TYPE_CHECKING:
+    from treadle.proof.solver import Region, Solver
+
+
+@dataclass(frozen=True)
+class Cover:
+    """What averts a fault if it holds for any value of `steps`: a store, or a barrier."""
+
+    formula: Formula
+    steps: frozenset[Symbol]
+    # Likely values of the steps. They spare isl a projection, which products would prevent.
+    guesses: Sequence[Mapping[Symbol, Form]] = ()
+
+
+@dataclass(frozen=True)
+class Doubt:
+    reason: str
+    is_about_data: bool = False
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Exactly where an obligation fails."""
+
+    region: Region
+    # Unless it is exact, the region has functions of the sizes that only a call can compute.
+    is_exact: bool
+
+
+Finding = Fault | Doubt | None
+OVER_BUDGET = Doubt("the proof would take too long")
+
+
+def data_behind(things: Iterable[Form | Formula]) -> list[str]:
+    """The names of the data that `things` depend on."""
+    names: dict[str, None] = {}
+    seen: set[Symbol] = set()
+    pending = [symbol for each in things for symbol in each.symbols][::-1]
+    while pending:
+        symbol = pending.pop()
+        if symbol not in seen and symbol.fidelity is Fidelity.DATA:
+            seen.add(symbol)
+            pending += [each for part in symbol.parts for each in part.symbols]
+            match symbol.origin if symbol.own_fidelity is Fidelity.DATA else None:
+                case Load(source):
+                    names[f"{source.name}[...]"] = None
+                case Extern(name=name) | Var(name=name):
+                    names[name] = None
+                case Expr() as node:
+                    names |= dict.fromkeys(f"{each.source.name}[...]" for each in loads([node]))
+    return list(names)
+
+
+def doubt_about(things: Sequence[Form | Formula]) -> Doubt:
+    if fidelity_of(things) is not Fidelity.DATA:
+        return Doubt("an index or a condition is not affine")
+    names = ", ".join(data_behind(things)) or "values that only the run has"
+    return Doubt(f"it depends on {names}", is_about_data=True)
+
+
+class Prover:
+    def __init__(self, model: Model) -> None:
+        self.model, self.algebra = model, model.algebra
+        self.budget = Budget(len(model.accesses))
+        self._is_possible: dict[frozenset[Formula], bool] = {}
+
+    @functools.cached_property
+    def solver(self) -> Solver:
+        from treadle.proof.solver import Solver  # Many programs never need isl.
+
+        return Solver(self.algebra, self.budget)
+
+    def within_budget(self, attempt: Callable[[], Finding]) -> Finding:
+        self.budget.renew()
+        try:
+            return attempt()
+        except OutOfBudget:
+            return OVER_BUDGET
+
+    def twins(self, loops: Iterable[Loop]) -> dict[Symbol, Form]:
+        """Fresh steps, for a second run of these loops."""
+        return {e.step: Form.of(step_symbol(e.step.name, e.step.high)) for e in loops}
+
+    def is_possible(self, facts: Iterable[Formula]) -> bool:
+        if (formula := every(facts)) is FALSE:
+            return False
+        key = frozenset(parts := conjuncts(formula))
+        if key not in self._is_possible:
+            self._is_possible[key] = self.solver.example(parts) is not None
+        return self._is_possible[key]
+
+    def _guessed(self, cover: Cover) -> Iterator[Formula]:
+        for guess in cover.guesses:
+            ends = [end for step, value in guess.items() for end in (value, -value + step.high)]
+            formula = Renaming(self.algebra, guess).formula(cover.formula)
+            yield every([*map(not_negative, ends), formula])
+
+    def find(
+        self,
+        facts: Sequence[Formula],
+        covers: Iterable[Cover] = (),
+        shown: Sequence[Form] = (),
+        tries_first: bool = False,
+    ) -> Finding:
+        """Whether `facts` can hold where none of `covers` does. A witness will need `shown`.
+
+        With `tries_first`, the facts are likely to be impossible even without the covers.
+        """
+        if FALSE in facts:
+            return None
+        known = Known(facts)
+        tried: list[tuple[Cover, list[Formula]]] = []
+        for cover in covers:
+            self.budget.spend()
+            guessed = list(self._guessed(cover))
+            if any(map(known.implies, guessed)):
+                return None
+            tried += [(cover, guessed)] * (cover.formula is not FALSE)
+        affine = [cover for cover, _ in tried if _is_affine(cover)]
+        missed = [negated(e) for cover, guessed in tried if cover not in affine for e in guessed]
+        if (tries_first or not affine) and not self.is_possible([*facts, *missed]):
+            return None
+        mentioned: list[Form | Formula] = [*facts, *(cover.formula for cover, _ in tried)]
+        fidelity = fidelity_of(mentioned)
+        if fidelity > Fidelity.SIZED and not affine:
+            return doubt_about(mentioned)
+        exact = [each for form in shown for each in form.symbols if not each.fidelity]
+        mentions = [Atom(Form.of(each) - each.low) for each in exact]
+        region = self.solver.region(
+            [*facts, *missed, *mentions], [(e.formula, e.steps) for e in affine]
+        )
+        if region.is_empty():
+            return None
+        if fidelity > Fidelity.SIZED:
+            return doubt_about(mentioned)
+        return Fault(region, fidelity is Fidelity.EXACT)
+
+
+def _is_affine(cover: Cover) -> bool:
+    own = (each for each in closure([cover.formula]) if not each.steps.isdisjoint(cover.steps))
+    return all(each.own_fidelity is Fidelity.EXACT for each in own)

@@ -1,0 +1,261 @@
+"""No two threads, or steps of a parallel loop, touch one element unless both only read it.
+
+A barrier between them excuses it, and so do atomics, and stores of the same value.
+"""
+
+import bisect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from treadle.ir.memory import Sharing
+from treadle.ir.stmt import Barrier, Store
+from treadle.proof.algebra import Renaming
+from treadle.proof.meaning import Loop
+from treadle.proof.model import Access, Event, Wait
+from treadle.proof.order import Steps, comes_before, common_loops, step_of
+from treadle.proof.prover import Cover, Doubt, Fault, Finding, Prover
+from treadle.proof.report import Kind, Obligation, Witness
+from treadle.proof.results import Failure, Result, lent, spelt
+from treadle.proof.terms import (
+    FALSE,
+    Fidelity,
+    Form,
+    Formula,
+    Point,
+    Symbol,
+    every,
+    fidelity_of,
+    is_zero,
+    negated,
+    not_negative,
+    some,
+)
+from treadle.proof.witness import Run
+
+Places = Mapping[Access, tuple[Form, ...]]
+
+
+def rivals_of(access: Access) -> tuple[Loop, ...]:
+    """The loops whose steps make `access` side by side, on one copy of its buffer."""
+    depth = 0 if access.home is None else access.home.depth
+    is_shared = access.buffer.scope.sharing is Sharing.BLOCK
+    return tuple(
+        loop
+        for at, loop in enumerate(access.loops)
+        if loop.thread is not None or loop.is_parallel
+        if at >= depth or (is_shared and loop.is_within_block)
+    )
+
+
+def prove_race_free(places: Places, rivals: Sequence[Loop], prover: Prover) -> Result:
+    """`places` has the accesses that `rivals` make to one buffer, of which some write."""
+    first = next(iter(places))
+    who = f"threads of {first.kernel.stage}" if first.kernel else f"steps of {rivals[0].step.name}"
+
+    def claim() -> str:
+        return f"no two {who} race on {first.buffer.name}"
+
+    source = next(each.source for each in places if each.writes)
+    result = Result(Obligation(Kind.RACES, source, claim), list(places))
+    mentioned = [thing for each in places for thing in (*each.facts, *each.index)]
+    result.obligation.depends_on_data = fidelity_of(mentioned) is Fidelity.DATA
+    search = _Search(places, rivals, prover, result, who)
+    if isinstance(finding := prover.within_budget(search.run), Doubt):
+        result.doubt(finding)
+    return result
+
+
+@dataclass(frozen=True)
+class _Meeting:
+    """Two accesses to one element, where `second` has the steps `twins`."""
+
+    first: Access
+    second: Access
+    twins: dict[Symbol, Form]
+    facts: list[Formula]
+    may_be_parted: bool
+
+
+class _Search:
+    def __init__(
+        self, places: Places, rivals: Sequence[Loop], prover: Prover, result: Result, who: str
+    ) -> None:
+        self._places, self._rivals, self._prover = places, rivals, prover
+        self._result, self._who = result, who
+        kernel = next(iter(places)).kernel
+        waits = kernel.waits if kernel else []
+        self._barriers = [each for each in waits if isinstance(each.stmt, Barrier)]
+        self._waiting = {loop for each in self._barriers for loop in each.loops}
+
+    def _distinct(self) -> list[Access]:
+        times = [each.time for each in self._barriers]
+        found: dict[object, Access] = {}
+        for each in self._places:
+            phase, kind = (
+                bisect.bisect(times, each.time),
+                (each.reads, each.writes, each.call is None),
+            )
+            stmt = each.stmt if each.writes else None
+            found.setdefault((each.loops, each.facts, self._places[each], phase, kind, stmt), each)
+        return list(found.values())
+
+    def run(self) -> Finding:
+        """Gives a doubt. Faults go to the result."""
+        accesses, doubt = self._distinct(), None
+        for at, first in enumerate(accesses):
+            for second in accesses[at:]:
+                if not (first.writes or second.writes) or (first.is_atomic and second.is_atomic):
+                    continue
+                if first.is_blind or second.is_blind:
+                    doubt = doubt or lent(first if first.is_blind else second)
+                    continue
+                self._prover.budget.spend()
+                for meeting in self._meetings(first, second):
+                    doubt = self._judged(meeting) or doubt
+                if len(self._result.failures) > 3:
+                    return doubt or Doubt("it has more races than were followed up")
+        return doubt
+
+    def _meetings(self, first: Access, second: Access) -> Iterator[_Meeting]:
+        """`first` is not later in the text."""
+        threads = [loop for loop in self._rivals if loop.is_within_block]
+        if not self._barriers:
+            yield self._meeting(first, second, self._rivals, [])
+            return
+        if blocks := [loop for loop in self._rivals if loop not in threads]:
+            yield self._meeting(first, second, blocks, [])
+        if not threads:
+            return
+        timed = [e for e in common_loops(first, second) if e in self._waiting and not e.thread]
+        timed = [e for e in timed if first.loops.index(e) > first.loops.index(threads[0])]
+        yield self._meeting(first, second, threads, timed, may_be_parted=True)
+        for depth, loop in enumerate(timed):
+            for a, b in dict.fromkeys([(first, second), (second, first)]):
+                yield self._meeting(a, b, threads, timed[:depth], loop, may_be_parted=True)
+
+    def _meeting(
+        self,
+        first: Access,
+        second: Access,
+        apart: Sequence[Loop],
+        together: Sequence[Loop],
+        later: Loop | None = None,
+        may_be_parted: bool = False,
+    ) -> _Meeting:
+        """They differ in one of `apart`, and agree outside those and in `together`."""
+        inside = second.loops[second.loops.index(apart[0]) :]
+        twins = self._prover.twins(loop for loop in inside if loop not in together)
+        renamed = Renaming(self._prover.algebra, twins)
+        pairs = zip(self._places[first], self._places[second], strict=True)
+        facts = [is_zero(a - renamed.form(b)) for a, b in pairs]
+        gaps = [twins[loop.step] - Form.of(loop.step) for loop in apart]
+        if first is second and later is None:
+            facts.append(some(not_negative(gap - 1) for gap in gaps))
+        else:
+            facts.append(some(negated(is_zero(gap)) for gap in gaps))
+        if later is not None:
+            facts.append(not_negative(twins[later.step] - Form.of(later.step) - 1))
+        facts += [*first.facts, *map(renamed.formula, second.facts)]
+        return _Meeting(first, second, twins, facts, may_be_parted)
+
+    def _partings(self, meeting: _Meeting) -> Iterator[Cover]:
+        first, second, twins = meeting.first, meeting.second, meeting.twins
+        for barrier in sorted(self._barriers, key=lambda each: each.time < first.time):
+            start = barrier.loops.index(next(e for e in self._rivals if e.is_within_block))
+            own = self._prover.twins(barrier.loops[start:])
+            renamed = Renaming(self._prover.algebra, own)
+            between = [
+                comes_before(first, {}, barrier, own),
+                comes_before(barrier, own, second, twins),
+            ]
+            if FALSE not in between:
+                guesses = [_beside(barrier, own, *each) for each in ((first, {}), (second, twins))]
+                formula = every([*between, *map(renamed.formula, barrier.facts)])
+                yield Cover(formula, frozenset(guesses[0]), guesses)
+
+    def _judged(self, meeting: _Meeting) -> Doubt | None:
+        prover, first, second = self._prover, meeting.first, meeting.second
+
+        def find(*more: Formula) -> Finding:
+            covers = self._partings(meeting) if meeting.may_be_parted else ()
+            return prover.find([*meeting.facts, *more], covers, first.index, tries_first=True)
+
+        finding = find()
+        if finding is not None and not (first.reads or second.reads):
+            finding = self._differing_stores(meeting, finding, find)
+        if not isinstance(finding, Fault):
+            return finding
+
+        def witness(point: Point) -> Witness:
+            run = Run(prover.model, point)
+            return run.witness(first, run.steps(second.loops, meeting.twins))
+
+        other = "itself" if first is second else spelt(second)
+        reason = f"two {self._who} race: {spelt(first)} meets {other}"
+        reason += ", with no barrier between" * (
+            meeting.may_be_parted and first.stmt is not second.stmt
+        )
+        self._result.failures.append(Failure(finding, reason, witness))
+        return None
+
+    def _differing_stores(
+        self, meeting: _Meeting, finding: Finding, find: Callable[[Formula], Finding]
+    ) -> Finding:
+        """Two stores race only in a run where their values are seen to differ."""
+        first, second = meeting.first, meeting.second
+        unsure = Doubt("two threads store to one element, and their values may differ")
+        if not isinstance(first.stmt, Store) or not isinstance(second.stmt, Store):
+            return unsure
+        if first.call is not None or second.call is not None:
+            return unsure
+        renamed = Renaming(self._prover.algebra, meeting.twins)
+        one = first.meaning.number(first.stmt.value)
+        other = renamed.form(second.meaning.number(second.stmt.value))
+        differ = negated(_Likeness().of(one, other))
+        if (narrower := find(differ)) is None or isinstance(finding, Doubt):
+            return narrower and finding
+        fault = narrower if isinstance(narrower, Fault) else finding
+        assert isinstance(fault, Fault)
+        if fault.is_exact:
+            point = fault.region.least_point(self._prover.model.wishes)
+            run = Run(self._prover.model, point, invents_data=True)
+            values = run.value(one), run.value(other)
+            if None not in values and values[0] != values[1]:
+                return fault
+        return Doubt(unsure.reason, fidelity_of([one, other]) is Fidelity.DATA)
+
+
+def _beside(barrier: Wait, own: Steps, event: Event, steps: Steps) -> dict[Symbol, Form]:
+    """The barrier's steps where they are those of `event`, and its first in other loops."""
+    return {
+        own[loop.step].symbols[0]: step_of(loop, steps) if loop in event.loops else Form()
+        for loop in barrier.loops
+        if loop.step in own
+    }
+
+
+class _Likeness:
+    """Conditions under which two values are the same: they are made alike from the same parts."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Symbol, Symbol], Formula] = {}
+
+    def of(self, a: Form, b: Form) -> Formula:
+        is_alike = [scale for _, scale in a.terms] == [scale for _, scale in b.terms]
+        if fidelity_of([a, b]) <= Fidelity.SIZED or not is_alike or a.constant != b.constant:
+            return is_zero(a - b)
+        parts = [self._symbols(x, y) for x, y in zip(a.symbols, b.symbols, strict=True)]
+        return every(parts)
+
+    def _symbols(self, a: Symbol, b: Symbol) -> Formula:
+        if a.recipe is None or a.recipe != b.recipe or len(a.parts) != len(b.parts) or a is b:
+            return is_zero(Form.of(a) - Form.of(b))
+        if (a, b) not in self._known:
+            parts: list[Formula] = []
+            for x, y in zip(a.parts, b.parts, strict=True):
+                if isinstance(x, Form) and isinstance(y, Form):
+                    parts.append(self.of(x, y))
+                elif not isinstance(x, Form) and not isinstance(y, Form) and x != y:
+                    parts.append(some([every([x, y]), every([negated(x), negated(y)])]))
+            self._known[a, b] = every(parts)
+        return self._known[a, b]

@@ -1,0 +1,62 @@
+"""One obligation while it is being decided, and the words for its accesses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from treadle.ir.expr import Expr, Load, Var
+from treadle.ir.printer import format_expr
+from treadle.ir.stmt import Store
+from treadle.ir.walk import loads, rewrite
+from treadle.proof.model import Access
+from treadle.proof.prover import Doubt, Fault
+from treadle.proof.report import Obligation, Verdict, Witness
+from treadle.proof.terms import Point
+
+
+@dataclass(frozen=True)
+class Failure:
+    fault: Fault
+    reason: str
+    witness_at: Callable[[Point], Witness]
+
+
+@dataclass(eq=False)
+class Result:
+    obligation: Obligation
+    # What it is about, so that a checked build can test it.
+    accesses: list[Access]
+    # Whether these refute it is known only when those of the whole function are.
+    failures: list[Failure] = field(default_factory=list)
+    # For bounds: the dimensions that are unknown, or None if it is the flat offset.
+    dimensions: list[int] | None = None
+
+    def doubt(self, doubt: Doubt) -> None:
+        obligation = self.obligation
+        obligation.verdict, obligation.reason = Verdict.UNKNOWN, obligation.reason or doubt.reason
+        obligation.depends_on_data |= doubt.is_about_data
+
+
+def abridged(expr: Expr) -> str:
+    """Its text, without the indices of its loads."""
+
+    names = {each.source: Var(f"{each.source.name}[...]", each.dtype) for each in loads([expr])}
+    return format_expr(rewrite(expr, before=lambda e: names[e.source] if type(e) is Load else None))
+
+
+def spelt(access: Access) -> str:
+    """Such as "the read of A[i + 1] by B"."""
+    noun = "update" if access.reads and access.writes else "read" if access.reads else "store"
+    preposition = "to" if noun == "store" else "of"
+    if access.call is not None and not access.is_atomic:
+        return f"the {noun} {preposition} {access.buffer.name} by {access.call.name}"
+    stmt = access.stmt
+    is_for_other = isinstance(stmt, Store) and stmt.buffer is not access.buffer
+    maker = f" for {stmt.buffer.name}" if isinstance(stmt, Store) and is_for_other else ""
+    return f"the {noun} {preposition} {format_expr(access.element)}{maker}"
+
+
+def lent(access: Access) -> Doubt:
+    callee = "a call" if access.call is None else access.call.name
+    return Doubt(f"{callee} is given a pointer into {access.buffer.name}")
