@@ -261,6 +261,14 @@ def test_the_variable_can_change_between_launches() -> None:
         assert threads_used() <= threads
 
 
+def test_tvms_variable_counts_where_ours_is_unset(monkeypatch: pytest.MonkeyPatch) -> None:
+    for ours, tvms, threads in [(None, "5", 5), ("", "3", 3), (4, "6", 4), (1, "many", 1)]:
+        monkeypatch.setenv("TVM_NUM_THREADS", tvms)
+        assert configure(ours) == 0
+        assert len(first_iterations(threads, 100)) == threads and threads_used() <= threads
+    assert configure(None) == 0
+
+
 @linux_only
 @pytest.mark.parametrize("text", [None, ""])
 def test_the_default_is_one_thread_per_allowed_cpu(cpus: set[int], text: str | None) -> None:

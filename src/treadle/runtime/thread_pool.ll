@@ -23,7 +23,7 @@
 
 ; The launch in progress. A worker may read it only while its state is "working".
 %Launch = type {
-  ptr,         ; 0 task
+  ptr,         ; 0 task, or null to make the workers end
   ptr,         ; 1 closure
   i64,         ; 2 threads, the caller included
   i32,         ; 3 status: non-zero once a task has failed
@@ -31,6 +31,7 @@
 }
 
 @variable_name = private constant [20 x i8] c"TREADLE_NUM_THREADS\00"
+@tvm_variable_name = private constant [16 x i8] c"TVM_NUM_THREADS\00"
 @max_threads = private constant i64 1024
 @stack_bytes = private constant i64 9437184  ; 8 MiB, and room for the C library's own data
 @full_spin_ns = private constant i64 200000
@@ -60,6 +61,7 @@ declare i32 @pthread_attr_init(ptr)
 declare i32 @pthread_attr_setstacksize(ptr, i64)
 declare i32 @pthread_attr_destroy(ptr)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_join(ptr, ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
@@ -70,11 +72,35 @@ declare i32 @pthread_cond_signal(ptr)
 
 ; ---- Configuration ----
 
-; Sets the number of threads from TREADLE_NUM_THREADS and the calling thread's affinity. If the
-; variable is malformed, this returns 1 and goes on as if it were unset.
-define i32 @treadle_pool_configure() {
+; The positive number in an environment variable: 0 if it is unset or empty, -1 if it is malformed.
+define internal i64 @read_count(ptr %name) {
 entry:
   %rest_at = alloca ptr
+  %text = call ptr @getenv(ptr %name)
+  %is_unset = icmp eq ptr %text, null
+  br i1 %is_unset, label %unset, label %parse
+
+unset:
+  ret i64 0
+
+parse:
+  %number = call i64 @strtoll(ptr %text, ptr %rest_at, i32 10)
+  %rest = load ptr, ptr %rest_at
+  %rest_head = load i8, ptr %rest
+  %is_whole = icmp eq i8 %rest_head, 0
+  %is_positive = icmp sgt i64 %number, 0
+  %is_valid = and i1 %is_whole, %is_positive
+  %text_head = load i8, ptr %text
+  %is_empty = icmp eq i8 %text_head, 0
+  %otherwise = select i1 %is_empty, i64 0, i64 -1
+  %count = select i1 %is_valid, i64 %number, i64 %otherwise
+  ret i64 %count
+}
+
+; Sets the number of threads from TREADLE_NUM_THREADS, or else TVM_NUM_THREADS, or else the calling
+; thread's affinity. A malformed variable counts as unset, but if it is ours this returns 1.
+define i32 @treadle_pool_configure() {
+entry:
   %previous = load atomic i64, ptr @wanted_threads acquire, align 8
   %is_first = icmp eq i64 %previous, 0
   br i1 %is_first, label %watch_forks, label %look_up
@@ -86,27 +112,14 @@ watch_forks:
 
 look_up:
   %cpus = call i64 @record_affinity()
-  %text = call ptr @getenv(ptr @variable_name)
-  %is_unset = icmp eq ptr %text, null
-  br i1 %is_unset, label %publish, label %parse
-
-parse:
-  %number = call i64 @strtoll(ptr %text, ptr %rest_at, i32 10)
-  %rest = load ptr, ptr %rest_at
-  %rest_head = load i8, ptr %rest
-  %is_whole = icmp eq i8 %rest_head, 0
-  %is_positive = icmp sgt i64 %number, 0
-  %is_valid = and i1 %is_whole, %is_positive
-  %chosen = select i1 %is_valid, i64 %number, i64 %cpus
-  %text_head = load i8, ptr %text
-  %is_empty = icmp eq i8 %text_head, 0
-  %is_accepted = or i1 %is_valid, %is_empty
-  %parse_status = select i1 %is_accepted, i32 0, i32 1
-  br label %publish
-
-publish:
-  %requested = phi i64 [%cpus, %look_up], [%chosen, %parse]
-  %status = phi i32 [0, %look_up], [%parse_status, %parse]
+  %own_count = call i64 @read_count(ptr @variable_name)
+  %tvm_count = call i64 @read_count(ptr @tvm_variable_name)
+  %has_own = icmp sgt i64 %own_count, 0
+  %has_tvm = icmp sgt i64 %tvm_count, 0
+  %fallback = select i1 %has_tvm, i64 %tvm_count, i64 %cpus
+  %requested = select i1 %has_own, i64 %own_count, i64 %fallback
+  %is_malformed = icmp slt i64 %own_count, 0
+  %status = zext i1 %is_malformed to i32
   %max_threads = load i64, ptr @max_threads
   %threads = call i64 @llvm.smin.i64(i64 %requested, i64 %max_threads)
   ; With more threads than CPUs, one that spins keeps out one that has work.
@@ -352,7 +365,15 @@ idle:
   ; From invited to working, unless the caller has withdrawn the invitation.
   %attempt = cmpxchg ptr %state_at, i32 1, i32 2 acquire monotonic
   %accepted = extractvalue {i32, i1} %attempt, 1
-  br i1 %accepted, label %work, label %idle
+  br i1 %accepted, label %read_task, label %idle
+
+read_task:
+  %task = load ptr, ptr @launch
+  %must_end = icmp eq ptr %task, null
+  br i1 %must_end, label %end, label %work
+
+end:
+  ret ptr null
 
 work:
   call void @run_shares(ptr %self)
@@ -427,6 +448,38 @@ back_off:
 done:
   %available = call i64 @llvm.smin.i64(i64 %threads, i64 %wanted)
   ret i64 %available
+}
+
+; Ends the workers for good, ahead of the unloading of their code. Later loops run on their callers.
+; If a launch is in progress then the process is exiting around it, and there is nothing to do.
+define internal void @end_workers() {
+entry:
+  %was_busy = atomicrmw xchg ptr @busy, i32 1 acquire
+  %is_ours = icmp eq i32 %was_busy, 0
+  br i1 %is_ours, label %count, label %done
+
+count:
+  %workers = load i64, ptr @workers
+  %is_alone = icmp eq i64 %workers, 0
+  br i1 %is_alone, label %done, label %invite
+
+invite:
+  store ptr null, ptr @launch
+  %threads = add i64 %workers, 1
+  call void @invite_workers(i64 %threads)
+  br label %join
+
+join:
+  %index = phi i64 [1, %invite], [%next_index, %join]
+  %thread_at = getelementptr %Slot, ptr @slots, i64 %index, i32 5
+  %thread = load ptr, ptr %thread_at
+  call i32 @pthread_join(ptr %thread, ptr null)
+  %next_index = add i64 %index, 1
+  %is_last = icmp eq i64 %next_index, %threads
+  br i1 %is_last, label %done, label %join
+
+done:
+  ret void
 }
 
 ; Gives every worker the configured affinity. If that changes meanwhile, it is marked stale again.

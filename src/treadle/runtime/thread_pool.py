@@ -7,12 +7,10 @@ import platform
 import threading
 from pathlib import Path
 
-import llvmlite.binding as llvm
-
-from treadle.codegen.llvm.machine import initialise
+from treadle.codegen.llvm.machine import plain_object
 from treadle.runtime.jit import LoadedCode, keep_forever
 
-_EXPORTS = ("treadle_parallel_for", "treadle_pool_configure")
+EXPORTS = ("treadle_parallel_for", "treadle_pool_configure")
 
 _LINUX = """
 @clock_monotonic = private constant i32 1
@@ -65,6 +63,10 @@ define private void @on_fork_in_child(ptr %handler) {
 }
 """
 
+_ENDS_WITH_ITS_LIBRARY = """
+@on_unload = internal global ptr @end_workers, section ".fini_array", align 8
+"""
+
 _X86_PAUSE = "call void @llvm.x86.sse2.pause()"
 _ARM_YIELD = "call void @llvm.aarch64.hint(i32 1)"
 _SPIN_HINTS = {"x86_64": _X86_PAUSE, "aarch64": _ARM_YIELD, "arm64": _ARM_YIELD}
@@ -76,36 +78,31 @@ os.register_at_fork(
 )
 
 
-def _source() -> str:
+def _source(for_library: bool) -> str:
     """The pool as a complete module of LLVM IR for this system."""
     spin_hint = _SPIN_HINTS.get(platform.machine(), "")
+    # In a library the linker supplies pthread_atfork, which also forgets the handler at dlclose.
+    lacks_atfork = not for_library and hasattr(ctypes.CDLL(None), "__register_atfork")
     return "".join(
         [
             Path(__file__).with_suffix(".ll").read_text(encoding="utf-8"),
             _MACOS if platform.system() == "Darwin" else _LINUX,
-            _GLIBC_FORK if hasattr(ctypes.CDLL(None), "__register_atfork") else _POSIX_FORK,
+            _GLIBC_FORK if lacks_atfork else _POSIX_FORK,
+            _ENDS_WITH_ITS_LIBRARY * for_library,
             f"define private void @relax() {{\n  {spin_hint}\n  ret void\n}}\n",
         ]
     )
 
 
-def object_file() -> bytes:
+def object_file(for_library: bool = False) -> bytes:
     """The pool as position-independent code for any processor of this architecture."""
-    initialise()
     # Optimising would make this five times slower, and a launch's time goes on cache misses anyway.
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        opt=0, reloc="pic", codemodel="small"
-    )
-    with llvm.create_context() as context, llvm.parse_assembly(_source(), context) as module:
-        module.triple = machine.triple
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        return bytes(machine.emit_object(module))
+    return plain_object(_source(for_library))
 
 
 @functools.cache
 def _load() -> LoadedCode:
-    code = LoadedCode(object_file(), _EXPORTS)
+    code = LoadedCode(object_file(), EXPORTS)
     # Workers run this code until the process ends, so it must outlive even the interpreter.
     keep_forever(code)
     return code
@@ -115,4 +112,4 @@ def symbols() -> dict[str, int]:
     """The addresses of the pool's functions, by name. The first call compiles them."""
     with _lock:
         code = _load()
-    return {name: code.address(name) for name in _EXPORTS}
+    return {name: code.address(name) for name in EXPORTS}
