@@ -1,6 +1,7 @@
 """The kernels of one GPU module."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from treadle.ir.kernel import DeviceKernel
 from treadle.target import Target
@@ -13,3 +14,6 @@ class DeviceCode:
     # CUDA C++ or OpenCL C, and what each kernel is called in it.
     source: str
     symbols: tuple[str, ...]
+    # What NVRTC made of the source when it was saved: cubins by architecture, and the first's PTX.
+    cubins: Mapping[str, bytes] = field(default_factory=dict)
+    ptx: str = ""

@@ -19,6 +19,8 @@ from treadle.runtime.jit import python_extension
 from treadle.runtime.ndarray import NDArray, shared_view
 from treadle.runtime.python_calls import Window, serve
 
+__all__ = ["ASK_PYTHON", "CONTEXT_PARAMETER", "serving", "symbols"]
+
 CONTEXT_PARAMETER = Parameter(CONTEXT.name, CONTEXT.dtype, None, False)
 _HOST = cpu()
 

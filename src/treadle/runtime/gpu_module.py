@@ -32,7 +32,8 @@ class GpuKernel(Kernel):
         self._can_run = not self._processor.missing_on_host
 
     def __call__(self, *args: Any) -> None:
-        self._run(GpuArguments(self.name, self._parameters, args, self._target_kind))
+        with GpuArguments(self.name, self._parameters, args, self._target_kind) as arguments:
+            self._run(arguments)
 
     def _run(self, arguments: GpuArguments) -> None:
         if not self._can_run:
@@ -50,7 +51,10 @@ class GpuKernel(Kernel):
             )
 
     def _benchmark(self, args: Sequence[Any], device: Device, timing: Timing) -> BenchmarkResult:
-        arguments = GpuArguments(self.name, self._parameters, args, self._target_kind)
+        with GpuArguments(self.name, self._parameters, args, self._target_kind) as arguments:
+            return self._measure(arguments, device, timing)
+
+    def _measure(self, arguments: GpuArguments, device: Device, timing: Timing) -> BenchmarkResult:
         if arguments.device != device:
             raise ArgumentError(
                 f"time_evaluator was given {device}, but the arguments of {self.name} are on "
@@ -77,6 +81,7 @@ class GpuModule(Module):
     def __init__(self, compiled: CompiledModule, code: DeviceCode) -> None:
         self._device_kernels = LoadedKernels(code)
         super().__init__(compiled)
+        self._parts = [(compiled, code)]
         self.imported_modules.append(DeviceModule(code))
 
     def _new_kernel(self, compiled: CompiledModule, entry: EntryPoint, code: LoadedCode) -> Kernel:

@@ -1,8 +1,11 @@
 """Built modules."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from treadle.codegen.device_code import DeviceCode
 from treadle.codegen.llvm.entry import CompiledModule, EntryPoint
 from treadle.errors import ArgumentError, TargetError
 from treadle.runtime import ask_python, files, thread_pool
@@ -11,10 +14,14 @@ from treadle.runtime.device import Device, require
 from treadle.runtime.device_module import DeviceModule
 from treadle.runtime.jit import LoadedCode, compiler_routines
 from treadle.runtime.kernel import CpuKernel, Kernel
+from treadle.runtime.saved_code import SavedCode
+
+# What loading a module supplies to its code.
+RUNTIME_SYMBOLS = (*thread_pool.EXPORTS, ask_python.ASK_PYTHON)
 
 
 class Module:
-    """What `treadle.build` returns. Calling it calls its first kernel."""
+    """What `treadle.build` and `load_module` return. Calling it calls its first kernel."""
 
     entry_name = "__tvm_main__"
     type_key = "llvm"
@@ -26,10 +33,13 @@ class Module:
             entry.name: self._new_kernel(compiled, entry, loaded) for entry in compiled.entries
         }
         self._entry = self._kernels[compiled.entries[0].name]
-        self.imported_modules: list[DeviceModule] = []
+        # What each of the builds behind this module made.
+        self._parts: list[tuple[CompiledModule, DeviceCode | None]] = [(compiled, None)]
+        self.imported_modules: list[DeviceModule | Module] = []
 
     def _load(self, compiled: CompiledModule) -> LoadedCode:
-        entries, code, imports = compiled.entries, compiled.code, {}
+        entries, code = compiled.entries, compiled.code
+        imports = dict(code.imports) if isinstance(code, SavedCode) else {}
         if any(entry.is_parallel for entry in entries):
             imports.update(thread_pool.symbols())
         if any(entry.python_calls for entry in entries):
@@ -54,7 +64,8 @@ class Module:
     def __call__(self, *args: Any) -> None:
         self._entry(*args)
 
-    def get_function(self, name: str) -> Kernel:
+    def get_function(self, name: str, query_imports: bool = False) -> Kernel:
+        """The functions of imported modules are found with or without `query_imports`."""
         if name not in self._kernels and name != self.entry_name:
             raise ArgumentError(
                 f"this module has no function {name!r}", hint=f"it has {', '.join(self._kernels)}"
@@ -63,27 +74,85 @@ class Module:
 
     __getitem__ = get_function
 
+    def import_module(self, module: DeviceModule | Module) -> None:
+        """Take in the functions of another module, to call them and to export them with these.
+
+        A GPU module holds its device's code, so a device's module is only checked against that.
+        """
+        if isinstance(module, Module):
+            self._adopt(module)
+            self.imported_modules.append(module)
+        elif not isinstance(module, DeviceModule):
+            raise ArgumentError(f"import_module takes a module, not {type(module).__name__}")
+        elif not any(module._is_code_of(DeviceModule(code)) for _, code in self._parts if code):
+            raise ArgumentError(
+                f"{module} is not the device code that {self} was built with",
+                hint="save both from one build, and leave them unedited; or skip import_module, "
+                "since a GPU module holds its own device code",
+            )
+
+    def _adopt(self, other: Module) -> None:
+        if shared := [name for name in other._kernels if name in self._kernels]:
+            raise ArgumentError(
+                f"both modules have a function called {shared[0]}",
+                hint="give each call to build its own name=",
+            )
+        self._kernels |= other._kernels
+        self._parts += other._parts
+
     def _format_hint(self, choices: str) -> str:
-        elsewhere = "; the device's code is in imported_modules[0]" if self.imported_modules else ""
+        elsewhere = "; the device's code is in imported_modules[0]" if self._parts[0][1] else ""
         return f"use {choices}{elsewhere}"
 
     def get_source(self, fmt: str = "") -> str:
-        """The optimised LLVM IR ("ll", the default) or the assembly ("asm")."""
+        """The optimised LLVM IR ("ll", the default), the assembly ("asm") or the C header ("h")."""
+        if fmt == "h":
+            from treadle.runtime.shipping import export  # Most programs never save a module.
+
+            return export.header_text(self._parts)
         if fmt not in ("", "ll", "asm", "s"):
             raise ArgumentError(
-                f"unknown source format {fmt!r}", hint=self._format_hint('"ll" or "asm"')
+                f"unknown source format {fmt!r}", hint=self._format_hint('"ll", "asm" or "h"')
+            )
+        if isinstance(self._code, SavedCode):
+            raise ArgumentError(
+                "a module from a file has its machine code, but not the text of it",
+                hint=self._format_hint("the module that build gave"),
             )
         return self._code.optimised_ir if fmt in ("", "ll") else self._code.assembly()
 
     def save(self, file_name: files.Path, fmt: str = "") -> None:
-        """Write the host code as an object file ("o"), LLVM IR ("ll") or assembly ("s").
+        """Write an object file ("o"), a shared library ("so"), an archive ("tar") or the C header
+        ("h"); or, for reading, the host's LLVM IR ("ll") or assembly ("s").
 
         Without `fmt` the file's suffix chooses.
         """
-        hint = self._format_hint(".o, .ll or .s")
-        fmt = files.chosen_format(file_name, fmt, ("o", "obj", "ll", "s", "asm"), hint)
-        is_binary = fmt in ("o", "obj")
-        files.write(file_name, self._code.object_file if is_binary else self.get_source(fmt))
+        from treadle.runtime.shipping import export
+
+        hint = self._format_hint(".so, .o, .tar, .h, .ll or .s")
+        fmt = files.chosen_format(file_name, fmt, (*export.FORMATS, "h", "ll", "s", "asm"), hint)
+        if fmt in export.FORMATS:
+            export.save(self._parts, file_name, fmt)
+        else:
+            files.write(file_name, self.get_source(fmt))
+
+    def export_library(
+        self,
+        file_name: files.Path,
+        fcompile: Callable[..., object] | None = None,
+        addons: Iterable[files.Path] | None = None,
+        workspace_dir: files.Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Write a .so, .o or .tar, for `load_module` and for C. Only a .so needs a linker.
+
+        That takes more files to link as `addons`, flags as `options`, and a compiler as `cc`. Or
+        `fcompile(output, objects, **kwargs)` does the linking. The objects that it is given stay in
+        `workspace_dir`, if that is set.
+        """
+        from treadle.runtime.shipping import export
+
+        export.export(self._parts, file_name, fcompile, addons, workspace_dir, kwargs)
 
     def time_evaluator(
         self,

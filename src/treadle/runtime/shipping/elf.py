@@ -76,6 +76,7 @@ class Elf:
         self.header = header = Header(*HEADER.unpack(_part(data, 0, HEADER.size)))
         if header.identity[:6] != MAGIC + b"\2\1":
             raise Unreadable("is not an ELF file for a little-endian 64-bit processor")
+        _part(data, header.segments_at, header.segment_count * header.segment_size)
         table = _part(data, header.sections_at, header.section_count * SECTION.size)
         rows = list(SECTION.iter_unpack(table))
         if header.names >= len(rows):

@@ -59,7 +59,7 @@ def _checked_input(path: files.Path) -> str:
     return os.path.abspath(name)
 
 
-def _listed(given: files.Path | Iterable[files.Path] | None) -> list[str]:
+def listed(given: files.Path | Iterable[files.Path] | None) -> list[str]:
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     return [files.name_of(each) for each in items if each is not None]
 
@@ -71,13 +71,13 @@ def create_shared(
     cc: files.Path | None = None,
 ) -> None:
     """Link object files, or C sources, into a shared library. A failure leaves `output` alone."""
-    name, inputs = files.name_of(output), [*map(_checked_input, _listed(objects))]
+    name, inputs = files.name_of(output), [*map(_checked_input, listed(objects))]
     if not inputs:
         raise ArgumentError(f"cannot link {name!r} from no files", hint='give a list, as ["f.o"]')
     compiler = _compiler(cc, any(each.endswith(_CPP_SUFFIXES) for each in inputs))
     with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
         draft = os.path.join(folder, "library.so")
-        command = [*compiler, "-shared", "-fPIC", "-o", draft, *inputs, *_listed(options)]
+        command = [*compiler, "-shared", "-fPIC", "-o", draft, *inputs, *listed(options)]
         command += ["-pthread", "-ldl", "-lm"]
         try:
             ended = subprocess.run(

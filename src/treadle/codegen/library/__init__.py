@@ -1,0 +1,1 @@
+"""What turns compiled kernels into a C library that needs no Python."""

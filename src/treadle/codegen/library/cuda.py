@@ -1,0 +1,195 @@
+"""Launching CUDA kernels from a library, which finds the driver when it is first called."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from treadle.codegen.device_code import DeviceCode
+from treadle.codegen.library.abi import Status
+from treadle.codegen.library.devices import SESSION, Driver
+from treadle.codegen.library.tensors import Placement
+from treadle.codegen.library.writer import Record, Unit, Writer, i32
+from treadle.codegen.llvm.builder import I32, I64, NULL, POINTER, Value, constant
+from treadle.codegen.llvm.host import SHAPE_WORDS
+from treadle.ir.kernel import TILE_ADDRESS_BYTES, is_warp_call
+from treadle.ir.stmt import Evaluate
+from treadle.ir.walk import statements
+
+_FUNCTIONS = (
+    *("cuInit", "cuGetErrorName", "cuDeviceGet", "cuDeviceGetAttribute"),
+    *("cuDevicePrimaryCtxRetain", "cuCtxPushCurrent", "cuCtxPopCurrent"),
+    *("cuModuleLoadData", "cuModuleGetFunction", "cuFuncGetAttribute", "cuFuncSetAttribute"),
+    *("cuMemAlloc", "cuMemFree", "cuMemAllocAsync", "cuMemFreeAsync", "cuMemcpyDtoH"),
+    *("cuStreamSynchronize", "cuLaunchKernel"),
+)
+# Asking for functions by this version gives their signatures of that time, from any later driver.
+_API_VERSION, _LEGACY_STREAMS = 12000, 1
+_OUT_OF_MEMORY = 2
+# Attributes of a device, and then of a function.
+_MOST_SHARED_BYTES, _HAS_MEMORY_POOLS = 97, 115
+_STATIC_SHARED_BYTES, _MOST_DYNAMIC_SHARED_BYTES = 1, 8
+_MOST_CARDS, _LONGEST_EXTENT = 64, 2**31 - 1
+_KERNEL = Record(symbol=POINTER, is_dynamic=I32)
+_IMAGE = Record(contents=POINTER)
+
+
+class CudaDriver(Driver):
+    """It works in each card's primary context, as the CUDA runtime does."""
+
+    def __init__(self, unit: Unit, code: DeviceCode) -> None:
+        super().__init__(unit, "libcuda.so.1", _FUNCTIONS)
+        stmts = (stmt for kernel in code.kernels for stmt in statements(kernel.body))
+        has_tiles = any(isinstance(each, Evaluate) and is_warp_call(each.value) for each in stmts)
+        self.placement = Placement("a CUDA card", (2, 13), TILE_ADDRESS_BYTES if has_tiles else 1)
+        # The driver takes a cubin only on a card that it suits. The PTX is for later cards.
+        images = [*code.cubins.values(), *[code.ptx.encode() + b"\0"] * bool(code.ptx)]
+        self.data = {f"own.image{at}": each for at, each in enumerate(images)}
+        self._images = unit.table(_IMAGE, [[unit.foreign(name)] for name in self.data])
+        pairs = zip(code.symbols, code.kernels, strict=True)
+        self._kernels = unit.table(
+            _KERNEL, [(symbol, i32(each.dynamic_offsets is not None)) for symbol, each in pairs]
+        )
+        self._code = code
+        self._card = Record(
+            context=POINTER,
+            module=POINTER,
+            is_ready=I32,
+            has_pools=I32,
+            functions=ir.ArrayType(POINTER, len(code.kernels)),
+        )
+
+    def _describe(self, b: Writer, status: Value) -> Sequence[Value | str]:
+        name = b.holding(None)
+        self._call(b, "cuGetErrorName", status, name)
+        text = b.load(name, typ=POINTER)
+        text = b.select(b.test(text, "==", None), b.unit.value("an unknown error"), text)
+        return text, " (", status, ")"
+
+    def _start(self, b: Writer) -> None:
+        library = self._open_library(b, "no NVIDIA driver was found")
+        find, too_old = b.c("dlsym", POINTER, library, "cuGetProcAddress_v2"), "the NVIDIA driver "
+        b.fail_if(b.test(find, "==", None), Status.NO_DRIVER, too_old, "is older than CUDA 12")
+        for name in _FUNCTIONS:
+            place = self._place_of(b, name)
+            b.through(find, I32, name, place, i32(_API_VERSION), _LEGACY_STREAMS, b.slot(I32))
+            is_missing = b.test(b.load(place, typ=POINTER), "==", None)
+            b.fail_if(is_missing, Status.NO_DRIVER, too_old, "lacks ", name)
+        status = self._call(b, "cuInit", i32(0))
+        with b.when(b.test(status, "!=", 0)):
+            self._blame(b, "cuInit", status)
+            b.ret(i32(Status.NO_DRIVER))
+
+    def _prepare(self, b: Writer, session: Value, device_id: Value) -> None:
+        number = b.slot(I32)
+        is_unknown = b.or_(
+            b.icmp_unsigned(">=", device_id, i32(_MOST_CARDS)),
+            b.test(self._call(b, "cuDeviceGet", number, device_id), "!=", 0),
+        )
+        b.fail_if(is_unknown, Status.WRONG_DEVICE, "there is no CUDA card with the id ", device_id)
+        cards = self._unit.variable("cards", self._card.type, _MOST_CARDS)
+        card, device = b.row(cards, self._card, b.sext(device_id, I64)), b.load(number, typ=I32)
+        b.put(session, SESSION, loaded=card)
+        with b.when(b.test(b.get(card, self._card, "context"), "==", None)):
+            self._must(b, "cuDevicePrimaryCtxRetain", b.place(card, self._card, "context"), device)
+        self._must(b, "cuCtxPushCurrent", b.get(card, self._card, "context"))
+        with b.when(b.test(b.get(card, self._card, "is_ready"), "==", 0)):
+            status = b.run(self._define_loading(), card, device, b.message)
+            with b.when(b.test(status, "!=", 0)):
+                self.close(b)
+                b.ret(status)
+            b.put(card, self._card, is_ready=i32(1))
+
+    def close(self, b: Writer) -> None:
+        self._call(b, "cuCtxPopCurrent", b.slot(POINTER))
+
+    def _function(self, b: Writer, card: Value, kernel: Value) -> Value:
+        return b.element(b.place(card, self._card, "functions"), POINTER, kernel)
+
+    def _define_loading(self) -> Writer:
+        b = self._unit.function("load", POINTER, I32, POINTER)
+        card, device, _ = b.args
+        most, static = b.slot(I32), b.slot(I32)
+        pools = b.place(card, self._card, "has_pools")
+        self._must(b, "cuDeviceGetAttribute", pools, i32(_HAS_MEMORY_POOLS), device)
+        self._must(b, "cuDeviceGetAttribute", most, i32(_MOST_SHARED_BYTES), device)
+        if not self._code.kernels:
+            return b.succeed()
+        with b.when(b.test(b.get(card, self._card, "module"), "==", None)):
+            b.put(card, self._card, module=self._load_module(b))
+        with b.counting(constant(I64, 0), constant(I64, len(self._code.kernels)), "kernel") as at:
+            row, place = b.row(self._kernels, _KERNEL, at), self._function(b, card, at)
+            module, symbol = b.get(card, self._card, "module"), b.get(row, _KERNEL, "symbol")
+            self._must(b, "cuModuleGetFunction", place, module, symbol)
+            # A launch gets more than 48 KB only if its function has opted in.
+            with b.when(b.test(b.get(row, _KERNEL, "is_dynamic"), "!=", 0)):
+                function = b.load(place, typ=POINTER)
+                self._must(b, "cuFuncGetAttribute", static, i32(_STATIC_SHARED_BYTES), function)
+                room = b.sub(b.load(most, typ=I32), b.load(static, typ=I32))
+                self._must(b, "cuFuncSetAttribute", function, i32(_MOST_DYNAMIC_SHARED_BYTES), room)
+        return b.succeed()
+
+    def _load_module(self, b: Writer) -> Value:
+        module, last = b.slot(POINTER), b.holding(i32(-1))
+        with b.counting(constant(I64, 0), constant(I64, len(self.data)), "image") as at:
+            status = b.load(last, typ=I32)
+            with b.when(b.and_(b.test(status, "!=", 0), b.test(status, "!=", _OUT_OF_MEMORY))):
+                image = b.get(b.row(self._images, _IMAGE, at), _IMAGE, "contents")
+                b.store(self._call(b, "cuModuleLoadData", module, image), last)
+        status = b.load(last, typ=I32)
+        with b.when(b.test(status, "!=", 0)):
+            if self.data:
+                self._blame(b, "cuModuleLoadData", status)
+                held = f"; the library has code for {', '.join(self._code.cubins)}"
+            else:
+                held = "the library was saved without NVRTC, so it has no code for any card"
+            b.fail(Status.DRIVER_ERROR, held)
+        return b.load(module, typ=POINTER)
+
+    def _has_pools(self, b: Writer, session: Value) -> Value:
+        return b.test(b.get(b.get(session, SESSION, "loaded"), self._card, "has_pools"), "!=", 0)
+
+    def _allocate(self, b: Writer, session: Value, size: Value) -> None:
+        address, size = b.slot(POINTER), b.intrinsic("smax", I64, size, constant(I64, 1))
+
+        def obtain(name: str, *stream: Value) -> None:
+            status = self._call(b, name, address, size, *stream)
+            with b.when(b.and_(b.test(status, "!=", 0), b.test(status, "!=", _OUT_OF_MEMORY))):
+                self._blame(b, name, status)
+            b.ret(b.select(b.test(status, "==", 0), b.load(address, typ=POINTER), NULL))
+
+        with b.when(self._has_pools(b, session)):
+            obtain("cuMemAllocAsync", b.get(session, SESSION, "stream"))
+        obtain("cuMemAlloc")
+
+    def _free(self, b: Writer, session: Value, address: Value) -> None:
+        """A driver that fails here fails the caller's next use of the stream too."""
+        stream = b.get(session, SESSION, "stream")
+        with b.when(self._has_pools(b, session)):
+            self._call(b, "cuMemFreeAsync", address, stream)
+            b.ret_void()
+        self._call(b, "cuStreamSynchronize", stream)
+        self._call(b, "cuMemFree", address)
+
+    def _launch(self, b: Writer, session: Value, kernel: Value, words: Value, count: Value) -> None:
+        kernel, zero = b.sext(kernel, I64), constant(I64, 0)
+        *extents, shared = (b.word(words, at) for at in range(SHAPE_WORDS))
+        is_dynamic = b.get(b.row(self._kernels, _KERNEL, kernel), _KERNEL, "is_dynamic")
+        shared = b.select(b.test(is_dynamic, "!=", 0), b.intrinsic("smax", I64, shared, zero), zero)
+        sizes, largest = [*extents, shared], zero
+        for each in sizes:
+            largest = b.intrinsic("smax", I64, largest, each)
+        too_large = "no card allows a launch with the size ", largest
+        b.fail_if(b.test(largest, ">", _LONGEST_EXTENT), Status.DRIVER_ERROR, *too_large)
+        most = max(
+            (len(each.buffers) + len(each.scalars) for each in self._code.kernels), default=0
+        )
+        pointers, values = b.slot(POINTER, most + 1), b.element(words, I64, SHAPE_WORDS)
+        with b.counting(zero, b.sext(b.sub(count, i32(SHAPE_WORDS)), I64), "parameter") as at:
+            b.store(b.element(values, I64, at), b.element(pointers, POINTER, at))
+        function = b.load(self._function(b, b.get(session, SESSION, "loaded"), kernel), typ=POINTER)
+        stream, narrow = b.get(session, SESSION, "stream"), [b.trunc(each, I32) for each in sizes]
+        self._must(b, "cuLaunchKernel", function, *narrow, stream, pointers, None)
+
+    def _read(self, b: Writer, session: Value, address: Value, into: Value, size: Value) -> None:
+        self._must(b, "cuStreamSynchronize", b.get(session, SESSION, "stream"))
+        self._must(b, "cuMemcpyDtoH", into, address, size)

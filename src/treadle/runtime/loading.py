@@ -1,0 +1,16 @@
+"""`load_module`."""
+
+from typing import Any
+
+from treadle.runtime import files
+
+
+def load_module(path: files.Path, fmt: str = "") -> Any:
+    """The `Module` in a .so, .o or .tar that Treadle wrote. No linker is needed.
+
+    A device's own file (.ptx, .cubin, .cu or .cl) gives a `DeviceModule`, for `import_module`.
+    `fmt` stands in for its suffix. A module is a program, so load only what you trust.
+    """
+    from treadle.runtime.shipping.load import load  # Most programs never read a module.
+
+    return load(path, fmt)

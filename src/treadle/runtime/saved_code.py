@@ -1,0 +1,17 @@
+"""Machine code that is on its way to a file, or that came from one."""
+
+from collections.abc import Mapping
+
+from treadle.codegen.llvm.machine import NativeCode
+from treadle.target import Processor
+
+
+class SavedCode(NativeCode):
+    """It has no source. Its processor has just the features that the code may use."""
+
+    def __init__(
+        self, object_file: bytes, processor: Processor, imports: Mapping[str, int] | None = None
+    ) -> None:
+        self.object_file, self.processor, self.attachments = object_file, processor, ()
+        # The addresses of symbols that loading would not find by itself.
+        self.imports = imports or {}
