@@ -11,9 +11,6 @@ from treadle.codegen.library.tensors import Placement
 from treadle.codegen.library.writer import Record, Unit, Writer, i32
 from treadle.codegen.llvm.builder import I32, I64, NULL, POINTER, Value, constant
 from treadle.codegen.llvm.host import SHAPE_WORDS
-from treadle.ir.kernel import TILE_ADDRESS_BYTES, is_warp_call
-from treadle.ir.stmt import Evaluate
-from treadle.ir.walk import statements
 
 _FUNCTIONS = (
     *("cuInit", "cuGetErrorName", "cuDeviceGet", "cuDeviceGetAttribute"),
@@ -36,11 +33,10 @@ _IMAGE = Record(contents=POINTER)
 class CudaDriver(Driver):
     """It works in each card's primary context, as the CUDA runtime does."""
 
+    placement = Placement("a CUDA card", (2, 13), is_aligned=True)
+
     def __init__(self, unit: Unit, code: DeviceCode) -> None:
         super().__init__(unit, "libcuda.so.1", _FUNCTIONS)
-        stmts = (stmt for kernel in code.kernels for stmt in statements(kernel.body))
-        has_tiles = any(isinstance(each, Evaluate) and is_warp_call(each.value) for each in stmts)
-        self.placement = Placement("a CUDA card", (2, 13), TILE_ADDRESS_BYTES if has_tiles else 1)
         # The driver takes a cubin only on a card that it suits. The PTX is for later cards.
         images = [*code.cubins.values(), *[code.ptx.encode() + b"\0"] * bool(code.ptx)]
         self.data = {f"own.image{at}": each for at, each in enumerate(images)}

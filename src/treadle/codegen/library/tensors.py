@@ -43,8 +43,8 @@ class Placement:
     # For a message, and as DLPack's numbers.
     name: str
     device_types: tuple[int, ...]
-    # An address must be a multiple of this and of the element's size. None if any will do.
-    alignment: int | None = None
+    # Whether an address must be a multiple of the element's size.
+    is_aligned: bool = False
     # Whether `data` is a handle, and no address.
     is_opaque: bool = False
 
@@ -161,10 +161,9 @@ class _Acceptance:
         self._refuse(is_far, Status.WRONG_LAYOUT, " has the byte_offset ", offset, why)
         data = b.element(data, I8, offset)
         start = b.ptrtoint(data, I64)
-        if placement.alignment is not None:
-            unit = b.intrinsic("umax", I64, element_bytes, constant(I64, placement.alignment))
-            is_misaligned = b.and_(has_elements, b.test(b.urem(start, unit), "!=", 0))
-            wanted = " must start at a multiple of ", unit, " bytes"
+        if placement.is_aligned:
+            is_misaligned = b.and_(has_elements, b.test(b.urem(start, element_bytes), "!=", 0))
+            wanted = " must start at a multiple of ", element_bytes, " bytes"
             self._refuse(is_misaligned, Status.WRONG_LAYOUT, *wanted)
         b.put(self._packed, TENSOR, data=data)
         b.put(self._span, SPAN, start=start, bytes=size)

@@ -15,17 +15,19 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
+import numpy as np
+
 from treadle.codegen.llvm.entry import EntryPoint
 from treadle.codegen.python_calls import PythonCall, ViewOperand
 from treadle.codegen.signature import Failure, Fault, Parameter
 from treadle.errors import InternalError, Source
 from treadle.ir import expr, stmt
-from treadle.ir.calls import Callee, Extern, Pointer, Text
+from treadle.ir.calls import Builtin, Callee, Extern, Pointer, Text
 from treadle.ir.dtypes import HANDLE, INDEX, DType, as_dtype
 from treadle.ir.kernel import DeviceKernel, Fragments, Layout, Role
 from treadle.ir.memory import Buffer, Scope, Sharing, Thread
 
-_ENUMS = Fault, Callee, Role, Layout, Sharing, Thread, expr.Op, stmt.LoopKind
+_ENUMS = Fault, Builtin, Callee, Role, Layout, Sharing, Thread, expr.Op, stmt.LoopKind
 _DATACLASSES = (
     *(EntryPoint, Parameter, Failure, PythonCall, ViewOperand, Source),
     *(DeviceKernel, Buffer, Fragments, Scope),
@@ -80,7 +82,8 @@ class _Identity:
 
 
 def _is_plain(value: object) -> bool:
-    return value is None or type(value) in (bool, int, str)
+    is_simple = value is None or isinstance(value, int | str | np.integer | np.bool_)
+    return is_simple and not isinstance(value, (DType, *_ENUMS))
 
 
 def _is_default(value: object, default: object) -> bool:
@@ -150,7 +153,7 @@ def dump(whole: object) -> bytes:
             numbers[key] = len(records)
             records.append([kind, {name: spell(value) for name, value in fields.items()}])
     records.append(["Whole", {"contents": spell(whole)}])
-    return json.dumps(records, separators=(",", ":")).encode()
+    return json.dumps(records, separators=(",", ":"), default=np.generic.item).encode()
 
 
 def load(text: bytes) -> Any:
