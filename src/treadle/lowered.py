@@ -66,7 +66,7 @@ class LoweredFunction:
         """What a target's passes do. Without one, a function that binds threads is for CUDA."""
         default = "cuda" if binds_threads(self._function.body) else "llvm"
         chosen = Target(target or Target.current() or default)
-        if chosen.kind.name in ("cuda", "opencl"):
+        if not chosen.kind.is_cpu:
             arch = default_arch() if chosen.kind.name == "cuda" else ""
             return chosen, rehearse(self._function, gpu_of(chosen, arch))
         return chosen, rehearse(self._function, processor_of(chosen))

@@ -25,6 +25,9 @@ class Inliner:
             for tensor, formula in zip(unit.tensors, unit.op.body, strict=True)
         }
 
+    def inputs_of(self, inlined: Indexable) -> Sequence[Indexable]:
+        return self._formulas[inlined][0].op.input_tensors
+
     def body_of(self, reader: Unit) -> list[Expr]:
         """The formula of `reader`, reading no inlined tensor."""
         expanded: dict[Load, Expr] = {}

@@ -27,9 +27,6 @@ from treadle.tensor.axis import AxisKind, IterVar
 from treadle.tensor.indexed import axis_binding
 from treadle.tensor.reduction import Reduce
 
-# What each of a window's clips is.
-_CLIPS = ("what this step reads", "what is needed of it")
-
 
 @dataclass(frozen=True, eq=False)
 class Window:
@@ -122,13 +119,14 @@ class Nest:
         self.body, self.positions = [bind(each) for each in body], values
         self.extents = all_extents(plan.relations, root_extents, outer_facts)
 
+        clips = "what this step reads", f"the needed part of {unit.name}"
         clipped = [
             (values[axis], clip, what)
             for axis, window in zip(op.axis, windows, strict=True)
-            for clip, what in zip(window.clips, _CLIPS, strict=False)
+            for clip, what in zip(window.clips, clips, strict=False)
         ]
         if op.origin is not None:
-            what = f"what is needed of {op.origin.op.name}"
+            what = f"the needed part of {op.origin.op.name}"
             pairs = zip(op.origin.coordinates, served, strict=True)
             clipped += [(bind(position), clip, what) for position, clip in pairs]
         # Each guard, with the edge that the window would cross without it.

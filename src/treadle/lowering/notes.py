@@ -27,16 +27,17 @@ class Note:
     topic: Topic
     subject: object
     text: str = ""
+    hint: str = ""
     count: int = 0
 
 
 _open: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
 
 
-def note(topic: Topic, subject: object, text: str = "", count: int = 0) -> None:
+def note(topic: Topic, subject: object, text: str = "", hint: str = "", count: int = 0) -> None:
     """Does nothing unless someone is taking notes."""
     if (notes := _open.get()) is not None:
-        notes.append(Note(topic, subject, text, count))
+        notes.append(Note(topic, subject, text, hint, count))
 
 
 @contextlib.contextmanager

@@ -51,12 +51,9 @@ def bind_threads(body: Stmt, team: Team) -> Stmt:
             inner = visit(stmt.body, {**indices, stmt.var: index})
             return If(Binary(Op.LT, index, stmt.extent), inner, reason=bound_loop_reason(stmt))
         if isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
-            warn(
-                f"{stmt.var.name} runs serially, because parallel means the threads of a CPU",
-                source=stmt.source,
-                hint="bind it to blockIdx or threadIdx",
-            )
-            note(Topic.SERIAL, stmt, "parallel means the threads of a CPU")
+            why, hint = "parallel means the threads of a CPU", "bind it to blockIdx or threadIdx"
+            warn(f"{stmt.var.name} runs serially, because {why}", source=stmt.source, hint=hint)
+            note(Topic.SERIAL, stmt, why, hint)
             stmt = replace(stmt, kind=LoopKind.SERIAL)
         return map_bodies(stmt, lambda inner: visit(inner, indices))
 

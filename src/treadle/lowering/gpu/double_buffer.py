@@ -46,7 +46,8 @@ def double_buffer(body: Stmt, team: Team) -> Stmt:
     why = "it must be a shared stage in a serial loop, and read nothing that the loop writes"
     for buffer in asked.keys() & declared_buffers(body):
         cause = why if fits else "two copies would not fit in shared memory"
-        note(Topic.SLOW_STORAGE, buffer, f"is not double-buffered: {cause}")
+        hint = "attach it to a serial loop, in shared scope" if fits else "use smaller tiles"
+        note(Topic.SLOW_STORAGE, buffer, f"is not double-buffered: {cause}", hint)
     # From here on, the flag means that the first dimension picks a half.
     return replace_buffers(body, asked)
 

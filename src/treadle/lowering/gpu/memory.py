@@ -56,8 +56,9 @@ def spill(body: Stmt, team: Team) -> tuple[Stmt, list[Buffer]]:
             if not count.terms and count.constant * buffer.dtype.bytes <= room:
                 room -= count.constant * buffer.dtype.bytes
                 continue
-            size = "is symbolic" if count.terms else "is too large for a thread's own memory"
-            note(Topic.SLOW_STORAGE, buffer, f"is kept in device memory, because its size {size}")
+            why = "its size is symbolic" if count.terms else "it is too large for one thread"
+            hint = "compute it at a loop further in, where its region is small and fixed"
+            note(Topic.SLOW_STORAGE, buffer, f"is kept in device memory, because {why}", hint)
         owner, owners = team.position((*THREAD_AXES, *BLOCK_AXES) if is_private else BLOCK_AXES)
         # The threads' slices are interleaved, so that a warp reads adjacent elements. But a callee
         # takes the elements behind a pointer to be adjacent.

@@ -64,8 +64,8 @@ class Vectorizer:
         self._team, self._aligned, self._may_assume = team, aligned, may_assume
         # What must be a multiple of what. The host can evaluate each.
         self._multiples: dict[Expr, int] = {}
-        # What keeps each access of the loop in hand from being a vector.
-        self._obstacles: dict[str, None] = {}
+        # What keeps each access of the loop in hand from being a vector, and what would help.
+        self._obstacles: dict[str, str] = {}
 
     @property
     def assumptions(self) -> Expr:
@@ -105,7 +105,8 @@ class Vectorizer:
         if (copied := self._by_arms(replace(scalar, body=body), stmt.extent.value)) is None:
             why = "; ".join(self._obstacles) or "its other accesses may depend on those in memory"
             touches_memory = any(e.scope.sharing is not Sharing.THREAD for e in used_buffers(stmt))
-            note(Topic.SCALAR, stmt, why if touches_memory else "")
+            hint = next(iter(self._obstacles.values()), "")
+            note(Topic.SCALAR, stmt, why if touches_memory else "", hint)
             return scalar
         if all(test is guard for test, guard in zip(tests, guards, strict=True)):
             pairs = zip(tests, reasons, strict=True)
@@ -119,23 +120,26 @@ class Vectorizer:
         start = form.without(loop.var)
         if form.terms.get(loop.var) != 1 or start.mentions(loop.var):
             if form.mentions(loop.var):
-                self._blame(access, f"its steps do not reach adjacent elements of {buffer.name}")
+                why = f"its steps do not reach adjacent elements of {buffer.name}"
+                self._blame(access, why, f"vectorize along the last dimension of {buffer.name}")
             return 1
         assert isinstance(buffer, Buffer)
         named = {each.var for each in statements(loop) if isinstance(each, Let)}
         width = math.gcd(count, VECTOR_BYTES // buffer.dtype.bytes)
         why = f"its {count} steps make no vector of 4, 8 or 16 bytes of {buffer.name}"
+        hint = f"give it a multiple of {max(VECTOR_BYTES // buffer.dtype.bytes, 1)} steps"
         while width > 1 and width * buffer.dtype.bytes >= _NARROWEST_BYTES:
             if start.variables.isdisjoint(named) and self._needs(buffer, start, width) is not None:
                 return width
             width //= 2
             why = f"its first element of {buffer.name} is not sure to be aligned"
-        self._blame(access, why)
+            hint = f"start it, and each row of {buffer.name}, at a multiple of the vector's length"
+        self._blame(access, why, hint)
         return 1
 
-    def _blame(self, access: Load, why: str) -> None:
+    def _blame(self, access: Load, why: str, hint: str) -> None:
         if not _is_private(access):
-            self._obstacles[why] = None
+            self._obstacles[why] = hint
 
     def _needs(self, buffer: Buffer, start: Linear, width: int) -> list[tuple[Expr, int]] | None:
         """What the host must check for `start` to be aligned, or None if that cannot be had."""

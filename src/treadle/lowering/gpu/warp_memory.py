@@ -64,8 +64,9 @@ def place_warp_memory(body: Stmt, team: Team) -> Stmt:
         if buffer in patterns:
             note(Topic.STORAGE, buffer, "is kept in the registers of its row, and read by shuffles")
         else:
+            hint = "on CUDA, bind 32 threads along x, and let each write its own elements"
             cause = _obstacle(team, buffer in addressed)
-            note(Topic.SLOW_STORAGE, buffer, f"is kept in shared memory, because {cause}")
+            note(Topic.SLOW_STORAGE, buffer, f"is kept in shared memory, because {cause}", hint)
     body = _Shuffler(patterns, team).visit(body, team.facts)
     rows = [axis for axis in THREAD_AXES[:0:-1] if axis in team.indices]
     twins = {each: each.stacked([team.extent(axis) for axis in rows]) for each in buffers}

@@ -64,13 +64,14 @@ def settle_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
             hint="use parallel on a CPU",
         )
     if loop.kind is LoopKind.PARALLEL and parallel is not None:
+        hint = "fuse the loops to share out the steps of both"
         warn(
             f"{loop.var.name} runs serially, because it is inside the parallel loop "
             f"{parallel.var.name} ({parallel.source})",
             source=loop.source,
-            hint="fuse the loops to share out the steps of both",
+            hint=hint,
         )
-        note(Topic.SERIAL, loop, f"it is inside the parallel loop {parallel.var.name}")
+        note(Topic.SERIAL, loop, f"it is inside the parallel loop {parallel.var.name}", hint)
         loop = replace(loop, kind=LoopKind.SERIAL)
     outermost = loop if loop.kind is LoopKind.PARALLEL else parallel
     loop = replace(loop, body=settle_loop_kinds(loop.body, outermost))

@@ -1,0 +1,62 @@
+"""The buffers of each stage: their scopes and sizes, and what the target made of them."""
+
+from collections import defaultdict
+
+from treadle.arith.facts import Facts
+from treadle.arith.simplify import linear
+from treadle.explanation.reports import Loss
+from treadle.explanation.study import Study
+from treadle.explanation.words import amount
+from treadle.ir.memory import Buffer, Sharing
+from treadle.ir.stmt import Block
+from treadle.lowering.notes import Topic
+from treadle.lowering.units import Unit
+
+_COPIES = {Sharing.THREAD: "thread", Sharing.WARP: "row of threads", Sharing.BLOCK: "block"}
+
+
+class BufferTeller:
+    def __init__(self, study: Study) -> None:
+        self._study, self._words = study, study.words
+        self._declared: dict[Unit | None, list[Buffer]] = defaultdict(list)
+        for site in study.sites:
+            for buffer in site.stmt.buffers if isinstance(site.stmt, Block) else ():
+                self._declared[study.owners.of(buffer) or site.owner].append(buffer)
+        self._remarks: dict[Unit | None, dict[str, None]] = defaultdict(dict)
+        self.losses: list[Loss] = []
+        for each in (*study.notes[Topic.STORAGE], *study.notes[Topic.SLOW_STORAGE]):
+            assert isinstance(each.subject, Buffer)
+            owner, text = study.owners.of(each.subject), f"{each.subject.name} {each.text}"
+            if each.topic is Topic.SLOW_STORAGE and text not in self._remarks[owner]:
+                self.losses.append(Loss("slow storage", self._words.stage(owner), text, each.hint))
+            self._remarks[owner][text] = None
+
+    def buffers(self, unit: Unit | None) -> list[str]:
+        study = self._study
+        written = [each for each in study.function.params if each in study.function.outputs]
+        given = [each for each in written if study.owners.of(each) is unit]
+        lines = [
+            f"{self.sized(each)}, which the caller provides"
+            for each in given
+            if isinstance(each, Buffer)
+        ]
+        lines += [self._temporary(each) for each in dict.fromkeys(self._declared[unit])]
+        if unit is not None and unit.home is not None:
+            lines.append(f"it is stored straight in {unit.home.scan.name}")
+        return [*lines, *self._remarks[unit]]
+
+    def sized(self, buffer: Buffer) -> str:
+        words = self._words
+        size = words.size((linear(buffer.element_count, Facts()) * buffer.dtype.bytes).expr())
+        text = f"{words.name(buffer)}: {words.element(buffer.dtype, buffer.shape)}"
+        if buffer.strides:
+            text += f" with {words.element('strides ', buffer.strides)}"
+        return f"{text}, {amount(size, 'byte')}"
+
+    def _temporary(self, buffer: Buffer) -> str:
+        text, scope = f"{self.sized(buffer)}, in {buffer.scope.name} memory", buffer.scope
+        if scope.sharing is Sharing.GRID:
+            return text
+        if not self._study.on_gpu:
+            return f"{text}, which on a CPU is ordinary memory"
+        return f"{text}, one for each {_COPIES[scope.sharing]}"

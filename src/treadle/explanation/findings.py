@@ -1,0 +1,60 @@
+"""Everything that an explanation says, ahead of how it is shown."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from treadle.explanation.buffers import BufferTeller
+from treadle.explanation.gathers import gathers
+from treadle.explanation.kernels import KernelTeller
+from treadle.explanation.reports import KernelReport, Loss, StageReport
+from treadle.explanation.stages import StageTeller
+from treadle.explanation.study import Study
+from treadle.explanation.words import listed
+from treadle.lowering.units import Unit
+
+
+@dataclass(frozen=True)
+class Findings:
+    study: Study
+    # What the reader should know first.
+    caveats: list[str]
+    stages: dict[Unit | None, StageReport]
+    kernels: list[KernelReport]
+    # The largest factors first.
+    losses: list[Loss]
+
+    @property
+    def no_losses(self) -> str:
+        return "none found" + (" before the refusal" if self.study.rehearsal.refusal else "")
+
+
+def _caveats(study: Study) -> Iterator[str]:
+    if (refusal := study.rehearsal.refusal) is not None:
+        missing = (
+            "barriers, shared bytes and the cost of accesses"
+            if study.on_gpu
+            else "vector loops and the fate of guards"
+        )
+        hint = f" (hint: {refusal.hint})" if refusal.hint else ""
+        yield (
+            f"It cannot be built for {study.target}, so {missing} may be missing below. "
+            f"{refusal.source}: {refusal.message}{hint}"
+        )
+    for step in study.later_steps[:1]:
+        yield (
+            f"It is the schedule as it was lowered at {study.source}, without the later "
+            f"{step.primitive} on {step.stage} at {step.source}."
+        )
+    if study.sizes:
+        values = listed([f"{study.words.name(var)} = {n}" for var, n in study.sizes.items()], 20)
+        yield f"Costs are counted at {values}. Give explain sizes= to count them at others."
+
+
+def find(study: Study) -> Findings:
+    buffers = BufferTeller(study)
+    teller, launches = StageTeller(study, buffers), KernelTeller(study, buffers)
+    stages = {unit: teller.stage(unit) for unit in study.units}
+    kernels = launches.kernels()
+    losses = [*launches.losses, *teller.losses, *buffers.losses, *gathers(study)]
+    ranked = sorted(dict.fromkeys(losses), key=lambda loss: -(loss.factor or 0))
+    return Findings(study, list(_caveats(study)), stages, kernels, ranked)

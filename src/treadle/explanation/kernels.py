@@ -1,0 +1,150 @@
+"""Each kernel's launch and shared memory, and the accesses that waste a warp's time."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from treadle.explanation.buffers import BufferTeller
+from treadle.explanation.reports import KernelReport, Loss, Size, Traffic
+from treadle.explanation.study import Study
+from treadle.explanation.warps import SECTOR_BYTES, Cost, costs
+from treadle.explanation.words import amount, figure, listed
+from treadle.ir.expr import ONE
+from treadle.ir.kernel import DeviceKernel, Launch
+from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer
+from treadle.ir.stmt import For, OnDevice
+from treadle.ir.walk import all_expressions, pointers
+from treadle.lowering.gpu.memory import declared_in_order, is_shared
+
+# A start that is merely misaligned costs less than this, and so does a rare conflict.
+_UNCOALESCED, _SPARE_SECTORS, _CONFLICTED = 2.0, 2.0, 1.5
+# An access in a tail matters only if it wastes this much of all that is spent on its buffer.
+_LEAST_SHARE = 0.1
+
+
+class KernelTeller:
+    def __init__(self, study: Study, buffers: BufferTeller) -> None:
+        self._study, self._words, self._buffers = study, study.words, buffers
+        self._owner_of = {site.stmt: site.owner for site in study.final_sites}
+        self.losses: list[Loss] = []
+
+    def kernels(self) -> list[KernelReport]:
+        study, final = self._study, self._study.rehearsal.final
+        if final is None:
+            planned = [(site.owner, site.stmt) for site in study.sites]
+            return [
+                self._planned(self._words.stage(o), s)
+                for o, s in planned
+                if isinstance(s, OnDevice)
+            ]
+        measured: dict[DeviceKernel, list[Cost]] = defaultdict(list)
+        for cost in costs(final.body, study.sizes) if study.on_gpu else ():
+            measured[cost.kernel].append(cost)
+        reports = []
+        for site in study.final_sites:
+            if isinstance(site.stmt, Launch):
+                kernel = site.stmt.kernel
+                loops = [e.stmt.var for e in site.path() if isinstance(e.stmt, For)]
+                remarks = [f"it is launched at each step of {listed(map(self._words.loop, loops))}"]
+                remarks = remarks[: len(loops)] + list(self._remarks(kernel, measured[kernel]))
+                traffic = list(map(self._traffic, measured[kernel]))
+                self._judge(measured[kernel], traffic)
+                reports.append(
+                    self._launched(self._words.stage(site.owner), kernel, traffic, remarks)
+                )
+        return reports
+
+    def _launched(
+        self, stage: str, kernel: DeviceKernel, traffic: list[Traffic], remarks: list[str]
+    ) -> KernelReport:
+        size = self._words.size
+        grid, block = tuple(map(size, kernel.grid)), tuple(map(size, kernel.block))
+        shared = tuple(map(self._buffers.sized, kernel.shared))
+        return KernelReport(
+            kernel.name,
+            stage,
+            grid,
+            block,
+            size(kernel.shared_bytes),
+            shared,
+            tuple(traffic),
+            tuple(remarks),
+        )
+
+    def _planned(self, stage: str, kernel: OnDevice) -> KernelReport:
+        """What lowering had settled before the target refused."""
+        extents = dict(kernel.extents)
+        grid, block = (
+            tuple[Size, ...](self._words.size(extents.get(axis, ONE)) for axis in axes)
+            for axes in (BLOCK_AXES, THREAD_AXES)
+        )
+        shared = [self._buffers.sized(b) for b in declared_in_order(kernel) if is_shared(b)]
+        return KernelReport(
+            f"{self._study.function.name}_kernel", stage, grid, block, None, tuple(shared), (), ()
+        )
+
+    def _remarks(self, kernel: DeviceKernel, measured: Sequence[Cost]) -> Iterator[str]:
+        if not measured and kernel.name.endswith("_unaligned"):
+            yield "it replaces the kernel before it when an array or a size is not aligned"
+        if kernel.dynamic_offsets is not None:
+            yield "its shared memory is dynamic"
+        if by_data := [each.access.source.name for each in measured if each.cost is None]:
+            yield f"data picks each thread's element of {listed(by_data)}, at a cost not known"
+        passed = [each.element.source for each in pointers(all_expressions(kernel.body))]
+        if passed := [each for each in passed if each in (*kernel.buffers, *kernel.shared)]:
+            yield f"how calls use {listed(each.name for each in passed)} is not measured"
+
+    def _traffic(self, cost: Cost) -> Traffic:
+        buffer = cost.access.source
+        assert isinstance(buffer, Buffer)
+        return Traffic(
+            self._words.stage(self._owner_of[cost.stmt]),
+            self._words.name(buffer),
+            self._words.text(cost.access),
+            cost.writes,
+            not buffer.scope.is_device_memory,
+            cost.requests,
+            cost.cost,
+            cost.least,
+            cost.is_exact,
+        )
+
+    def _judge(self, measured: Sequence[Cost], traffic: Sequence[Traffic]) -> None:
+        """Of the copies that passes make of an access, tell of the one that wastes most."""
+        spent: dict[object, float] = defaultdict(float)
+        wasted: dict[object, list[tuple[float, float, float, Traffic, int]]] = defaultdict(list)
+        for each, cost in zip(traffic, measured, strict=True):
+            if each.cost is None or each.least is None:
+                continue
+            key = each.stage, cost.access.source, each.writes
+            spent[key] += each.cost * each.requests
+            if is_wasteful(each):
+                waste = (each.cost - each.least) * each.requests
+                wasted[key].append((waste, each.cost, each.least, each, cost.stride))
+        for group, found in wasted.items():
+            if sum(each[0] for each in found) >= _LEAST_SHARE * spent[group]:
+                self.losses.append(_loss(*max(found, key=lambda each: each[0])[1:]))
+
+
+def is_wasteful(access: Traffic) -> bool:
+    if access.cost is None or access.least is None:
+        return False
+    if access.is_shared:
+        return access.cost >= access.least * _CONFLICTED
+    return access.cost >= max(access.least * _UNCOALESCED, access.least + _SPARE_SECTORS)
+
+
+def _loss(cost: float, least: float, access: Traffic, stride: int) -> Loss:
+    units = "turns at the banks" if access.is_shared else f"sectors of {SECTOR_BYTES} bytes"
+    about = "" if access.is_exact else "about "
+    message = (
+        f"{'writing' if access.writes else 'reading'} {access.access} takes a warp "
+        f"{about}{figure(cost)} {units}, where {figure(least)} would do"
+    )
+    if abs(stride) > 1:
+        message += f"; neighbouring threads are {amount(abs(stride), 'element')} apart"
+    hint = f"let threadIdx.x pick adjacent elements of {access.buffer}, or "
+    if access.is_shared:
+        hint += "pad its rows with storage_align"
+        return Loss("bank conflict", access.stage, message, hint, cost / least)
+    hint += "go through shared memory"
+    return Loss("uncoalesced access", access.stage, message, hint, cost / least)

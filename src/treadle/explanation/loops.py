@@ -1,0 +1,205 @@
+"""Each loop's range, origin and binding, and the loops that run slower than they might."""
+
+from collections import defaultdict
+
+from treadle.arith.simplify import simplify
+from treadle.explanation.owners import Site
+from treadle.explanation.reports import LoopReport, Loss, LossKind
+from treadle.explanation.study import Study
+from treadle.explanation.words import listed
+from treadle.ir.expr import ONE, ZERO, Binary, Expr, IntImm, Op, Var
+from treadle.ir.memory import Thread
+from treadle.ir.stmt import For, LoopKind, OnDevice
+from treadle.lowering.nest import Loop, Nest
+from treadle.lowering.notes import Note, Topic
+from treadle.lowering.placement import enclosing
+from treadle.lowering.units import Unit
+from treadle.schedule.relations import Fuse, Rebase, Relation, Split, ends
+from treadle.tensor.axis import IterVar
+from treadle.tensor.extern import ExternOp
+from treadle.tensor.scan import ScanOp
+
+# No vector is worth a shorter loop.
+_FEWEST_LANES = 4
+_RFACTOR = "vectorize a spatial loop inside it, or make one with rfactor"
+_SIMPLER = "vectorize an innermost loop, along the last dimension, with only arithmetic inside"
+
+
+def _binding(kind: LoopKind, thread: Thread | None) -> str:
+    return str(thread or ("serial" if kind is LoopKind.SERIAL else kind))
+
+
+def _is_short(extent: Expr) -> bool:
+    return isinstance(extent, IntImm) and extent.value < _FEWEST_LANES
+
+
+class LoopTeller:
+    """Telling of a stage's loops adds to `losses`."""
+
+    def __init__(self, study: Study) -> None:
+        self._study, self._words = study, study.words
+        self.losses: list[Loss] = []
+        # A pass that cuts a loop into pieces gives them new variables, and the same source.
+        self._notes: dict[int, list[Note]] = defaultdict(list)
+        for topic in (Topic.VECTOR, Topic.SCALAR, Topic.SERIAL):
+            for each in study.notes[topic]:
+                loop = each.subject
+                is_piece = isinstance(loop, For) and study.owners.of(loop.var) is None
+                keys = (
+                    [loop] if not isinstance(loop, For) else [loop.var, loop.source][: 1 + is_piece]
+                )
+                for key in keys:
+                    self._notes[id(key)].append(each)
+        self._vectorize_calls = {e.source for e in study.history if e.primitive == "vectorize"}
+        self._code: dict[Unit | None, list[For]] = defaultdict(list)
+        self._launches: dict[Unit | None, dict[Thread, Expr]] = {}
+        kernels: dict[Site | None, dict[Thread, Expr]] = {None: {}}
+        for site in study.sites:
+            is_kernel = isinstance(site.stmt, OnDevice)
+            kernels[site] = (
+                dict(site.stmt.extents) if isinstance(site.stmt, OnDevice) else kernels[site.parent]
+            )
+            if is_kernel or kernels[site]:
+                self._launches.setdefault(site.owner, kernels[site])
+            if isinstance(site.stmt, For):
+                self._code[site.owner].append(site.stmt)
+        self._idle: dict[object, list[Thread]] = defaultdict(list)
+        for each in study.notes[Topic.IDLE]:
+            assert isinstance(each.subject, tuple)
+            unit, axis = each.subject
+            if self._launches.get(unit, {}).get(axis, ONE) is not ONE:
+                self._idle[unit].append(axis)
+
+    def _lose(self, kind: LossKind, unit: Unit | None, message: str, hint: str) -> None:
+        self.losses.append(Loss(kind, self._words.stage(unit), message, hint))
+
+    def loops(self, unit: Unit | None) -> list[LoopReport]:
+        layout = self._study.layout
+        if unit is None or layout is None or isinstance(unit.declared, ExternOp):
+            return [self._handwritten(unit, loop) for loop in self._code[unit] if loop.source]
+        if (nest := layout.regions.nests.get(unit)) is None:
+            return []
+        made_by = {axis: each for each in unit.plan.relations for axis in ends(each)[1]}
+        reports = []
+        for level, loop in enumerate(nest.loops):
+            extent, options = simplify(loop.extent, nest.facts_at(level)), loop.options
+            binding = _binding(options.kind, loop.thread)
+            if nest.tensorization is not None and level >= nest.tensorization[0]:
+                binding, remark = "tensorized", f"inside {nest.tensorization[1].intrinsic.name}"
+            else:
+                remark = self._remark(nest, loop, extent)
+            origin = self._origin(nest, loop.axis, made_by.get(loop.axis))
+            name, size = self._words.loop(loop.var), self._words.size(extent)
+            reports.append(LoopReport(name, size, origin, binding, remark))
+        self._check_idle(nest, reports)
+        return reports
+
+    def _handwritten(self, unit: Unit | None, loop: For) -> LoopReport:
+        return LoopReport(
+            self._words.loop(loop.var),
+            self._words.size(loop.extent),
+            f"written at {loop.source}",
+            _binding(loop.kind, loop.thread),
+            self._outcome(unit, loop.var, loop.source),
+        )
+
+    def element(self, unit: Unit | None) -> str:
+        layout = self._study.layout
+        nest = layout.regions.nests.get(unit) if layout and unit and unit.tensors else None
+        if nest is None or not nest.loops:
+            return ""
+        facts = nest.facts_at(len(nest.loops))
+        values = [simplify(nest.expand(nest.positions[axis]), facts) for axis in nest.roots]
+        rank, words = len(nest.windows), self._words
+        terms = [
+            f"{axis.name} = {words.text(value)}"
+            for axis, value in zip(nest.roots[rank:], values[rank:], strict=True)
+            if value is not nest.offsets[axis]
+        ]
+        element = words.element(words.stage(unit), values[:rank])
+        return element + (f", with {listed(terms)}" if terms else "")
+
+    def _origin(self, nest: Nest, axis: IterVar, relation: Relation | None) -> str:
+        match relation:
+            case Split(parent, outer, _, size, sizes_inner):
+                how = "by {}" if sizes_inner else "into {} parts"
+                piece = "outer" if axis is outer else "inner"
+                return f"{piece} piece of {parent.name}, split {how.format(self._words.text(size))}"
+            case Fuse(outer, inner):
+                return f"{outer.name} fused with {inner.name}"
+            case Rebase(parent):
+                return f"{parent.name}, rebased"
+            case None:
+                position = nest.positions[axis]
+                assert isinstance(position, Binary) and position.op is Op.ADD
+                start = simplify(nest.expand(position.a), nest.facts_at(len(nest.loops)))
+                what = f"reduction axis {axis.name}" if axis.reduces else f"axis {axis.name}"
+                what = "the scan's time" if isinstance(nest.unit.declared, ScanOp) else what
+                return what + ("" if start is ZERO else f", counted from {self._words.text(start)}")
+        return "added by fuse()"
+
+    def _remark(self, nest: Nest, loop: Loop, extent: Expr) -> str:
+        unit, name = nest.unit, self._words.loop(loop.var)
+        asked = unit.plan.options_of(loop.axis)
+        if asked.thread is not None and loop.thread is None:
+            why = (
+                f"the threads along {asked.thread.thread} do not share its {nest.scope.name} buffer"
+            )
+            if extent is not ONE:
+                hint = f'give {unit.name} a scope that they share, such as "shared"'
+                self._lose("serial loop", unit, f"{name} is bound, but runs serially: {why}", hint)
+            return f"its binding has no effect: {why}"
+        if extent is ONE and loop.thread is None:
+            return "it has one step, so the code has no loop"
+        if loop.axis.reduces and loop.options.launched:
+            return "the threads then merge their totals"
+        is_refused = loop.axis.reduces and asked.source in self._vectorize_calls
+        if is_refused and asked.kind is LoopKind.SERIAL:
+            return self._scalar(
+                unit, name, "it reduces, so its steps depend on each other", _RFACTOR
+            )
+        if asked.kind is LoopKind.SERIAL:
+            return self._unasked(nest, loop, extent) if loop is nest.loops[-1] else ""
+        return self._outcome(unit, loop.var, asked.source)
+
+    def _scalar(self, unit: Unit | None, name: str, why: str, hint: str) -> str:
+        self._lose("scalar loop", unit, f"{name} stays scalar: {why}", hint)
+        return f"stays scalar: {why}"
+
+    def _outcome(self, unit: Unit | None, var: Var, source: object) -> str:
+        """What the passes made of a request for vectors or threads."""
+        name = self._words.loop(var)
+        notes = self._notes.get(id(var), []) + (self._notes.get(id(source), []) if source else [])
+        if (lanes := max([each.count for each in notes], default=0)) > 1:
+            return (
+                f"moves {lanes} elements at a time" if self._study.on_gpu else f"on {lanes} lanes"
+            )
+        for each in notes:
+            if each.topic is Topic.SERIAL:
+                self._lose("serial loop", unit, f"{name} runs serially: {each.text}", each.hint)
+                return f"runs serially: {each.text}"
+            if each.topic is Topic.SCALAR and each.text:
+                return self._scalar(unit, name, each.text, each.hint or _SIMPLER)
+        return "unrolled, since it touches only registers" if notes and not lanes else ""
+
+    def _unasked(self, nest: Nest, loop: Loop, extent: Expr) -> str:
+        """The innermost loop of a stage on a CPU, which the schedule left as it was."""
+        if self._study.on_gpu or _is_short(extent) or not nest.unit.tensors:
+            return ""
+        for outer, depth in enclosing(nest, len(nest.loops)):
+            if any(each.options.kind is LoopKind.VECTORIZED for each in outer.loops[:depth]):
+                return ""
+        if loop.axis.reduces and nest.body[0].dtype.is_float:
+            why = "it reduces, and floats are regrouped only where the schedule says so"
+            return self._scalar(nest.unit, self._words.loop(loop.var), why, _RFACTOR)
+        return "not vectorized by the schedule, so left to LLVM"
+
+    def _check_idle(self, nest: Nest, reports: list[LoopReport]) -> None:
+        serial = [e.name for e in reports if e.binding in ("serial", "unrolled") and e.extent != 1]
+        if (axes := self._idle.get(nest.unit)) and serial and nest.unit.tensors:
+            self._lose(
+                "idle threads",
+                nest.unit,
+                f"one thread along {listed(axes)} runs {listed(serial)}, while the others wait",
+                f"bind a loop of {nest.unit.name} to {listed(axes)}",
+            )

@@ -1,0 +1,115 @@
+"""Which stage each statement, loop and buffer of the code belongs to."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from treadle.errors import Source
+from treadle.ir.expr import Indexable, Var
+from treadle.ir.kernel import Launch
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import Block, For, If, OnDevice, Stmt, Store
+from treadle.ir.walk import bodies, expressions, pointers
+from treadle.lowering.reasons import Reason
+from treadle.lowering.record import Layout
+from treadle.lowering.units import Unit
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A statement in its place. `owner` is None in a function that is all written by hand."""
+
+    stmt: Stmt
+    owner: Unit | None
+    parent: Site | None
+
+    def path(self) -> list[Site]:
+        """The sites from the outermost to this one."""
+        sites = [self]
+        while (parent := sites[-1].parent) is not None:
+            sites.append(parent)
+        return sites[::-1]
+
+
+def written_by(stmt: Stmt) -> list[Indexable]:
+    """What `stmt` itself writes, without its bodies."""
+    stored: list[Indexable] = [stmt.buffer] if isinstance(stmt, Store) else []
+    return stored + [each.element.source for each in pointers(expressions(stmt)) if each.writes]
+
+
+class Owners:
+    def __init__(self, layout: Layout | None) -> None:
+        self._known: dict[object, Unit] = {}
+        # Passes name a buffer that they derive after the first, and give it the same source.
+        self._by_source: dict[int, list[tuple[str, Unit]]] = defaultdict(list)
+        for unit, nest in layout.regions.nests.items() if layout else ():
+            assert layout is not None
+            self._known |= dict.fromkeys([unit, *nest.offsets.values()], unit)
+            buffers = [layout.storage.buffers[tensor] for tensor in unit.tensors if not unit.home]
+            buffers += [
+                layout.storage.deliveries[b] for b in buffers if b in layout.storage.deliveries
+            ]
+            if not unit.tensors:
+                buffers += [layout.whole[tensor] for tensor in unit.declared.outputs]
+            self._known |= dict.fromkeys(buffers, unit)
+            self._by_source[id(unit.op.source)].append((unit.name, unit))
+
+    def of(self, thing: object) -> Unit | None:
+        """The owner of a variable, a buffer or a reason."""
+        if isinstance(thing, Reason):
+            thing = thing.subject
+        if not isinstance(thing, Unit | Var | Buffer):
+            return None
+        if thing not in self._known and isinstance(thing, Buffer):
+            return self.named(thing.name, thing.source)
+        return self._known.get(thing)
+
+    def named(self, name: str, source: Source) -> Unit | None:
+        found = [pair for pair in self._by_source.get(id(source), ()) if name.startswith(pair[0])]
+        return max(found, key=lambda pair: len(pair[0]))[1] if found else None
+
+    def _own(self, stmt: Stmt, around: Unit | None) -> Unit | None:
+        match stmt:
+            case For() if (owner := self.of(stmt.var)) is not None:
+                return owner
+            case If() if (owner := self.of(stmt.reason)) is not None:
+                return owner
+            case OnDevice():
+                return self.named(stmt.stage, stmt.source)
+            case Launch(kernel):
+                return self.named(kernel.stage, kernel.source)
+            case For() | If():
+                return self._last_writer(stmt, around)
+        return self._writer(stmt, around)
+
+    def _writer(self, stmt: Stmt, around: Unit | None) -> Unit | None:
+        owner = next(filter(None, map(self.of, written_by(stmt))), None)
+        # The steps of a scan write straight into its result.
+        is_a_step = around and around.home and owner and owner.declared is around.home.scan
+        return around if is_a_step else owner
+
+    def _last_writer(self, root: Stmt, around: Unit | None) -> Unit | None:
+        """Consumers come last."""
+        pending = [root]
+        while pending:
+            stmt = pending.pop()
+            if (owner := self._writer(stmt, around)) is not None:
+                return owner
+            pending += bodies(stmt)
+        return None
+
+    def sites(self, root: Stmt) -> Iterator[Site]:
+        """Every statement, those of launched kernels included, outermost first."""
+        pending: list[tuple[Stmt, Site | None]] = [(root, None)]
+        while pending:
+            stmt, parent = pending.pop()
+            around = parent.owner if parent else None
+            owner = (self._own(stmt, around) or around) if self._known else None
+            if owner is None and self._known and (parent or not isinstance(stmt, Block)):
+                owner = self._last_writer(stmt, None)
+            site = Site(stmt, owner, parent)
+            yield site
+            inner = (stmt.kernel.body,) if isinstance(stmt, Launch) else bodies(stmt)
+            pending += [(each, site) for each in reversed(inner)]

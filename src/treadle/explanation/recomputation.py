@@ -1,0 +1,229 @@
+"""How often each element of a stage is computed."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.arith.indexing import to_index
+from treadle.explanation.counting import Counter, DependsOnData, Part, Space, crossed
+from treadle.explanation.owners import Site, written_by
+from treadle.explanation.reports import Loss
+from treadle.explanation.study import Study
+from treadle.explanation.words import amount, figure
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, Load, Op, Select, Var
+from treadle.ir.memory import Thread
+from treadle.ir.ops import conjuncts
+from treadle.ir.stmt import For, If, OnDevice
+from treadle.ir.walk import loads, post_order, substitution
+from treadle.lowering.nest import Nest
+from treadle.lowering.notes import Topic
+from treadle.lowering.record import Layout
+from treadle.lowering.units import Unit
+from treadle.tensor.indexed import axis_binding
+
+# Less than this is the ordinary price of a halo.
+_WORTH_TELLING = 1.1
+_LARGEST_MAP = 1 << 24
+
+Rename = Callable[[Expr], Expr]
+
+
+@dataclass(frozen=True)
+class Work:
+    computed: float
+    distinct: float
+    is_exact: bool = True
+    # Whether choices in a formula may skip some.
+    is_upper_bound: bool = False
+
+    @property
+    def repeats(self) -> float:
+        return self.computed / self.distinct if self.distinct else 1.0
+
+
+class WorkTeller:
+    """Counts in the code as it was before simplifying, where every loop still has its variable."""
+
+    def __init__(self, study: Study, layout: Layout) -> None:
+        self._study, self._layout = study, layout
+        self._nests, self._counter = layout.regions.nests, Counter(study.sizes)
+        self.losses: list[Loss] = []
+        self._sites: dict[Unit | None, Site] = {}
+        for site in study.owners.sites(study.record.steps[-2][1]):
+            if any(study.owners.of(each) or site.owner for each in written_by(site.stmt)):
+                self._sites.setdefault(site.owner, site)
+        self._uses: dict[Indexable, list[tuple[Unit, Load]]] = defaultdict(list)
+        for reader, elements in layout.regions.inliner.elements.items():
+            for element in elements:
+                self._uses[element.source].append((reader, element))
+        self._indices = {axis: Var(str(axis), INDEX) for axis in Thread}
+        self._bound = {
+            loop.var: axis
+            for nest in self._nests.values()
+            for loop in nest.loops
+            if (axis := loop.options.launched) is not None
+        }
+        self._common = set[tuple[Var, Unit | None]]()
+        for each in study.notes[Topic.COMMON]:
+            assert isinstance(each.subject, tuple)
+            self._common.add((each.subject[0], study.owners.of(each.subject[1])))
+        self._choices: dict[Nest, bool] = {}
+        self._spaces: dict[tuple[Nest, bool], tuple[Space, Rename]] = {}
+
+    def tell(self, unit: Unit) -> tuple[float | None, str]:
+        """The factor, and the words for it."""
+        nest = self._nests.get(unit)
+        if nest is not None and (nest.host is None or unit.home is not None):
+            return 1.0, ""
+        if nest is None and not unit.inlined:
+            return None, ""
+        try:
+            work = self._inlined(unit) if nest is None else self._attached(nest)
+        except DependsOnData:
+            return None, "how often each element is computed depends on data"
+        is_copy = all(isinstance(each, Load) for each in unit.op.body)
+        verb = "computed" if not is_copy else "read" if unit.inlined else "copied"
+        about = "up to " if work.is_upper_bound else "" if work.is_exact else "about "
+        if not work.computed:
+            return work.repeats, f"no element is {verb}"
+        if work.repeats <= 1 and work.is_exact:
+            return work.repeats, f"each element is {verb} once"
+        text = (
+            f"each element is {verb} {about}{figure(work.repeats)} times: {work.computed:,.0f} "
+            f"times for {amount(round(work.distinct), 'element')}"
+        )
+        if (
+            work.repeats >= _WORTH_TELLING
+            and not is_copy
+            and any(map(_has_arithmetic, unit.op.body))
+        ):
+            name = self._study.words.stage(unit)
+            hint = (
+                "store it, with compute_at or compute_root"
+                if unit.inlined
+                else "compute it at a loop further out, or use larger tiles"
+            )
+            self.losses.append(Loss("recomputation", name, text, hint, work.repeats))
+        return work.repeats, text
+
+    def _attached(self, nest: Nest) -> Work:
+        space, rename = self._space(nest, with_terms=False)
+        indices = [rename(nest.positions[axis]) for axis in nest.unit.op.axis]
+        return self._total([self._counter.parts(space, indices)], len(indices))
+
+    def _inlined(self, unit: Unit) -> Work:
+        uses, is_conditional = [], False
+        for reader, element in dict.fromkeys(
+            (r, Load(unit.tensors[0], e.indices)) for t in unit.tensors for r, e in self._uses[t]
+        ):
+            nest, reduction = self._nests[reader], reader.op.reduction
+            bounds = (
+                []
+                if reduction is None
+                else [*reduction.operands[: 2 * len(reduction.axis)], *reduction.init]
+            )
+            if any(load.source in self._uses for load in loads(bounds)):
+                raise DependsOnData
+            space, rename = self._space(nest, with_terms=True)
+            bind = axis_binding(nest.positions)
+            indices = [rename(bind(index)) for index in element.indices]
+            inside = [
+                test
+                for index, size in zip(indices, map(to_index, unit.op.shape), strict=True)
+                for test in (Binary(Op.GE, index, ZERO), Binary(Op.LT, index, size))
+            ]
+            uses.append(self._counter.parts(Space(space.loops, space.guards + inside), indices))
+            is_conditional = is_conditional or self._has_choices(nest)
+        work = self._total(uses, len(unit.op.axis))
+        return Work(work.computed, work.distinct, work.is_exact, is_conditional)
+
+    def _has_choices(self, nest: Nest) -> bool:
+        if nest not in self._choices:
+            self._choices[nest] = any(isinstance(each, Select) for each in post_order(nest.body))
+        return self._choices[nest]
+
+    def _space(self, nest: Nest, with_terms: bool) -> tuple[Space, Rename]:
+        """Each computation of an element, or of a term. The renaming is for the nest's formulas."""
+        if (nest, with_terms) not in self._spaces:
+            self._spaces[nest, with_terms] = self._new_space(nest, with_terms)
+        return self._spaces[nest, with_terms]
+
+    def _new_space(self, nest: Nest, with_terms: bool) -> tuple[Space, Rename]:
+        unit, space = nest.unit, Space()
+        if unit not in self._sites:
+            return Space([], [Binary(Op.LT, ZERO, ZERO)]), substitution(
+                dict.fromkeys(nest.offsets.values(), ZERO)
+            )
+        # Along these axes the threads share out the work, so they do not repeat it.
+        shared = {axis for axis in Thread if nest.scope.spans(axis)} | nest.launched(reduces=True)
+        own = set(nest.offsets.values())
+        names: dict[Var, Expr] = {}
+        path = [site.stmt for site in self._sites[unit].path()]
+        for stmt in path:
+            for axis, extent in stmt.extents if isinstance(stmt, OnDevice) else ():
+                space.loops += [] if axis in shared else [(self._indices[axis], extent)]
+        launched = {var for var, _ in space.loops}
+        for var, axis in self._bound.items():
+            if var not in own:
+                names[var] = self._indices[axis] if self._indices[axis] in launched else ZERO
+        for stmt, inner in itertools.pairwise(path):
+            if isinstance(stmt, For) and self._study.owners.of(stmt.var) not in (None, unit):
+                if stmt.var in names:
+                    is_counted = self._bound[stmt.var] not in shared
+                    space.guards += [Binary(Op.LT, stmt.var, stmt.extent)] * is_counted
+                elif stmt.extent is ONE or (stmt.var, unit) in self._common:
+                    names[stmt.var] = ZERO
+                else:
+                    space.loops.append((stmt.var, stmt.extent))
+            elif isinstance(stmt, If) and self._study.owners.of(stmt.reason) not in (None, unit):
+                space.guards += conjuncts(stmt.condition) if inner is stmt.body else []
+        axes = nest.roots if with_terms else unit.op.axis
+        space.loops += [(nest.offsets[axis], nest.extents[axis]) for axis in axes]
+        space.guards += nest.domain_guards
+        if with_terms and nest.reduction is not None:
+            space.guards += conjuncts(nest.reduction.condition)
+        rename = substitution(names)
+        loops = [(var, rename(extent)) for var, extent in space.loops]
+        return Space(loops, list(map(rename, space.guards))), rename
+
+    def _total(self, uses: Sequence[Sequence[Part]], rank: int) -> Work:
+        """Each use has the parts of one space."""
+        uses = [parts for parts in uses if all(part.steps for part in parts)]
+        computed = sum(math.prod(part.steps for part in parts) for parts in uses)
+        is_exact = all(part.is_exact for parts in uses for part in parts)
+        if not uses or not rank:
+            return Work(computed, min(computed, 1), is_exact)
+        if len(uses) == 1:
+            return Work(computed, math.prod(map(_reached, uses[0])), is_exact)
+        indices = [crossed(parts, rank) for parts in uses]
+        lows = [min(int(index[at].min()) for index in indices) for at in range(rank)]
+        highs = [max(int(index[at].max()) for index in indices) for at in range(rank)]
+        shape = [high - low + 1 for low, high in zip(lows, highs, strict=True)]
+        if (
+            not is_exact
+            or not self._counter.affords(min(computed, len(uses) * math.prod(shape)))
+            or math.prod(shape) > _LARGEST_MAP
+        ):
+            return Work(computed, min(math.prod(shape), computed), False)
+        reached = np.zeros(shape, bool)
+        for index in indices:
+            reached[tuple(at - low for at, low in zip(index, lows, strict=True))] = True
+        return Work(computed, int(reached.sum()))
+
+
+def _reached(part: Part) -> float:
+    """How many distinct points it has. A sample is taken to fill its box."""
+    if part.is_exact:
+        return len(part.points)
+    return min(math.prod(map(float, np.ptp(part.points, axis=0) + 1)), part.steps)
+
+
+def _has_arithmetic(formula: Expr) -> bool:
+    """Padding and other choices among loads cost little to repeat."""
+    nodes = post_order([formula], lambda n: n.operands[1:] if isinstance(n, Select) else ())
+    return any(node.operands and not isinstance(node, Load | Select) for node in nodes)

@@ -1,0 +1,205 @@
+"""Where a stage is computed, its region, and the reads that made it so."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from treadle.arith.facts import Facts
+from treadle.arith.linear import Linear
+from treadle.arith.simplify import linear, simplify
+from treadle.explanation.study import Study
+from treadle.explanation.words import amount, listed
+from treadle.ir.expr import Indexable
+from treadle.ir.memory import Thread
+from treadle.lowering.boxes import Reach
+from treadle.lowering.nest import Nest, Read
+from treadle.lowering.placement import thread_loops
+from treadle.lowering.record import Layout
+from treadle.lowering.units import Unit
+from treadle.tensor.extern import ExternOp
+from treadle.tensor.scan import ScanOp
+
+# With more reads than this, only those that set an end of the region are shown.
+_MOST_READS = 6
+
+
+class RegionTeller:
+    def __init__(self, study: Study, layout: Layout) -> None:
+        self._study, self._layout, self._words = study, layout, study.words
+        self._nests = layout.regions.nests
+        self._arguments = set(study.function.params)
+        # The stages whose formulas, once inlining is done, compute each inlined tensor.
+        self._inliners: dict[Indexable, dict[Unit, None]] = defaultdict(dict)
+        for reader, elements in layout.regions.inliner.elements.items():
+            for element in elements:
+                self._inliners[element.source][reader] = None
+        self._root_copies = {u.declared: u for u in layout.program.units if u.whole and u.at_root}
+
+    def place(self, unit: Unit) -> str:
+        words, nest = self._words, self._nests.get(unit)
+        if unit.inlined:
+            hosts = [words.stage(u) for t in unit.tensors for u in self._inliners[t]]
+            place = f"inlined into {listed(hosts) or 'nothing'} ({unit.plan.inlined_at})"
+        elif nest is None:
+            return "nowhere: nothing reads it"
+        elif nest.host is None or unit.site is None:
+            place = "at the root" + (", as one kernel" if unit.is_persistent else "")
+        else:
+            place = f"{self._inside(nest, nest.host)} ({unit.site.source})"
+        if unit.written_through:
+            return f"{place}; each tile is also copied to the caller's array"
+        if self._root_copies.get(unit.declared, unit) is not unit:
+            return f"{place}; the caller's array is computed apart, at the root"
+        return place
+
+    def _inside(self, nest: Nest, host: Nest) -> str:
+        name, level = self._words.stage(host.unit), nest.placement.level
+        if not level:
+            return f"inside {name}, ahead of its loops"
+        loop = host.loops[level - 1]
+        bound = f", which is {loop.thread}" if loop.thread else ""
+        return f"in each step of {self._words.loop(loop.var)} of {name}{bound}"
+
+    def region(self, unit: Unit) -> str:
+        nest, name = self._nests.get(unit), self._words.stage(unit)
+        if nest is None:
+            return ""
+        if not unit.tensors:
+            return f"all of {listed(map(self._words.name, unit.declared.outputs))}"
+        facts, count = nest.placement.facts, Linear.of(1)
+        reach = _window(nest)
+        for window in nest.windows:
+            count *= linear(window.extent, facts)
+        return (
+            f"{self._box(name, reach, facts)}, {amount(self._words.size(count.expr()), 'element')}"
+        )
+
+    def _box(self, name: str, reach: Reach, facts: Facts) -> str:
+        """In Python's slices, or as `start : +length`. An end that is not known is left out."""
+
+        def text(end: Linear | None) -> str:
+            return "" if end is None else self._words.text(simplify(end.expr(), facts))
+
+        spans = []
+        for low, high in reach:
+            first, after = text(low), text(high and high + 1)
+            if low and high and low.terms and not (length := high - low + 1).terms:
+                after = f"+{length.constant}"
+            gap = " : " if " " in first + after else ":"
+            spans.append(first if first and first == text(high) else first + gap + after)
+        return f"{name}[{', '.join(spans) or '()'}]"
+
+    def causes(self, unit: Unit) -> list[str]:
+        nest = self._nests.get(unit)
+        if nest is None:
+            return []
+        if isinstance(unit.declared, ScanOp | ExternOp):
+            kind = "a scan" if isinstance(unit.declared, ScanOp) else "hand-written code"
+            return [f"{kind} is always computed in full"]
+        if unit.home is not None:
+            rows = "the first rows" if unit.home.is_init else "one row at each step"
+            return [f"it fills {rows} of {unit.home.scan.name}"]
+        if (reaches := self._layout.regions.causes.get(unit)) is not None:
+            reads = [(self._read(read), reach) for read, reach in reaches.items()]
+            return [*self._reads(nest, reads), *self._sharing(nest), *self._widening(nest)]
+        if unit.whole:
+            is_given = any(self._layout.storage.buffers[t] in self._arguments for t in unit.tensors)
+            why = "an argument" if is_given else "a result, or a scan or hand-written code takes it"
+            return [f"all of it, because it is {why}"]
+        reads = []
+        for need in self._layout.needs.reads.get(unit.declared, ()):
+            where = f" where {' and '.join(map(self._words.text, need.conditions))}"
+            text = f"{need.reader.name} reads {self._words.text(simplify(need.load, Facts()))}"
+            reads.append((text + where * bool(need.conditions), need.reach))
+        return self._reads(nest, reads) or ["no element of it is ever read"]
+
+    def _read(self, read: Read) -> str:
+        nest, words = read.nest, self._words
+        facts = nest.facts_at(len(nest.loops))
+        indices = [simplify(nest.expand(index), facts) for index in read.load.indices]
+        text = (
+            f"{words.stage(nest.unit)} reads {words.element(words.name(read.load.source), indices)}"
+        )
+        through = [
+            words.name(element.source)
+            for element in self._layout.regions.inliner.elements[nest.unit]
+            if read.load.source in self._layout.regions.inliner.inputs_of(element.source)
+        ]
+        is_direct = read.load.source in nest.unit.op.input_tensors
+        return text + (
+            f" through the inlined {listed(through)}" if through and not is_direct else ""
+        )
+
+    def _reads(self, nest: Nest, reads: Sequence[tuple[str, Reach]]) -> list[str]:
+        facts, name = nest.placement.facts, self._words.stage(nest.unit)
+        roles: list[list[str]] = [[] for _ in reads]
+        for dimension, axis in enumerate(nest.unit.op.axis if len(reads) > 1 else ()):
+            for side, end in enumerate(("start", "end")):
+                bounds = [reach[dimension][side] for _, reach in reads]
+                deciding = _deciding(bounds, bool(side), facts)
+                for at in deciding if len(deciding) < len(reads) else ():
+                    roles[at].append(f"the {end} of {axis.name}")
+        shown = range(len(reads)) if len(reads) <= _MOST_READS else _firsts(roles)
+        lines, whole = [], self._box(name, _window(nest), facts)
+        for at in shown:
+            text, reach = reads[at]
+            role = f", and so sets {listed(roles[at])}" if roles[at] else ""
+            span = self._box(name, reach, facts)
+            lines.append(f"{text}, which spans {'all of it' if span == whole else span}{role}")
+        if rest := len(reads) - len(lines):
+            lines.append(f"and {amount(rest, 'more read')}")
+        return lines
+
+    def _sharing(self, nest: Nest) -> Iterator[str]:
+        place, words = nest.placement, self._words
+        reads = self._layout.regions.causes[nest.unit] if place.common_along else {}
+        readers = {read.nest for read in reads}
+        bound = {loop.thread for each in readers for loop in thread_loops(each, len(each.loops))}
+        if common := [axis for axis in Thread if axis in place.common_along & bound]:
+            yield f"one region serves all the threads along {listed(common)}"
+        if place.owners:
+            axes = listed(words.name(loop.var) for loop in place.owners)
+            yield f"each thread along {axes} computes only what it will read"
+
+    def _widening(self, nest: Nest) -> Iterator[str]:
+        facts, reaches = nest.placement.facts, self._layout.regions.causes[nest.unit].values()
+        for at, (axis, window) in enumerate(zip(nest.unit.op.axis, nest.windows, strict=True)):
+            read, extent = window.clips[0].extent, self._words.text(window.extent)
+            if any(end is None for reach in reaches for end in reach[at]):
+                why = "have no bound that is known in advance, so the region has all that is needed"
+            elif simplify(read.expr(), facts) is simplify(window.extent, facts):
+                continue
+            elif facts.proves(read - Linear.of(window.extent) - 1):
+                why = f"span more than the {extent} that are needed in all"
+            else:
+                span = self._words.text(read.expr())
+                why = f"span {span}, and the region has one length for every step, {extent}"
+            yield f"along {axis.name} the reads {why}"
+
+
+def _window(nest: Nest) -> Reach:
+    facts = nest.placement.facts
+    spans = [(linear(each.start, facts), linear(each.extent, facts)) for each in nest.windows]
+    return [(start, start + extent - 1) for start, extent in spans]
+
+
+def _deciding(bounds: Sequence[Linear | None], upper: bool, facts: Facts) -> list[int]:
+    """The positions of the bounds that no other is sure to pass."""
+    known = [bound * (1 if upper else -1) for bound in bounds if bound is not None]
+    if len(known) < len(bounds):
+        return [at for at, bound in enumerate(bounds) if bound is None]
+    best = {form.key: form for form in sorted(known, key=lambda form: form.constant)}
+    rivals = list(best.values())[: 2 * _MOST_READS]
+    return [
+        at
+        for at, form in enumerate(known)
+        if form.constant == best[form.key].constant
+        and not any(each.key != form.key and facts.proves(each - form) for each in rivals)
+    ]
+
+
+def _firsts(roles: Sequence[Sequence[str]]) -> list[int]:
+    """The first read to have each role."""
+    firsts: dict[str, int] = {}
+    for at, own in enumerate(roles):
+        firsts = dict.fromkeys(own, at) | firsts
+    return sorted({*firsts.values()}) or [0]

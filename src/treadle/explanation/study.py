@@ -1,0 +1,82 @@
+"""All that is known of one function on one target, which each part of an explanation draws on."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from numbers import Integral
+
+from treadle.errors import ArgumentError
+from treadle.explanation.listing import Listing
+from treadle.explanation.owners import Owners
+from treadle.explanation.words import Words, listed
+from treadle.ir.expr import Var
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import Function
+from treadle.lowered import LoweredFunction
+from treadle.lowering.notes import Note, Topic
+from treadle.lowering.units import Unit
+from treadle.target import Target
+
+# For counting, where no value is given: a size of a tensor, and any other whole number.
+_EXAMPLE_SIZE, _EXAMPLE_NUMBER = 1024, 4
+
+
+def _sizes(function: Function, given: Mapping[Var, int] | Mapping[str, int]) -> dict[Var, int]:
+    if not isinstance(given, Mapping):
+        raise ArgumentError(
+            f"sizes must map variables to numbers, not {given!r}", hint='write sizes={"n": 1000}'
+        )
+    sizes: dict[Var, int] = {}
+    for param in function.params:
+        for size in param.shape if isinstance(param, Buffer) else ():
+            sizes |= dict.fromkeys(sorted(size.variables, key=lambda v: v.serial), _EXAMPLE_SIZE)
+    for param in function.params:
+        if isinstance(param, Var) and param.dtype.is_integer:
+            sizes.setdefault(param, _EXAMPLE_NUMBER)
+    for key, value in given.items():
+        meant = [var for var in sizes if var is key or (isinstance(key, str) and var.name == key)]
+        if not meant:
+            raise ArgumentError(
+                f"{key!r} is not a symbolic size of {function.name}",
+                hint=f"its sizes are {listed([var.name for var in sizes], 20)}"
+                if sizes
+                else "it has none, so leave out sizes",
+            )
+        for var in meant:
+            most = min(var.dtype.limits[1], 2**31 - 1)
+            if not isinstance(value, Integral) or not 0 <= int(value) <= most:
+                raise ArgumentError(
+                    f"the size {var.name} must be a whole number from 0 to {most:,}, not {value!r}"
+                )
+            sizes[var] = int(value)
+    return sizes
+
+
+class Study:
+    def __init__(
+        self,
+        lowered: LoweredFunction,
+        target: str | Target | None,
+        sizes: Mapping[Var, int] | Mapping[str, int],
+    ) -> None:
+        self.function, self.record = lowered._function, lowered._record
+        self.source, self.history = lowered._source, lowered._history[: lowered._steps]
+        self.later_steps = lowered._history[lowered._steps :]
+        self.sizes = _sizes(self.function, sizes)
+        self.target, self.rehearsal = lowered._rehearse(target)
+        self.on_gpu = not self.target.kind.is_cpu
+        self.layout = self.record.layout
+        self.owners = Owners(self.layout)
+        self.sites = list(self.owners.sites(self.function.body))
+        final = self.rehearsal.final
+        # Those of the code that the target runs. There are none if it refuses the function.
+        self.final_sites = [] if final is None else list(self.owners.sites(final.body))
+        self.listing = Listing(self.function, self.sites, self.owners)
+        self.words = Words(self.listing.first_names, self.layout, self.function.name)
+        self.notes: dict[Topic, list[Note]] = defaultdict(list)
+        for each in (*self.record.notes, *self.rehearsal.notes):
+            self.notes[each.topic].append(each)
+
+    @property
+    def units(self) -> list[Unit | None]:
+        """Producers first."""
+        return [None] if self.layout is None else list(self.layout.program.units)

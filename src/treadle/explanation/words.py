@@ -1,0 +1,99 @@
+"""Expressions and numbers as people read them, with one name for each thing throughout."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from treadle.explanation.reports import Size
+from treadle.ir.expr import Expr, Indexable, IntImm, Var
+from treadle.ir.printer import Printer
+from treadle.lowering.record import Layout
+from treadle.lowering.units import Unit
+
+_LONGEST_FORMULA = 240
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing that a terminal would obey or an encoder refuse."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    words = list(dict.fromkeys(names))
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def amount(size: Size, noun: str) -> str:
+    number = f"{size:,}" if isinstance(size, int) else size
+    return f"{number} {noun}{'' if size == 1 else 's'}"
+
+
+class _Speller(Printer):
+    def __init__(self, names: Mapping[int, str]) -> None:
+        super().__init__()
+        self._given = names
+
+    def name(self, thing: Var | Indexable) -> str:
+        return self._given.get(id(thing), thing.name)
+
+
+class Words:
+    """Names are those of the listing. A loop that is bound to an axis goes by that axis."""
+
+    def __init__(self, listed_names: Mapping[int, str], layout: Layout | None, whole: str) -> None:
+        self._listed, self._names = listed_names, dict(listed_names)
+        self._stages: dict[Unit | None, str] = {None: whole}
+        if layout is None:
+            return
+        for tensor, buffer in layout.storage.buffers.items():
+            self._names[id(tensor)] = listed_names.get(id(buffer), buffer.name)
+        taken = set(listed_names.values())
+        for unit in layout.program.units:
+            self._stages[unit] = self._stage_name(unit, layout, taken)
+            if len(unit.tensors) == 1:
+                self._names[id(unit.tensors[0])] = self._stages[unit]
+        for nest in layout.regions.nests.values():
+            bound = [loop for loop in nest.loops if loop.options.launched]
+            self._names |= {id(loop.var): str(loop.thread) for loop in bound}
+
+    def _stage_name(self, unit: Unit, layout: Layout, taken: set[str]) -> str:
+        tensors = unit.tensors or unit.declared.outputs
+        if len(tensors) == 1 and unit.home is None and not unit.inlined:
+            buffer = layout.storage.buffers.get(tensors[0])
+            if id(buffer) in self._listed:
+                return self._listed[id(buffer)]
+        name, number = unit.name, 0
+        while name in taken:
+            number = max(number + 1, len(self._stages) if number > 8 else 0)
+            name = f"{unit.name}_{number}"
+        taken.add(name)
+        return name
+
+    def stage(self, unit: Unit | None) -> str:
+        return self._stages[unit]
+
+    def loop(self, var: Var) -> str:
+        return self._listed.get(id(var), var.name)
+
+    def name(self, thing: Var | Indexable) -> str:
+        return self._names.get(id(thing), thing.name)
+
+    def text(self, expr: Expr) -> str:
+        speller = _Speller(self._names)
+        parts = speller.definitions([expr])
+        text = speller.text(expr) + (f" where {'; '.join(parts)}" if parts else "")
+        return text if len(text) <= _LONGEST_FORMULA else f"{text[:_LONGEST_FORMULA]} ..."
+
+    def size(self, expr: Expr) -> Size:
+        return expr.value if isinstance(expr, IntImm) else self.text(expr)
+
+    def element(self, name: str, indices: Sequence[Expr]) -> str:
+        return f"{name}[{', '.join(map(self.text, indices)) or '()'}]"
