@@ -105,12 +105,12 @@ def check_sum(function, rng, factor=1, device=None):
     np.testing.assert_array_equal(c.numpy(), a + factor * b)
 
 
-def gather(target="llvm", **options):
+def gather(target="llvm", name="gather", **options):
     """out = table[picks], which only a checked build can keep in bounds."""
     n, m = te.var("n"), te.var("m")
     table, picks = te.placeholder((m,), name="table"), te.placeholder((n,), "int32", name="picks")
     out = te.compute((n,), lambda i: table[picks[i]], name="out")
     s = te.create_schedule(out.op)
-    if target != "llvm":
+    if not str(target).startswith("llvm"):
         s[out].bind(out.op.axis[0], te.thread_axis("blockIdx.x"))
-    return treadle.build(s, [table, picks, out], target, name="gather", **options)
+    return treadle.build(s, [table, picks, out], target, name=name, **options)

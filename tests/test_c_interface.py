@@ -57,6 +57,12 @@ def _asking_python():
     return te.create_schedule(out.op), [out]
 
 
+def _prefix():
+    x = te.placeholder((te.var("n"),), name="x")
+    y = te.compute((te.var("m"),), lambda i: x[i], name="y")
+    return te.create_schedule(y.op), [x, y]
+
+
 @pytest.fixture(scope="module")
 def module():
     programs = {
@@ -65,11 +71,13 @@ def module():
         "vectors": _doubling("float32x4"),
         "narrow": _doubling(size="int8"),
         "huge": _huge_temporary(),
+        "prefix": _prefix(),
         "asks": _asking_python(),
         ODD_NAME: _doubling(name=ODD_NAME * 60),
         **{name: _doubling() for name in ("a-b", "a_b", "parallel_for", "kernel_echo", "main")},
     }
-    made = treadle.build([treadle.lower(*each, name=name) for name, each in programs.items()])
+    lowered = [treadle.lower(*each, name=name) for name, each in programs.items()]
+    made = treadle.build(lowered, verify=True)
     made.import_module(scaled_sum())
     return made
 
@@ -98,7 +106,7 @@ def test_the_header_is_strict_c_and_cpp_whatever_the_names(module, lib, tmp_path
     text = module.get_source("h")
     assert re.findall(r"TREADLE_(\w+) = (\d+)", text) == [(s.name, str(s.value)) for s in Status]
     names = re.findall(r"TreadleStatus (\w+)\(", text)
-    assert len(set(names)) == 13 and all(hasattr(lib, name) for name in names)
+    assert len(set(names)) == 14 and all(hasattr(lib, name) for name in names)
     assert {"treadle_a_b", "treadle_a_b_2", "treadle_parallel_for_2", "treadle_main"} < {*names}
     (tmp_path / "other.h").write_text(scaled_sum("other").get_source("h"))
     includes = ["", '#include "other.h"\n#include "module.h"\n']
@@ -217,6 +225,15 @@ def test_what_a_kernel_reports_is_put_into_words(lib):
     assert total == sum(i ^ j for i in range(3) for j in range(3))
     asking = call(lib.treadle_asks, total[None])
     assert asking == (Status.NEEDS_PYTHON, "asks calls the Python function tests.fill")
+
+
+def test_sizes_that_the_verifier_rules_out_are_refused_as_in_python(module, lib):
+    x, y = np.ones(7, "float32"), np.zeros(1234, "float32")
+    with pytest.raises(treadle.errors.ArgumentError, match="1234") as caught:
+        module["prefix"](x, y)
+    expected = f"{caught.value.message}; {caught.value.hint}"
+    assert call(lib.treadle_prefix, x, y) == (Status.WRONG_SHAPE, expected) and not y.any()
+    assert call(lib.treadle_prefix, x, y[:5])[0] == Status.OK and y.sum() == 5
 
 
 def test_names_stay_text_in_a_message_of_bounded_length(lib):

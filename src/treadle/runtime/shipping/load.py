@@ -5,6 +5,7 @@ file around it. So a foreign file's constructors never run, and a path can be lo
 """
 
 import ctypes
+import gzip
 import io
 import itertools
 import os
@@ -24,6 +25,7 @@ from treadle.runtime.shipping import elf, package
 from treadle.runtime.shipping.elf import Elf, Unreadable
 
 _CUDA_MACHINE = 190
+_GZIP, _TAR_MAGIC_AT = b"\x1f\x8b", 257
 _TEXT_FORMATS = ("ptx", "cu", "cl")
 _AGAIN = "build the kernel again, and write it with export_library as .so, .o or .tar"
 _openings = itertools.count(1)
@@ -47,20 +49,20 @@ def _packages_in(data: bytes) -> list[package.Package]:
 
 def _members(data: bytes) -> list[bytes]:
     """Nothing is extracted to the disk."""
-    is_plain = data[257:262] == b"ustar"
     try:
-        with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        data = gzip.decompress(data) if data.startswith(_GZIP) else data
+        if not data.startswith(b"ustar", _TAR_MAGIC_AT):
+            raise _foreign(data)
+        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
             streams = (archive.extractfile(each) for each in archive if each.isfile())
             found = [each.read() for each in streams if each is not None]
             # tarfile takes a short or a bad header for the end.
             end = data[archive.offset :]
-            if is_plain and (len(end) < 2 * tarfile.BLOCKSIZE or end.strip(b"\0")):
+            if len(end) < 2 * tarfile.BLOCKSIZE or end.strip(b"\0"):
                 raise tarfile.ReadError("it has no proper end")
             return found
     except (tarfile.TarError, EOFError, OSError, ValueError, zlib.error) as error:
-        if is_plain:
-            raise Unreadable("is cut short or damaged: it is not a whole tar file") from error
-        raise _foreign(data) from None
+        raise Unreadable("is cut short or damaged: it is not a whole tar file") from error
 
 
 def _packages(data: bytes) -> list[package.Package]:

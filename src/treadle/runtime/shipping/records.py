@@ -5,7 +5,7 @@ value is a JSON scalar, a list for a tuple, `{"list" | "set" | "map": [...]}`, o
 for an earlier record. A field that has its default is left out.
 
 The names of kinds, fields and enum members are part of the file format. A new field needs a
-default, and whatever is renamed must still be read under its old name.
+default, no default may change, and whatever is renamed must still be read under its old name.
 """
 
 import dataclasses
