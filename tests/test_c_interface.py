@@ -260,6 +260,7 @@ def test_threads_call_at_once_and_heed_the_variable(lib, rng, monkeypatch):
 UNLOADING = r"""
 #include <dirent.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -298,6 +299,10 @@ static void in_a_child(void *library) {
   if (wait(&status) < 0 || status) exit(5);
 }
 
+static void *for_ever(void *library) {
+  for (;;) sum(library, 1);
+}
+
 int main(void) {
   for (int round = 0; round < 20; round++) {
     void *once = dlopen("./once.so", RTLD_NOW | RTLD_GLOBAL);
@@ -308,7 +313,9 @@ int main(void) {
     dlclose(twice), expect_threads(1), in_a_child(NULL);
     if (dlopen("./twice.so", RTLD_NOW | RTLD_NOLOAD)) return 6;
   }
-  sum(dlopen("./once.so", RTLD_NOW), 1);
+  pthread_t busy;
+  pthread_create(&busy, NULL, for_ever, dlopen("./once.so", RTLD_NOW));
+  expect_threads(4);
   puts("done");
 }
 """
@@ -319,7 +326,7 @@ def test_each_library_has_a_pool_that_ends_with_it(tmp_path):
     for suffix in "oh":
         scaled_sum(factor=2).save(tmp_path / f"add.{suffix}")
     execute("gcc", "-shared", "-Wl,--gc-sections", "add.o", "-o", "twice.so", cwd=tmp_path)
-    execute("gcc", "-xc", "-", "-ldl", "-o", "main", input=UNLOADING, cwd=tmp_path)
+    execute("gcc", "-xc", "-", "-ldl", "-pthread", "-o", "main", input=UNLOADING, cwd=tmp_path)
     assert execute("./main", cwd=tmp_path, env={"TVM_NUM_THREADS": "3"}) == "done\n"
 
 

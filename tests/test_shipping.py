@@ -179,13 +179,13 @@ def test_a_library_that_other_tools_made_or_stripped_loads(saved, tmp_path, rng)
         check_sum(load_module(tmp_path / name), rng)
 
 
-def elementwise(formula, imports=None):
+def elementwise(formula, imports=None, name="main"):
     x = te.placeholder((5,), name="x")
     y = te.compute((5,), lambda i: formula(x[i]), name="y")
     s = te.create_schedule(y.op)
     if imports:
         s[y].pragma(y.op.axis[0], "import_llvm", imports)
-    return treadle.build(s, [x, y])
+    return treadle.build(s, [x, y], name=name)
 
 
 def test_a_loaded_kernel_calls_python_and_imported_code(tmp_path, rng):
@@ -196,11 +196,14 @@ def test_a_loaded_kernel_calls_python_and_imported_code(tmp_path, rng):
       %y = call float @llvm.powi.f32.i32(float %x, i32 %n)
       ret float %y
     }"""
-    module = elementwise(
-        lambda v: tir.call_extern("float32", "cube", v, v.astype("int32") + 3), cube
-    )
-    module.export_library(tmp_path / "cube.so")
-    np.testing.assert_allclose(run(load_module(tmp_path / "cube.so"), [x], x), x**3, rtol=1e-6)
+    for name in "first", "second":
+        module = elementwise(
+            lambda v: tir.call_extern("float32", "cube", v, v.astype("int32") + 3), cube, name
+        )
+        module.save(tmp_path / f"{name}.o")
+    create_shared(tmp_path / "cubes.so", [tmp_path / "first.o", tmp_path / "second.o"])
+    module = load_module(tmp_path / "cubes.so")
+    np.testing.assert_allclose(run(module["second"], [x], x), x**3, rtol=1e-6)
 
     a = te.placeholder((5,), name="a")
     b = te.extern((5,), [a], lambda ins, outs: tir.call_packed("tests.negate", ins[0], outs[0]))

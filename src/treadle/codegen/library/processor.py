@@ -62,7 +62,7 @@ _PROBES = {
 } | {f"avx10.{version}": _Probe(0x24, 0, _EBX, 0xFF, version, _AVX512) for version in (1, 2)}
 # LLVM uses these only where an intrinsic asks for them.
 _ON_REQUEST = frozenset(
-    {"aes", "vaes", "sha", "rdrnd", "rdseed", "amx-bf16", "amx-tile", "amx-int8"}
+    {"adx", "aes", "vaes", "sha", "rdrnd", "rdseed", "amx-bf16", "amx-tile", "amx-int8"}
 )
 _ROW = Record(name=POINTER, **dict.fromkeys(_Probe._fields, I32))
 

@@ -29,8 +29,9 @@ def _renumbered(section: Section, places: Mapping[int, int], numbers: Sequence[i
         data = b"".join(_RELOCATION.pack(at, how, numbers[to], add) for at, how, to, add in rows)
         return section._replace(data=data, link=_SYMBOLS_AT, info=places[section.info])
     if section.kind == elf.GROUP:
-        flags, *members = (word for (word,) in _WORD.iter_unpack(section.data))
-        data = b"".join(map(_WORD.pack, [flags, *(places[each] for each in members)]))
+        # Its code is private, so it loses the flag by which a linker swaps it for a namesake.
+        _, *members = (word for (word,) in _WORD.iter_unpack(section.data))
+        data = b"".join(map(_WORD.pack, [0, *(places[each] for each in members)]))
         return section._replace(data=data, link=_SYMBOLS_AT, info=numbers[section.info])
     return section._replace(link=places[section.link] if section.flags & _FOLLOWS_LINK else 0)
 
@@ -105,9 +106,8 @@ def merge(objects: Iterable[bytes], public: Collection[str], protected: Collecti
     for key, symbol in symbols.items():
         name = symbol.name.decode(errors="replace")
         if symbol.section and symbol.binding != elf.LOCAL and name not in public:
-            is_kept = name in protected
-            change = {"visibility": _PROTECTED} if is_kept else {"binding": elf.LOCAL}
-            symbols[key] = symbol._replace(**change)  # type: ignore[arg-type]
+            private = symbol._replace(binding=elf.LOCAL)
+            symbols[key] = symbol._replace(visibility=_PROTECTED) if name in protected else private
     order = sorted(symbols, key=lambda key: symbols[key].binding != elf.LOCAL)
     numbers = {key: number for number, key in enumerate(order)}
     sections: list[Section] = []
