@@ -11,6 +11,10 @@ F = TypeVar("F", bound=Function)
 _functions: dict[str, Function] = {}
 
 
+class _Unregistered(ArgumentError, ValueError):
+    """Also a ValueError, which is what programs that probe for a function catch."""
+
+
 @overload
 def register_func(func_name: F, f: None = None, override: bool = False) -> F: ...
 @overload
@@ -49,7 +53,7 @@ def get_global_func(name: str, allow_missing: bool = False) -> Function | None:
     """The function that is registered as `name`."""
     function = _functions.get(name) if isinstance(name, str) else None
     if function is None and not allow_missing:
-        raise ArgumentError(
+        raise _Unregistered(
             f"no function called {name!r} is registered",
             hint=f"register one with @treadle.register_func({name!r})",
         )

@@ -8,6 +8,7 @@ from treadle.ir.dtypes import INT32, INT64, DType
 from treadle.ir.expr import Expr, ExprLike, IntImm, Op, Operand, Var
 from treadle.ir.memory import Thread
 from treadle.ir.ops import as_expr, binary, cast, const
+from treadle.tensor.declared import Declared
 
 
 class AxisKind(Flag):
@@ -37,7 +38,7 @@ class Range:
     extent: Expr
 
 
-class IterVar(Operand):
+class IterVar(Operand, Declared):
     """An axis. It holds no schedule state, so one axis can serve many stages and schedules."""
 
     __slots__ = ("dom", "kind", "thread", "var")
@@ -69,9 +70,6 @@ class IterVar(Operand):
 
     def as_expr(self) -> Expr:
         return self.var
-
-    def same_as(self, other: object) -> bool:
-        return self is other
 
     def __repr__(self) -> str:
         return self.name

@@ -15,6 +15,7 @@ from treadle.ir.ops import as_expr, binary, broadcast, const
 from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Stmt, Store
 from treadle.tensor.declare import as_shape
+from treadle.tensor.declared import Declared
 
 _ACCESS = {"r": 1, "w": 2, "rw": 3, "wr": 3}
 
@@ -33,7 +34,7 @@ class RawMemory(Indexable):
         self.buffer, self.name, self.shape, self.dtype = buffer, buffer.name, (), buffer.dtype
 
 
-class DeclaredBuffer(Buffer):
+class DeclaredBuffer(Buffer, Declared):
     """A pattern for a window of a tensor. Its variables get their values where it is used."""
 
     READ, WRITE = 1, 2

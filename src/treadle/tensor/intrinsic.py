@@ -11,13 +11,14 @@ from treadle.ir.expr import Expr, IntImm, Var
 from treadle.ir.stmt import Stmt
 from treadle.ir.walk import all_expressions, calls, loads
 from treadle.tensor.buffers import DataVar, DeclaredBuffer, RawMemory, decl_buffer
+from treadle.tensor.declared import Declared
 from treadle.tensor.extern import check_fits
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor
 from treadle.tensor.statements import as_statement
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TensorIntrin:
+class TensorIntrin(Declared):
     """What `stage.tensorize` takes."""
 
     name: str

@@ -15,10 +15,11 @@ from treadle.ir.ops import as_expr, binary, cast, negative
 from treadle.ir.printer import format_shape
 from treadle.ir.walk import loads
 from treadle.tensor.axis import AxisKind, IterVar, axis_over
+from treadle.tensor.declared import Declared
 from treadle.tensor.reduction import Reduce
 
 
-class Operation:
+class Operation(Declared):
     """The producer of one or more tensors of the same shape."""
 
     def __init__(
@@ -50,9 +51,6 @@ class Operation:
     @property
     def input_tensors(self) -> list[Tensor]:
         return []
-
-    def same_as(self, other: object) -> bool:
-        return self is other
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -147,7 +145,7 @@ def _whole(op: Op, name: str, reflected: bool = False) -> Any:
     return method
 
 
-class Tensor(Indexable):
+class Tensor(Indexable, Declared):
     """One output of an operation. Index it to read an element."""
 
     __array_ufunc__ = None
@@ -216,9 +214,6 @@ class Tensor(Indexable):
 
     def astype(self, dtype: object) -> Tensor:
         return elementwise("T_cast", lambda value: cast(value, as_dtype(dtype)), self)
-
-    def same_as(self, other: object) -> bool:
-        return self is other
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={format_shape(self.shape)}, dtype={self.dtype!r})"
