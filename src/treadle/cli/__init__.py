@@ -19,8 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     try:
         try:
-            arguments = _parser().parse_args(argv)
-            arguments.run(arguments)
+            return _dispatch(sys.argv[1:] if argv is None else list(argv), argv is None)
         finally:
             # Left to the interpreter's exit, a closed pipe could not be caught.
             print(end="", flush=True)
@@ -34,7 +33,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The interpreter flushes once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    return 0
+
+
+def _dispatch(words: list[str], owns_process: bool) -> int:
+    parser = _parser()
+    if words[:1] != ["run"]:
+        arguments = parser.parse_args(words)
+        arguments.run(arguments)
+        return 0
+    from treadle.cli import run
+
+    ours, command = run.split_command(words[1:])
+    flags = parser.parse_args(["run", *ours])
+    if command in ([], ["-m"], ["--"]):
+        flags.refuse("name a script, or a module after -m")
+    return run.run(flags, command, owns_process)
 
 
 def _fail(message: str) -> int:
@@ -61,10 +74,65 @@ def _parser() -> argparse.ArgumentParser:
         "(default: a generated matrix)",
     )
     demo.set_defaults(run=_run_demo)
+
+    _add_run(commands)
+
+    info = commands.add_parser(
+        "info",
+        help="list the targets and devices that work here",
+        description="List the targets and devices that work here, and how to get the rest.",
+    )
+    info.set_defaults(run=_run_info)
+
+    cache = commands.add_parser(
+        "cache",
+        help="show or clear the cache of compiled code",
+        description="Show the folder and the size of the cache of compiled code, or clear it.",
+    )
+    cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    cache.add_argument("--clear", action="store_true", help="the same as clear")
+    cache.set_defaults(run=_run_cache)
     return parser
+
+
+def _add_run(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    run = commands.add_parser(
+        "run",
+        help="run a program that was written for TVM",
+        usage="treadle run [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a Python program, with `import tvm` and `import topi` served by Treadle. "
+        "Options come before the script, and all that follows it is the script's own.",
+        allow_abbrev=False,
+    )
+    run.add_argument("--simulate", action="store_true", help="make tvm.cuda(0) the simulator")
+    run.add_argument(
+        "--explain", metavar="FILE.html", help="write the explanation of everything that is built"
+    )
+    run.add_argument(
+        "--checked", action="store_true", help="check at run time the accesses that are not proved"
+    )
+    run.add_argument(
+        "--no-verify", dest="verify", action="store_false", help="build without the verifier"
+    )
+    run.set_defaults(refuse=run.error)
 
 
 def _run_demo(arguments: argparse.Namespace) -> None:
     from treadle.cli import demo  # Here, so that other commands do not wait for SciPy.
 
     demo.run(arguments.file)
+
+
+def _run_info(arguments: argparse.Namespace) -> None:
+    from treadle.cli import info
+
+    info.show()
+
+
+def _run_cache(arguments: argparse.Namespace) -> None:
+    from treadle.cli import storage
+
+    if arguments.clear or arguments.action == "clear":
+        storage.clear()
+    else:
+        storage.show()

@@ -1,0 +1,22 @@
+"""Calls of intrinsics, by the names of every release."""
+
+from typing import Any
+
+from treadle import tir
+from treadle.compat import scalars
+from treadle.ir.expr import Expr
+
+__all__ = ["call_intrin", "call_pure_intrin"]
+
+_RENAMED = {"fabs": "abs", "tvm_address_of": "address_of", "tvm_if_then_else": "if_then_else"}
+
+
+def call_intrin(dtype: object, func_name: str, *args: Any) -> Expr:
+    """A built-in operation by name, with or without "tir." in front."""
+    name = str(func_name).removeprefix("tir.")
+    if name in scalars.__all__:
+        return tir.PrimExpr.astype(getattr(scalars, name)(*args), dtype)
+    return tir.call_intrin(dtype, _RENAMED.get(name, func_name), *args)
+
+
+call_pure_intrin = call_intrin

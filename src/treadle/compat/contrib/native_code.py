@@ -1,0 +1,105 @@
+"""LLVM text for C++ that a compiler without LLVM has made into a library."""
+
+import ctypes
+import os
+import re
+import subprocess
+import uuid
+from collections.abc import Sequence
+
+from treadle.errors import ArgumentError, TargetError
+from treadle.runtime import files
+
+_LONGEST_LOG = 4000
+# Lets the compiler itself say what each function takes and gives, in LLVM's spelling.
+_DESCRIBE = """
+#include <cstring>
+#include <type_traits>
+namespace treadle_import {
+template <class T> const char* spelling() {
+  if constexpr (std::is_void_v<T>) return "void";
+  else if constexpr (std::is_pointer_v<T> || std::is_reference_v<T>) return "ptr";
+  else if constexpr (std::is_same_v<T, bool>) return "i1";
+  else if constexpr (std::is_same_v<T, float>) return "float";
+  else if constexpr (std::is_same_v<T, double>) return "double";
+  else if constexpr (!std::is_integral_v<T> || sizeof(T) > 8) return "?";
+  else if constexpr (sizeof(T) >= 4) return sizeof(T) == 4 ? "i32" : "i64";
+  else if constexpr (std::is_signed_v<T>) return sizeof(T) == 1 ? "i8 signext" : "i16 signext";
+  else return sizeof(T) == 1 ? "i8 zeroext" : "i16 zeroext";
+}
+template <class Result, class... Parameters> const char* describe(Result (*)(Parameters...)) {
+  static char text[16 * (1 + sizeof...(Parameters))];
+  std::strcpy(text, spelling<Result>());
+  (std::strcat(std::strcat(text, ","), spelling<Parameters>()), ...);
+  return text;
+}
+inline const char* describe(...) { return "?"; }
+}
+#define TREADLE_IMPORT(symbol, name) extern "C" { \\
+  __attribute__((visibility("default"))) const char* symbol##_types() { \\
+    return treadle_import::describe(name); } \\
+  __attribute__((visibility("default"))) void* symbol = (void*)name; }
+"""
+
+
+def run_compiler(command: Sequence[str]) -> str:
+    """What it prints."""
+    try:
+        ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    except OSError as error:
+        raise TargetError(
+            f"cannot run {command[0]}: {error.strerror}", hint="install clang, or leave out cc="
+        ) from None
+    if ended.returncode:
+        log = ended.stderr.decode(errors="replace")[:_LONGEST_LOG].rstrip()
+        raise ArgumentError(f"{os.path.basename(command[0])} cannot compile this code:\n{log}")
+    return ended.stdout.decode()
+
+
+def _c_functions(assembly: str) -> list[str]:
+    functions = re.findall(r"(?m)^\s*\.type\s+(?!_Z)(\w+), *[@%]function", assembly)
+    return [name for name in functions if re.search(rf"(?m)^\s*\.globl\s+{name}$", assembly)]
+
+
+def _forwarder(name: str, symbol: str, types: str) -> str:
+    result, *kinds = ("i1 zeroext" if each == "i1" else each for each in types.split(","))
+    result = result.partition(" ")[0]
+    operands = ", ".join(f"{each} %operand{at}" for at, each in enumerate(kinds))
+    call = f"call {result} %function({operands})"
+    body = (
+        f"{call}\n  ret void" if result == "void" else f"%result = {call}\n  ret {result} %result"
+    )
+    return (
+        f"@{symbol} = external global ptr\n"
+        f"define {result} @{name}({operands}) {{\n"
+        f"  %function = load ptr, ptr @{symbol}\n  {body}\n}}\n"
+    )
+
+
+def through_library(compiler: Sequence[str], sources: Sequence[str], folder: str) -> str:
+    """Load the sources as a library, and give text that forwards to each of its C functions.
+
+    Its symbols are new each time, since a script may define one name in several ways.
+    """
+    prefix, command = f"treadle_{uuid.uuid4().hex}_", [*compiler, "-std=gnu++17", "-fPIC"]
+    names, units = [], []
+    for position, source in enumerate(sources):
+        own = _c_functions(run_compiler([*command, "-S", "-o", "-", source]))
+        units.append(os.path.join(folder, f"unit{position}.cc"))
+        head = 'extern "C" {\n#include SOURCE\n}' if source.endswith(".c") else "#include SOURCE"
+        exports = "".join(f"TREADLE_IMPORT({prefix}{name}, {name})\n" for name in own)
+        files.write(units[-1], head.replace("SOURCE", f'"{source}"') + _DESCRIBE + exports)
+        names += own
+    path = os.path.join(folder, f"{prefix}.so")
+    run_compiler([*command, "-shared", "-fvisibility=hidden", "-o", path, *units])
+    try:
+        library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise ArgumentError(f"the compiled code cannot be loaded: {error}") from None
+    texts = []
+    for name in names:
+        types = ctypes.CFUNCTYPE(ctypes.c_char_p)((f"{prefix}{name}_types", library))().decode()
+        # A kernel can pass nothing else, so it cannot call the others.
+        if "?" not in types:
+            texts.append(_forwarder(name, prefix + name, types))
+    return "\n".join(texts)

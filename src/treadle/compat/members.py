@@ -1,0 +1,144 @@
+"""The attributes and keywords that TVM's objects have, added to Treadle's own classes.
+
+Arrays and modules are the same objects under both names, so there is no subclass to put them in.
+Nothing here changes what already worked.
+"""
+
+import functools
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+from treadle.compat import pickling, stages
+from treadle.compat.arrays import chosen_device
+from treadle.errors import ArgumentError
+from treadle.ir.calls import Extern
+from treadle.ir.expr import Broadcast, Call, Load, Operand, Ramp
+from treadle.ir.printer import format_function
+from treadle.ir.stmt import Block, For, Function, If, Stmt
+from treadle.lowered import LoweredFunction
+from treadle.runtime import Module, NDArray
+from treadle.te import Schedule, Stage
+from treadle.tensor.axis import IterVar
+from treadle.tensor.operation import Tensor
+
+# What `lower` has called a function by default.
+_DEFAULT_NAMES = ("main", "default_function")
+# They only tune how a time is taken.
+_TIMING_HINTS = (
+    "cache_flush_bytes",
+    "cooldown_interval_ms",
+    "f_preproc",
+    "limit_zero_time_iterations",
+    "repeats_to_cooldown",
+)
+
+
+def _alias(name: str) -> property:
+    return property(lambda self: getattr(self, name))
+
+
+def _get_function(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def get_function(self: Module, name: str, query_imports: bool = False) -> Any:
+        try:
+            return original(self, name)
+        except ArgumentError as error:
+            if name != "default_function":
+                raise
+            try:
+                return original(self, "main")
+            except ArgumentError:
+                raise error from None
+
+    return get_function
+
+
+def _implements_function(self: Module, name: str, query_imports: bool = False) -> bool:
+    try:
+        self.get_function(name)
+    except ArgumentError:
+        return False
+    return True
+
+
+def _time_evaluator(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def time_evaluator(
+        self: Module, func_name: str, dev: Any = None, *counts: Any, ctx: Any = None, **options: Any
+    ) -> Any:
+        kept = {name: value for name, value in options.items() if name not in _TIMING_HINTS}
+        return original(self, func_name, chosen_device(dev, ctx), *counts[:3], **kept)
+
+    return time_evaluator
+
+
+def _own_function(self: LoweredFunction, name: str) -> LoweredFunction:
+    if name != self.name and not {name, self.name} <= {*_DEFAULT_NAMES}:
+        raise ArgumentError(f"this module has no function {name!r}", hint=f"it has {self.name}")
+    return self
+
+
+def _text(self: LoweredFunction, *_: Any, **options: Any) -> str:
+    return str(self)
+
+
+def _statement_text(self: Stmt) -> str:
+    whole = format_function(Function("", (), frozenset(), self))
+    return textwrap.dedent(whole.partition("\n")[2])
+
+
+def _members() -> dict[type, dict[str, Any]]:
+    get_function = _get_function(Module.get_function)
+    return {
+        NDArray: {
+            "context": _alias("device"),
+            "ctx": _alias("device"),
+            "same_as": lambda self, other: self is other,
+        },
+        Module: {
+            "__getitem__": get_function,
+            "entry_func": property(lambda self: self.get_function(self.entry_name)),
+            "get_function": get_function,
+            "implements_function": _implements_function,
+            "time_evaluator": _time_evaluator(Module.time_evaluator),
+        },
+        LoweredFunction: {
+            "__getitem__": _own_function,
+            "__iter__": None,
+            "astext": _text,
+            "body": property(lambda self: self._function.body),
+            "functions": property(lambda self: {self.name: self}),
+            "script": _text,
+            "show": lambda self, *_, **options: print(self),
+        },
+        Operand: {"asobject": lambda self: self.as_expr()},
+        Tensor: {"axis": property(lambda self: self.op.axis)},
+        IterVar: {
+            "iter_type": property(stages.iter_type),
+            "thread_tag": property(lambda self: str(self.thread or "")),
+        },
+        Stage: {
+            "all_iter_vars": property(stages.all_iter_vars),
+            "iter_var_attrs": property(stages.iter_var_attrs),
+            "relations": property(lambda self: list(self.plan.relations)),
+        },
+        Schedule: {"stage_map": property(lambda self: {s.origin_op: s for s in self.stages})},
+        Broadcast: {"lanes": property(lambda self: self.dtype.lanes)},
+        Ramp: {"lanes": property(lambda self: self.dtype.lanes)},
+        Stmt: {"__str__": _statement_text},
+        Load: {"buffer": _alias("source"), "producer": _alias("source")},
+        Call: {"args": _alias("operands")},
+        Extern: {"args": _alias("operands")},
+        For: {"loop_var": _alias("var")},
+        If: {"else_case": _alias("otherwise"), "then_case": _alias("body")},
+        Block: {"seq": _alias("stmts")},
+    }
+
+
+@functools.cache
+def add_members() -> None:
+    pickling.register()
+    for owner, members in _members().items():
+        for name, member in members.items():
+            setattr(owner, name, member)

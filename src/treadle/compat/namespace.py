@@ -1,0 +1,129 @@
+"""Every module that is served, and where its names come from.
+
+A source is a module, which gives its `__all__`, or "module:a b=c", which gives `a`, and `c` as `b`.
+Later sources win.
+"""
+
+
+def _ours(*sources: str) -> list[str]:
+    return [f"treadle.compat.{each}" for each in sources]
+
+
+_TE = ["treadle.te", *_ours("scalars", "config:decl_tensor_intrin")]
+_TIR = [
+    "treadle.tir",
+    *_ours("scalars", "calls", "expression_nodes", "statement_nodes", "stages:IterVar"),
+]
+_DEVICES = _ours("devices:cl context cpu cuda device gpu opencl", "absent_devices")
+_REGISTRY = [
+    "treadle.runtime.registry:get_global_func register_func remove_global_func",
+    *_ours("errors:TVMError"),
+]
+_BUILD = _ours("building:build lower", "config:BuildConfig build_config current_build_config")
+_ARRAYS = ["treadle.nd", *_ours("arrays")]
+_MODULES = [
+    "treadle.runtime:BenchmarkResult Module load_module load=load_module",
+    *_ours("devices:enabled"),
+]
+_VALUES = _ours("objects:DataType convert const")
+
+MODULES: dict[str, list[str]] = {
+    "tvm": [
+        *_TIR,
+        *_TE,
+        *_DEVICES,
+        *_REGISTRY,
+        *_BUILD,
+        *_VALUES,
+        *_ours("objects:Range float32 handle int32", "building:IRModule"),
+        *_ours("about:__file__=LOCATION __path__=FOLDERS __version__=VERSION"),
+    ],
+    "tvm._ffi": _REGISTRY,
+    "tvm._ffi.base": _ours("errors:TVMError", "objects:numeric_types string_types"),
+    "tvm._ffi.runtime_ctypes": [*_VALUES, "treadle.runtime:Device TVMContext=Device"],
+    "tvm.contrib": [],
+    "tvm.contrib.cc": ["treadle.runtime.shipping.linker:create_shared"],
+    "tvm.contrib.clang": _ours("contrib.clang"),
+    "tvm.contrib.dlpack": _ours("contrib.dlpack"),
+    "tvm.contrib.nvcc": _ours("contrib.nvcc"),
+    "tvm.contrib.pickle_memoize": _ours("contrib.utils:memoize"),
+    "tvm.contrib.utils": _ours("contrib.utils"),
+    "tvm.driver": _BUILD,
+    "tvm.error": _ours("errors"),
+    "tvm.ir": [
+        "treadle.tir:PrimExpr",
+        *_ours("objects:Array Map Range assert_structural_equal structural_equal"),
+        *_ours("building:IRModule"),
+    ],
+    "tvm.ir.container": _ours("objects:Array Map"),
+    "tvm.nd": [*_ARRAYS, *_DEVICES, "treadle.runtime:Device TVMContext=Device"],
+    "tvm.runtime": [
+        *_MODULES,
+        *_DEVICES,
+        *_VALUES,
+        "treadle.runtime:Device NDArray PackedFunc=Kernel TVMContext=Device",
+    ],
+    "tvm.runtime.module": _MODULES,
+    "tvm.support": _ours("about:libinfo"),
+    "tvm.target": _ours("targets"),
+    "tvm.target.codegen": _ours("about:llvm_version_major"),
+    "tvm.te": _TE,
+    "tvm.te.schedule": ["treadle.te.schedule", "treadle.tir:Buffer", *_ours("stages")],
+    "tvm.te.tensor": [
+        "treadle.te:ComputeOp ExternOp Operation PlaceholderOp ScanOp Tensor",
+        "treadle.te:BaseComputeOp=ComputeOp",
+        "treadle.tensor.operation:TensorSlice",
+    ],
+    "tvm.testing": _ours("testing.checks", "testing.marks", "testing.parameters"),
+    "tvm.testing.plugin": _ours("testing.checks:pytest_plugins=PLUGINS"),
+    "tvm.tir": _TIR,
+    "tvm.tir.ir_builder": ["treadle.tir.ir_builder:BufferVar=BufferPointer", *_ours("builder")],
+    "tvm.topi": _ours("topi.elementwise", "topi.reductions", "topi.layouts"),
+    "tvm.topi.nn": _ours("topi.nn", "topi.convolutions"),
+    "tvm.topi.nn.utils": _ours("topi.convolutions:get_pad_tuple"),
+    "tvm.topi.tag": _ours("topi.tags"),
+    "tvm.topi.testing": _ours("topi.references"),
+    "tvm.topi.utils": _ours("topi.utils"),
+    "tvm.transform": _ours("config:PassContext"),
+}
+
+_OTHER_NAMES = {
+    "tvm": "tvm.api",
+    "tvm._ffi": "tvm._ffi.function tvm._ffi.registry",
+    "tvm.contrib.utils": "tvm.contrib.util",
+    "tvm.driver": "tvm.build_module tvm.driver.build_module",
+    "tvm.ir": "tvm.ir.base tvm.ir.expr tvm.ir.module",
+    "tvm.ir.container": "tvm.container",
+    "tvm.nd": "tvm.ndarray tvm.runtime.ndarray tvm._ffi.ndarray",
+    "tvm.runtime.module": "tvm.module",
+    "tvm.target": "tvm.target.target",
+    "tvm.target.codegen": "tvm.codegen",
+    "tvm.te": "tvm.te.operation tvm.te.tag tvm.te.tensor_intrin tvm.tag tvm.tensor_intrin",
+    "tvm.te.schedule": "tvm.schedule",
+    "tvm.te.tensor": "tvm.tensor",
+    "tvm.testing": "tvm.testing.utils",
+    "tvm.tir": "tvm.expr tvm.generic tvm.intrin tvm.make tvm.stmt tvm.tir.buffer tvm.tir.expr "
+    "tvm.tir.function tvm.tir.generic tvm.tir.op tvm.tir.stmt",
+    "tvm.tir.ir_builder": "tvm.ir_builder",
+    "tvm.topi": "topi tvm.topi.broadcast tvm.topi.math tvm.topi.reduction tvm.topi.tensor "
+    "tvm.topi.transform",
+    "tvm.topi.nn": "tvm.topi.nn.elemwise",
+    "tvm.topi.nn.utils": "tvm.topi.nn.util",
+    "tvm.topi.utils": "tvm.topi.util",
+    "tvm.transform": "tvm.ir.transform",
+}
+ALIASES = {alias: name for name, aliases in _OTHER_NAMES.items() for alias in aliases.split()}
+
+# Any name can be imported. These are also attributes, as they are in TVM, so that reaching for one
+# says what it belongs to. For any other, `hasattr` is false.
+UNSUPPORTED = {
+    "tvm": "arith auto_scheduler autotvm dlight exec hybrid instrument ir_pass meta_schedule micro "
+    "relax relay rpc script",
+    "tvm.contrib": "cblas cublas cudnn download graph_executor graph_runtime ndk rocm tedd",
+    "tvm.te": "create_prim_func gradient hybrid",
+    "tvm.te.schedule": "InferBound ScheduleOps",
+    "tvm.testing": "CompareBeforeAfter",
+    "tvm.tir": "Schedule analysis schedule stmt_functor transform",
+    "tvm.topi": "arm_cpu cuda generic x86",
+    "tvm.transform": "Sequential module_pass",
+}

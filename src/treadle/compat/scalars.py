@@ -1,0 +1,100 @@
+"""The scalar functions that TVM has and Treadle spells as operators."""
+
+import math
+import operator
+from typing import Any
+
+from treadle import tir
+from treadle.errors import ExpressionError
+from treadle.ir.dtypes import as_dtype
+from treadle.ir.expr import Expr, ExprLike, Indexable
+from treadle.ir.ops import as_condition, as_expr, unify
+
+__all__ = [
+    "add",
+    "atan2",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
+    "cast",
+    "ceildiv",
+    "copysign",
+    "divide",
+    "exp2",
+    "exp10",
+    "hypot",
+    "infinity",
+    "likely",
+    "log1p",
+    "multiply",
+    "pow",
+    "select",
+    "shift_left",
+    "shift_right",
+    "subtract",
+]
+
+
+def _on_expressions(function: Any) -> Any:
+    def apply(first: Any, *rest: Any) -> Any:
+        return function(first if isinstance(first, Indexable) else as_expr(first), *rest)
+
+    return apply
+
+
+add, subtract, multiply = map(_on_expressions, (operator.add, operator.sub, operator.mul))
+divide, bitwise_not = map(_on_expressions, (operator.truediv, operator.invert))
+bitwise_and, bitwise_or = map(_on_expressions, (operator.and_, operator.or_))
+bitwise_xor = _on_expressions(operator.xor)
+shift_left, shift_right = map(_on_expressions, (operator.lshift, operator.rshift))
+cast = _on_expressions(lambda value, dtype: value.astype(dtype))
+pow = tir.power
+
+
+def _from_the_c_library(name: str) -> Any:
+    """For CPUs and CUDA, whose names for these are the same."""
+
+    def function(*operands: Any) -> Expr:
+        first, *_ = values = unify(*operands) if len(operands) == 2 else [as_expr(*operands)]
+        is_double = first.dtype == "float64"
+        wide = "float64" if is_double else "float32"
+        arguments = [each.astype(wide) for each in values]
+        result = tir.call_pure_extern(wide, name if is_double else f"{name}f", *arguments)
+        return result.astype(first.dtype if first.dtype.is_float else wide)
+
+    return function
+
+
+atan2, copysign, hypot, log1p = map(_from_the_c_library, ("atan2", "copysign", "hypot", "log1p"))
+
+
+def select(cond: ExprLike, t: ExprLike, f: ExprLike) -> Expr:
+    return tir.Select(cond, t, f)
+
+
+def likely(cond: ExprLike) -> Expr:
+    return as_condition(cond)
+
+
+def ceildiv(lhs: ExprLike, rhs: ExprLike) -> Expr:
+    return tir.floordiv(add(lhs, rhs) - 1, rhs)
+
+
+def _power_of(base: int, x: ExprLike) -> Expr:
+    exponent = as_expr(x)
+    return tir.power(base if exponent.dtype.is_float else float(base), exponent)
+
+
+def exp2(x: ExprLike) -> Expr:
+    return _power_of(2, x)
+
+
+def exp10(x: ExprLike) -> Expr:
+    return _power_of(10, x)
+
+
+def infinity(dtype: object) -> Expr:
+    if not as_dtype(dtype).is_float:
+        raise ExpressionError(f"{dtype} has no infinity", hint="use tir.max_value")
+    return tir.const(math.inf, dtype)

@@ -1,0 +1,1 @@
+"""`tvm.testing`. Only its decorators and fixtures need pytest."""

@@ -1,0 +1,87 @@
+"""Running a test for several targets or values."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from treadle.compat.testing.checks import load_pytest
+from treadle.errors import ArgumentError
+
+__all__ = [
+    "exclude_targets",
+    "fixture",
+    "known_failing_targets",
+    "parameter",
+    "parameters",
+    "parametrize_targets",
+]
+
+EXCLUDED, FAILING = "excluded_targets", "failing_targets"
+
+
+class Choice(NamedTuple):
+    """One value of a parameter. Those of one `group` must all come from the same row."""
+
+    group: object
+    row: int
+    value: Any
+
+
+def _scope() -> str:
+    """Wide, so that any fixture can use a parameter. But in a class it is a method of each test."""
+    return "function" if "__qualname__" in sys._getframe(2).f_locals else "session"
+
+
+def _fixture_over(values: Sequence[Any], ids: Sequence[Any] | None, scope: str) -> Any:
+    def chosen(*_: Any, request: Any) -> Any:
+        return request.param.value if isinstance(request.param, Choice) else request.param
+
+    return load_pytest().fixture(params=values, ids=ids, scope=scope)(chosen)
+
+
+def parameter(
+    *values: Any, ids: Sequence[str] | None = None, by_dict: Mapping[str, Any] | None = None
+) -> Any:
+    """Assign it to a name, and each test that takes that name runs for every value."""
+    if by_dict is None:
+        return _fixture_over(values, ids, _scope())
+    if values or ids:
+        raise ArgumentError("a parameter takes either values or by_dict, not both")
+    return _fixture_over(list(by_dict.values()), list(by_dict), _scope())
+
+
+def parameters(*value_sets: Sequence[Any], ids: Sequence[str] | None = None) -> list[Any]:
+    """Several parameters that vary together. Each argument is one row of values."""
+    if len({len(row) for row in value_sets}) > 1:
+        raise ArgumentError("each row of tvm.testing.parameters must have as many values")
+    group, scope = object(), _scope()
+    return [
+        _fixture_over(
+            [Choice(group, *each) for each in enumerate(column)], ids or _ids(column), scope
+        )
+        for column in zip(*value_sets, strict=True)
+    ]
+
+
+def _ids(values: Sequence[Any]) -> list[str | None]:
+    return [str(each) if isinstance(each, str | int | float) else None for each in values]
+
+
+def fixture(func: Any = None, *, cache_return_value: bool = False) -> Any:
+    """A fixture of pytest's. It runs for each test, so no test sees another's changes."""
+    return load_pytest().fixture(func) if func is not None else fixture
+
+
+def parametrize_targets(*args: Any) -> Any:
+    """Run a test for these targets. Used bare, it runs for all, as any that takes `target` does."""
+    if len(args) == 1 and callable(args[0]):
+        return args[0]
+    return load_pytest().mark.parametrize("target", args, ids=str) if args else parametrize_targets
+
+
+def exclude_targets(*kinds: str) -> Callable[[Any], Any]:
+    return getattr(load_pytest().mark, EXCLUDED)(kinds=kinds)  # type: ignore[no-any-return]
+
+
+def known_failing_targets(*kinds: str) -> Callable[[Any], Any]:
+    return getattr(load_pytest().mark, FAILING)(kinds=kinds)  # type: ignore[no-any-return]
