@@ -1,0 +1,17 @@
+"""The examples run as they stand. Each checks its own numbers, and says so last."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["vector_sum", "tiled_product", "convolution", "spmm", "reduction_across_threads", "tensorize"],
+)
+def test_an_example_runs(name, capsys):
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert " match" in capsys.readouterr().out.splitlines()[-1]
