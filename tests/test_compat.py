@@ -113,16 +113,16 @@ def test_code_for_a_wider_processor_is_shown_while_the_hosts_runs(tvm, rng):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
-def test_two_imports_of_one_name_stay_apart(tvm, rng):
-    x, te = whole(rng, 5), tvm.te
-    for step in (1, 2):
-        code = f'extern "C" float moved(float x, short by) {{ return x + {step} * by; }}'
-        a = te.placeholder((5,))
-        back = tvm.const(-3, "int16")
-        b = te.compute(
-            (5,), lambda i, a=a, back=back: tvm.call_pure_extern("float32", "moved", a[i], back)
-        )
-        s = te.create_schedule(b.op)
+def test_two_imports_of_one_name_stay_apart(tvm, rng, tmp_path):
+    path = tmp_path / 'a "quoted" name.c'
+    path.write_text("float moved(float x, short by) { return x + 2 * by; }")
+    x, a, back = whole(rng, 5), tvm.placeholder((5,)), tvm.const(-3, "int16")
+    b = tvm.compute((5,), lambda i: tvm.call_pure_extern("float32", "moved", a[i], back))
+    for code, step in (
+        ('extern "C" float moved(float x, short by) { return x + by; }', 1),
+        (path, 2),
+    ):
+        s = tvm.create_schedule(b.op)
         s[b].pragma(b.op.axis[0], "import_llvm", tvm.contrib.clang.create_llvm(code))
         check(s, [a, b], [x], x - 3 * step)
     with pytest.raises(TreadleError, match="cannot compile this code"):

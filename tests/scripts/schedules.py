@@ -125,6 +125,10 @@ assert type(y.__dlpack__()).__name__ == "PyCapsule"
 
 for name in ("rocm", "metal", "vulkan", "nvptx"):
     assert not tvm.device(name, 0).exist and not tvm.runtime.enabled(name)
+    absent = tvm.target.Target(name)
+    assert absent.kind.name == name and not tvm.device(str(absent)).exist
+    with raises(tvm.TVMError, name):
+        tvm.build(lowered, target=absent)
 
 # A size of 1 that stretches at run time.
 sizes = [te.var(name) for name in ("m", "o")]

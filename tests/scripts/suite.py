@@ -55,6 +55,8 @@ def test_another_meaning(target):
 @tvm.testing.skip_if_wheel_test
 @tvm.testing.uses_gpu
 @tvm.testing.requires_llvm
+@tvm.testing.requires_llvm_minimum_version(15)
+@tvm.testing.requires_package("numpy")
 def test_lists():
     enabled = dict(tvm.testing.enabled_targets())
     assert enabled["llvm"] == tvm.cpu() and not tvm.testing.device_enabled("metal")
@@ -69,6 +71,8 @@ def test_opencl():
 
 @tvm.testing.requires_cuda
 @tvm.testing.requires_tensorcore
+@tvm.testing.requires_nvcc_version(11)
+@tvm.testing.requires_cuda_compute_version(8)
 def test_cuda():
     assert tvm.cuda().exist
 

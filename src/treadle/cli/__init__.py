@@ -104,6 +104,7 @@ def _add_run(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "Options come before the script, and all that follows it is the script's own.",
         allow_abbrev=False,
     )
+    run.add_argument("-m", metavar="MODULE", help="run a module, as python -m does")
     run.add_argument("--simulate", action="store_true", help="make tvm.cuda(0) the simulator")
     run.add_argument(
         "--explain", metavar="FILE.html", help="write the explanation of everything that is built"

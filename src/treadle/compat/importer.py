@@ -79,7 +79,8 @@ class Importer(MetaPathFinder, Loader):
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         is_served = fullname.partition(".")[0] in PACKAGES
-        return ModuleSpec(fullname, self, is_package=True) if is_served else None
+        is_package = not fullname.endswith(".__main__")
+        return ModuleSpec(fullname, self, is_package=is_package) if is_served else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return Served(spec.name) if spec.name in namespace.MODULES else StandIn(spec.name)

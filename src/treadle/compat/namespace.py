@@ -120,6 +120,8 @@ UNSUPPORTED = {
     "tvm": "arith auto_scheduler autotvm dlight exec hybrid instrument ir_pass meta_schedule micro "
     "relax relay rpc script",
     "tvm.contrib": "cblas cublas cudnn download graph_executor graph_runtime ndk rocm tedd",
+    "tvm.ir": "Op load_json register_intrin_lowering register_op_attr save_json",
+    "tvm.target": "arm_cpu hexagon intel_graphics mali rasp rocm",
     "tvm.te": "create_prim_func gradient hybrid",
     "tvm.te.schedule": "InferBound ScheduleOps",
     "tvm.testing": "CompareBeforeAfter",

@@ -10,6 +10,7 @@ from treadle.target import TargetKind
 
 __all__ = ["Target", "TargetKind", "create", "cuda", "current_target", "stackvm"]
 
+_ABSENT = ("metal", "nvptx", "rocm", "vulkan", "webgpu")
 # What a tag such as "nvidia/nvidia-a100" contains, for the cards that NVRTC can compile for.
 _CARDS = {
     "t4|rtx-20": "sm_75",
@@ -43,7 +44,14 @@ class Target(core.Target):
     def __init__(self, target: Any, host: Any = None) -> None:
         if host is None and isinstance(target, Mapping):
             host = target.get("host")
-        super().__init__(_text(target), None if host is None else Target(host))
+        given = _text(target)
+        name, *options = str(given).split() or [""]
+        # A script that loops over targets may make each before it asks whether it exists.
+        is_absent = name in _ABSENT
+        stand_in = " ".join(["llvm", *options]) if is_absent else given
+        super().__init__(stand_in, None if host is None else Target(host))
+        if is_absent:
+            self._text, self.kind = " ".join([name, *options]), TargetKind(name, 256, 1)
 
     @property
     def target_name(self) -> str:

@@ -84,11 +84,14 @@ def through_library(compiler: Sequence[str], sources: Sequence[str], folder: str
     prefix, command = f"treadle_{uuid.uuid4().hex}_", [*compiler, "-std=gnu++17", "-fPIC"]
     names, units = [], []
     for position, source in enumerate(sources):
-        own = _c_functions(run_compiler([*command, "-S", "-o", "-", source]))
-        units.append(os.path.join(folder, f"unit{position}.cc"))
-        head = 'extern "C" {\n#include SOURCE\n}' if source.endswith(".c") else "#include SOURCE"
+        unit, text = os.path.join(folder, f"unit{position}.cc"), files.read(source)
+        text = b'extern "C" {\n%s\n}' % text if source.endswith(".c") else text
+        command += ["-iquote", os.path.dirname(source)]
+        files.write(unit, text)
+        own = _c_functions(run_compiler([*command, "-S", "-o", "-", unit]))
         exports = "".join(f"TREADLE_IMPORT({prefix}{name}, {name})\n" for name in own)
-        files.write(units[-1], head.replace("SOURCE", f'"{source}"') + _DESCRIBE + exports)
+        files.write(unit, text + (_DESCRIBE + exports).encode())
+        units.append(unit)
         names += own
     path = os.path.join(folder, f"{prefix}.so")
     run_compiler([*command, "-shared", "-fvisibility=hidden", "-o", path, *units])

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.compat import devices
+from treadle.compat.about import llvm_version_major
 from treadle.compat.contrib import nvcc
 from treadle.compat.testing.checks import load_pytest
+from treadle.errors import TargetError
 from treadle.runtime.device import Device
 from treadle.target import host_processor
 
@@ -70,6 +72,13 @@ def _has_card(least: tuple[int, int] = (0, 0)) -> bool:
     return nvcc.parse_compute_version(devices.cuda().compute_version) >= least
 
 
+def _has_nvrtc(least: tuple[int, int]) -> bool:
+    try:
+        return nvcc.get_cuda_version() >= least
+    except TargetError:
+        return False
+
+
 def _has_feature(name: str) -> Callable[[], bool]:
     return lambda: name in host_processor().features
 
@@ -77,6 +86,15 @@ def _has_feature(name: str) -> Callable[[], bool]:
 def requires_cuda_compute_version(major_version: int, minor_version: int = 0) -> Requirement:
     name = f"CUDA {major_version}.{minor_version}"
     return Requirement(name, lambda: _has_card((major_version, minor_version)), "gpu", "cuda")
+
+
+def requires_nvcc_version(major_version: int, minor_version: int = 0, *_: int) -> Requirement:
+    wanted = major_version, minor_version
+    return Requirement(f"NVRTC {wanted}", lambda: _has_card() and _has_nvrtc(wanted), "gpu", "cuda")
+
+
+def requires_llvm_minimum_version(major_version: int) -> Requirement:
+    return Requirement(f"LLVM {major_version}", lambda: llvm_version_major() >= major_version)
 
 
 def requires_package(*packages: str) -> Requirement:
@@ -111,6 +129,8 @@ __all__ = [  # noqa: PLE0604
     "device_enabled",
     "enabled_targets",
     "requires_cuda_compute_version",
+    "requires_llvm_minimum_version",
+    "requires_nvcc_version",
     "requires_package",
     "skip_if_32bit",
     *_REQUIREMENTS,
