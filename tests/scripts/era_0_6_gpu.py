@@ -46,6 +46,7 @@ tvm.register_func(
     "tvm_callback_cuda_compile", lambda code, target: seen.append(target), override=True
 )
 assert tvm.get_global_func("tvm_callback_cuda_postproc") is tvm_callback_cuda_postproc
+assert isinstance(tvm_callback_cuda_postproc, tvm.runtime.PackedFunc)
 
 # Sparse rows times dense features, whose inputs are found by their position.
 ctx = tvm.gpu(0)

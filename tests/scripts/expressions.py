@@ -35,7 +35,7 @@ B = te.compute(
 )
 assert isinstance(B.op, te.ComputeOp) and isinstance(B.op, te.tensor.ComputeOp)
 assert [each.var.name for each in B.op.axis] == ["p", "q"] and B.op.reduce_axis == []
-assert (B.op.name, B.op.tag, B.op.attrs["a"], B.op.num_outputs) == ("B", "t", 1, 1)
+assert (B.op.name, B.op.tag, B.op.attrs["a"].value, B.op.num_outputs) == ("B", "t", 1, 1)
 assert isinstance(B.op.body[0], tir.Add) and B.op.body[0].a.producer == A
 a = whole(4, 6)
 row = te.placeholder((6,))

@@ -9,7 +9,7 @@ def _ours(*sources: str) -> list[str]:
     return [f"treadle.compat.{each}" for each in sources]
 
 
-_TE = ["treadle.te", *_ours("scalars", "config:decl_tensor_intrin")]
+_TE = ["treadle.te", *_ours("scalars", "declaring", "config:decl_tensor_intrin")]
 _TIR = [
     "treadle.tir",
     *_ours("scalars", "calls", "expression_nodes", "statement_nodes", "stages:IterVar"),
@@ -61,7 +61,8 @@ MODULES: dict[str, list[str]] = {
         *_MODULES,
         *_DEVICES,
         *_VALUES,
-        "treadle.runtime:Device NDArray PackedFunc=Kernel TVMContext=Device",
+        "treadle.runtime:Device NDArray TVMContext=Device",
+        *_ours("objects:PackedFunc"),
     ],
     "tvm.runtime.module": _MODULES,
     "tvm.support": _ours("about:libinfo"),

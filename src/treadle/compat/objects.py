@@ -16,6 +16,7 @@ __all__ = [
     "Array",
     "DataType",
     "Map",
+    "PackedFunc",
     "Range",
     "assert_structural_equal",
     "const",
@@ -71,5 +72,6 @@ def _typed_alike(*bounds: Any) -> list[Any]:
 
 Array = kind("Array", convert, list | tuple)
 Map = kind("Map", convert, dict)
+PackedFunc = kind("PackedFunc", convert, callable)
 DataType = kind("DataType", as_dtype, DType)
 Range = kind("Range", _range, axis.Range, from_min_extent=staticmethod(_from_min_extent))

@@ -1,0 +1,24 @@
+"""Declaring operations whose `attrs` hold constants, which programs read with `.value`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from treadle import te
+from treadle.compat.objects import convert
+
+__all__ = ["compute", "extern", "scan"]
+
+
+def _converting(declare: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(declare, assigned=("__name__", "__qualname__", "__doc__"))
+    def converting(*args: Any, **options: Any) -> Any:
+        made = declare(*args, **options)
+        op = (made[0] if isinstance(made, tuple | list) else made).op
+        op.attrs = convert(op.attrs)
+        return made
+
+    return converting
+
+
+compute, extern, scan = map(_converting, (te.compute, te.extern, te.scan))
