@@ -1,10 +1,16 @@
+import multiprocessing
 import os
+import shutil
+import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import mock_scenarios
 import numpy as np
 import pytest
 from host_cuda import host_device
+from mock_cuda import compile_stub
 
 import treadle
 from treadle.lowering import pipeline
@@ -66,6 +72,20 @@ def runner(request):
             yield "cuda", device
     else:
         yield _target_and_device(request.param)
+
+
+@pytest.fixture(scope="session")
+def driver_stub(tmp_path_factory):
+    if shutil.which("gcc") is None or sys.platform != "linux":
+        pytest.skip("the mock driver needs gcc on Linux")
+    return compile_stub(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture(scope="module")
+def mock_process(driver_stub):
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, mock_scenarios.install, [driver_stub]) as pool:
+        yield pool
 
 
 def pytest_collection_modifyitems(items):

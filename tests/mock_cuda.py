@@ -2,20 +2,26 @@
 
 It is stricter than NVIDIA's. It reads each kernel's architecture and parameter sizes from the
 cubin, runs a launch (on the simulator) only when somebody waits for it, and notes as a violation
-whatever the documentation leaves undefined. Once loaded it stays, so it needs a process of its own.
+whatever the documentation leaves undefined. That includes any two commands that conflict over
+memory, unless a stream, an event or the host orders them. No stream waits for the default one by
+itself, as PyTorch's do not. Once loaded it stays, so it needs a process of its own.
 """
 
+import copy
 import ctypes
+import itertools
 import struct
 import subprocess
 import threading
 import traceback
+from collections import Counter
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
 
+from treadle.arith.evaluate import evaluate
 from treadle.runtime import cuda_backend, cuda_driver
 from treadle.runtime.backend import LaunchShape
 from treadle.runtime.simulator import Simulator
@@ -67,9 +73,19 @@ _PROTOTYPES = {
     "cuStreamSynchronize": [c_uint64],
     "cuMemAlloc": [_WORD, c_size_t],
     "cuMemFree": [c_uint64],
-    "cuMemcpyHtoD": [c_uint64, c_void_p, c_size_t],
+    "cuMemPoolCreate": [_WORD, _INT],
+    "cuMemPoolSetAttribute": [c_uint64, c_int, _WORD],
+    "cuMemAllocFromPoolAsync": [_WORD, c_size_t, c_uint64, c_uint64],
+    "cuMemAllocAsync": [_WORD, c_size_t, c_uint64],
+    "cuMemFreeAsync": [c_uint64, c_uint64],
     "cuMemcpyDtoH": [c_void_p, c_uint64, c_size_t],
-    "cuMemcpyDtoD": [c_uint64, c_uint64, c_size_t],
+    "cuMemcpyHtoDAsync": [c_uint64, c_void_p, c_size_t, c_uint64],
+    "cuMemcpyDtoHAsync": [c_void_p, c_uint64, c_size_t, c_uint64],
+    "cuMemcpyDtoDAsync": [c_uint64, c_uint64, c_size_t, c_uint64],
+    "cuEventCreate": [_WORD, c_uint],
+    "cuEventRecord": [c_uint64, c_uint64],
+    "cuEventDestroy": [c_uint64],
+    "cuStreamWaitEvent": [c_uint64, c_uint64, c_uint],
     "cuModuleLoadData": [_WORD, c_void_p],
     "cuModuleUnload": [c_uint64],
     "cuModuleGetFunction": [_WORD, c_uint64, c_char_p],
@@ -77,7 +93,7 @@ _PROTOTYPES = {
     "cuFuncSetAttribute": [c_uint64, c_int, c_int],
     "cuLaunchKernel": [c_uint64, *[c_uint] * 7, c_uint64, POINTER(c_void_p), c_void_p],
 }
-_FIRST_CONTEXT, _LEGACY_STREAM = 0x1000, 1
+_FIRST_CONTEXT, LEGACY_STREAM = 0x1000, 1
 
 
 class Status(Exception):
@@ -126,20 +142,67 @@ class MockCard:
     memories: dict = field(default_factory=dict)
     modules: dict = field(default_factory=dict)
     functions: dict = field(default_factory=dict)
-    # What each unfinished command uses, and how to run it.
-    queue: list = field(default_factory=list)
     fault: int = 0
+    has_pools: bool = True
+    pools: set = field(default_factory=set)
+    # The addresses that came from a pool.
+    pooled: set = field(default_factory=set)
+    events: dict = field(default_factory=dict)
+    # For each stream, how many commands of each stream come before its next one.
+    clocks: dict = field(default_factory=dict)
+    # The same for the host.
+    finished: Counter = field(default_factory=Counter)
+    # Start, end, whether it writes, stream and number, of what the host has not waited for.
+    accesses: list = field(default_factory=list)
+    queue: list = field(default_factory=list)
+    races: list = field(default_factory=list)
 
-    def finish(self):
+    def clock(self, stream):
+        return self.clocks.get(stream, Counter()) | self.finished
+
+    def learn(self, stream, clock):
+        self.clocks[stream] = self.clock(stream) | clock
+
+    def check_order(self, clock, spans, what):
+        for start, end, writes in spans:
+            for other_start, other_end, other_writes, stream, number in self.accesses:
+                conflicts = (writes or other_writes) and start < other_end and other_start < end
+                if conflicts and clock[stream] < number:
+                    stack = "".join(traceback.format_stack())
+                    self.races.append(f"{stack}{what} races with stream {stream:#x}")
+
+    def enqueue(self, stream, spans, run=lambda: None):
+        """Each span is a start, an end, and whether the command writes there."""
+        self.clocks[stream] = clock = self.clock(stream) + Counter([stream])
+        self.check_order(clock, spans, f"a command on stream {stream:#x}")
+        self.accesses += [(*span, stream, clock[stream]) for span in spans]
+        self.queue.append(run)
+
+    def wait_for(self, *streams):
         while self.queue:
-            self.queue.pop(0)[1]()
+            self.queue.pop(0)()
+        for stream in streams:
+            self.finished = self.clock(stream)
+        self.accesses = [each for each in self.accesses if self.finished[each[3]] < each[4]]
         need(not self.fault, self.fault)
 
-    def view(self, address, size):
-        need(
-            address in self.memories and 0 < size <= self.memories[address].size, Code.INVALID_VALUE
-        )
-        return self.memories[address]
+    def allocate(self, size):
+        need(size, Code.INVALID_VALUE)
+        used = sum(each.size for each in self.memories.values())
+        need(size + used <= self.capacity, Code.OUT_OF_MEMORY)
+        memory = Simulator().allocate(size)
+        memory.upload(np.full(size, 0xEE, np.uint8))
+        self.memories[memory.address] = memory
+        return memory
+
+    def view(self, address, size=None):
+        """The memory from here on, for `size` bytes or to the end of its block."""
+        blocks = [m for m in self.memories.values() if 0 <= address - m.address < m.size]
+        need(blocks, Code.INVALID_VALUE)
+        part, data = copy.copy(blocks[0]), blocks[0].data[address - blocks[0].address :]
+        need(size is None or 0 < size <= data.size, Code.INVALID_VALUE)
+        part.data, part.address, part.size = data[:size], address, data[:size].size
+        return part
 
 
 class MockDriver:
@@ -168,6 +231,10 @@ class MockDriver:
         self.cards = [MockCard((8, 6)), MockCard((9, 0), 227 << 10), MockCard((7, 0))]
         self.version, self.is_started = 13000, False
         self.calls, self.violations, self.loaded = [], [], []
+        for card in self.cards:
+            card.races = self.violations
+        # Each launch's stream, kernel and buffers.
+        self.streams, self.launches = {LEGACY_STREAM}, []
         # The status that a call with this number or name returns, instead of doing anything.
         self.failures = {}
         self.contexts.clear()
@@ -183,6 +250,14 @@ class MockDriver:
     def card(self):
         need(self.contexts, Code.INVALID_CONTEXT)
         return self.cards[self.contexts[-1] - _FIRST_CONTEXT]
+
+    def new_stream(self):
+        self.streams.add(handle := next(self._handles))
+        return handle
+
+    def _stream(self, handle):
+        need(not handle or handle in self.streams, Code.INVALID_HANDLE)
+        return handle or LEGACY_STREAM
 
     def _entry(self, name):
         def entry(*args):
@@ -233,7 +308,9 @@ class MockDriver:
         card = self.cards[index]
         # The numbers of CUdevice_attribute in cuda.h.
         limits = {1: 1024, 2: 1024, 3: 1024, 4: 64, 8: 48 << 10, 10: 32, 97: card.shared_bytes}
-        out[0] = (limits | {75: card.capability[0], 76: card.capability[1]})[attribute]
+        out[0] = (limits | {75: card.capability[0], 76: card.capability[1], 115: card.has_pools})[
+            attribute
+        ]
 
     def cuDeviceTotalMem(self, out, index):
         out[0] = self.cards[index].capacity
@@ -250,40 +327,83 @@ class MockDriver:
         out[0] = self.contexts.pop()
 
     def cuCtxSynchronize(self):
-        self.card.finish()
+        self.card.wait_for(*self.streams)
 
     def cuStreamSynchronize(self, stream):
-        need(stream == _LEGACY_STREAM, Code.INVALID_HANDLE)
-        self.card.finish()
+        self.card.wait_for(self._stream(stream))
+
+    def cuEventCreate(self, out, flags):
+        out[0] = handle = next(self._handles)
+        self.card.events[handle] = Counter()
+
+    def cuEventRecord(self, event, stream):
+        need(event in self.card.events, Code.INVALID_HANDLE)
+        self.card.events[event] = self.card.clock(self._stream(stream))
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.card.learn(self._stream(stream), self.card.events[event])
+
+    def cuEventDestroy(self, event):
+        del self.card.events[event]
 
     def cuMemAlloc(self, out, size):
-        card = self.card
-        need(size, Code.INVALID_VALUE)
-        need(
-            size + sum(m.size for m in card.memories.values()) <= card.capacity, Code.OUT_OF_MEMORY
-        )
-        memory = Simulator().allocate(size)
-        memory.upload(np.full(size, 0xEE, np.uint8))
-        out[0], card.memories[memory.address] = memory.address, memory
-
-    def _drop(self, table, handle):
-        assert not any(handle in used for used, _ in self.card.queue), "freed while in use"
-        del table[handle]
+        out[0] = self.card.allocate(size).address
 
     def cuMemFree(self, address):
-        self._drop(self.card.memories, address)
+        card = self.card
+        span = address, address + card.memories.pop(address).size, True
+        card.check_order(card.finished, [span], "freeing")
 
-    def cuMemcpyHtoD(self, target, source, size):
-        memory, data = self.card.view(target, size), ctypes.string_at(source, size)
-        self.card.queue.append(([target], lambda: ctypes.memmove(memory.address, data, size)))
+    def cuMemPoolCreate(self, out, properties):
+        pinned, no_handles, on_a_device = 1, 0, 1
+        wanted = [pinned, no_handles, on_a_device, self.contexts[-1] - _FIRST_CONTEXT]
+        need(self.card.has_pools and properties[:4] == wanted, Code.INVALID_VALUE)
+        out[0] = handle = next(self._handles)
+        self.card.pools.add(handle)
+
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        release_threshold = 4
+        need(pool in self.card.pools and attribute == release_threshold, Code.INVALID_VALUE)
+        assert value[0], "the pool keeps nothing"
+
+    def cuMemAllocFromPoolAsync(self, out, size, pool, stream):
+        need(pool in self.card.pools, Code.INVALID_VALUE)
+        self.cuMemAllocAsync(out, size, stream)
+
+    def cuMemAllocAsync(self, out, size, stream):
+        card = self.card
+        need(card.has_pools, Code.INVALID_VALUE)
+        out[0] = address = card.allocate(size).address
+        card.pooled.add(address)
+        card.enqueue(self._stream(stream), [(address, address + size, True)])
+
+    def cuMemFreeAsync(self, address, stream):
+        card = self.card
+        card.pooled.remove(address)
+        end = address + (memory := card.memories.pop(address)).size
+        card.enqueue(self._stream(stream), [(address, end, True)], lambda: memory.data.fill(0xEE))
+        card.accesses = [each for each in card.accesses if not address <= each[0] < end]
+
+    def _copy(self, target, source, size, stream, *spans):
+        kept = [self.card.view(start, size) for start, _ in spans]
+        spans = [(start, start + size, writes) for start, writes in spans]
+        self.card.enqueue(
+            self._stream(stream), spans, lambda: kept and ctypes.memmove(target, source, size)
+        )
+
+    def cuMemcpyHtoDAsync(self, target, source, size, stream):
+        self._copy(target, source, size, stream, (target, True))
 
     def cuMemcpyDtoH(self, target, source, size):
-        self.card.finish()
-        ctypes.memmove(target, self.card.view(source, size).address, size)
+        self.cuMemcpyDtoHAsync(target, source, size, LEGACY_STREAM)
+        self.card.wait_for(LEGACY_STREAM)
 
-    def cuMemcpyDtoD(self, target, source, size):
-        assert self.card.view(target, size) is not self.card.view(source, size), "copy overlaps"
-        self.card.queue.append(([target, source], lambda: ctypes.memmove(target, source, size)))
+    def cuMemcpyDtoHAsync(self, target, source, size, stream):
+        self._copy(target, source, size, stream, (source, False))
+
+    def cuMemcpyDtoDAsync(self, target, source, size, stream):
+        assert abs(target - source) >= size, "copy overlaps"
+        self._copy(target, source, size, stream, (target, True), (source, False))
 
     def cuModuleLoadData(self, out, image):
         card, code = self.card, self._thread.code
@@ -295,7 +415,8 @@ class MockDriver:
         card.modules[handle] = {name: (kernel, run, sizes[name]) for name, kernel, run in parts}
 
     def cuModuleUnload(self, module):
-        self._drop(self.card.modules, module)
+        self.card.check_order(self.card.finished, [(module, module + 1, True)], "unloading")
+        del self.card.modules[module]
 
     def cuModuleGetFunction(self, out, module, name):
         need(module in self.card.modules, Code.INVALID_HANDLE)
@@ -316,7 +437,7 @@ class MockDriver:
 
     def cuLaunchKernel(self, handle, *args):
         card, (*extents, shared_bytes, stream, pointers, extra) = self.card, args
-        need(handle in card.functions and stream == _LEGACY_STREAM, Code.INVALID_HANDLE)
+        need(handle in card.functions, Code.INVALID_HANDLE)
         function = card.functions[handle]
         need(
             min(extents) > 0 and shared_bytes <= function["most"] and not extra, Code.INVALID_VALUE
@@ -330,10 +451,22 @@ class MockDriver:
             for at, (size, dtype) in enumerate(zip(sizes, types, strict=True))
         ]
         addresses = [int(each) for each in values[: len(kernel.buffers)]]
-        memories = [card.memories[address] for address in addresses]
         shape = LaunchShape(tuple(extents[:3]), tuple(extents[3:]), shared_bytes)
         scalars = values[len(addresses) :]
-        card.queue.append(([function["module"], *addresses], lambda: run(shape, memories, scalars)))
+        known = {
+            v.serial: np.array([each]) for v, each in zip(kernel.scalars, scalars, strict=True)
+        }
+        spans, memories = [(function["module"], function["module"] + 1, False)], []
+        for address, buffer in zip(addresses, kernel.buffers, strict=True):
+            assert address % buffer.dtype.bytes == 0, f"{buffer.name} is misaligned"
+            (count,) = evaluate([buffer.element_count], lambda var: known[var.serial])
+            size = int(np.ravel(count)[0]) * buffer.dtype.bytes
+            memories.append(card.view(address, size) if size else Simulator().allocate(0))
+            spans.append((address, address + size, buffer in kernel.written))
+        for (start, end, writes), (other, other_end, also) in itertools.combinations(spans, 2):
+            assert not ((writes or also) and start < other_end and other < end), "buffers overlap"
+        card.enqueue(self._stream(stream), spans, lambda: run(shape, memories, scalars))
+        self.launches.append((stream, kernel.name, addresses))
 
 
 def compile_stub(folder):

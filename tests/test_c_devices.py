@@ -9,7 +9,7 @@ import functools
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from ctypes import POINTER, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -22,52 +22,18 @@ from mock_cuda import Code, MockDriver, compile_stub
 from treadle.runtime.simulator import Simulator
 
 pytestmark = needs_compiler
-STREAM, LEGACY_STREAM, HAS_POOLS = 0x7770, 1, 115
+STREAM = 0x7770
 VALUES = [True, -128, -30000, -(2**31), -(2**63), 255, 65535, 2**32 - 1, 2**64 - 1]
 VALUES += [-0.1, 3e38, 1 / 3, 1e300]
 
 
-class PoolingDriver(MockDriver):
-    """It also allocates in stream order, and notes which streams are used."""
-
-    def __init__(self, stub):
-        super().__init__(stub)
-        for name, types in [
-            ("cuMemAllocAsync", [POINTER(c_uint64), c_size_t, c_uint64]),
-            ("cuMemFreeAsync", [c_uint64, c_uint64]),
-        ]:
-            self._callbacks[name.encode()] = ctypes.CFUNCTYPE(c_int, *types)(self._entry(name))
-
+class LibraryDriver(MockDriver):
     def begin(self, module, folder):
         """A fresh driver, and a fresh library whose kernels it can run."""
         self.reset()
-        self.streams_used, self.has_pools = set(), True
+        self.streams.add(STREAM)
         self._thread.code = module.imported_modules[0]._code
         return library(module, folder)
-
-    def cuDeviceGetAttribute(self, out, attribute, index):
-        if attribute == HAS_POOLS:
-            out[0] = self.has_pools
-        else:
-            super().cuDeviceGetAttribute(out, attribute, index)
-
-    def cuMemAllocAsync(self, out, size, stream):
-        assert self.has_pools
-        self.streams_used.add(stream)
-        self.cuMemAlloc(out, size)
-
-    def cuMemFreeAsync(self, address, stream):
-        self.streams_used.add(stream)
-        card = self.card
-        card.queue.append(([], lambda: card.memories.pop(address)))
-
-    def cuStreamSynchronize(self, stream):
-        self.streams_used.add(stream)
-        super().cuStreamSynchronize(LEGACY_STREAM)
-
-    def cuLaunchKernel(self, *args):
-        self.streams_used.add(args[-3])
-        super().cuLaunchKernel(*args[:-3], LEGACY_STREAM, *args[-2:])
 
 
 class OnCard:
@@ -84,7 +50,7 @@ class OnCard:
         return tensor(array, **place | changes)
 
     def get(self, given):
-        self.card.finish()
+        self.card.wait_for(STREAM)
         array = np.empty_like(given.array)
         self.card.memories[given[0].data].download(array.view(np.uint8))
         return array
@@ -130,7 +96,7 @@ _scenarios = {}
 
 @functools.cache
 def _mock(folder):
-    return PoolingDriver(compile_stub(folder))
+    return LibraryDriver(compile_stub(folder))
 
 
 def _play(name, drivers, folder):
@@ -189,7 +155,7 @@ def test_cuda_kernels_run_on_the_callers_stream(mock, folder, rng):
     lib = mock.begin(build(sample_functions(), "cuda -arch=sm_80"), folder)
     assert not mock.calls
     check_samples(lib, OnCard(mock), rng, long=20_000)
-    assert mock.streams_used == {STREAM} and "cuStreamSynchronize" not in mock.calls
+    assert set(mock.cards[0].clocks) == {STREAM} and "cuStreamSynchronize" not in mock.calls
     assert mock.calls.count("cuInit") == mock.calls.count("cuModuleLoadData") == 1
     later = OnCard(mock, 1)
     status, text = call(lib.treadle_mirror, output(later, 4), output(later, 4), None)
@@ -200,7 +166,9 @@ def test_cuda_kernels_run_on_the_callers_stream(mock, folder, rng):
 @apart
 def test_each_card_gets_its_own_cubin_once(mock, folder, rng):
     lib = mock.begin(scaled_sum(target="cuda"), folder)
-    mock.cards[2].capability, mock.has_pools = (12, 1), False
+    mock.cards[2].capability = (12, 1)
+    for card in mock.cards:
+        card.has_pools = False
     for index in 0, 1, 2, 0:
         place = OnCard(mock, index)
         before = len(place.card.memories)
@@ -261,7 +229,7 @@ def test_a_failure_of_the_driver_is_returned_and_the_next_call_works(mock, folde
     ]:
         mock.failures, before = {name: code}, len(place.card.memories)
         found = check_sum(lib, place, rng)
-        place.card.finish()
+        place.card.wait_for(STREAM)
         assert found[0] == status and re.search(text, found[1]), found
         assert not mock.contexts and len(place.card.memories) == before + 3
     mock.failures = {}

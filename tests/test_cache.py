@@ -53,6 +53,7 @@ values = np.random.default_rng().random(37, "float32")
 s, args, stage, (outer, _) = scheduled(
     lambda x: tir.call_llvm_pure_intrin("float32", "llvm.canonicalize", x) * 3
 )
+stage.parallel(outer)
 result, kernel = np.zeros_like(values), treadle.build(s, args)
 kernel(values, result)
 assert (result == values * 3).all()

@@ -1,13 +1,13 @@
 """The CUDA backend, through the real cuda-bindings and NVRTC, on the driver of `mock_cuda.py`."""
 
 import gc
-import multiprocessing
 import os
-import shutil
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,53 +19,17 @@ from host_programs import (
     poisoned_on,
     sample_functions,
 )
-from mock_cuda import Code, MockDriver, compile_stub
+from mock_cuda import Code
+from mock_scenarios import on_mock_driver
 
 import treadle
+from treadle.codegen import nvrtc
 from treadle.errors import AllocationError, ArgumentError, DeviceError, LimitError, TargetError
 from treadle.runtime.cuda_backend import arch_for
 from treadle.runtime.device import default_arch
 from treadle.target import DEFAULT_ARCH
 
 CARD = treadle.cuda(0)
-_scenarios, _drivers = {}, []
-
-
-@pytest.fixture(scope="module")
-def stub(tmp_path_factory):
-    if shutil.which("gcc") is None or sys.platform != "linux":
-        pytest.skip("the mock driver needs gcc on Linux")
-    return compile_stub(tmp_path_factory.mktemp("driver"))
-
-
-@pytest.fixture(scope="module")
-def worker(stub):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _install, [stub]) as pool:
-        yield pool
-
-
-def _install(library):
-    _drivers.append(MockDriver(library))
-
-
-def _play(name):
-    (mock,) = _drivers
-    gc.collect()
-    mock.reset()
-    _scenarios[name](mock, np.random.default_rng(7))
-    gc.collect()
-    assert not mock.violations, mock.violations[0]
-    assert not mock.contexts, "a context was left current"
-
-
-def on_mock_driver(scenario):
-    """Makes a test that runs `scenario(mock, rng)` in the process that has the mock driver."""
-    _scenarios[scenario.__name__] = scenario
-
-    def test(worker):
-        worker.submit(_play, scenario.__name__).result()
-
-    return test
 
 
 def sample(target="cuda"):
@@ -124,6 +88,17 @@ def test_an_architecture_that_the_card_cannot_run_is_replaced(mock, rng):
     module = sample("cuda -arch=sm_80")
     for index in (0, 1):
         check_mirror(module, treadle.cuda(index), rng)
+    assert mock.loaded == ["sm_80", "sm_90"]
+
+
+@on_mock_driver
+def test_a_loaded_module_needs_nvrtc_only_for_another_architecture(mock, rng):
+    with tempfile.TemporaryDirectory() as folder:
+        sample("cuda -arch=sm_80").save(f"{folder}/sample.o")
+        module = treadle.runtime.load_module(f"{folder}/sample.o")
+    with patch.object(nvrtc, "compile_cuda", None):
+        check_mirror(module, CARD, rng)
+    check_mirror(module, treadle.cuda(1), rng)
     assert mock.loaded == ["sm_80", "sm_90"]
 
 
@@ -234,7 +209,7 @@ def test_every_call_of_the_driver_is_checked(mock, rng):
 
     program()
     calls = list(mock.calls)
-    assert {"cuMemFree", "cuModuleUnload", "cuMemcpyDtoD", "cuFuncSetAttribute"} <= set(calls)
+    assert {"cuMemFree", "cuModuleUnload", "cuMemcpyDtoDAsync", "cuFuncSetAttribute"} <= set(calls)
     for position, name in enumerate(calls):
         mock.reset()
         mock.failures[position] = Code.UNKNOWN
@@ -297,10 +272,10 @@ def test_a_forked_child_leaves_the_driver_alone(mock, rng):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_nothing_calls_the_driver_at_exit(stub):
+def test_nothing_calls_the_driver_at_exit(driver_stub):
     script = f"""
 import os, treadle, mock_cuda
-mock = mock_cuda.MockDriver({stub!r})
+mock = mock_cuda.MockDriver({driver_stub!r})
 treadle.kept = treadle.nd.empty(32 << 20, "uint8", treadle.cuda())
 class Loud(list):
     def append(self, name, leave=os._exit):

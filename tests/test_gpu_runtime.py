@@ -10,6 +10,7 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -187,11 +188,12 @@ def test_an_array_of_vectors_prints_copies_and_pickles(device, rng):
 
 def test_a_device_array_is_never_taken_for_host_memory(device):
     array, out = nd.array(np.ones((2, 2), "float32"), device), np.full((2, 2), 91, "float32")
-    for share in (np.from_dlpack, nd.NDArray.to_dlpack, lambda a: np.asarray(a, copy=False)):
+    refused = [partial(np.from_dlpack, device="cpu", copy=False), partial(np.asarray, copy=False)]
+    for share in refused + [np.from_dlpack, nd.NDArray.to_dlpack] * (device != treadle.cuda()):
         with pytest.raises(ArgumentError, match=r"(?s)share.*\.numpy\(\)"):
             share(array)
-    with pytest.raises(ArgumentError, match="not on the CPU"):
-        nd.from_dlpack(array)
+    assert nd.from_dlpack(array).device == device
+    assert (np.from_dlpack(array, device="cpu") == 1).all()
     with pytest.raises(ValueError, match="read-only"):
         np.asarray(array)[:] = 0
     kernel = treadle.build(*matmul(2, 2, 2))

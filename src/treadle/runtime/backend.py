@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,9 +29,11 @@ class Memory(ABC):
     """Bytes on a device, which are freed with this object."""
 
     # What goes in a DLTensor: an address, or a handle that is a multiple of 16. It is never zero,
-    # and no two live objects have the same.
+    # and two live objects have the same only if one of them is borrowed.
     address: int
     size: int
+    # Whether it is another library's, so that it may overlap other memory in any way.
+    is_borrowed = False
 
     @abstractmethod
     def upload(self, data: Bytes) -> None:
@@ -96,3 +99,13 @@ class Backend(ABC):
     @abstractmethod
     def sync(self) -> None:
         """Wait for the kernels launched so far."""
+
+    def ordered(
+        self, streams: Sequence[int] = (), uses_own: bool = True, waits: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
+        """Work that is queued inside takes its turn among the caller's own.
+
+        `streams` are those of the libraries whose arrays it uses, and `uses_own` says whether it
+        uses any other array. With `waits` it has finished at the end. Only a card has streams.
+        """
+        return contextlib.nullcontext()

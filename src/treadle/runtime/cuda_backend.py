@@ -1,25 +1,26 @@
 """CUDA cards.
 
-All work goes to the legacy default stream of a card's primary context, which is the context that
-PyTorch and the CUDA runtime use too.
+All work goes to a card's primary context, which is the context that PyTorch and the CUDA runtime
+use too, and to the stream that the caller is using there.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import re
 import struct
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle.codegen import nvrtc
 from treadle.codegen.device_code import DeviceCode
-from treadle.errors import DeviceError
+from treadle.errors import AllocationError, DeviceError
 from treadle.ir.kernel import DeviceKernel
 from treadle.runtime.backend import (
     Backend,
@@ -32,11 +33,15 @@ from treadle.runtime.backend import (
     describe_launch,
 )
 from treadle.runtime.cuda_driver import Driver, driver
-from treadle.runtime.recycling import RecycledMemory, Recycler
+from treadle.runtime.cuda_streams import Owner, Streams
+from treadle.runtime.libraries import LEGACY_STREAM, current_streams
+from treadle.runtime.recycling import FinalisedMemory, RecycledMemory, Recycler
 
 # NVRTC 13 compiles for nothing older.
 _OLDEST_CAPABILITY = (7, 5)
 _LONGEST_NAME = 256
+# Libraries give an empty array no address, and a `Memory` must have one.
+_NOWHERE = 256
 
 
 def open_card(index: int) -> Backend:
@@ -92,8 +97,10 @@ class Card(Backend):
         )
         capacity = driver.call("cuDeviceTotalMem", self._device)
         self.recycler = Recycler(capacity, self._obtain, self._discard, driver.guard)
-        self.stream = driver.api.CUstream(driver.api.CU_STREAM_LEGACY)
+        self._index, self.streams = index, Streams(self.call, driver.api)
+        self._has_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self._context: Any = None
+        self._pool: Any = None
         self._starting = threading.RLock()
 
     def _attribute(self, name: str) -> int:
@@ -123,46 +130,137 @@ class Card(Backend):
 
     def _discard(self, addresses: Sequence[int]) -> None:
         # The driver does not promise that freeing waits for the kernels that use the memory.
-        self.call("cuStreamSynchronize", self.stream)
+        self.call("cuStreamSynchronize", LEGACY_STREAM)
         for address in addresses:
             self.call("cuMemFree", address)
 
     def allocate(self, size: int) -> Memory:
-        return _Memory(self, size)
+        is_default = self.streams.current == LEGACY_STREAM
+        return _Recycled(self, size) if is_default else _StreamMemory(self, size)
+
+    def obtain_on_stream(self, size: int) -> int:
+        """The driver itself reuses such memory safely between streams, and in captured graphs."""
+        with self._starting:
+            self._pool = self._pool or self._new_pool()
+        request = "cuMemAllocFromPoolAsync", max(size, 1), self._pool, self.streams.current
+        try:
+            return int(self.call(*request))
+        except AllocationError:
+            if not self.recycler.drop_spare():
+                raise
+        return int(self.call(*request))
+
+    def _new_pool(self) -> Any:
+        """The card's default pool would give up all its spare memory at every wait."""
+        api = self.driver.api
+        properties = api.CUmemPoolProps()
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self._index
+        pool = self.call("cuMemPoolCreate", properties)
+        kept = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        self.call("cuMemPoolSetAttribute", pool, kept, api.cuuint64_t(self.recycler.budget))
+        return pool
+
+    def borrow(self, span: range, owner: object, outlives_call: bool) -> Memory:
+        """Another library's memory, which is valid for as long as `owner` lives."""
+        return _Borrowed(self, span, owner, outlives_call)
+
+    def ordered(
+        self, streams: Sequence[int] = (), uses_own: bool = True, waits: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
+        streams = [*streams, *(current_streams(self._index) if uses_own else ())]
+        # Without pools, only the default stream can have temporaries.
+        return self.streams.on(streams[0] if self._has_pools else LEGACY_STREAM, streams, waits)
+
+    def hand_over(self, stream: int | None) -> None:
+        """Make a stream wait for all work on Treadle's arrays. None means the caller's own."""
+        ours = [self.streams.current, *current_streams(self._index)]
+        for receiver in dict.fromkeys(ours if stream is None else [stream]):
+            for each in dict.fromkeys(ours):
+                self.streams.order(each, receiver)
+
+    def after_all_work(self, action: Callable[..., None], *args: object) -> None:
+        self.call("cuCtxSynchronize")
+        action(*args)
 
     def load(self, code: DeviceCode) -> Sequence[Launcher]:
         arch = arch_for(code.target.attrs.get("arch"), *self._capability)
-        module = _Module(self, nvrtc.compile_cuda(code.source, arch).cubin)
+        # A module from a file brings cubins, and with one that suits the card it needs no NVRTC.
+        suitable = [each for each in code.cubins if arch_for(each, *self._capability) == each]
+        saved = code.cubins.get(arch) or (code.cubins[max(suitable)] if suitable else None)
+        module = _Module(self, saved or nvrtc.compile_cuda(code.source, arch).cubin)
         return [
             _Launcher(self, module, kernel, symbol)
             for kernel, symbol in zip(code.kernels, code.symbols, strict=True)
         ]
 
     def unload(self, module: Any) -> None:
-        self.call("cuStreamSynchronize", self.stream)
-        self.call("cuModuleUnload", module)
+        self.after_all_work(self.call, "cuModuleUnload", module)
 
     def sync(self) -> None:
         self.call("cuCtxSynchronize")
         self.recycler.report()
 
 
-class _Memory(RecycledMemory[int]):
+class CardMemory(FinalisedMemory):
+    _card: Card
+    _is_lent = False
+
+    def _queue(self, copy: str, target: int, source: int) -> None:
+        self._card.call(copy, target, source, self.size, self._card.streams.current)
+
+    def upload(self, data: Bytes) -> None:
+        if self.size:
+            self._queue("cuMemcpyHtoDAsync", self.address, data.ctypes.data)
+            self._card.streams.wait()
+
+    def download(self, into: Bytes) -> None:
+        if self.size:
+            self._queue("cuMemcpyDtoHAsync", into.ctypes.data, self.address)
+            self._card.streams.wait()
+
+    def copy_from(self, other: CardMemory) -> None:
+        if self.size:
+            self._queue("cuMemcpyDtoDAsync", self.address, other.address)
+
+    def lend(self) -> None:
+        """Another library may now use it on any stream, and let go of it before that has ended."""
+        if not self._is_lent and self._finaliser.detach():
+            self._is_lent = True
+            self._end_with(self._card.recycler, self._card.after_all_work, *self._ending)
+
+
+class _Recycled(CardMemory, RecycledMemory[int]):
     def __init__(self, card: Card, size: int) -> None:
         super().__init__(card.recycler, size)
         self._card, self.address = card, self.block
 
-    def upload(self, data: Bytes) -> None:
-        if self.size:
-            self._card.call("cuMemcpyHtoD", self.address, data.ctypes.data, self.size)
 
-    def download(self, into: Bytes) -> None:
-        if self.size:
-            self._card.call("cuMemcpyDtoH", into.ctypes.data, self.address, self.size)
+def _free_on_stream(card: Card, address: int, owner: Owner) -> None:
+    card.call("cuMemFreeAsync", address, owner.stream)
 
-    def copy_from(self, other: _Memory) -> None:
-        if self.size:
-            self._card.call("cuMemcpyDtoD", self.address, other.address, self.size)
+
+class _StreamMemory(CardMemory):
+    def __init__(self, card: Card, size: int) -> None:
+        self._card, self.size, self.address = card, size, card.obtain_on_stream(size)
+        owner = Owner(card.streams.current)
+        self._end_with(card.recycler, _free_on_stream, card, self.address, owner)
+        card.streams.hold(self, owner)
+
+
+def _give_up(card: Card, owner: object, waits: bool) -> None:
+    """Once `owner` goes, its library may use the memory for something else, on any stream."""
+    if waits:
+        card.call("cuStreamSynchronize", LEGACY_STREAM)
+
+
+class _Borrowed(CardMemory):
+    is_borrowed = True
+
+    def __init__(self, card: Card, span: range, owner: object, outlives_call: bool) -> None:
+        self._card, self.size, self.address = card, len(span), span.start if span else _NOWHERE
+        self._end_with(card.recycler, _give_up, card, owner, outlives_call)
 
 
 class _Module:
@@ -207,9 +305,8 @@ class _Launcher:
         self._pack(words, 0, *values[0], *values[1], *range(start, pointers, 8))
         sizes = *shape.grid, *shape.block, shape.dynamic_shared_bytes
         try:
-            self._card.call(
-                "cuLaunchKernel", self._function, *sizes, self._card.stream, pointers, 0
-            )
+            stream = self._card.streams.current
+            self._card.call("cuLaunchKernel", self._function, *sizes, stream, pointers, 0)
         except DeviceError as error:
             raise DeviceError(
                 f"cannot launch {describe_launch(self._kernel, shape)}: {error.message}",

@@ -58,7 +58,7 @@ class Driver:
         name = self._words(self.api.cuGetErrorName, status) or status.name
         text = self._words(self.api.cuGetErrorString, status) or f"status {int(status)}"
         message = f"the CUDA driver's {function} failed with {name} ({text})"
-        if function == "cuMemAlloc" and name == "CUDA_ERROR_OUT_OF_MEMORY":
+        if function.startswith("cuMemAlloc") and name == "CUDA_ERROR_OUT_OF_MEMORY":
             return AllocationError(message)
         return DeviceError(message, hint=_HINTS.get(name))
 

@@ -3,23 +3,30 @@
 NumPy's own importer knows no bfloat16, and makes arrays from older exporters read-only.
 """
 
+import contextlib
 import ctypes
 import functools
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import ArgumentError, ExpressionError
 from treadle.ir.dtypes import DType, as_dtype
-from treadle.runtime.device import CPU, Device
+from treadle.runtime import libraries
+from treadle.runtime.device import CPU, CUDA, Device
+from treadle.runtime.strided import Layout, compact_strides
 
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _CODES = {kind: code for code, kind in _KINDS.items()}
 _BFLOAT = 4
-_PINNED_HOST_MEMORY = 3
+# Pinned memory is the CPU's, and managed memory a card's.
+_HOMES = {3: CPU, 13: CUDA}
+# As a stream: the producer need not order anything.
+NO_STREAM = -1
 _READ_ONLY, _IS_A_COPY = 1, 2
+_VERSIONED = b"dltensor_versioned"
 
 
 class _Tensor(ctypes.Structure):
@@ -84,14 +91,15 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def is_exporter(value: object) -> bool:
-    return hasattr(value, "__dlpack__") or type(value).__name__ == "PyCapsule"
+    is_array = hasattr(value, "__dlpack__") and not isinstance(value, type)
+    return is_array or type(value).__name__ == "PyCapsule"
 
 
 def _open(capsule: object, what: str) -> tuple[_Tensor, int]:
     name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
     if name == b"dltensor":
         return _Tensor.from_address(_capsule_pointer(capsule, name)), 0
-    if name != b"dltensor_versioned":
+    if name != _VERSIONED:
         raise ArgumentError(f"{what} is not a DLPack capsule, or is one that was already used")
     managed = _Versioned.from_address(_capsule_pointer(capsule, name))
     if managed.version[0] != 1:
@@ -99,64 +107,116 @@ def _open(capsule: object, what: str) -> tuple[_Tensor, int]:
     return managed.tensor, managed.flags
 
 
-class _Borrowed:
-    """Lends NumPy a capsule's memory. Dropping the capsule gives the memory back."""
+class Borrowed(NamedTuple):
+    """An array that passes between libraries. Dropping its owner gives the memory back."""
 
-    def __init__(self, capsule: object, interface: dict[str, Any]) -> None:
-        self._capsule, self.__array_interface__ = capsule, interface
+    owner: object
+    device: Device
+    # A vector's lanes are its last dimension.
+    layout: Layout
+    dtype: DType
+    is_writeable: bool
 
 
-def _require_host(device_type: int, device_id: int, what: str) -> None:
-    if device_type not in (CPU, _PINNED_HOST_MEMORY):
+def _device(device_type: int, device_id: int) -> Device:
+    home = _HOMES.get(device_type, int(device_type))
+    return Device(home, 0 if home == CPU else int(device_id))
+
+
+def _not_shared(what: str, error: Exception) -> ArgumentError:
+    return ArgumentError(f"{what} cannot share its memory: {error}")
+
+
+def device_of(exporter: Any, what: str) -> Device:
+    if not hasattr(exporter, "__dlpack__"):
+        tensor, _ = _open(exporter, what)
+        return _device(tensor.device_type, tensor.device_id)
+    try:
+        has_device = hasattr(exporter, "__dlpack_device__")
+        return _device(*exporter.__dlpack_device__()) if has_device else Device(CPU)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise _not_shared(what, error) from error
+
+
+def _capsule_of(exporter: Any, what: str, **options: int) -> object:
+    if not hasattr(exporter, "__dlpack__"):
+        return exporter
+    with libraries.exporting(exporter, what) as array:
+        try:
+            try:
+                return array.__dlpack__(max_version=(1, 0), **options)
+            except TypeError:  # An exporter from before DLPack 1.0.
+                return array.__dlpack__(**options)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise _not_shared(what, error) from error
+
+
+def _dtype_of(tensor: _Tensor, what: str) -> DType:
+    kind = _KINDS.get(tensor.code, f"DLPack type {tensor.code} of width ")
+    name = "bool" if (kind, tensor.bits) == ("bool", 8) else f"{kind}{tensor.bits}"
+    with contextlib.suppress(ExpressionError):
+        if 8 * as_dtype(name).bytes == tensor.bits:
+            return as_dtype(name)
+    raise ArgumentError(f"{what} has the dtype {name}, which no kernel takes")
+
+
+def borrow(exporter: object, device: Device, what: str, **options: int) -> Borrowed:
+    """The memory of `exporter`, which is on `device`. `what` names it in an error."""
+    capsule = _capsule_of(exporter, what, **options)
+    tensor, flags = _open(capsule, what)
+    _require_on(device, _device(tensor.device_type, tensor.device_id), what)
+    dtype, lanes = _dtype_of(tensor, what), [tensor.lanes] if tensor.lanes > 1 else []
+    shape = (*tensor.shape[: tensor.ndim], *lanes)
+    if tensor.strides:
+        steps = [step * tensor.lanes for step in tensor.strides[: tensor.ndim]] + [1] * len(lanes)
+        strides = tuple(step * dtype.bytes for step in steps)
+    else:
+        strides = compact_strides(shape, dtype.bytes)
+    if not tensor.data and 0 not in shape:
+        raise ArgumentError(f"{what} has a shape but no memory", hint="pass a real array")
+    layout = Layout((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype.bytes)
+    # Writing to a copy would lose the result, and so would writing twice to one place.
+    is_fixed = flags & (_READ_ONLY | _IS_A_COPY) or layout.repeats_elements
+    return Borrowed(
+        capsule, device, layout, dtype, not (is_fixed or libraries.is_immutable(exporter))
+    )
+
+
+def _require_on(wanted: Device, device: Device, what: str) -> None:
+    if device != wanted:
+        place = "the CPU" if wanted.device_type == CPU else wanted
         raise ArgumentError(
-            f"{what} is on {Device(int(device_type), device_id)}, not on the CPU",
-            hint="copy it to the CPU first",
+            f"{what} is on {device}, not on {place}", hint=f"copy it to {place} first"
         )
 
 
-def _capsule_of(exporter: Any, what: str) -> object:
-    if not hasattr(exporter, "__dlpack__"):
-        return exporter
-    if hasattr(exporter, "__dlpack_device__"):
-        device_type, device_id = exporter.__dlpack_device__()
-        _require_host(device_type, device_id, what)
-    try:
-        try:
-            return exporter.__dlpack__(max_version=(1, 0))
-        except TypeError:  # An exporter from before DLPack 1.0.
-            return exporter.__dlpack__()
-    except (BufferError, RuntimeError, TypeError) as error:
-        raise ArgumentError(f"{what} cannot share its memory: {error}") from error
+class _Interface:
+    """Lends NumPy memory that lasts as long as `owner`."""
+
+    def __init__(self, owner: object, layout: Layout, is_writeable: bool) -> None:
+        self._owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": layout.shape,
+            "strides": layout.strides,
+            "typestr": f"=u{layout.item_size}",
+            "data": (layout.address, not is_writeable),
+        }
 
 
 def view(exporter: object, what: str) -> NDArray[Any]:
     """A NumPy array on the memory of `exporter`. `what` names it in an error."""
-    capsule = _capsule_of(exporter, what)
-    tensor, flags = _open(capsule, what)
-    _require_host(tensor.device_type, tensor.device_id, what)
-    kind = _KINDS.get(tensor.code, f"DLPack type {tensor.code} of width ")
-    name = kind if kind == "bool" else f"{kind}{tensor.bits}"
-    try:
-        dtype = as_dtype(name).numpy
-    except ExpressionError:
-        raise ArgumentError(f"{what} has the dtype {name}, which no kernel takes") from None
-    lanes = [tensor.lanes] if tensor.lanes > 1 else []
-    shape = (*tensor.shape[: tensor.ndim], *lanes)
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    strides = None
-    if tensor.strides:
-        steps = [step * tensor.lanes for step in tensor.strides[: tensor.ndim]] + [1] * len(lanes)
-        strides = tuple(step * dtype.itemsize for step in steps)
-    interface = {
-        "version": 3,
-        "shape": shape,
-        "strides": strides,
-        "typestr": f"=u{dtype.itemsize}",
-        # Writing to a copy would lose the result.
-        "data": (tensor.data + tensor.byte_offset, bool(flags & (_READ_ONLY | _IS_A_COPY))),
-    }
-    return np.asarray(_Borrowed(capsule, interface)).view(dtype)
+    _require_on(Device(CPU), device_of(exporter, what), what)
+    capsule, _, layout, dtype, is_writeable = borrow(exporter, Device(CPU), what)
+    if 0 in layout.shape:
+        return np.empty(layout.shape, dtype.numpy)
+    return np.asarray(_Interface(capsule, layout, is_writeable)).view(dtype.numpy)
+
+
+def share_bytes(first: Layout, second: Layout) -> bool:
+    """NumPy works this out from the addresses alone, so they may be a device's."""
+    one, other = (np.asarray(_Interface(None, each, False)) for each in (first, second))
+    return np.shares_memory(one, other)
 
 
 def export(array: NDArray[Any], **options: Any) -> object:
@@ -165,4 +225,18 @@ def export(array: NDArray[Any], **options: Any) -> object:
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
     _open(capsule, "the array")[0].code = _BFLOAT
+    return capsule
+
+
+def export_from_device(
+    array: Borrowed, max_version: tuple[int, int] | None, is_a_copy: bool
+) -> object:
+    """NumPy makes the capsule, since its deleter is safe in any thread. It never reads the data."""
+    lent = _Interface(array.owner, array.layout, array.is_writeable)
+    capsule = np.asarray(lent).__dlpack__(max_version=max_version)
+    tensor, _ = _open(capsule, "the array")
+    tensor.code = type_code(array.dtype)
+    tensor.device_type, tensor.device_id = array.device.device_type, array.device.device_id
+    if is_a_copy and _capsule_name(capsule) == _VERSIONED:
+        _Versioned.from_address(_capsule_pointer(capsule, _VERSIONED)).flags |= _IS_A_COPY
     return capsule

@@ -1,18 +1,20 @@
 """The arguments of a GPU kernel: arrays on one device, and scalars."""
 
 import ctypes
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 import numpy as np
 
 from treadle.codegen.signature import Parameter
 from treadle.errors import AllocationError, ArgumentError
-from treadle.runtime import dlpack
+from treadle.runtime import dlpack, libraries
 from treadle.runtime.arguments import Arguments
 from treadle.runtime.backend import Memory
-from treadle.runtime.device import Device, backend_of, device
-from treadle.runtime.ndarray import DeviceArray, NDArray
+from treadle.runtime.device import CUDA, Device, backend_of, device
+from treadle.runtime.ndarray import DeviceArray, NDArray, borrow_from_card
 
 
 def devices_for(target_kind: str) -> str:
@@ -21,7 +23,13 @@ def devices_for(target_kind: str) -> str:
 
 
 class GpuArguments(Arguments):
-    """`tensors` are the DLTensors for the host code, and `memories` what they point to."""
+    """A context, inside which all the device's work for these arguments must be queued.
+
+    There, `tensors` are the DLTensors for the host code, and `memories` what they point to.
+    """
+
+    tensors: bytes
+    _turn: AbstractContextManager[None]
 
     def __init__(
         self, kernel: str, parameters: Sequence[Parameter], given: Sequence[Any], target_kind: str
@@ -29,30 +37,55 @@ class GpuArguments(Arguments):
         self._target_kind = target_kind
         self._first: DeviceArray | None = None
         self._first_position = 0
-        self._given = given
-        self._has_repeats = False
+        self._given: dict[int, DeviceArray] = {}
+        self._may_need_copies = False
         self._scalars: list[object] = []
+        # What `Backend.ordered` takes.
+        self._streams: list[int] = []
+        self._uses_own = self._waits = False
+        # Each strided output, and the copy that the kernel writes.
+        self._copied_outputs: list[tuple[DeviceArray, DeviceArray]] = []
         self.memories: dict[int, Memory] = {}
         super().__init__(kernel, parameters, given)
         if self._first is None:
             self.device: Device = device(target_kind)
-            self.backend = backend_of(self.device)
+            self.backend, self._uses_own = backend_of(self.device), True
         else:
             self.device, self.backend = self._first.device, self._first.backend
-        if self._has_repeats:
-            self._separate()
+
+    def __enter__(self) -> Self:
+        copied = self._to_be_copied() if self._may_need_copies else ()
+        self._turn = self.backend.ordered(self._streams, self._uses_own, self._waits)
+        self._turn.__enter__()
+        try:
+            self._copy(copied)
+        except BaseException:
+            self._leave()
+            raise
         self.tensors = b"".join(
             [
                 each.tensor if type(each) is dlpack.Described else self._scalar_tensor(at)
                 for at, each in enumerate(self.arrays)
             ]
         )
-
-    def __enter__(self) -> "GpuArguments":
         return self
 
-    def __exit__(self, *failure: object) -> None:
-        """All the device's work for these arguments is queued between entering and this."""
+    def __exit__(self, failure: object, *details: object) -> None:
+        try:
+            if failure is None:
+                self._write_back()
+        finally:
+            self._leave()
+
+    def _write_back(self) -> None:
+        for array, copy in self._copied_outputs:
+            array.fill_from(copy)
+
+    def _leave(self) -> None:
+        # The copies must go while their stream is still the current one.
+        self.memories.clear()
+        self._copied_outputs.clear()
+        self._turn.__exit__(None, None, None)
 
     def _scalar_tensor(self, position: int) -> bytes:
         # Much quicker than asking NumPy for an address.
@@ -61,19 +94,37 @@ class GpuArguments(Arguments):
         return dlpack.scalar_tensor(held, self._parameters[position].dtype)
 
     def _array(self, position: int, value: Any) -> dlpack.Described:
-        if not isinstance(value, DeviceArray):
-            raise self._misplaced(position, value)
-        if self._first is None or value.backend is not self._first.backend:
-            self._choose_device(position, value)
-        if value.dtype.scalar is not self._parameters[position].dtype.scalar:
-            raise self._wrong_dtype(position, value.dtype, "make it from a NumPy array's ")
-        if not value.is_writeable and self._parameters[position].is_output:
+        if isinstance(value, DeviceArray):
+            array, remedy, self._uses_own = value, "make it from a NumPy array's ", True
+        else:
+            array, remedy = self._borrow(position, value), "convert it, as NumPy does with "
+        if self._first is None or array.backend is not self._first.backend:
+            self._choose_device(position, array)
+        if array.dtype.scalar is not self._parameters[position].dtype.scalar:
+            raise self._wrong_dtype(position, array.dtype, remedy)
+        if not array.is_writeable and self._parameters[position].is_output:
             raise self._read_only(position)
-        memory = value.memory
-        if memory.address in self.memories and memory.size:
-            self._has_repeats = True
-        self.memories[memory.address] = memory
-        return value.described
+        memory = self.memories.get(array.memory.address)
+        self._may_need_copies |= memory is not None or array.memory.is_borrowed
+        # Two views may start at one address.
+        if memory is None or memory.size < array.memory.size:
+            self.memories[array.memory.address] = array.memory
+        self._given[position] = array
+        return array.described
+
+    def _borrow(self, position: int, value: object) -> DeviceArray:
+        if isinstance(value, NDArray | np.ndarray) or not dlpack.is_exporter(value):
+            raise self._misplaced(position, value)
+        label = self._label(position)
+        place = dlpack.device_of(value, label)
+        if place.device_type != CUDA or self._target_kind != "cuda":
+            raise self._misplaced(position, value)
+        if (stream := libraries.stream_of(value, place.device_id)) is not None:
+            self._streams.append(stream)
+            return borrow_from_card(value, place, label, dlpack.NO_STREAM, outlives_call=False)
+        # Its library cannot be told when the kernel has finished with the array.
+        self._uses_own = self._waits = True
+        return borrow_from_card(value, place, label, libraries.LEGACY_STREAM, outlives_call=False)
 
     def _choose_device(self, position: int, array: DeviceArray) -> None:
         if array.backend.target_kind != self._target_kind:
@@ -82,7 +133,8 @@ class GpuArguments(Arguments):
             raise ArgumentError(
                 f"{self._label(position)} is on {array.device}, but "
                 f"{self._parameters[self._first_position].name} is on {self._first.device}",
-                hint=f"move it there with .copyto(treadle.{self._first.device})",
+                hint=f"move it there, with .copyto(treadle.{self._first.device}) if it is a "
+                "treadle.nd array",
             )
         self._first, self._first_position = array, position
 
@@ -92,38 +144,43 @@ class GpuArguments(Arguments):
         elif isinstance(value, np.ndarray):
             what = "is a NumPy array"
         elif dlpack.is_exporter(value):
-            what = "is a DLPack array, which only a kernel for the CPU can share"
+            what = f"is a DLPack array on {dlpack.device_of(value, self._label(position))}"
         else:
             what = f"is of the type {type(value).__name__}"
+        others = ", and other libraries' on a card" if self._target_kind == "cuda" else ""
         return ArgumentError(
             f"{self._label(position)} {what}; a kernel for {self._target_kind} takes "
-            "treadle.nd arrays on its device",
+            f"treadle.nd arrays on its device{others}",
             hint="pass treadle.nd.array(values, device), where the device is "
             + devices_for(self._target_kind),
         )
 
-    def _separate(self) -> None:
-        """Replace by a copy each input that is also an output."""
-        given, outputs = self._given, dict[Memory, int]()
-        arrays = [at for at, each in enumerate(self._parameters) if each.shape is not None]
-        for at in arrays:
-            if self._parameters[at].is_output and given[at].memory.size:
-                if given[at].memory in outputs:
-                    raise self._overlapping_outputs(outputs[given[at].memory], at)
-                outputs[given[at].memory] = at
-        copies: dict[Memory, DeviceArray] = {}
-        for at in arrays:
-            array: DeviceArray = given[at]
-            if array.memory in outputs and not self._parameters[at].is_output:
-                if array.memory not in copies:
-                    copies[array.memory] = self._copy(at, array)
-                copy = copies[array.memory]
-                self.arrays[at], self.memories[copy.memory.address] = copy.described, copy.memory
+    def _to_be_copied(self) -> list[int]:
+        """The position of each strided array, and of each input that overlaps an output."""
+        given = self._given
+        outputs = [at for at in given if self._parameters[at].is_output]
+        for first, second in itertools.combinations(outputs, 2):
+            one, other = given[first], given[second]
+            if one.may_overlap(other) and dlpack.share_bytes(one.layout, other.layout):
+                raise self._overlapping_outputs(first, second)
+        direct = [given[at] for at in outputs if given[at].spread is None]
+        return [
+            at
+            for at, array in given.items()
+            if array.spread is not None
+            or (at not in outputs and any(map(array.may_overlap, direct)))
+        ]
 
-    def _copy(self, position: int, array: DeviceArray) -> DeviceArray:
-        try:
-            copy = DeviceArray(array.described.shape, array.dtype, array.device)
-        except AllocationError:
-            raise self._no_room_for_copy(position, array.memory.size) from None
-        copy.memory.copy_from(array.memory)
-        return copy
+    def _copy(self, positions: Sequence[int]) -> None:
+        inputs: dict[DeviceArray, DeviceArray] = {}
+        for at in positions:
+            array, is_output = self._given[at], self._parameters[at].is_output
+            try:
+                copy = (None if is_output else inputs.get(array)) or array.compact_copy()
+            except AllocationError:
+                raise self._no_room_for_copy(at, array.layout.byte_count) from None
+            if is_output:
+                self._copied_outputs.append((array, copy))
+            else:
+                inputs[array] = copy
+            self.arrays[at], self.memories[copy.memory.address] = copy.described, copy.memory

@@ -12,9 +12,10 @@ import numpy.typing as npt
 
 from treadle.errors import AllocationError, ArgumentError, ExpressionError
 from treadle.ir.dtypes import DType, as_dtype
-from treadle.runtime import dlpack, host_memory
+from treadle.runtime import dlpack, host_memory, libraries, strided
 from treadle.runtime.backend import Backend, Memory
-from treadle.runtime.device import CPU, Device, backend_of, cpu, require
+from treadle.runtime.cuda_backend import Card, CardMemory
+from treadle.runtime.device import CPU, CUDA, Device, backend_of, cpu, require
 
 _HOST = cpu()
 _READ_ONLY = "cannot copy into an array that is read-only"
@@ -74,8 +75,17 @@ class NDArray(_Storage):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.array(self._data, dtype, copy=copy)
 
-    def __dlpack__(self, **options: Any) -> object:
-        return dlpack.export(self._data, **options)
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        return dlpack.export(
+            self._data, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (
@@ -100,7 +110,7 @@ class DeviceArray(NDArray):
     `fast_call.ll` opens only objects whose type is exactly `NDArray`, so it turns this one away.
     """
 
-    __slots__ = ("backend", "described", "is_writeable", "memory")
+    __slots__ = ("backend", "described", "is_writeable", "memory", "spread")
 
     def __init__(
         self, shape: tuple[int, ...], dtype: DType, device: Device, memory: Memory | None = None
@@ -110,6 +120,45 @@ class DeviceArray(NDArray):
         self.backend: Backend = backend_of(device)
         self.memory = memory or self.backend.allocate(math.prod(shape) * dtype.scalar.bytes)
         self.described = dlpack.Described(self.memory.address, device, shape, dtype.scalar)
+        # Set if it is another library's, and lies in `memory` in a way that no kernel takes.
+        self.spread: strided.Layout | None = None
+
+    @property
+    def layout(self) -> strided.Layout:
+        shape, size = self.described.shape, self.dtype.scalar.bytes
+        strides = strided.compact_strides(shape, size)
+        return self.spread or strided.Layout(self.memory.address, shape, strides, size)
+
+    def may_overlap(self, other: DeviceArray) -> bool:
+        first, second = self.memory, other.memory
+        if not (first.size and second.size and isinstance(first, CardMemory)):
+            return first is second and first.size > 0  # Other devices have only whole arrays.
+        return -second.size < second.address - first.address < first.size
+
+    def compact_copy(self) -> DeviceArray:
+        """This and `fill_from` must be called inside `backend.ordered`."""
+        copy = DeviceArray(self.described.shape, self.dtype, self.device)
+        if self.spread is None:
+            copy.memory.copy_from(self.memory)
+        else:
+            strided.copy(self.backend, self.spread, self.memory, copy.memory, gathers=True)
+        return copy
+
+    def fill_from(self, source: DeviceArray) -> None:
+        if source.spread is not None or self.may_overlap(source):
+            source = source.compact_copy()
+        if self.spread is None:
+            self.memory.copy_from(source.memory)
+        else:
+            strided.copy(self.backend, self.spread, self.memory, source.memory, gathers=False)
+
+    def _upload(self, data: npt.NDArray[Any]) -> None:
+        target = self
+        if self.spread is not None:
+            target = DeviceArray(self.described.shape, self.dtype, self.device)
+        target.memory.upload(np.ascontiguousarray(data, self.dtype.numpy).ravel().view(np.uint8))
+        if target is not self:
+            self.fill_from(target)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -119,15 +168,19 @@ class DeviceArray(NDArray):
         try:
             data = np.empty(self.described.shape, self.dtype.numpy)
         except MemoryError:
+            size = self.layout.byte_count
             raise AllocationError(
-                f"cannot allocate {self.memory.size:,} bytes on the CPU for a copy of an array"
+                f"cannot allocate {size:,} bytes on the CPU for a copy of an array"
             ) from None
-        self.memory.download(data.reshape(-1).view(np.uint8))
+        into = data.reshape(-1).view(np.uint8)
+        with self.backend.ordered():
+            (self if self.spread is None else self.compact_copy()).memory.download(into)
         return data
 
     def copyfrom(self, source_array: Any) -> NDArray:
         if not self.is_writeable:
             raise ArgumentError(_READ_ONLY)
+        source_array = _if_on_card(source_array) or source_array
         if (
             isinstance(source_array, DeviceArray)
             and source_array.backend is self.backend
@@ -135,11 +188,13 @@ class DeviceArray(NDArray):
         ):
             _check_same_shape(source_array.described.shape, self.described.shape)
             if source_array.memory is not self.memory:
-                self.memory.copy_from(source_array.memory)
+                with self.backend.ordered():
+                    self.fill_from(source_array)
             return self
         source = _host_array(source_array)
         _check_same_shape(source.shape, self.described.shape)
-        self.memory.upload(np.ascontiguousarray(source, self.dtype.numpy).ravel().view(np.uint8))
+        with self.backend.ordered():
+            self._upload(source)
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
@@ -150,11 +205,34 @@ class DeviceArray(NDArray):
         data.flags.writeable = bool(copy)
         return data
 
-    def __dlpack__(self, **options: Any) -> NoReturn:
-        raise _NotShared(
-            f"an array on {self.device} cannot be shared through DLPack",
-            hint="copy it with .numpy() or .copyto(treadle.cpu())",
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if dl_device is not None and dl_device[0] == CPU and copy is not False:
+            return dlpack.export(self.numpy(), max_version=max_version, copy=True)
+        if not isinstance(self.backend, Card) or dl_device not in (None, self.__dlpack_device__()):
+            place = "" if dl_device is None else f" with {Device(*map(int, dl_device))}"
+            raise _NotShared(
+                f"an array on {self.device} cannot be shared{place} through DLPack",
+                hint="copy it with .numpy() or .copyto(treadle.cpu())",
+            )
+        if stream is not None and (not isinstance(stream, int) or stream < dlpack.NO_STREAM):
+            raise _NotShared(f"{stream!r} is not a CUDA stream", hint="pass its handle, an integer")
+        array = self.copyto(self.device) if copy else self
+        assert isinstance(array, DeviceArray) and isinstance(array.memory, CardMemory)
+        lent = dlpack.Borrowed(
+            array.memory, self.device, array.layout, self.dtype.scalar, array.is_writeable
         )
+        capsule = dlpack.export_from_device(lent, max_version, bool(copy))
+        array.memory.lend()
+        if stream != dlpack.NO_STREAM:
+            self.backend.hand_over(libraries.LEGACY_STREAM if stream == 0 else stream)
+        return capsule
 
     def __deepcopy__(self, memo: object = None) -> NDArray:
         return self.copyto(self.device)
@@ -187,7 +265,34 @@ def shared_view(value: object, what: str) -> npt.NDArray[Any] | None:
     return dlpack.view(value, what) if dlpack.is_exporter(value) else None
 
 
+def borrow_from_card(
+    exporter: object, device: Device, what: str, stream: int, outlives_call: bool
+) -> DeviceArray:
+    """`stream` is the one that the exporter must make wait for its own work on the array."""
+    card = backend_of(device)
+    assert isinstance(card, Card)
+    owner, _, layout, dtype, is_writeable = dlpack.borrow(exporter, device, what, stream=stream)
+    array = DeviceArray(layout.shape, dtype, device, card.borrow(layout.span, owner, outlives_call))
+    array.is_writeable, array.spread = is_writeable, None if layout.is_plain else layout
+    return array
+
+
+def _if_on_card(value: object) -> DeviceArray | None:
+    """An array that shares the memory of `value`, if that is another library's on a CUDA card."""
+    if isinstance(value, NDArray | np.ndarray) or not dlpack.is_exporter(value):
+        return None
+    device = dlpack.device_of(value, "the array")
+    if device.device_type != CUDA:
+        return None
+    array = borrow_from_card(value, device, "the array", libraries.LEGACY_STREAM, True)
+    if not hasattr(value, "__dlpack__"):
+        assert isinstance(array.backend, Card)
+        array.backend.hand_over(libraries.LEGACY_STREAM)  # A capsule cannot be told to.
+    return array
+
+
 def _host_array(value: Any) -> npt.NDArray[Any]:
+    value = _if_on_card(value) or value
     if isinstance(value, DeviceArray):
         return value.numpy()
     array = shared_view(value, "the array")
@@ -234,6 +339,7 @@ def empty(shape: Any, dtype: object = "float32", device: Device = _HOST) -> NDAr
 
 def array(arr: Any, device: Device = _HOST) -> NDArray:
     """A copy of `arr` on a device, with the dtype that NumPy gives it."""
+    arr = _if_on_card(arr) or arr
     if isinstance(arr, NDArray):
         return arr.copyto(require(device))
     source = _host_array(arr)
@@ -241,7 +347,9 @@ def array(arr: Any, device: Device = _HOST) -> NDArray:
 
 
 def from_dlpack(dltensor: object) -> NDArray:
-    """An array that shares the memory of a DLPack array or capsule."""
+    """An array that shares the memory of a DLPack array or capsule, on the CPU or on a card."""
+    if isinstance(on_device := _if_on_card(dltensor) or dltensor, DeviceArray):
+        return on_device
     data = shared_view(dltensor, "the array")
     if data is None:
         raise ArgumentError(f"a {type(dltensor).__name__} does not support DLPack")

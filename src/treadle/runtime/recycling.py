@@ -1,13 +1,13 @@
 """Using freed device memory again, so that a call's temporaries cost no wait for the device.
 
 A device has one queue, which runs in order. So whoever gets a block next touches it only after the
-kernels that are using it now.
+kernels that are using it now. `cuda_streams.py` keeps that true of a card with several streams.
 """
 
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from treadle.errors import AllocationError, TreadleError
 from treadle.runtime.backend import Memory
@@ -32,7 +32,7 @@ class Recycler(Generic[Block]):
         discard: Callable[[Sequence[Block]], None],
         guard: ForkGuard,
     ) -> None:
-        self._capacity, self._budget, self._guard = capacity, capacity // _SHARE, guard
+        self._capacity, self.budget, self._guard = capacity, capacity // _SHARE, guard
         self._obtain, self._discard = obtain, discard
         # Sizes and blocks, oldest first.
         self._spare: list[tuple[int, Block]] = []
@@ -56,12 +56,12 @@ class Recycler(Generic[Block]):
         try:
             return self._obtain(size)
         except AllocationError:
-            if not self._trim(most_blocks=0):
+            if not self.drop_spare():
                 raise
         return self._obtain(size)
 
     def give_back(self, size: int, block: Block) -> None:
-        if size > self._budget or not self._lock.acquire(blocking=False):
+        if size > self.budget or not self._lock.acquire(blocking=False):
             self._discard([block])
             return
         try:
@@ -69,9 +69,13 @@ class Recycler(Generic[Block]):
             self._spare_bytes += size
         finally:
             self._lock.release()
-        if len(self._spare) > _MOST_SPARE_BLOCKS or self._spare_bytes > self._budget:
+        if len(self._spare) > _MOST_SPARE_BLOCKS or self._spare_bytes > self.budget:
             # Discarding may wait for the device, so it is done seldom, and for many blocks.
             self._trim(_MOST_SPARE_BLOCKS // 2)
+
+    def drop_spare(self) -> bool:
+        """Make room on the device, and say whether there was any to make."""
+        return self._trim(most_blocks=0)
 
     def _trim(self, most_blocks: int) -> bool:
         """Discard the oldest blocks, and say whether there were any."""
@@ -79,7 +83,7 @@ class Recycler(Generic[Block]):
         if self._lock.acquire(blocking=False):
             try:
                 while self._spare and (
-                    len(self._spare) > most_blocks or self._spare_bytes > self._budget
+                    len(self._spare) > most_blocks or self._spare_bytes > self.budget
                 ):
                     size, block = self._spare.pop(0)
                     self._spare_bytes -= size
@@ -106,18 +110,26 @@ class Recycler(Generic[Block]):
             raise error
 
 
-class RecycledMemory(Memory, Generic[Block]):
-    def __init__(self, recycler: Recycler[Block], size: int) -> None:
-        # Drivers refuse to allocate nothing.
-        padded = max(-(-size // _GRANULE), 1) * _GRANULE
-        self.size, self.block, self._recycler = size, recycler.take(padded), recycler
-        self._padded = padded
-        self._finaliser = weakref.finalize(
-            self, recycler.finalise, recycler.give_back, padded, self.block
-        )
+class FinalisedMemory(Memory):
+    """Memory that is given up at `release`, or else when the object goes."""
+
+    _ending: tuple[Any, ...]
+
+    def _end_with(self, recycler: Recycler[Any], action: Callable[..., None], *args: Any) -> None:
+        self._ending = action, *args
+        self._finaliser = weakref.finalize(self, recycler.finalise, action, *args)
         # At exit the driver may be gone already, and it frees everything itself.
         self._finaliser.atexit = False
 
     def release(self) -> None:
         if self._finaliser.detach():
-            self._recycler.give_back(self._padded, self.block)
+            action, *args = self._ending
+            action(*args)
+
+
+class RecycledMemory(FinalisedMemory, Generic[Block]):
+    def __init__(self, recycler: Recycler[Block], size: int) -> None:
+        # Drivers refuse to allocate nothing.
+        padded = max(-(-size // _GRANULE), 1) * _GRANULE
+        self.size, self.block = size, recycler.take(padded)
+        self._end_with(recycler, recycler.give_back, padded, self.block)

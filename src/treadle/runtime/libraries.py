@@ -1,0 +1,75 @@
+"""What DLPack does not tell about the arrays of PyTorch, CuPy and JAX.
+
+None of them is imported here: whoever has one of their arrays has loaded them already.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from treadle.errors import ArgumentError
+
+# CUDA's handle of its default stream, and DLPack's number for it. Libraries call it 0.
+LEGACY_STREAM = 1
+
+
+def _library_of(value: object, module: str, array_type: str) -> Any:
+    library = sys.modules.get(module)
+    return library if isinstance(value, getattr(library, array_type, ())) else None
+
+
+def _torch_stream(torch: Any, card: int) -> int:
+    return int(torch.cuda.current_stream(card).cuda_stream) or LEGACY_STREAM
+
+
+def _cupy_stream(cupy: Any, card: int) -> int:
+    return int(cupy.cuda.get_current_stream(card).ptr) or LEGACY_STREAM
+
+
+def stream_of(array: object, card: int) -> int | None:
+    """The stream that the array's library is using in this thread, if it has such a thing."""
+    if torch := _library_of(array, "torch", "Tensor"):
+        return _torch_stream(torch, card)
+    if cupy := _library_of(array, "cupy", "ndarray"):
+        return _cupy_stream(cupy, card)
+    return None
+
+
+def current_streams(card: int) -> list[int]:
+    """The streams that this thread has chosen in any library, and then the default one."""
+    streams, torch, cupy = [], sys.modules.get("torch"), sys.modules.get("cupy")
+    # Asking PyTorch for a stream would start its CUDA half, which it may not even have.
+    if torch is not None and hasattr(torch, "cuda") and torch.cuda.is_initialized():
+        streams.append(_torch_stream(torch, card))
+    if hasattr(cupy, "cuda"):
+        streams.append(_cupy_stream(cupy, card))
+    return [*(each for each in streams if each != LEGACY_STREAM), LEGACY_STREAM]
+
+
+def is_immutable(array: object) -> bool:
+    """JAX exports its arrays in a form that has no flag for this."""
+    return _library_of(array, "jax", "Array") is not None
+
+
+@contextlib.contextmanager
+def exporting(array: Any, what: str) -> Iterator[Any]:
+    """What to ask for a capsule in place of `array`."""
+    if (torch := _library_of(array, "torch", "Tensor")) is None:
+        yield array
+        return
+    if array.requires_grad:
+        if torch.is_grad_enabled():
+            raise ArgumentError(
+                f"{what} requires grad, but autograd cannot see what a kernel does with it",
+                hint="pass its .detach(), or wrap the kernel with treadle.torch.custom_op",
+            )
+        array = array.detach()
+    if array.is_neg():
+        raise ArgumentError(
+            f"{what} is a lazily negated view, so its memory holds other values than it does",
+            hint="pass its .resolve_neg()",
+        )
+    # PyTorch exports only from its current card.
+    with torch.cuda.device(array.device) if array.is_cuda else contextlib.nullcontext():
+        yield array

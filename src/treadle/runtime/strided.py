@@ -1,0 +1,121 @@
+"""Device arrays that no kernel takes as they lie, and copying them to and from compact ones."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.codegen.c.source import device_code
+from treadle.errors import Source
+from treadle.ir.dtypes import INDEX, INT64, as_dtype
+from treadle.ir.expr import ONE, ZERO, Expr, Load, SizeVar, Var, index_constant
+from treadle.ir.kernel import DeviceKernel
+from treadle.ir.memory import GLOBAL, Buffer, Thread
+from treadle.ir.stmt import If, Store
+from treadle.runtime.backend import Backend, Launcher, LaunchShape, Memory
+from treadle.target import Target
+
+_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where an array's elements lie. All but the shape counts bytes."""
+
+    # That of the element whose indices are all zero.
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    item_size: int
+
+    @property
+    def byte_count(self) -> int:
+        return math.prod(self.shape) * self.item_size
+
+    @property
+    def span(self) -> range:
+        """The addresses from its lowest byte to its highest."""
+        if 0 in self.shape:
+            return range(self.address, self.address)
+        reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
+        return range(self.address + low, self.address + high + self.item_size)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is compact, and aligned as a card needs its elements to be."""
+        is_compact = [step for _, step in self.runs(self.item_size)] in ([], [self.item_size])
+        return 0 in self.shape or (is_compact and self.address % self.item_size == 0)
+
+    @property
+    def repeats_elements(self) -> bool:
+        """Whether it is sure to, as a broadcast array or a sliding window does."""
+        steps = [step for _, step in self.runs(self.item_size)]
+        return 0 not in self.shape and (0 in steps or self.byte_count > len(self.span))
+
+    def runs(self, unit: int) -> list[tuple[int, int]]:
+        """The fewest sizes and strides that visit its bytes in order, `unit` at a time."""
+        merged: list[tuple[int, int]] = []
+        dimensions = [*zip(self.shape, self.strides, strict=True), (self.item_size // unit, unit)]
+        for size, step in dimensions:
+            if size != 1:
+                outer = merged.pop()[0] if merged and merged[-1][1] == size * step else 1
+                merged.append((outer * size, step))
+        return merged
+
+
+def compact_strides(shape: tuple[int, ...], item_size: int) -> tuple[int, ...]:
+    return tuple(math.prod(shape[at + 1 :]) * item_size for at in range(len(shape)))
+
+
+def _kernel(rank: int, unit: int, gathers: bool) -> DeviceKernel:
+    """Each thread copies one unit. Its scalars are those that `_copy` passes."""
+    here, dtype = Source(__file__, 1), as_dtype(f"uint{8 * unit}")
+    count, room, first = (SizeVar(name, INT64, here) for name in ("count", "room", "first"))
+    sizes = [SizeVar(f"size{at}", INT64, here) for at in range(rank)]
+    steps = [Var(f"step{at}", INT64, here) for at in range(rank)]
+    compact = Buffer("compact", (count.astype(INDEX),), dtype, here, GLOBAL)
+    spread = Buffer("spread", (room.astype(INDEX),), dtype, here, GLOBAL)
+    block, thread = Var("block", INDEX), Var("thread", INDEX)
+    position = block * _THREADS + thread
+    rest: Expr = position
+    offset: Expr = first.astype(INDEX)
+    for size, step in zip(reversed(sizes), reversed(steps), strict=True):
+        offset += rest % size.astype(INDEX) * step.astype(INDEX)
+        rest //= size.astype(INDEX)
+    if gathers:
+        copy = Store(compact, (position,), Load(spread, [offset]))
+    else:
+        copy = Store(spread, (offset,), Load(compact, [position]))
+    return DeviceKernel(
+        name="gather" if gathers else "scatter",
+        stage="the copy of a strided array",
+        source=here,
+        buffers=(compact, spread),
+        written=frozenset([copy.buffer]),
+        scalars=(count, room, first, *sizes, *steps),
+        indices={Thread.BLOCK_X: block, Thread.THREAD_X: thread},
+        grid=((count.astype(INDEX) + (_THREADS - 1)) // _THREADS, ONE, ONE),
+        block=(index_constant(_THREADS), ONE, ONE),
+        shared=(),
+        dynamic_offsets=None,
+        shared_bytes=ZERO,
+        body=If(position < count.astype(INDEX), copy),
+    )
+
+
+@functools.cache
+def _launcher(backend: Backend, rank: int, unit: int, gathers: bool) -> Launcher:
+    return backend.load(device_code([_kernel(rank, unit, gathers)], Target(backend.target_kind)))[0]
+
+
+def copy(backend: Backend, layout: Layout, spread: Memory, compact: Memory, gathers: bool) -> None:
+    """Gather from `spread`, which is the layout's span, into `compact`; or else scatter back."""
+    unit = math.gcd(layout.address, layout.item_size)
+    runs, count = layout.runs(unit), layout.byte_count // unit
+    numbers = [count, spread.size // unit, (layout.address - spread.address) // unit]
+    numbers += [size for size, _ in runs] + [step // unit for _, step in runs]
+    shape = LaunchShape((-(-count // _THREADS), 1, 1), (_THREADS, 1, 1), 0)
+    launch = _launcher(backend, len(runs), unit, gathers)
+    launch(shape, [compact, spread], [np.int64(each) for each in numbers])
