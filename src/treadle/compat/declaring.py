@@ -21,4 +21,4 @@ def _converting(declare: Callable[..., Any]) -> Callable[..., Any]:
     return converting
 
 
-compute, extern, scan = map(_converting, (te.compute, te.extern, te.scan))
+compute, extern, scan = _converting(te.compute), _converting(te.extern), _converting(te.scan)
