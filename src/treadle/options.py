@@ -9,7 +9,7 @@ from treadle.target import Target
 
 @dataclass
 class BuildDefaults:
-    verify: bool = False
+    verify: bool = True
     checked: bool = False
     # Each hears of a build before it is compiled, so also of one that will be refused.
     observers: list[Callable[[Sequence[LoweredFunction], Target], None]] = field(

@@ -13,9 +13,11 @@ from treadle.proof.terms import (
     Formula,
     Junction,
     Symbol,
+    closure,
     every,
     fidelity_of,
     is_zero,
+    mentioning,
     negated,
     not_negative,
     some,
@@ -27,6 +29,8 @@ Limits = tuple[int, int]
 Part = Form | Formula
 # Each least value in a comparison doubles its atoms.
 _MOST_MINIMA_OPENED = 4
+# Limits beyond this are kept from isl, whose search they would make very slow.
+MODEST = 1 << 24
 
 
 class Recipe(Enum):
@@ -40,7 +44,7 @@ class Recipe(Enum):
 
 def size_symbol(name: str, limits: Limits, origin: object) -> Symbol:
     symbol = Symbol(name, *limits, origin=origin)
-    symbol.law = within(symbol)
+    symbol.law = within(symbol, MODEST)
     return symbol
 
 
@@ -85,7 +89,7 @@ class Algebra:
             worst = max(fidelity, fidelity_of(parts))
             name = recipe.name.lower() if isinstance(recipe, Recipe) else "value"
             symbol = Symbol(name, *limits, recipe, tuple(parts), steps, fidelity, worst)
-            own = TRUE if fidelity is Fidelity.EXACT else within(symbol)
+            own = TRUE if fidelity is Fidelity.EXACT else within(symbol, MODEST)
             symbol.law = own if law is None else every([own, law(Form.of(symbol))])
             symbol.origin, self._made[key] = origin, symbol
         return Form.of(symbol)
@@ -114,7 +118,7 @@ class Algebra:
 
         def mention(_: Form) -> Formula:
             """A question about a product is also about its factors."""
-            return every(Atom(Form.of(each) - each.low) for each in factors)
+            return every(map(mentioning, factors))
 
         parts = [Form.of(each) for each in factors]
         return self._symbol(Recipe.PRODUCT, parts, limits, Fidelity.SIZED, mention)
@@ -199,7 +203,8 @@ class Algebra:
 
         def law(held: Form) -> Formula:
             overflows = [not_negative(-value + least - 1), not_negative(value - greatest - 1)]
-            return some([is_zero(held - value), *overflows])
+            ranges = [within(each) for each in closure([value]) if each.recipe is None]
+            return every([*ranges, some([is_zero(held - value), *overflows])])
 
         parts = [value, Form.of(least), Form.of(greatest)]
         return self._symbol(Recipe.WRAPPED, parts, limits, Fidelity.NON_AFFINE, law)

@@ -41,7 +41,7 @@ def prove_uniform(wait: Wait, prover: Prover) -> Result:
         run = Run(model, point)
         return Witness(run.sizes, run.steps(wait.loops), other_loops=run.steps(wait.loops, twins))
 
-    finding = prover.within_budget(lambda: prover.find(facts))
+    finding = prover.within_budget(lambda: prover.find(facts), facts)
     if isinstance(finding, Doubt):
         result.doubt(finding)
     elif isinstance(finding, Fault):

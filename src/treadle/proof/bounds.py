@@ -57,7 +57,7 @@ def _escape(access: Access, index: Form, size: Form, prover: Prover) -> Finding:
     if not (open_ends := [each for each in ends if not known.implies(each)]):
         return None
     facts = [*access.facts, some(map(negated, open_ends))]
-    return prover.within_budget(lambda: prover.find(facts, shown=[index, size]))
+    return prover.within_budget(lambda: prover.find(facts, shown=[index, size]), facts)
 
 
 def _assumption(access: Access, dimension: int, dimensions: Sequence[int] | None) -> str:

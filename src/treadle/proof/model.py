@@ -35,11 +35,12 @@ from treadle.ir.walk import (
     post_order,
     written_buffers,
 )
-from treadle.proof.algebra import Algebra, size_symbol, step_symbol
+from treadle.proof.algebra import MODEST, Algebra, size_symbol, step_symbol
 from treadle.proof.meaning import LARGEST_FORMULA, Loop, Meaning, Place, limits_of
 from treadle.proof.terms import (
     FALSE,
     TRUE,
+    Atom,
     Fidelity,
     Form,
     Formula,
@@ -240,6 +241,9 @@ class Model:
             loop = Loop(step_symbol(var.name, last), stmt, thread, is_parallel)
             place, step = self._inside(place, loop), Form.of(loop.step)
         facts = _and(place.facts, self.algebra.at_least(extent - 1, step))
+        if last > MODEST:
+            # The step's law leaves out this limit, so it cannot be taken for granted.
+            facts = _and(facts, Atom(extent - 1 - step))
         return Place(place.loops, facts, {**place.names, var: step})
 
     def _reached(self, roots: Sequence[Expr], meaning: Meaning) -> list[tuple[Expr, Facts]]:

@@ -20,7 +20,7 @@ from treadle.proof.prover import OVER_BUDGET, Prover
 from treadle.proof.races import prove_race_free, rivals_of
 from treadle.proof.report import HINTS, Report, Verdict
 from treadle.proof.results import Result
-from treadle.proof.written import prove_written
+from treadle.proof.written import Allocation
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def prove(function: Function) -> Proof:
             results.append(prove_race_free(places_of(accesses, by_offset, model), rivals, prover))
     results += [prove_uniform(wait, prover) for wait in model.waits]
     for accesses in allocated.values():
-        results += prove_written(places_of(accesses, by_offset, model), prover)
+        results += Allocation(places_of(accesses, by_offset, model), prover).prove()
     checks = _settle([each for each in results if each.failures], prover)
     report = Report(function.name, [each.obligation for each in results])
     return Proof(report, checks, [e for e in results if e.obligation.verdict is Verdict.UNKNOWN])

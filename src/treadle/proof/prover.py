@@ -16,7 +16,6 @@ from treadle.proof.meaning import Loop
 from treadle.proof.model import Model
 from treadle.proof.terms import (
     FALSE,
-    Atom,
     Fidelity,
     Form,
     Formula,
@@ -26,6 +25,7 @@ from treadle.proof.terms import (
     conjuncts,
     every,
     fidelity_of,
+    mentioning,
     negated,
     not_negative,
 )
@@ -60,6 +60,7 @@ class Fault:
 
 
 Finding = Fault | Doubt | None
+Guessed = list[tuple[Cover, list[Formula]]]
 OVER_BUDGET = Doubt("the proof would take too long")
 
 
@@ -102,12 +103,15 @@ class Prover:
 
         return Solver(self.algebra, self.budget)
 
-    def within_budget(self, attempt: Callable[[], Finding]) -> Finding:
-        self.budget.renew()
+    def within_budget(
+        self, attempt: Callable[[], Finding], about: Sequence[Form | Formula]
+    ) -> Finding:
+        is_on_data = fidelity_of(about) is Fidelity.DATA
+        self.budget.renew(is_on_data)
         try:
             return attempt()
         except OutOfBudget:
-            return OVER_BUDGET
+            return doubt_about(about) if is_on_data else OVER_BUDGET
 
     def twins(self, loops: Iterable[Loop]) -> dict[Symbol, Form]:
         """Fresh steps, for a second run of these loops."""
@@ -128,38 +132,39 @@ class Prover:
             yield every([*map(not_negative, ends), formula])
 
     def find(
-        self,
-        facts: Sequence[Formula],
-        covers: Iterable[Cover] = (),
-        shown: Sequence[Form] = (),
-        tries_first: bool = False,
+        self, facts: Sequence[Formula], covers: Iterable[Cover] = (), shown: Sequence[Form] = ()
     ) -> Finding:
-        """Whether `facts` can hold where none of `covers` does. A witness will need `shown`.
+        """Whether `facts` can hold where none of `covers` does. A witness will need `shown`."""
+        tried = self.open_covers(facts, covers)
+        return None if tried is None else self.settle(facts, tried, shown)
 
-        With `tries_first`, the facts are likely to be impossible even without the covers.
-        """
+    def open_covers(self, facts: Sequence[Formula], covers: Iterable[Cover]) -> Guessed | None:
+        """Each cover with what its guesses make of it, or None if one holds at a glance."""
         if FALSE in facts:
             return None
-        known = Known(facts)
-        tried: list[tuple[Cover, list[Formula]]] = []
+        known, tried = Known(facts), []
         for cover in covers:
             self.budget.spend()
-            guessed = list(self._guessed(cover))
-            if any(map(known.implies, guessed)):
-                return None
-            tried += [(cover, guessed)] * (cover.formula is not FALSE)
-        affine = [cover for cover, _ in tried if _is_affine(cover)]
-        missed = [negated(e) for cover, guessed in tried if cover not in affine for e in guessed]
-        if (tries_first or not affine) and not self.is_possible([*facts, *missed]):
+            if cover.formula is not FALSE:
+                tried.append((cover, guessed := list(self._guessed(cover))))
+                if any(map(known.implies, guessed)):
+                    return None
+        return tried
+
+    def settle(
+        self, facts: Sequence[Formula], tried: Guessed, shown: Sequence[Form] = ()
+    ) -> Finding:
+        """The same as `find`, for what a glance leaves open."""
+        if not self.is_possible([*facts, *(negated(e) for _, guessed in tried for e in guessed)]):
             return None
+        affine = [cover for cover, _ in tried if _is_affine(cover)]
         mentioned: list[Form | Formula] = [*facts, *(cover.formula for cover, _ in tried)]
         fidelity = fidelity_of(mentioned)
         if fidelity > Fidelity.SIZED and not affine:
             return doubt_about(mentioned)
         exact = [each for form in shown for each in form.symbols if not each.fidelity]
-        mentions = [Atom(Form.of(each) - each.low) for each in exact]
         region = self.solver.region(
-            [*facts, *missed, *mentions], [(e.formula, e.steps) for e in affine]
+            [*facts, *map(mentioning, exact)], [(each.formula, each.steps) for each in affine]
         )
         if region.is_empty():
             return None

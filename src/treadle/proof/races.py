@@ -6,6 +6,7 @@ A barrier between them excuses it, and so do atomics, and stores of the same val
 import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from treadle.ir.memory import Sharing
 from treadle.ir.stmt import Barrier, Store
@@ -13,7 +14,7 @@ from treadle.proof.algebra import Renaming
 from treadle.proof.meaning import Loop
 from treadle.proof.model import Access, Event, Wait
 from treadle.proof.order import Steps, comes_before, common_loops, step_of
-from treadle.proof.prover import Cover, Doubt, Fault, Finding, Prover
+from treadle.proof.prover import OVER_BUDGET, Cover, Doubt, Fault, Finding, Prover
 from treadle.proof.report import Kind, Obligation, Witness
 from treadle.proof.results import Failure, Result, lent, spelt
 from treadle.proof.terms import (
@@ -21,6 +22,7 @@ from treadle.proof.terms import (
     Fidelity,
     Form,
     Formula,
+    Known,
     Point,
     Symbol,
     every,
@@ -33,6 +35,8 @@ from treadle.proof.terms import (
 from treadle.proof.witness import Run
 
 Places = Mapping[Access, tuple[Form, ...]]
+# Races on one buffer that are followed up.
+_MOST_FAULTS = 16
 
 
 def rivals_of(access: Access) -> tuple[Loop, ...]:
@@ -59,9 +63,7 @@ def prove_race_free(places: Places, rivals: Sequence[Loop], prover: Prover) -> R
     result = Result(Obligation(Kind.RACES, source, claim), list(places))
     mentioned = [thing for each in places for thing in (*each.facts, *each.index)]
     result.obligation.depends_on_data = fidelity_of(mentioned) is Fidelity.DATA
-    search = _Search(places, rivals, prover, result, who)
-    if isinstance(finding := prover.within_budget(search.run), Doubt):
-        result.doubt(finding)
+    _Search(places, rivals, prover, result, who).run()
     return result
 
 
@@ -85,6 +87,7 @@ class _Search:
         kernel = next(iter(places)).kernel
         waits = kernel.waits if kernel else []
         self._barriers = [each for each in waits if isinstance(each.stmt, Barrier)]
+        self._sure: dict[Access, list[Wait]] = {}
         self._waiting = {loop for each in self._barriers for loop in each.loops}
 
     def _distinct(self) -> list[Access]:
@@ -99,22 +102,33 @@ class _Search:
             found.setdefault((each.loops, each.facts, self._places[each], phase, kind, stmt), each)
         return list(found.values())
 
-    def run(self) -> Finding:
-        """Gives a doubt. Faults go to the result."""
-        accesses, doubt = self._distinct(), None
-        for at, first in enumerate(accesses):
-            for second in accesses[at:]:
-                if not (first.writes or second.writes) or (first.is_atomic and second.is_atomic):
-                    continue
-                if first.is_blind or second.is_blind:
-                    doubt = doubt or lent(first if first.is_blind else second)
-                    continue
-                self._prover.budget.spend()
-                for meeting in self._meetings(first, second):
-                    doubt = self._judged(meeting) or doubt
-                if len(self._result.failures) > 3:
-                    return doubt or Doubt("it has more races than were followed up")
-        return doubt
+    def run(self) -> None:
+        accesses, result = self._distinct(), self._result
+        writers = [each for each in accesses if each.writes]
+        pairs = (
+            (writer, other) if writer.time <= other.time else (other, writer)
+            for at, writer in enumerate(writers)
+            for other in (*writers[at:], *(each for each in accesses if not each.writes))
+            if not (writer.is_atomic and other.is_atomic)
+        )
+        for first, second in pairs:
+            if first.is_blind or second.is_blind:
+                result.doubt(lent(first if first.is_blind else second))
+                continue
+            about: list[Form | Formula] = [*first.facts, *first.index, *second.facts, *second.index]
+            doubt = self._prover.within_budget(partial(self._pair, first, second), about)
+            if isinstance(doubt, Doubt):
+                result.doubt(doubt)
+            if len(result.failures) > _MOST_FAULTS or self._prover.budget.is_spent:
+                if next(pairs, None) is not None:
+                    result.doubt(OVER_BUDGET)
+                return
+
+    def _pair(self, first: Access, second: Access) -> Doubt | None:
+        """Faults go to the result."""
+        self._prover.budget.spend()
+        doubts = [self._judged(meeting) for meeting in self._meetings(first, second)]
+        return next(filter(None, doubts), None)
 
     def _meetings(self, first: Access, second: Access) -> Iterator[_Meeting]:
         """`first` is not later in the text."""
@@ -126,12 +140,29 @@ class _Search:
             yield self._meeting(first, second, blocks, [])
         if not threads:
             return
-        timed = [e for e in common_loops(first, second) if e in self._waiting and not e.thread]
-        timed = [e for e in timed if first.loops.index(e) > first.loops.index(threads[0])]
-        yield self._meeting(first, second, threads, timed, may_be_parted=True)
+        passed = {each: self._sure_barriers(each) for each in (first, second)}
+        timed = self._timed(first, second)
+        if not any(first.time < e.time < second.time for each in passed.values() for e in each):
+            yield self._meeting(first, second, threads, timed, may_be_parted=True)
         for depth, loop in enumerate(timed):
             for a, b in dict.fromkeys([(first, second), (second, first)]):
-                yield self._meeting(a, b, threads, timed[:depth], loop, may_be_parted=True)
+                after = [each for each in passed[a] if each.time > a.time]
+                before = [each for each in passed[b] if each.time < b.time]
+                if not any(loop in each.loops for each in after + before):
+                    yield self._meeting(a, b, threads, timed[:depth], loop, may_be_parted=True)
+
+    def _timed(self, first: Access, second: Access) -> list[Loop]:
+        """The kernel's loops around both that hold a barrier, and so keep threads in step."""
+        common = common_loops(first, second)
+        inside = common[common.index(self._rivals[-1]) + 1 :]
+        return [each for each in inside if each in self._waiting]
+
+    def _sure_barriers(self, access: Access) -> list[Wait]:
+        """Those that a thread which makes `access` is sure to reach in the same steps."""
+        if access not in self._sure:
+            known = Known(access.facts)
+            self._sure[access] = [e for e in self._barriers if all(map(known.implies, e.facts))]
+        return self._sure[access]
 
     def _meeting(
         self,
@@ -178,9 +209,9 @@ class _Search:
 
         def find(*more: Formula) -> Finding:
             covers = self._partings(meeting) if meeting.may_be_parted else ()
-            return prover.find([*meeting.facts, *more], covers, first.index, tries_first=True)
+            return prover.find([*meeting.facts, *more], covers, first.index)
 
-        finding = find()
+        finding = find() if prover.is_possible(meeting.facts) else None
         if finding is not None and not (first.reads or second.reads):
             finding = self._differing_stores(meeting, finding, find)
         if not isinstance(finding, Fault):

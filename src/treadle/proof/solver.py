@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import islpy as isl
 
-from treadle.proof.algebra import Algebra, Recipe, factors_of
+from treadle.proof.algebra import Algebra
 from treadle.proof.budget import GIVING_UP, ISL_OPERATIONS, Budget, OutOfBudget
+from treadle.proof.products import Products
 from treadle.proof.terms import (
     Atom,
     Fidelity,
@@ -20,15 +21,17 @@ from treadle.proof.terms import (
     closure,
     conjuncts,
     every,
+    negated,
 )
 
 SET = isl.dim_type.set
-# How often the consequences of products are drawn from those drawn before.
-_ROUNDS_OF_LEMMAS = 3
 
 
 def _integer(value: isl.Val) -> int:
-    return int(value.to_str())
+    # Even this needs an allocation, which isl refuses once its operations are used up.
+    if not (text := value.to_str()):
+        raise OutOfBudget
+    return int(text)
 
 
 class Solver:
@@ -54,10 +57,13 @@ class Solver:
             raise OutOfBudget from None
 
     def example(self, facts: Sequence[Formula]) -> Point | None:
-        """A point at which all of `facts` hold, as far as the laws of their symbols can tell."""
+        """A point at which all of `facts` hold, as far as the laws of their symbols can tell.
+
+        The last facts are the likeliest to matter, so their choices are opened first.
+        """
         with self.asking():
             space = Space(self, closure(facts))
-            return space.search(space.universe, [*facts, *space.laws])
+            return space.search(space.universe, [*facts[::-1], *space.laws[::-1]])
 
     def region(
         self, facts: Sequence[Formula], covers: Sequence[tuple[Formula, Collection[Symbol]]]
@@ -98,7 +104,8 @@ class Space:
         space = isl.Space.set_alloc(solver.context, 0, len(symbols))
         self._local = isl.LocalSpace.from_space(space)
         self.universe = isl.BasicSet.universe(space)
-        self._products = [each for each in symbols if each.recipe is Recipe.PRODUCT]
+        # isl counts a pivot as one operation, however large its table is.
+        self._cost = 1 + len(symbols) ** 2 // 300
 
     @property
     def laws(self) -> list[Formula]:
@@ -128,7 +135,7 @@ class Space:
         pieces = isl.Set.empty(self.universe.get_space())
         pending: list[tuple[isl.BasicSet, list[Formula]]] = [(self.universe, [formula])]
         while pending:
-            self.solver.budget.spend()
+            self.solver.budget.spend(self._cost)
             piece, choices = self._narrowed(*pending.pop())
             if piece.is_empty():
                 continue
@@ -139,100 +146,55 @@ class Space:
         return pieces
 
     def sample(self, piece: isl.BasicSet) -> Point | None:
-        self.solver.budget.spend()
+        self.solver.budget.spend(self._cost)
         point = piece.sample_point()
         if point.is_void():
             return None
         return {e: _integer(point.get_coordinate_val(SET, at)) for at, e in enumerate(self.symbols)}
 
-    def search(
-        self, piece: isl.BasicSet, formulas: Sequence[Formula], rounds: int = _ROUNDS_OF_LEMMAS
-    ) -> Point | None:
-        """A choice is opened only when a sample breaks it, which leaves most of them shut."""
-        piece, choices = self._narrowed(piece, formulas)
-        if (point := self.sample(piece)) is None:
-            return None
-        broken = next((each for each in choices if not each.at(point)), None)
-        if broken is None and not self._has_true_products(point):
-            if not rounds:
-                return point
-            if lemmas := [each for each in self._lemmas(piece) if not each.at(point)]:
-                return self.search(piece, [*choices, *lemmas], rounds - 1)
-            broken = next(iter(choices), None)
-        if broken is None:
-            return point
-        rest = [each for each in choices if each is not broken]
-        for arm in broken.parts:
-            if (found := self.search(piece, [arm, *rest], rounds)) is not None:
-                return found
-        return None
+    def search(self, piece: isl.BasicSet, formulas: Sequence[Formula]) -> Point | None:
+        """A point of `piece` at which `formulas` hold.
 
-    def _has_true_products(self, point: Point) -> bool:
-        return all(
-            point[each] == functools.reduce(int.__mul__, [point[f] for f in factors_of(each)])
-            for each in self._products
-        )
-
-    def _lemmas(self, piece: isl.BasicSet) -> Iterator[Atom]:
-        """Linear facts about products: each bound on a factor, times each fact about the others."""
-        algebra = self.solver.algebra
-        factors = [Form.of(factor) for each in self._products for factor in factors_of(each)]
-        divisors = [e.parts[1] for e in self.symbols if e.recipe is Recipe.QUOTIENT]
-        factors += [each for each in divisors if isinstance(each, Form) and len(each.terms) > 1]
-        known = {tuple(factors_of(each)) for each in self._products}
-        for factor in dict.fromkeys(factors):
-            self.solver.budget.spend()
-            others = [
-                each
-                for each in self.symbols
-                if all(_merged(each, part) in known for part in factor.symbols)
-            ]
-            if not others:
+        A choice is opened only when a sample breaks it, which leaves most of them shut.
+        """
+        products = Products(self.symbols, [*formulas, *self.laws], self.solver.algebra)
+        pending = [(piece, formulas)]
+        while pending:
+            piece, choices = self._narrowed(*pending.pop())
+            if (point := self.sample(piece)) is None:
                 continue
-            signs = self._bounds(piece, factor)
-            for fact in self._facts_about(piece, others):
-                if fact.is_equality:
-                    yield Atom(algebra.product(fact.form, factor), True)
-                else:
-                    yield from (Atom(algebra.product(fact.form, sign)) for sign in signs)
-
-    def _bounds(self, piece: isl.BasicSet, form: Form) -> list[Form]:
-        """The distances of `form` from its least and its greatest value."""
-        distances = []
-        for side in (form, -form):
-            most = piece.max_val(self._constraint(Atom(side)).get_aff())
-            distances += [-side + _integer(most)] if most.is_int() else []
-        return distances
-
-    def _facts_about(self, piece: isl.BasicSet, symbols: Sequence[Symbol]) -> Iterator[Atom]:
-        piece = piece.remove_divs()
-        for at in reversed(range(len(self.symbols))):
-            if self.symbols[at] not in symbols:
-                piece = piece.remove_dims(SET, at, 1)
-        for constraint in piece.get_constraints():
-            form = Form.of(_integer(constraint.get_constant_val()))
-            for at, symbol in enumerate(symbols):
-                form += Form.of(symbol) * _integer(constraint.get_coefficient_val(SET, at))
-            yield Atom(form, constraint.is_equality())
+            broken = [each for each in choices if not each.at(point)]
+            if not broken:
+                if not (lemmas := products.lemmas_against(point)):
+                    return point
+                pending.append((piece, [*choices, *lemmas]))
+                continue
+            chosen = broken[0]
+            rest = [each for each in choices if each is not chosen]
+            # The arms are kept apart, so that no case is searched twice.
+            for at in reversed(range(len(chosen.parts))):
+                passed = [
+                    negated(e)
+                    for e in chosen.parts[:at]
+                    if isinstance(e, Atom) and not e.is_equality
+                ]
+                pending.append((piece, [chosen.parts[at], *passed, *rest]))
+        return None
 
     def least(self, piece: isl.BasicSet, wishes: Sequence[Formula]) -> Point:
         """A point that is easy to read: it has what it can of `wishes`, and then small values."""
         for wish in wishes:
             if not (narrower := self._narrowed(piece, [wish])[0]).is_empty():
                 piece = narrower
-        for symbol in self.symbols:
+        for symbol in (each for each in self.symbols if each.recipe is None):
             value = Form.of(symbol)
             if not (narrower := self._narrowed(piece, [Atom(value)])[0]).is_empty():
                 piece, value = narrower, -value
-            ends = self._bounds(piece, value)[:1]
-            piece = self._narrowed(piece, [Atom(each, True) for each in ends])[0]
+            most = _integer(piece.max_val(self._constraint(Atom(value)).get_aff()))
+            piece = piece.add_constraint(self._constraint(Atom(value - most, True)))
         point = self.sample(piece)
         assert point is not None
         return point
-
-
-def _merged(first: Symbol, second: Symbol) -> tuple[Symbol, ...]:
-    return tuple(sorted(factors_of(first) + factors_of(second), key=lambda each: each.number))
 
 
 @dataclass(frozen=True)

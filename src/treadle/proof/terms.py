@@ -133,6 +133,10 @@ class Junction:
     parts: tuple[Formula, ...]
     # How many atoms it has.
     size: int = field(default=0, compare=False)
+    _hash: int = field(default=0, compare=False)
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @property
     def symbols(self) -> list[Symbol]:
@@ -158,7 +162,7 @@ def _joined(needs_all: bool, formulas: Iterable[Formula]) -> Formula:
             parts[each] = None
     if len(parts) < 2:
         return next(iter(parts), TRUE if needs_all else FALSE)
-    return Junction(needs_all, tuple(parts), sum(part.size for part in parts))
+    return Junction(needs_all, tuple(parts), sum(e.size for e in parts), hash((*parts,)))
 
 
 def every(formulas: Iterable[Formula]) -> Formula:
@@ -198,10 +202,16 @@ def negated(formula: Formula) -> Formula:
     return some([below, not_negative(formula.form - 1)]) if formula.is_equality else below
 
 
-def within(symbol: Symbol) -> Formula:
-    """The limits of a symbol, which `not_negative` would take for granted."""
+def within(symbol: Symbol, reach: float = math.inf) -> Formula:
+    """The limits of a symbol, which `not_negative` would take for granted, up to `reach`."""
     value = Form.of(symbol)
-    return every([Atom(value - symbol.low), Atom(-value + symbol.high)])
+    ends = [value - symbol.low, -value + symbol.high]
+    return every(Atom(end) for end in ends if abs(end.constant) <= reach)
+
+
+def mentioning(symbol: Symbol) -> Formula:
+    """It always holds, and brings `symbol` into a question."""
+    return Atom(Form(((symbol, 0),)))
 
 
 def closure(things: Iterable[Form | Formula]) -> list[Symbol]:

@@ -1,120 +1,172 @@
 """No element of a temporary is read before it is written."""
 
+import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from treadle.ir.memory import Sharing
-from treadle.proof.algebra import Renaming
+from treadle.proof.algebra import Renaming, step_symbol
+from treadle.proof.budget import OutOfBudget
 from treadle.proof.inverse import guess_steps
 from treadle.proof.meaning import Loop
 from treadle.proof.model import Access
 from treadle.proof.order import comes_before, common_loops
-from treadle.proof.prover import Cover, Doubt, Fault, Prover
-from treadle.proof.report import Kind, Obligation
+from treadle.proof.prover import Cover, Doubt, Fault, Finding, Prover
+from treadle.proof.report import Kind, Obligation, Witness
 from treadle.proof.results import Failure, Result, lent, spelt
-from treadle.proof.terms import Fidelity, Form, Formula, every, fidelity_of, is_zero
+from treadle.proof.terms import (
+    FALSE,
+    Fidelity,
+    Form,
+    Formula,
+    Point,
+    every,
+    fidelity_of,
+    is_zero,
+    steps_in,
+)
 from treadle.proof.witness import Run
 
 Places = Mapping[Access, tuple[Form, ...]]
 
 
-def prove_written(places: Places, prover: Prover) -> list[Result]:
+class Allocation:
     """`places` has the accesses to one allocation, in the order of the text."""
-    made = {(each.time, each.facts, places[each]) for each in places if each.reads}
-    # An update is never the first store, unless its own read is at fault.
-    stores = [
-        each
-        for each in places
-        if not each.reads and not each.is_blind
-        if (each.time - 1, each.facts, places[each]) not in made
-    ]
-    by_place: dict[tuple[Form, ...], list[Access]] = defaultdict(list)
-    for each in stores:
-        by_place[places[each]].append(each)
-    blind = next((each for each in places if each.is_blind and each.writes), None)
-    reads = [each for each in places if each.reads]
-    return [_read(each, by_place[places[each]], stores, blind, places, prover) for each in reads]
 
+    def __init__(self, places: Places, prover: Prover) -> None:
+        self._places, self._prover = dict(places), prover
+        made = {(each.time, each.facts, places[each]) for each in places if each.reads}
+        # An update is never the first store, unless its own read is at fault.
+        self._stores = [
+            each
+            for each in places
+            if not each.reads and not each.is_blind
+            if (each.time - 1, each.facts, places[each]) not in made
+        ]
+        self._by_place: dict[tuple[Form, ...], list[Access]] = defaultdict(list)
+        for each in self._stores:
+            self._by_place[places[each]].append(each)
+        self._blind = next((each for each in places if each.is_blind and each.writes), None)
+        self._is_full: dict[object, bool] = {}
+        first = next(iter(places))
+        is_by_dimensions = len(places[first]) == len(first.buffer.shape) != 1
+        shape = first.buffer.shape if is_by_dimensions else [first.buffer.element_count]
+        self._shape = [prover.model.outside.number(size) for size in shape]
 
-def _read(
-    read: Access,
-    alike: Sequence[Access],
-    stores: Sequence[Access],
-    blind: Access | None,
-    places: Places,
-    prover: Prover,
-) -> Result:
-    def claim() -> str:
-        return f"{spelt(read)} finds a value"
+    def prove(self) -> list[Result]:
+        return [self._result(each) for each in list(self._places) if each.reads]
 
-    result = Result(Obligation(Kind.INITIALISATION, read.source, claim), [read])
-    result.obligation.depends_on_data = fidelity_of([*read.facts, *read.index]) is Fidelity.DATA
-    if read.is_blind:
-        result.doubt(lent(read))
+    def _result(self, read: Access) -> Result:
+        def claim() -> str:
+            return f"{spelt(read)} finds a value"
+
+        def witness(point: Point) -> Witness:
+            return Run(self._prover.model, point).witness(read)
+
+        result = Result(Obligation(Kind.INITIALISATION, read.source, claim), [read])
+        about: list[Form | Formula] = [*read.facts, *read.index]
+        result.obligation.depends_on_data = fidelity_of(about) is Fidelity.DATA
+        finding = (
+            lent(read)
+            if read.is_blind
+            else self._prover.within_budget(lambda: self._find(read), about)
+        )
+        if finding is not None and self._blind is not None:
+            finding = lent(self._blind)
+        if isinstance(finding, Doubt):
+            result.doubt(finding)
+        elif isinstance(finding, Fault):
+            reason = f"{spelt(read)} comes before anything is stored there"
+            result.failures.append(Failure(finding, reason, witness))
         return result
 
-    def covers() -> Iterator[Cover]:
-        earlier = (each for group in (alike, stores) for each in group if each.time < read.time)
-        seen: set[Access] = set()
-        for store in earlier:
-            if store not in seen:
-                seen.add(store)
-                yield _cover(store, read, places, prover, [])
+    def _find(self, read: Access) -> Finding:
+        prover, facts = self._prover, self._facts(read)
+        if (tried := prover.open_covers(facts, self._earlier(read))) is None or self._finds_all(
+            read
+        ):
+            return None
         assert read.home is not None
-        for store in stores:
-            common = common_loops(store, read)[read.home.depth :]
-            if carrying := [loop for loop in common if loop.thread is None]:
-                yield _cover(store, read, places, prover, carrying)
+        carried = [
+            self._cover(store, read, carrying)
+            for store in self._stores
+            for common in [common_loops(store, read)[read.home.depth :]]
+            if (carrying := [loop for loop in common if loop.thread is None and loop.stmt])
+        ]
+        more = prover.open_covers(facts, carried)
+        return None if more is None else prover.settle(facts, tried + more, read.index)
 
-    facts = [*read.facts, *_in_bounds(read, places[read], prover)]
-    finding = prover.within_budget(lambda: prover.find(facts, covers(), read.index))
-    if finding is not None and blind is not None:
-        finding = lent(blind)
-    if isinstance(finding, Doubt):
-        result.doubt(finding)
-    elif isinstance(finding, Fault):
-        reason = f"{spelt(read)} comes before anything is stored there"
-        failure = Failure(finding, reason, lambda point: Run(prover.model, point).witness(read))
-        result.failures.append(failure)
-    return result
+    def _facts(self, read: Access) -> list[Formula]:
+        """That it is in bounds is an obligation of its own."""
+        at_least, pairs = (
+            self._prover.algebra.at_least,
+            zip(self._places[read], self._shape, strict=True),
+        )
+        return [
+            *read.facts,
+            *(e for at, size in pairs for e in (at_least(at), at_least(size - 1, at))),
+        ]
 
+    def _earlier(self, read: Access) -> Iterator[Cover]:
+        """The stores ahead of it in the same step. The likeliest come first."""
+        alike = self._by_place.get(self._places[read], [])
+        for store in itertools.chain(alike, (each for each in self._stores if each not in alike)):
+            if store.time < read.time:
+                yield self._cover(store, read, [])
 
-def _in_bounds(read: Access, place: Sequence[Form], prover: Prover) -> list[Formula]:
-    """That is an obligation of its own."""
-    buffer, at_least = read.buffer, prover.algebra.at_least
-    shape = buffer.shape if place is read.index else [buffer.element_count]
-    if len(shape) != len(place):
-        shape = [buffer.element_count]
-    sizes = [prover.model.outside.number(size) for size in shape]
-    pairs = zip(place, sizes, strict=True)
-    return [end for index, size in pairs for end in (at_least(index), at_least(size - 1, index))]
+    def _finds_all(self, read: Access) -> bool:
+        """Whether the whole buffer is written by then, which settles many reads at once."""
+        earlier = [each for each in self._stores if each.time < read.time]
+        if not earlier:
+            return False
+        loops = read.loops[: max(len(common_loops(each, read)) for each in earlier)]
+        outer = frozenset(loop.step for loop in loops)
+        facts = tuple(
+            fact
+            for fact in read.facts
+            if steps_in([fact]) <= outer and any(fact in each.facts for each in earlier)
+        )
+        key = len(earlier), loops, facts
+        if key not in self._is_full:
+            ends = [size.limits[1] - 1 for size in self._shape]
+            element = tuple(Form.of(step_symbol("element", e)) if e > 0 else Form() for e in ends)
+            anywhere = replace(read, loops=loops, facts=facts)
+            self._places[anywhere], self._is_full[key] = element, False
+            with contextlib.suppress(OutOfBudget):
+                self._is_full[key] = not self._prover.find(
+                    self._facts(anywhere), self._earlier(anywhere)
+                )
+            self._prover.budget.renew()
+        return self._is_full[key]
 
-
-def _cover(
-    store: Access, read: Access, places: Places, prover: Prover, carrying: Sequence[Loop]
-) -> Cover:
-    """That `store` has reached the element: in this step, or an earlier one of `carrying`."""
-    assert read.home is not None
-    common, is_shared = common_loops(store, read), read.buffer.scope.sharing >= Sharing.BLOCK
-    # Whether another thread's store is sure to come first is a question of races.
-    threads = [
-        loop
-        for depth, loop in enumerate(common)
-        if loop.thread and (depth >= read.home.depth or (is_shared and loop.is_within_block))
-    ]
-    twins = prover.twins([*threads, *carrying])
-    renamed = Renaming(prover.algebra, twins)
-    index = [renamed.form(each) for each in places[store]]
-    own = [loop.step for loop in store.loops[len(common) :]]
-    steps = frozenset([*own, *(twin.symbols[0] for twin in twins.values())])
-    parts = [is_zero(a - b) for a, b in zip(index, places[read], strict=True)]
-    parts += [renamed.formula(fact) for fact in store.facts]
-    if carrying:
-        parts.append(comes_before(store, twins, read, {}))
-    alike = {twin.symbols[0]: Form.of(step) for step, twin in twins.items()}
-    # A stage's initial store has the same loops as its update.
-    by_name = {loop.step.name: Form.of(loop.step) for loop in read.loops}
-    alike |= {step: by_name.get(step.name, Form()) for step in own}
-    defaults = {twin.symbols[0]: Form.of(step) for step, twin in twins.items()}
-    guess = guess_steps(index, places[read], steps, defaults, prover.algebra)
-    return Cover(every(parts), steps, [guess] if carrying or guess == alike else [alike, guess])
+    def _cover(self, store: Access, read: Access, carrying: Sequence[Loop]) -> Cover:
+        """That `store` has reached the element: in this step, or an earlier one of `carrying`."""
+        assert read.home is not None
+        algebra, element = self._prover.algebra, self._places[read]
+        common, is_shared = common_loops(store, read), read.buffer.scope.sharing >= Sharing.BLOCK
+        # Whether another thread's store is sure to come first is a question of races.
+        threads = [
+            loop
+            for depth, loop in enumerate(common)
+            if loop.thread and (depth >= read.home.depth or (is_shared and loop.is_within_block))
+        ]
+        twins = self._prover.twins([*threads, *carrying])
+        renamed = Renaming(algebra, twins)
+        index = [renamed.form(each) for each in self._places[store]]
+        parts = [is_zero(a - b) for a, b in zip(index, element, strict=True)]
+        if FALSE in parts:
+            return Cover(FALSE, frozenset())
+        parts += [renamed.formula(fact) for fact in store.facts]
+        if carrying:
+            parts.append(comes_before(store, twins, read, {}))
+        same_thread = {twin.symbols[0]: Form.of(step) for step, twin in twins.items()}
+        # A stage's initial store has loops like those of its update.
+        by_name = {loop.step.name: Form.of(loop.step) for loop in read.loops}
+        own = [loop.step for loop in store.loops[len(common) :]]
+        alike = same_thread | {step: by_name.get(step.name, Form()) for step in own}
+        guesses = [guess_steps(index, element, alike, same_thread, algebra)]
+        if not carrying and alike not in guesses and all(step.name in by_name for step in own):
+            guesses.insert(0, alike)
+        return Cover(every(parts), frozenset(alike), guesses)
