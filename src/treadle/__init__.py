@@ -6,6 +6,7 @@ from types import ModuleType
 from treadle import cache, errors, intrinsics, nd, runtime, target, te, tir
 from treadle.driver import build
 from treadle.errors import TreadleError, TreadleWarning
+from treadle.explanation import Explanation, explain
 from treadle.lowered import LoweredFunction, lower
 from treadle.runtime.device import cpu, cuda, device, opencl, simulator
 from treadle.runtime.registry import get_global_func, register_func
@@ -14,6 +15,7 @@ from treadle.verification import verify
 __version__ = "0.1.0"
 
 __all__ = [
+    "Explanation",
     "LoweredFunction",
     "TreadleError",
     "TreadleWarning",
@@ -23,6 +25,7 @@ __all__ = [
     "cuda",
     "device",
     "errors",
+    "explain",
     "get_global_func",
     "intrinsics",
     "lower",

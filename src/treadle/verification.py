@@ -8,6 +8,7 @@ from treadle.ir.stmt import Block, Function, block
 from treadle.ir.walk import deep_recursion
 from treadle.lowered import LoweredFunction, lower
 from treadle.lowering import pipeline
+from treadle.lowering.checks.insert import insert_checks
 from treadle.lowering.externs import binds_threads
 from treadle.proof.prove import Proof, prove
 from treadle.proof.report import Report
@@ -55,10 +56,14 @@ def _proof(arranged: Function, plain: Function | None) -> Proof:
 
 def secured(arranged: Function, plain: Function | None, verifies: bool, checked: bool) -> Function:
     """`arranged` with the checks that it needs. On a CPU, `plain` is what it was arranged from."""
-    proof = _proof(arranged, plain) if verifies else None
-    if proof is not None and (error := proof.report.error()) is not None:
+    if not (verifies or checked):
+        return arranged
+    proof = _proof(arranged, plain) if verifies else prove(arranged, tries=False)
+    if (error := proof.report.error()) is not None:
         raise error
-    if proof is None or not proof.size_checks:
+    if checked and proof.unknown:
+        arranged = insert_checks(arranged, proof.unknown, on_gpu=plain is None)
+    if not proof.size_checks:
         return arranged
     body = arranged.body if isinstance(arranged.body, Block) else Block((arranged.body,))
     return replace(arranged, body=block([*proof.size_checks, *body.stmts], body.buffers))

@@ -14,6 +14,8 @@ from .tiles import draw_tiled_program
 
 SPRING_TRAP = """\
 given[{position}] = 1
+# A verified kernel would refuse that value before it ran.
+kernel = treadle.build(s, args, "cuda", verify=False)
 with np.testing.assert_raises_regex(treadle.errors.DeviceError, "tripwire"):
     kernel(*given)"""
 

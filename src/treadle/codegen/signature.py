@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from treadle.codegen.size_formulas import size_formulas
 from treadle.errors import ArgumentError, Source
 from treadle.ir.dtypes import INDEX, DType
 from treadle.ir.expr import Cast, Var
@@ -21,6 +22,8 @@ class Parameter:
     is_output: bool
     # Its dimensions, and one more for the lanes of a vector dtype.
     rank: int = 0
+    # Its dimensions, as `size_formulas.py` writes them.
+    sizes: tuple[str, ...] = ()
 
 
 class Fault(Enum):
@@ -67,14 +70,13 @@ def parameters(function: Function) -> list[Parameter]:
         lanes = [buffer.dtype.lanes] if buffer.dtype.lanes > 1 else []
         return format_shape([*buffer.shape, *lanes])
 
-    def rank(buffer: Buffer) -> int:
-        return len(buffer.shape) + (buffer.dtype.lanes > 1)
-
     return [
         Parameter(each.name, each.dtype, None, False)
         if isinstance(each, Var)
-        else Parameter(each.name, each.dtype, shape(each), each in function.outputs, rank(each))
-        for each in function.params
+        else Parameter(
+            each.name, each.dtype, shape(each), each in function.outputs, len(sizes), sizes
+        )
+        for each, sizes in zip(function.params, size_formulas(function), strict=True)
     ]
 
 

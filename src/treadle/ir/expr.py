@@ -175,7 +175,9 @@ class Equality(Operand):
     def __bool__(self) -> bool:
         left, right = (
             side.value if isinstance(side, IntImm | FloatImm) else side
-            for side in (self.left, self.right)
+            for given in (self.left, self.right)
+            # The sizes of the tensors that a schedule makes are in the index dtype.
+            for side in [given.value if isinstance(given, Cast) and given.dtype is INDEX else given]
         )
         symbolic = isinstance(left, Operand) or isinstance(right, Operand)
         return bool(left is right if symbolic else left == right) == (self.op is Op.EQ)

@@ -33,6 +33,7 @@ from treadle.ir.walk import (
     written_buffers,
 )
 from treadle.lowering.effects import with_effects_first
+from treadle.lowering.notes import Topic, note
 from treadle.lowering.views import BufferView, compact_strides
 from treadle.tensor.axis import AxisVar
 from treadle.tensor.buffers import DataVar, DeclaredBuffer, RawMemory
@@ -168,6 +169,8 @@ class _Adopter:
             loop.body, replace(context, values=values, facts=facts, threads=threads)
         )
         is_chained = loop.kind is LoopKind.VECTORIZED and _may_read_other_steps(body)
+        if is_chained:
+            note(Topic.SCALAR, var, "one step may read what another writes")
         kind = LoopKind.SERIAL if is_chained else loop.kind
         return replace(loop, var=var, extent=extent, body=body, kind=kind)
 

@@ -1,5 +1,6 @@
 """Arithmetic that is not linear: each result is a symbol with a law, made once for its operands."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum, auto
 
@@ -117,8 +118,10 @@ class Algebra:
         limits = _corners((left.low, left.high), (right.low, right.high))
 
         def mention(_: Form) -> Formula:
-            """A question about a product is also about its factors."""
-            return every(map(mentioning, factors))
+            """A question about a product is also about its factors, and what each multiplies."""
+            rests = [factors[:at] + factors[at + 1 :] for at in range(len(factors))]
+            lesser = [functools.reduce(self.product, map(Form.of, each)) for each in rests]
+            return every(mentioning(symbol) for each in lesser for symbol in each.symbols)
 
         parts = [Form.of(each) for each in factors]
         return self._symbol(Recipe.PRODUCT, parts, limits, Fidelity.SIZED, mention)

@@ -54,7 +54,7 @@ def prove_bounds(access: Access, prover: Prover) -> Result:
 def _escape(access: Access, index: Form, size: Form, prover: Prover) -> Finding:
     ends = [prover.algebra.at_least(index), prover.algebra.at_least(size - 1, index)]
     known = Known(access.facts)
-    if not (open_ends := [each for each in ends if not known.implies(each)]):
+    if not (open_ends := [e for e in ends if not (prover.tries and known.implies(e))]):
         return None
     facts = [*access.facts, some(map(negated, open_ends))]
     return prover.within_budget(lambda: prover.find(facts, shown=[index, size]), facts)

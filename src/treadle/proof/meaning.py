@@ -76,6 +76,9 @@ class World(Protocol):
     def argument(self, var: Var) -> Form:
         """A variable that the caller gives."""
 
+    def steps_around(self, source: Indexable, place: Place) -> list[Form]:
+        """Those of the loops around its declaration."""
+
     def state_of(self, source: Indexable, place: Place, time: int) -> tuple[Hashable, list[Form]]:
         """A name and steps which, when equal, mean that the memory holds the same."""
 
@@ -124,6 +127,9 @@ class Meaning:
                 parts = [self.number(index) for index in indices]
                 lanes = [self._lane(source.dtype.lanes)] if source.dtype.lanes > 1 else []
                 return self._data(name, [*parts, *lanes, *steps], node)
+            case Address(source):
+                steps = self._world.steps_around(source, self.place)
+                return self._data(("address", id(source)), steps, node)
             case FloatImm():
                 return Form.of(bits_of(node.value))
             case Select(condition, yes, no):
@@ -154,7 +160,7 @@ class Meaning:
 
     def _mystery(self, node: Expr) -> Form:
         mixes_lanes = any(each.dtype.lanes != node.dtype.lanes for each in node.operands)
-        is_foreign = node.is_foreign or isinstance(node, Shuffle | Address) or not node.operands
+        is_foreign = node.is_foreign or isinstance(node, Shuffle) or not node.operands
         is_function = isinstance(node, Extern) and node.is_pure
         if mixes_lanes or (is_foreign and not is_function):
             return self._anything(node)

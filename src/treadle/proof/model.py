@@ -111,10 +111,25 @@ class Access(Event):
         return _is_atomic(self.call)
 
     @property
+    def rivals(self) -> tuple[Loop, ...]:
+        return sharing_loops(self.loops, self.buffer, self.home)
+
+    @property
     def source(self) -> Source:
         if self.call is not None:
             return self.call.source
         return self.stmt.buffer.source if isinstance(self.stmt, Store) else self.buffer.source
+
+
+def sharing_loops(loops: Sequence[Loop], buffer: Buffer, home: Home | None) -> tuple[Loop, ...]:
+    """Those whose steps run side by side on one copy of `buffer`."""
+    depth, is_shared = 0 if home is None else home.depth, buffer.scope.sharing is Sharing.BLOCK
+    return tuple(
+        loop
+        for at, loop in enumerate(loops)
+        if loop.thread is not None or loop.is_parallel
+        if at >= depth or (is_shared and loop.is_within_block)
+    )
 
 
 def _is_atomic(call: Extern | None) -> bool:
@@ -133,7 +148,7 @@ class Model:
         self.sizes: dict[Var, Symbol] = {}
         self._time = 0
         self._kernel: Kernel | None = None
-        self._declared: dict[Buffer, Home] = {}
+        self._declared: dict[Indexable, Home] = {}
         self._stores: dict[Indexable, list[int]] = defaultdict(list)
         self._written: dict[Stmt, set[Indexable]] = {}
         self._lent = {
@@ -166,6 +181,10 @@ class Model:
     def is_constant(self, source: Indexable) -> bool:
         return source in self.function.params and not self._writes(self.function.body, source)
 
+    def steps_around(self, source: Indexable, place: Place) -> list[Form]:
+        home = self._declared.get(source)
+        return [Form.of(each.step) for each in place.loops[: 0 if home is None else home.depth]]
+
     def state_of(self, source: Indexable, place: Place, time: int) -> tuple[Hashable, list[Form]]:
         """Another thread's store changes nothing here but through a race, which is sought too."""
         if self.is_constant(source):
@@ -175,8 +194,8 @@ class Model:
         loops = list(place.loops)
         while loops and not self._writes(loops[-1].stmt, source):
             loops.pop()
-        is_common = source.scope.sharing >= Sharing.BLOCK
-        steps = [Form.of(e.step) for e in loops if not (is_common and e.is_within_block)]
+        rivals = sharing_loops(loops, source, self._declared.get(source))
+        steps = [Form.of(each.step) for each in loops if each not in rivals]
         stores = bisect.bisect_left(self._stores[source], time)
         return (id(source), stores, *loops[-1:]), steps
 

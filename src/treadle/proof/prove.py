@@ -17,7 +17,7 @@ from treadle.proof.layout import places_of
 from treadle.proof.meaning import Loop
 from treadle.proof.model import Access, Home, Model
 from treadle.proof.prover import OVER_BUDGET, Prover
-from treadle.proof.races import prove_race_free, rivals_of
+from treadle.proof.races import prove_race_free
 from treadle.proof.report import HINTS, Report, Verdict
 from treadle.proof.results import Result
 from treadle.proof.written import Allocation
@@ -31,16 +31,19 @@ class Proof:
     unknown: list[Result]
 
 
-def prove(function: Function) -> Proof:
-    """`function` has its barriers, and accesses that are not flattened."""
+def prove(function: Function, tries: bool = True) -> Proof:
+    """`function` has its barriers, and accesses that are not flattened.
+
+    Unless it `tries`, it only lists the obligations, as unknown.
+    """
     model = Model(function)
-    prover = Prover(model)
+    prover = Prover(model, tries)
     results = [prove_bounds(access, prover) for access in model.accesses]
     by_offset = {each.accesses[0] for each in results if each.dimensions is None}
     shared: dict[tuple[Buffer, tuple[Loop, ...]], list[Access]] = defaultdict(list)
     allocated: dict[tuple[Buffer, Home], list[Access]] = defaultdict(list)
     for access in model.accesses:
-        if rivals := rivals_of(access):
+        if rivals := access.rivals:
             shared[access.buffer, rivals].append(access)
         if access.home is not None:
             allocated[access.buffer, access.home].append(access)

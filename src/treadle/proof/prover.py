@@ -61,6 +61,7 @@ class Fault:
 
 Finding = Fault | Doubt | None
 Guessed = list[tuple[Cover, list[Formula]]]
+NOT_TRIED = Doubt("verifying is turned off")
 OVER_BUDGET = Doubt("the proof would take too long")
 
 
@@ -92,8 +93,8 @@ def doubt_about(things: Sequence[Form | Formula]) -> Doubt:
 
 
 class Prover:
-    def __init__(self, model: Model) -> None:
-        self.model, self.algebra = model, model.algebra
+    def __init__(self, model: Model, tries: bool) -> None:
+        self.model, self.algebra, self.tries = model, model.algebra, tries
         self.budget = Budget(len(model.accesses))
         self._is_possible: dict[frozenset[Formula], bool] = {}
 
@@ -106,6 +107,8 @@ class Prover:
     def within_budget(
         self, attempt: Callable[[], Finding], about: Sequence[Form | Formula]
     ) -> Finding:
+        if not self.tries:
+            return NOT_TRIED
         is_on_data = fidelity_of(about) is Fidelity.DATA
         self.budget.renew(is_on_data)
         try:

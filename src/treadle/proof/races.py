@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from treadle.ir.memory import Sharing
 from treadle.ir.stmt import Barrier, Store
 from treadle.proof.algebra import Renaming
 from treadle.proof.meaning import Loop
@@ -39,18 +38,6 @@ Places = Mapping[Access, tuple[Form, ...]]
 _MOST_FAULTS = 16
 
 
-def rivals_of(access: Access) -> tuple[Loop, ...]:
-    """The loops whose steps make `access` side by side, on one copy of its buffer."""
-    depth = 0 if access.home is None else access.home.depth
-    is_shared = access.buffer.scope.sharing is Sharing.BLOCK
-    return tuple(
-        loop
-        for at, loop in enumerate(access.loops)
-        if loop.thread is not None or loop.is_parallel
-        if at >= depth or (is_shared and loop.is_within_block)
-    )
-
-
 def prove_race_free(places: Places, rivals: Sequence[Loop], prover: Prover) -> Result:
     """`places` has the accesses that `rivals` make to one buffer, of which some write."""
     first = next(iter(places))
@@ -60,7 +47,7 @@ def prove_race_free(places: Places, rivals: Sequence[Loop], prover: Prover) -> R
         return f"no two {who} race on {first.buffer.name}"
 
     source = next(each.source for each in places if each.writes)
-    result = Result(Obligation(Kind.RACES, source, claim), list(places))
+    result = Result(Obligation(Kind.RACES, source, claim), list(places), rivals=rivals)
     mentioned = [thing for each in places for thing in (*each.facts, *each.index)]
     result.obligation.depends_on_data = fidelity_of(mentioned) is Fidelity.DATA
     _Search(places, rivals, prover, result, who).run()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from treadle.ir.expr import Expr, Load, Var
 from treadle.ir.printer import format_expr
 from treadle.ir.stmt import Store
 from treadle.ir.walk import loads, rewrite
+from treadle.proof.meaning import Loop
 from treadle.proof.model import Access
 from treadle.proof.prover import Doubt, Fault
 from treadle.proof.report import Obligation, Verdict, Witness
@@ -31,6 +32,8 @@ class Result:
     failures: list[Failure] = field(default_factory=list)
     # For bounds: the dimensions that are unknown, or None if it is the flat offset.
     dimensions: list[int] | None = None
+    # For races: the loops whose steps run side by side.
+    rivals: Sequence[Loop] = ()
 
     def doubt(self, doubt: Doubt) -> None:
         obligation = self.obligation

@@ -6,8 +6,20 @@ from collections.abc import Iterable
 import islpy as isl
 
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import COMPARISONS, ZERO, Binary, Expr, Op, Select, Var, index_constant
+from treadle.ir.expr import (
+    COMPARISONS,
+    FALSE,
+    TRUE,
+    ZERO,
+    Binary,
+    Expr,
+    Op,
+    Select,
+    Var,
+    index_constant,
+)
 from treadle.ir.ops import cast, fold
+from treadle.ir.walk import post_order
 from treadle.proof.algebra import Recipe
 from treadle.proof.prover import Prover
 from treadle.proof.solver import SET, Region, is_sized
@@ -23,6 +35,8 @@ _OPERATIONS = {
     **dict.fromkeys(("pdiv_r", "zdiv_r"), Op.FLOORMOD),
     **{op.name.lower(): op for op in (Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, *COMPARISONS)},
 }
+_PAIRS = (Op.AND, Op.OR), (Op.EQ, Op.NE), (Op.LT, Op.GE), (Op.GT, Op.LE)
+_OPPOSITES = dict(_PAIRS) | {second: first for first, second in _PAIRS}
 _RECIPES = {
     Recipe.PRODUCT: Op.MUL,
     Recipe.QUOTIENT: Op.FLOORDIV,
@@ -66,8 +80,12 @@ class Sizes:
         with self._solver.asking():
             failing = self._union(regions)
             possible = self._where(self._model.given)
-            safe = possible.subtract(failing).coalesce().gist(possible).coalesce()
-            return self._test(isl.AstBuild.from_context(possible).expr_from_set(safe))
+            build = isl.AstBuild.from_context(possible)
+            safe, unsafe = (
+                self._test(build.expr_from_set(each.coalesce().gist(possible).coalesce()))
+                for each in (possible.subtract(failing), failing)
+            )
+        return min(safe, _opposite(unsafe), key=lambda each: len(list(post_order([each]))))
 
     def _test(self, node: isl.AstExpr) -> Expr:
         expr = self._expression(node)
@@ -88,6 +106,14 @@ class Sizes:
         op = _OPERATIONS[kind]
         parts = map(self._test if op in (Op.AND, Op.OR) else self._expression, operands)
         return functools.reduce(functools.partial(fold, op), parts)
+
+
+def _opposite(test: Expr) -> Expr:
+    if not isinstance(test, Binary):
+        return FALSE if test is TRUE else TRUE
+    if test.op in (Op.AND, Op.OR):
+        return fold(_OPPOSITES[test.op], _opposite(test.a), _opposite(test.b))
+    return fold(_OPPOSITES[test.op], test.a, test.b)
 
 
 def _computed(part: Form | Formula) -> Expr:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from treadle.ir.memory import Sharing
 from treadle.proof.algebra import Renaming, step_symbol
 from treadle.proof.budget import OutOfBudget
 from treadle.proof.inverse import guess_steps
@@ -145,13 +144,9 @@ class Allocation:
         """That `store` has reached the element: in this step, or an earlier one of `carrying`."""
         assert read.home is not None
         algebra, element = self._prover.algebra, self._places[read]
-        common, is_shared = common_loops(store, read), read.buffer.scope.sharing >= Sharing.BLOCK
+        common = common_loops(store, read)
         # Whether another thread's store is sure to come first is a question of races.
-        threads = [
-            loop
-            for depth, loop in enumerate(common)
-            if loop.thread and (depth >= read.home.depth or (is_shared and loop.is_within_block))
-        ]
+        threads = [loop for loop in read.rivals if loop.thread and loop in common]
         twins = self._prover.twins([*threads, *carrying])
         renamed = Renaming(algebra, twins)
         index = [renamed.form(each) for each in self._places[store]]

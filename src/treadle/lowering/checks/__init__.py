@@ -1,0 +1,1 @@
+"""Tests at run time of what the verifier did not prove."""

@@ -1,0 +1,167 @@
+"""Putting a test ahead of each access that was not proved safe."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from treadle.errors import warn
+from treadle.ir.calls import Pointer
+from treadle.ir.expr import TRUE, Expr, Load, Select, Var
+from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer
+from treadle.ir.ops import const
+from treadle.ir.stmt import (
+    Block,
+    Evaluate,
+    For,
+    Function,
+    If,
+    LoopKind,
+    OnDevice,
+    Stmt,
+    Store,
+    While,
+    block,
+)
+from treadle.ir.walk import all_expressions, map_bodies, map_expressions, rewrite
+from treadle.lowering.checks.device import report_to_host
+from treadle.lowering.checks.plan import Plan
+from treadle.lowering.checks.races import Claims
+from treadle.lowering.checks.shadows import cleared, cleared_by_a_kernel, number_along
+from treadle.lowering.checks.touches import Touch, atomic_element, touches_of
+from treadle.lowering.checks.written import Marks
+from treadle.proof.results import Result
+
+_BOUNDS_HINT = "mend the data that the index comes from, or guard the access with te.if_then_else"
+
+
+def insert_checks(function: Function, unknown: Sequence[Result], on_gpu: bool) -> Function:
+    """Warns of what cannot be tested."""
+    plan = Plan(function, unknown)
+    if plan.untested:
+        first, more = plan.untested[0].obligation, len(plan.untested) - 1
+        warn(
+            f"a checked build cannot test that {first.claim}"
+            + f", nor {more} more claims" * bool(more),
+            source=first.source,
+            hint="treadle.verify lists what is unknown"
+            + ", and treadle.simulator() tests all but what a call does" * on_gpu,
+        )
+    body = _Inserter(plan, on_gpu).visit(function.body)
+    return replace(function, body=report_to_host(body) if on_gpu else body)
+
+
+def _only_if(condition: Expr, stmts: Sequence[Stmt]) -> list[Stmt]:
+    return [If(condition, block(stmts))] if stmts and condition is not TRUE else list(stmts)
+
+
+class _Inserter:
+    def __init__(self, plan: Plan, on_gpu: bool) -> None:
+        self._plan, self._on_gpu = plan, on_gpu
+        self._marks: dict[Buffer, Marks] = {}
+        self._claims: dict[Buffer, Claims] = {}
+        self._kernel: OnDevice | None = None
+        self._steps: list[Var] = []
+        self._shared_marks: list[Marks] = []
+
+    def visit(self, stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Block):
+            return self._block(stmt)
+        tests, safe = self._tested(stmt)
+        if isinstance(stmt, For | OnDevice):
+            return block([*tests, self._loop(stmt, safe)])
+        safe = map_bodies(safe, self.visit) if not isinstance(stmt, Store | Evaluate) else safe
+        if isinstance(safe, While):
+            safe = replace(safe, body=block([safe.body, *self._tested(stmt)[0]]))
+        return block([*tests, safe])
+
+    def _block(self, stmt: Block) -> Stmt:
+        watched = [each for each in stmt.buffers if each in self._plan.marked]
+        marks = [Marks(each, self._kernel, self._steps, self._on_gpu) for each in watched]
+        self._marks |= zip(watched, marks, strict=True)
+        self._shared_marks += [each for each in marks if each.is_shared]
+        own = [each for each in marks if not each.is_shared]
+        stmts = [*(each.clearing() for each in own), *[self.visit(each) for each in stmt.stmts]]
+        return block(stmts, [*stmt.buffers, *(each.shadow for each in own)])
+
+    def _loop(self, loop: For | OnDevice, safe: Stmt) -> Stmt:
+        outer = self._claims, self._kernel, self._steps
+        claims = {b: self._new_claims(loop, b) for b in self._plan.contested.get(loop, ())}
+        self._claims = self._claims | claims
+        if isinstance(loop, OnDevice):
+            self._kernel, self._steps, self._shared_marks = loop, [], []
+        else:
+            self._steps = [*self._steps, loop.var]
+        body = self.visit(loop.body)
+        self._claims, self._kernel, self._steps = outer
+        if isinstance(loop, OnDevice):
+            shared = self._shared_marks
+            body = block([*(e.clearing() for e in shared), body], [e.shadow for e in shared])
+        stmt = map_bodies(safe, lambda _: body)
+        if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED and not self._on_gpu:
+            has_atomics = any(each.has_calls for each in all_expressions(body))
+            stmt = replace(stmt, kind=LoopKind.SERIAL) if has_atomics else stmt
+        shadows = [shadow for each in claims.values() for shadow in each.shadows.values()]
+        return block(
+            [*map(cleared_by_a_kernel if self._on_gpu else cleared, shadows), stmt], shadows
+        )
+
+    def _new_claims(self, loop: For | OnDevice, buffer: Buffer) -> Claims:
+        uses = self._plan.contested[loop][buffer]
+        if isinstance(loop, For):
+            return Claims(buffer, uses, loop.var, f"steps of {loop.var.name}")
+        axes = BLOCK_AXES if loop in self._plan.with_barriers else (*THREAD_AXES, *BLOCK_AXES)
+        return Claims(buffer, uses, number_along(loop, axes)[0].expr(), f"threads of {loop.stage}")
+
+    def _tested(self, stmt: Stmt) -> tuple[list[Stmt], Stmt]:
+        """The tests of a statement's own accesses, and the statement to run after them."""
+        if stmt not in self._plan.statements and not (self._marks or self._claims):
+            return [], stmt
+        safe, tests = self._protection(stmt), list[Stmt]()
+        guard: Expr = TRUE
+        for given in touches_of(stmt):
+            source = stmt.buffer.source if isinstance(stmt, Store) else given.buffer.source
+            element = Load(given.buffer, [safe(index) for index in given.element.indices])
+            value = None if given.value is None else safe(given.value)
+            touch = Touch(element, safe(given.condition), given.reads, given.writes, value)
+            site, own, rest = (stmt, given.element), list[Stmt](), list[Stmt]()
+            inside: Expr = (
+                touch.inside(self._plan.bounds[site]) if site in self._plan.bounds else TRUE
+            )
+            if inside is not TRUE:
+                verb = "written" if touch.writes else "read"
+                fault = f"would be {verb} at {source}, but its shape is {{shape}}"
+                own.append(touch.check(inside, fault, source, _BOUNDS_HINT))
+            if (marks := self._marks.get(touch.buffer)) is not None:
+                if touch.reads and site in self._plan.reads:
+                    rest.append(marks.test(touch, source))
+                elif not touch.reads:
+                    rest.append(marks.mark(touch))
+            if (claims := self._claims.get(touch.buffer)) is not None:
+                rest.append(claims.test(touch, source))
+            guard = inside if self._on_gpu else TRUE
+            tests += _only_if(touch.condition, own + _only_if(guard, rest))
+        result = map_expressions(stmt, safe)
+        return tests, block(_only_if(guard if isinstance(stmt, Store) else TRUE, [result]))
+
+    def _protection(self, stmt: Stmt) -> Callable[[Expr], Expr]:
+        """On a GPU a thread goes on after a failed test, so a bad access must come to nothing."""
+        memo: dict[int, Expr] = {}
+
+        def protected(node: Expr) -> Expr | None:
+            if isinstance(node, Pointer):
+                return node.with_operands([moved(node.element), *node.operands[1:]])
+            element = node if isinstance(node, Load) else atomic_element(node)
+            if element is None or (stmt, element) not in self._plan.bounds:
+                return None if node.has_loads else node
+            inside = Touch(moved(element), TRUE, True, False).inside(
+                self._plan.bounds[stmt, element]
+            )
+            made = node.with_operands([safe(each) for each in node.operands])
+            return Select(inside, made, const(0, node.dtype))
+
+        def moved(element: Load) -> Load:
+            return Load(element.source, [safe(index) for index in element.indices])
+
+        def safe(expr: Expr) -> Expr:
+            return rewrite(expr, before=protected, memo=memo) if self._on_gpu else expr
+
+        return safe
