@@ -106,11 +106,11 @@ def measure(schedule, arguments, inputs, library):
     return build_time * 1e3, ours * 1e3, theirs * 1e3, theirs / ours
 
 
-def main():
-    os.environ["TREADLE_CACHE"] = "0"  # The times include compiling.
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_work(description, runs):
+    """A function that declares each piece of work, by its name, and the number of runs."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("matrices", nargs="*", help="Matrix Market files; else one is generated")
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=runs)
     options = parser.parse_args()
     matrices = {Path(path).stem: read_matrix(path) for path in options.matrices}
 
@@ -120,8 +120,13 @@ def main():
         work |= {f"spmm {name} x {w}": functools.partial(sparse, matrix, w) for w in (128, 127)}
     for declare in (softmax, blur):
         work |= {f"{declare.__name__} {n}": functools.partial(declare, n) for n in (1024, 1021)}
+    return work, options.runs
 
-    runs = [[measure(*declare()) for declare in work.values()] for _ in range(options.runs)]
+
+def main():
+    os.environ["TREADLE_CACHE"] = "0"  # The times include compiling.
+    work, count = parse_work(__doc__, runs=5)
+    runs = [[measure(*declare()) for declare in work.values()] for _ in range(count)]
     print(f"{'':26}{'build ms':>10}{'Treadle ms':>12}{'library ms':>12}{'speed-up':>10}  range")
     for name, results in zip(work, zip(*runs, strict=True), strict=True):
         build, ours, theirs, ratio = map(statistics.median, zip(*results, strict=True))

@@ -32,5 +32,6 @@ def run_on(device, kernel, *arguments):
     return [each.numpy() for each in moved if hasattr(each, "numpy")]
 
 
-def simulate(ib, params, *arguments):
-    return run_on(treadle.simulator(), treadle.build(function_of(ib, params), "cuda"), *arguments)
+def simulate(ib, params, *arguments, verify=True):
+    kernel = treadle.build(function_of(ib, params), "cuda", verify=verify)
+    return run_on(treadle.simulator(), kernel, *arguments)

@@ -177,7 +177,7 @@ def test_atomics_race_with_plain_accesses(between, first, second, complaint):
         with ib.if_scope(who.equal(number)):
             access(ib, kind, *map(ib.buffer_ptr, params))
     with pytest.raises(DeviceError, match=f"there is a race.*{complaint}"):
-        simulate(ib, params, zero, zero)
+        simulate(ib, params, zero, zero, verify=False)
 
 
 def test_an_atomic_reads_its_element():

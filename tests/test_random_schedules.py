@@ -15,6 +15,8 @@ the flags that the first line of its script gives: `--gpu`, `--tensorize` or `--
 import ctypes
 import os
 import random
+from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,9 +27,13 @@ from random_programs.evaluator import Unsuitable, evaluate, evaluate_stage
 from random_programs.gpu_cases import run_gpu_case
 from random_programs.guarded import guarded_output
 from random_programs.language import Axis, Const, Load, Reduction, Stage, Tensor, Var, apply
+from random_programs.proofs import share_proved, tally
 from random_programs.scan_cases import run_gpu_scan_case, run_scan_case
 from random_programs.tile_cases import run_gpu_tile_case, run_tile_case
 from random_programs.tiles import Side, Tiling
+
+from treadle import verification
+from treadle.proof.prove import prove
 
 CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "150"))
 GPU_CASES = int(os.environ.get("TREADLE_RANDOM_GPU_SCHEDULES", "60"))
@@ -40,7 +46,13 @@ case_seeds = st.binary(min_size=5, max_size=5).map(int.from_bytes)
 
 
 def check_sample(run, count):
-    ran = []
+    """Every build is verified, so a case that is refuted fails."""
+    ran, obligations = [], Counter()
+
+    def counted(function):
+        proof = prove(function)
+        obligations.update(tally(proof.report))
+        return proof
 
     @seed(SEED)
     @settings(
@@ -55,16 +67,18 @@ def check_sample(run, count):
     def check(case_seed):
         ran.append(run(case_seed).ran)
 
-    check()
+    with mock.patch.object(verification, "prove", counted):
+        check()
     assert sum(ran) >= LEAST_SHARE_RUN * len(ran), f"only {sum(ran)} of {len(ran)} cases were built"
+    return obligations
 
 
 def test_random_schedules_compute_what_the_unscheduled_program_does():
-    check_sample(run_case, CASES)
+    assert share_proved(check_sample(run_case, CASES)) >= 0.95
 
 
 def test_random_gpu_schedules_compute_what_the_unscheduled_program_does():
-    check_sample(run_gpu_case, GPU_CASES)
+    assert share_proved(check_sample(run_gpu_case, GPU_CASES)) >= 0.95
 
 
 @pytest.mark.parametrize("run", [run_tile_case, run_gpu_tile_case])

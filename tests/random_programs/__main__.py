@@ -8,6 +8,7 @@ from functools import partial
 
 from .cases import run_case
 from .gpu_cases import run_gpu_case
+from .proofs import survey_proofs
 from .scan_cases import run_gpu_scan_case, run_scan_case
 from .survey import survey
 from .tile_cases import run_gpu_tile_case, run_tile_case
@@ -24,6 +25,7 @@ def main():
     other = parser.add_mutually_exclusive_group()
     other.add_argument("--opencl", action="store_true", help="run the GPU cases on OpenCL instead")
     other.add_argument("--nvrtc", action="store_true", help="also compile the GPU cases to PTX")
+    parser.add_argument("--verify", action="store_true", help="only count what the verifier proves")
     options = parser.parse_args()
     os.environ["TREADLE_CACHE"] = "0"  # These kernels would crowd out the user's own.
     run, run_on_gpu = run_case, run_gpu_case
@@ -33,8 +35,9 @@ def main():
         run, run_on_gpu = run_scan_case, run_gpu_scan_case
     if options.gpu or options.opencl or options.nvrtc:
         run = partial(run_on_gpu, opencl=options.opencl, nvrtc=options.nvrtc)
-    if options.count:
-        sys.exit(0 if survey(run, range(options.seed, options.seed + options.count)) else 1)
+    if options.count or options.verify:
+        seeds = range(options.seed, options.seed + (options.count or 1))
+        sys.exit(0 if (survey_proofs if options.verify else survey)(run, seeds) else 1)
     faulthandler.enable()
     print(run(options.seed).script, end="")
 

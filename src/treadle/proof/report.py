@@ -38,12 +38,13 @@ class Witness:
 
     def __str__(self) -> str:
         parts = [f"with {_spelt(self.sizes)}"] * bool(self.sizes)
-        parts += [f"at {_spelt(self.loops)}"] * bool(self.loops)
-        parts += [f"and at {_spelt(self.other_loops)}"] * bool(self.other_loops)
+        runs = [f"at {_spelt(each)}" for each in (self.loops, self.other_loops) if each]
+        parts += [" and ".join(runs)] * bool(runs)
         index, shape = (["?" if e is None else e for e in x] for x in (self.index, self.shape))
         if index:
-            parts.append(f"the index is [{', '.join(map(str, index))}]")
-            parts.append(f"and the shape is {format_shape(shape)}")
+            parts.append(
+                f"the index is [{', '.join(map(str, index))}] and the shape is {format_shape(shape)}"
+            )
         return ", ".join(parts) or "in every run"
 
 

@@ -1,0 +1,59 @@
+"""What safety costs: the verifier's share of a build, and a checked sparse product's time.
+
+    python benchmarks/verification.py [--runs 9] [MATRIX.mtx ...]
+
+Each run times both variants in turn. The figures are medians over the runs.
+"""
+
+import functools
+import os
+import statistics
+import time
+
+import numpy as np
+from schedules import best_time, parse_work
+
+import treadle
+
+
+def build_time(declare, verify):
+    schedule, arguments, *_ = declare()
+    start = time.perf_counter()
+    treadle.build(schedule, arguments, verify=verify)
+    return time.perf_counter() - start
+
+
+def call_timer(declare):
+    schedule, arguments, inputs, library = declare()
+    expected, calls = library(), {}
+    for checked in (False, True):
+        kernel = treadle.build(schedule, arguments, checked=checked)
+        arrays = [treadle.nd.array(each) for each in (*inputs, expected * np.nan)]
+        kernel(*arrays)
+        np.testing.assert_allclose(arrays[-1].numpy(), expected, atol=1e-5 * abs(expected).max())
+        calls[checked] = functools.partial(kernel, *arrays)
+    return lambda checked: best_time(calls[checked])
+
+
+def compare(name, measure, runs):
+    pairs = [(measure(False), measure(True)) for _ in range(runs)]
+    without, with_it = (statistics.median(each) * 1e3 for each in zip(*pairs, strict=True))
+    ratios = [second / first for first, second in pairs]
+    figures = f"{without:10.2f}{with_it:10.2f}{statistics.median(ratios):8.2f}"
+    print(f"{name:26}{figures}  {min(ratios):.2f} to {max(ratios):.2f}")
+
+
+def main():
+    os.environ["TREADLE_CACHE"] = "0"  # The times include compiling.
+    work, runs = parse_work(__doc__, runs=9)
+    print(f"{'Build, ms':26}{'plain':>10}{'verified':>10}{'ratio':>8}  range")
+    for name, declare in work.items():
+        compare(name, functools.partial(build_time, declare), runs)
+    print(f"\n{'Call, ms':26}{'plain':>10}{'checked':>10}{'ratio':>8}  range")
+    for name, declare in work.items():
+        if name.startswith("spmm"):
+            compare(name, call_timer(declare), runs)
+
+
+if __name__ == "__main__":
+    main()
