@@ -32,7 +32,7 @@ from random_programs.scan_cases import run_gpu_scan_case, run_scan_case
 from random_programs.tile_cases import run_gpu_tile_case, run_tile_case
 from random_programs.tiles import Side, Tiling
 
-from treadle import verification
+from treadle import options, verification
 from treadle.proof.prove import prove
 
 CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "150"))
@@ -89,6 +89,12 @@ def test_random_tiles_call_their_intrinsic_and_tails_keep_the_answer(run):
 @pytest.mark.parametrize("run", [run_scan_case, run_gpu_scan_case])
 def test_random_scans_compute_each_row_from_those_before(run):
     check_sample(run, SCAN_CASES)
+
+
+@pytest.mark.parametrize("run", [run_case, run_gpu_case])
+def test_a_build_that_checks_everything_keeps_the_answer(run, monkeypatch):
+    monkeypatch.setattr(options, "defaults", options.BuildDefaults(verify=False, checked=True))
+    assert sum(run(case_seed).ran for case_seed in range(1, 9)) >= 6
 
 
 @pytest.mark.parametrize("case_seed", [37, 11348, 12423, 14400])

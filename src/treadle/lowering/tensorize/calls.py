@@ -7,7 +7,7 @@ from treadle.arith.facts import inequalities, negation
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import at_least_zero, divide, minimum, simplify
 from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Expr, Indexable, Load, Op, Var
-from treadle.ir.ops import conjunction
+from treadle.ir.ops import conjunction, conjuncts
 from treadle.ir.stmt import NOTHING, If, Stmt, block
 from treadle.lowering.handwritten import Context, adopt
 from treadle.lowering.placement import thread_loops
@@ -144,6 +144,7 @@ class TileCalls:
         demands = demands_of(views, values, facts, self._intrinsic.needs_a_warp)
         tests += [at_least_zero(form, facts) for view in views.values() for form in view.fits()]
         is_full = conjunction(simplify(each, facts) for each in (*tests, *demands.tests))
+        is_full = conjunction(conjuncts(is_full))
         full = self._adopted(code, views, demands.values)
         if is_full is TRUE:
             return full
