@@ -15,7 +15,7 @@ from support import poisoned, whole
 
 import treadle
 from treadle import nd, te, tir
-from treadle.errors import AllocationError, ArgumentError, DeviceError
+from treadle.errors import AllocationError, ArgumentError, CheckError, DeviceError
 
 CARD = treadle.cuda(0)
 WAITS = {"cuStreamSynchronize", "cuCtxSynchronize"}
@@ -372,6 +372,22 @@ def test_a_python_function_may_use_and_keep_a_streams_arrays(mock, rng, torch, c
     np.testing.assert_array_equal(out.numpy(), mirrored(values * 2))
     CARD.sync()
     assert not mock.cards[0].pooled
+
+
+@with_libraries
+def test_a_checked_build_reads_its_report_from_the_stream(mock, rng, torch, cupy, jax, other):
+    table, picks = te.placeholder((5,), name="table"), te.placeholder((3,), "int32", name="picks")
+    out = te.compute((3,), lambda i: table[picks[i]], name="out")
+    s = te.create_schedule(out.op)
+    spread(s[out], out.op.axis[0], 2)
+    kernel, x = treadle.build(s, [table, picks, out], "cuda", checked=True), whole(rng, 5)
+    with torch.using(mock.new_stream()) as stream:
+        given, result = torch.array(x), torch.array(np.full(3, 91, "float32"))
+        with pytest.raises(CheckError, match="table"):
+            kernel(given, torch.array(np.int32([4, 77, 0])), result)
+        kernel(given, torch.array(np.int32([4, 2, 0])), result)
+        np.testing.assert_array_equal(result.read(), x[::-2])
+        assert streams_used(mock) == {stream}
 
 
 @with_libraries

@@ -15,6 +15,8 @@ EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL
 )
 def test_the_examples_of_a_page_run_in_order(page, capsys):
     names = {}
+    for optional in re.findall(r"(?m)^import (torch|jax|cupy)$", page.read_text("utf-8")):
+        pytest.importorskip(optional)
     for code, shown in EXAMPLE.findall(page.read_text("utf-8")):
         exec(compile(code, page.name, "exec"), names)
         printed = capsys.readouterr().out

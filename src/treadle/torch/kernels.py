@@ -1,0 +1,121 @@
+"""A kernel on each device that it was built for, called with tensors."""
+
+import os
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from treadle.codegen.signature import Parameter
+from treadle.errors import ArgumentError, Source, TreadleError
+from treadle.runtime.gpu_module import GpuKernel
+from treadle.runtime.kernel import Kernel
+from treadle.runtime.module import Module
+
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+)
+
+
+def blame_caller(error: TreadleError) -> None:
+    """PyTorch's dispatcher stands between an operator and the line that called it."""
+    if error.source.file.startswith(_LIBRARIES):
+        for frame, line in traceback.walk_stack(None):
+            if not frame.f_code.co_filename.startswith(_LIBRARIES):
+                error.source = Source(frame.f_code.co_filename, line)
+                return
+
+
+def dtype_of(parameter: Parameter) -> Any:
+    return getattr(torch, str(parameter.dtype.scalar))
+
+
+class Variants:
+    """Kernels that have the same arguments. Those are given by their position."""
+
+    def __init__(self, first: Kernel) -> None:
+        self.name, self.parameters = first.name, first._parameters
+        self.inputs = [at for at, each in enumerate(self.parameters) if not each.is_output]
+        self.outputs = [at for at, each in enumerate(self.parameters) if each.is_output]
+        self._kernels: dict[str, Kernel] = {}
+        if not self.outputs:
+            raise ArgumentError(
+                f"{self.name} has no output, so an operator would have nothing to return",
+                hint="list its result among the arguments of build",
+            )
+
+    def add(self, kernel: Kernel) -> None:
+        kind = kernel._target_kind if isinstance(kernel, GpuKernel) else "cpu"
+        if kind not in ("cpu", "cuda"):
+            raise ArgumentError(
+                f"{kernel.name} was built for {kind}, where PyTorch has no tensors",
+                hint='build it for "llvm" or "cuda"',
+            )
+        if kind in self._kernels:
+            raise ArgumentError(
+                f"{self.name} and {kernel.name} have the same arguments, and both are for {kind}",
+                hint="give one kernel for each device",
+            )
+        self._kernels[kind] = kernel
+
+    def device_for(self, given: Mapping[int, Any]) -> Any:
+        """Where the outputs go. This also refuses tensors of another dtype."""
+        tensors = {at: each for at, each in given.items() if self.parameters[at].shape is not None}
+        first = next(iter(tensors), None)
+        device = torch.device(next(iter(self._kernels))) if first is None else tensors[first].device
+        for at, tensor in tensors.items():
+            what, wanted = (
+                f"the argument {self.parameters[at].name} of {self.name}",
+                self.parameters[at],
+            )
+            if tensor.dtype != dtype_of(wanted):
+                raise ArgumentError(
+                    f"{what} must have the dtype {dtype_of(wanted)}, not {tensor.dtype}",
+                    hint=f"convert it with .to({dtype_of(wanted)}), or declare that dtype",
+                )
+            if tensor.device != device:
+                raise ArgumentError(
+                    f"{what} is on {tensor.device}, but the arguments before it are on {device}",
+                    hint=f'move it with .to("{device}")',
+                )
+        if device.type not in (*self._kernels, "meta"):
+            raise ArgumentError(
+                f"{self.name} was built for {' and '.join(self._kernels)}, but its arguments are "
+                f"on {device}",
+                hint="move them, or give custom_op a list with a kernel for each device",
+            )
+        return device
+
+    def new_outputs(self, shapes: Mapping[int, Sequence[Any]], device: Any) -> dict[int, Any]:
+        return {
+            at: torch.empty(shape, dtype=dtype_of(self.parameters[at]), device=device)
+            for at, shape in shapes.items()
+        }
+
+    def run(self, arguments: Mapping[int, Any], device: Any) -> None:
+        self._kernels[device.type](
+            *[
+                arguments[at] if each.shape is None else arguments[at].detach().contiguous()
+                for at, each in enumerate(self.parameters)
+            ]
+        )
+
+
+def grouped(given: object, role: str) -> list[Variants]:
+    """The kernels in a module, a kernel or a list of those, sorted by their arguments."""
+    groups: dict[tuple[Parameter, ...], Variants] = {}
+    for each in given if isinstance(given, list | tuple) else [given]:
+        kernel = each[each.entry_name] if isinstance(each, Module) else each
+        if not isinstance(kernel, Kernel):
+            raise ArgumentError(
+                f"the {role} of an operator must be a built module or one of its functions, "
+                f"not {type(each).__name__}",
+                hint="pass what treadle.build or load_module returns",
+            )
+        # What the symbolic sizes are called does not matter.
+        key = tuple(replace(parameter, shape=None) for parameter in kernel._parameters)
+        groups.setdefault(key, Variants(kernel)).add(kernel)
+    return list(groups.values())

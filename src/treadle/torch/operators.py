@@ -1,0 +1,187 @@
+"""Registering kernels with `torch.library`.
+
+A backward kernel is an operator too, so that `torch.compile` can trace the backward pass.
+"""
+
+import collections
+import hashlib
+import keyword
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from treadle.codegen.signature import Parameter
+from treadle.errors import ArgumentError, TreadleError
+from treadle.torch.gradients import GRADIENT, Wiring, wire
+from treadle.torch.kernels import Variants, blame_caller, grouped
+from treadle.torch.shapes import Shapes
+
+_IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
+# Gives the shapes of the outputs from the inputs, any further arguments, and whether it is traced.
+ShapeRule = Callable[[Mapping[int, Any], Sequence[Any], bool], Mapping[int, Sequence[Any]]]
+
+_times_used = collections.Counter[str]()
+
+
+def _schema_type(parameter: Parameter) -> str:
+    if parameter.shape is not None:
+        return "Tensor"
+    return (
+        "float" if parameter.dtype.is_float else "bool" if parameter.dtype == "bool" else "SymInt"
+    )
+
+
+def _schema(kernel: Variants, shape_count: int) -> str:
+    inputs = [kernel.parameters[at] for at in kernel.inputs]
+    types = [*map(_schema_type, inputs), *["SymInt[]"] * shape_count]
+    names = [each.name for each in inputs] + [f"shape{at}" for at in range(shape_count)]
+    if len(set(names)) < len(names) or not all(map(_is_plain_name, names)):
+        names = [f"argument{at}" for at in range(len(names))]
+    arguments = ", ".join(f"{kind} {name}" for kind, name in zip(types, names, strict=True))
+    results = ", ".join(["Tensor"] * len(kernel.outputs))
+    return f"({arguments}) -> " + (results if len(kernel.outputs) == 1 else f"({results})")
+
+
+def _is_plain_name(name: str) -> bool:
+    if not re.fullmatch(_IDENTIFIER, name) or keyword.iskeyword(name):
+        return False
+    try:
+        torch._C.parse_schema(f"f(Tensor {name}) -> Tensor")  # It has keywords of its own.
+    except RuntimeError:
+        return False
+    return True
+
+
+def _register(name: str, kernel: Variants, shapes: ShapeRule, shape_count: int = 0) -> Any:
+    def implementation(is_traced: bool) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            given, further = (
+                dict(zip(kernel.inputs, args, strict=False)),
+                args[len(kernel.inputs) :],
+            )
+            try:
+                device = kernel.device_for(given)
+                outputs = kernel.new_outputs(shapes(given, further, is_traced), device)
+                if not is_traced:
+                    kernel.run(given | outputs, device)
+            except TreadleError as error:
+                blame_caller(error)
+                raise
+            results = tuple(outputs.values())
+            return results[0] if len(results) == 1 else results
+
+        return call
+
+    operator = torch.library.custom_op(
+        name, implementation(False), mutates_args=(), schema=_schema(kernel, shape_count)
+    )
+    operator.register_fake(implementation(True))
+    return operator
+
+
+def _listed(results: Any) -> Sequence[Any]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+class _Derivative:
+    """Arguments go by their position in the forward kernel."""
+
+    def __init__(self, name: str, forward: Variants, wirings: Sequence[Wiring]) -> None:
+        self._forward = forward
+        self._steps = [
+            (each, self._operator(f"{name}_backward{number}", each.kernel))
+            for number, each in enumerate(wirings)
+        ]
+
+    @staticmethod
+    def _operator(name: str, kernel: Variants) -> Any:
+        """It is told its outputs' shapes, which are those of the forward inputs."""
+
+        def shapes(given: object, told: Sequence[Any], is_traced: bool) -> dict[int, Any]:
+            return dict(zip(kernel.outputs, told, strict=True))
+
+        return _register(name, kernel, shapes, len(kernel.outputs))
+
+    def _needed(self, ctx: Any) -> list[tuple[Wiring, Any]]:
+        return [
+            step for step in self._steps if not ctx.wanted.isdisjoint(step[0].outgoing.values())
+        ]
+
+    def remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        forward = self._forward
+        values = dict(zip(forward.inputs, inputs, strict=True))
+        ctx.wanted = {at for at, each in values.items() if getattr(each, "requires_grad", False)}
+        values.update(zip(forward.outputs, _listed(output), strict=True))
+        tensors = {at for at, each in enumerate(forward.parameters) if each.shape is not None}
+        read = {at for wiring, _ in self._needed(ctx) for at in wiring.values.values()}
+        ctx.saved_positions = sorted(read & tensors)
+        ctx.save_for_backward(*[values[at] for at in ctx.saved_positions])
+        ctx.scalars = {at: values[at] for at in read - tensors}
+        ctx.shapes = {at: values[at].shape for at in tensors}
+
+    def gradients(self, ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+        forward, steps = self._forward, self._needed(ctx)
+        if missing := ctx.wanted.difference(*(wiring.outgoing.values() for wiring, _ in steps)):
+            name = forward.parameters[min(missing)].name
+            error = ArgumentError(
+                f"the argument {name} of {forward.name} requires grad, but no backward kernel "
+                f"writes {GRADIENT}{name}",
+                hint="give custom_op one as backward=, or pass that tensor's .detach()",
+            )
+            blame_caller(error)
+            raise error
+        values = ctx.scalars | dict(zip(ctx.saved_positions, ctx.saved_tensors, strict=True))
+        received, found = dict(zip(forward.outputs, incoming, strict=True)), dict[int, Any]()
+        for wiring, operator in steps:
+            arguments = [
+                values[wiring.values[at]] if at in wiring.values else received[wiring.incoming[at]]
+                for at in wiring.kernel.inputs
+            ]
+            results = operator(*arguments, *[ctx.shapes[at] for at in wiring.outgoing.values()])
+            found.update(zip(wiring.outgoing.values(), _listed(results), strict=True))
+        return tuple(found[at] if at in ctx.wanted else None for at in forward.inputs)
+
+
+def _default_name(forward: Variants, backward: Sequence[Variants]) -> str:
+    """torch.compile keeps graphs on disk by their operators' names, so this tells their shapes."""
+    signatures = repr([each.parameters for each in (forward, *backward)])
+    digest = hashlib.sha256(signatures.encode()).hexdigest()[:12]
+    name = f"treadle::op_{re.sub('[^A-Za-z0-9]', '_', forward.name)}_{digest}"
+    _times_used[name] += 1
+    return f"{name}_{_times_used[name]}"
+
+
+def define(kernel: object, backward: object, name: str | None) -> Any:
+    groups = grouped(kernel, "kernel")
+    if len(groups) != 1:
+        raise ArgumentError(
+            "the kernels of an operator must have the same arguments"
+            if groups
+            else "custom_op was given no kernel",
+            hint="give one kernel, or build the same arguments for the CPU and for CUDA",
+        )
+    (forward,) = groups
+    shapes = Shapes(forward.name, forward.parameters)
+    wirings = wire(forward, [] if backward is None else grouped(backward, "backward kernel"))
+    if name is None:
+        name = _default_name(forward, [each.kernel for each in wirings])
+    parts = name.split("::") if isinstance(name, str) else []
+    if len(parts) not in (1, 2) or not all(map(_is_plain_name, parts)):
+        raise ArgumentError(
+            f"an operator cannot be called {name!r}", hint='use a name such as "mylib::spmm"'
+        )
+    name = "::".join(["treadle", *parts][-2:])
+    try:
+        operator = _register(
+            name, forward, lambda given, _, traced: shapes.of_outputs(given, traced)
+        )
+    except (RuntimeError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ArgumentError(
+            f"PyTorch cannot define the operator {name}: {reason}", hint="choose another name="
+        ) from error
+    derivative = _Derivative(name, forward, wirings)
+    operator.register_autograd(derivative.gradients, setup_context=derivative.remember)
+    return operator
