@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 import pytest
-from c_caller import Status, call, library, needs_compiler, scalar, scaled_sum, tensor
+from c_caller import Status, call, gather, library, needs_compiler, scalar, scaled_sum, tensor
 from host_programs import DTYPES, build, sample_functions
 from mock_cuda import Code, MockDriver, compile_stub
 
@@ -262,3 +262,17 @@ def test_opencl_kernels_run_on_the_callers_queue(mock, folder, rng):
         assert found[0] == status and text in found[1]
     status, text = call(lib.treadle_reverse, 1, 2**20, a, c, place.queue)
     assert status == Status.DRIVER_ERROR and text.startswith("clEnqueueNDRangeKernel failed")
+
+
+@apart
+def test_a_checked_build_reports_from_the_device(mock, folder, rng):
+    cuda = mock.begin(gather("cuda -arch=sm_80", checked=True), folder)
+    opencl = library(gather("opencl", checked=True), folder, "opencl")
+    table, good = rng.random(9, "float32"), rng.integers(0, 9, 20, "int32")
+    bad = np.where(np.arange(20) == 13, np.int32(4321), good)
+    for lib, place in (cuda, OnCard(mock)), (opencl, OnOpenCl()):
+        out, given = output(place, 20), place.put(table)
+        status, text = call(lib.treadle_gather, given, place.put(bad), out, place.queue)
+        assert status == Status.CHECK_FAILED and re.search("table.*4321", text)
+        assert call(lib.treadle_gather, given, place.put(good), out, place.queue)[0] == Status.OK
+        np.testing.assert_array_equal(place.get(out), table[good])
