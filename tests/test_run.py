@@ -79,6 +79,30 @@ def test_the_verifier_can_be_turned_off_and_a_refused_build_is_explained(tmp_pat
     assert _run("--no-verify", path).returncode == 0
 
 
+def test_checked_builds_and_a_page_of_all_that_is_built(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import os
+        import numpy as np
+        import tvm
+        os.chdir(os.pardir)
+        picks, table = tvm.placeholder((1,), "int32"), tvm.placeholder((4,))
+        for name in ("first_pick", "second_pick"):
+            picked = tvm.compute((1,), lambda i: table[picks[i]], name=name)
+            pick = tvm.build(tvm.create_schedule(picked.op), [picks, table, picked])
+        try:
+            pick(np.int32([4]), np.ones(8, "float32")[:4], np.ones(1, "float32"))
+        except tvm.TVMError:
+            raise SystemExit(3)
+        """,
+    )
+    ended = _run("--checked", "--explain", "page.html", path, cwd=tmp_path)
+    assert ended.returncode == 3, ended.stderr
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "first_pick" in page and "second_pick" in page
+
+
 def test_a_page_that_cannot_be_written_is_refused_before_the_script_runs(tmp_path, capfd):
     path = script(tmp_path, "print('ran')")
     assert main(["run", "--explain", str(path), str(path)]) == 1
