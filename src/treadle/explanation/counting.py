@@ -17,7 +17,7 @@ from treadle.ir.expr import Address, Expr, Var
 Numbers = NDArray[np.int64]
 
 # The most steps that are listed at once, and how many once a whole budget of them is spent.
-_MOST_STEPS, _FEW_STEPS, _BUDGET = 1 << 21, 1 << 12, 1 << 24
+_MOST_STEPS, _FEW_STEPS, _BUDGET = 1 << 20, 1 << 12, 1 << 24
 
 
 class DependsOnData(Exception):
@@ -33,10 +33,6 @@ def value(expr: Expr, known: Mapping[Var, Numbers]) -> Numbers:
         raise DependsOnData
 
     return evaluate([expr], value_of)[0]
-
-
-def constants(sizes: Mapping[Var, int]) -> dict[Var, Numbers]:
-    return {var: np.array([size]) for var, size in sizes.items()}
 
 
 def steps_of(counts: Numbers, most: int) -> tuple[Numbers, Numbers, float]:
@@ -73,8 +69,9 @@ class Part:
 
 
 class Counter:
-    def __init__(self, sizes: Mapping[Var, int]) -> None:
-        self._sizes, self._spent = constants(sizes), 0
+    def __init__(self, sizes: Mapping[Var, int], most_steps: int = _MOST_STEPS) -> None:
+        self._sizes = {var: np.array([size]) for var, size in sizes.items()}
+        self._most_steps, self._spent = most_steps, 0
         # Each key keeps its expressions alive, since they are known by their serials.
         self._known: dict[object, tuple[object, Part]] = {}
 
@@ -134,7 +131,7 @@ class Counter:
             return Part(
                 max(self.number(space.loops[0][1]), 0), (), np.zeros((1, 0), np.int64), True
             )
-        most = _MOST_STEPS if self._spent < _BUDGET else _FEW_STEPS
+        most = self._most_steps if self._spent < _BUDGET else _FEW_STEPS
         own: dict[Var, Numbers] = {}
         count, weight, waiting = 1, 1.0, list(space.guards)
 
@@ -153,21 +150,23 @@ class Counter:
                 own = {each: values[outer] for each, values in own.items()} | {var: steps}
                 count, weight = len(steps), weight * share
                 self._spent += count
-        points = _distinct([column(index) for index in indices.values()], count)
+        points = distinct([column(index) for index in indices.values()], count)
         return Part(count * weight, tuple(indices), points, weight == 1)
 
 
-def _distinct(columns: Sequence[Numbers], count: int) -> Numbers:
+def distinct(columns: Sequence[Numbers], count: int) -> Numbers:
+    """The different rows among `count` of them."""
     if not columns or not count:
         return np.zeros((min(count, 1), len(columns)), np.int64)
-    table = np.stack(columns, 1)
-    lows = table.min(0)
-    spans = tuple(int(span) for span in table.max(0) - lows + 1)
+    lows = [int(column.min()) for column in columns]
+    moved = tuple(column - low for column, low in zip(columns, lows, strict=True))
+    spans = [int(column.max()) + 1 for column in moved]
     if math.prod(spans) >= 2**62:
-        return np.unique(table, axis=0)
-    flat = np.unique(np.ravel_multi_index(tuple((table - lows).T), spans))
-    distinct: Numbers = np.stack(np.unravel_index(flat, spans), 1) + lows
-    return distinct
+        return np.unique(np.stack(columns, 1), axis=0)
+    # Sorting is many times faster than the hashing of np.unique.
+    flat = np.sort(np.ravel_multi_index(moved, spans))
+    rows: Numbers = np.stack(np.unravel_index(flat[np.diff(flat, prepend=-1) > 0], spans), 1)
+    return rows + np.array(lows, np.int64)
 
 
 def crossed(parts: Sequence[Part], rank: int) -> tuple[Numbers, ...]:

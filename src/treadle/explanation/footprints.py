@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.arith.facts import negation
-from treadle.explanation.counting import Counter, DependsOnData, Part, Space, crossed
+from treadle.explanation.counting import Counter, DependsOnData, Part, Space, crossed, distinct
 from treadle.explanation.owners import Site
 from treadle.explanation.study import Study
 from treadle.explanation.words import listed
@@ -23,6 +23,8 @@ from treadle.ir.walk import expressions, loaded_values, pointers, substitute
 # A picture shows at most this many elements along each side.
 _WIDEST, _NARROWEST = 160, 16
 _MOST_PICTURES, _MOST_ACCESSES = 8, 64
+# Enough to fill a picture many times over.
+_MOST_STEPS = 1 << 17
 
 Cells = NDArray[np.bool_]
 # The value of each thread axis or loop that is held still.
@@ -58,7 +60,7 @@ class Footprints:
 class FootprintFinder:
     def __init__(self, study: Study) -> None:
         self._study, self._words = study, study.words
-        self._counter = Counter(study.sizes)
+        self._counter = Counter(study.sizes, _MOST_STEPS)
 
     def find(self, sites: Sequence[Site]) -> Footprints | None:
         """`sites` are the statements of a stage at the root, and of all that is attached to it."""
@@ -243,7 +245,7 @@ def _painted(
             points = points - np.array([windows[at].start for at in own], np.int64)
             inside = ((points >= 0) & (points < [len(windows[at]) for at in own])).all(1)
             if own:
-                distinct = np.unique(points[inside], axis=0)
-                seen.append(replace(part, dimensions=tuple(own), points=distinct))
+                points = distinct(list(points[inside].T), int(inside.sum()))
+                seen.append(replace(part, dimensions=tuple(own), points=points))
         cells[crossed(seen, len(dimensions))] = True
     return np.atleast_2d(cells)

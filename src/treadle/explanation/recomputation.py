@@ -1,9 +1,8 @@
 """How often each element of a stage is computed."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,11 +14,11 @@ from treadle.explanation.reports import Loss
 from treadle.explanation.study import Study
 from treadle.explanation.words import amount, figure
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, Load, Op, Select, Var
+from treadle.ir.expr import FALSE, ONE, ZERO, Binary, Expr, Indexable, Load, Op, Select, Var
 from treadle.ir.memory import Thread
 from treadle.ir.ops import conjuncts
 from treadle.ir.stmt import For, If, OnDevice
-from treadle.ir.walk import loads, post_order, substitution
+from treadle.ir.walk import loads, post_order, substitute
 from treadle.lowering.nest import Nest
 from treadle.lowering.notes import Topic
 from treadle.lowering.record import Layout
@@ -31,6 +30,7 @@ _WORTH_TELLING = 1.1
 _LARGEST_MAP = 1 << 24
 
 Rename = Callable[[Expr], Expr]
+Frame = tuple[For | If | OnDevice, ...]
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,8 @@ class WorkTeller:
         self._study, self._layout = study, layout
         self._nests, self._counter = layout.regions.nests, Counter(study.sizes)
         self.losses: list[Loss] = []
-        self._sites: dict[Unit | None, Site] = {}
-        for site in study.owners.sites(study.record.steps[-2][1]):
-            if any(study.owners.of(each) or site.owner for each in written_by(site.stmt)):
-                self._sites.setdefault(site.owner, site)
+        self._frames: dict[Unit | None, Frame] = {}
+        self._find_frames(study.owners.sites(study.record.steps[-2][1]))
         self._uses: dict[Indexable, list[tuple[Unit, Load]]] = defaultdict(list)
         for reader, elements in layout.regions.inliner.elements.items():
             for element in elements:
@@ -74,6 +72,17 @@ class WorkTeller:
             self._common.add((each.subject[0], study.owners.of(each.subject[1])))
         self._choices: dict[Nest, bool] = {}
         self._spaces: dict[tuple[Nest, bool], tuple[Space, Rename]] = {}
+
+    def _find_frames(self, sites: Iterable[Site]) -> None:
+        """What stands around the first write of each stage."""
+        frames: dict[Site | None, Frame] = {None: ()}
+        for site in sites:
+            stmt, frames[site] = site.stmt, frames[site.parent]
+            is_single = isinstance(stmt, For) and stmt.extent is ONE and stmt.thread is None
+            if isinstance(stmt, For | If | OnDevice) and not is_single:
+                frames[site] += (stmt,)
+            if written_by(stmt):
+                self._frames.setdefault(site.owner, frames[site])
 
     def tell(self, unit: Unit) -> tuple[float | None, str]:
         """The factor, and the words for it."""
@@ -154,40 +163,38 @@ class WorkTeller:
         return self._spaces[nest, with_terms]
 
     def _new_space(self, nest: Nest, with_terms: bool) -> tuple[Space, Rename]:
-        unit, space = nest.unit, Space()
-        if unit not in self._sites:
-            return Space([], [Binary(Op.LT, ZERO, ZERO)]), substitution(
-                dict.fromkeys(nest.offsets.values(), ZERO)
-            )
+        unit, own = nest.unit, set(nest.offsets.values())
+        # A stage that was found to have no elements is not in the code.
+        space = Space(guards=[] if unit in self._frames else [FALSE])
         # Along these axes the threads share out the work, so they do not repeat it.
-        shared = {axis for axis in Thread if nest.scope.spans(axis)} | nest.launched(reduces=True)
-        own = set(nest.offsets.values())
-        names: dict[Var, Expr] = {}
-        path = [site.stmt for site in self._sites[unit].path()]
-        for stmt in path:
-            for axis, extent in stmt.extents if isinstance(stmt, OnDevice) else ():
-                space.loops += [] if axis in shared else [(self._indices[axis], extent)]
-        launched = {var for var, _ in space.loops}
-        for var, axis in self._bound.items():
-            if var not in own:
-                names[var] = self._indices[axis] if self._indices[axis] in launched else ZERO
-        for stmt, inner in itertools.pairwise(path):
-            if isinstance(stmt, For) and self._study.owners.of(stmt.var) not in (None, unit):
-                if stmt.var in names:
-                    is_counted = self._bound[stmt.var] not in shared
-                    space.guards += [Binary(Op.LT, stmt.var, stmt.extent)] * is_counted
-                elif stmt.extent is ONE or (stmt.var, unit) in self._common:
-                    names[stmt.var] = ZERO
-                else:
-                    space.loops.append((stmt.var, stmt.extent))
-            elif isinstance(stmt, If) and self._study.owners.of(stmt.reason) not in (None, unit):
-                space.guards += conjuncts(stmt.condition) if inner is stmt.body else []
+        sharing = {axis for axis in Thread if nest.scope.spans(axis)} | nest.launched(reduces=True)
+        indices: dict[Thread | None, Var] = {}
+        for stmt in self._frames.get(unit, ()):
+            if isinstance(stmt, OnDevice):
+                extents = {axis: extent for axis, extent in stmt.extents if axis not in sharing}
+                indices = {axis: self._indices[axis] for axis in extents}
+                space.loops += zip(indices.values(), extents.values(), strict=True)
+            elif isinstance(stmt, If):
+                is_outside = self._study.owners.of(stmt.reason) not in (None, unit)
+                space.guards += conjuncts(stmt.condition) if is_outside else []
+            elif self._study.owners.of(stmt.var) in (None, unit):
+                continue
+            elif stmt.thread in indices:
+                space.guards.append(Binary(Op.LT, stmt.var, stmt.extent))
+            elif stmt.var not in self._bound and (stmt.var, unit) not in self._common:
+                space.loops.append((stmt.var, stmt.extent))
         axes = nest.roots if with_terms else unit.op.axis
         space.loops += [(nest.offsets[axis], nest.extents[axis]) for axis in axes]
         space.guards += nest.domain_guards
         if with_terms and nest.reduction is not None:
             space.guards += conjuncts(nest.reduction.condition)
-        rename = substitution(names)
+        running = own | {var for var, _ in space.loops}
+
+        def rename(expr: Expr) -> Expr:
+            """A bound loop is its thread's index, and a loop that is not counted is at zero."""
+            others = [var for var in expr.variables - running if self._study.owners.of(var)]
+            return substitute(expr, {v: indices.get(self._bound.get(v), ZERO) for v in others})
+
         loops = [(var, rename(extent)) for var, extent in space.loops]
         return Space(loops, list(map(rename, space.guards))), rename
 

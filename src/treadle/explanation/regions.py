@@ -106,7 +106,7 @@ class RegionTeller:
             why = "an argument" if is_given else "a result, or a scan or hand-written code takes it"
             return [f"all of it, because it is {why}"]
         reads = []
-        for need in self._layout.needs.reads.get(unit.declared, ()):
+        for need in reversed(self._layout.needs.reads.get(unit.declared, [])):
             where = f" where {' and '.join(map(self._words.text, need.conditions))}"
             text = f"{need.reader.name} reads {self._words.text(simplify(need.load, Facts()))}"
             reads.append((text + where * bool(need.conditions), need.reach))
