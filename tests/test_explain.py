@@ -446,3 +446,13 @@ def test_extreme_sizes(size):
     explanation = explain(*transposition(te.var("n")), sizes={"n": size})
     assert re.search(r"n = \d+", explanation.html())
     assert bool(explanation.losses) == (size > 1)
+
+
+def test_the_proof_is_summed_up():
+    assert "proved    every access is in bounds" in str(explain(*transposition(64)))
+    x = te.placeholder((8,), name="x")
+    y = te.compute((8,), lambda i: x[i + 1], name="y")
+    overrun = explain(te.create_schedule(y.op), [x, y])
+    assert f"refuted   {line(-2)}" in str(overrun) and "refuted" in overrun.html()
+    gathered = str(explain(*sparse_product(scipy.sparse.eye(20, format="csr"), 4)))
+    assert "assumed" in gathered and "columns[...]" in gathered

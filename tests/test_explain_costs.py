@@ -243,11 +243,13 @@ def check_random_case(seed, family, on_gpu, checked):
         except OutOfReach:
             return
         for name, stage in explanation.stages.items():
+            if re.search(r"_\d+$", name) or f"{name}_1" in explanation.stages:
+                continue  # The stepper cannot tell namesakes apart.
             is_plain = " over " not in stage.formula and not re.search(
                 "caller|inlined", stage.place
             )
             if is_plain and "times for" in stage.work and "warp" not in "".join(stage.buffers):
-                assert times_computed(stage) == stepper.stores[name], name
+                assert times_computed(stage) == stepper.stores[name] + stepper.stores[f"{name}.v0"]
                 checked["stages"] += 1
         if on_gpu and all(e.is_exact for k in explanation.kernels for e in k.traffic):
             expected = stepper.traffic()

@@ -7,6 +7,7 @@ from treadle.explanation.buffers import BufferTeller
 from treadle.explanation.gathers import gathers
 from treadle.explanation.kernels import KernelTeller
 from treadle.explanation.reports import KernelReport, Loss, StageReport
+from treadle.explanation.safety import summary
 from treadle.explanation.stages import StageTeller
 from treadle.explanation.study import Study
 from treadle.explanation.words import listed
@@ -22,6 +23,8 @@ class Findings:
     kernels: list[KernelReport]
     # The largest factors first.
     losses: list[Loss]
+    # What the verifier finds, under headings.
+    proof: dict[str, list[str]]
 
     @property
     def no_losses(self) -> str:
@@ -57,4 +60,4 @@ def find(study: Study) -> Findings:
     kernels = launches.kernels()
     losses = [*launches.losses, *teller.losses, *buffers.losses, *gathers(study)]
     ranked = sorted(dict.fromkeys(losses), key=lambda loss: -(loss.factor or 0))
-    return Findings(study, list(_caveats(study)), stages, kernels, ranked)
+    return Findings(study, list(_caveats(study)), stages, kernels, ranked, summary(study))

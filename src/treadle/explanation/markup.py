@@ -191,11 +191,14 @@ class _Writer:
             tag("div", "signature code", study.listing.signature),
         )
         caveats = [tag("div", "caveat", each) for each in findings.caveats]
-        overview = [tag("div", "card", tag("h3", "heading", "Lost speed"), self._losses())]
+        losses, left = tag("div", "card", tag("h3", "heading", "Lost speed"), self._losses()), []
         if study.layout is not None and study.layout.program.units:
             drawing = drawings.stage_graph(findings, study.layout, self._colour, self._link)
-            overview.insert(0, tag("div", "card", tag("h3", "heading", "Stages"), drawing))
-        parts = header, caveats, tag("div", "pair", overview), self._nests()
+            left.append(tag("div", "card", tag("h3", "heading", "Stages"), drawing))
+        proof = _fields(*findings.proof.items())
+        left.append(tag("div", "card", tag("h3", "heading", "Safety"), proof))
+        overview = tag("div", "pair", tag("div", "stack", left), losses)
+        parts = header, caveats, overview, self._nests()
         return tag("article", "function", *parts, id=self._anchor)
 
     def _loss(self, loss: Loss) -> Element:
@@ -230,10 +233,9 @@ class _Writer:
 
     def _device_lines(self) -> list[Line]:
         """The kernels once their barriers are in, while accesses still have dimensions."""
-        study = self._study
-        if not study.on_gpu or study.rehearsal.refusal is not None:
+        study, function = self._study, self._study.rehearsal.arranged
+        if function is None or not study.on_gpu:
             return []
-        function = study.rehearsal.steps[-2][1]
         return Listing(function, study.owners.sites(function.body), study.owners).rows
 
     def _nests(self) -> Iterator[Element]:

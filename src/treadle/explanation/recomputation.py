@@ -169,19 +169,24 @@ class WorkTeller:
         # Along these axes the threads share out the work, so they do not repeat it.
         sharing = {axis for axis in Thread if nest.scope.spans(axis)} | nest.launched(reduces=True)
         indices: dict[Thread | None, Var] = {}
+        # The loops that pick out one thread belong to no stage.
+        choosing: dict[Var, Expr] = {}
         for stmt in self._frames.get(unit, ()):
             if isinstance(stmt, OnDevice):
                 extents = {axis: extent for axis, extent in stmt.extents if axis not in sharing}
                 indices = {axis: self._indices[axis] for axis in extents}
                 space.loops += zip(indices.values(), extents.values(), strict=True)
-            elif isinstance(stmt, If):
-                is_outside = self._study.owners.of(stmt.reason) not in (None, unit)
-                space.guards += conjuncts(stmt.condition) if is_outside else []
-            elif self._study.owners.of(stmt.var) in (None, unit):
                 continue
+            owner = self._study.owners.of(stmt.reason if isinstance(stmt, If) else stmt.var)
+            if owner is unit:
+                continue
+            if isinstance(stmt, If):
+                is_outside = owner is not None or not stmt.condition.variables.isdisjoint(choosing)
+                space.guards += conjuncts(stmt.condition) if is_outside else []
             elif stmt.thread in indices:
+                choosing |= {} if owner else {stmt.var: indices[stmt.thread]}
                 space.guards.append(Binary(Op.LT, stmt.var, stmt.extent))
-            elif stmt.var not in self._bound and (stmt.var, unit) not in self._common:
+            elif owner and stmt.var not in self._bound and (stmt.var, unit) not in self._common:
                 space.loops.append((stmt.var, stmt.extent))
         axes = nest.roots if with_terms else unit.op.axis
         space.loops += [(nest.offsets[axis], nest.extents[axis]) for axis in axes]
@@ -193,7 +198,8 @@ class WorkTeller:
         def rename(expr: Expr) -> Expr:
             """A bound loop is its thread's index, and a loop that is not counted is at zero."""
             others = [var for var in expr.variables - running if self._study.owners.of(var)]
-            return substitute(expr, {v: indices.get(self._bound.get(v), ZERO) for v in others})
+            values: dict[Var, Expr] = {v: indices.get(self._bound.get(v), ZERO) for v in others}
+            return substitute(expr, values | choosing)
 
         loops = [(var, rename(extent)) for var, extent in space.loops]
         return Space(loops, list(map(rename, space.guards))), rename

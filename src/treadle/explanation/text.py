@@ -74,6 +74,7 @@ def render(findings: Findings) -> str:
         lines += ["", *_stage(stage)]
     for kernel in findings.kernels:
         lines += ["", *_kernel(kernel)]
+    lines += ["", "Safety", *(e for pair in findings.proof.items() for e in _field(*pair))]
     lines += ["", "Lost speed" if findings.losses else f"Lost speed: {findings.no_losses}"]
     for loss in findings.losses:
         lines += [f"  {loss.kind} in {loss.stage}: {loss.message}", f"    hint: {loss.hint}"]

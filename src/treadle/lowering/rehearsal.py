@@ -16,7 +16,9 @@ class Rehearsal:
     steps: list[tuple[str, Function]]
     notes: list[Note]
     # What stopped the next pass.
-    refusal: TreadleError | None
+    refusal: TreadleError | None = None
+    # The function with its barriers, while its accesses still have dimensions.
+    arranged: Function | None = None
 
     @property
     def final(self) -> Function | None:
@@ -33,9 +35,11 @@ def rehearse(function: Function, machine: Processor | Gpu) -> Rehearsal:
     with warnings.catch_warnings(action="ignore", category=TreadleWarning), taking_notes() as notes:
         try:
             if isinstance(machine, Gpu):
-                pipeline.prepare_for_gpu(function, machine, observe)
+                arranged = pipeline.arrange_for_gpu(function, machine, observe)
+                pipeline.finish_for_gpu(arranged, machine, observe)
             else:
-                pipeline.prepare_for_cpu(function, machine.vector_bytes, observe)
+                arranged = pipeline.arrange_for_cpu(function, machine.vector_bytes, observe)
+                pipeline.finish_for_cpu(arranged, machine.vector_bytes, observe)
         except TreadleError as refusal:
             return Rehearsal(steps, notes, refusal)
-    return Rehearsal(steps, notes, None)
+    return Rehearsal(steps, notes, arranged=arranged)

@@ -9,7 +9,7 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import divide, linear, maximum, minimum, simplify
 from treadle.ir.expr import FALSE, ONE, TRUE, Binary, Expr, Op, Var
 from treadle.ir.memory import Buffer
-from treadle.ir.ops import conjuncts
+from treadle.ir.ops import conjunction, conjuncts
 from treadle.ir.stmt import (
     NOTHING,
     AllReduce,
@@ -72,7 +72,8 @@ def simplify_statement(stmt: Stmt, facts: Facts, trim: bool = False) -> Stmt:
             body = simplify_statement(body, facts, trim)
             return NOTHING if body is NOTHING else guarded(kept, body, stmt.reason)
         case If(condition, body, Stmt() as otherwise):
-            condition = simplify(condition, facts)
+            # Parts that have become alike are tested once.
+            condition = conjunction(conjuncts(simplify(condition, facts)))
             if condition is TRUE or condition is FALSE:
                 return simplify_statement(body if condition is TRUE else otherwise, facts, trim)
             body = simplify_statement(body, facts.assuming(condition), trim)
