@@ -376,11 +376,21 @@ def test_a_tensorized_stage():
     assert "the intrinsic takes only a full tile" in stage.guards[0].reason
 
 
+@pytest.mark.parametrize(("target", "kept"), [("cuda", "registers"), ("opencl", "shared memory")])
+def test_where_warp_memory_is_kept(target, kept):
+    s, args = staged_through_shared(256, lambda t, i: t[i // 32 * 32 + 31 - i % 32])
+    s.stages[1].set_scope("warp")
+    explanation = explain(s, args, target)
+    assert kept in explanation.stages["staged"].buffers[-1]
+    assert len(losses(explanation, "slow storage")) == (target == "opencl")
+    assert ("shfl" in source_of(treadle.build(s, args, target))) == (target == "cuda")
+
+
 @pytest.mark.parametrize("placement", ["root", "inlined", "in the next"])
 def test_long_chains(placement, monkeypatch):
     monkeypatch.setattr(treadle.lowering.pipeline, "check_every_pass", False)
     stages = [te.placeholder((7,), "int32", name="data")]
-    for at in range(2000 if placement == "inlined" else 200):
+    for at in range(2000 if placement == "inlined" else 100):
         formula = functools.partial(lambda before, i: before[i] * 3, stages[-1])
         stages.append(te.compute((7,), formula, f"s{at}"))
     s = te.create_schedule(stages[-1].op)

@@ -27,7 +27,9 @@ class BufferTeller:
         for each in (*study.notes[Topic.STORAGE], *study.notes[Topic.SLOW_STORAGE]):
             assert isinstance(each.subject, Buffer)
             owner, text = study.owners.of(each.subject), f"{each.subject.name} {each.text}"
-            if each.topic is Topic.SLOW_STORAGE and text not in self._remarks[owner]:
+            # An intrinsic's scratch is meant to end up in shared memory.
+            is_asked = not (owner and owner.is_tensorized) or each.subject.name == owner.name
+            if each.topic is Topic.SLOW_STORAGE and is_asked:
                 self.losses.append(Loss("slow storage", self._words.stage(owner), text, each.hint))
             self._remarks[owner][text] = None
 

@@ -106,16 +106,20 @@ def footprint(picture: Footprint) -> Element:
     rules = [f"M0 {at}H{columns}" for at in range(1, rows)] + [
         f"M{at} 0V{rows}" for at in range(1, columns)
     ]
+    # The short side of a long strip is stretched, so that its cells can be seen.
+    height, width = (
+        round(max(n * cell, min(n * _LARGEST_CELL, _SIDE / 3))) for n in (rows, columns)
+    )
     verb = "written" if picture.writes else "read"
     drawing = tag(
         "svg",
-        "cells",
+        "cells unsure" if picture.remark else "cells",
         tag("path", "outer", d=_outline(picture.outer)),
         tag("path", "inner", d=_outline(picture.inner)),
         tag("path", "rules", d="".join(rules)) if cell >= _SMALLEST_RULED else None,
         viewBox=f"0 0 {columns} {rows}",
-        width=round(max(columns * cell, _LARGEST_CELL)),
-        height=round(max(rows * cell, _LARGEST_CELL)),
+        width=width,
+        height=height,
         preserveAspectRatio="none",
         role="img",
         aria_label=f"The elements that are {verb}",

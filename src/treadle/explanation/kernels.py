@@ -91,7 +91,7 @@ class KernelTeller:
             yield f"data picks each thread's element of {listed(by_data)}, at a cost not known"
         passed = [each.element.source for each in pointers(all_expressions(kernel.body))]
         if passed := [each for each in passed if each in (*kernel.buffers, *kernel.shared)]:
-            yield f"how calls use {listed(each.name for each in passed)} is not measured"
+            yield f"what calls do with {listed(each.name for each in passed)} is not measured"
 
     def _traffic(self, cost: Cost) -> Traffic:
         buffer = cost.access.source

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from treadle.errors import Source
@@ -65,6 +65,13 @@ class Owners:
         if thing not in self._known and isinstance(thing, Buffer):
             return self.named(thing.name, thing.source)
         return self._known.get(thing)
+
+    def adopt(self, sites: Iterable[Site]) -> None:
+        """Scratch belongs to the stage whose code declares it."""
+        for site in sites:
+            for buffer in site.stmt.buffers if isinstance(site.stmt, Block) else ():
+                if site.owner is not None and self.of(buffer) is None:
+                    self._by_source[id(buffer.source)].append((buffer.name, site.owner))
 
     def named(self, name: str, source: Source) -> Unit | None:
         found = [pair for pair in self._by_source.get(id(source), ()) if name.startswith(pair[0])]

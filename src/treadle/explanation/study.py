@@ -67,6 +67,7 @@ class Study:
         self.layout = self.record.layout
         self.owners = Owners(self.layout)
         self.sites = list(self.owners.sites(self.function.body))
+        self.owners.adopt(self.sites)
         final = self.rehearsal.final
         # Those of the code that the target runs. There are none if it refuses the function.
         self.final_sites = [] if final is None else list(self.owners.sites(final.body))

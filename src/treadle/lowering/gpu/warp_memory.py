@@ -64,8 +64,7 @@ def place_warp_memory(body: Stmt, team: Team) -> Stmt:
         if buffer in patterns:
             note(Topic.STORAGE, buffer, "is kept in the registers of its row, and read by shuffles")
         else:
-            hint = "on CUDA, bind 32 threads along x, and let each write its own elements"
-            cause = _obstacle(team, buffer in addressed)
+            cause, hint = _obstacle(team, buffer in addressed)
             note(Topic.SLOW_STORAGE, buffer, f"is kept in shared memory, because {cause}", hint)
     body = _Shuffler(patterns, team).visit(body, team.facts)
     rows = [axis for axis in THREAD_AXES[:0:-1] if axis in team.indices]
@@ -74,14 +73,18 @@ def place_warp_memory(body: Stmt, team: Team) -> Stmt:
     return replace_buffers(_reads_first(body, twins), twins, *map(team.index, rows))
 
 
-def _obstacle(team: Team, is_addressed: bool) -> str:
+def _obstacle(team: Team, is_addressed: bool) -> tuple[str, str]:
+    """Why a buffer has no lane pattern, and what would help."""
     if is_addressed:
-        return "a call is given its address"
+        return "a call is given its address", "pass the call values, or use shared scope"
     if not team.gpu.has_shuffles:
-        return "the target has no shuffles"
+        return "the target has no shuffles", "use shared scope, or build for CUDA"
     if not _rows_fit_warps(team):
-        return "a row of threads is not sure to lie within one warp"
-    return "the threads of a row do not write regular shares of it and read the same register"
+        return "a row of threads is not sure to lie within one warp", "bind 32 threads along x"
+    return (
+        "the threads of a row do not write regular shares of it and read the same register",
+        "bind a loop of it to threadIdx.x, and read it at indices that the row agrees on",
+    )
 
 
 def _reads_first(stmt: Stmt, buffers: Collection[Buffer]) -> Stmt:
