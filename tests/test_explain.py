@@ -35,7 +35,7 @@ def staged_through_shared(size, formula=lambda staged, i: staged[i] * 2, halo=0)
 
 
 def test_explain_shows_the_inferred_range():
-    explanation = explain(*staged_through_shared(256))
+    explanation = treadle.explain(*staged_through_shared(256))
     report = str(explanation)
     assert all(word in report for word in ("staged", "shared", "blockIdx.x", "threadIdx.x", "32"))
     stage = explanation.stages["staged"]

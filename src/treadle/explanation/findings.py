@@ -1,5 +1,6 @@
 """Everything that an explanation says, ahead of how it is shown."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -23,8 +24,11 @@ class Findings:
     kernels: list[KernelReport]
     # The largest factors first.
     losses: list[Loss]
-    # What the verifier finds, under headings.
-    proof: dict[str, list[str]]
+
+    @functools.cached_property
+    def proof(self) -> dict[str, list[str]]:
+        """What the verifier finds, under headings. It runs only if the explanation is shown."""
+        return summary(self.study)
 
     @property
     def no_losses(self) -> str:
@@ -60,4 +64,4 @@ def find(study: Study) -> Findings:
     kernels = launches.kernels()
     losses = [*launches.losses, *teller.losses, *buffers.losses, *gathers(study)]
     ranked = sorted(dict.fromkeys(losses), key=lambda loss: -(loss.factor or 0))
-    return Findings(study, list(_caveats(study)), stages, kernels, ranked, summary(study))
+    return Findings(study, list(_caveats(study)), stages, kernels, ranked)

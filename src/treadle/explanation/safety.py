@@ -1,16 +1,16 @@
 """A few lines on what the verifier finds."""
 
 from treadle.explanation.study import Study
-from treadle.proof.prove import prove
+from treadle.verification import verify
 
 _MOST_LINES = 5
 _ALL_IS_WELL = "every access is in bounds, nothing races, and nothing is read before it is written"
 
 
 def summary(study: Study) -> dict[str, list[str]]:
-    if study.rehearsal.arranged is None:
+    if study.rehearsal.refusal is not None:
         return {"unknown": [f"there is no code for {study.target} to verify"]}
-    report = prove(study.rehearsal.arranged).report
+    report = verify(study.lowered, target=study.target)
     sections = {
         "refuted": [f"{each.source}: {each.reason}: {each.witness}" for each in report.refuted],
         "checked": [f"each call tests that {check}" for check in report.checks],

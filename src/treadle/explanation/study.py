@@ -58,7 +58,7 @@ class Study:
         target: str | Target | None,
         sizes: Mapping[Var, int] | Mapping[str, int],
     ) -> None:
-        self.function, self.record = lowered._function, lowered._record
+        self.lowered, self.function, self.record = lowered, lowered._function, lowered._record
         self.source, self.history = lowered._source, lowered._history[: lowered._steps]
         self.later_steps = lowered._history[lowered._steps :]
         self.sizes = _sizes(self.function, sizes)
