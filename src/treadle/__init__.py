@@ -43,6 +43,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """These modules are heavy, so they load on first use."""
-    if name in ("compat", "torch"):
+    if name in ("compat", "ops", "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

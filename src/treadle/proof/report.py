@@ -42,9 +42,8 @@ class Witness:
         parts += [" and ".join(runs)] * bool(runs)
         index, shape = (["?" if e is None else e for e in x] for x in (self.index, self.shape))
         if index:
-            parts.append(
-                f"the index is [{', '.join(map(str, index))}] and the shape is {format_shape(shape)}"
-            )
+            place = ", ".join(map(str, index))
+            parts.append(f"the index is [{place}] and the shape is {format_shape(shape)}")
         return ", ".join(parts) or "in every run"
 
 

@@ -1,0 +1,112 @@
+"""What one call of an operator asks for, and the program that answers it.
+
+Each problem lists its kernel's arguments. They are compact, and the same on every target.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from treadle import te
+
+ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda x: x,
+    "relu": lambda x: te.max(x, te.const(0, x.dtype)),
+    "gelu": lambda x: x * 0.5 * (1 + te.erf(x * 0.5**0.5)),
+    "silu": lambda x: x * te.sigmoid(x),
+    "sigmoid": te.sigmoid,
+    "tanh": te.tanh,
+}
+
+
+class Program(NamedTuple):
+    """What `treadle.build`, `lower`, `verify` and `explain` take."""
+
+    schedule: te.Schedule
+    args: Sequence[te.Tensor]
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """a[batch or 1, rows, depth], b[batch or 1, depth, columns], bias[columns], out.
+
+    An operand that is transposed has its last two dimensions swapped.
+    """
+
+    dtype: str
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+    a_is_batched: bool = False
+    b_is_batched: bool = False
+    a_is_transposed: bool = False
+    b_is_transposed: bool = False
+    has_bias: bool = False
+    activation: str | None = None
+
+
+@dataclass(frozen=True)
+class Conv2d:
+    """x[batch, channels, height, width], weight[filters, channels, *window], bias[filters], out."""
+
+    dtype: str
+    batch: int
+    channels: int
+    height: int
+    width: int
+    filters: int
+    window: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+    has_bias: bool = False
+    activation: str | None = None
+
+    @property
+    def output_size(self) -> tuple[int, int]:
+        sides = self.height, self.width
+        height, width = (
+            (side + 2 * pad - dilation * (taps - 1) - 1) // stride + 1
+            for side, taps, stride, pad, dilation in zip(
+                sides, self.window, self.stride, self.padding, self.dilation, strict=True
+            )
+        )
+        return height, width
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """x[rows, length], out. If `inner` is above one, both are [rows, length, inner]."""
+
+    dtype: str
+    rows: int
+    length: int
+    inner: int = 1
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """x[rows, length], weight[length], bias[length], eps (a scalar of the dtype), out."""
+
+    dtype: str
+    rows: int
+    length: int
+    has_weight: bool = False
+    has_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A CSR matrix: starts[rows + 1], columns[entries] and values[entries], then the others.
+
+    For spmm those are x[count, width] and out[rows, width]. For sddmm they are left[rows, width],
+    right[count, width] and out[entries].
+    """
+
+    dtype: str
+    index_dtype: str
+    rows: int
+    count: int
+    entries: int
+    width: int
