@@ -23,7 +23,7 @@ class Program(NamedTuple):
     """What `treadle.build`, `lower`, `verify` and `explain` take."""
 
     schedule: te.Schedule
-    args: Sequence[te.Tensor]
+    args: Sequence[Any]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,35 @@
+"""What the schedules need to know of a processor."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.target import Target, host_caches, processor_of
+
+
+@dataclass(frozen=True)
+class Machine:
+    # Elements in one vector register.
+    lanes: int
+    registers: int
+    # Elements that fit a core's own cache.
+    cache: int
+    cores: int
+
+    @staticmethod
+    def of(target: Target, dtype: str) -> "Machine":
+        processor, size = processor_of(target), np.dtype(dtype).itemsize
+        registers = 32 if processor.features & {"avx512f", "neon"} else 16
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        lanes, cache = processor.vector_bytes // size, host_caches().private // size
+        return Machine(lanes, registers, cache, cores or 1)
+
+
+def ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(most: int) -> int:
+    """The greatest that is at most `most`, and at least one. Rounding lets shapes share kernels."""
+    return 1 << max(most.bit_length() - 1, 0)

@@ -1,0 +1,107 @@
+"""The tiled product behind matmul and conv2d.
+
+A task packs a few panels of the right operand, each one tile wide and the whole depth long, into
+its core's cache. It then takes the left operand a few rows at a time, where they lie, past each
+panel. A tile's totals stay in registers until they are done, so an activation is free.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treadle import te
+from treadle.ops.cpu.machine import Machine, ceil_divide, power_of_two
+
+# With fewer tasks for each core, one that finishes early has none to take over.
+_TASKS_PER_CORE = 2
+_MOST_PANELS = 32
+# Waking a thread takes about as long as this many multiplications.
+_LEAST_PARALLEL_WORK = 1 << 17
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    columns: int
+    # How many panels a task packs, and among how many tasks their rows are shared out.
+    panels: int
+    row_parts: int
+    is_parallel: bool
+
+
+def choose_tiles(machine: Machine, batch: int, rows: int, depth: int, columns: int) -> Tiles:
+    def waste(vectors: int) -> float:
+        width = vectors * machine.lanes
+        # A narrow tile loads more for each multiplication.
+        return ceil_divide(columns, width) * width * (1.1 if vectors == 1 else 1.0)
+
+    vectors = min((2, 1), key=waste)
+    # The totals, a row of the panel, and one value of the left operand fill the registers.
+    height = min((machine.registers - vectors - 1) // vectors, machine.registers // 2)
+    height = min(height, 12, power_of_two(2 * rows - 1))
+    width = vectors * machine.lanes
+    is_parallel = batch * rows * depth * columns >= _LEAST_PARALLEL_WORK
+    across, wanted = ceil_divide(columns, width), _TASKS_PER_CORE * machine.cores * is_parallel
+    fitting = machine.cache // 2 // max(depth * width, 1)
+    panels = power_of_two(min(fitting, _MOST_PANELS, batch * across // max(wanted, 1), across))
+    tasks = batch * ceil_divide(across, panels)
+    # Each part packs the panels again, which many rows must pay for.
+    parts = min(ceil_divide(wanted, max(tasks, 1)), rows // (4 * height))
+    return Tiles(height, width, panels, power_of_two(parts), is_parallel)
+
+
+class Product:
+    """`self[n, i, j]` is the sum of `left(n, i, *k) * right(n, j, *k)` over the indices `k`.
+
+    `right` is also asked for columns past the last, where it may give any number.
+    """
+
+    def __init__(
+        self,
+        sizes: tuple[Any, Any, Any],
+        depths: dict[str, Any],
+        left: Callable[..., Any],
+        right: Callable[..., Any],
+        tiles: Tiles,
+    ) -> None:
+        batch, rows, columns = sizes
+        height, width = tiles.rows, tiles.columns
+        down, across = (rows + height - 1) // height, (columns + width - 1) // width
+        self._tiles = tiles
+        self.packed = te.compute(
+            (batch, across, *depths.values(), width),
+            lambda n, panel, *at: right(n, panel * width + at[-1], *at[:-1]),
+            name="packed",
+            varargs_names=[*depths, "lane"],
+        )
+        k = [te.reduce_axis((0, size), name) for name, size in depths.items()]
+
+        def total(n: Any, band: Any, panel: Any, row: Any, lane: Any) -> Any:
+            # A band past the last row repeats it, so that every tile is full.
+            value = left(n, te.min(band * height + row, rows - 1), *k)
+            return te.sum(value * self.packed[n, panel, *k, lane], axis=k)
+
+        self.tile = te.compute((batch, down, across, height, width), total, name="tile")
+
+    def __getitem__(self, place: tuple[Any, Any, Any]) -> Any:
+        (n, i, j), height, width = place, self._tiles.rows, self._tiles.columns
+        return self.tile[n, i // height, j // width, i % height, j % width]
+
+    def schedule(self, s: te.Schedule, out: te.Tensor, axes: Sequence[Any]) -> None:
+        """`axes` are the loops of `out` over n, i and j. The packing is left to the caller."""
+        tiles, stage, (n, i, j) = self._tiles, s[out], axes
+        band, panel, row, lane = stage.tile(i, j, tiles.rows, tiles.columns)
+        group, panel = stage.split(panel, tiles.panels)
+        part, band = stage.split(band, nparts=tiles.row_parts)
+        stage.reorder(n, group, part, band, panel, row, lane)
+        task = stage.fuse(n, group, part)
+        if tiles.is_parallel:
+            stage.parallel(task)
+        stage.vectorize(lane)
+        s[self.packed].compute_at(stage, task)
+
+        s[self.tile].compute_at(stage, panel)
+        *_, row, lane = self.tile.op.axis
+        s[self.tile].reorder(*self.tile.op.reduce_axis, row, lane)
+        s[self.tile].unroll(row)
+        s[self.tile].vectorize(lane)

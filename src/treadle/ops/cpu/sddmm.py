@@ -1,0 +1,67 @@
+"""A dense product, at the entries of a sparse matrix.
+
+The result has an element for each entry, but the loops run over rows, since a row tells its
+entries and not the reverse. So they are written out with the IR builder.
+"""
+
+from typing import Any
+
+from treadle import te, tir
+from treadle.ops.cpu.sparse import Plan, matrix_of, plan
+from treadle.ops.problems import Program
+
+__all__ = ["plan", "program"]
+
+# A longer row is a loop over vectors.
+_MOST_UNROLLED = 16
+
+
+def _dot(ib: Any, term: Any, plan: Plan) -> Any:
+    """The sum of `term(feature)`: in two vectors of totals, which are then folded in halves."""
+    lanes = 2 * plan.lanes
+    totals = ib.allocate(plan.dtype, lanes, "totals", scope="local")
+    whole, rest = divmod(plan.width, lanes)
+    with ib.for_range(0, lanes, "lane", kind="vectorize") as lane:
+        totals[lane] = term(lane) if whole else te.const(0, plan.dtype)
+    with (
+        ib.for_range(
+            1, whole, "step", kind="unroll" if whole <= _MOST_UNROLLED else "serial"
+        ) as step,
+        ib.for_range(0, lanes, "lane", kind="vectorize") as lane,
+    ):
+        totals[lane] += term(step * lanes + lane)
+    if rest:
+        # The last vector overlaps the one before, or is masked if there is none.
+        start = max(plan.width - lanes, 0)
+        with ib.for_range(0, lanes, "lane", kind="vectorize") as lane:
+            is_new = te.all(start + lane >= whole * lanes, start + lane < plan.width)
+            totals[lane] += te.if_then_else(is_new, term(start + lane), te.const(0, plan.dtype))
+    while lanes > 1:
+        lanes //= 2
+        halves = ib.allocate(plan.dtype, lanes, "halves", scope="local")
+        with ib.for_range(0, lanes, "lane", kind="vectorize") as lane:
+            halves[lane] = totals[lane] + totals[lane + lanes]
+        totals = halves
+    return totals[0]
+
+
+def program(plan: Plan) -> Program:
+    rows, count, entries = (te.size_var(name, "int64") for name in ("rows", "count", "entries"))
+    left = te.placeholder((rows, plan.width), plan.dtype, "left")
+    right = te.placeholder((count, plan.width), plan.dtype, "right")
+    inputs = [*matrix_of(plan, rows, entries), left, right]
+
+    def code(ins: list[tir.Buffer], outs: list[tir.Buffer]) -> tir.Stmt:
+        ib = tir.ir_builder.create()
+        starts, columns, values, left, right, out = map(ib.buffer_ptr, (*ins, *outs))
+        with (
+            ib.for_range(0, rows, "row", kind="parallel" if plan.is_parallel else "serial") as row,
+            ib.for_range(starts[row], starts[row + 1], "entry") as entry,
+        ):
+            total = _dot(ib, lambda at: left[row, at] * right[columns[entry], at], plan)
+            out[entry] = values[entry] * total
+        return ib.get()
+
+    out = te.extern((entries,), inputs, code, name="out", dtype=plan.dtype)
+    assert isinstance(out, te.Tensor)
+    return Program(te.create_schedule(out.op), [*inputs, out])
