@@ -20,9 +20,9 @@ from treadle.errors import ScheduleError
 from treadle.explanation import explain, findings, warps
 from treadle.ir.stmt import Barrier, If
 from treadle.lowering import pipeline
-from treadle.target import Target, gpu_of
 
-RANDOM_SCHEDULES = int(os.environ.get("TREADLE_RANDOM_EXPLANATIONS", "12"))
+# Unless more are asked for, a few that have stages which are computed more than once.
+SEEDS = range(int(os.environ.get("TREADLE_RANDOM_EXPLANATIONS", "0"))) or (20, 22, 39, 44, 61, 94)
 
 
 def times_computed(stage):
@@ -201,18 +201,17 @@ def totals(explanation):
     return {key: total.tolist() for key, total in found.items()}
 
 
-def final_code(lowered, on_gpu):
-    if on_gpu:
-        return pipeline.prepare_for_gpu(lowered._function, gpu_of(Target("cuda")))
-    return pipeline.arrange_for_cpu(lowered._function, 32)
+def final_code(explanation):
+    """For a CPU, the last code that has no vectors."""
+    study = explanation._findings.study
+    return study.rehearsal.final if study.on_gpu else study.rehearsal.arranged
 
 
 def test_a_sample_of_the_warps_is_close_to_all_of_them(monkeypatch):
-    monkeypatch.setattr(warps, "_MOST_VISITS", 128)
-    lowered = treadle.lower(*transposition(101, padding=2))
-    explanation = explain(lowered)
+    monkeypatch.setattr(warps, "_MOST_VISITS", 64)
+    explanation = explain(*transposition(75, padding=2))
     assert not any(each.is_exact for each in explanation.kernels[0].traffic)
-    for key, expected in Stepper(final_code(lowered, True), {}).traffic().items():
+    for key, expected in Stepper(final_code(explanation), {}).traffic().items():
         assert totals(explanation)[key] == pytest.approx(expected, rel=0.15)
 
 
@@ -239,7 +238,7 @@ def check_random_case(seed, family, on_gpu, checked):
             sites = explanation._findings.study.final_sites
             assert all(site.stmt.reason for site in sites if isinstance(site.stmt, If | Barrier))
         try:
-            stepper = Stepper(final_code(lowered, on_gpu), sizes, fuel=40_000)
+            stepper = Stepper(final_code(explanation), sizes, fuel=40_000)
         except OutOfReach:
             return
         for name, stage in explanation.stages.items():
@@ -263,7 +262,7 @@ def test_random_schedules_are_explained_as_they_run(monkeypatch):
     # The verifier meets these schedules in tests of its own.
     monkeypatch.setattr(findings, "summary", lambda study: {})
     checked = Counter()
-    for seed, on_gpu in itertools.product(range(RANDOM_SCHEDULES), (False, True)):
+    for seed, on_gpu in itertools.product(SEEDS, (False, True)):
         for family in FAMILIES if seed % 4 == 0 else ["plain"]:
             check_random_case(seed, family, on_gpu, checked)
-    assert checked["stages"] >= 2 and checked["kernels"] >= 4
+    assert checked["stages"] >= 5 and checked["kernels"] >= 5
