@@ -149,7 +149,7 @@ def test_a_read_of_what_nothing_stored(machine, rng, scope):
         run_on(machine[1], kernel, values, picks, poisoned(values))[-1] == values * ([1, 2] * 4)
     ).all()
     picks[5] = 0  # Only the turn before has stored there.
-    with pytest.raises((CheckError, DeviceError), match=r"own\[0\]"):
+    with pytest.raises(CheckError, match=r"own\[0\]"):
         run_on(machine[1], kernel, values, picks, values)
 
 
@@ -209,3 +209,19 @@ def test_what_cannot_be_tested_is_named():
     y = te.extern((8,), [x], lambda i, o: tir.call_packed("fill", i[0], o[0]), name="y")
     with pytest.warns(treadle.TreadleWarning, match="cannot test.*by fill"):
         treadle.build(te.create_schedule(y.op), [x, y], checked=True)
+
+
+def test_a_cached_row_is_blamed_on_the_table_that_it_comes_from(machine, rng):
+    x, picks = te.placeholder((te.var("n"), 4), name="x"), te.placeholder((8,), "int32", "picks")
+    y = te.compute((8, 4), lambda i, j: x[picks[i], j] * 2, name="y")
+    s = te.create_schedule(y.op)
+    row = s.cache_read(x, "local", [y])
+    s[row].compute_at(s[y], y.op.axis[0] if machine is CPU else spread(s[y], y.op.axis[0], 4)[1])
+    assert treadle.verify(s, [x, picks, y]).assumptions == ["picks[...] lies in 0..n - 1"]
+    kernel = treadle.build(s, [x, picks, y], machine[0], checked=True)
+    values, chosen = whole(rng, 5, 4), rng.integers(0, 5, 8).astype("int32")
+    expected = values[chosen] * 2
+    assert (run_on(machine[1], kernel, values, chosen, poisoned(expected))[-1] == expected).all()
+    chosen[6] = 4000
+    with pytest.raises(CheckError, match=r"x\[4000, \d\].*\(5, 4\)"):
+        run_on(machine[1], kernel, values, chosen, expected)

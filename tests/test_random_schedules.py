@@ -49,8 +49,8 @@ def check_sample(run, count):
     """Every build is verified, so a case that is refuted fails."""
     ran, obligations = [], Counter()
 
-    def counted(function):
-        proof = prove(function)
+    def counted(function, **which):
+        proof = prove(function, **which)
         obligations.update(tally(proof.report))
         return proof
 

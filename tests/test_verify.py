@@ -439,3 +439,61 @@ def test_a_tiled_gpu_product_is_proved_in_full(size):
     report = treadle.verify(s, args)
     assert verdicts(report) == {"proved"} and not report.checks
     assert len({each.kind for each in report.obligations}) == 4
+
+
+def test_values_that_agree_at_some_sizes_are_not_refuted():
+    scale = te.var("scale")
+    y, ib = tir.decl_buffer((1,), "float32", "y"), tir.ir_builder.create()
+    with ib.for_range(0, 4, kind="parallel") as i:
+        ib.buffer_ptr(y)[0] = scale.astype("float32") * i.astype("float32")
+    report = treadle.verify(function_of(ib, [y, scale]))
+    assert verdicts(report, "races") == {"unknown"} and not report.checks
+
+
+@pytest.mark.parametrize(
+    ("reach", "stores", "is_safe"), [(32, 1, True), (33, 1, False), (32, 2, False)]
+)
+def test_warp_memory_is_proved_though_it_becomes_registers(reach, stores, is_safe):
+    def write(ib, block, thread, y):
+        lanes = ib.allocate("float32", 32, name="lanes", scope="warp")
+        with ib.if_scope(thread % stores == 0):
+            lanes[thread] = 1.0
+        y[thread] = lanes[(thread + 1) % reach]
+
+    assert bool(treadle.verify(on_threads(write, 32, y=(32,))).refuted) != is_safe
+
+
+@pytest.mark.parametrize("threads", [96, 128])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_usual_guard_of_a_hand_written_kernel(threads, shift):
+    n = te.var("n")
+
+    def write(ib, block, thread, x, y):
+        with ib.if_scope((i := block * threads + thread) < n):
+            y[i] = x[i + shift]
+
+    report = treadle.verify(
+        on_threads(write, threads, (n + threads - 1) // threads, x=(n,), y=(n,))
+    )
+    assert not report.unknown and bool(report.refuted) == bool(shift)
+
+
+def test_a_check_of_sizes_does_not_overflow(rng):
+    m, n, shift = te.var("m"), te.var("n"), te.var("shift", "int64")
+    x = te.placeholder((m,), name="x")
+    y = te.compute((n,), lambda i: x[i + shift], name="y")
+    kernel = treadle.build(te.create_schedule(y.op), [x, y, shift])
+    for by in (2**63 - 1, -(2**63)):
+        with pytest.raises(ArgumentError, match=f"shift is {by}"):
+            kernel(whole(rng, 3), whole(rng, 1), by)
+
+
+def test_a_polynomial_of_high_degree_is_not_multiplied_out():
+    def scrambled(i):
+        for _ in range(12):
+            i = i * i + 1
+        return i
+
+    x = te.placeholder((7,), name="x")
+    y = te.compute((te.var("n"),), lambda i: x[scrambled(i.astype("uint32")) % 7], name="y")
+    assert verdicts(treadle.verify(*plain(x, y))) == {"proved"}

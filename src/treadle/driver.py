@@ -1,7 +1,6 @@
 """`build`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from treadle import options
@@ -19,14 +18,14 @@ from treadle.runtime.gpu_module import GpuModule
 from treadle.runtime.module import Module
 from treadle.runtime.source_callbacks import apply_callbacks
 from treadle.schedule.schedule import Schedule
-from treadle.target import Target, processor_of
+from treadle.target import Gpu, Processor, Target, processor_of
 from treadle.tensor.operation import Tensor
 from treadle.tir.prim_func import PrimFunc
-from treadle.verification import gpu_for, secured
+from treadle.verification import arrange, gpu_for, secured
 
 __all__ = ["build"]
 
-Securing = Callable[[Function, Function | None], Function]
+Securing = Callable[[Function, Processor | Gpu], Function]
 
 
 def _functions(inputs: Any, args: Any, name: str, binds: Any) -> list[LoweredFunction]:
@@ -77,11 +76,12 @@ def build(
     functions = _functions(inputs, args, name, binds)
     for observer in options.defaults.observers:
         observer(functions, chosen)
-    secure = partial(
-        secured,
-        verifies=options.defaults.verify if verify is None else bool(verify),
-        checked=options.defaults.checked if checked is None else bool(checked),
-    )
+    verifies = options.defaults.verify if verify is None else bool(verify)
+    checks = options.defaults.checked if checked is None else bool(checked)
+
+    def secure(function: Function, machine: Processor | Gpu) -> Function:
+        return secured(arrange(function, machine, checks), function, machine, verifies, checks)
+
     with deep_recursion():
         module = (_for_cpu if chosen.kind.is_cpu else _for_gpu)(functions, chosen, secure)
     for each in functions:
@@ -92,8 +92,7 @@ def build(
 def _for_cpu(functions: list[LoweredFunction], target: Target, secure: Securing) -> Module:
     processor, plain = processor_of(target), [each._function for each in functions]
     width = processor.vector_bytes
-    arranged = [secure(pipeline.arrange_for_cpu(each, width), each) for each in plain]
-    prepared = [pipeline.finish_for_cpu(each, width) for each in arranged]
+    prepared = [pipeline.finish_for_cpu(secure(each, processor), width) for each in plain]
     compiled = compile_functions(prepared, processor)
     return CModule(compiled, plain) if target.kind.name == "c" else Module(compiled)
 
@@ -104,7 +103,7 @@ def _for_gpu(functions: list[LoweredFunction], target: Target, secure: Securing)
     processor, gpu = processor_of(target.host or Target("llvm")), gpu_for(target)
     for each in functions:
         each._refuse_late_bind()
-    arranged = [secure(pipeline.arrange_for_gpu(each._function, gpu), None) for each in functions]
+    arranged = [secure(each._function, gpu) for each in functions]
     host, kernels = compile_host([pipeline.finish_for_gpu(e, gpu) for e in arranged], processor)
     code = apply_callbacks(device_code(kernels, target))
     check_device_calls(code)

@@ -1,11 +1,14 @@
 """`verify`, and what `build` does with a proof."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+from treadle.errors import TreadleWarning
 from treadle.ir.expr import Var
+from treadle.ir.memory import Sharing
 from treadle.ir.stmt import Block, Function, block
-from treadle.ir.walk import deep_recursion
+from treadle.ir.walk import declared_buffers, deep_recursion
 from treadle.lowered import LoweredFunction, lower
 from treadle.lowering import pipeline
 from treadle.lowering.checks.insert import insert_checks
@@ -14,7 +17,7 @@ from treadle.proof.prove import Proof, prove
 from treadle.proof.report import Report
 from treadle.runtime.device import default_arch
 from treadle.schedule.schedule import Schedule
-from treadle.target import Gpu, Target, gpu_of, processor_of
+from treadle.target import Gpu, Processor, Target, gpu_of, processor_of
 from treadle.tensor.operation import Tensor
 from treadle.tir.prim_func import PrimFunc
 
@@ -40,29 +43,60 @@ def verify(
         target or Target.current() or ("cuda" if binds_threads(function.body) else "llvm")
     )
     with deep_recursion():
-        if not chosen.kind.is_cpu:
-            return prove(pipeline.arrange_for_gpu(function, gpu_for(chosen))).report
-        arranged = pipeline.arrange_for_cpu(function, processor_of(chosen).vector_bytes)
-        return _proof(arranged, function).report
+        machine = processor_of(chosen) if chosen.kind.is_cpu else gpu_for(chosen)
+        report = _proof(arrange(function, machine), function, machine).report
+        # The passes copy accesses and shift their indices, which blurs the user's terms.
+        plainer = prove(function).report.assumptions if report.assumptions else []
+    return replace(report, _assumptions=plainer)
 
 
-def _proof(arranged: Function, plain: Function | None) -> Proof:
+def _warp_buffers(function: Function, machine: Processor | Gpu) -> set[str]:
+    """Those that may become registers, which are cleared and clamped, and so hide any fault."""
+    if not isinstance(machine, Gpu) or not machine.has_shuffles:
+        return set()
+    scopes = {each.name: each.scope for each in declared_buffers(function.body)}
+    return {
+        name for name, e in scopes.items() if e.sharing is Sharing.WARP and not e.holds_fragments
+    }
+
+
+def arrange(function: Function, machine: Processor | Gpu, plainly: bool = False) -> Function:
+    """The function as the verifier reads it. `plainly` keeps warp buffers in shared memory."""
+    if isinstance(machine, Processor):
+        return pipeline.arrange_for_cpu(function, machine.vector_bytes)
+    if plainly and _warp_buffers(function, machine):
+        machine = replace(machine, has_shuffles=False)
+    return pipeline.arrange_for_gpu(function, machine)
+
+
+def _proof(arranged: Function, plain: Function, machine: Processor | Gpu) -> Proof:
     proof = prove(arranged)
-    # Partitioning shifts loops, so a witness reads better in those of the schedule.
-    if proof.report.refuted and plain is not None and (plainer := prove(plain)).report.refuted:
-        return plainer
+    if isinstance(machine, Processor):
+        # Partitioning shifts loops, so a witness reads better in those of the schedule.
+        plainer = prove(plain) if proof.report.refuted else proof
+        return plainer if plainer.report.refuted else proof
+    if names := _warp_buffers(plain, machine):
+        with warnings.catch_warnings(action="ignore", category=TreadleWarning):
+            proof += prove(arrange(plain, machine, plainly=True), only=names)
     return proof
 
 
-def secured(arranged: Function, plain: Function | None, verifies: bool, checked: bool) -> Function:
-    """`arranged` with the checks that it needs. On a CPU, `plain` is what it was arranged from."""
+def secured(
+    arranged: Function, plain: Function, machine: Processor | Gpu, verifies: bool, checked: bool
+) -> Function:
+    """`arranged`, which was made from `plain`, with the checks that it needs."""
     if not (verifies or checked):
         return arranged
-    proof = _proof(arranged, plain) if verifies else prove(arranged, tries=False)
+    if not verifies:
+        proof = prove(arranged, tries=False)
+    elif checked and isinstance(machine, Gpu):
+        proof = prove(arranged)  # Its warp buffers are in shared memory already.
+    else:
+        proof = _proof(arranged, plain, machine)
     if (error := proof.report.error()) is not None:
         raise error
     if checked and proof.unknown:
-        arranged = insert_checks(arranged, proof.unknown, on_gpu=plain is None)
+        arranged = insert_checks(arranged, proof.unknown, on_gpu=isinstance(machine, Gpu))
     if not proof.size_checks:
         return arranged
     body = arranged.body if isinstance(arranged.body, Block) else Block((arranged.body,))

@@ -25,6 +25,7 @@ from treadle.ir.walk import (
     statements,
 )
 from treadle.proof.prove import prove
+from treadle.target import host_processor
 from treadle.verification import secured
 
 
@@ -112,8 +113,10 @@ def _call(kernel, specimen):
 
 
 def is_unsafe(specimen, mutant):
-    is_cpu = specimen.target == "llvm"
-    kernel = _built(specimen, lambda _: secured(mutant, mutant, False, True) if is_cpu else mutant)
+    def checked(_):
+        return secured(mutant, mutant, host_processor(), verifies=False, checked=True)
+
+    kernel = _built(specimen, checked if specimen.target == "llvm" else lambda _: mutant)
     try:
         _call(kernel, specimen)
     except (CheckError, DeviceError):

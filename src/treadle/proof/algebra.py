@@ -30,6 +30,9 @@ Limits = tuple[int, int]
 Part = Form | Formula
 # Each least value in a comparison doubles its atoms.
 _MOST_MINIMA_OPENED = 4
+# A larger product is not multiplied out.
+_HIGHEST_DEGREE, MOST_MONOMIALS = 5, 48
+_BEYOND_ANY_DTYPE = 1 << 65
 # Limits beyond this are kept from isl, whose search they would make very slow.
 MODEST = 1 << 24
 
@@ -107,6 +110,12 @@ class Algebra:
         return self._symbol(recipe, parts, limits, fidelity, origin=origin)
 
     def product(self, a: Form, b: Form) -> Form:
+        degree = sum(max([len(factors_of(e)) for e in side.symbols], default=0) for side in (a, b))
+        is_large = degree > _HIGHEST_DEGREE or len(a.terms) * len(b.terms) > MOST_MONOMIALS
+        if is_large and a.terms and b.terms:
+            low, high = _corners(a.limits, b.limits)
+            limits = max(low, -_BEYOND_ANY_DTYPE), min(high, _BEYOND_ANY_DTYPE)
+            return self.opaque("polynomial", [a, b], limits, Fidelity.NON_AFFINE)
         total = b * a.constant + Form(a.terms) * b.constant
         for left, left_scale in a.terms:
             for right, right_scale in b.terms:
@@ -185,7 +194,7 @@ class Algebra:
     def maximum(self, a: Form, b: Form) -> Form:
         return -self.minimum(-a, -b)
 
-    def choice(self, condition: Formula, yes: Form, no: Form) -> Form:
+    def choice(self, condition: Formula, yes: Form, no: Form, limits: Limits | None = None) -> Form:
         if condition is TRUE or condition is FALSE or yes == no:
             return yes if condition is TRUE else no
 
@@ -193,7 +202,7 @@ class Algebra:
             arms = (condition, yes), (negated(condition), no)
             return some(every([test, Atom(value - arm, True)]) for test, arm in arms)
 
-        limits = min(yes.limits[0], no.limits[0]), max(yes.limits[1], no.limits[1])
+        limits = limits or (min(yes.limits[0], no.limits[0]), max(yes.limits[1], no.limits[1]))
         return self._symbol(Recipe.CHOICE, [condition, yes, no], limits, Fidelity.EXACT, law)
 
     def wrapped(self, value: Form, limits: Limits) -> Form:
@@ -203,6 +212,10 @@ class Algebra:
             return value
         if greatest < 1 << 16 or not value.terms:
             return self.remainder(value - least, Form.of(greatest - least + 1)) + least
+        period = greatest - least + 1
+        if least - period <= low and high <= greatest + period:
+            below = self.choice(not_negative(value - least), value, value + period)
+            return self.choice(not_negative(-value + greatest), below, value - period, limits)
 
         def law(held: Form) -> Formula:
             overflows = [not_negative(-value + least - 1), not_negative(value - greatest - 1)]
@@ -241,7 +254,7 @@ class Algebra:
             case Recipe.MINIMUM:
                 return self.minimum(*forms)
             case Recipe.CHOICE if not isinstance(parts[0], Form):
-                return self.choice(parts[0], *forms)
+                return self.choice(parts[0], forms[0], forms[1])
             case Recipe.WRAPPED:
                 return self.wrapped(forms[0], (symbol.low, symbol.high))
         limits = symbol.low, symbol.high

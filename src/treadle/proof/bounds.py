@@ -2,15 +2,11 @@
 
 from collections.abc import Sequence
 
-from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import ONE, Binary, Expr, IntImm, Op
-from treadle.ir.ops import fold
-from treadle.ir.printer import format_expr
 from treadle.proof.layout import is_flat, offset_of, shape_of
 from treadle.proof.model import Access
 from treadle.proof.prover import Doubt, Fault, Finding, Prover, data_behind
 from treadle.proof.report import Kind, Obligation
-from treadle.proof.results import Failure, Result, abridged, lent, spelt
+from treadle.proof.results import Failure, Result, lent, lies_in, spelt
 from treadle.proof.terms import Fidelity, Form, Known, fidelity_of, negated, some
 from treadle.proof.witness import Run
 
@@ -69,14 +65,7 @@ def _assumption(access: Access, dimension: int, dimensions: Sequence[int] | None
         size = buffer.element_count
     else:
         size = buffer.shape[dimension]
-    text = f"{abridged(element.indices[dimension])} lies in 0..{format_expr(_last(size))}"
+    text = lies_in(element.indices[dimension], size)
     if access.index[dimension].lone_symbol is None or not data_behind([access.index[dimension]]):
         text += f", as an index of {buffer.name}"
     return text
-
-
-def _last(size: Expr) -> Expr:
-    match size:
-        case Binary(Op.ADD, rest, IntImm(value=more)):
-            return fold(Op.ADD, rest, IntImm(INDEX, more - 1))
-    return fold(Op.SUB, size, ONE)

@@ -181,6 +181,9 @@ class Model:
     def is_constant(self, source: Indexable) -> bool:
         return source in self.function.params and not self._writes(self.function.body, source)
 
+    def outlives_loops(self, source: Indexable) -> bool:
+        return source not in self._declared or not self._declared[source].depth
+
     def steps_around(self, source: Indexable, place: Place) -> list[Form]:
         home = self._declared.get(source)
         return [Form.of(each.step) for each in place.loops[: 0 if home is None else home.depth]]

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from treadle.proof.algebra import MODEST, Algebra, Recipe, factors_of
+from treadle.proof.algebra import MODEST, MOST_MONOMIALS, Algebra, Recipe, factors_of
 from treadle.proof.terms import Atom, Form, Formula, Point, Symbol, not_negative, some
 
 _MOST_LEMMAS_AT_ONCE = 4
@@ -52,6 +52,7 @@ class Products:
                 if all(_merged(each, part) in known for part in factor.symbols)
             ]
             facts = [form for form in stated if set(others).issuperset(form.symbols)]
+            facts = [e for e in facts if len(e.terms) * len(factor.terms) <= MOST_MONOMIALS]
             for first, second in itertools.permutations(map(_upright, others), 2):
                 facts += [first - second - 1, first - second]
             facts += [bound for each in others for bound in _bounds(_upright(each))]

@@ -1,15 +1,16 @@
 """All the obligations of a function, and what becomes of those that fail."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import TRUE, Expr
+from treadle.ir.expr import TRUE, Binary, Expr, Op, index_constant
 from treadle.ir.memory import Buffer
 from treadle.ir.ops import cast
 from treadle.ir.printer import format_expr
 from treadle.ir.stmt import DETAIL_WORDS, FIRST_VALUE, Check, Complaint, Function
+from treadle.ir.walk import substitute
 from treadle.proof.barriers import prove_uniform
 from treadle.proof.bounds import prove_bounds
 from treadle.proof.budget import OutOfBudget
@@ -22,6 +23,8 @@ from treadle.proof.report import HINTS, Report, Verdict
 from treadle.proof.results import Result
 from treadle.proof.written import Allocation
 
+_VAST = 1 << 48
+
 
 @dataclass(frozen=True)
 class Proof:
@@ -30,20 +33,27 @@ class Proof:
     size_checks: list[Check]
     unknown: list[Result]
 
+    def __add__(self, other: "Proof") -> "Proof":
+        report = Report(self.report.name, [*self.report.obligations, *other.report.obligations])
+        return Proof(report, self.size_checks + other.size_checks, self.unknown + other.unknown)
 
-def prove(function: Function, tries: bool = True) -> Proof:
+
+def prove(function: Function, tries: bool = True, only: Collection[str] | None = None) -> Proof:
     """`function` has its barriers, and accesses that are not flattened.
 
-    Unless it `tries`, it only lists the obligations, as unknown.
+    Unless it `tries`, it only lists the obligations, as unknown. `only` names buffers, and
+    leaves out all but their bounds and initialisation.
     """
     model = Model(function)
     prover = Prover(model, tries)
+    if only is not None:
+        model.accesses, model.waits = [e for e in model.accesses if e.buffer.name in only], []
     results = [prove_bounds(access, prover) for access in model.accesses]
     by_offset = {each.accesses[0] for each in results if each.dimensions is None}
     shared: dict[tuple[Buffer, tuple[Loop, ...]], list[Access]] = defaultdict(list)
     allocated: dict[tuple[Buffer, Home], list[Access]] = defaultdict(list)
     for access in model.accesses:
-        if rivals := access.rivals:
+        if only is None and (rivals := access.rivals):
             shared[access.buffer, rivals].append(access)
         if access.home is not None:
             allocated[access.buffer, access.home].append(access)
@@ -120,4 +130,11 @@ def _required(condition: Expr, results: Sequence[Result], model: Model) -> list[
     parts[-1] += f"{', so ' * bool(named)}{first.failures[0].reason} ({first.obligation.source})"
     hint = f"pass other sizes, or {HINTS[first.obligation.kind]}"
     complaint = Complaint(tuple(parts), first.obligation.source, hint, is_about_sizes=True)
-    return [Check(condition, complaint, tuple(cast(var, INDEX) for var in named))]
+    values = tuple(cast(var, INDEX) for var in named)
+    # No array is this long, so the answer is the same, and the test's sums cannot overflow.
+    clamped = {
+        value: Binary(Op.MAX, Binary(Op.MIN, value, index_constant(_VAST)), index_constant(-_VAST))
+        for var, value in zip(named, values, strict=True)
+        if var.dtype.bits == 64
+    }
+    return [Check(substitute(condition, clamped), complaint, values)]

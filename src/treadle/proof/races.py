@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from treadle.ir.expr import Load
 from treadle.ir.stmt import Barrier, Store
 from treadle.proof.algebra import Renaming
 from treadle.proof.meaning import Loop
@@ -234,13 +235,24 @@ class _Search:
             return narrower and finding
         fault = narrower if isinstance(narrower, Fault) else finding
         assert isinstance(fault, Fault)
-        if fault.is_exact:
+        if fault.is_exact and not (fidelity_of([one, other]) and _mention_sizes([one, other])):
             point = fault.region.least_point(self._prover.model.wishes)
             run = Run(self._prover.model, point, invents_data=True)
             values = run.value(one), run.value(other)
             if None not in values and values[0] != values[1]:
                 return fault
         return Doubt(unsure.reason, fidelity_of([one, other]) is Fidelity.DATA)
+
+
+def _mention_sizes(values: Sequence[Form]) -> bool:
+    """Then they may differ in one run, and agree at other sizes."""
+    seen: set[Symbol] = set()
+    pending = [symbol for value in values for symbol in value.symbols]
+    while pending:
+        if (symbol := pending.pop()) not in seen and not isinstance(symbol.origin, Load):
+            seen.add(symbol)
+            pending += [each for part in symbol.parts for each in part.symbols]
+    return any(each.recipe is None and not each.steps for each in seen)
 
 
 def _beside(barrier: Wait, own: Steps, event: Event, steps: Steps) -> dict[Symbol, Form]:

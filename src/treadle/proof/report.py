@@ -79,6 +79,11 @@ class Obligation:
         return f"{start}: {self.reason}" if self.reason else start
 
 
+def _needs_vast_sizes(obligation: Obligation) -> bool:
+    sizes = obligation.witness.sizes.values() if obligation.witness else ()
+    return any(abs(size) > 1 << 24 for size in sizes)
+
+
 HINTS = {
     Kind.BOUNDS: "guard the access with te.if_then_else, or make the shapes agree",
     Kind.RACES: "give each element one writer, or use rfactor or tir.atomic_add",
@@ -93,6 +98,8 @@ class Report:
 
     name: str
     obligations: Sequence[Obligation]
+    # Those of the obligations, in plainer words.
+    _assumptions: Sequence[str] = ()
 
     def _with(self, verdict: Verdict) -> list[Obligation]:
         return [each for each in self.obligations if each.verdict is verdict]
@@ -111,7 +118,8 @@ class Report:
 
     @property
     def assumptions(self) -> list[str]:
-        return list(dict.fromkeys(text for each in self.unknown for text in each.assumptions))
+        own = (text for each in self.unknown for text in each.assumptions)
+        return list(dict.fromkeys(self._assumptions or own))
 
     @property
     def checks(self) -> list[str]:
@@ -122,7 +130,7 @@ class Report:
         """What `build` raises."""
         if not (refuted := self.refuted):
             return None
-        first, more = refuted[0], len(refuted) - 1
+        first, more = min(refuted, key=_needs_vast_sizes), len(refuted) - 1
         others = f"; treadle.verify lists {more} more" if more else ""
         return VerificationError(
             f"{first.reason}: {first.witness}{others}",

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from treadle.ir.expr import Expr, Load, Var
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import ONE, Binary, Expr, IntImm, Load, Op, Var
+from treadle.ir.ops import fold
 from treadle.ir.printer import format_expr
 from treadle.ir.stmt import Store
 from treadle.ir.walk import loads, rewrite
@@ -32,6 +34,8 @@ class Result:
     failures: list[Failure] = field(default_factory=list)
     # For bounds: the dimensions that are unknown, or None if it is the flat offset.
     dimensions: list[int] | None = None
+    # For initialisation: elements, picked by data, whose absence keeps a store from being made.
+    sources: Sequence[Load] = ()
     # For races: the loops whose steps run side by side.
     rivals: Sequence[Loop] = ()
 
@@ -63,3 +67,14 @@ def spelt(access: Access) -> str:
 def lent(access: Access) -> Doubt:
     callee = "a call" if access.call is None else access.call.name
     return Doubt(f"{callee} is given a pointer into {access.buffer.name}")
+
+
+def lies_in(index: Expr, size: Expr) -> str:
+    return f"{abridged(index)} lies in 0..{format_expr(_last(size))}"
+
+
+def _last(size: Expr) -> Expr:
+    match size:
+        case Binary(Op.ADD, rest, IntImm(value=more)):
+            return fold(Op.ADD, rest, IntImm(INDEX, more - 1))
+    return fold(Op.SUB, size, ONE)

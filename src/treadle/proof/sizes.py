@@ -23,7 +23,7 @@ from treadle.ir.walk import post_order
 from treadle.proof.algebra import Recipe
 from treadle.proof.prover import Prover
 from treadle.proof.solver import SET, Region, is_sized
-from treadle.proof.terms import Form, Formula, Junction, Symbol
+from treadle.proof.terms import Form, Formula, Junction, Symbol, closure, within
 
 _PARAMETER = isl.dim_type.param
 # By isl's names.
@@ -65,6 +65,7 @@ class Sizes:
 
     def _where(self, facts: Iterable[Formula]) -> isl.Set:
         ranges = [symbol.law for symbol in self._symbols.values()]
+        ranges += [within(each) for each in closure(ranges) if each.recipe is None]
         return self._of(self._solver.region([*facts, *ranges], []))
 
     def always_fail(self, regions: Iterable[Region]) -> bool:

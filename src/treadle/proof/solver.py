@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import islpy as isl
 
-from treadle.proof.algebra import Algebra
+from treadle.proof.algebra import Algebra, Recipe
 from treadle.proof.budget import GIVING_UP, ISL_OPERATIONS, Budget, OutOfBudget
 from treadle.proof.products import Products
 from treadle.proof.terms import (
@@ -25,6 +25,7 @@ from treadle.proof.terms import (
 )
 
 SET = isl.dim_type.set
+_MANY_QUOTIENTS = 16
 
 
 def _integer(value: isl.Val) -> int:
@@ -40,12 +41,14 @@ class Solver:
     def __init__(self, algebra: Algebra, budget: Budget) -> None:
         self.algebra, self.budget = algebra, budget
         self.context = isl.Context()
-        self.context.set_max_operations(ISL_OPERATIONS)
         self.value = functools.cache(lambda number: isl.Val(str(number), self.context))
 
     @contextlib.contextmanager
-    def asking(self) -> Iterator[None]:
+    def asking(self, symbols: Sequence[Symbol] = ()) -> Iterator[None]:
         """Around each question, which isl gives up on after so many operations."""
+        # With many quotients, an operation is mostly a step of a slow basis reduction.
+        is_slow = sum(each.recipe is Recipe.QUOTIENT for each in symbols) > _MANY_QUOTIENTS
+        self.context.set_max_operations(max(ISL_OPERATIONS // (10 if is_slow else 1), 1))
         self.context.reset_operations()
         try:
             yield
@@ -61,8 +64,8 @@ class Solver:
 
         The last facts are the likeliest to matter, so their choices are opened first.
         """
-        with self.asking():
-            space = Space(self, closure(facts))
+        with self.asking(symbols := closure(facts)):
+            space = Space(self, symbols)
             return space.search(space.universe, [*facts[::-1], *space.laws[::-1]])
 
     def region(
@@ -77,7 +80,7 @@ class Solver:
         mentioned = closure([*facts, *(formula for formula, _ in covers)])
         # The sizes come first, so that the rest is projected out in one piece.
         shown = sorted((e for e in mentioned if e not in hidden), key=lambda e: not is_sized(e))
-        with self.asking():
+        with self.asking(mentioned):
             space = Space(self, shown)
             left = space.set_of(every([*facts, *space.laws]))
             for (formula, _), symbols in zip(covers, own, strict=True):

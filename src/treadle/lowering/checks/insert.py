@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from treadle.errors import warn
 from treadle.ir.calls import Pointer
-from treadle.ir.expr import TRUE, Expr, Load, Select, Var
+from treadle.ir.expr import TRUE, Expr, Load, Op, Select, Var
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer
-from treadle.ir.ops import const
+from treadle.ir.ops import binary, const
 from treadle.ir.stmt import (
     Block,
     Evaluate,
@@ -29,8 +29,6 @@ from treadle.lowering.checks.shadows import cleared, cleared_by_a_kernel, number
 from treadle.lowering.checks.touches import Touch, atomic_element, touches_of
 from treadle.lowering.checks.written import Marks
 from treadle.proof.results import Result
-
-_BOUNDS_HINT = "mend the data that the index comes from, or guard the access with te.if_then_else"
 
 
 def insert_checks(function: Function, unknown: Sequence[Result], on_gpu: bool) -> Function:
@@ -127,12 +125,10 @@ class _Inserter:
                 touch.inside(self._plan.bounds[site]) if site in self._plan.bounds else TRUE
             )
             if inside is not TRUE:
-                verb = "written" if touch.writes else "read"
-                fault = f"would be {verb} at {source}, but its shape is {{shape}}"
-                own.append(touch.check(inside, fault, source, _BOUNDS_HINT))
+                own.append(touch.bounds_check(self._plan.bounds[site], source))
             if (marks := self._marks.get(touch.buffer)) is not None:
                 if touch.reads and site in self._plan.reads:
-                    rest.append(marks.test(touch, source))
+                    rest.append(marks.test(touch, source, self._plan.reads[site]))
                 elif not touch.reads:
                     rest.append(marks.mark(touch))
             if (claims := self._claims.get(touch.buffer)) is not None:
@@ -144,17 +140,19 @@ class _Inserter:
 
     def _protection(self, stmt: Stmt) -> Callable[[Expr], Expr]:
         """On a GPU a thread goes on after a failed test, so a bad access must come to nothing."""
-        memo: dict[int, Expr] = {}
+        plan, memo = self._plan, dict[int, Expr]()
 
         def protected(node: Expr) -> Expr | None:
             if isinstance(node, Pointer):
                 return node.with_operands([moved(node.element), *node.operands[1:]])
             element = node if isinstance(node, Load) else atomic_element(node)
-            if element is None or (stmt, element) not in self._plan.bounds:
+            site = stmt, element
+            if element is None or (site not in plan.bounds and site not in plan.reads):
                 return None if node.has_loads else node
-            inside = Touch(moved(element), TRUE, True, False).inside(
-                self._plan.bounds[stmt, element]
-            )
+            touch = Touch(moved(element), TRUE, True, False)
+            inside = touch.inside(plan.bounds.get((stmt, element), ()))
+            if site in plan.reads:
+                inside = binary(Op.AND, inside, self._marks[touch.buffer].is_marked(touch))
             made = node.with_operands([safe(each) for each in node.operands])
             return Select(inside, made, const(0, node.dtype))
 

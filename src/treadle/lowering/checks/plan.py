@@ -26,8 +26,8 @@ class Plan:
     def __init__(self, function: Function, unknown: Sequence[Result]) -> None:
         # The dimensions to test. None stands for the offset.
         self.bounds: dict[Site, set[int] | None] = {}
-        # The reads that may find nothing stored, and their buffers.
-        self.reads: set[Site] = set()
+        # The reads that may find nothing stored, each with the elements that may be to blame.
+        self.reads: dict[Site, Sequence[Load]] = {}
         self.marked: set[Buffer] = set()
         # For a parallel loop or a kernel: the buffers at risk, with their kinds of access.
         self.contested: dict[Stmt, dict[Buffer, set[tuple[bool, bool]]]] = defaultdict(dict)
@@ -54,7 +54,7 @@ class Plan:
             return self._add_race(result)
         if accesses[0].buffer in self._lent:
             return False
-        self.reads.add(site)
+        self.reads[site] = () if site in self.reads else result.sources
         self.marked.add(accesses[0].buffer)
         return True
 

@@ -13,6 +13,7 @@ from treadle.ir.stmt import DETAIL_WORDS, FIRST_VALUE, Check, Complaint, Stmt, S
 from treadle.ir.walk import evaluated_operands, expressions, post_order
 from treadle.lowering.passes.flatten import flat_offset
 
+_BOUNDS_HINT = "mend the data that the index comes from, or guard the access with te.if_then_else"
 _MOST_DIMENSIONS = (DETAIL_WORDS - FIRST_VALUE) // 2
 
 
@@ -45,6 +46,14 @@ class Touch:
             for at, size in pairs
             for each in (binary(Op.GE, at, ZERO), binary(Op.LT, at, size))
         )
+
+    @property
+    def has_dimensions(self) -> bool:
+        return len(self.element.indices) == len(self.buffer.shape)
+
+    def bounds_check(self, dimensions: Collection[int] | None, source: Source) -> Check:
+        fault = f"would be {'written' if self.writes else 'read'} at {source}, but its shape is"
+        return self.check(self.inside(dimensions), fault + " {shape}", source, _BOUNDS_HINT)
 
     def check(self, condition: Expr, fault: str, source: Source, hint: str) -> Check:
         """`fault` follows the element in the message, and may have "{shape}" in it."""
