@@ -157,3 +157,33 @@ def test_the_cuda_text_can_be_replaced(tvm):
     finally:
         treadle.runtime.remove_global_func(name)
     assert ".entry renamed_kernel" in module.imported_modules[0].get_source("ptx")
+
+
+def test_a_shape_joins_with_lists_and_with_tuples(tvm):
+    shape = tvm.placeholder((4, 6, 2)).shape
+    assert shape[:1] + [5] + shape[2:] == [4, 5, 2] == [4] + [5] + shape[2:]  # noqa: RUF005
+    assert (1,) + shape + (3,) == (1, 4, 6, 2, 3)  # noqa: RUF005
+    assert shape[1:] != [4, 6] and {(4, 6, 2): "found"}[shape] == "found"
+
+
+def test_printing_needs_no_inputs_and_a_function_can_be_renamed(tvm, rng):
+    A = tvm.placeholder((4,), name="A")
+    B = tvm.compute((4,), lambda i: tvm.ldexp(A[i], i), name="B")
+    s = tvm.create_schedule(B.op)
+    assert "A[i]" in str(tvm.lower(s, [B], simple_mode=True))
+    lowered = tvm.lower(s, [A, B])["main"]
+    a, b = whole(rng, 4), np.full(4, np.nan, "float32")
+    tvm.build(lowered.with_attr("global_symbol", "scaled"))["scaled"](a, b)
+    np.testing.assert_array_equal(b, np.ldexp(a, np.arange(4)))
+    assert lowered.name == "main"
+
+
+def test_a_simulated_kernel_may_read_an_empty_array(tvm):
+    treadle.compat.install(simulate=True)
+    A = tvm.placeholder((4,), name="A")
+    B = tvm.compute((4,), lambda i: A[i] + 1, name="B")
+    s = tvm.create_schedule(B.op)
+    s[B].bind(B.op.axis[0], tvm.thread_axis("threadIdx.x"))
+    b = tvm.nd.array(np.zeros(4, "float32"), tvm.gpu())
+    tvm.build(s, [A, B], "cuda")(tvm.nd.empty((4,), ctx=tvm.gpu()), b)
+    assert np.isnan(b.numpy()).all()

@@ -86,6 +86,7 @@ KEYWORDS = """
         "handwritten",
         "gpus",
         "operators",
+        "rules",
     ],
 )
 def test_a_script_runs(name):

@@ -116,3 +116,41 @@ for mistake, words in [
 ]:
     with raises(tvm.TVMError, words):
         mistake()
+
+image, taps, picks = whole(2, 3, 6, 7), whole(3, 2, 3, 3), np.int32([[4, -2], [0, 30]])
+X, T = te.placeholder(image.shape, name="X"), te.placeholder(taps.shape, name="T")
+P = te.placeholder(picks.shape, "int32", name="P")
+# 3 by 3 windows, 2 apart, on an image with a margin of 1. The last row's hang over the margin.
+framed = np.pad(image, [(0, 0), (0, 0), (1, 2), (1, 1)], constant_values=np.nan)
+windows = np.lib.stride_tricks.sliding_window_view(framed, (3, 3), (2, 3))[:, :, ::2, ::2]
+with_margin = np.float32([9, 9, 9, 6])[:, None]
+depthwise = np.einsum("nchwyx,cmyx->ncmhw", np.nan_to_num(windows[:, :, :3]), taps)
+depthwise = depthwise.reshape(2, 6, 3, 4)
+assert np.array_equal(topi.testing.depthwise_conv2d_python_nchw(image, taps, 2, 1), depthwise)
+pooling = (3, 3), (2, 2), (1, 1, 1, 1)
+planes = topi.reshape(X, (6, 6, 7))
+check_all(
+    [X, T, P],
+    [image, taps, picks],
+    [
+        (topi.nn.depthwise_conv2d_nchw(X, T, 2, 1, 1), depthwise),
+        (topi.nn.pool(X, *pooling, "max"), np.nanmax(windows[:, :, :3], (4, 5))),
+        (topi.nn.pool(X, *pooling, "avg", True), np.nansum(windows, (4, 5)) / with_margin),
+        (topi.nn.pool(X, *pooling, "avg", True, "NCHW", False), np.nanmean(windows, (4, 5))),
+        (topi.nn.global_pool(X, "avg", "NHWC"), image.mean((1, 2), keepdims=True)),
+        (
+            topi.nn.batch_matmul(planes, planes),
+            np.einsum("ncik,ncjk->ncij", image, image).reshape(6, 6, 6),
+        ),
+        (
+            topi.nn.bias_add(X, topi.sum(T, (1, 2, 3))),
+            image + taps.sum((1, 2, 3))[:, None, None],
+        ),
+        (topi.take(X, P, axis=2), np.take(image, picks, 2, mode="clip")),
+        (topi.take(T, P, mode="wrap"), np.take(taps, picks, mode="wrap")),
+        (topi.split(X, [2, 5], axis=-1)[1], image[..., 2:5]),
+        (topi.split(X, 3, axis=2)[2], image[:, :, 4:]),
+    ],
+)
+with raises(tvm.TVMError, "cannot split 7"):
+    topi.split(X, 2, axis=3)

@@ -1,11 +1,13 @@
 """Making arrays, with `ctx=` as well as `device=`."""
 
+import math
 from typing import Any
 
 from treadle import nd
 from treadle.compat.unsupported import refusal
 from treadle.errors import ArgumentError
-from treadle.runtime.device import Device, cpu
+from treadle.ir.dtypes import as_dtype
+from treadle.runtime.device import SIMULATOR, Device, cpu
 
 __all__ = ["array", "empty"]
 
@@ -43,4 +45,11 @@ def empty(
     ctx: Device | None = None,
 ) -> nd.NDArray:
     """A new array with undefined contents."""
-    return nd.empty(shape, dtype, _place(device, ctx, mem_scope))
+    made = nd.empty(shape, dtype, _place(device, ctx, mem_scope))
+    if made.device.device_type == SIMULATOR:
+        # Scripts time kernels on blank inputs, which a card allows and the simulator would refuse.
+        # NaN still gives away a result that depends on them.
+        blank = made.numpy()
+        blank.fill(math.nan if as_dtype(made.dtype).is_float else 0)
+        made.copyfrom(blank)
+    return made

@@ -7,11 +7,12 @@ from typing import Any
 
 import treadle
 from treadle import te
-from treadle.compat import config
+from treadle.compat import config, rules
 from treadle.compat.targets import Target
 from treadle.compat.unsupported import StandIn, refusal
 from treadle.errors import ArgumentError, TreadleError, warn
 from treadle.lowered import LoweredFunction
+from treadle.lowering.lower import states_of
 from treadle.runtime import Module
 from treadle.target import processor_of
 from treadle.tir import PrimFunc
@@ -71,14 +72,19 @@ def _lowered(module: IRModule) -> list[LoweredFunction]:
     return [treadle.lower(each, name=name) for name, each in module.functions.items()]
 
 
-def _printable(schedule: te.Schedule, args: Sequence[Any]) -> list[Any]:
-    """Arguments that are only for printing may name a tensor twice, or one from an earlier try."""
+def _printable(schedule: te.Schedule, args: Sequence[Any], binds: Mapping[Any, Any]) -> list[Any]:
+    """Arguments for printing may repeat a tensor, name an old one or omit an input."""
 
     def is_stale(arg: Any) -> bool:
         is_computed = isinstance(arg, te.Tensor) and not isinstance(arg.op, te.PlaceholderOp)
         return is_computed and arg not in schedule
 
-    given = {id(each): each for each in args}.values()
+    states = states_of(schedule)
+    inputs = [s.op.output(0) for s in schedule.stages if isinstance(s.op, te.PlaceholderOp)]
+    listed = {each for each in args if isinstance(each, te.Tensor)}
+    listed |= {tensor for tensor, buffer in binds.items() if any(buffer is each for each in args)}
+    omitted = [each for each in inputs if each not in listed and each not in states]
+    given = {id(each): each for each in (*args, *omitted)}.values()
     return [te.placeholder(x.shape, x.dtype, x.name) if is_stale(x) else x for x in given]
 
 
@@ -98,7 +104,7 @@ def lower(
     if type(inp) is IRModule:
         return IRModule({each.name: each for each in _lowered(inp)})
     if simple_mode and isinstance(inp, te.Schedule) and isinstance(args, list | tuple):
-        args = _printable(inp, args)
+        args = _printable(inp, args, binds or {})
     return treadle.lower(inp, args, name, binds, simple_mode, **options)
 
 
@@ -134,8 +140,12 @@ def build(
     if config.option("instrument_bound_checkers"):
         options.setdefault("checked", True)
     chosen = Target(target or Target.current() or "llvm", target_host or None)
+    functions = _flat(inputs)
+    if rules.are_in_use():
+        lowered = [treadle.lower(each, args, name, binds) for each in functions]
+        functions, args, binds = [rules.applied(x, chosen.kind.name) for x in lowered], None, None
     make = functools.partial(
-        treadle.build, _flat(inputs), args, runtime=runtime, name=name, binds=binds, **options
+        treadle.build, functions, args, runtime=runtime, name=name, binds=binds, **options
     )
     module = make(target=chosen)
     if chosen.kind.is_cpu and (missing := processor_of(chosen).missing_on_host):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from treadle import tir
-from treadle.compat import scalars
+from treadle.compat import rules, scalars
 from treadle.ir.expr import Expr
 
 __all__ = ["call_intrin", "call_pure_intrin"]
@@ -11,12 +11,16 @@ __all__ = ["call_intrin", "call_pure_intrin"]
 _RENAMED = {"fabs": "abs", "tvm_address_of": "address_of", "tvm_if_then_else": "if_then_else"}
 
 
-def call_intrin(dtype: object, func_name: str, *args: Any) -> Expr:
+def call_intrin(dtype: object, func_name: str | rules.Op, *args: Any) -> Expr:
     """A built-in operation by name, with or without "tir." in front."""
-    name = str(func_name).removeprefix("tir.")
+    name = (func_name.name if isinstance(func_name, rules.Op) else str(func_name)).removeprefix(
+        "tir."
+    )
     if name in scalars.__all__:
         return tir.PrimExpr.astype(getattr(scalars, name)(*args), dtype)
-    return tir.call_intrin(dtype, _RENAMED.get(name, func_name), *args)
+    if rules.is_programs_own(name):
+        return tir.call_pure_extern(dtype, name, *args)
+    return tir.call_intrin(dtype, _RENAMED.get(name, name), *args)
 
 
 call_pure_intrin = call_intrin

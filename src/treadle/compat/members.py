@@ -4,16 +4,20 @@ Arrays and modules are the same objects under both names, so there is no subclas
 Nothing here changes what already worked.
 """
 
+import copy
 import functools
 import textwrap
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from treadle.compat import pickling, stages
+from treadle.compat import pickling, rules, stages
 from treadle.compat.arrays import chosen_device
+from treadle.compat.shapes import ShapeAttribute
 from treadle.errors import ArgumentError
 from treadle.ir.calls import Extern
 from treadle.ir.expr import Broadcast, Call, Load, Operand, Ramp
+from treadle.ir.memory import Scope
 from treadle.ir.printer import format_function
 from treadle.ir.stmt import Block, For, Function, If, Stmt
 from treadle.lowered import LoweredFunction
@@ -79,6 +83,19 @@ def _own_function(self: LoweredFunction, name: str) -> LoweredFunction:
     return self
 
 
+def _with_attr(self: LoweredFunction, attr_key: str, attr_value: Any) -> LoweredFunction:
+    """Only the name means anything here."""
+    changed = copy.copy(self)
+    if attr_key == "global_symbol":
+        changed.name = str(attr_value)
+        changed._function = replace(self._function, name=changed.name)
+    return changed
+
+
+def _same_as(self: object, other: object) -> bool:
+    return self is other
+
+
 def _text(self: LoweredFunction, *_: Any, **options: Any) -> str:
     return str(self)
 
@@ -94,7 +111,7 @@ def _members() -> dict[type, dict[str, Any]]:
         NDArray: {
             "context": _alias("device"),
             "ctx": _alias("device"),
-            "same_as": lambda self, other: self is other,
+            "same_as": _same_as,
         },
         Module: {
             "__getitem__": get_function,
@@ -111,9 +128,12 @@ def _members() -> dict[type, dict[str, Any]]:
             "functions": property(lambda self: {self.name: self}),
             "script": _text,
             "show": lambda self, *_, **options: print(self),
+            "with_attr": _with_attr,
         },
-        Operand: {"asobject": lambda self: self.as_expr()},
-        Tensor: {"axis": property(lambda self: self.op.axis)},
+        Operand: dict.fromkeys(("asnode", "asobject"), lambda self: self.as_expr()),
+        Tensor: {"axis": property(lambda self: self.op.axis), "shape": ShapeAttribute()},
+        # A buffer's scope was an attribute, and later a method.
+        Scope: {"__call__": lambda self: self.name},
         IterVar: {
             "iter_type": property(stages.iter_type),
             "thread_tag": property(lambda self: str(self.thread or "")),
@@ -121,6 +141,8 @@ def _members() -> dict[type, dict[str, Any]]:
         Stage: {
             "all_iter_vars": property(stages.all_iter_vars),
             "iter_var_attrs": property(stages.iter_var_attrs),
+            "same_as": _same_as,
+            "scope": property(lambda self: self.plan.scope.name if self.plan.scope else ""),
             "relations": property(lambda self: list(self.plan.relations)),
         },
         Schedule: {"stage_map": property(lambda self: {s.origin_op: s for s in self.stages})},
@@ -128,8 +150,8 @@ def _members() -> dict[type, dict[str, Any]]:
         Ramp: {"lanes": property(lambda self: self.dtype.lanes)},
         Stmt: {"__str__": _statement_text},
         Load: {"buffer": _alias("source"), "producer": _alias("source")},
-        Call: {"args": _alias("operands")},
-        Extern: {"args": _alias("operands")},
+        Call: {"args": _alias("operands"), "op": property(rules.op_of)},
+        Extern: {"args": _alias("operands"), "op": property(rules.op_of)},
         For: {"loop_var": _alias("var")},
         If: {"else_case": _alias("otherwise"), "then_case": _alias("body")},
         Block: {"seq": _alias("stmts")},

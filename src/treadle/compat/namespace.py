@@ -9,10 +9,15 @@ def _ours(*sources: str) -> list[str]:
     return [f"treadle.compat.{each}" for each in sources]
 
 
-_TE = ["treadle.te", *_ours("scalars", "declaring", "config:decl_tensor_intrin")]
+_TE = [
+    "treadle.te",
+    "treadle.tensor.operation:TensorSlice",
+    *_ours("scalars", "declaring", "config:decl_tensor_intrin"),
+]
 _TIR = [
     "treadle.tir",
     *_ours("scalars", "calls", "expression_nodes", "statement_nodes", "stages:IterVar"),
+    *_ours("rules:CallEffectKind"),
 ]
 _DEVICES = _ours("devices:cl context cpu cuda device gpu opencl", "absent_devices")
 _REGISTRY = [
@@ -36,6 +41,7 @@ MODULES: dict[str, list[str]] = {
         *_BUILD,
         *_VALUES,
         *_ours("objects:Range float32 handle int32", "building:IRModule"),
+        *_ours("rules:register_intrin_rule"),
         *_ours("about:__file__=LOCATION __path__=FOLDERS __version__=VERSION"),
     ],
     "tvm._ffi": _REGISTRY,
@@ -53,7 +59,7 @@ MODULES: dict[str, list[str]] = {
     "tvm.ir": [
         "treadle.tir:PrimExpr",
         *_ours("objects:Array Map Range assert_structural_equal structural_equal"),
-        *_ours("building:IRModule"),
+        *_ours("building:IRModule", "rules:Op register_intrin_lowering register_op_attr"),
     ],
     "tvm.ir.container": _ours("objects:Array Map"),
     "tvm.nd": [*_ARRAYS, *_DEVICES, "treadle.runtime:Device TVMContext=Device"],
@@ -66,7 +72,7 @@ MODULES: dict[str, list[str]] = {
     ],
     "tvm.runtime.module": _MODULES,
     "tvm.support": _ours("about:libinfo"),
-    "tvm.target": _ours("targets"),
+    "tvm.target": _ours("targets", "rules:register_intrin_rule"),
     "tvm.target.codegen": _ours("about:llvm_version_major"),
     "tvm.te": _TE,
     "tvm.te.schedule": ["treadle.te.schedule", "treadle.tir:Buffer", *_ours("stages")],
@@ -80,8 +86,8 @@ MODULES: dict[str, list[str]] = {
     "tvm.tir": _TIR,
     "tvm.tir.ir_builder": ["treadle.tir.ir_builder:BufferVar=BufferPointer", *_ours("builder")],
     "tvm.topi": _ours("topi.elementwise", "topi.reductions", "topi.layouts"),
-    "tvm.topi.nn": _ours("topi.nn", "topi.convolutions"),
-    "tvm.topi.nn.utils": _ours("topi.convolutions:get_pad_tuple"),
+    "tvm.topi.nn": _ours("topi.nn", "topi.convolutions", "topi.windows"),
+    "tvm.topi.nn.utils": _ours("topi.convolutions:get_pad_tuple", "topi.utils:get_const_int"),
     "tvm.topi.tag": _ours("topi.tags"),
     "tvm.topi.testing": _ours("topi.references"),
     "tvm.topi.utils": _ours("topi.utils"),
@@ -93,11 +99,11 @@ _OTHER_NAMES = {
     "tvm._ffi": "tvm._ffi.function tvm._ffi.registry",
     "tvm.contrib.utils": "tvm.contrib.util",
     "tvm.driver": "tvm.build_module tvm.driver.build_module",
-    "tvm.ir": "tvm.ir.base tvm.ir.expr tvm.ir.module",
+    "tvm.ir": "tvm.ir.base tvm.ir.expr tvm.ir.module tvm.ir.op",
     "tvm.ir.container": "tvm.container",
     "tvm.nd": "tvm.ndarray tvm.runtime.ndarray tvm._ffi.ndarray",
     "tvm.runtime.module": "tvm.module",
-    "tvm.target": "tvm.target.target",
+    "tvm.target": "tvm.target.intrin tvm.target.target",
     "tvm.target.codegen": "tvm.codegen",
     "tvm.te": "tvm.te.operation tvm.te.tag tvm.te.tensor_intrin tvm.tag tvm.tensor_intrin",
     "tvm.te.schedule": "tvm.schedule",
@@ -108,7 +114,7 @@ _OTHER_NAMES = {
     "tvm.tir.ir_builder": "tvm.ir_builder",
     "tvm.topi": "topi tvm.topi.broadcast tvm.topi.math tvm.topi.reduction tvm.topi.tensor "
     "tvm.topi.transform",
-    "tvm.topi.nn": "tvm.topi.nn.elemwise",
+    "tvm.topi.nn": "tvm.topi.nn.elemwise tvm.topi.nn.pooling",
     "tvm.topi.nn.utils": "tvm.topi.nn.util",
     "tvm.topi.utils": "tvm.topi.util",
     "tvm.transform": "tvm.ir.transform",
@@ -121,7 +127,7 @@ UNSUPPORTED = {
     "tvm": "arith auto_scheduler autotvm dlight exec hybrid instrument ir_pass meta_schedule micro "
     "relax relay rpc script",
     "tvm.contrib": "cblas cublas cudnn download graph_executor graph_runtime ndk rocm tedd",
-    "tvm.ir": "Op load_json register_intrin_lowering register_op_attr save_json",
+    "tvm.ir": "load_json save_json",
     "tvm.target": "arm_cpu hexagon intel_graphics mali rasp rocm",
     "tvm.te": "create_prim_func gradient hybrid",
     "tvm.te.schedule": "InferBound ScheduleOps",

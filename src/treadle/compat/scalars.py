@@ -25,9 +25,11 @@ __all__ = [
     "exp10",
     "hypot",
     "infinity",
+    "ldexp",
     "likely",
     "log1p",
     "multiply",
+    "nextafter",
     "pow",
     "select",
     "shift_left",
@@ -67,6 +69,7 @@ def _from_the_c_library(name: str) -> Any:
 
 
 atan2, copysign, hypot, log1p = map(_from_the_c_library, ("atan2", "copysign", "hypot", "log1p"))
+nextafter = _from_the_c_library("nextafter")
 
 
 def select(cond: ExprLike, t: ExprLike, f: ExprLike) -> Expr:
@@ -92,6 +95,13 @@ def exp2(x: ExprLike) -> Expr:
 
 def exp10(x: ExprLike) -> Expr:
     return _power_of(10, x)
+
+
+def ldexp(x1: ExprLike, x2: ExprLike) -> Expr:
+    value = as_expr(x1)
+    wide, name = ("float64", "ldexp") if value.dtype == "float64" else ("float32", "ldexpf")
+    result = tir.call_pure_extern(wide, name, value.astype(wide), as_expr(x2).astype("int32"))
+    return result.astype(value.dtype if value.dtype.is_float else wide)
 
 
 def infinity(dtype: object) -> Expr:

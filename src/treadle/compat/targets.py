@@ -10,7 +10,18 @@ from treadle.target import TargetKind
 
 __all__ = ["Target", "TargetKind", "create", "cuda", "current_target", "stackvm"]
 
-_ABSENT = ("metal", "nvptx", "rocm", "vulkan", "webgpu")
+_ABSENT = (
+    "aocl",
+    "aocl_sw_emu",
+    "hexagon",
+    "metal",
+    "nvptx",
+    "opengl",
+    "rocm",
+    "sdaccel",
+    "vulkan",
+    "webgpu",
+)
 # What a tag such as "nvidia/nvidia-a100" contains, for the cards that NVRTC can compile for.
 _CARDS = {
     "t4|rtx-20": "sm_75",

@@ -32,7 +32,12 @@ from treadle.tensor.intrinsic import TensorIntrin
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
 from treadle.tensor.scan import ScanOp
 
-_IGNORED_PRAGMAS = ("unroll_explicit",)
+_IGNORED_PRAGMAS = (
+    "parallel_barrier_when_finish",
+    "parallel_launch_point",
+    "parallel_stride_pattern",
+    "unroll_explicit",
+)
 # What leaves the steps of a scan in order.
 _SCAN_PRIMITIVES = ("split", "rebase", "unroll", "pragma", "prefetch", "compute_at")
 

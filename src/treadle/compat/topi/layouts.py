@@ -1,5 +1,6 @@
 """The same elements in another shape."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,14 +12,26 @@ from treadle.compat.topi.utils import (
     differ,
     dimension,
     equal_const_int,
+    get_const_int,
     get_const_tuple,
     prod,
+    ravel_index,
     simplify,
+    unravel_index,
 )
 from treadle.errors import ExpressionError
 from treadle.ir.printer import format_shape
 
-__all__ = ["broadcast_to", "concatenate", "expand_dims", "reshape", "squeeze", "transpose"]
+__all__ = [
+    "broadcast_to",
+    "concatenate",
+    "expand_dims",
+    "reshape",
+    "split",
+    "squeeze",
+    "take",
+    "transpose",
+]
 
 
 def _misfit(verb: str, tensor: Any, shape: Iterable[Any]) -> ExpressionError:
@@ -52,14 +65,7 @@ def reshape(a: Any, newshape: Any) -> Any:
         raise _misfit("reshape", a, given)
 
     def element(*at: Any) -> Any:
-        flat: Any = 0
-        for index, size in zip(at, shape, strict=True):
-            flat = index + flat * size if not isinstance(flat, int) else index
-        indices = []
-        for size in reversed(a.shape[1:]):
-            indices.append(flat % size)
-            flat //= size
-        return a(*[flat, *reversed(indices)][: a.ndim])
+        return a(*unravel_index(ravel_index(at, shape), a.shape))
 
     return declare(shape, element, "T_reshape", tags.INJECTIVE)
 
@@ -127,3 +133,51 @@ def concatenate(a_tuple: Sequence[Any], axis: int = 0) -> Any:
 
     shape = [*first.shape[:along], starts[-1], *first.shape[along + 1 :]]
     return declare(shape, element, "T_concat", tags.INJECTIVE)
+
+
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    """As in NumPy: so many equal parts, or the parts between these positions."""
+    check_tensor(ary, "split")
+    along = dimension(axis, ary.ndim, ary.name)
+    size = get_const_int(ary.shape[along])
+    if isinstance(indices_or_sections, Iterable):
+        cuts = [0, *map(get_const_int, indices_or_sections), size]
+    else:
+        count = get_const_int(indices_or_sections)
+        cuts = [at * (size // count) for at in range(count + 1)] if count > 0 else []
+    if cuts[-1:] != [size] or cuts != sorted(cuts):
+        raise ExpressionError(
+            f"cannot split {size} elements of {ary.name} by {indices_or_sections}"
+        )
+
+    def part(start: int, end: int) -> Any:
+        def element(*at: Any) -> Any:
+            return ary(*at[:along], at[along] + start, *at[along + 1 :])
+
+        shape = [*ary.shape[:along], end - start, *ary.shape[along + 1 :]]
+        return declare(shape, element, "T_split", tags.INJECTIVE)
+
+    return [part(*ends) for ends in itertools.pairwise(cuts)]
+
+
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "clip") -> Any:
+    """As in NumPy. An index out of range is clipped, wraps, or with "fast" must not occur."""
+    check_tensor(a, "take")
+    check_tensor(indices, "take")
+    if mode not in ("clip", "wrap", "fast"):
+        raise ExpressionError(f"unknown mode {mode!r}", hint='use "clip", "wrap" or "fast"')
+    along = 0 if axis is None else dimension(axis, a.ndim, a.name)
+    sizes = [prod(a.shape)] if axis is None else a.shape
+
+    def element(*at: Any) -> Any:
+        index = indices(*at[along : along + indices.ndim])
+        if mode == "clip":
+            index = te.min(te.max(index, 0), sizes[along] - 1)
+        elif mode == "wrap":
+            index %= sizes[along]
+        if axis is None:
+            return a(*unravel_index(index, a.shape))
+        return a(*at[:along], index, *at[along + indices.ndim :])
+
+    shape = [*sizes[:along], *indices.shape, *sizes[along + 1 :]]
+    return declare(shape, element, "T_take", tags.INJECTIVE)

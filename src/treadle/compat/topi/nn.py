@@ -10,7 +10,18 @@ from treadle.compat.topi.utils import check_tensor, differ, dimension, equal_con
 from treadle.errors import ExpressionError
 from treadle.ir.expr import Operand
 
-__all__ = ["dense", "dilate", "flatten", "leaky_relu", "log_softmax", "pad", "relu", "softmax"]
+__all__ = [
+    "batch_matmul",
+    "bias_add",
+    "dense",
+    "dilate",
+    "flatten",
+    "leaky_relu",
+    "log_softmax",
+    "pad",
+    "relu",
+    "softmax",
+]
 
 
 def _check_one_for_each_axis(data: Any, what: str, values: Sequence[Any]) -> None:
@@ -152,3 +163,30 @@ def dense(data: Any, weight: Any, bias: Any = None, out_dtype: object = None) ->
     return te.compute(
         product.shape, lambda i, j: product[i, j] + bias[j].astype(dtype), tag=tags.BROADCAST
     )
+
+
+def bias_add(data: Any, bias: Any, axis: int = 1) -> Any:
+    check_tensor(data, "nn.bias_add")
+    check_tensor(bias, "nn.bias_add", 1)
+    along = dimension(axis, data.ndim, data.name)
+    if differ(data.shape[along], bias.shape[0]):
+        raise ExpressionError(
+            f"axis {along} of {data.name} has {data.shape[along]} entries, but {bias.name} has "
+            f"{bias.shape[0]}"
+        )
+    return te.compute(data.shape, lambda *at: data(*at) + bias[at[along]], "T_add", tags.BROADCAST)
+
+
+def batch_matmul(x: Any, y: Any) -> Any:
+    """Each matrix of `x` times the transpose of its partner in `y`."""
+    check_tensor(x, "nn.batch_matmul", 3)
+    check_tensor(y, "nn.batch_matmul", 3)
+    (batch, rows, depth), (other_batch, columns, other) = x.shape, y.shape
+    if differ(batch, other_batch) or differ(depth, other):
+        raise ExpressionError(f"{x.name} and {y.name} must agree in their first and last sizes")
+    k = te.reduce_axis((0, depth), "k")
+
+    def element(b: Any, i: Any, j: Any) -> Any:
+        return te.sum(x[b, i, k] * y[b, j, k], axis=k)
+
+    return te.compute((batch, rows, columns), element, "T_batch_matmul_NT", "batch_matmul")

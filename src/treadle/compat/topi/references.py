@@ -13,6 +13,7 @@ __all__ = [
     "conv2d_hwcn_python",
     "conv2d_nchw_python",
     "conv2d_nhwc_python",
+    "depthwise_conv2d_python_nchw",
     "dilate_python",
     "log_softmax_python",
     "softmax_python",
@@ -43,6 +44,13 @@ def conv2d_nhwc_python(a_np: Array, w_np: Array, stride: Any, padding: Any, grou
 def conv2d_hwcn_python(a_np: Array, w_np: Array, stride: Any, padding: Any) -> Any:
     images, filters = a_np.transpose(3, 2, 0, 1), w_np.transpose(3, 2, 0, 1)
     return conv2d_nchw_python(images, filters, stride, padding).transpose(2, 3, 1, 0).copy()
+
+
+def depthwise_conv2d_python_nchw(
+    input_np: Array, filter_np: Array, stride: Any, padding: Any
+) -> Any:
+    filters = filter_np.reshape(-1, 1, *filter_np.shape[2:])
+    return conv2d_nchw_python(input_np, filters, stride, padding, groups=input_np.shape[1])
 
 
 def dilate_python(input_np: Array, strides: Sequence[int], dilation_value: float = 0.0) -> Array:

@@ -21,8 +21,10 @@ __all__ = [
     "get_const_int",
     "get_const_tuple",
     "prod",
+    "ravel_index",
     "simplify",
     "traverse_inline",
+    "unravel_index",
 ]
 
 
@@ -58,6 +60,23 @@ def equal_const_int(expr: Any, value: int) -> bool:
 
 def prod(x: Iterable[Any]) -> Any:
     return functools.reduce(operator.mul, x, te.const(1))
+
+
+def ravel_index(indices: Iterable[Any], shape: Iterable[Any]) -> Any:
+    """The position of an element, in row-major order."""
+    flat = None
+    for index, size in zip(indices, shape, strict=True):
+        flat = index if flat is None else flat * size + index
+    return 0 if flat is None else flat
+
+
+def unravel_index(idx: Any, shape: Iterable[Any]) -> list[Any]:
+    """The indices of the element at a position."""
+    sizes, indices = list(shape), []
+    for size in reversed(sizes[1:]):
+        indices.append(idx % size)
+        idx //= size
+    return [idx, *reversed(indices)][: len(sizes)]
 
 
 def traverse_inline(s: te.Schedule, final_op: Any, callback: Callable[[Any], Any]) -> None:
