@@ -1,0 +1,173 @@
+"""Any library's arrays as NumPy's or a device's, views of those, and results of the same kind."""
+
+import contextlib
+import ctypes
+import math
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.errors import AllocationError, ArgumentError
+from treadle.runtime import dlpack, libraries, ndarray
+from treadle.runtime.device import CPU, CUDA, Device, cpu
+from treadle.runtime.ndarray import DeviceArray, NDArray
+from treadle.runtime.strided import Layout, compact_strides
+from treadle.target import CACHE_LINE
+
+HOST = cpu()
+Shape = tuple[int, ...]
+Array = np.ndarray[Any, Any] | DeviceArray
+
+# A smaller result is finished sooner than it can be aligned.
+_SMALLEST_ALIGNED_BYTES = 32 << 10
+
+
+class Form(NamedTuple):
+    """All that choosing a kernel needs to know of an array."""
+
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype[Any]
+    device: Device = HOST
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it is compact only once its last two dimensions are swapped."""
+        layout = Layout(0, self.shape, self.strides, self.dtype.itemsize)
+        return len(self.shape) > 1 and not layout.is_plain and _swapped(layout).is_plain
+
+
+def _swapped(layout: Layout) -> Layout:
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (layout.shape, layout.strides))
+    return Layout(layout.address, shape, strides, layout.item_size)
+
+
+def form_of(array: Array) -> Form:
+    if isinstance(array, DeviceArray):
+        return Form(array.described.shape, array.layout.strides, array.dtype.numpy, array.device)
+    return Form(array.shape, array.strides, array.dtype)
+
+
+def torch_of(value: object) -> Any:
+    """PyTorch, if `value` is one of its tensors."""
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and isinstance(value, torch.Tensor) else None
+
+
+def opened(value: Any, what: str) -> Array:
+    """An array on the memory of `value`. `what` names it in an error."""
+    if torch_of(value) and value.is_cpu:
+        # Many times quicker than DLPack, which has the explanation if this fails.
+        try:
+            view: Array = value.numpy()
+        except (RuntimeError, TypeError):
+            pass
+        else:
+            return view
+    if isinstance(value, DeviceArray):
+        return value
+    if not isinstance(value, NDArray | np.ndarray) and dlpack.is_exporter(value):
+        device = dlpack.device_of(value, what)
+        if device.device_type == CUDA:
+            if libraries.stream_of(value, device.device_id) is None:
+                return opened(ndarray.from_dlpack(value), what)
+            # The kernel will run on the stream that the array's library is using.
+            return ndarray.borrow_from_card(value, device, what, dlpack.NO_STREAM, False)
+    if (shared := ndarray.shared_view(value, what)) is None:
+        raise ArgumentError(
+            f"{what} must be an array, not {type(value).__name__}",
+            hint="pass a NumPy array, a treadle.nd array or any DLPack array",
+        )
+    return shared
+
+
+def _device_view(array: DeviceArray, shape: Shape, layout: Layout) -> DeviceArray:
+    view = DeviceArray(shape, array.dtype.scalar, array.device, array.memory)
+    view.is_writeable, view.spread = array.is_writeable, None if layout.is_plain else layout
+    return view
+
+
+def reshaped(array: Array, shape: Shape) -> Array:
+    if isinstance(array, DeviceArray):
+        return _device_view(array, shape, array.layout)
+    return array.reshape(shape)
+
+
+def transposed(array: Array) -> Array:
+    if isinstance(array, DeviceArray):
+        layout = _swapped(array.layout)
+        return _device_view(array, layout.shape, layout)
+    return array.mT
+
+
+def repeated(array: Array, own: Shape, shape: Shape) -> Array:
+    """A compact copy of `array`, taken to have the shape `own` and broadcast to `shape`."""
+    if not isinstance(array, DeviceArray):
+        return np.ascontiguousarray(np.broadcast_to(array.reshape(own), shape))
+    size = array.dtype.scalar.bytes
+    steps = [step * (n > 1) for n, step in zip(own, compact_strides(own, size), strict=True)]
+    strides = (0,) * (len(shape) - len(own)) + tuple(steps)
+    with array.backend.ordered():
+        compact = array if array.spread is None else array.compact_copy()
+        layout = Layout(compact.memory.address, shape, strides, size)
+        return _device_view(compact, shape, layout).compact_copy()
+
+
+def moved(array: np.ndarray[Any, Any], device: Device) -> Array:
+    """`array` itself on the CPU, and a copy on any other device."""
+    return array if device.device_type == CPU else opened(ndarray.array(array, device), "a copy")
+
+
+def assign(target: Array, source: Array) -> None:
+    if isinstance(target, DeviceArray):
+        target.copyfrom(source)
+    else:
+        np.copyto(target, source)
+
+
+def host_empty(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """From NumPy's allocator, which reuses memory that is already mapped."""
+    count = math.prod(shape) * dtype.itemsize
+    try:
+        if count < _SMALLEST_ALIGNED_BYTES:
+            return np.empty(shape, dtype)
+        raw = np.empty(count + CACHE_LINE, np.uint8)
+    except (MemoryError, ValueError):
+        raise AllocationError(
+            f"cannot allocate {count:,} bytes for a {dtype} result of shape {shape}"
+        ) from None
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % CACHE_LINE
+    return np.ndarray(shape, dtype, raw, start)
+
+
+def of_kind(model: object, array: Array) -> Any:
+    """`array`, shared as the same kind as `model`; or as ours, if that kind cannot be made."""
+    if isinstance(array, np.ndarray):
+        if isinstance(model, np.ndarray):
+            return array
+        if torch := torch_of(model):
+            return torch.from_numpy(array)
+    ours = ndarray.from_dlpack(array)
+    if isinstance(model, NDArray):
+        return ours
+    library = sys.modules.get(type(model).__module__.partition(".")[0])
+    with contextlib.suppress(AttributeError):
+        library = model.__array_namespace__()  # type: ignore[attr-defined]
+    adopt = getattr(library, "from_dlpack", None)
+    return adopt(ours) if adopt else ours
+
+
+def new_result(model: Any, shape: Shape, dtype: np.dtype[Any], device: Device) -> tuple[Any, Array]:
+    """An array for a kernel to write, after itself as the caller's kind, or None if not yet."""
+    if device.device_type == CPU:
+        return None, host_empty(shape, dtype)
+    if libraries.stream_of(model, device.device_id) is None:
+        return None, opened(ndarray.empty(shape, dtype, device), "the result")
+    # Its own allocator frees in the order of its streams, where ours would wait for the card.
+    if torch_of(model):
+        result = model.new_empty(shape)
+    else:
+        with model.device:
+            result = sys.modules["cupy"].empty(shape, dtype)
+    return result, opened(result, "the result")

@@ -1,0 +1,50 @@
+"""layer_norm on a GPU. The variance is taken about the mean, so a large mean does not spoil it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from treadle import te
+from treadle.ops.gpu.rows import Rows, Team, team_for
+from treadle.ops.gpu.threads import sizes
+from treadle.ops.problems import LayerNorm, Program
+from treadle.target import Target
+
+
+@dataclass(frozen=True)
+class Plan:
+    dtype: str
+    team: Team
+    has_weight: bool
+    has_bias: bool
+
+
+def plan(problem: LayerNorm, target: Target) -> Plan:
+    team = team_for(problem.dtype, problem.length, target)
+    return Plan(problem.dtype, team, problem.has_weight, problem.has_bias)
+
+
+def program(plan: Plan) -> Program:
+    count, length = sizes("rows length")
+    x = te.placeholder((count, length), plan.dtype, name="x")
+    weight, bias = (te.placeholder((length,), plan.dtype, name=n) for n in ("weight", "bias"))
+    eps, terms = te.var("eps", plan.dtype), length.astype(plan.dtype)
+    rows = Rows(plan.team, count, length)
+    held = rows.read(x, 0)
+    total = rows.reduce("total", te.sum, lambda at: held[at])
+    mean: Any = te.compute((count,), lambda i: total[i] / terms, name="mean")
+
+    def square(at: tuple[Any, ...]) -> Any:
+        offset = held[at] - mean[at[0]]
+        return te.if_then_else(rows.is_inside(at), offset * offset, te.const(0, plan.dtype))
+
+    spread = rows.reduce("spread", te.sum, square)
+    scale: Any = te.compute((count,), lambda i: te.rsqrt(spread[i] / terms + eps), name="scale")
+
+    def normalised(i: Any, j: Any) -> Any:
+        value = (held[rows.place(i, j)] - mean[i]) * scale[i]
+        value = value * weight[j] if plan.has_weight else value
+        return value + bias[j] if plan.has_bias else value
+
+    out: Any = te.compute(rows.shape, normalised, name="out")
+    args: list[Any] = [x, *[weight] * plan.has_weight, *[bias] * plan.has_bias, eps, out]
+    return Program(rows.schedule(out, mean, scale), args)

@@ -1,0 +1,119 @@
+"""A matrix product in shared and register tiles, for matmul and conv2d.
+
+A block of 16 x 16 threads computes a tile. A thread's share is a few squares of one vector's side,
+16 vectors apart, so that neighbouring threads read neighbouring vectors of shared memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from treadle import te
+from treadle.ops.gpu.threads import bind, cut, lanes_of, pieces
+
+_SIDE = 16
+# Enough for every multiprocessor of a large card to have one.
+_ENOUGH_BLOCKS = 128
+# A sector of float32: what one row gives to a warp that fetches along the depth.
+_RUN = 8
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """What a block computes, and the depth that it takes in one step."""
+
+    rows: int
+    columns: int
+    depth: int
+
+
+def tiles_for(dtype: str, batch: int, rows: int, columns: int) -> Tiles:
+    """Large tiles load least for each product, and small ones keep a card busy with less."""
+    small = _SIDE * lanes_of(dtype)
+    large = 2 * small
+    blocks = batch * pieces(rows, large) * pieces(columns, large)
+    if min(rows, columns) > small and blocks >= _ENOUGH_BLOCKS:
+        return Tiles(large, large, 8)
+    return Tiles(small, small, 16)
+
+
+class Factor(NamedTuple):
+    """`element(batch, position, k)` has a row of the left factor, or a column of the right."""
+
+    name: str
+    extent: Any
+    element: Callable[[Any, Any, Any], Any]
+    is_adjacent_in_depth: bool
+
+
+class Product:
+    """Its factors are padded with zeros to whole tiles, so the inner loop has no guards."""
+
+    def __init__(self, tiles: Tiles, batch: Any, depth: Any, left: Factor, right: Factor) -> None:
+        self._tiles, self._factors = tiles, (left, right)
+        steps = pieces(depth, tiles.depth)
+
+        def padded(factor: Factor, side: int) -> Any:
+            def element(n: Any, tile: Any, step: Any, k: Any, i: Any) -> Any:
+                position, level = tile * side + i, step * tiles.depth + k
+                value = factor.element(n, position, level)
+                is_inside = te.all(position < factor.extent, level < depth)
+                return te.if_then_else(is_inside, value, te.const(0, value.dtype))
+
+            shape = batch, pieces(factor.extent, side), steps, tiles.depth, side
+            return te.compute(shape, element, name=f"{factor.name}_tile")
+
+        a, b = self._shared = padded(left, tiles.rows), padded(right, tiles.columns)
+        step, k = te.reduce_axis((0, steps), "step"), te.reduce_axis((0, tiles.depth), "k")
+        self._total: Any = te.compute(
+            (batch, a.shape[1], b.shape[1], tiles.rows, tiles.columns),
+            lambda n, p, q, i, j: te.sum(a[n, p, step, k, i] * b[n, q, step, k, j], axis=[step, k]),
+            name="total",
+        )
+
+    def __call__(self, n: Any, i: Any, j: Any) -> Any:
+        rows, columns = self._tiles.rows, self._tiles.columns
+        return self._total[n, i // rows, j // columns, i % rows, j % columns]
+
+    def schedule(self, s: te.Schedule, out: Any, batch: Any, rows: Any, columns: Any) -> None:
+        """`out` reads one element of the product in each step of these three loops."""
+        tiles, total, lanes = self._tiles, self._total, lanes_of(out.dtype)
+        i = cut(s[out], rows, tiles.rows // (_SIDE * lanes), _SIDE, lanes)
+        j = cut(s[out], columns, tiles.columns // (_SIDE * lanes), _SIDE, lanes)
+        s[out].reorder(batch, *(loop for pair in zip(i, j, strict=True) for loop in pair))
+        bind(s[out], block_z=batch, block_y=i[0], block_x=j[0], thread_y=i[2], thread_x=j[2])
+        for square in (i[1], j[1]):
+            s[out].bind(square, te.thread_axis("vthread"))
+        s[out].unroll(i[3])
+        s[out].vectorize(j[3])
+
+        step, k = total.op.reduce_axis
+        s[total].compute_at(s[out], j[2])
+        s[total].reorder(step, k, *total.op.axis)
+        s[total].unroll(k)
+        for shared, factor in zip(self._shared, self._factors, strict=True):
+            private: Any = s.cache_read(shared, "local", [total])
+            s[private].compute_at(s[total], k)
+            s[private].vectorize(private.op.axis[-1])
+            s[shared].compute_at(s[total], step)
+            _fetch(s[shared], lanes, factor.is_adjacent_in_depth)
+
+
+def _fetch(stage: Any, lanes: int, is_adjacent_in_depth: bool) -> None:
+    """All the threads fill a tile, a step ahead, in vectors along whatever is adjacent."""
+    k, i = stage.op.axis[-2:]
+    stage.set_scope("shared")
+    stage.double_buffer()
+    if is_adjacent_in_depth:
+        run, vector, lane = cut(stage, k, _RUN // lanes, lanes)
+        stage.reorder(run, i, vector, lane)
+        vectors = stage.fuse(run, i, vector)
+        # The stores are transposed. This puts those of a warp in different banks.
+        stage.storage_align(k, 2 * lanes, lanes)
+    else:
+        vector, lane = stage.split(i, lanes)
+        vectors = stage.fuse(k, vector)
+    turn, y, x = cut(stage, vectors, _SIDE, _SIDE)
+    bind(stage, thread_y=y, thread_x=x)
+    stage.unroll(turn)
+    stage.vectorize(lane)

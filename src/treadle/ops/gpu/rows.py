@@ -1,0 +1,111 @@
+"""Reducing each row with a team of threads, for softmax and layer_norm.
+
+A short row gets a warp or part of one, and a long row a block. If the team's registers can hold
+the row, it is read once.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from treadle import te
+from treadle.ops.gpu.threads import WARP, bind, cut, lanes_of, pieces, power_of_two
+from treadle.target import Target
+
+_SMALLEST_BLOCK = 128
+_MOST_HELD_VECTORS = 8
+
+
+@dataclass(frozen=True)
+class Team:
+    threads: int
+    lanes: int
+    # The vectors that each thread holds, or None if each pass reads the row again.
+    held: int | None
+
+
+def team_for(dtype: str, length: int, target: Target) -> Team:
+    widest = lanes_of(dtype)
+    # Rows that are not aligned are best read one element to a thread.
+    lanes = widest if length % widest == 0 else 1
+    vectors = power_of_two(pieces(length, widest))
+    threads = max(min(vectors, WARP), vectors // _MOST_HELD_VECTORS)
+    # A block of 1,024 threads has too few registers for each to hold so much.
+    if threads > min(target.max_num_threads, 512):
+        return Team(target.max_num_threads, lanes, None)
+    return Team(threads, lanes, vectors // threads * (widest // lanes))
+
+
+class Rows:
+    """Declares stages whose elements are [row, thread, step, lane], and then schedules them."""
+
+    def __init__(self, team: Team, rows: Any, length: Any) -> None:
+        self._team, self._rows, self._length = team, rows, length
+        self._steps = team.held or pieces(length, team.threads * team.lanes)
+        # As the result's shape, this refuses a row that is not whole vectors.
+        self.shape = rows, length // team.lanes * team.lanes
+        self._dealt: list[Any] = []
+        self._totals: list[Any] = []
+
+    def _column(self, thread: Any, step: Any, lane: Any) -> Any:
+        return (step * self._team.threads + thread) * self._team.lanes + lane
+
+    def is_inside(self, place: tuple[Any, ...]) -> Any:
+        return self._column(*place[1:3], self._team.lanes - 1) < self._length
+
+    def each(self, name: str, formula: Callable[[tuple[Any, ...]], Any]) -> Any:
+        shape = self._rows, self._team.threads, self._steps, self._team.lanes
+        stage = te.compute(shape, lambda i, t, step, lane: formula((i, t, step, lane)), name=name)
+        self._dealt.append(stage)
+        return stage
+
+    def read(self, x: Any, filler: float) -> Any:
+        def element(place: tuple[Any, ...]) -> Any:
+            value = x[place[0], self._column(*place[1:])]
+            return te.if_then_else(self.is_inside(place), value, te.const(filler, x.dtype))
+
+        return self.each("held", element)
+
+    def reduce(self, name: str, reducer: Any, term: Callable[[tuple[Any, ...]], Any]) -> Any:
+        extents = {"thread": self._team.threads, "step": self._steps, "lane": self._team.lanes}
+        axes = [te.reduce_axis((0, extent), name=axis) for axis, extent in extents.items()]
+        total = te.compute((self._rows,), lambda i: reducer(term((i, *axes)), axis=axes), name=name)
+        self._totals.append(total)
+        return total
+
+    def place(self, i: Any, j: Any) -> tuple[Any, ...]:
+        threads, lanes, held = self._team.threads, self._team.lanes, self._team.held
+        step = j // (threads * lanes)
+        return i, j // lanes % threads, step % held if held else step, j % lanes
+
+    def schedule(self, out: Any, *per_row: Any) -> te.Schedule:
+        team, s = self._team, te.create_schedule(out.op)
+        i, j = out.op.axis
+        block, row = s[out].split(i, max(_SMALLEST_BLOCK // team.threads, 1))
+        if team.held:
+            whole, step, thread, lane = cut(s[out], j, team.held, team.threads, team.lanes)
+            s[out].reorder(block, whole, row, thread, step, lane)
+            bind(s[out], block_y=whole)
+            s[out].unroll(step)
+        else:
+            step, thread, lane = cut(s[out], j, team.threads, team.lanes)
+            s[out].reorder(thread, step, lane)
+        bind(s[out], block_x=block, thread_y=row, thread_x=thread)
+        s[out].vectorize(lane)
+        # Outside the loop over threads, a private stage holds only what its own thread reads.
+        for stage in (*per_row, *self._totals):
+            s[stage].compute_at(s[out], row)
+        for total in self._totals:
+            across, steps, lanes = total.op.reduce_axis
+            bind(s[total], thread_x=across)
+            s[total].unroll(lanes)
+            s[total].unroll(steps)
+        for stage in self._dealt:
+            if team.held:
+                s[stage].compute_at(s[out], row)
+                s[stage].set_scope("local")
+                s[stage].unroll(stage.op.axis[2])
+                s[stage].vectorize(stage.op.axis[3])
+            else:
+                s[stage].compute_inline()
+        return s

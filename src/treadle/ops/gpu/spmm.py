@@ -1,0 +1,84 @@
+"""spmm on a GPU. A group of threads reads whole rows of `x`, and keeps its sums in registers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from treadle import te
+from treadle.ops.gpu.groups import BLOCK, group_for, matrix
+from treadle.ops.gpu.threads import bind, cut, pieces, power_of_two, sizes
+from treadle.ops.problems import Program, Sparse
+from treadle.target import Target
+
+# Entries whose loads are in flight together.
+_UNROLLED = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    dtype: str
+    index_dtype: str
+    width: int
+    threads: int
+    lanes: int
+    # The groups that share the entries of one row.
+    groups: int
+
+
+def plan(problem: Sparse, target: Target) -> Plan:
+    threads, lanes = group_for(problem)
+    turns = problem.entries // (problem.rows * _UNROLLED)
+    groups = min(power_of_two(turns + 1) // 2 or 1, BLOCK // threads)
+    return Plan(problem.dtype, problem.index_dtype, problem.width, threads, lanes, groups)
+
+
+def program(plan: Plan) -> Program:
+    (rows, count), width = sizes("rows count"), plan.width
+    starts, columns, values = matrix(plan.dtype, plan.index_dtype, rows)
+    x = te.placeholder((count, width), plan.dtype, name="x")
+
+    groups, entries = plan.groups, values.shape[0]
+
+    def length(i: Any) -> Any:
+        return starts[i + 1] - starts[i]
+
+    def offset(group: Any, turn: Any, slot: Any) -> Any:
+        return (turn * _UNROLLED + slot) * groups + group
+
+    def gather(i: Any, group: Any, turn: Any, slot: Any, j: Any) -> Any:
+        # A branch between these loads would make each wait for the one before.
+        return x[columns[starts[i] + te.min(offset(group, turn, slot), length(i) - 1)], j]
+
+    def share(i: Any, group: Any, j: Any) -> Any:
+        turn = te.reduce_axis((0, pieces(length(i), _UNROLLED * groups)), "turn")
+        slot = te.reduce_axis((0, _UNROLLED), "slot")
+        k = offset(group, turn, slot)
+        term = values[starts[i] + k] * gathered[i, group, turn, slot, j]
+        return te.sum(term, axis=[turn, slot], where=k < length(i))
+
+    gathered: Any = te.compute((rows, groups, entries, _UNROLLED, width), gather, name="gathered")
+    partial: Any = te.compute((rows, groups, width), share, name="partial")
+    across = te.reduce_axis((0, groups), "group")
+    total: Any = te.compute(
+        (rows, width), lambda i, j: te.sum(partial[i, across, j], axis=across), name="total"
+    )
+    out: Any = te.compute((rows, width), lambda i, j: total[i, j], name="out")
+
+    s = te.create_schedule(out.op)
+    block, row = s[out].split(out.op.axis[0], min(BLOCK // (plan.threads * groups), 64))
+    strip, thread, lane = cut(s[out], out.op.axis[1], plan.threads, plan.lanes)
+    s[out].reorder(block, strip, row, thread, lane)
+    bind(s[out], block_x=block, block_y=strip, thread_z=row, thread_x=thread)
+    s[out].vectorize(lane)
+
+    s[total].compute_at(s[out], thread)
+    s[total].reorder(across, total.op.axis[1])
+    if groups > 1:
+        bind(s[total], thread_y=across)
+    turn, slot = partial.op.reduce_axis
+    s[partial].compute_at(s[total], across)
+    s[partial].reorder(turn, slot, partial.op.axis[-1])
+    s[partial].unroll(slot)
+    s[gathered].compute_at(s[partial], turn)
+    s[gathered].unroll(gathered.op.axis[-2])
+    s[gathered].vectorize(gathered.op.axis[-1])
+    return Program(s, [starts, columns, values, x, out])

@@ -1,0 +1,47 @@
+"""The kernels that this process has compiled, each kept under its plan."""
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from treadle.driver import build
+from treadle.ops.problems import Program
+from treadle.runtime.kernel import CpuKernel
+from treadle.target import Target
+
+Launch = Callable[..., None]
+
+_launches: dict[Hashable, Launch] = {}
+_building = threading.Lock()
+
+
+def _forget_other_threads() -> None:
+    global _building  # noqa: PLW0603  Whoever held it does not exist in a forked child.
+    _building = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
+
+
+def _direct(kernel: CpuKernel) -> Launch:
+    """Our scalars are arrays already, so they need not keep a call from the native path."""
+    native = kernel._native
+
+    def launch(*arrays: Any) -> None:
+        if native(*arrays) is not None:
+            kernel(*arrays)  # This copies what is strided or overlaps, or else explains.
+
+    return launch
+
+
+def compiled(
+    name: str, program: Callable[[Any], Program], plan: Hashable, target: Target
+) -> Launch:
+    key = program, plan, str(target)
+    if key not in _launches:
+        with _building:
+            if key not in _launches:
+                kernel = build(*program(plan), target, name=name)[name]
+                _launches[key] = _direct(kernel) if isinstance(kernel, CpuKernel) else kernel
+    return _launches[key]

@@ -1,0 +1,289 @@
+"""What all operators share: from the arguments of a call to its kernel, and to its result."""
+
+import importlib
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, is_dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from treadle.errors import ArgumentError
+from treadle.ops import arrays
+from treadle.ops.arrays import Array, Form, Shape
+from treadle.ops.kernels import Launch, compiled
+from treadle.ops.problems import Program
+from treadle.runtime.device import CPU, CUDA, Device, backend_of
+from treadle.target import Target, cuda
+
+_MOST_REMEMBERED_CALLS = 4096
+_FLOATS = np.dtype("float32"), np.dtype("float64")
+
+# Makes one argument of a kernel from the operands of a call.
+Argument = Callable[[Sequence[Any]], Any]
+
+
+class Operand(NamedTuple):
+    """An argument that is one of the operands, in another shape."""
+
+    position: int
+    shape: Shape
+    is_transposed: bool = False
+    # The shapes that it is broadcast from and to, by a copy.
+    repeats: tuple[Shape, Shape] | None = None
+
+
+class Zeros(NamedTuple):
+    """An argument that stands in for an empty operand, so that no kernel meets a size of zero."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+
+
+class Recipe(NamedTuple):
+    """How a call becomes a problem. An array among `inputs` is a scalar."""
+
+    problem: Any
+    inputs: Sequence[Operand | Zeros | np.ndarray[Any, Any]]
+    output_shape: Shape
+    result_shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """All that is the same for operands of the same forms. An empty result has no `launch`."""
+
+    launch: Launch | None
+    inputs: Sequence[Argument]
+    output_shape: Shape
+    result_shape: Shape
+    dtype: np.dtype[Any]
+    device: Device
+
+
+def _argument(
+    source: Operand | Zeros | np.ndarray[Any, Any], forms: Any, device: Device
+) -> Argument:
+    if isinstance(source, np.ndarray):
+        return lambda _: source
+    if isinstance(source, Zeros):
+        return lambda _: arrays.moved(np.zeros(source.shape, source.dtype), device)
+    position, shape, is_transposed, repeats = source
+    if not is_transposed and repeats is None:
+        if forms[position].shape == shape:
+            return lambda operands: operands[position]
+        if device.device_type == CPU:
+            return lambda operands: operands[position].reshape(shape)
+
+    def rearranged(operands: Sequence[Array]) -> Array:
+        array = arrays.transposed(operands[position]) if is_transposed else operands[position]
+        return arrays.reshaped(
+            array if repeats is None else arrays.repeated(array, *repeats), shape
+        )
+
+    return rearranged
+
+
+def _target_for(device: Device) -> Target:
+    if device.device_type == CUDA:
+        return cuda(f"sm_{device.compute_version.replace('.', '')}")
+    return Target("llvm" if device.device_type == CPU else backend_of(device).target_kind)
+
+
+class Operator(ABC):
+    """A function of arrays, whose kernel is compiled on first use."""
+
+    _name: ClassVar[str]
+    # The arrays that `_run` is given, as errors name them. The first ones may hold indices.
+    _operands: ClassVar[tuple[str, ...]]
+    _optional: ClassVar[tuple[str, ...]] = ()
+    _first_float: ClassVar[int] = 0
+    # The operand whose kind the result has.
+    _model: ClassVar[int] = 0
+
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, _Call] = {}
+        self._labels = [f"{each} of {self._name}" for each in self._operands]
+        self.__name__ = self._name
+
+    __call__: Callable[..., Any]
+
+    @abstractmethod
+    def _recipe(self, *forms_and_options: Any) -> Recipe:
+        """Check the shapes and the options. An absent operand is None."""
+
+    def plan(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Any:
+        """The tile sizes, and all else that is compiled in, for a call with these arguments.
+
+        Calls with equal plans share a kernel. `target` defaults to that of the arrays' device.
+        """
+        return self._planned(args, kwargs, target)[1]
+
+    def program(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Program:
+        """A new copy of the te program for a call with these arguments, or for one plan."""
+        if len(args) == 1 and not kwargs and is_dataclass(args[0]):
+            plan = args[0]
+            schedules = self._schedules(is_cpu=".gpu." not in type(plan).__module__)
+            if not isinstance(
+                plan, inspect.get_annotations(schedules.plan, eval_str=True)["return"]
+            ):
+                raise ArgumentError(
+                    f"this {type(plan).__name__} is no plan of {self._name}",
+                    hint=f"pass one from {self._name}.plan, or the arguments of a call",
+                )
+        else:
+            schedules, plan = self._planned(args, kwargs, target)
+        program: Program = schedules.program(plan)
+        return program
+
+    def __repr__(self) -> str:
+        return f"<treadle.ops.{self._name}>"
+
+    def __reduce__(self) -> str:
+        return self._name
+
+    def _schedules(self, is_cpu: bool) -> Any:
+        return importlib.import_module(f"treadle.ops.{'cpu' if is_cpu else 'gpu'}.{self._name}")
+
+    def _split(self, given: list[Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
+        """The operands and the options that `__call__` would pass to `_run`."""
+        count = len(self._operands)
+        return given[:count], tuple(given[count:])
+
+    def _planned(self, args: Any, kwargs: Any, target: str | Target | None) -> tuple[Any, Any]:
+        try:
+            bound = inspect.signature(self).bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"these are not the arguments of {self._name}: {error}") from None
+        bound.apply_defaults()
+        operands, options = self._split(list(bound.args))
+        forms = [
+            None if each is None else arrays.form_of(arrays.opened(each, label))
+            for each, label in zip(operands, self._labels, strict=True)
+        ]
+        device = self._common_form(forms).device
+        recipe = self._recipe(*forms, *options)
+        if 0 in recipe.result_shape:
+            raise ArgumentError(f"{self._name} has no kernel for a result that is empty")
+        chosen = _target_for(device) if target is None else Target(target)
+        schedules = self._schedules(chosen.kind.is_cpu)
+        return schedules, schedules.plan(recipe.problem, chosen)
+
+    def _common_form(self, forms: Sequence[Form | None]) -> Form:
+        """The first operand's, if the others have its dtype and its device."""
+        present = []
+        for name, form in list(zip(self._operands, forms, strict=True))[self._first_float :]:
+            if form is not None:
+                present.append((name, form))
+            elif name not in self._optional:
+                raise ArgumentError(f"{name} of {self._name} must be an array, not None")
+        first_name, first = present[0]
+        for name, form in present:
+            if form.dtype not in _FLOATS:
+                raise ArgumentError(
+                    f"{name} of {self._name} must be float32 or float64, not {form.dtype}",
+                    hint='convert it, as with .astype("float32")',
+                )
+            self._require_alike(name, form, first_name, first.dtype, first.device)
+        return first
+
+    def _require_alike(
+        self, name: str, form: Form, other: str, dtype: np.dtype[Any], device: Device
+    ) -> None:
+        if form.device != device:
+            movers = "treadle.nd.array(values, device)"
+            raise ArgumentError(
+                f"{name} of {self._name} is on {form.device}, but {other} is on {device}",
+                hint=f"move one of them, with {movers}"
+                + (" or treadle.ops.csr(matrix, device)" if self._first_float else ""),
+            )
+        if form.dtype != dtype:
+            raise ArgumentError(
+                f"{name} of {self._name} is {form.dtype}, but {other} is {dtype}",
+                hint="convert one of them, as with .astype",
+            )
+
+    def _prepare(self, operands: Sequence[Array | None], options: tuple[Any, ...]) -> _Call:
+        forms = [None if each is None else arrays.form_of(each) for each in operands]
+        _, _, dtype, device = self._common_form(forms)
+        problem, sources, output_shape, result_shape = self._recipe(*forms, *options)
+        launch = None
+        if math.prod(result_shape):
+            target = _target_for(device)
+            schedules = self._schedules(target.kind.is_cpu)
+            plan = schedules.plan(problem, target)
+            launch = compiled(self._name, schedules.program, plan, target)
+        inputs = [_argument(each, forms, device) for each in sources]
+        return _Call(launch, inputs, output_shape, result_shape, np.dtype(dtype.name), device)
+
+    def _call_for(self, given: Sequence[Any], options: tuple[Any, ...]) -> tuple[_Call, list[Any]]:
+        operands: list[Any] = []
+        parts: list[Any] = [options]
+        for each in given:
+            if each is None:
+                operands.append(None)
+                parts.append(None)
+                continue
+            array = each
+            if type(each) is not np.ndarray:
+                array = arrays.opened(each, self._labels[len(operands)])
+            operands.append(array)
+            if type(array) is np.ndarray:
+                parts.append((array.shape, array.strides, array.dtype))
+            else:
+                parts.append((array.described.shape, array.spread and array.spread.strides))
+                parts += array.dtype.numpy, array.device
+        key = tuple(parts)
+        try:
+            return self._calls[key], operands
+        except KeyError:
+            is_hashable = True
+        except TypeError:
+            is_hashable = False
+        call = self._prepare(operands, options)
+        if is_hashable:
+            if len(self._calls) >= _MOST_REMEMBERED_CALLS:
+                self._calls.clear()
+            self._calls[key] = call
+        return call, operands
+
+    def _opened_out(self, out: Any, shape: Shape, dtype: np.dtype[Any], device: Device) -> Array:
+        array = out if type(out) is np.ndarray else arrays.opened(out, f"out of {self._name}")
+        if type(array) is np.ndarray:
+            fits = array.shape == shape and array.dtype == dtype and device.device_type == CPU
+            if fits and array.flags.writeable:
+                return array
+        form = arrays.form_of(array)
+        self._require_alike("out", form, "the result", dtype, device)
+        if form.shape != shape:
+            raise ArgumentError(
+                f"out of {self._name} must have the shape {shape}, not {form.shape}"
+            )
+        if isinstance(array, np.ndarray) or not array.is_writeable:
+            raise ArgumentError(
+                f"out of {self._name} is read-only", hint="leave it out to get a new array"
+            )
+        return array
+
+    def _run(self, given: Sequence[Any], options: tuple[Any, ...], out: Any) -> Any:
+        call, operands = self._call_for(given, options)
+        shape, model = call.result_shape, given[self._model]
+        if out is not None:
+            array = self._opened_out(out, shape, call.dtype, call.device)
+        elif type(model) is np.ndarray:
+            out = array = arrays.host_empty(shape, call.dtype)
+        else:
+            out, array = arrays.new_result(model, shape, call.dtype, call.device)
+        if call.launch is not None:
+            inputs = [each(operands) for each in call.inputs]
+            if not isinstance(array, np.ndarray):
+                call.launch(*inputs, arrays.reshaped(array, call.output_shape))
+            elif array.flags.c_contiguous:
+                call.launch(*inputs, array.reshape(call.output_shape))
+            else:
+                compact = arrays.host_empty(call.output_shape, call.dtype)
+                call.launch(*inputs, compact)
+                array[...] = compact.reshape(shape)
+        return arrays.of_kind(model, array) if out is None else out

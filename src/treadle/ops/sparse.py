@@ -1,0 +1,103 @@
+"""The operators on sparse matrices: what each accepts, and the problem that a call states."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import ArgumentError
+from treadle.ops import arrays, problems
+from treadle.ops.arrays import Form
+from treadle.ops.matrices import rows_of
+from treadle.ops.operator import Operand, Operator, Recipe, Zeros
+
+_MATRIX = "the starts", "the columns", "the matrix"
+
+
+def _stated(matrix: Sequence[Form], count: int, width: int) -> tuple[problems.Sparse, list[Any]]:
+    starts, columns, values = matrix
+    rows, entries = starts.shape[0] - 1, columns.shape[0]
+    problem = problems.Sparse(values.dtype.name, starts.dtype.name, rows, count, entries, width)
+    return problem, [Operand(at, each.shape) for at, each in enumerate(matrix)]
+
+
+class _SparseOperator(Operator):
+    _first_float = 2
+
+    def _split(self, given: list[Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
+        rows = rows_of(given[0])
+        return (*rows[:3], *given[1:]), rows.shape
+
+
+class _Spmm(_SparseOperator):
+    """`matrix @ x`, for a sparse matrix and a dense matrix or vector."""
+
+    _name, _operands, _model = "spmm", (*_MATRIX, "x"), 3
+
+    def __call__(self, matrix: Any, x: Any, *, out: Any = None) -> Any:
+        starts, columns, values, shape, _, _ = rows_of(matrix)
+        return self._run((starts, columns, values, x), shape, out)
+
+    def _recipe(self, *given: Any) -> Recipe:
+        *matrix, x, rows, count = given
+        if len(x.shape) not in (1, 2) or x.shape[0] != count:
+            raise ArgumentError(
+                f"spmm cannot multiply the shapes {(rows, count)} and {x.shape}: x must be a "
+                f"vector or a matrix with {count} rows"
+            )
+        width = (*x.shape, 1)[1]
+        problem, inputs = _stated(matrix, count, width)
+        inputs.append(Operand(3, (count, width)))
+        if not problem.entries:
+            # One entry that is in no row.
+            problem = replace(problem, count=1, entries=1)
+            inputs[1:3] = [Zeros((1,), each.dtype) for each in matrix[1:]]
+            inputs[3] = Zeros((1, width), x.dtype)
+        return Recipe(problem, inputs, (rows, width), (rows, *x.shape[1:]))
+
+
+class _Sddmm(_SparseOperator):
+    """The matrix with each entry multiplied by the dot product of `left[row]` and `right[column]`.
+
+    `out` receives the values, in the order in which the matrix stores them.
+    """
+
+    _name, _operands, _model = "sddmm", (*_MATRIX, "left", "right"), 2
+
+    def __call__(self, matrix: Any, left: Any, right: Any, *, out: Any = None) -> Any:
+        starts, columns, values, shape, order, refill = rows_of(matrix)
+        operands = starts, columns, values, left, right
+        if order is None:
+            new = self._run(operands, shape, out)
+        else:
+            places = np.empty_like(order)
+            places[order] = np.arange(len(order))
+            new = self._run(operands, shape, None)[places]
+            if out is not None:
+                computed = arrays.opened(new, "the result")
+                size, _, dtype, device = arrays.form_of(computed)
+                arrays.assign(self._opened_out(out, size, dtype, device), computed)
+        if out is not None:
+            is_alike = type(out) is type(values)
+            new = out if is_alike else arrays.of_kind(values, arrays.opened(out, "out"))
+        return refill(new, out is not None)
+
+    def _recipe(self, *given: Any) -> Recipe:
+        *matrix, left, right, rows, count = given
+        width = left.shape[-1] if left.shape else 0
+        if (left.shape, right.shape) != ((rows, width), (count, width)):
+            raise ArgumentError(
+                f"for a matrix of shape {(rows, count)}, sddmm takes left as ({rows}, width) and "
+                f"right as ({count}, width), not {left.shape} and {right.shape}",
+                hint="right has a row for each column of the matrix, so it is not transposed",
+            )
+        problem, inputs = _stated(matrix, count, max(width, 1))
+        if width:
+            inputs += [Operand(3, left.shape), Operand(4, right.shape)]
+        else:
+            inputs += [Zeros((rows, 1), left.dtype), Zeros((count, 1), left.dtype)]
+        return Recipe(problem, inputs, (problem.entries,), (problem.entries,))
+
+
+spmm, sddmm = _Spmm(), _Sddmm()
