@@ -51,7 +51,7 @@ class Rows:
         return (step * self._team.threads + thread) * self._team.lanes + lane
 
     def is_inside(self, place: tuple[Any, ...]) -> Any:
-        return self._column(*place[1:3], self._team.lanes - 1) < self._length
+        return self._column(place[1], place[2], self._team.lanes - 1) < self._length
 
     def each(self, name: str, formula: Callable[[tuple[Any, ...]], Any]) -> Any:
         shape = self._rows, self._team.threads, self._steps, self._team.lanes
