@@ -80,6 +80,7 @@ def test_every_module_is_an_attribute_and_an_import_and_can_be_inspected(tvm):
         ("import topi", "topi.cuda.schedule_injective([])", "ready schedules"),
         ("from tvm.contrib import sparse", "sparse.array([])", "sparse.array is not supported"),
         ("import tvm.autotvm.tuner", "tvm.autotvm.template('a')", "not available yet"),
+        ("from tvm import te", "te.Stage.rolling_buffer(None)", "rolling_buffer is not supported"),
         ("import tvm", "tvm.te.nothing", "tvm.te.nothing is not supported"),
         ("import tvm", "tvm.build_config(add_lower_pass=[(1, print)])", "custom pass"),
     ],
@@ -178,12 +179,26 @@ def test_printing_needs_no_inputs_and_a_function_can_be_renamed(tvm, rng):
     assert lowered.name == "main"
 
 
-def test_a_simulated_kernel_may_read_an_empty_array(tvm):
+def simulated_increment(tvm):
     treadle.compat.install(simulate=True)
     A = tvm.placeholder((4,), name="A")
     B = tvm.compute((4,), lambda i: A[i] + 1, name="B")
     s = tvm.create_schedule(B.op)
     s[B].bind(B.op.axis[0], tvm.thread_axis("threadIdx.x"))
-    b = tvm.nd.array(np.zeros(4, "float32"), tvm.gpu())
-    tvm.build(s, [A, B], "cuda")(tvm.nd.empty((4,), ctx=tvm.gpu()), b)
+    return tvm.build(s, [A, B], "cuda")
+
+
+def test_a_simulated_kernel_takes_tensors_on_the_cpu(tvm, rng):
+    kernel = simulated_increment(tvm)
+    for function in (kernel, kernel["default_function"]):
+        # NumPy's arrays speak DLPack as PyTorch's do.
+        a, b = whole(rng, 4), np.full(4, np.nan, "float32")
+        tvm.contrib.dlpack.to_pytorch_func(function)(a, b)
+        np.testing.assert_array_equal(b, a + 1)
+
+
+def test_a_simulated_kernel_may_read_an_empty_array(tvm):
+    kernel = simulated_increment(tvm)
+    b = tvm.nd.array(np.zeros(4, "float32"), tvm.device("cuda:0"))
+    kernel(tvm.nd.empty((4,), ctx=tvm.gpu()), b)
     assert np.isnan(b.numpy()).all()

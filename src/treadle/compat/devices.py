@@ -1,5 +1,6 @@
 """Devices by all their names, with the simulator in the card's place on request."""
 
+import re
 import sys
 from typing import Any
 
@@ -26,8 +27,10 @@ def simulate(wanted: bool) -> None:
 
 
 def device(dev_type: Any, dev_id: int = 0) -> Device:
-    """The device for a name, a whole target, or a DLPack device type."""
+    """The device for a name such as "cuda" or "cuda:1", a whole target, or a DLPack device type."""
     if isinstance(dev_type, str):
+        if numbered := re.fullmatch(r"(\w+):([0-9]+)", dev_type):
+            dev_type, dev_id = numbered[1], int(numbered[2])
         kind = dev_type.strip().partition(" ")[0]
         dev_type = "cuda" if kind.startswith("nvidia/") else _OLD_NAMES.get(kind, dev_type)
     found = core.device(dev_type, dev_id)

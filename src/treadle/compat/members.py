@@ -14,6 +14,7 @@ from typing import Any
 from treadle.compat import pickling, rules, stages
 from treadle.compat.arrays import chosen_device
 from treadle.compat.shapes import ShapeAttribute
+from treadle.compat.unsupported import refusal
 from treadle.errors import ArgumentError
 from treadle.ir.calls import Extern
 from treadle.ir.expr import Broadcast, Call, Load, Operand, Ramp
@@ -36,6 +37,14 @@ _TIMING_HINTS = (
     "limit_zero_time_iterations",
     "repeats_to_cooldown",
 )
+_ABSENT_PRIMITIVES = ("opengl", "rolling_buffer", "transform_layout")
+
+
+def _absent(name: str) -> Callable[..., Any]:
+    def refuse(*args: Any, **options: Any) -> Any:
+        raise refusal(name)
+
+    return refuse
 
 
 def _alias(name: str) -> property:
@@ -139,6 +148,7 @@ def _members() -> dict[type, dict[str, Any]]:
             "thread_tag": property(lambda self: str(self.thread or "")),
         },
         Stage: {
+            **{name: _absent(f"Stage.{name}") for name in _ABSENT_PRIMITIVES},
             "all_iter_vars": property(stages.all_iter_vars),
             "iter_var_attrs": property(stages.iter_var_attrs),
             "same_as": _same_as,
