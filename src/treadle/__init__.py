@@ -1,16 +1,19 @@
 """Treadle: declare a computation, schedule it, and get a native kernel."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING
 
-from treadle import cache, errors, intrinsics, nd, runtime, target, te, tir
-from treadle.driver import build
+from treadle import errors, target, te, tir
 from treadle.errors import TreadleError, TreadleWarning
-from treadle.explanation import Explanation, explain
-from treadle.lowered import LoweredFunction, lower
-from treadle.runtime.device import cpu, cuda, device, opencl, simulator
-from treadle.runtime.registry import get_global_func, register_func
-from treadle.verification import verify
+
+if TYPE_CHECKING:
+    from treadle import cache, intrinsics, nd, runtime
+    from treadle.driver import build
+    from treadle.explanation import Explanation, explain
+    from treadle.lowered import LoweredFunction, lower
+    from treadle.runtime.device import cpu, cuda, device, opencl, simulator
+    from treadle.runtime.registry import get_global_func, register_func
+    from treadle.verification import verify
 
 __version__ = "0.1.0"
 
@@ -40,9 +43,24 @@ __all__ = [
     "verify",
 ]
 
+# The compiler and LLVM load on first use, and so do these modules.
+_MODULES = "cache", "compat", "intrinsics", "nd", "ops", "runtime", "torch"
+_HOMES = {
+    "build": "driver",
+    "verify": "verification",
+    **dict.fromkeys(("Explanation", "explain"), "explanation"),
+    **dict.fromkeys(("LoweredFunction", "lower"), "lowered"),
+    **dict.fromkeys(("cpu", "cuda", "device", "opencl", "simulator"), "runtime.device"),
+    **dict.fromkeys(("get_global_func", "register_func"), "runtime.registry"),
+}
 
-def __getattr__(name: str) -> ModuleType:
-    """These modules are heavy, so they load on first use."""
-    if name in ("compat", "ops", "torch"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES and name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -182,17 +182,44 @@ class Expressions:
         access = self._access(buffer, offset, (-1, *range(1, widest + 1)))
         if self._is_in_registers(buffer, offset):
             access = replace(access, mask=None)
+        elif node.speculative and access.stride == 1 and offset.dtype.lanes > 1:
+            return self._adjacent_lanes(access, self._emit(buffer.element_count))
         elif node.speculative:
-            count = self._emit(buffer.element_count)
-            lanes = offset.dtype.lanes
             position = b.freeze(self._emit(offset))
-            inside = b.icmp_unsigned("<", position, count if lanes == 1 else b.splat(count, lanes))
-            if access.mask is not None:
-                inside = b.and_(inside, access.mask)
             if access.stride is None or node.dtype.lanes == 1:
                 access = replace(access, offset=position)
-            access = replace(access, mask=inside)
+            access = self._inside(access, position, self._emit(buffer.element_count))
         return memory.load(b, self._supported(access))
+
+    def _inside(self, access: memory.Access, position: Value, count: Value) -> memory.Access:
+        b, lanes = self._b, lanes_of(position)
+        inside = b.icmp_unsigned("<", position, count if lanes == 1 else b.splat(count, lanes))
+        return replace(access, mask=inside if access.mask is None else b.and_(inside, access.mask))
+
+    def _adjacent_lanes(self, access: memory.Access, count: Value) -> Value:
+        """A load that may point anywhere. Only at the ends of its buffer does it need a mask."""
+        b, lanes = self._b, access.dtype.lanes
+        first = b.freeze(access.offset)
+        room = b.sub(count, like(count, lanes))
+        fits = b.and_(b.icmp_signed(">=", first, like(first, 0)), b.icmp_signed("<=", first, room))
+        whole, part, after = (b.append_basic_block(name) for name in ("whole", "part", "loaded"))
+        b.cbranch(fits, whole, part).set_weights([1000, 1])
+        access, arms = replace(access, offset=first), []
+        for arm in (whole, part):
+            b.position_at_end(arm)
+            made = replace(access, mask=None)
+            if arm is part:
+                steps = constant(vector_of(I64, lanes), list(range(lanes)))
+                made = self._supported(
+                    self._inside(access, b.add(b.splat(first, lanes), steps), count)
+                )
+            arms.append((memory.load(b, made), b.block))
+            b.branch(after)
+        b.position_at_end(after)
+        value = b.phi(arms[0][0].type)
+        for pair in arms:
+            value.add_incoming(*pair)
+        return value
 
     def _supported(self, access: memory.Access) -> memory.Access:
         """An access that LLVM need not turn into a branch for each lane."""

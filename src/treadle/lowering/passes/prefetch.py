@@ -12,9 +12,10 @@ from dataclasses import replace
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear
-from treadle.ir.expr import Binary, Expr, Indexable, IntImm, Load, Op, index_constant
+from treadle.ir.expr import TRUE, Binary, Expr, Indexable, IntImm, Load, Op, index_constant
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Block, For, Let, LoopKind, Prefetch, Stmt, Store, block
+from treadle.ir.ops import fold
+from treadle.ir.stmt import Block, For, If, Let, LoopKind, Prefetch, Stmt, Store, block
 from treadle.ir.walk import (
     all_expressions,
     declared_buffers,
@@ -69,24 +70,38 @@ def _later(offset: Expr, loop: For, steps: int) -> Expr:
     return load_rewriter(lambda load: Load(load.source, load.indices, speculative=True))(moved)
 
 
-def _lines(buffer: Buffer, offset: Expr, vector: For) -> list[Linear]:
-    """An offset in each cache line of a vector loop's access, if that is contiguous."""
+def _span(offset: Expr, vector: For) -> tuple[Linear, int] | None:
+    """The first element of a vector loop's access and their count, if it is contiguous."""
     form = Linear.of(offset)
-    first, per_line = form.without(vector.var), CACHE_LINE // buffer.dtype.bytes
-    if form.terms.get(vector.var) != 1 or first.mentions(vector.var):
-        return []
-    lines = [first + lane for lane in range(0, int(vector.extent), per_line)]
+    first = form.without(vector.var)
+    is_contiguous = form.terms.get(vector.var) == 1 and not first.mentions(vector.var)
+    return (first, int(vector.extent)) if is_contiguous else None
+
+
+def _lines(buffer: Buffer, first: Linear, count: int) -> list[Linear]:
+    """An offset in each cache line of so many elements."""
+    per_line = CACHE_LINE // buffer.dtype.bytes
+    lines = [first + lane for lane in range(0, count, per_line)]
     straddles = any(scale % per_line for scale in (*first.terms.values(), first.constant))
-    return [*lines, first + int(vector.extent) - 1] if straddles else lines
+    return [*lines, first + count - 1] if straddles else lines
 
 
-def _picked_rows(loop: For, caches: Caches) -> list[Prefetch]:
+def _if_larger(buffer: Buffer, size: int, hints: Sequence[Stmt]) -> list[Stmt]:
+    """A buffer of symbolic size is measured as the kernel runs."""
+    if not hints or not _exceeds(buffer, size, if_symbolic=True):
+        return []
+    test = fold(Op.GT, buffer.element_count, index_constant(size // buffer.dtype.bytes))
+    reason = f"prefetching pays only if {buffer.name} overflows a cache"
+    return list(hints) if test is TRUE else [If(test, block(hints), reason=reason)]
+
+
+def _picked_rows(loop: For, caches: Caches) -> list[Stmt]:
     inner = list(statements(loop.body))
     if any(isinstance(each, Prefetch | Let) for each in inner):
         return []
     own = _own_buffers(loop)
-    rows: dict[Load, None] = {}
-    count = 0
+    # The pieces of one row, which unrolling has parted, as its first and its last offset.
+    rows: dict[tuple[Buffer, object], tuple[Linear, Linear]] = {}
     for vector in (each for each in inner if isinstance(each, For)):
         for load in loads(all_expressions(vector)):
             table, picks = load.source, loads(load.indices)
@@ -95,20 +110,26 @@ def _picked_rows(loop: For, caches: Caches) -> list[Prefetch]:
                 and _exceeds(table, caches.private, if_symbolic=True)
                 and any(loop.var in pick.variables for pick in picks)
                 and own.isdisjoint([table, *(pick.source for pick in picks)])
+                and (span := _span(load.indices[0], vector)) is not None
             ):
-                lines = _lines(table, load.indices[0], vector)
-                count += len(lines)
-                if not _exceeds(table, caches.shared // 4, if_symbolic=True):
-                    # From a near cache, the first line is enough to start the hardware on the rest.
-                    lines = lines[:1]
-                rows.update(dict.fromkeys(Load(table, [line.expr()]) for line in lines))
-    if not 0 < count <= _MOST_LINES_PER_STEP:
+                ends = [span[0], span[0] + span[1] - 1, *rows.get((table, span[0].key), ())]
+                ends.sort(key=lambda end: end.constant)
+                rows[table, span[0].key] = ends[0], ends[-1]
+    lengths = {key: last.constant - first.constant + 1 for key, (first, last) in rows.items()}
+    if (
+        sum(n * key[0].dtype.bytes for key, n in lengths.items())
+        > _MOST_LINES_PER_STEP * CACHE_LINE
+    ):
         return []
-    return [
-        Prefetch(row.source, (_later(row.indices[0], loop, _LINES_AHEAD // count),))
-        for row in rows
-        if isinstance(row.source, Buffer)
-    ]
+    lines = {key: _lines(key[0], rows[key][0], length) for key, length in lengths.items()}
+    ahead, hints = max(_LINES_AHEAD // max(sum(map(len, lines.values())), 1), 1), list[Stmt]()
+    for (table, _), offsets in lines.items():
+        first, *rest = (Prefetch(table, (_later(each.expr(), loop, ahead),)) for each in offsets)
+        # From a near cache, the first line is enough to start the hardware on the rest.
+        hints += _if_larger(
+            table, caches.private, [first, *_if_larger(table, caches.shared // 4, rest)]
+        )
+    return hints
 
 
 def _passing_outputs(stmt: Block, caches: Caches, around: Sequence[For]) -> Iterator[Prefetch]:
@@ -121,8 +142,9 @@ def _passing_outputs(stmt: Block, caches: Caches, around: Sequence[For]) -> Iter
         store = vector.body
         if vector.kind is not LoopKind.VECTORIZED or not isinstance(store, Store):
             continue
-        if _exceeds(store.buffer, caches.shared, if_symbolic=False):
-            for line in _lines(store.buffer, store.indices[0], vector):
+        span = _span(store.indices[0], vector)
+        if span is not None and _exceeds(store.buffer, caches.shared, if_symbolic=False):
+            for line in _lines(store.buffer, *span):
                 ahead = _later(line.expr(), long[-1], _OUTPUT_STEPS_AHEAD)
                 yield Prefetch(store.buffer, (ahead,), is_transient=True)
 

@@ -13,8 +13,8 @@ from treadle import te
 from treadle.ops.cpu.machine import Machine, ceil_divide, power_of_two
 
 # With fewer tasks for each core, one that finishes early has none to take over.
-_TASKS_PER_CORE = 2
-_MOST_PANELS = 32
+_TASKS_PER_CORE = 4
+_FEW_PANELS, _MOST_PANELS = 4, 32
 # Waking a thread takes about as long as this many multiplications.
 _LEAST_PARALLEL_WORK = 1 << 17
 
@@ -30,24 +30,25 @@ class Tiles:
 
 
 def choose_tiles(machine: Machine, batch: int, rows: int, depth: int, columns: int) -> Tiles:
-    def waste(vectors: int) -> float:
-        width = vectors * machine.lanes
-        # A narrow tile loads more for each multiplication.
-        return ceil_divide(columns, width) * width * (1.1 if vectors == 1 else 1.0)
-
-    vectors = min((2, 1), key=waste)
-    # The totals, a row of the panel, and one value of the left operand fill the registers.
-    height = min((machine.registers - vectors - 1) // vectors, machine.registers // 2)
-    height = min(height, 12, power_of_two(2 * rows - 1))
+    vectors = 2 if columns > machine.lanes else 1
     width = vectors * machine.lanes
+    # The totals, a row of the panel, and one value of the left operand fill the registers.
+    height = min((machine.registers - 4) // 2, 12, power_of_two(2 * rows - 1))
     is_parallel = batch * rows * depth * columns >= _LEAST_PARALLEL_WORK
-    across, wanted = ceil_divide(columns, width), _TASKS_PER_CORE * machine.cores * is_parallel
-    fitting = machine.cache // 2 // max(depth * width, 1)
-    panels = power_of_two(min(fitting, _MOST_PANELS, batch * across // max(wanted, 1), across))
-    tasks = batch * ceil_divide(across, panels)
-    # Each part packs the panels again, which many rows must pay for.
-    parts = min(ceil_divide(wanted, max(tasks, 1)), rows // (4 * height))
-    return Tiles(height, width, panels, power_of_two(parts), is_parallel)
+    cores, across = machine.cores if is_parallel else 1, ceil_divide(columns, width)
+    panel = max(depth * width, 1)
+    fitting = machine.cache // 2 // panel
+    if rows * depth > machine.cache:
+        # The left operand comes from further away for each task, which costs more than a panel
+        # that has spilled to the next cache.
+        fitting = max(fitting, min(_FEW_PANELS, 4 * machine.cache // panel))
+    spare = batch * across // (_TASKS_PER_CORE * cores)
+    # Each part of the rows packs the panels again, which only many rows can pay for.
+    most_parts = rows // (16 * height)
+    panels = min(fitting, _MOST_PANELS, 2 * across - 1, max(spare, _FEW_PANELS * (most_parts > 1)))
+    tasks = batch * ceil_divide(across, power_of_two(panels))
+    parts = 1 if tasks >= _TASKS_PER_CORE * cores else min(cores, most_parts)
+    return Tiles(height, width, power_of_two(panels), power_of_two(parts), is_parallel)
 
 
 class Product:
