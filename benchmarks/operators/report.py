@@ -41,7 +41,7 @@ def _on_the_card(work):
 
 
 def _measure(work, calls, rounds, peaks):
-    """Prints a line, and gives the speed-up over the fastest peer."""
+    """Prints a line. Gives the speed-up over the fastest peer, and over the fastest but Halide."""
     for name, call in calls.items():
         error = np.linalg.norm((_as_numpy(call()) - work.expected).ravel())
         if not error <= 1e-5 * np.linalg.norm(work.expected.ravel()):
@@ -57,13 +57,17 @@ def _measure(work, calls, rounds, peaks):
     figures = ", ".join(f"{name} {seconds * 1e3:.3g}" for name, seconds in medians.items())
     spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
     print(f"  {work.name:28}{ratio:6.2f}x {spread}{share}; ms: {figures}", flush=True)
-    return ratio
+    library = min(seconds for name, seconds in medians.items() if name not in ("Treadle", "Halide"))
+    return ratio, library / medians["Treadle"]
 
 
 def _section(title, works, calls_of, rounds, peaks):
     print(f"{title}, as a speed-up over the fastest peer")
-    ratios = [_measure(work, calls_of(work), rounds, peaks) for work in works]
-    print(f"  geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
+    ratios, others = zip(*(_measure(e, calls_of(e), rounds, peaks) for e in works), strict=True)
+    for label, each in (("", ratios), ("without Halide: ", others)):
+        print(
+            f"  {label}geometric mean {statistics.geometric_mean(each):.2f}x, least {min(each):.2f}x"
+        )
     return ratios
 
 
