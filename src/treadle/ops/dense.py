@@ -10,7 +10,7 @@ import numpy as np
 from treadle.errors import ArgumentError
 from treadle.ops import problems
 from treadle.ops.arrays import Form, Shape
-from treadle.ops.operator import Operand, Operator, Recipe, Zeros
+from treadle.ops.calls import Operand, Operator, Recipe, Zeros
 
 
 def _activation(given: Any) -> str | None:

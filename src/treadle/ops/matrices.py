@@ -74,12 +74,13 @@ class Rows(NamedTuple):
 
 def _in_rows(pattern: Pattern, values: Any, shape: tuple[int, int], refill: Any) -> Rows:
     starts, columns, order = pattern
-    if values.ndim != 1 or values.shape[0] < len(columns):
-        raise malformed(f"it has {len(columns)} entries, and values of shape {tuple(values.shape)}")
+    stored, entries = values.shape, len(columns)
+    if len(stored) != 1 or stored[0] < entries:
+        raise malformed(f"it has {entries} entries, and values of shape {tuple(stored)}")
     if order is not None:
         values = values[order]
-    elif values.shape[0] > len(columns):
-        values = values[: len(columns)]
+    elif stored[0] > entries:
+        values = values[:entries]
     return Rows(starts, columns, values, shape, order, refill)
 
 
@@ -161,7 +162,8 @@ def _torch_rows(torch: Any, matrix: Any) -> Rows:
         indices, values = [matrix.ccol_indices(), matrix.row_indices()], matrix.values()
     else:
         indices, values = [matrix.crow_indices(), matrix.col_indices()], matrix.values()
-    host, block = [each.cpu().numpy() for each in indices], tuple(values.shape[1:])
+    is_cpu, block = matrix.is_cpu, tuple(values.shape[1:])
+    host = [each.numpy() if is_cpu else each.cpu().numpy() for each in indices]
     if layout is torch.sparse_coo:
         pattern = patterns.from_coordinates(host[0][0], host[0][1], shape)
     elif layout is torch.sparse_csr:
@@ -178,7 +180,7 @@ def _torch_rows(torch: Any, matrix: Any) -> Rows:
         return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=False)
 
     rows = _in_rows(pattern, values.reshape(-1) if block else values, shape, refill)
-    if matrix.is_cpu:
+    if is_cpu:
         return rows
     starts, columns = (torch.from_numpy(each).to(matrix.device) for each in rows[:2])
     return rows._replace(starts=starts, columns=columns)

@@ -1,7 +1,8 @@
 """Checking the indices of a sparse matrix, and sorting its entries into rows."""
 
 import functools
-from typing import Any, NamedTuple
+import operator
+from typing import Any
 
 import numpy as np
 
@@ -12,19 +13,13 @@ from treadle.ops.problems import Program
 from treadle.target import Target
 
 Indices = np.ndarray[Any, Any]
+# The starts of the rows, the columns, and the stored position of each entry unless that is its own.
+Pattern = tuple[Indices, Indices, Indices | None]
 
 _INT32, _INT64 = np.dtype("int32"), np.dtype("int64")
 _LANES, _PARALLEL_PARTS = 32, 16
 # One thread reads fewer indices than this in the time that others take to join it.
 _FEWEST_PARALLEL_INDICES = 1 << 16
-
-
-class Pattern(NamedTuple):
-    """Rows of entries. `order` gives the stored position of each, unless that is its own."""
-
-    starts: Indices
-    columns: Indices
-    order: Indices | None = None
 
 
 def malformed(reason: str) -> ArgumentError:
@@ -42,26 +37,34 @@ def _check_program(plan: tuple[str, int]) -> Program:
     last = te.placeholder((), dtype, name="last")
     either = te.comm_reducer(lambda a, b: a | b, lambda kind: te.const(0, kind))
 
-    def sweep(name: str, count: Any, fault: Any) -> Any:
-        steps = (count + (parts * _LANES - 1)) // (parts * _LANES)
+    def sweep(name: str, count: Any, fault: Any) -> list[Any]:
+        """The whole vectors, which need no mask, and then one masked vector for each part."""
+        steps = count // (parts * _LANES)
         step = te.reduce_axis((0, steps), name="step")
 
-        def share(part: Any, lane: Any) -> Any:
-            at = (part * steps + step) * _LANES + lane
-            return either(fault(at), axis=step, where=at < count)
+        def whole(part: Any, lane: Any) -> Any:
+            return either(fault((part * steps + step) * _LANES + lane), axis=step)
 
-        return te.compute((parts, _LANES), share, name=name)
+        def rest(part: Any, lane: Any) -> Any:
+            at = (parts * steps + part) * _LANES + lane
+            return te.if_then_else(at < count, fault(at), te.const(0, dtype))
 
-    falls = sweep("falls", marks - 1, lambda i: starts[i + 1] | (starts[i + 1] - starts[i]))
-    strays = sweep("strays", entries, lambda i: columns[i] | (last() - columns[i]))
+        return [te.compute((parts, _LANES), f, name=f"{name}_{f.__name__}") for f in (whole, rest)]
+
+    found = [
+        *sweep("falls", marks - 1, lambda i: starts[i + 1] | (starts[i + 1] - starts[i])),
+        *sweep("strays", entries, lambda i: columns[i] | (last() - columns[i])),
+    ]
     lane, part = te.reduce_axis((0, _LANES), name="lane"), te.reduce_axis((0, parts), name="part")
-    faults: Any = te.compute(
-        (parts,), lambda p: either(falls[p, lane] | strays[p, lane], axis=lane), name="faults"
-    )
+
+    def any_fault(p: Any) -> Any:
+        return either(functools.reduce(operator.or_, [each[p, lane] for each in found]), axis=lane)
+
+    faults: Any = te.compute((parts,), any_fault, name="faults")
     verdict: Any = te.compute((1,), lambda _: either(faults[part], axis=part), name="verdict")
 
     s = te.create_schedule(verdict.op)
-    for each in (falls, strays):
+    for each in found:
         s[each].compute_at(s[faults], faults.op.axis[0])
         s[each].reorder(*each.op.reduce_axis, each.op.axis[1])
         s[each].vectorize(each.op.axis[1])
@@ -121,7 +124,7 @@ def compressed(
         _require_within(indices, count, names[1])
         at = np.argmax(starts[1:] < starts[:-1])
         raise malformed(f"{names[0]} {at} starts at {starts[at]}, and ends at {starts[at + 1]}")
-    return Pattern(starts, indices)
+    return starts, indices, None
 
 
 def from_coordinates(rows: Any, columns: Any, shape: tuple[int, int]) -> Pattern:
@@ -137,7 +140,7 @@ def from_coordinates(rows: Any, columns: Any, shape: tuple[int, int]) -> Pattern
     # With a column for each entry, SciPy's transposition is a counting sort by row.
     parts: Any = columns.astype(dtype), rows.astype(dtype), np.arange(entries + 1, dtype=dtype)
     by_row = csc_array(parts, shape=(shape[0], entries)).tocsr()
-    return Pattern(by_row.indptr.astype(dtype, copy=False), by_row.data, by_row.indices)
+    return by_row.indptr.astype(dtype, copy=False), by_row.data, by_row.indices
 
 
 def from_blocks(

@@ -9,8 +9,8 @@ import numpy as np
 from treadle.errors import ArgumentError
 from treadle.ops import arrays, problems
 from treadle.ops.arrays import Form
+from treadle.ops.calls import Operand, Operator, Recipe, Zeros
 from treadle.ops.matrices import rows_of
-from treadle.ops.operator import Operand, Operator, Recipe, Zeros
 
 _MATRIX = "the starts", "the columns", "the matrix"
 

@@ -25,6 +25,7 @@ class Tiles:
     rows: int
     columns: int
     depth: int
+    is_double_buffered: bool
 
 
 def tiles_for(dtype: str, batch: int, rows: int, columns: int) -> Tiles:
@@ -33,8 +34,9 @@ def tiles_for(dtype: str, batch: int, rows: int, columns: int) -> Tiles:
     large = 2 * small
     blocks = batch * pieces(rows, large) * pieces(columns, large)
     if min(rows, columns) > small and blocks >= _ENOUGH_BLOCKS:
-        return Tiles(large, large, 8)
-    return Tiles(small, small, 16)
+        # A second copy would take them past 128 registers, and leave room for only one block.
+        return Tiles(large, large, 16, is_double_buffered=False)
+    return Tiles(small, small, 16, is_double_buffered=True)
 
 
 class Factor(NamedTuple):
@@ -97,13 +99,14 @@ class Product:
             s[private].vectorize(private.op.axis[-1])
             s[shared].compute_at(s[total], step)
             _fetch(s[shared], lanes, factor.is_adjacent_in_depth)
+            if tiles.is_double_buffered:
+                s[shared].double_buffer()
 
 
 def _fetch(stage: Any, lanes: int, is_adjacent_in_depth: bool) -> None:
-    """All the threads fill a tile, a step ahead, in vectors along whatever is adjacent."""
+    """All the threads fill a tile, in vectors along whatever is adjacent."""
     k, i = stage.op.axis[-2:]
     stage.set_scope("shared")
-    stage.double_buffer()
     if is_adjacent_in_depth:
         run, vector, lane = cut(stage, k, _RUN // lanes, lanes)
         stage.reorder(run, i, vector, lane)

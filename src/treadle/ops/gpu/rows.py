@@ -12,7 +12,8 @@ from treadle import te
 from treadle.ops.gpu.threads import WARP, bind, cut, lanes_of, pieces, power_of_two
 from treadle.target import Target
 
-_SMALLEST_BLOCK = 128
+# With more threads than the largest, each has too few registers.
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 128, 512
 _MOST_HELD_VECTORS = 8
 
 
@@ -30,9 +31,8 @@ def team_for(dtype: str, length: int, target: Target) -> Team:
     lanes = widest if length % widest == 0 else 1
     vectors = power_of_two(pieces(length, widest))
     threads = max(min(vectors, WARP), vectors // _MOST_HELD_VECTORS)
-    # A block of 1,024 threads has too few registers for each to hold so much.
-    if threads > min(target.max_num_threads, 512):
-        return Team(target.max_num_threads, lanes, None)
+    if threads > (most := min(target.max_num_threads, _LARGEST_BLOCK)):
+        return Team(most, lanes, None)
     return Team(threads, lanes, vectors // threads * (widest // lanes))
 
 

@@ -19,10 +19,11 @@ from treadle.runtime.device import CPU, CUDA, Device, backend_of
 from treadle.target import Target, cuda
 
 _MOST_REMEMBERED_CALLS = 4096
+_NUMPY: Any = np.ndarray
 _FLOATS = np.dtype("float32"), np.dtype("float64")
 
-# Makes one argument of a kernel from the operands of a call.
-Argument = Callable[[Sequence[Any]], Any]
+# An argument of a kernel: the position of an operand, or what makes it from the operands.
+Argument = int | Callable[[Sequence[Any]], Any]
 
 
 class Operand(NamedTuple):
@@ -73,7 +74,7 @@ def _argument(
     position, shape, is_transposed, repeats = source
     if not is_transposed and repeats is None:
         if forms[position].shape == shape:
-            return lambda operands: operands[position]
+            return position
         if device.device_type == CPU:
             return lambda operands: operands[position].reshape(shape)
 
@@ -222,16 +223,14 @@ class Operator(ABC):
         operands: list[Any] = []
         parts: list[Any] = [options]
         for each in given:
-            if each is None:
-                operands.append(None)
-                parts.append(None)
-                continue
             array = each
-            if type(each) is not np.ndarray:
+            if type(each) is not _NUMPY and each is not None:
                 array = arrays.opened(each, self._labels[len(operands)])
             operands.append(array)
-            if type(array) is np.ndarray:
+            if type(array) is _NUMPY:
                 parts.append((array.shape, array.strides, array.dtype))
+            elif array is None:
+                parts.append(None)
             else:
                 parts.append((array.described.shape, array.spread and array.spread.strides))
                 parts += array.dtype.numpy, array.device
@@ -250,8 +249,8 @@ class Operator(ABC):
         return call, operands
 
     def _opened_out(self, out: Any, shape: Shape, dtype: np.dtype[Any], device: Device) -> Array:
-        array = out if type(out) is np.ndarray else arrays.opened(out, f"out of {self._name}")
-        if type(array) is np.ndarray:
+        array = out if type(out) is _NUMPY else arrays.opened(out, f"out of {self._name}")
+        if isinstance(array, np.ndarray):
             fits = array.shape == shape and array.dtype == dtype and device.device_type == CPU
             if fits and array.flags.writeable:
                 return array
@@ -272,14 +271,18 @@ class Operator(ABC):
         shape, model = call.result_shape, given[self._model]
         if out is not None:
             array = self._opened_out(out, shape, call.dtype, call.device)
-        elif type(model) is np.ndarray:
+        elif type(model) is _NUMPY:
             out = array = arrays.host_empty(shape, call.dtype)
         else:
             out, array = arrays.new_result(model, shape, call.dtype, call.device)
         if call.launch is not None:
-            inputs = [each(operands) for each in call.inputs]
+            inputs = []
+            for each in call.inputs:
+                inputs.append(operands[each] if isinstance(each, int) else each(operands))
             if not isinstance(array, np.ndarray):
                 call.launch(*inputs, arrays.reshaped(array, call.output_shape))
+            elif shape == call.output_shape:
+                call.launch(*inputs, array)
             elif array.flags.c_contiguous:
                 call.launch(*inputs, array.reshape(call.output_shape))
             else:
