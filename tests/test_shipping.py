@@ -1,8 +1,10 @@
 """Saving modules, loading them again, and refusing what must not run."""
 
+import copy
 import ctypes
 import io
 import os
+import pickle
 import re
 import shutil
 import sys
@@ -374,6 +376,23 @@ def test_a_function_of_the_users_can_do_the_linking(add, tmp_path, rng):
     add.export_library(tmp_path / "libadd.so.1.2")
     for name in path.name, "libadd.so.1.2", "module.o":
         check_sum(load_module(tmp_path / name), rng)
+
+
+def test_one_string_may_hold_several_options(add, tmp_path):
+    add.export_library(tmp_path / "add.so", options=f"-s '-Wl,-Map={tmp_path}/a map'")
+    assert "treadle_add" in (tmp_path / "a map").read_text()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_module_can_be_copied_but_not_pickled(add, rng, duplicate):
+    twin = duplicate(add)
+    twin.import_module(scaled_sum("twice", factor=2))
+    check_sum(twin, rng)
+    check_sum(duplicate(twin["twice"]), rng, factor=2)
+    assert "twice" in twin and "twice" not in add and not add.imported_modules
+    for each in (add, add["add"]):
+        with pytest.raises(ArgumentError, match=r"(?s)cannot be pickled.*export_library"):
+            pickle.dumps(each)
 
 
 def test_a_tar_holds_the_object_and_its_header(add, saved):

@@ -1,5 +1,6 @@
 """PyTorch's tensors as arguments, and kernels as its operators. These skip where it is absent."""
 
+import copy
 import re
 import runpy
 import shutil
@@ -238,6 +239,44 @@ def test_a_wrong_call_names_the_argument_and_the_callers_line(torch):
         custom_op(reversal(target="cuda"))(a.float())
     both = custom_op([reversal(target="cuda"), reversal()])
     assert torch.equal(both(a.float()), a.float().flip(0))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_is_refused_and_never_gives_zero(torch):
+    op, x = custom_op(reversal()), torch.rand(3, 2)
+    with pytest.raises(ArgumentError, match="no forward-mode derivative"):
+        torch.func.jvp(op, (x,), (x,))
+    with torch.autograd.forward_ad.dual_level():
+        assert torch.equal(op(x), x.flip(0))
+        with pytest.raises(ArgumentError, match="no forward-mode derivative"):
+            op(torch.autograd.forward_ad.make_dual(x, x))
+
+
+def test_an_operator_takes_only_dense_tensors(torch):
+    op = custom_op(reversal())
+    for wrong in (None, torch.eye(2).to_sparse()):
+        with pytest.raises(ArgumentError, match="x of kernel must be a dense tensor"):
+            op(wrong)
+
+
+def test_a_model_that_holds_kernels_can_be_copied(torch):
+    model, x, y = torch.nn.Module(), torch.rand(3, 2), torch.zeros(3, 2)
+    model.op, model.kernel = custom_op(reversal()), reversal()
+    twin = copy.deepcopy(model)
+    twin.kernel(x, y)
+    assert torch.equal(y, x.flip(0)) and torch.equal(twin.op(x), y)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_a_plain_call_runs_under_torch_compile(torch):
+    kernel, x = reversal(), torch.rand(3, 2)
+
+    def step(x):
+        y = torch.zeros_like(x)
+        kernel(x * 2, y)
+        return y + 1
+
+    assert torch.equal(torch.compile(step, backend="aot_eager")(x), x.flip(0) * 2 + 1)
 
 
 def test_kernels_that_make_no_operator(torch):

@@ -14,6 +14,7 @@ from treadle.runtime.host_call import call_host
 from treadle.runtime.jit import LoadedCode
 from treadle.runtime.kernel import Kernel
 from treadle.runtime.launches import LoadedKernels
+from treadle.runtime.libraries import call_untraced
 from treadle.runtime.module import Module
 
 _SIMULATED = "the simulator ran the kernel once, and its time means nothing"
@@ -32,6 +33,9 @@ class GpuKernel(Kernel):
         self._can_run = not self._processor.missing_on_host
 
     def __call__(self, *args: Any) -> None:
+        call_untraced(self._convert_and_run, args)
+
+    def _convert_and_run(self, args: Sequence[Any]) -> None:
         with GpuArguments(self.name, self._parameters, args, self._target_kind) as arguments:
             self._run(arguments)
 

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn, Self
 
 from treadle.codegen.llvm.entry import CompiledModule, EntryPoint
 from treadle.errors import ArgumentError, InternalError, TargetError, TreadleError
@@ -13,6 +13,7 @@ from treadle.runtime.benchmark import BenchmarkResult, Timing
 from treadle.runtime.device import CPU, Device
 from treadle.runtime.fast_call import BAD_THREAD_COUNT, NEEDS_CONVERSION, NativeCall, native_call
 from treadle.runtime.jit import LoadedCode
+from treadle.runtime.libraries import call_untraced
 
 
 class Kernel(ABC):
@@ -41,6 +42,18 @@ class Kernel(ABC):
             hint='build for "llvm", which means this machine',
         )
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(
+            f"{self.name} is machine code in this process, so it cannot be pickled",
+            hint="write its module with export_library, and read that with load_module",
+        )
+
     def __repr__(self) -> str:
         return f"<treadle kernel {self.name}({', '.join(p.name for p in self._parameters)})>"
 
@@ -64,6 +77,9 @@ class CpuKernel(Kernel):
             return
         if failure[0] != NEEDS_CONVERSION:
             raise self._error(CpuArguments(self.name, self._parameters, args), *failure)
+        call_untraced(self._convert_and_run, args)
+
+    def _convert_and_run(self, args: Sequence[Any]) -> None:
         self._run(args).write_back()
 
     def _run(self, args: Sequence[Any]) -> CpuArguments:

@@ -5,7 +5,7 @@ None of them is imported here: whoever has one of their arrays has loaded them a
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from treadle.errors import ArgumentError
@@ -73,3 +73,20 @@ def exporting(array: Any, what: str) -> Iterator[Any]:
     # PyTorch exports only from its current card.
     with torch.cuda.device(array.device) if array.is_cuda else contextlib.nullcontext():
         yield array
+
+
+# Filled at first use. torch.compile would look through `functools.cache`, with a warning.
+_untraced: list[Callable[..., None]] = []
+
+
+def _call(function: Callable[..., None], args: tuple[Any, ...]) -> None:
+    function(*args)
+
+
+def call_untraced(function: Callable[..., None], *args: Any) -> None:
+    """torch.compile follows every call below a compiled function, and fails on raw pointers."""
+    if "torch._dynamo" not in sys.modules:
+        return function(*args)
+    if not _untraced:
+        _untraced.append(sys.modules["torch"].compiler.disable(_call))
+    return _untraced[0](function, args)

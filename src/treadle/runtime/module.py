@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn, Self
 
 from treadle.codegen.device_code import DeviceCode
 from treadle.codegen.llvm.entry import CompiledModule, EntryPoint
@@ -73,6 +73,9 @@ class Module:
         return self._kernels.get(name, self._entry)
 
     __getitem__ = get_function
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._kernels or name == self.entry_name
 
     def import_module(self, module: DeviceModule | Module) -> None:
         """Take in the functions of another module, to call them and to export them with these.
@@ -170,6 +173,20 @@ class Module:
         kernel._check_device(require(dev))
         timing = Timing(number, repeat, min_repeat_ms)
         return lambda *args: kernel._benchmark(args, dev, timing)
+
+    def __copy__(self) -> Self:
+        """The code is shared, but what one copy imports does not reach the other."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._kernels, twin._parts = dict(self._kernels), list(self._parts)
+        twin.imported_modules = list(self.imported_modules)
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        self._entry.__reduce__()
 
     def __repr__(self) -> str:
         return f"<treadle module with {', '.join(self._kernels)}>"

@@ -64,6 +64,13 @@ class Variants:
     def device_for(self, given: Mapping[int, Any]) -> Any:
         """Where the outputs go. This also refuses tensors of another dtype."""
         tensors = {at: each for at, each in given.items() if self.parameters[at].shape is not None}
+        for at, tensor in tensors.items():
+            if tensor is None or tensor.layout != torch.strided:
+                raise ArgumentError(
+                    f"the argument {self.parameters[at].name} of {self.name} must be a dense "
+                    f"tensor, not {tensor if tensor is None else tensor.layout}",
+                    hint="" if tensor is None else "pass its .to_dense()",
+                )
         first = next(iter(tensors), None)
         device = torch.device(next(iter(self._kernels))) if first is None else tensors[first].device
         for at, tensor in tensors.items():

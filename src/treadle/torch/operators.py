@@ -4,6 +4,7 @@ A backward kernel is an operator too, so that `torch.compile` can trace the back
 """
 
 import collections
+import functools
 import hashlib
 import keyword
 import re
@@ -11,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from treadle.codegen.signature import Parameter
 from treadle.errors import ArgumentError, TreadleError
@@ -78,7 +80,32 @@ def _register(name: str, kernel: Variants, shapes: ShapeRule, shape_count: int =
         name, implementation(False), mutates_args=(), schema=_schema(kernel, shape_count)
     )
     operator.register_fake(implementation(True))
+    _refuse_tangents(name, kernel, operator)
+    # A copy of a model must share it, since the dispatcher knows it by its name.
+    operator.__deepcopy__ = lambda memo: operator
     return operator
+
+
+def _refuse_tangents(name: str, kernel: Variants, operator: Any) -> None:
+    """In forward mode PyTorch would take the derivative to be zero, without a word."""
+    if not hasattr(torch.library, "get_kernel"):
+        return
+
+    def guarded(usual: Any, keys: Any, *args: Any) -> Any:
+        tensors = (each for each in args if isinstance(each, torch.Tensor))
+        if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+            error = ArgumentError(
+                f"{kernel.name} has no forward-mode derivative",
+                hint="use .backward() or torch.autograd.grad",
+            )
+            blame_caller(error)
+            raise error
+        return usual.call_boxed(keys, *args)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        usual = torch.library.get_kernel(name, key)
+        # Its own library ends with it, when another operator takes the name.
+        operator._lib.impl(name, functools.partial(guarded, usual), key, with_keyset=True)
 
 
 def _listed(results: Any) -> Sequence[Any]:

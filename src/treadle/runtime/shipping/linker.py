@@ -64,6 +64,14 @@ def listed(given: files.Path | Iterable[files.Path] | None) -> list[str]:
     return [files.name_of(each) for each in items if each is not None]
 
 
+def _flags(options: Iterable[str] | None) -> list[str]:
+    """One string may hold several, as on a command line."""
+    try:
+        return shlex.split(options) if isinstance(options, str) else listed(options)
+    except ValueError as error:
+        raise ArgumentError(f"cannot read the options {options!r}: {error}") from None
+
+
 def create_shared(
     output: files.Path,
     objects: files.Path | Iterable[files.Path],
@@ -77,7 +85,7 @@ def create_shared(
     compiler = _compiler(cc, any(each.endswith(_CPP_SUFFIXES) for each in inputs))
     with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
         draft = os.path.join(folder, "library.so")
-        command = [*compiler, "-shared", "-fPIC", "-o", draft, *inputs, *listed(options)]
+        command = [*compiler, "-shared", "-fPIC", "-o", draft, *inputs, *_flags(options)]
         command += ["-pthread", "-ldl", "-lm"]
         try:
             ended = subprocess.run(
