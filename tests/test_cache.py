@@ -19,9 +19,12 @@ import pytest
 
 import treadle
 from treadle import cache, te
+from treadle.arith.linear import Linear, product
 from treadle.codegen import nvrtc
 from treadle.codegen.llvm import machine, standalone, trials
 from treadle.errors import DeviceError, Source, TreadleError
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import Binary, Op, Var
 from treadle.target import Processor, host_processor
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -143,6 +146,16 @@ def test_only_a_changed_kernel_is_compiled(compilations):
     for factor, total in [(3, 1), (3, 1), (4, 2), (3, 2), (4, 2)]:
         check_scaling(factor)
         assert len(compilations) == cache.status().entries == total
+
+
+def test_the_order_of_terms_is_not_that_in_which_they_were_first_made():
+    def written(step):
+        i, j, n = (Var(name, INDEX) for name in "ijn")
+        pairs = [(Op.FLOORDIV, i), (Op.FLOORMOD, i), (Op.FLOORDIV, j)][::step]
+        atoms = [Binary(op, var, n) for op, var in pairs]
+        return str(sum(map(Linear.of, atoms), Linear.of(0))), str(product(atoms))
+
+    assert written(1) == written(-1)
 
 
 def test_the_key_covers_all_that_llvm_sees(compilations, monkeypatch, tmp_path):

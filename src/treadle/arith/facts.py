@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from treadle.arith.linear import Linear
+from treadle.arith.order import sort_key
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import TRUE, Binary, Cast, Expr, Load, Op, Select, SizeVar, Var
 from treadle.ir.ops import conjuncts
@@ -156,9 +158,9 @@ class Facts:
             return next(iter(form.terms))
         return max(form.terms, key=self._rank)
 
-    def _rank(self, atom: Expr) -> tuple[int, int, int]:
+    def _rank(self, atom: Expr) -> tuple[int, int, tuple[Any, ...]]:
         depth = max([self._depths.get(var, 0) for var in atom.variables], default=0)
-        return depth, atom.depth, atom.serial
+        return depth, atom.depth, sort_key(atom)
 
     def proves(self, form: Linear) -> bool:
         """Whether `form >= 0` is certain."""

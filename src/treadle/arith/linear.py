@@ -9,6 +9,7 @@ import heapq
 import math
 from collections.abc import Iterable
 
+from treadle.arith.order import sort_key
 from treadle.ir.expr import Binary, Expr, IntImm, Op, Var, index_constant
 
 # Multiplying out more pairs of terms than this would cost more than it could cancel.
@@ -49,6 +50,8 @@ class Linear:
                 if part.serial not in scales:
                     heapq.heappush(pending, (-part.serial, part))
                 scales[part.serial] = scales.get(part.serial, 0) + scale * factor
+        if len(terms) > 1:
+            terms = {atom: terms[atom] for atom in sorted(terms, key=sort_key, reverse=True)}
         return Linear(terms, constant)
 
     def __add__(self, other: Linear | int) -> Linear:
@@ -112,7 +115,7 @@ class Linear:
         return self._expr
 
     def _build(self) -> Expr:
-        terms = sorted(self.terms.items(), key=lambda t: (t[1] < 0, -abs(t[1]), t[0].serial))
+        terms = sorted(self.terms.items(), key=lambda t: (t[1] < 0, -abs(t[1]), sort_key(t[0])))
         total: Expr | None = None
         constant = self.constant
         if not terms or terms[0][1] < 0:
@@ -150,6 +153,6 @@ def factors(atom: Expr) -> list[Expr]:
 
 def product(atoms: Iterable[Expr]) -> Linear:
     total: Expr | None = None
-    for atom in sorted(atoms, key=lambda atom: atom.serial):
+    for atom in sorted(atoms, key=sort_key):
         total = atom if total is None else Binary(Op.MUL, total, atom)
     return Linear.of(1 if total is None else total)

@@ -1,9 +1,11 @@
 """The simplifier. It does algebra on indices, and on other values only folds constants."""
 
 import math
+from typing import Any
 
 from treadle.arith.facts import Facts, inequalities, is_index_comparison, negation
 from treadle.arith.linear import Linear, factors, product
+from treadle.arith.order import sort_key
 from treadle.ir.dtypes import INDEX, UINT64, DType
 from treadle.ir.expr import (
     FALSE,
@@ -165,8 +167,8 @@ def maximum(a: Linear, b: Linear, facts: Facts) -> Linear:
 
 
 def _symmetric(op: Op, a: Linear, b: Linear) -> Linear:
-    def order(form: Linear) -> tuple[bool, list[tuple[int, int]], int]:
-        terms = sorted((atom.serial, scale) for atom, scale in form.terms.items())
+    def order(form: Linear) -> tuple[bool, list[tuple[Any, int]], int]:
+        terms = sorted((sort_key(atom), scale) for atom, scale in form.terms.items())
         return not terms, terms, form.constant
 
     first, second = sorted((a, b), key=order)
