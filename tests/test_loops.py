@@ -9,6 +9,8 @@ from support import check, matmul, run, sparse_product, whole
 
 import treadle
 from treadle import te, tir
+from treadle.ir.printer import format_function
+from treadle.lowering.pipeline import prepare_for_cpu
 
 
 def test_nested_uneven_splits_visit_each_point_once(rng):
@@ -178,6 +180,23 @@ def test_sparse_rows_on_vectors_and_threads(rng, width, tiny_caches):
     x = whole(rng, 6000, width)
     kernel = check(s, args, [matrix.indptr, matrix.indices, matrix.data, x], matrix @ x)
     assert ("llvm.prefetch" in kernel.get_source()) == (width > 1)
+
+
+@pytest.mark.parametrize("count", [1, 5, 600])
+def test_a_table_of_symbolic_size_gets_one_prefetch_for_each_line(rng, count, tiny_caches):
+    """Its rows are 256 bytes, in eight unrolled pieces."""
+    picks = te.placeholder((40,), "int32", name="picks")
+    table, k = te.placeholder((te.var("count"), 64), name="table"), te.reduce_axis((0, 40))
+    total = te.compute((64,), lambda j: te.sum(table[picks[k], j], axis=k), name="total")
+    s = te.create_schedule(total.op)
+    piece, lane = s[total].split(total.op.axis[0], 8)
+    s[total].reorder(k, piece, lane)
+    s[total].unroll(piece)
+    s[total].vectorize(lane)
+    chosen, rows = rng.integers(0, count, 40).astype("int32"), whole(rng, count, 64)
+    check(s, [picks, table, total], [chosen, rows], rows[chosen].sum(0))
+    text = format_function(prepare_for_cpu(treadle.lower(s)._function, 32))
+    assert text.count("prefetch(") == 4 and text.count("if count * 64 >") == 2
 
 
 @pytest.mark.parametrize("size", [37, te.var("n")], ids=str)

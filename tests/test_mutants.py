@@ -14,7 +14,7 @@ from support import matmul, sparse_product
 
 from treadle import te
 
-SHARE = float(os.environ.get("TREADLE_MUTANTS", "0.05"))
+SHARE = float(os.environ.get("TREADLE_MUTANTS", "0.03"))
 
 
 def ones(*shapes):

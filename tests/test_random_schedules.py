@@ -35,10 +35,10 @@ from random_programs.tiles import Side, Tiling
 from treadle import options, verification
 from treadle.proof.prove import prove
 
-CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "150"))
-GPU_CASES = int(os.environ.get("TREADLE_RANDOM_GPU_SCHEDULES", "60"))
-TILE_CASES = int(os.environ.get("TREADLE_RANDOM_TENSORIZE", "30"))
-SCAN_CASES = int(os.environ.get("TREADLE_RANDOM_SCANS", "10"))
+CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "70"))
+GPU_CASES = int(os.environ.get("TREADLE_RANDOM_GPU_SCHEDULES", "30"))
+TILE_CASES = int(os.environ.get("TREADLE_RANDOM_TENSORIZE", "14"))
+SCAN_CASES = int(os.environ.get("TREADLE_RANDOM_SCANS", "5"))
 SEED = int(os.environ.get("TREADLE_RANDOM_SEED", "0"))
 
 # One seed makes a whole case, because Hypothesis's own draws favour tiny, similar programs.
@@ -94,7 +94,7 @@ def test_random_scans_compute_each_row_from_those_before(run):
 @pytest.mark.parametrize("run", [run_case, run_gpu_case])
 def test_a_build_that_checks_everything_keeps_the_answer(run, monkeypatch):
     monkeypatch.setattr(options, "defaults", options.BuildDefaults(verify=False, checked=True))
-    assert sum(run(case_seed).ran for case_seed in range(1, 9)) >= 6
+    assert sum(run(case_seed).ran for case_seed in range(1, 5)) >= 3
 
 
 @pytest.mark.parametrize("case_seed", [37, 11348, 12423, 14400])

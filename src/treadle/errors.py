@@ -39,10 +39,16 @@ class Source:
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
+def _is_ours(frame: FrameType) -> bool:
+    # Once torch.compile is loaded, a kernel is called through its wrapper.
+    is_wrapper = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+    return is_wrapper or frame.f_code.co_filename.startswith(_OURS)
+
+
 def _user_frame() -> tuple[FrameType, int]:
     """The innermost frame outside Treadle, and how many calls above our caller it is."""
     frame, distance = sys._getframe(1), 0
-    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back is not None:
+    while _is_ours(frame) and frame.f_back is not None:
         frame, distance = frame.f_back, distance + 1
     return frame, distance
 

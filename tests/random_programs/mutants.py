@@ -139,7 +139,7 @@ def verdict_on(specimen, mutant):
 
 
 def mutants_of(specimen, rng, share):
-    """That share of each kind, and at least one."""
+    """That share of each kind, or all of a kind that has only two."""
     found = []
 
     def stop(function):
@@ -149,7 +149,9 @@ def mutants_of(specimen, rng, share):
     _built(specimen, stop)
     for mutation in MUTATIONS:
         bodies = list(mutation(found[0].body))
-        for body in rng.sample(bodies, math.ceil(share * len(bodies))):
+        for body in rng.sample(
+            bodies, len(bodies) if len(bodies) <= 2 else math.ceil(share * len(bodies))
+        ):
             yield mutation.__name__, replace(found[0], body=body)
 
 

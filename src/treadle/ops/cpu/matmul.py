@@ -9,6 +9,9 @@ from treadle.ops.cpu.product import Product, Tiles, choose_tiles
 from treadle.ops.problems import ACTIVATIONS, Matmul, Program
 from treadle.target import Target
 
+# Each row of a panel lies in another page, where the processor does not look by itself.
+_ROWS_AHEAD = 8
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -58,4 +61,5 @@ def program(plan: Plan) -> Program:
         # Along the rows of b, which is how memory is read fastest.
         packing.reorder(k, panel)
         packing.vectorize(lane)
+        packing.prefetch(b, k, _ROWS_AHEAD)
     return Program(s, [a, b, *[bias] * kind.has_bias, out])
