@@ -7,7 +7,7 @@ from treadle import errors, target, te, tir
 from treadle.errors import TreadleError, TreadleWarning
 
 if TYPE_CHECKING:
-    from treadle import cache, intrinsics, nd, runtime
+    from treadle import cache, intrinsics, nd, runtime, tune
     from treadle.driver import build
     from treadle.explanation import Explanation, explain
     from treadle.lowered import LoweredFunction, lower
@@ -40,11 +40,12 @@ __all__ = [
     "target",
     "te",
     "tir",
+    "tune",
     "verify",
 ]
 
 # The compiler and LLVM load on first use, and so do these modules.
-_MODULES = "cache", "compat", "intrinsics", "nd", "ops", "runtime", "torch"
+_MODULES = "cache", "compat", "intrinsics", "nd", "ops", "runtime", "torch", "tune"
 _HOMES = {
     "build": "driver",
     "verify": "verification",

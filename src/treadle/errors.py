@@ -16,11 +16,13 @@ __all__ = [
     "ExpressionError",
     "InternalError",
     "LimitError",
+    "LogError",
     "ScheduleError",
     "Source",
     "TargetError",
     "TreadleError",
     "TreadleWarning",
+    "TuningError",
     "VerificationError",
 ]
 
@@ -113,6 +115,14 @@ class VerificationError(TreadleError):
 
 class CheckError(TreadleError):
     """A kernel built with `checked=True` has stopped ahead of a bad access."""
+
+
+class TuningError(TreadleError):
+    """A template, its inputs or the settings of a search are wrong."""
+
+
+class LogError(TuningError, ValueError):
+    """A tuning log cannot be read or written."""
 
 
 class InternalError(Exception):

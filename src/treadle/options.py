@@ -18,3 +18,6 @@ class BuildDefaults:
 
 
 defaults = BuildDefaults()
+
+# What a process that builds for this one must call first, by the name of who asks for it.
+preparations: dict[str, Callable[[], None]] = {}

@@ -1,0 +1,42 @@
+"""Naming the processor or card that a time was taken on. Only times of one name are compared."""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+from pathlib import Path
+
+from treadle.runtime.device import CPU, Device
+from treadle.target import host_processor
+
+
+def cores() -> list[int]:
+    """Those that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+@functools.cache
+def _processor() -> str:
+    brand = platform.machine()
+    with contextlib.suppress(OSError):
+        text = Path("/proc/cpuinfo").read_text(errors="replace")
+        if found := re.search(r"(?m)^model name\s*:(.+)$", text):
+            brand = " ".join(found[1].split())
+    # A virtual machine may give several generations one brand.
+    return f"{brand} ({host_processor().name})"
+
+
+def machine_of(device: Device) -> str:
+    """Such as "AMD EPYC (znver3), 2 threads" or "NVIDIA H100 PCIe"."""
+    if device.device_type != CPU:
+        return device.device_name
+    asked = os.environ.get("TREADLE_NUM_THREADS") or os.environ.get("TVM_NUM_THREADS") or ""
+    threads = int(asked) if asked.strip().isdecimal() else len(cores())
+    return f"{_processor()}, {threads} thread{'s' * (threads != 1)}"
+
+
+def model_of(machine: str) -> str:
+    return re.sub(r", \d+ threads?$", "", machine)

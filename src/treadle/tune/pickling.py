@@ -1,0 +1,64 @@
+"""Sending a template to another process, which may have neither its file nor its notebook."""
+
+import contextlib
+import pickle
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from treadle import options
+from treadle.errors import TuningError
+from treadle.tune.templates import Template
+
+_INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
+_lock = threading.RLock()
+
+
+def _users_module(template: Template) -> ModuleType | None:
+    module = sys.modules.get(getattr(template.function, "__module__", None) or "")
+    if module is None or module.__name__.partition(".")[0] == "treadle":
+        return None
+    return None if (getattr(module, "__file__", None) or "").startswith(_INSTALLED) else module
+
+
+@contextlib.contextmanager
+def _by_value(module: ModuleType | None) -> Iterator[None]:
+    with _lock:
+        if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+            yield
+            return
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            yield
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def dumps(value: Any, template: Template) -> bytes:
+    """What `value` uses of the template's own file goes with it, if it can."""
+    with contextlib.suppress(Exception), _by_value(_users_module(template)):
+        return bytes(cloudpickle.dumps(value))
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise TuningError(
+            f"cannot send the template {template.name} to a worker process: {error}",
+            hint="make such an object inside the template, so that it uses no global one",
+        ) from error
+
+
+def pack(template: Template) -> bytes:
+    preparations = list(options.preparations.values())
+    return pickle.dumps((preparations, dumps(template, template)))
+
+
+def unpack(packed: bytes) -> Any:
+    preparations, template = pickle.loads(packed)
+    for prepare in preparations:
+        prepare()
+    return pickle.loads(template)

@@ -1,0 +1,80 @@
+"""Arguments and knob values as a log holds them: numbers, strings, None and tuples of those."""
+
+import enum
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from treadle import te
+from treadle.errors import TuningError
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import Cast, FloatImm, IntImm, Var
+from treadle.tensor.operation import Tensor
+
+Workload = tuple[Any, ...]
+_TENSOR = "TENSOR"
+
+
+def _plain(value: Any, is_argument: bool) -> Any:
+    match value:
+        case enum.Enum():
+            return _plain(value.value, is_argument)
+        case None | bool():
+            return value
+        case str() | np.dtype():
+            return str(value)
+        case np.bool_():
+            return bool(value)
+        case numbers.Integral():
+            return int(value)
+        case numbers.Real():
+            return float(value)
+        case IntImm() | FloatImm():
+            return value.value
+        case Cast() if value.dtype is INDEX:
+            return _plain(value.value, is_argument)
+        case Var():
+            return value.name
+        case Tensor():
+            return _TENSOR, _plain(value.shape, is_argument), str(value.dtype)
+        case list() | tuple() | range():
+            return tuple(_plain(each, is_argument) for each in value)
+        case Mapping():
+            return tuple(sorted((str(k), _plain(v, is_argument)) for k, v in value.items()))
+    if is_argument:
+        raise TuningError(
+            f"a log cannot hold the argument {value!r:.60}, which is a {type(value).__name__}",
+            hint="give a template numbers, strings, None, tensors and tuples of those; arrays to "
+            "measure with go in inputs=",
+        )
+    return getattr(value, "__qualname__", None) or repr(value)
+
+
+def plain_value(value: Any) -> Any:
+    """What has no plain form, such as a function, goes by its name."""
+    return _plain(value, is_argument=False)
+
+
+def serialize_args(args: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(_plain(each, is_argument=True) for each in args)
+
+
+def deserialize_args(args: Iterable[Any]) -> list[Any]:
+    """The same arguments, with a new placeholder for each tensor."""
+
+    def restored(arg: Any) -> Any:
+        form: Any = plain_value(arg) if isinstance(arg, Tensor | tuple) else ()
+        if len(form) != 3 or form[0] != _TENSOR:
+            return arg
+        shape = [sizes.setdefault(n, te.var(n)) if isinstance(n, str) else n for n in form[1]]
+        return te.placeholder(shape, form[2])
+
+    sizes: dict[str, Var] = {}
+    return [restored(each) for each in args]
+
+
+def args_to_workload(args: Iterable[Any], task_name: str | None = None) -> Workload:
+    """The key of a template's results: its name, and then its arguments."""
+    return (*([] if task_name is None else [task_name]), *serialize_args(args))

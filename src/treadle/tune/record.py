@@ -1,0 +1,227 @@
+"""The log: one trial on each line, as JSON.
+
+docs/tuning.md gives the format. Every later release must read what an earlier one wrote.
+"""
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from treadle.errors import LogError, TargetError, TreadleError
+from treadle.runtime import files
+from treadle.target import Target
+from treadle.tune.config import ConfigEntity
+from treadle.tune.task import Task
+from treadle.tune.trials import FAILED_COST, MeasureInput, MeasureResult, Record, kind_of
+
+__all__ = [
+    "LOG_VERSION",
+    "decode",
+    "encode",
+    "load_from_buffer",
+    "load_from_file",
+    "measure_str_key",
+    "pick_best",
+]
+
+# AutoTVM's are 0.1 and 0.2.
+LOG_VERSION = 1
+_OPENINGS = b'{"input": [', b'{"i": ['
+_MARK = "\ufeff"
+
+
+class MissingLogError(LogError, FileNotFoundError):
+    """There is no such file."""
+
+
+def measure_str_key(inp: MeasureInput, include_config: bool = True) -> str:
+    return f"{inp.target} {inp.task.workload} {inp.config if include_config else ''}"
+
+
+def _check_protocol(protocol: str) -> None:
+    if protocol not in ("json", "pickle"):
+        raise LogError(f"unknown protocol {protocol!r}", hint='use "json"')
+
+
+def encode(inp: MeasureInput, result: MeasureResult, protocol: str = "json") -> str:
+    """One line, without its end. It is JSON under either protocol, since a pickle is a program."""
+    _check_protocol(protocol)
+    costs = [FAILED_COST] if result.error_no else [float(each) for each in result.costs]
+    name, *args = inp.task.workload
+    row = {
+        "input": [str(inp.target), name, args, {}],
+        "config": inp.config.to_json_dict(),
+        "result": [costs, int(result.error_no), float(result.all_cost), float(result.timestamp)],
+        "version": LOG_VERSION,
+        "machine": result.machine,
+    }
+    return json.dumps(row | ({"error": result.message} if result.message else {}))
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float) and isinstance(value, int | float) and math.isfinite(value)
+
+
+def _result(figures: Any, row: dict[str, Any]) -> MeasureResult:
+    machine, message = row.get("machine"), row.get("error", "")
+    if not isinstance(machine, str | None) or not isinstance(message, str):
+        raise LogError("its machine and its error must be strings")
+    match figures:
+        case [[_, *_] as costs, int(error), total, date] if all(
+            _is_number(each) and each >= 0 for each in (*costs, error, total, date)
+        ):
+            return MeasureResult(costs, error, total, date, machine, message)
+    raise LogError(f"its result {figures!r:.80} is not [[seconds, ...], error, seconds, date]")
+
+
+def _record(row: Any) -> Record:
+    match row:
+        case {"version": int() | float() as version} if version > LOG_VERSION:
+            raise LogError(
+                f"it has the version {version}, and this release reads up to {LOG_VERSION}",
+                hint="upgrade Treadle",
+            )
+        case {
+            "input": [str(target), str(name), list(args), dict()],
+            "config": config,
+            "result": figures,
+            "version": int() | float(),
+        }:
+            pass
+        case {"i": [str(target), str(name), list(args), dict(), _, dict(old)], "r": figures}:
+            config = {"index": old.get("i"), "code_hash": old.get("c"), "entity": old.get("e")}
+        case _:
+            raise LogError("it is JSON, but lacks the input, config, result or version of a trial")
+    chosen: Target | str = target
+    with contextlib.suppress(TargetError):
+        chosen = Target(target)
+    trial = MeasureInput(chosen, Task(name, args), ConfigEntity.from_json_dict(config))
+    return trial, _result(figures, row)
+
+
+def decode(row: str, protocol: str = "json") -> Record:
+    """The trial on a line of Treadle's, or of AutoTVM 0.6 to 0.19. Nothing in it is run."""
+    _check_protocol(protocol)
+    try:
+        return _record(json.loads(row))
+    except json.JSONDecodeError as error:
+        raise LogError(f"it is not JSON ({error.msg}, at column {error.colno})") from None
+    except (RecursionError, OverflowError, ValueError) as error:
+        raise LogError(f"it holds what no trial does ({error})") from None
+    except TreadleError as error:
+        raise LogError(error.message, hint=error.hint) from None
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether it is the start of a trial, left by a writer that died. A power cut adds zeros."""
+    if line.endswith(b"\n"):
+        return False
+    start = line.removeprefix(_MARK.encode()).rstrip(b"\0")
+    if not any(start[: len(each)] == each[: len(start)] for each in _OPENINGS):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(start.decode())
+    except (ValueError, RecursionError):
+        return True
+    return b"\0" in line
+
+
+def load_from_buffer(file: Iterable[str | bytes]) -> Iterator[Record]:
+    """The trials in an open file. Blank lines, comments and a torn last line are passed over."""
+    name = getattr(file, "name", "the log")
+    for number, given in enumerate(file, 1):
+        line = given.encode(errors="surrogatepass") if isinstance(given, str) else given
+        try:
+            text = "" if _is_torn(line) else line.decode().lstrip(_MARK).strip()
+            if text and not text.startswith("#"):
+                yield decode(text)
+        except UnicodeDecodeError:
+            message = f"line {number} of {name} is not UTF-8 text"
+            raise LogError(message, hint="save the log as UTF-8") from None
+        except LogError as error:
+            raise LogError(
+                f"cannot read line {number} of {name}: {error.message}",
+                hint=error.hint or "mend or delete that line",
+            ) from None
+
+
+@contextlib.contextmanager
+def _opened(path: files.Path, mode: str) -> Iterator[IO[bytes]]:
+    name = files.name_of(path)
+    try:
+        with open(name, mode) as stream:
+            yield stream
+    except OSError as error:
+        kind = MissingLogError if isinstance(error, FileNotFoundError) else LogError
+        verb = "read" if mode == "rb" else "write"
+        raise kind(f"cannot {verb} the log {name!r}: {error.strerror or error}") from None
+
+
+def load_from_file(filepath: files.Path) -> Iterator[Record]:
+    """The trials in a log, as pairs of a `MeasureInput` and a `MeasureResult`."""
+    with _opened(filepath, "rb") as stream:
+        yield from load_from_buffer(stream)
+
+
+def _end_last_line(stream: IO[bytes]) -> None:
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(max(size - 1, 0))
+    if stream.read(1) in (b"", b"\n"):
+        return
+    stream.seek(0)
+    *_, last = stream
+    if _is_torn(last):
+        stream.truncate(size - len(last))
+    else:
+        stream.write(b"\n")
+
+
+def append(path: files.Path, records: Iterable[Record]) -> None:
+    """Add trials to a log, in the place of a torn last line. Several processes may do so."""
+    data = "".join(f"{encode(*record)}\n" for record in records).encode()
+    is_plain = os.path.isfile(files.name_of(path))
+    with _opened(path, "a+b" if is_plain else "ab") as stream:
+        if is_plain:
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(stream, fcntl.LOCK_EX)
+            _end_last_line(stream)
+        stream.write(data)
+        stream.flush()
+
+
+def records_in(source: Any) -> Iterator[Record]:
+    """The trials of a path, an open file, an iterable of trials, or an iterable of any of those."""
+    match source:
+        case None:
+            return
+        case str() | bytes() | os.PathLike():
+            yield from load_from_file(os.fsdecode(source))
+        case [MeasureInput() as trial, MeasureResult() as result]:
+            yield trial, result
+        case _ if hasattr(source, "readline"):
+            yield from load_from_buffer(source)
+        case Iterable():
+            for each in source:
+                yield from records_in(each)
+        case _:
+            raise LogError(f"expected a log's path, an open log or its trials, not {source!r:.80}")
+
+
+def pick_best(in_file: Any, out_file: Any) -> None:
+    """Write the fastest trial of each workload on each machine. Those in `out_file` compete too."""
+    is_path = isinstance(out_file, str | os.PathLike)
+    best: dict[Any, Record] = {}
+    earlier = out_file if is_path and os.path.isfile(out_file) else None
+    for trial, result in records_in([in_file, earlier]):
+        key = kind_of(trial.target), trial.task.workload, result.machine
+        if result.seconds < (best[key][1].seconds if key in best else math.inf):
+            best[key] = trial, result
+    text = "".join(f"{encode(*record)}\n" for record in best.values())
+    if is_path:
+        files.write(out_file, text)
+    else:
+        out_file.write(text)

@@ -1,0 +1,83 @@
+"""A trial: what was tried, and what came of it."""
+
+from __future__ import annotations
+
+import enum
+import math
+import statistics
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+if TYPE_CHECKING:
+    from treadle.target import Target
+    from treadle.tune.config import ConfigEntity
+    from treadle.tune.task import Task
+
+# What AutoTVM logs as the cost of a failure.
+FAILED_COST = 1e9
+
+
+class MeasureErrorNo(enum.IntEnum):
+    NO_ERROR = 0
+    INSTANTIATION_ERROR = 1
+    COMPILE_HOST = 2
+    COMPILE_DEVICE = 3
+    RUNTIME_DEVICE = 4
+    WRONG_ANSWER = 5
+    BUILD_TIMEOUT = 6
+    RUN_TIMEOUT = 7
+    UNKNOWN_ERROR = 8
+
+
+class MeasureInput(NamedTuple):
+    # A log may name a target that Treadle lacks, and that stays a string.
+    target: Target | str
+    task: Task
+    config: ConfigEntity
+
+
+class _Figures(NamedTuple):
+    costs: tuple[Any, ...]
+    error_no: int
+    all_cost: float
+    timestamp: float
+
+
+class MeasureResult(_Figures):
+    """Seconds per call in each repeat, the error, the seconds that the trial took, and its date.
+
+    `machine` names the processor or the card, and `message` says what went wrong.
+    """
+
+    machine: str | None = None
+    message: str = ""
+
+    def __new__(
+        cls,
+        costs: Iterable[Any],
+        error_no: int,
+        all_cost: float,
+        timestamp: float,
+        machine: str | None = None,
+        message: str = "",
+    ) -> Self:
+        result = super().__new__(cls, tuple(costs), error_no, all_cost, timestamp)
+        result.machine, result.message = machine, message
+        return result
+
+    @property
+    def seconds(self) -> float:
+        """The mean time of a call. It is infinite for a failure."""
+        return math.inf if self.error_no or not self.costs else statistics.fmean(self.costs)
+
+    def __repr__(self) -> str:
+        said = f", message={self.message!r}" if self.message else ""
+        return f"{super().__repr__()[:-1]}{said})"
+
+
+Record = tuple[MeasureInput, MeasureResult]
+
+
+def kind_of(target: object) -> str:
+    """Logs spell one target in many ways, so its first word stands for it."""
+    return (str(target).split() or [""])[0]
