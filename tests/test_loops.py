@@ -2,6 +2,8 @@
 
 import itertools
 
+import re
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -196,7 +198,27 @@ def test_a_table_of_symbolic_size_gets_one_prefetch_for_each_line(rng, count, ti
     chosen, rows = rng.integers(0, count, 40).astype("int32"), whole(rng, count, 64)
     check(s, [picks, table, total], [chosen, rows], rows[chosen].sum(0))
     text = format_function(prepare_for_cpu(treadle.lower(s)._function, 32))
-    assert text.count("prefetch(") == 4 and text.count("if count * 64 >") == 2
+    # The loop for a far table has four, that for a near one has one, and the third has none.
+    assert text.count("prefetch(") == 4 + 1 and text.count("if count * 64 >") == 2
+    assert text.index("if count * 64 >") < text.index("for rv")
+
+
+@pytest.mark.parametrize("size", [24, te.var("n")], ids=str)
+def test_rows_that_are_swept_twice_are_fetched_in_the_other_sweep(rng, size, tiny_caches):
+    x = te.placeholder((9, size), name="x")
+    square = te.compute(x.shape, lambda i, j: x[i, j] * x[i, j], name="square")
+    out = te.compute(x.shape, lambda i, j: square[i, j] - square[i, j] * 3, name="out")
+    s = te.create_schedule(out.op)
+    s[square].compute_at(s[out], out.op.axis[0])
+    for each in (square, out):
+        s[each].vectorize(s[each].split(each.op.axis[1], 8)[1])
+    values = whole(rng, 9, 24)
+    check(s, [x, out], [values], -2 * values**2)
+    text = format_function(prepare_for_cpu(treadle.lower(s, [x, out])._function, 32))
+    assert re.findall(r"prefetch\((\w+).*?(i \+ 1|\+ 24|\]\))", text) == [
+        ("out", "])"),
+        ("x", "+ 24" if isinstance(size, int) else "i + 1"),
+    ]
 
 
 @pytest.mark.parametrize("size", [37, te.var("n")], ids=str)

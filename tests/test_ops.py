@@ -131,6 +131,20 @@ def test_softmax(device, rng, shape, axis):
     np.testing.assert_allclose(out.numpy(), expected, rtol=1e-4, atol=1e-30)
 
 
+def test_softmax_is_accurate_down_to_the_least_normal_number():
+    gaps = np.linspace(-87, 0, 20_001, dtype="float32")
+    x = np.stack([gaps, np.zeros_like(gaps)], 1)
+    np.testing.assert_allclose(ops.softmax(x), special.softmax(*wide(x), 1), rtol=6e-7)
+
+
+def test_softmax_of_what_is_not_finite(rng):
+    x = normal(rng, (5, 131))[0]
+    x[0, 3], x[1, 130], x[2, 64], x[3], x[4, 1:] = np.nan, np.nan, np.inf, -np.inf, -3e38
+    out = ops.softmax(x)
+    assert np.isnan(out[:4]).all()
+    np.testing.assert_array_equal(out[4], np.arange(131) == 0)
+
+
 def normalised(x, eps=1e-5):
     x = x.astype("float64")
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
@@ -142,6 +156,15 @@ def test_layer_norm_with_a_large_mean(device, rng, shape, dtype):
     for eps in (1e-5, 2):
         expected = normalised(x + 50, eps) * weight + bias
         agrees(ops.layer_norm, device, [x + 50, weight, bias], expected, eps=eps)
+
+
+@pytest.mark.parametrize("rows", [1, 35])
+def test_layer_norm_of_long_rows_whose_start_is_not_typical(rng, rows):
+    x, weight, bias = normal(rng, (rows, 140_003), 140_003, 140_003)
+    x[::3, 0], x[1::3, : 140_003 // 8] = 1e5, 1e4
+    x[2::3] += np.linspace(1e3, 2e3, 140_003)
+    expected = normalised(x) * weight + bias
+    np.testing.assert_allclose(ops.layer_norm(x, weight, bias), expected, rtol=3e-4, atol=1e-3)
 
 
 def test_strided_and_overlapping_arrays(rng):

@@ -83,6 +83,11 @@ class Processor:
     def converts_float16(self) -> bool:
         return "f16c" in self.features or not _host_is_x86()
 
+    @property
+    def has_slow_masked_stores(self) -> bool:
+        """Whether one takes as long as a dozen whole stores."""
+        return self.name.startswith("znver") and "avx512f" not in self.features
+
     def masks_lanes(self, bits: int, scattered: bool) -> bool:
         """Whether one instruction can load or store some lanes of this width, and skip the rest."""
         if "avx512bw" in self.features:

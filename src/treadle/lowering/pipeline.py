@@ -36,7 +36,7 @@ from treadle.lowering.passes.simplify import (
     tighten,
 )
 from treadle.lowering.passes.strip_mine import strip_mine
-from treadle.lowering.passes.unroll import check_unrolled_size, unroll_loops
+from treadle.lowering.passes.unroll import check_unrolled_size, open_single_steps, unroll_loops
 from treadle.lowering.passes.vectorize import vectorize_loops
 from treadle.lowering.tensorize.footprints import forget_footprints
 from treadle.target import Gpu, host_caches
@@ -91,6 +91,7 @@ def finish_for_cpu(
 ) -> Function:
     facts = facts_of_arguments(function.params)
     passes: list[Pass] = [
+        ("opening single steps", lambda body: open_single_steps(body, facts)),
         ("unrolling", lambda body: tighten(unroll_loops(forget_footprints(body)), facts)),
         # The last pass to see dimensions. Nothing is simplified after it.
         ("flattening", lambda body: flatten_accesses(body, facts)),

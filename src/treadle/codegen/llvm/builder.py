@@ -200,8 +200,10 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             self.branch(test)
 
     @contextlib.contextmanager
-    def counting(self, begin: Value, end: Value, name: str) -> Iterator[Value]:
-        """A loop from `begin` up to `end`."""
+    def counting(
+        self, begin: Value, end: Value, name: str, unrolls: bool = True
+    ) -> Iterator[Value]:
+        """A loop from `begin` up to `end`, which LLVM may unroll."""
         with self.when(self.icmp_signed("<", begin, end)):
             before, body = self.block, self.append_basic_block(f"for.{name}")
             self.branch(body)
@@ -212,5 +214,14 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             following = self.add(step, constant(I64, 1), flags=["nsw"])
             step.add_incoming(following, self.block)
             done = self.append_basic_block("done")
-            self.cbranch(self.icmp_signed("<", following, end), body, done)
+            latch = self.cbranch(self.icmp_signed("<", following, end), body, done)
+            if not unrolls:
+                latch.set_metadata("llvm.loop", self._loop_hint("llvm.loop.unroll.disable"))
             self.position_at_end(done)
+
+    def _loop_hint(self, hint: str) -> Value:
+        # LLVM tells loops apart by a node whose first operand is the node itself.
+        said = self.module.add_metadata([hint])
+        node = ir.MDValue(self.module, [said], name=str(len(self.module.metadata)))
+        node.operands = (node, said)
+        return node

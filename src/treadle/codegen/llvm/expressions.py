@@ -236,7 +236,12 @@ class Expressions:
             # A masked store would force the buffer into memory.
             mask, access = access.mask, replace(access, mask=None)
             result = self._b.select(mask, result, memory.load(self._b, access))
-        memory.store(self._b, self._supported(access), result)
+        access = self._supported(access)
+        is_masked_run = access.mask is not None and access.stride == 1 and access.spare is None
+        if is_masked_run and self._processor.has_slow_masked_stores:
+            memory.store_by_register(self._b, access, result, self._processor.vector_bytes)
+        else:
+            memory.store(self._b, access, result)
 
     def prefetch(self, buffer: Buffer, offset: Expr, is_transient: bool) -> None:
         self._begin(offset)

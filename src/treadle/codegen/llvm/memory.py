@@ -1,6 +1,6 @@
 """Loads and stores: scalar, contiguous, strided or gathered, each with or without a mask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
@@ -115,6 +115,21 @@ def store(b: Builder, access: Access, value: Value) -> None:
         b.store(value, address, align=1)
     else:
         b.intrinsic("masked.store", VOID, value, address, mask, overloads=[value.type, POINTER])
+
+
+def store_by_register(b: Builder, access: Access, value: Value, register_bytes: int) -> None:
+    """A masked store of adjacent lanes, in which only a register that is partly on has a mask."""
+    lanes = min(register_bytes // access.dtype.scalar.bytes, access.dtype.lanes)
+    for first in range(0, access.dtype.lanes, lanes):
+        part, mask = (b.shuffle(each, range(first, first + lanes)) for each in (value, access.mask))
+        offset = b.add(access.offset, constant(I64, first))
+        whole = Access(access.base, access.dtype.with_lanes(lanes), offset)
+        bits = b.bitcast(mask, ir.IntType(lanes))
+        with b.if_else(b.icmp_unsigned("==", bits, ir.Constant(bits.type, -1))) as (full, partly):
+            with full:
+                store(b, whole, part)
+            with partly, b.when(b.any_lane(mask)):
+                store(b, replace(whole, mask=mask), part)
 
 
 def prefetch(b: Builder, access: Access, is_transient: bool) -> None:

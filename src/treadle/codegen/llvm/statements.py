@@ -161,7 +161,9 @@ class Statements:
         self._expressions.mask = outer
 
     def _loop(self, loop: For, begin: Value, end: Value) -> None:
-        with self._b.counting(begin, end, plain_name(loop.var.name)) as step:
+        # Where data sets the length, each loop that unrolling adds is a branch to mispredict.
+        unrolls = not loop.extent.has_loads
+        with self._b.counting(begin, end, plain_name(loop.var.name), unrolls) as step:
             self._expressions.variables[loop.var] = step
             self.emit(loop.body)
 

@@ -12,25 +12,31 @@ from dataclasses import replace
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear
-from treadle.ir.expr import TRUE, Binary, Expr, Indexable, IntImm, Load, Op, index_constant
+from treadle.ir.expr import Indexable, IntImm
 from treadle.ir.memory import Buffer
-from treadle.ir.ops import fold
 from treadle.ir.stmt import Block, For, If, Let, LoopKind, Prefetch, Stmt, Store, block
 from treadle.ir.walk import (
     all_expressions,
-    declared_buffers,
-    load_rewriter,
     loads,
     map_bodies,
     statements,
-    substitute,
-    written_buffers,
 )
+from treadle.lowering.passes.hints import (
+    exceeds,
+    if_larger,
+    is_innermost,
+    later,
+    line_offsets,
+    own_buffers,
+    span_of,
+)
+from treadle.lowering.passes.sweeps import overlap_sweeps
 from treadle.target import CACHE_LINE, Caches
 
 # About as many misses as a core can have in flight.
 _LINES_AHEAD = 32
 _MOST_LINES_PER_STEP = 16
+_SHORT_ROW_LINES = 2
 _OUTPUT_STEPS_AHEAD = 4
 
 
@@ -43,63 +49,29 @@ def insert_prefetches(stmt: Stmt, caches: Caches, around: Sequence[For] = ()) ->
         return done
     if stmt.kind is LoopKind.VECTORIZED:
         return stmt
-    if not _is_innermost(stmt):
-        return replace(stmt, body=insert_prefetches(stmt.body, caches, [*around, stmt]))
+    if not is_innermost(stmt):
+        body = insert_prefetches(stmt.body, caches, [*around, stmt])
+        return overlap_sweeps(replace(stmt, body=body), caches)
     hints = [*_picked_rows(stmt, caches), *_next_tiles(stmt, caches, around)]
-    return replace(stmt, body=block([*hints, stmt.body]))
+    return _with_hints(stmt, hints)
 
 
-def _is_innermost(loop: For) -> bool:
-    inner = (each for each in statements(loop.body) if isinstance(each, For))
-    return all(each.kind is LoopKind.VECTORIZED for each in inner)
-
-
-def _own_buffers(loop: For) -> set[Indexable]:
-    """What the loop fills for itself, which does not exist yet where a prefetch would stand."""
-    return written_buffers(loop).union(declared_buffers(loop))
-
-
-def _exceeds(buffer: Buffer, size: int, if_symbolic: bool) -> bool:
-    count = buffer.element_count
-    return count.value * buffer.dtype.bytes > size if isinstance(count, IntImm) else if_symbolic
-
-
-def _later(offset: Expr, loop: For, steps: int) -> Expr:
-    """An offset some steps on, which may be past the end of what its indices are loaded from."""
-    moved = substitute(offset, {loop.var: Binary(Op.ADD, loop.var, index_constant(steps))})
-    return load_rewriter(lambda load: Load(load.source, load.indices, speculative=True))(moved)
-
-
-def _span(offset: Expr, vector: For) -> tuple[Linear, int] | None:
-    """The first element of a vector loop's access and their count, if it is contiguous."""
-    form = Linear.of(offset)
-    first = form.without(vector.var)
-    is_contiguous = form.terms.get(vector.var) == 1 and not first.mentions(vector.var)
-    return (first, int(vector.extent)) if is_contiguous else None
-
-
-def _lines(buffer: Buffer, first: Linear, count: int) -> list[Linear]:
-    """An offset in each cache line of so many elements."""
-    per_line = CACHE_LINE // buffer.dtype.bytes
-    lines = [first + lane for lane in range(0, count, per_line)]
-    straddles = any(scale % per_line for scale in (*first.terms.values(), first.constant))
-    return [*lines, first + count - 1] if straddles else lines
-
-
-def _if_larger(buffer: Buffer, size: int, hints: Sequence[Stmt]) -> list[Stmt]:
-    """A buffer of symbolic size is measured as the kernel runs."""
-    if not hints or not _exceeds(buffer, size, if_symbolic=True):
-        return []
-    test = fold(Op.GT, buffer.element_count, index_constant(size // buffer.dtype.bytes))
-    reason = f"prefetching pays only if {buffer.name} overflows a cache"
-    return list(hints) if test is TRUE else [If(test, block(hints), reason=reason)]
+def _with_hints(loop: For, hints: Sequence[Stmt]) -> Stmt:
+    """A test that all the hints share is made once, outside the loop."""
+    match hints:
+        case [If() as only]:
+            inner = only.body.stmts if isinstance(only.body, Block) else [only.body]
+            *always, last = inner
+            fetching = replace(loop, body=block([*always, loop.body]))
+            return replace(only, body=_with_hints(fetching, [last]), otherwise=loop)
+    return replace(loop, body=block([*hints, loop.body]))
 
 
 def _picked_rows(loop: For, caches: Caches) -> list[Stmt]:
     inner = list(statements(loop.body))
     if any(isinstance(each, Prefetch | Let) for each in inner):
         return []
-    own = _own_buffers(loop)
+    own = own_buffers(loop)
     # The pieces of one row, which unrolling has parted, as its first and its last offset.
     rows: dict[tuple[Buffer, object], tuple[Linear, Linear]] = {}
     for vector in (each for each in inner if isinstance(each, For)):
@@ -107,10 +79,10 @@ def _picked_rows(loop: For, caches: Caches) -> list[Stmt]:
             table, picks = load.source, loads(load.indices)
             if (
                 isinstance(table, Buffer)
-                and _exceeds(table, caches.private, if_symbolic=True)
+                and exceeds(table, caches.private, if_symbolic=True)
                 and any(loop.var in pick.variables for pick in picks)
                 and own.isdisjoint([table, *(pick.source for pick in picks)])
-                and (span := _span(load.indices[0], vector)) is not None
+                and (span := span_of(load.indices[0], vector)) is not None
             ):
                 ends = [span[0], span[0] + span[1] - 1, *rows.get((table, span[0].key), ())]
                 ends.sort(key=lambda end: end.constant)
@@ -121,14 +93,16 @@ def _picked_rows(loop: For, caches: Caches) -> list[Stmt]:
         > _MOST_LINES_PER_STEP * CACHE_LINE
     ):
         return []
-    lines = {key: _lines(key[0], rows[key][0], length) for key, length in lengths.items()}
+    lines = {key: line_offsets(key[0], rows[key][0], length) for key, length in lengths.items()}
     ahead, hints = max(_LINES_AHEAD // max(sum(map(len, lines.values())), 1), 1), list[Stmt]()
     for (table, _), offsets in lines.items():
-        first, *rest = (Prefetch(table, (_later(each.expr(), loop, ahead),)) for each in offsets)
+        first, *rest = (Prefetch(table, (later(each.expr(), loop, ahead),)) for each in offsets)
         # From a near cache, the first line is enough to start the hardware on the rest.
-        hints += _if_larger(
-            table, caches.private, [first, *_if_larger(table, caches.shared // 4, rest)]
-        )
+        # From a near cache, the first line is enough to start the hardware on the rest. For a short
+        # row not even that pays, since the processor has several in flight by itself.
+        near = [first] if len(rest) >= _SHORT_ROW_LINES else []
+        far = if_larger(table, caches.shared // 4, [first, *rest][len(near) :])
+        hints += if_larger(table, caches.private, [*near, *far]) if near else far
     return hints
 
 
@@ -136,16 +110,16 @@ def _passing_outputs(stmt: Block, caches: Caches, around: Sequence[For]) -> Iter
     """Keep an output that cannot stay in the cache from evicting a table whose rows are picked."""
     loops = [each for each in stmt.stmts if isinstance(each, For)]
     long = [e for e in around if not isinstance(e.extent, IntImm) or e.extent > _OUTPUT_STEPS_AHEAD]
-    if not long or not any(_is_innermost(each) and _picked_rows(each, caches) for each in loops):
+    if not long or not any(is_innermost(each) and _picked_rows(each, caches) for each in loops):
         return
     for vector in loops:
         store = vector.body
         if vector.kind is not LoopKind.VECTORIZED or not isinstance(store, Store):
             continue
-        span = _span(store.indices[0], vector)
-        if span is not None and _exceeds(store.buffer, caches.shared, if_symbolic=False):
-            for line in _lines(store.buffer, *span):
-                ahead = _later(line.expr(), long[-1], _OUTPUT_STEPS_AHEAD)
+        span = span_of(store.indices[0], vector)
+        if span is not None and exceeds(store.buffer, caches.shared, if_symbolic=False):
+            for line in line_offsets(store.buffer, *span):
+                ahead = later(line.expr(), long[-1], _OUTPUT_STEPS_AHEAD)
                 yield Prefetch(store.buffer, (ahead,), is_transient=True)
 
 
@@ -154,7 +128,7 @@ def _next_tiles(loop: For, caches: Caches, around: Sequence[For]) -> Iterator[Pr
     if not around:
         return
     lanes = {each.var for each in statements(loop.body) if isinstance(each, For | Let)}
-    own = _own_buffers(loop)
+    own = own_buffers(loop)
     streams: dict[Indexable, list[Linear]] = defaultdict(list)
     for load in loads(all_expressions(loop.body)):
         form = Linear.of(load.indices[0])
@@ -169,7 +143,7 @@ def _next_tiles(loop: For, caches: Caches, around: Sequence[For]) -> Iterator[Pr
             continue
         following = starts[0] + length * rows
         expected = [starts[0] + length * row for row in range(rows)] + [following]
-        actual = [*starts, linear(_later(starts[0].expr(), around[-1], 1), Facts())]
+        actual = [*starts, linear(later(starts[0].expr(), around[-1], 1), Facts())]
         is_tile = all(a.expr() is b.expr() for a, b in zip(actual, expected, strict=True))
-        if is_tile and _exceeds(buffer, caches.private, if_symbolic=True):
+        if is_tile and exceeds(buffer, caches.private, if_symbolic=True):
             yield Prefetch(buffer, ((following + Linear.of(loop.var) * rows).expr(),))

@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+from treadle.arith.facts import Facts
+from treadle.arith.linear import Linear
+from treadle.arith.simplify import linear
 from treadle.errors import LimitError
-from treadle.ir.expr import IntImm, index_constant
-from treadle.ir.stmt import For, LoopKind, Stmt, Store, block
+from treadle.ir.expr import ZERO, Binary, IntImm, Op, index_constant
+from treadle.ir.stmt import For, If, LoopKind, Stmt, Store, block
 from treadle.ir.walk import bodies, expressions, map_bodies, post_order, statements, substitute_in
 
 MAX_UNROLLED_OPERATIONS = 100_000
@@ -53,6 +56,17 @@ def unroll_loops(stmt: Stmt) -> Stmt:
         return stmt
     steps = map(index_constant, range(copies_of(stmt)))
     return block([substitute_in(stmt.body, {stmt.var: step}) for step in steps])
+
+
+def open_single_steps(stmt: Stmt, facts: Facts) -> Stmt:
+    """Make a tail of at most one step a guard. LLVM would take it for a loop, and unroll it."""
+    stmt = map_bodies(stmt, lambda body: open_single_steps(body, facts))
+    if not isinstance(stmt, For) or stmt.kind is not LoopKind.SERIAL:
+        return stmt
+    if not facts.proves(Linear.of(1) - linear(stmt.extent, facts)):
+        return stmt
+    step = substitute_in(stmt.body, {stmt.var: ZERO})
+    return If(Binary(Op.LT, ZERO, stmt.extent), step, reason=f"{stmt.var.name} may have no step")
 
 
 def _steps(stmt: Stmt) -> int | None:

@@ -1,13 +1,22 @@
-"""Layer normalisation. The variance is taken about the mean, so a large mean costs no accuracy."""
+"""Layer normalisation, with the mean and the variance from one pass.
+
+That pass measures from a guess at the mean, or else a large mean would swamp the variance. The
+guess is the mean of an eighth of the row, which cannot be more than sqrt(7) deviations out.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine
+from treadle.ops.cpu.machine import Machine, power_of_two
 from treadle.ops.cpu.rows import Rows
 from treadle.ops.problems import LayerNorm, Program
 from treadle.target import Target
+
+_MOST_ROWS_TOGETHER = 4
+_sums = te.comm_reducer(
+    lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda *kinds: [te.const(0, e) for e in kinds], "sums"
+)
 
 
 @dataclass(frozen=True)
@@ -19,7 +28,12 @@ class Plan:
 
 def plan(problem: LayerNorm, target: Target) -> Plan:
     machine, elements = Machine.of(target, problem.dtype), problem.rows * problem.length
-    return Plan(replace(problem, rows=0, length=0), Rows.chosen(machine, elements, problem.length))
+    rows = Rows.chosen(machine, elements, problem.length)
+    if (problem.has_weight or problem.has_bias) and 4 * problem.length > machine.cache:
+        # One row, in and out, would push the weight and the bias out of the cache.
+        most = min(_MOST_ROWS_TOGETHER, problem.rows // (2 * machine.cores))
+        rows = replace(rows, together=power_of_two(most))
+    return Plan(replace(problem, rows=0, length=0), rows)
 
 
 def program(plan: Plan) -> Program:
@@ -27,16 +41,24 @@ def program(plan: Plan) -> Program:
     rows, length, eps = te.size_var("rows"), te.size_var("length"), te.var("eps", dtype)
     x = te.placeholder((rows, length), dtype, "x")
     weight, bias = (te.placeholder((length,), dtype, name) for name in ("weight", "bias"))
-    j, k = (te.reduce_axis((0, length), name) for name in "jk")
+    few, share = (length + 7) // 8, 1 / length.astype(dtype)
+    j, k = te.reduce_axis((0, few), "j"), te.reduce_axis((0, length), "k")
 
-    total = te.compute((rows,), lambda i: te.sum(x[i, j], axis=j), "total")
-    mean = te.compute((rows,), lambda i: total[i] / length.astype(dtype), "mean")
-    squares = te.compute(
-        (rows,), lambda i: te.sum((x[i, k] - mean[i]) * (x[i, k] - mean[i]), axis=k), "squares"
-    )
-    scale = te.compute(
-        (rows,), lambda i: te.rsqrt(squares[i] / length.astype(dtype) + eps), "scale"
-    )
+    sample = te.compute((rows,), lambda i: te.sum(x[i, j], axis=j), "sample")
+    guess = te.compute((rows,), lambda i: sample[i] / few.astype(dtype), "guess")
+
+    def moments(i: Any) -> Any:
+        distance = x[i, k] - guess[i]
+        return _sums((distance, distance * distance), axis=k)
+
+    total, squares = te.compute((rows,), moments, "moments")
+
+    def inverse_deviation(i: Any) -> Any:
+        variance = squares[i] * share - (total[i] * share) * (total[i] * share)
+        return te.rsqrt(te.max(variance, te.const(0, dtype)) + eps)
+
+    mean = te.compute((rows,), lambda i: guess[i] + total[i] * share, "mean")
+    scale = te.compute((rows,), inverse_deviation, "scale")
 
     def normalised(i: Any, j: Any) -> Any:
         value = (x[i, j] - mean[i]) * scale[i]

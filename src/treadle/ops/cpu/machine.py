@@ -13,8 +13,9 @@ class Machine:
     # Elements in one vector register.
     lanes: int
     registers: int
-    # Elements that fit a core's own cache.
+    # Elements that fit a core's own cache, and the one that all share.
     cache: int
+    shared_cache: int
     cores: int
 
     @staticmethod
@@ -22,8 +23,8 @@ class Machine:
         processor, size = processor_of(target), np.dtype(dtype).itemsize
         registers = 32 if processor.features & {"avx512f", "neon"} else 16
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        lanes, cache = processor.vector_bytes // size, host_caches().private // size
-        return Machine(lanes, registers, cache, cores or 1)
+        caches = host_caches().private // size, host_caches().shared // size
+        return Machine(processor.vector_bytes // size, registers, *caches, cores or 1)
 
 
 def ceil_divide(a: int, b: int) -> int:

@@ -1,4 +1,4 @@
-"""Work on whole rows, one at a time, so that each pass after the first finds its row in cache."""
+"""Work on whole rows, so that each pass after the first finds its row in cache."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,8 @@ _LEAST_PARALLEL_ELEMENTS = 1 << 14
 class Rows:
     lanes: int
     is_parallel: bool
+    # How many rows a task takes, so that they share what is read for each column.
+    together: int = 1
 
     @staticmethod
     def chosen(machine: Machine, elements: int, length: int) -> "Rows":
@@ -23,18 +25,30 @@ class Rows:
 
     def schedule(self, s: te.Schedule, out: Any) -> None:
         """Every other stage of `s` has one value for each row, or one for each element."""
-        row = out.op.axis[0]
-        for stage in [each for each in s.stages if isinstance(each.op, te.ComputeOp)]:
-            tensor = stage.op.output(0)
-            if stage.op.reduce_axis:
-                lane = stage.split(stage.op.reduce_axis[0], self.lanes)[1]
-                partial = s[s.rfactor(tensor, lane, factor_axis=1)]
-                partial.reorder(partial.op.reduce_axis[0], partial.op.axis[1])
-                partial.vectorize(partial.op.axis[1])
-                partial.compute_at(s[out], row)
-            elif tensor.ndim > 1:
-                stage.vectorize(stage.split(stage.op.axis[1], self.lanes)[1])
-            if tensor != out:
-                stage.compute_at(s[out], row)
+        task, row = s[out].split(out.op.axis[0], self.together)
+        step, lane = s[out].split(out.op.axis[1], self.lanes)
+        s[out].vectorize(lane)
+        s[out].reorder(step, row)
+        s[out].unroll(row)
         if self.is_parallel:
-            s[out].parallel(row)
+            s[out].parallel(task)
+        for stage in [e for e in s.stages if isinstance(e.op, te.ComputeOp) and e.op != out.op]:
+            stage.compute_at(s[out], task)
+            if stage.op.reduce_axis:
+                self._reduce_in_lanes(s, stage)
+            elif len(stage.op.axis) > 1:
+                stage.vectorize(stage.split(stage.op.axis[1], self.lanes)[1])
+
+    def _reduce_in_lanes(self, s: te.Schedule, stage: Any) -> None:
+        """The lanes are then folded in quarters, since one by one each would wait for the last."""
+        lanes, partials = self.lanes, []
+        while lanes > 1:
+            lane = stage.split(stage.op.reduce_axis[0], lanes)[1]
+            made: Any = s.rfactor(stage.op.output(0), lane, factor_axis=1)
+            partial = s[made if isinstance(made, te.Tensor) else made[0]]
+            partial.reorder(partial.op.reduce_axis[0], partial.op.axis[1])
+            partial.vectorize(partial.op.axis[1])
+            partials.append(partial)
+            lanes //= 4
+        for partial in partials:
+            partial.compute_at(stage, stage.op.axis[0])

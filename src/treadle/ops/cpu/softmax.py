@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
+from treadle.ops.cpu.decay import decay
 from treadle.ops.cpu.machine import Machine
 from treadle.ops.cpu.rows import Rows
 from treadle.ops.problems import Program, Softmax
@@ -41,7 +42,7 @@ def program(plan: Plan) -> Program:
         return te.compute((rows, *inner), lambda i, *at: reducer(tensor[i, k, *at], axis=k), name)
 
     peak = across(_greatest, x, "peak")
-    power = te.compute(x.shape, lambda i, j, *at: te.exp(x[i, j, *at] - peak[i, *at]), "power")
+    power = te.compute(x.shape, lambda i, j, *at: decay(x[i, j, *at] - peak[i, *at]), "power")
     total = across(te.sum, power, "total")
     scale = te.compute(total.shape, lambda *at: 1 / total[at], "scale")
     out = te.compute(x.shape, lambda i, j, *at: power[i, j, *at] * scale[i, *at], "out")

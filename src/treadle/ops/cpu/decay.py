@@ -1,0 +1,26 @@
+"""The exponential of a number that is not positive, in two thirds of the work of `te.exp`."""
+
+import math
+from typing import Any
+
+from treadle import te, tir
+
+_BIAS, _FRACTION_BITS = 127, 23
+# Adding this rounds to a whole number, and leaves that, biased, in the lowest bits.
+_ROUNDER = 1.5 * 2**_FRACTION_BITS + _BIAS
+# The minimax fit to exp(r) for |r| <= log(2) / 2, highest power first.
+_SERIES = 0.008290229, 0.041898392, 0.1666764, 0.49999145, 0.9999997, 1.0
+
+
+def decay(x: Any) -> Any:
+    """In float32, within 4e-7 of the result. One that is subnormal may be zero. NaN passes."""
+    if x.dtype != "float32":
+        return te.exp(x)
+    least = te.const(-_BIAS * math.log(2), x.dtype)
+    x = te.if_then_else(x < least, least, x)
+    rounded = x * (1 / math.log(2)) + _ROUNDER
+    remainder = (rounded - _ROUNDER) * -math.log(2) + x
+    total: Any = _SERIES[0]
+    for term in _SERIES[1:]:
+        total = total * remainder + term
+    return total * tir.reinterpret("float32", tir.reinterpret("uint32", rounded) << _FRACTION_BITS)
