@@ -1,7 +1,6 @@
 """Splitting, fusing, reordering and annotating loops keeps the answer at every size."""
 
 import itertools
-
 import re
 
 import numpy as np
@@ -248,3 +247,16 @@ def test_prefetch_names_what_a_later_step_reads(rng):
     assert "prefetch(a[i + 2, a.ahead1 * 16])" in str(treadle.lower(s, [a, b, c]))
     x, y = whole(rng, 9, 40), whole(rng, 40, 3)
     assert "llvm.prefetch" in check(s, [a, b, c], [x, y], x @ y).get_source()
+
+
+@pytest.mark.parametrize("rows", [0, 1, 7, 40])
+def test_a_long_prefetch_is_spread_through_the_step(rng, rows):
+    s, (a, b, c) = matmul(te.var("rows"), 70, 160)
+    piece, k = s[c].split(c.op.reduce_axis[0], 10)
+    s[c].reorder(piece, c.op.axis[0], k, c.op.axis[1])
+    s[c].prefetch(b, piece, 1)
+    x, y = whole(rng, rows, 70), whole(rng, 70, 160)
+    check(s, [a, b, c], [x, y], x @ y)
+    text = format_function(prepare_for_cpu(treadle.lower(s, [a, b, c])._function, 32))
+    assert text.count("prefetch(") == 1
+    assert text.index("for k.inner") < text.index("prefetch(") < text.rindex("for j")

@@ -36,6 +36,7 @@ from treadle.lowering.passes.simplify import (
     tighten,
 )
 from treadle.lowering.passes.strip_mine import strip_mine
+from treadle.lowering.passes.trickle import trickle_prefetches
 from treadle.lowering.passes.unroll import check_unrolled_size, open_single_steps, unroll_loops
 from treadle.lowering.passes.vectorize import vectorize_loops
 from treadle.lowering.tensorize.footprints import forget_footprints
@@ -97,6 +98,7 @@ def finish_for_cpu(
         ("flattening", lambda body: flatten_accesses(body, facts)),
         # On flat offsets, while a row is still one vector loop.
         ("prefetching", lambda body: insert_prefetches(body, host_caches())),
+        ("spreading prefetches", trickle_prefetches),
         # On flat offsets, where adjacent lanes show as a stride of one.
         ("vectorizing", lambda body: vectorize_loops(body, vector_bytes)),
     ]

@@ -1,5 +1,7 @@
 """One LLVM function in the making: its temporaries, and its single way out."""
 
+import mmap
+
 from llvmlite import ir
 
 from treadle.codegen.llvm.builder import (
@@ -28,6 +30,7 @@ from treadle.ir.memory import Buffer
 from treadle.ir.stmt import CHECK_STATUS, FIRST_VALUE, Check, Stmt
 from treadle.ir.walk import declared_buffers
 
+_HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64
 _LARGEST_STACK_BUFFER = 16 << 10
 _STACK_BUDGET = 96 << 10
@@ -148,8 +151,15 @@ class Frame:
 
     def _obtain(self, b: Builder, size: Value) -> Value:
         """The address of `size` new bytes, or null."""
-        padded = b.and_(b.add(size, like(size, _ALIGNMENT)), like(size, -_ALIGNMENT))
-        return b.external("aligned_alloc", POINTER, like(size, _ALIGNMENT), padded)
+        is_huge = b.icmp_signed(">=", size, like(size, 2 * _HUGE_PAGE))
+        alignment = b.select(is_huge, like(size, _HUGE_PAGE), like(size, _ALIGNMENT))
+        padded = b.and_(b.add(size, alignment), b.neg(alignment))
+        address = b.external("aligned_alloc", POINTER, alignment, padded)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            # Small pages would cost a fault each, and then miss the TLB. Advice may be ignored.
+            with b.when(b.and_(is_huge, b.icmp_unsigned("!=", address, NULL))):
+                b.external("madvise", I32, address, padded, constant(I32, mmap.MADV_HUGEPAGE))
+        return address
 
     def _free(self, b: Builder, address: Value) -> None:
         """`address` may be null."""

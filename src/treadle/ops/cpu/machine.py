@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treadle.target import Target, host_caches, processor_of
+from treadle.target import CACHE_LINE, Target, host_caches, processor_of
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class Machine:
     # Elements in one vector register.
     lanes: int
     registers: int
+    # Elements in a cache line.
+    line: int
     # Elements that fit a core's own cache, and the one that all share.
     cache: int
     shared_cache: int
@@ -23,8 +25,9 @@ class Machine:
         processor, size = processor_of(target), np.dtype(dtype).itemsize
         registers = 32 if processor.features & {"avx512f", "neon"} else 16
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        caches = host_caches().private // size, host_caches().shared // size
-        return Machine(processor.vector_bytes // size, registers, *caches, cores or 1)
+        sizes = processor.vector_bytes, CACHE_LINE, host_caches().private, host_caches().shared
+        lanes, line, cache, shared_cache = (each // size for each in sizes)
+        return Machine(lanes, registers, line, cache, shared_cache, cores or 1)
 
 
 def ceil_divide(a: int, b: int) -> int:

@@ -4,13 +4,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine
+from treadle.ops.cpu.machine import Machine, power_of_two
 from treadle.ops.cpu.product import Product, Tiles, choose_tiles
 from treadle.ops.problems import ACTIVATIONS, Matmul, Program
 from treadle.target import Target
 
 # Each row of a panel lies in another page, where the processor does not look by itself.
 _ROWS_AHEAD = 8
+_FEW_ROWS = 96
+# Odd, or the panels of a piece of the depth would all fall in the same sets of the cache.
+_PACKED_PIECE = 65
+# No more rows of b than the processor can follow at once.
+_UNPACKED_PIECE = 8
 
 
 @dataclass(frozen=True)
@@ -20,9 +25,24 @@ class Plan:
     tiles: Tiles
 
 
+def _in_pieces(problem: Matmul, machine: Machine, tiles: Tiles) -> Tiles:
+    """With few rows, reading b takes much of the time, and long pieces of its rows go fastest."""
+    is_packed = problem.rows > tiles.rows
+    depth = _PACKED_PIECE if is_packed else _UNPACKED_PIECE
+    spare = problem.batch * problem.columns // (machine.cores * tiles.columns)
+    # Beside the packed piece, the cache holds the totals and the piece that is on its way.
+    fitting = machine.cache // 4 // (depth - 1) // tiles.columns
+    panels = power_of_two(min(spare, fitting))
+    pieces = replace(tiles, panels=panels, row_parts=1, depth=depth, is_packed=is_packed)
+    return pieces if panels > tiles.panels else tiles
+
+
 def plan(problem: Matmul, target: Target) -> Plan:
-    sizes = problem.batch, problem.rows, problem.depth, problem.columns
-    tiles = choose_tiles(Machine.of(target, problem.dtype), *sizes)
+    machine = Machine.of(target, problem.dtype)
+    tiles = choose_tiles(machine, problem.batch, problem.rows, problem.depth, problem.columns)
+    is_far = problem.depth * problem.columns > 4 * machine.cache
+    if is_far and problem.rows <= _FEW_ROWS and not problem.b_is_transposed:
+        tiles = _in_pieces(problem, machine, tiles)
     return Plan(replace(problem, batch=0, rows=0, depth=0, columns=0), tiles)
 
 
@@ -57,9 +77,12 @@ def program(plan: Plan) -> Program:
     product.schedule(s, out, out.op.axis)
     packing = s[product.packed]
     _, panel, k, lane = product.packed.op.axis
-    if not kind.b_is_transposed:
+    if plan.tiles.is_packed and not kind.b_is_transposed:
         # Along the rows of b, which is how memory is read fastest.
         packing.reorder(k, panel)
         packing.vectorize(lane)
-        packing.prefetch(b, k, _ROWS_AHEAD)
+        if product.piece is None:
+            packing.prefetch(b, k, _ROWS_AHEAD)
+        else:
+            s[product.tile].prefetch(b, product.piece, 1)
     return Program(s, [a, b, *[bias] * kind.has_bias, out])

@@ -3,6 +3,8 @@
 A task packs a few panels of the right operand, each one tile wide and the whole depth long, into
 its core's cache. It then takes the left operand a few rows at a time, where they lie, past each
 panel. A tile's totals stay in registers until they are done, so an activation is free.
+
+A task with few rows may instead keep all its totals in the cache, and pack the depth in pieces.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,6 +29,10 @@ class Tiles:
     panels: int
     row_parts: int
     is_parallel: bool
+    # How much of the depth is packed at a time. Zero is all of it.
+    depth: int = 0
+    # If not, the right operand is read where it lies, which is enough for one band of rows.
+    is_packed: bool = True
 
 
 def choose_tiles(machine: Machine, batch: int, rows: int, depth: int, columns: int) -> Tiles:
@@ -38,6 +44,9 @@ def choose_tiles(machine: Machine, batch: int, rows: int, depth: int, columns: i
     cores, across = machine.cores if is_parallel else 1, ceil_divide(columns, width)
     panel = max(depth * width, 1)
     fitting = machine.cache // 2 // panel
+    if rows * depth > 4 * machine.cache and fitting in (1, 2) and across >= 16 * cores:
+        # One wider panel fits, which the left operand streams past more slowly.
+        return Tiles(height * 2 // 3, 3 * machine.lanes, 1, 1, is_parallel)
     if rows * depth > machine.cache:
         # The left operand comes from further away for each task, which costs more than a panel
         # that has spilled to the next cache.
@@ -69,6 +78,8 @@ class Product:
         height, width = tiles.rows, tiles.columns
         down, across = (rows + height - 1) // height, (columns + width - 1) // width
         self._tiles = tiles
+        # The loop over pieces of the depth, if `schedule` makes one.
+        self.piece: Any = None
         self.packed = te.compute(
             (batch, across, *depths.values(), width),
             lambda n, panel, *at: right(n, panel * width + at[-1], *at[:-1]),
@@ -99,10 +110,21 @@ class Product:
         if tiles.is_parallel:
             stage.parallel(task)
         stage.vectorize(lane)
-        s[self.packed].compute_at(stage, task)
 
-        s[self.tile].compute_at(stage, panel)
-        *_, row, lane = self.tile.op.axis
-        s[self.tile].reorder(*self.tile.op.reduce_axis, row, lane)
-        s[self.tile].unroll(row)
-        s[self.tile].vectorize(lane)
+        totals, (k, *taps) = s[self.tile], self.tile.op.reduce_axis
+        _, *place, row, lane = self.tile.op.axis
+        if tiles.depth:
+            self.piece, k = totals.split(k, tiles.depth)
+            totals.reorder(self.piece, *place, k, *taps, row, lane)
+            totals.compute_at(stage, task)
+            home = totals, self.piece
+        else:
+            totals.reorder(k, *taps, row, lane)
+            totals.compute_at(stage, panel)
+            home = stage, task
+        totals.unroll(row)
+        totals.vectorize(lane)
+        if tiles.is_packed:
+            s[self.packed].compute_at(*home)
+        else:
+            s[self.packed].compute_inline()

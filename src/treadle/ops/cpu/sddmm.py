@@ -4,23 +4,39 @@ The result has an element for each entry, but the loops run over rows, since a r
 entries and not the reverse. So they are written out with the IR builder.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 from treadle import te, tir
-from treadle.ops.cpu.sparse import Plan, matrix_of, plan
-from treadle.ops.problems import Program
-
-__all__ = ["plan", "program"]
+from treadle.ops.cpu.machine import Machine
+from treadle.ops.cpu.sparse import is_parallel, matrix_of
+from treadle.ops.problems import Program, Sparse
+from treadle.target import Target
 
 # A longer row is a loop over vectors.
 _MOST_UNROLLED = 16
 
 
+@dataclass(frozen=True)
+class Plan:
+    dtype: str
+    index_dtype: str
+    width: int
+    # How many totals a dot product keeps, a power of two.
+    lanes: int
+    is_parallel: bool
+
+
+def plan(problem: Sparse, target: Target) -> Plan:
+    lanes = 2 * Machine.of(target, problem.dtype).lanes
+    return Plan(problem.dtype, problem.index_dtype, problem.width, lanes, is_parallel(problem))
+
+
 def _dot(ib: Any, term: Any, plan: Plan) -> Any:
-    """The sum of `term(feature)`: in two vectors of totals, which are then folded in halves."""
-    lanes = 2 * plan.lanes
+    """The sum of `term(feature)`: in vectors of totals, which are then folded in halves."""
+    lanes, width = plan.lanes, plan.width
     totals = ib.allocate(plan.dtype, lanes, "totals", scope="local")
-    whole, rest = divmod(plan.width, lanes)
+    whole, rest = divmod(width, lanes)
     with ib.for_range(0, lanes, "lane", kind="vectorize") as lane:
         totals[lane] = term(lane) if whole else te.const(0, plan.dtype)
     with (
@@ -32,9 +48,9 @@ def _dot(ib: Any, term: Any, plan: Plan) -> Any:
         totals[lane] += term(step * lanes + lane)
     if rest:
         # The last vector overlaps the one before, or is masked if there is none.
-        start = max(plan.width - lanes, 0)
+        start = max(width - lanes, 0)
         with ib.for_range(0, lanes, "lane", kind="vectorize") as lane:
-            is_new = te.all(start + lane >= whole * lanes, start + lane < plan.width)
+            is_new = te.all(start + lane >= whole * lanes, start + lane < width)
             totals[lane] += te.if_then_else(is_new, term(start + lane), te.const(0, plan.dtype))
     while lanes > 1:
         lanes //= 2
