@@ -159,3 +159,22 @@ def test_refusals(rng):
     ]:
         with pytest.raises(ArgumentError, match=message):
             call()
+
+
+def test_a_repeated_call_notices_what_has_changed(rng):
+    matrix, (left, x) = ragged(rng, [3, 2, 4, 0], 6), normal(rng, (4, 16), (6, 16))
+    for _ in range(2):
+        close(ops.spmm(matrix, x), dense(matrix) @ x)
+        close(ops.sddmm(matrix, left, x).data, sampled(matrix, left, x))
+    assert not np.shares_memory(ops.sddmm(matrix, left, x).indices, matrix.indices)
+    close(ops.spmm(matrix, np.asfortranarray(x)), dense(matrix) @ x)
+    assert isinstance(ops.spmm(matrix, nd.array(x)), nd.NDArray)
+    with pytest.raises(ArgumentError, match="is float64"):
+        ops.spmm(matrix, x.astype("float64"))
+    with pytest.raises(ArgumentError, match="must have the shape"):
+        ops.spmm(matrix, x, out=np.empty((5, 16), "float32"))
+    expected = dense(matrix) @ x
+    close(ops.spmm(matrix, x, out=x[:4]), expected)
+    matrix.data = matrix.data[:-1]
+    with pytest.raises(ArgumentError, match="malformed"):
+        ops.spmm(matrix, x)

@@ -20,7 +20,7 @@ Shape = tuple[int, ...]
 Array = np.ndarray[Any, Any] | DeviceArray
 
 # A smaller result is finished sooner than it can be aligned.
-_SMALLEST_ALIGNED_BYTES = 32 << 10
+_SMALLEST_ALIGNED_BYTES = 256 << 10
 
 
 class Form(NamedTuple):

@@ -1,6 +1,5 @@
 """What all operators share: from the arguments of a call to its kernel, and to its result."""
 
-import importlib
 import inspect
 import math
 from abc import ABC, abstractmethod
@@ -11,12 +10,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from treadle.errors import ArgumentError
-from treadle.ops import arrays
+from treadle.ops import arrays, tuning
 from treadle.ops.arrays import Array, Form, Shape
 from treadle.ops.kernels import Launch, compiled
 from treadle.ops.problems import Program
 from treadle.runtime.device import CPU, CUDA, Device, backend_of
 from treadle.target import Target, cuda
+from treadle.tune import Task, create, dispatch_token
 
 _MOST_REMEMBERED_CALLS = 4096
 _NUMPY: Any = np.ndarray
@@ -97,6 +97,7 @@ class Operator(ABC):
     """A function of arrays, whose kernel is compiled on first use."""
 
     _name: ClassVar[str]
+    _problem: ClassVar[type]
     # The arrays that `_run` is given, as errors name them. The first ones may hold indices.
     _operands: ClassVar[tuple[str, ...]]
     _optional: ClassVar[tuple[str, ...]] = ()
@@ -108,6 +109,7 @@ class Operator(ABC):
         self._calls: dict[Hashable, _Call] = {}
         self._labels = [f"{each} of {self._name}" for each in self._operands]
         self.__name__ = self._name
+        self.template = tuning.template_of(self._name, self._problem)
 
     __call__: Callable[..., Any]
 
@@ -120,24 +122,30 @@ class Operator(ABC):
 
         Calls with equal plans share a kernel. `target` defaults to that of the arrays' device.
         """
-        return self._planned(args, kwargs, target)[1]
+        recipe, _, chosen = self._stated(args, kwargs, target)
+        return tuning.planned(self._name, recipe.problem, chosen)
 
     def program(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Program:
         """A new copy of the te program for a call with these arguments, or for one plan."""
-        if len(args) == 1 and not kwargs and is_dataclass(args[0]):
-            plan = args[0]
-            schedules = self._schedules(is_cpu=".gpu." not in type(plan).__module__)
-            if not isinstance(
-                plan, inspect.get_annotations(schedules.plan, eval_str=True)["return"]
-            ):
-                raise ArgumentError(
-                    f"this {type(plan).__name__} is no plan of {self._name}",
-                    hint=f"pass one from {self._name}.plan, or the arguments of a call",
-                )
-        else:
-            schedules, plan = self._planned(args, kwargs, target)
+        is_given = len(args) == 1 and not kwargs and is_dataclass(args[0])
+        plan = args[0] if is_given else self.plan(*args, target=target, **kwargs)
+        schedules = tuning.schedules_of(self._name, is_cpu=".gpu." not in type(plan).__module__)
+        if not isinstance(plan, schedules.Plan):
+            raise ArgumentError(
+                f"this {type(plan).__name__} is no plan of {self._name}",
+                hint=f"pass one from {self._name}.plan, or the arguments of a call",
+            )
         program: Program = schedules.program(plan)
         return program
+
+    def task(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Task:
+        """The task of tuning a call with these arguments, which it is measured on."""
+        recipe, operands, chosen = self._stated(args, kwargs, target)
+        on_host = [None if each is None else np.asarray(each) for each in operands]
+        forms = [None if each is None else arrays.form_of(each) for each in on_host]
+        sources = (_argument(each, forms, arrays.HOST) for each in recipe.inputs)
+        inputs = [on_host[each] if isinstance(each, int) else each(on_host) for each in sources]
+        return create(self.template, tuning.arguments_of(recipe.problem), chosen, inputs=inputs)
 
     def __repr__(self) -> str:
         return f"<treadle.ops.{self._name}>"
@@ -145,32 +153,28 @@ class Operator(ABC):
     def __reduce__(self) -> str:
         return self._name
 
-    def _schedules(self, is_cpu: bool) -> Any:
-        return importlib.import_module(f"treadle.ops.{'cpu' if is_cpu else 'gpu'}.{self._name}")
-
     def _split(self, given: list[Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
         """The operands and the options that `__call__` would pass to `_run`."""
         count = len(self._operands)
         return given[:count], tuple(given[count:])
 
-    def _planned(self, args: Any, kwargs: Any, target: str | Target | None) -> tuple[Any, Any]:
+    def _stated(self, args: Any, kwargs: Any, target: Any) -> tuple[Recipe, list[Any], Target]:
         try:
             bound = inspect.signature(self).bind(*args, **kwargs)
         except TypeError as error:
             raise ArgumentError(f"these are not the arguments of {self._name}: {error}") from None
         bound.apply_defaults()
-        operands, options = self._split(list(bound.args))
-        forms = [
-            None if each is None else arrays.form_of(arrays.opened(each, label))
-            for each, label in zip(operands, self._labels, strict=True)
+        given, options = self._split(list(bound.args))
+        operands = [
+            None if each is None else arrays.opened(each, label)
+            for each, label in zip(given, self._labels, strict=True)
         ]
+        forms = [None if each is None else arrays.form_of(each) for each in operands]
         device = self._common_form(forms).device
         recipe = self._recipe(*forms, *options)
         if 0 in recipe.result_shape:
             raise ArgumentError(f"{self._name} has no kernel for a result that is empty")
-        chosen = _target_for(device) if target is None else Target(target)
-        schedules = self._schedules(chosen.kind.is_cpu)
-        return schedules, schedules.plan(recipe.problem, chosen)
+        return recipe, operands, _target_for(device) if target is None else Target(target)
 
     def _common_form(self, forms: Sequence[Form | None]) -> Form:
         """The first operand's, if the others have its dtype and its device."""
@@ -213,15 +217,15 @@ class Operator(ABC):
         launch = None
         if math.prod(result_shape):
             target = _target_for(device)
-            schedules = self._schedules(target.kind.is_cpu)
-            plan = schedules.plan(problem, target)
-            launch = compiled(self._name, schedules.program, plan, target)
+            program = tuning.schedules_of(self._name, target.kind.is_cpu).program
+            plan = tuning.planned(self._name, problem, target)
+            launch = compiled(self._name, program, plan, target)
         inputs = [_argument(each, forms, device) for each in sources]
         return _Call(launch, inputs, output_shape, result_shape, np.dtype(dtype.name), device)
 
     def _call_for(self, given: Sequence[Any], options: tuple[Any, ...]) -> tuple[_Call, list[Any]]:
         operands: list[Any] = []
-        parts: list[Any] = [options]
+        parts: list[Any] = [options, dispatch_token()]
         for each in given:
             array = each
             if type(each) is not _NUMPY and each is not None:
@@ -268,7 +272,10 @@ class Operator(ABC):
 
     def _run(self, given: Sequence[Any], options: tuple[Any, ...], out: Any) -> Any:
         call, operands = self._call_for(given, options)
-        shape, model = call.result_shape, given[self._model]
+        return self._execute(call, operands, given[self._model], out)
+
+    def _execute(self, call: _Call, operands: Sequence[Any], model: Any, out: Any) -> Any:
+        shape = call.result_shape
         if out is not None:
             array = self._opened_out(out, shape, call.dtype, call.device)
         elif type(model) is _NUMPY:
@@ -280,13 +287,13 @@ class Operator(ABC):
             for each in call.inputs:
                 inputs.append(operands[each] if isinstance(each, int) else each(operands))
             if not isinstance(array, np.ndarray):
-                call.launch(*inputs, arrays.reshaped(array, call.output_shape))
+                call.launch.run(*inputs, arrays.reshaped(array, call.output_shape))
             elif shape == call.output_shape:
-                call.launch(*inputs, array)
+                call.launch.run(*inputs, array)
             elif array.flags.c_contiguous:
-                call.launch(*inputs, array.reshape(call.output_shape))
+                call.launch.run(*inputs, array.reshape(call.output_shape))
             else:
                 compact = arrays.host_empty(call.output_shape, call.dtype)
-                call.launch(*inputs, compact)
+                call.launch.run(*inputs, compact)
                 array[...] = compact.reshape(shape)
         return arrays.of_kind(model, array) if out is None else out

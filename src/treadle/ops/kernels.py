@@ -3,14 +3,19 @@
 import os
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.driver import build
 from treadle.ops.problems import Program
 from treadle.runtime.kernel import CpuKernel
 from treadle.target import Target
 
-Launch = Callable[..., None]
+
+class Launch(NamedTuple):
+    run: Callable[..., None]
+    # On the CPU: runs and gives None if the arrays are just what the kernel takes, or else refuses.
+    attempt: Callable[..., object] | None = None
+
 
 _launches: dict[Hashable, Launch] = {}
 _building = threading.Lock()
@@ -28,11 +33,11 @@ def _direct(kernel: CpuKernel) -> Launch:
     """Our scalars are arrays already, so they need not keep a call from the native path."""
     native = kernel._native
 
-    def launch(*arrays: Any) -> None:
+    def run(*arrays: Any) -> None:
         if native(*arrays) is not None:
             kernel(*arrays)  # This copies what is strided or overlaps, or else explains.
 
-    return launch
+    return Launch(run, native)
 
 
 def compiled(
@@ -43,5 +48,7 @@ def compiled(
         with _building:
             if key not in _launches:
                 kernel = build(*program(plan), target, name=name)[name]
-                _launches[key] = _direct(kernel) if isinstance(kernel, CpuKernel) else kernel
+                _launches[key] = (
+                    _direct(kernel) if isinstance(kernel, CpuKernel) else Launch(kernel)
+                )
     return _launches[key]

@@ -1,5 +1,6 @@
 """Sparse matrices of SciPy, of PyTorch and our own, as checked rows of entries."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -93,6 +94,20 @@ def _kept(indices: Any, shares: bool) -> Any:
     return view
 
 
+def refilled(matrix: Any, new: Any, shares: bool) -> Any:
+    """A SciPy matrix with other values. Its constructors take longer than a small product."""
+    result = object.__new__(type(matrix))
+    result.__dict__ = matrix.__dict__.copy()
+    layout = matrix.format
+    result.data = new.reshape(-1, *matrix.blocksize) if layout == "bsr" else new
+    if layout == "coo":
+        result.coords = tuple(_kept(each, shares) for each in matrix.coords)
+    else:
+        result.indptr = _kept(matrix.indptr, shares)
+        result.indices = _kept(matrix.indices[: len(result.data)], shares)
+    return result
+
+
 def _as_coordinates(matrix: Any) -> Any:
     """SciPy's conversions trust these sizes."""
     if matrix.format == "lil":
@@ -128,19 +143,7 @@ def _scipy_rows(matrix: Any) -> Rows:
         pattern = patterns.from_blocks(matrix.indptr, matrix.indices, shape, block, layout == "csc")
         values = values.reshape(-1) if layout == "bsr" else values
 
-    def refill(new: Any, shares: bool) -> Any:
-        # SciPy's constructors take longer than a small product.
-        result = object.__new__(type(matrix))
-        result.__dict__ = matrix.__dict__.copy()
-        result.data = new.reshape(-1, *matrix.blocksize) if layout == "bsr" else new
-        if layout == "coo":
-            result.coords = tuple(_kept(each, shares) for each in matrix.coords)
-        else:
-            result.indptr = _kept(matrix.indptr, shares)
-            result.indices = _kept(matrix.indices[: len(result.data)], shares)
-        return result
-
-    return _in_rows(pattern, values, shape, refill)
+    return _in_rows(pattern, values, shape, functools.partial(refilled, matrix))
 
 
 def _torch_rows(torch: Any, matrix: Any) -> Rows:

@@ -73,6 +73,11 @@ def _check_program(plan: tuple[str, int]) -> Program:
     return Program(s, [starts, columns, last, verdict])
 
 
+def checker(dtype: np.dtype[Any], count: int, indices: int) -> tuple[Launch, Indices]:
+    """The kernel that checks so many indices into `count` columns, and its argument `last`."""
+    return _checker(dtype, count, indices >= _FEWEST_PARALLEL_INDICES)
+
+
 @functools.lru_cache(maxsize=1024)
 def _checker(dtype: np.dtype[Any], count: int, is_large: bool) -> tuple[Launch, Indices]:
     plan = dtype.name, _PARALLEL_PARTS if is_large else 1
@@ -117,9 +122,9 @@ def compressed(
                 f"its last {names[0]} ends at {entries}, and it has {len(indices)} indices"
             )
         indices = indices[:entries]
-    check, last = _checker(dtype, count, entries + lines >= _FEWEST_PARALLEL_INDICES)
+    check, last = checker(dtype, count, entries + lines)
     verdict = np.empty(1, dtype)
-    check(starts, indices, last, verdict)
+    check.run(starts, indices, last, verdict)
     if verdict.item() < 0:
         _require_within(indices, count, names[1])
         at = np.argmax(starts[1:] < starts[:-1])

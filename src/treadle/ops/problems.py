@@ -3,7 +3,8 @@
 Each problem lists its kernel's arguments. They are compact, and the same on every target.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     "sigmoid": te.sigmoid,
     "tanh": te.tanh,
 }
+
+# For fields of a plan, by their dotted names, the values that tuning may try.
+Choices = dict[str, Iterable[Any]]
 
 
 class Program(NamedTuple):
@@ -44,6 +48,10 @@ class Matmul:
     b_is_transposed: bool = False
     has_bias: bool = False
     activation: str | None = None
+
+    @property
+    def flop(self) -> int:
+        return 2 * self.batch * self.rows * self.depth * self.columns
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,11 @@ class Conv2d:
         )
         return height, width
 
+    @property
+    def flop(self) -> int:
+        sizes = self.batch, self.channels, self.filters, *self.window, *self.output_size
+        return 2 * math.prod(sizes)
+
 
 @dataclass(frozen=True)
 class Softmax:
@@ -83,6 +96,10 @@ class Softmax:
     rows: int
     length: int
     inner: int = 1
+
+    @property
+    def flop(self) -> int:
+        return 5 * self.rows * self.length * self.inner
 
 
 @dataclass(frozen=True)
@@ -94,6 +111,10 @@ class LayerNorm:
     length: int
     has_weight: bool = False
     has_bias: bool = False
+
+    @property
+    def flop(self) -> int:
+        return (6 + self.has_weight + self.has_bias) * self.rows * self.length
 
 
 @dataclass(frozen=True)
@@ -110,3 +131,7 @@ class Sparse:
     count: int
     entries: int
     width: int
+
+    @property
+    def flop(self) -> int:
+        return 2 * self.entries * self.width

@@ -10,7 +10,8 @@ from treadle.errors import ArgumentError
 from treadle.ops import arrays, problems
 from treadle.ops.arrays import Form
 from treadle.ops.calls import Operand, Operator, Recipe, Zeros
-from treadle.ops.matrices import rows_of
+from treadle.ops.matrices import Rows, refilled, rows_of
+from treadle.ops.shortcuts import Shortcuts
 
 _MATRIX = "the starts", "the columns", "the matrix"
 
@@ -23,7 +24,20 @@ def _stated(matrix: Sequence[Form], count: int, width: int) -> tuple[problems.Sp
 
 
 class _SparseOperator(Operator):
-    _first_float = 2
+    _first_float, _problem = 2, problems.Sparse
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shortcuts = Shortcuts()
+
+    def _multiply(self, matrix: Any, rows: Rows, dense: tuple[Any, ...], out: Any) -> Any:
+        operands = *rows[:3], *dense
+        call, opened = self._call_for(operands, rows.shape)
+        result = self._execute(call, opened, operands[self._model], out)
+        is_plain = all(isinstance(each, int) for each in call.inputs)
+        if call.launch and is_plain and call.output_shape == call.result_shape:
+            self._shortcuts.add(matrix, dense, call.launch, call.result_shape, call.dtype)
+        return result
 
     def _split(self, given: list[Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
         rows = rows_of(given[0])
@@ -36,8 +50,8 @@ class _Spmm(_SparseOperator):
     _name, _operands, _model = "spmm", (*_MATRIX, "x"), 3
 
     def __call__(self, matrix: Any, x: Any, *, out: Any = None) -> Any:
-        starts, columns, values, shape, _, _ = rows_of(matrix)
-        return self._run((starts, columns, values, x), shape, out)
+        result = self._shortcuts.take(matrix, (x,), out)
+        return self._multiply(matrix, rows_of(matrix), (x,), out) if result is None else result
 
     def _recipe(self, *given: Any) -> Recipe:
         *matrix, x, rows, count = given
@@ -66,14 +80,19 @@ class _Sddmm(_SparseOperator):
     _name, _operands, _model = "sddmm", (*_MATRIX, "left", "right"), 2
 
     def __call__(self, matrix: Any, left: Any, right: Any, *, out: Any = None) -> Any:
-        starts, columns, values, shape, order, refill = rows_of(matrix)
-        operands = starts, columns, values, left, right
+        dense = left, right
+        if out is None or type(out) is np.ndarray:
+            new = self._shortcuts.take(matrix, dense, out)
+            if new is not None:
+                return refilled(matrix, new, out is not None)
+        rows = rows_of(matrix)
+        _, _, values, _, order, refill = rows
         if order is None:
-            new = self._run(operands, shape, out)
+            new = self._multiply(matrix, rows, dense, out)
         else:
             places = np.empty_like(order)
             places[order] = np.arange(len(order))
-            new = self._run(operands, shape, None)[places]
+            new = self._multiply(matrix, rows, dense, None)[places]
             if out is not None:
                 computed = arrays.opened(new, "the result")
                 size, _, dtype, device = arrays.form_of(computed)

@@ -1,1 +1,1 @@
-"""Schedules for the CPU. Each module has `plan(problem, target)` and `program(plan)`."""
+"""Schedules for the CPU. Each module has `plan`, `choices` and `program`."""

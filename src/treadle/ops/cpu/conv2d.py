@@ -6,8 +6,8 @@ from typing import Any
 
 from treadle import te
 from treadle.ops.cpu.machine import Machine
-from treadle.ops.cpu.product import Product, Tiles, choose_tiles
-from treadle.ops.problems import ACTIVATIONS, Conv2d, Program
+from treadle.ops.cpu.product import Product, Tiles, choose_tiles, tile_choices
+from treadle.ops.problems import ACTIVATIONS, Choices, Conv2d, Program
 from treadle.target import Target
 
 
@@ -23,6 +23,10 @@ def plan(problem: Conv2d, target: Target) -> Plan:
     machine = Machine.of(target, problem.dtype)
     tiles = choose_tiles(machine, problem.batch, problem.filters, depth, pixels)
     return Plan(replace(problem, batch=0, channels=0, filters=0), tiles)
+
+
+def choices(problem: Conv2d, target: Target) -> Choices:
+    return tile_choices(Machine.of(target, problem.dtype))
 
 
 def program(plan: Plan) -> Program:

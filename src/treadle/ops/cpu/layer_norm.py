@@ -10,7 +10,7 @@ from typing import Any
 from treadle import te
 from treadle.ops.cpu.machine import Machine, power_of_two
 from treadle.ops.cpu.rows import Rows
-from treadle.ops.problems import LayerNorm, Program
+from treadle.ops.problems import Choices, LayerNorm, Program
 from treadle.target import Target
 
 _MOST_ROWS_TOGETHER = 4
@@ -34,6 +34,10 @@ def plan(problem: LayerNorm, target: Target) -> Plan:
         most = min(_MOST_ROWS_TOGETHER, problem.rows // (2 * machine.cores))
         rows = replace(rows, together=power_of_two(most))
     return Plan(replace(problem, rows=0, length=0), rows)
+
+
+def choices(problem: LayerNorm, target: Target) -> Choices:
+    return {**Rows.choices(Machine.of(target, problem.dtype)), "rows.together": [1, 2, 4, 8]}
 
 
 def program(plan: Plan) -> Program:

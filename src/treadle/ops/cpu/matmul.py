@@ -5,8 +5,8 @@ from typing import Any
 
 from treadle import te
 from treadle.ops.cpu.machine import Machine, power_of_two
-from treadle.ops.cpu.product import Product, Tiles, choose_tiles
-from treadle.ops.problems import ACTIVATIONS, Matmul, Program
+from treadle.ops.cpu.product import Product, Tiles, choose_tiles, tile_choices
+from treadle.ops.problems import ACTIVATIONS, Choices, Matmul, Program
 from treadle.target import Target
 
 # Each row of a panel lies in another page, where the processor does not look by itself.
@@ -44,6 +44,12 @@ def plan(problem: Matmul, target: Target) -> Plan:
     if is_far and problem.rows <= _FEW_ROWS and not problem.b_is_transposed:
         tiles = _in_pieces(problem, machine, tiles)
     return Plan(replace(problem, batch=0, rows=0, depth=0, columns=0), tiles)
+
+
+def choices(problem: Matmul, target: Target) -> Choices:
+    depths = [0, _UNPACKED_PIECE, 33, _PACKED_PIECE, 129, 257]
+    tiles = tile_choices(Machine.of(target, problem.dtype))
+    return {**tiles, "tiles.depth": depths, "tiles.is_packed": [True, False]}
 
 
 def program(plan: Plan) -> Program:

@@ -13,6 +13,7 @@ from typing import Any
 
 from treadle import te
 from treadle.ops.cpu.machine import Machine, ceil_divide, power_of_two
+from treadle.ops.problems import Choices
 
 # With fewer tasks for each core, one that finishes early has none to take over.
 _TASKS_PER_CORE = 4
@@ -58,6 +59,16 @@ def choose_tiles(machine: Machine, batch: int, rows: int, depth: int, columns: i
     tasks = batch * ceil_divide(across, power_of_two(panels))
     parts = 1 if tasks >= _TASKS_PER_CORE * cores else min(cores, most_parts)
     return Tiles(height, width, power_of_two(panels), power_of_two(parts), is_parallel)
+
+
+def tile_choices(machine: Machine) -> Choices:
+    return {
+        "tiles.rows": range(1, machine.registers - 1),
+        "tiles.columns": [machine.lanes * vectors for vectors in range(1, 7)],
+        "tiles.panels": [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128],
+        "tiles.row_parts": [2**power for power in range(7)],
+        "tiles.is_parallel": [True, False],
+    }
 
 
 class Product:

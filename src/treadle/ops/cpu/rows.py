@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle import te
 from treadle.ops.cpu.machine import Machine, power_of_two
+from treadle.ops.problems import Choices
 
 # Enough independent totals to hide the latency of an addition.
 _VECTORS = 4
@@ -22,6 +23,11 @@ class Rows:
     def chosen(machine: Machine, elements: int, length: int) -> "Rows":
         lanes = machine.lanes * min(_VECTORS, power_of_two(length // (4 * machine.lanes)))
         return Rows(lanes, elements >= _LEAST_PARALLEL_ELEMENTS)
+
+    @staticmethod
+    def choices(machine: Machine) -> Choices:
+        lanes = [machine.lanes << power for power in range(4)]
+        return {"rows.lanes": lanes, "rows.is_parallel": [True, False]}
 
     def schedule(self, s: te.Schedule, out: Any) -> None:
         """Every other stage of `s` has one value for each row, or one for each element."""

@@ -10,7 +10,7 @@ from typing import Any
 from treadle import te, tir
 from treadle.ops.cpu.machine import Machine
 from treadle.ops.cpu.sparse import is_parallel, matrix_of
-from treadle.ops.problems import Program, Sparse
+from treadle.ops.problems import Choices, Program, Sparse
 from treadle.target import Target
 
 # A longer row is a loop over vectors.
@@ -59,6 +59,11 @@ def _dot(ib: Any, term: Any, plan: Plan) -> Any:
             halves[lane] = totals[lane] + totals[lane + lanes]
         totals = halves
     return totals[0]
+
+
+def choices(problem: Sparse, target: Target) -> Choices:
+    lanes = Machine.of(target, problem.dtype).lanes
+    return {"lanes": [lanes // 2, lanes, 2 * lanes, 4 * lanes], "is_parallel": [True, False]}
 
 
 def program(plan: Plan) -> Program:

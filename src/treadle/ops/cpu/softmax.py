@@ -8,7 +8,7 @@ from treadle import te
 from treadle.ops.cpu.decay import decay
 from treadle.ops.cpu.machine import Machine
 from treadle.ops.cpu.rows import Rows
-from treadle.ops.problems import Program, Softmax
+from treadle.ops.problems import Choices, Program, Softmax
 from treadle.target import Target
 
 # One instruction, where `te.max` takes three to pass a NaN on. Here the exponential passes it on.
@@ -30,6 +30,10 @@ def plan(problem: Softmax, target: Target) -> Plan:
     return Plan(
         problem.dtype, has_inner, Rows.chosen(Machine.of(target, problem.dtype), elements, adjacent)
     )
+
+
+def choices(problem: Softmax, target: Target) -> Choices:
+    return Rows.choices(Machine.of(target, problem.dtype))
 
 
 def program(plan: Plan) -> Program:

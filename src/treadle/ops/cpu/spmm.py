@@ -10,7 +10,7 @@ from typing import Any
 from treadle import te
 from treadle.ops.cpu.machine import Machine, ceil_divide, power_of_two
 from treadle.ops.cpu.sparse import is_parallel, matrix_of
-from treadle.ops.problems import Program, Sparse
+from treadle.ops.problems import Choices, Program, Sparse
 from treadle.target import Target
 
 # How often a row must be read for packing it to pay.
@@ -42,6 +42,17 @@ def plan(problem: Sparse, target: Target) -> Plan:
         packing = "private"
     layout = min(strip, width), packing, 32, parts if packing == "private" else 1
     return Plan(problem.dtype, problem.index_dtype, width, *layout, is_parallel(problem))
+
+
+def choices(problem: Sparse, target: Target) -> Choices:
+    lanes = Machine.of(target, problem.dtype).lanes
+    return {
+        "strip": [min(lanes * count, problem.width) for count in (1, 2, 3, 4, 6, 8, 12, 16, 24)],
+        "packing": ["none", "shared", "private"],
+        "rows_per_task": [1, 8, 32, 256],
+        "row_parts": [2**power for power in range(7)],
+        "is_parallel": [True, False],
+    }
 
 
 def program(plan: Plan) -> Program:

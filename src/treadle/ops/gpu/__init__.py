@@ -1,1 +1,1 @@
-"""Schedules for GPUs. Each module has `plan(problem, target)` and `program(plan)`."""
+"""Schedules for GPUs. Each module has `plan`, `choices` and `program`."""

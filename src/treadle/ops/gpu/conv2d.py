@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.product import Factor, Product, Tiles, tiles_for
+from treadle.ops.gpu.product import Factor, Product, Tiles, tile_choices, tiles_for
 from treadle.ops.gpu.threads import sizes
-from treadle.ops.problems import ACTIVATIONS, Conv2d, Program
+from treadle.ops.problems import ACTIVATIONS, Choices, Conv2d, Program
 from treadle.target import Target
 
 
@@ -24,6 +24,10 @@ def plan(problem: Conv2d, target: Target) -> Plan:
     height, width = problem.output_size
     tiles = tiles_for(problem.dtype, problem.batch, problem.filters, height * width)
     return Plan(replace(problem, batch=0, channels=0, filters=0), tiles)
+
+
+def choices(problem: Conv2d, target: Target) -> Choices:
+    return tile_choices(problem.dtype)
 
 
 def program(plan: Plan) -> Program:

@@ -16,6 +16,10 @@ def group_for(problem: Sparse) -> tuple[int, int]:
     return min(power_of_two(pieces(problem.width, lanes)), WARP), lanes
 
 
+def halvings(most: int) -> list[int]:
+    return [most >> power for power in range(most.bit_length())]
+
+
 def matrix(dtype: str, index_dtype: str, rows: Any) -> list[Any]:
     entries = te.size_var("entries", index_dtype)
     return [

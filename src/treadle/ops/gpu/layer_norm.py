@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.rows import Rows, Team, team_for
+from treadle.ops.gpu.rows import Rows, Team, team_for, teams_for
 from treadle.ops.gpu.threads import sizes
-from treadle.ops.problems import LayerNorm, Program
+from treadle.ops.problems import Choices, LayerNorm, Program
 from treadle.target import Target
 
 
@@ -21,6 +21,10 @@ class Plan:
 def plan(problem: LayerNorm, target: Target) -> Plan:
     team = team_for(problem.dtype, problem.length, target)
     return Plan(problem.dtype, team, problem.has_weight, problem.has_bias)
+
+
+def choices(problem: LayerNorm, target: Target) -> Choices:
+    return {"team": teams_for(problem.dtype, problem.length, target)}
 
 
 def program(plan: Plan) -> Program:

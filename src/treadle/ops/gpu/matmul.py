@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.product import Factor, Product, Tiles, tiles_for
+from treadle.ops.gpu.product import Factor, Product, Tiles, tile_choices, tiles_for
 from treadle.ops.gpu.threads import sizes
-from treadle.ops.problems import ACTIVATIONS, Matmul, Program
+from treadle.ops.problems import ACTIVATIONS, Choices, Matmul, Program
 from treadle.target import Target
 
 
@@ -33,6 +33,10 @@ def plan(problem: Matmul, target: Target) -> Plan:
         problem.has_bias,
         problem.activation,
     )
+
+
+def choices(problem: Matmul, target: Target) -> Choices:
+    return tile_choices(problem.dtype)
 
 
 def program(plan: Plan) -> Program:

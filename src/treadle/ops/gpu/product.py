@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from treadle import te
 from treadle.ops.gpu.threads import bind, cut, lanes_of, pieces
+from treadle.ops.problems import Choices
 
 _SIDE = 16
 # Enough for every multiprocessor of a large card to have one.
@@ -37,6 +38,16 @@ def tiles_for(dtype: str, batch: int, rows: int, columns: int) -> Tiles:
         # A second copy would take them past 128 registers, and leave room for only one block.
         return Tiles(large, large, 16, is_double_buffered=False)
     return Tiles(small, small, 16, is_double_buffered=True)
+
+
+def tile_choices(dtype: str) -> Choices:
+    sides = [_SIDE * lanes_of(dtype) * count for count in (1, 2)]
+    return {
+        "tiles.rows": sides,
+        "tiles.columns": sides,
+        "tiles.depth": [_RUN, 2 * _RUN, 4 * _RUN],
+        "tiles.is_double_buffered": [True, False],
+    }
 
 
 class Factor(NamedTuple):

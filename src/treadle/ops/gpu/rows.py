@@ -4,7 +4,7 @@ A short row gets a warp or part of one, and a long row a block. If the team's re
 the row, it is read once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,17 @@ def team_for(dtype: str, length: int, target: Target) -> Team:
     if threads > (most := min(target.max_num_threads, _LARGEST_BLOCK)):
         return Team(most, lanes, None)
     return Team(threads, lanes, vectors // threads * (widest // lanes))
+
+
+def teams_for(dtype: str, length: int, target: Target) -> Iterator[tuple[int, int, int | None]]:
+    """The fields of each team that can take such a row."""
+    lanes = team_for(dtype, length, target).lanes
+    for threads in (WARP << power for power in range(5)):
+        if threads <= target.max_num_threads:
+            yield threads, lanes, None
+            held = power_of_two(pieces(length, threads * lanes))
+            if held * lanes <= 2 * _MOST_HELD_VECTORS * lanes_of(dtype):
+                yield threads, lanes, held
 
 
 class Rows:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.groups import BLOCK, group_for, matrix
+from treadle.ops.gpu.groups import BLOCK, group_for, halvings, matrix
 from treadle.ops.gpu.threads import bind, cut, pieces, sizes
-from treadle.ops.problems import Program, Sparse
+from treadle.ops.problems import Choices, Program, Sparse
 from treadle.target import Target
 
 
@@ -27,6 +27,10 @@ class Plan:
 def plan(problem: Sparse, target: Target) -> Plan:
     row_bits = min(8 * pieces(max(problem.rows.bit_length(), 16), 8), 31)
     return Plan(problem.dtype, problem.index_dtype, problem.width, *group_for(problem), row_bits)
+
+
+def choices(problem: Sparse, target: Target) -> Choices:
+    return {"threads": halvings(group_for(problem)[0])}
 
 
 def program(plan: Plan) -> Program:

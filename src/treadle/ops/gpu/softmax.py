@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.rows import Rows, Team, team_for
+from treadle.ops.gpu.rows import Rows, Team, team_for, teams_for
 from treadle.ops.gpu.threads import WARP, bind, power_of_two, sizes
-from treadle.ops.problems import Program, Softmax
+from treadle.ops.problems import Choices, Program, Softmax
 from treadle.target import Target
 
 _BLOCK = 256
@@ -25,6 +25,12 @@ def plan(problem: Softmax, target: Target) -> Plan:
     if problem.inner > 1:
         return Plan(problem.dtype, None, min(power_of_two(problem.inner), WARP))
     return Plan(problem.dtype, team_for(problem.dtype, problem.length, target), None)
+
+
+def choices(problem: Softmax, target: Target) -> Choices:
+    if problem.inner > 1:
+        return {"columns": [WARP >> power for power in range(4)]}
+    return {"team": teams_for(problem.dtype, problem.length, target)}
 
 
 def program(plan: Plan) -> Program:

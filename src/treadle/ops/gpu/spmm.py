@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.groups import BLOCK, group_for, matrix
+from treadle.ops.gpu.groups import BLOCK, group_for, halvings, matrix
 from treadle.ops.gpu.threads import bind, cut, pieces, power_of_two, sizes
-from treadle.ops.problems import Program, Sparse
+from treadle.ops.problems import Choices, Program, Sparse
 from treadle.target import Target
 
 # Entries whose loads are in flight together.
@@ -29,6 +29,11 @@ def plan(problem: Sparse, target: Target) -> Plan:
     turns = problem.entries // (problem.rows * _UNROLLED)
     groups = min(power_of_two(turns + 1) // 2 or 1, BLOCK // threads)
     return Plan(problem.dtype, problem.index_dtype, problem.width, threads, lanes, groups)
+
+
+def choices(problem: Sparse, target: Target) -> Choices:
+    most = group_for(problem)[0]
+    return {"threads": halvings(most), "groups": halvings(BLOCK // most)}
 
 
 def program(plan: Plan) -> Program:

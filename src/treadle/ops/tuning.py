@@ -1,0 +1,112 @@
+"""The operators' schedules as tuning templates.
+
+A template's arguments are the fields of a problem. Its knobs are fields of the plan, which each
+schedule lists in `choices`. The first value of each is the untuned one.
+"""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+from typing import Any
+
+from treadle import tune
+from treadle.errors import TuningError, warn
+from treadle.ops.problems import ACTIVATIONS, Program
+from treadle.target import Target
+
+
+def schedules_of(name: str, is_cpu: bool) -> Any:
+    return importlib.import_module(f"treadle.ops.{'cpu' if is_cpu else 'gpu'}.{name}")
+
+
+def arguments_of(problem: Any) -> tuple[Any, ...]:
+    """Its fields, without the last ones that have their defaults."""
+    fields = list(dataclasses.fields(problem))
+    while getattr(problem, fields[-1].name) == fields[-1].default:
+        fields.pop()
+    return tuple(getattr(problem, each.name) for each in fields)
+
+
+def _changed(plan: Any, path: str, value: Any) -> Any:
+    field, _, rest = path.partition(".")
+    old = getattr(plan, field)
+    if rest:
+        value = _changed(old, rest, value)
+    elif dataclasses.is_dataclass(old):
+        kind: Any = type(old)
+        value = kind(*value)
+    return dataclasses.replace(plan, **{field: value})
+
+
+def _knobs(schedules: Any, problem: Any, target: Target) -> tuple[Any, dict[str, list[Any]]]:
+    plan, knobs = schedules.plan(problem, target), {}
+    for path, values in schedules.choices(problem, target).items():
+        own: Any = functools.reduce(getattr, path.split("."), plan)
+        first = dataclasses.astuple(own) if hasattr(own, "__dataclass_fields__") else own
+        knobs[path] = list(dict.fromkeys([first, *values]))
+    return plan, knobs
+
+
+def planned(name: str, problem: Any, target: Target) -> Any:
+    """The plan for a problem: the tuned one, if the dispatch context has it."""
+    schedules, fields = schedules_of(name, target.kind.is_cpu), dataclasses.astuple(problem)
+    # A task may have been given any number of the defaults.
+    counts = range(len(arguments_of(problem)), len(fields) + 1)
+    found = (tune.best_config(target, (f"treadle.ops.{name}", *fields[:n])) for n in counts)
+    config = next((each for each in found if each is not None), None)
+    if config is None:
+        return schedules.plan(problem, target)
+    plan, knobs = _knobs(schedules, problem, target)
+    for path, values in knobs.items():
+        value = getattr(config[path], "val", None) if path in config else values[0]
+        if value in values:
+            plan = _changed(plan, path, values[values.index(value)])
+        else:
+            warn(
+                f"the tuned {path} of {name} is {value!r}, which is no choice here, so it is "
+                f"{values[0]!r}",
+                hint="tune it again on this machine",
+            )
+    return plan
+
+
+def _stated(kind: Any, args: tuple[Any, ...]) -> Any:
+    problem = kind(*(tuple(each) if isinstance(each, list) else each for each in args))
+    for field in dataclasses.fields(problem):
+        value = getattr(problem, field.name)
+        if field.type is int and (type(value) is not int or value < 1):
+            raise TuningError(f"{field.name} must be a whole number of at least 1, not {value!r}")
+    if problem.dtype not in ("float32", "float64"):
+        raise TuningError(f"dtype must be float32 or float64, not {problem.dtype!r}")
+    if getattr(problem, "activation", None) not in ACTIVATIONS:
+        raise TuningError(f"unknown activation {problem.activation!r}")
+    return problem
+
+
+def template_of(name: str, kind: Any) -> tune.Template:
+    """`kind` is the class of the operator's problems."""
+
+    def schedule(*args: Any) -> Program:
+        target, config = Target.current() or Target("llvm"), tune.get_config()
+        schedules = schedules_of(name, target.kind.is_cpu)
+        plan, knobs = _knobs(schedules, problem := _stated(kind, args), target)
+        for path, values in knobs.items():
+            config.define_knob(path, values)
+            plan = _changed(plan, path, config[path].val)
+        config.add_flop(problem.flop)
+        program: Program = schedules.program(plan)
+        return program
+
+    def inputs(*args: Any) -> Any:
+        from treadle.ops import samples  # SciPy is slow to load.
+
+        return samples.inputs(name, _stated(kind, args))
+
+    def reference(given: Any, *args: Any) -> Any:
+        from treadle.ops import samples
+
+        return samples.answer(_stated(kind, args), given)
+
+    vars(schedule)["__signature__"] = inspect.signature(kind).replace(return_annotation=Program)
+    return tune.template(f"treadle.ops.{name}", schedule, inputs=inputs, reference=reference)
