@@ -64,3 +64,7 @@ def remove_global_func(name: str) -> None:
     """Forget the function that is registered as `name`."""
     get_global_func(name)
     _functions.pop(name, None)
+
+
+def registered() -> dict[str, Function]:
+    return dict(_functions)

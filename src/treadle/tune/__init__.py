@@ -1,6 +1,9 @@
 """Autotuning: a template defines knobs, a tuner searches them, and a log keeps what it finds."""
 
-from treadle.tune import record, space, task
+import importlib
+from typing import TYPE_CHECKING
+
+from treadle.tune import callback, record, space, task
 from treadle.tune.config import ConfigEntity
 from treadle.tune.dispatch import (
     ApplyConfig,
@@ -10,10 +13,15 @@ from treadle.tune.dispatch import (
     dispatch_token,
 )
 from treadle.tune.history import ApplyHistoryBest, apply_history_best
+from treadle.tune.settings import LocalBuilder, LocalRunner, measure_option
 from treadle.tune.space import ConfigSpace, FallbackConfigEntity
 from treadle.tune.task import Task, create
 from treadle.tune.templates import Template, get_config, template
 from treadle.tune.trials import MeasureErrorNo, MeasureInput, MeasureResult
+
+if TYPE_CHECKING:
+    from treadle.tune import measure, tuner
+    from treadle.tune.tuner import GATuner, GridSearchTuner, RandomTuner, XGBTuner
 
 __all__ = [
     "ApplyConfig",
@@ -23,18 +31,41 @@ __all__ = [
     "DispatchContext",
     "FallbackConfigEntity",
     "FallbackContext",
+    "GATuner",
+    "GridSearchTuner",
+    "LocalBuilder",
+    "LocalRunner",
     "MeasureErrorNo",
     "MeasureInput",
     "MeasureResult",
+    "RandomTuner",
     "Task",
     "Template",
+    "XGBTuner",
     "apply_history_best",
     "best_config",
+    "callback",
     "create",
     "dispatch_token",
     "get_config",
+    "measure",
+    "measure_option",
     "record",
     "space",
     "task",
     "template",
+    "tuner",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """A program that only uses a log need not load the searches."""
+    if name in ("measure", "tuner"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}.tuner"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

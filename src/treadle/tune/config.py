@@ -96,7 +96,8 @@ class Config:
         if isinstance(candidate, str) or not isinstance(candidate, Iterable):
             raise TuningError(f"the candidates of {name} must be a list, not {candidate!r}")
         values = list(candidate)
-        knob = Listed([OtherOptionEntity(each) for each in values], f"OtherOption({values})")
+        entities = [OtherOptionEntity(each, at) for at, each in enumerate(values)]
+        knob = Listed(entities, f"OtherOption({values})")
         self._define(name, OtherOptionEntity, lambda: knob)
         # A log has only the plain form, which loses the type.
         if (position := knob.position(self[name])) is not None:

@@ -147,12 +147,20 @@ def _decline(cfg: Any, reason: str) -> None:
 class OtherOptionEntity(Entity):
     kind = "ot"
 
-    def __init__(self, val: Any) -> None:
-        self.val = val
+    def __init__(self, val: Any, position: int | None = None) -> None:
+        self.val, self._position = val, position
 
     @property
     def value(self) -> Any:
         return self.val
+
+    @property
+    def plain(self) -> Any:
+        """What a log cannot hold, such as a function, goes by its name and its position."""
+        try:
+            return plain_value(self.val)
+        except TuningError:
+            return f"{getattr(self.val, '__name__', type(self.val).__name__)} {self._position}"
 
     def as_numbers(self) -> list[float]:
         return _numbers_in(self.plain)

@@ -9,13 +9,7 @@ from pathlib import Path
 
 from treadle.runtime.device import CPU, Device
 from treadle.target import host_processor
-
-
-def cores() -> list[int]:
-    """Those that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
+from treadle.tune.turns import cores
 
 
 @functools.cache

@@ -39,7 +39,7 @@ def _by_value(module: ModuleType | None) -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def dumps(value: Any, template: Template) -> bytes:
+def _dumps(value: Any, template: Template) -> bytes:
     """What `value` uses of the template's own file goes with it, if it can."""
     with contextlib.suppress(Exception), _by_value(_users_module(template)):
         return bytes(cloudpickle.dumps(value))
@@ -52,13 +52,12 @@ def dumps(value: Any, template: Template) -> bytes:
         ) from error
 
 
-def pack(template: Template) -> bytes:
-    preparations = list(options.preparations.values())
-    return pickle.dumps((preparations, dumps(template, template)))
+def pack(value: Any, template: Template) -> bytes:
+    return pickle.dumps((list(options.preparations.values()), _dumps(value, template)))
 
 
 def unpack(packed: bytes) -> Any:
-    preparations, template = pickle.loads(packed)
+    preparations, value = pickle.loads(packed)
     for prepare in preparations:
         prepare()
-    return pickle.loads(template)
+    return pickle.loads(value)

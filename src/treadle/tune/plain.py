@@ -17,10 +17,10 @@ Workload = tuple[Any, ...]
 _TENSOR = "TENSOR"
 
 
-def _plain(value: Any, is_argument: bool) -> Any:
+def plain_value(value: Any) -> Any:
     match value:
         case enum.Enum():
-            return _plain(value.value, is_argument)
+            return plain_value(value.value)
         case None | bool():
             return value
         case str() | np.dtype():
@@ -34,31 +34,24 @@ def _plain(value: Any, is_argument: bool) -> Any:
         case IntImm() | FloatImm():
             return value.value
         case Cast() if value.dtype is INDEX:
-            return _plain(value.value, is_argument)
+            return plain_value(value.value)
         case Var():
             return value.name
         case Tensor():
-            return _TENSOR, _plain(value.shape, is_argument), str(value.dtype)
+            return _TENSOR, plain_value(value.shape), str(value.dtype)
         case list() | tuple() | range():
-            return tuple(_plain(each, is_argument) for each in value)
+            return tuple(plain_value(each) for each in value)
         case Mapping():
-            return tuple(sorted((str(k), _plain(v, is_argument)) for k, v in value.items()))
-    if is_argument:
-        raise TuningError(
-            f"a log cannot hold the argument {value!r:.60}, which is a {type(value).__name__}",
-            hint="give a template numbers, strings, None, tensors and tuples of those; arrays to "
-            "measure with go in inputs=",
-        )
-    return getattr(value, "__qualname__", None) or repr(value)
-
-
-def plain_value(value: Any) -> Any:
-    """What has no plain form, such as a function, goes by its name."""
-    return _plain(value, is_argument=False)
+            return tuple(sorted((str(k), plain_value(v)) for k, v in value.items()))
+    raise TuningError(
+        f"a log cannot hold the argument {value!r:.60}, which is a {type(value).__name__}",
+        hint="give a template numbers, strings, None, tensors and tuples of those; arrays to "
+        "measure with go in inputs=",
+    )
 
 
 def serialize_args(args: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(_plain(each, is_argument=True) for each in args)
+    return tuple(plain_value(each) for each in args)
 
 
 def deserialize_args(args: Iterable[Any]) -> list[Any]:

@@ -42,14 +42,14 @@ def measure_str_key(inp: MeasureInput, include_config: bool = True) -> str:
     return f"{inp.target} {inp.task.workload} {inp.config if include_config else ''}"
 
 
-def _check_protocol(protocol: str) -> None:
+def check_protocol(protocol: str) -> None:
     if protocol not in ("json", "pickle"):
         raise LogError(f"unknown protocol {protocol!r}", hint='use "json"')
 
 
 def encode(inp: MeasureInput, result: MeasureResult, protocol: str = "json") -> str:
     """One line, without its end. It is JSON under either protocol, since a pickle is a program."""
-    _check_protocol(protocol)
+    check_protocol(protocol)
     costs = [FAILED_COST] if result.error_no else [float(each) for each in result.costs]
     name, *args = inp.task.workload
     row = {
@@ -105,7 +105,7 @@ def _record(row: Any) -> Record:
 
 def decode(row: str, protocol: str = "json") -> Record:
     """The trial on a line of Treadle's, or of AutoTVM 0.6 to 0.19. Nothing in it is run."""
-    _check_protocol(protocol)
+    check_protocol(protocol)
     try:
         return _record(json.loads(row))
     except json.JSONDecodeError as error:

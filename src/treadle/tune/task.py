@@ -75,12 +75,17 @@ class Task:
         """The operations of one call, or 0 if they are neither stated nor countable."""
         return self.config_space.flop
 
+    def __copy__(self) -> "Task":
+        twin = object.__new__(Task)
+        vars(twin).update(vars(self))
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         from treadle.tune import pickling
 
         state = {name: each for name, each in vars(self).items() if name != "config_space"}
         if "template" in state:
-            state["template"] = pickling.pack(self.template)
+            state["template"] = pickling.pack(self.template, self.template)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

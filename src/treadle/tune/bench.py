@@ -1,0 +1,254 @@
+"""What a worker process does: it lowers, builds, checks and times candidates."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from treadle import nd, options
+from treadle.driver import build
+from treadle.errors import DeviceError, TreadleError, TuningError
+from treadle.lowered import lower
+from treadle.runtime import registry
+from treadle.runtime.device import CPU, CUDA, SIMULATOR, Device, backend_of, cpu, require
+from treadle.runtime.gpu_module import GpuModule
+from treadle.runtime.module import Module
+from treadle.tune import pickling, samples
+from treadle.tune.config import ConfigEntity
+from treadle.tune.features import features_of
+from treadle.tune.inputs import arguments, is_output
+from treadle.tune.job import Job, Outcome, Phase
+from treadle.tune.machines import machine_of
+from treadle.tune.samples import Judge, Sample
+from treadle.tune.settings import LocalRunner
+from treadle.tune.space import ConfigSpace
+from treadle.tune.task import Program, Task
+from treadle.tune.timing import costs_of, one_call
+from treadle.tune.trials import MeasureErrorNo
+from treadle.tune.turns import turn
+
+_LONGEST_MESSAGE = 600
+# The unscheduled form of hand-written code may take this many times a candidate's limit.
+_REFERENCE_LIMIT = 10
+
+
+class _Failure(Exception):
+    """Its arguments are an error number and a message."""
+
+
+def _described(error: BaseException) -> str:
+    said = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
+    return said[:_LONGEST_MESSAGE]
+
+
+@contextlib.contextmanager
+def _failing_as(error_no: MeasureErrorNo) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise _Failure(error_no, _described(error)) from error
+
+
+def _card_name(device: Device | None) -> str | None:
+    """The same in every process, whichever cards each can see."""
+    if device is None or device.device_type in (CPU, SIMULATOR):
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "") if device.device_type == CUDA else ""
+    numbers = dict(enumerate(filter(None, visible.replace(" ", "").split(","))))
+    return f"{device.device_type} {numbers.get(device.device_id, device.device_id)}"
+
+
+class _Stand:
+    """A sample, with its arrays on a device."""
+
+    def __init__(self, values: Sequence[Any], device: Device) -> None:
+        self._values, self.device = values, device
+        self.arrays: list[Any] = [nd.array(x, device) if hasattr(x, "shape") else x for x in values]
+
+    def reset(self) -> None:
+        for array, value in zip(self.arrays, self._values, strict=True):
+            if hasattr(value, "shape"):
+                array.copyfrom(value)
+
+
+class Bench:
+    """Each public method answers a request. `tell` lets the tuner know what a death would mean."""
+
+    def __init__(self, tell: Callable[[str, Any], None]) -> None:
+        self._tell, self._busy = tell, 0.0
+        self._samples: dict[str, Sample] = {}
+        self._stand: tuple[Sample, _Stand, Judge] | None = None
+        self._card: str | None = None
+
+    def answer(self, method: str, args: Sequence[Any]) -> tuple[str, Any]:
+        self._busy = 0
+        try:
+            return "done", getattr(self, method)(*args)
+        except _Failure as failure:
+            # A card that has faulted refuses all further work of this process.
+            is_spent = self._card is not None and isinstance(failure.__cause__, DeviceError)
+            outcome = Outcome(failure.args[0], failure.args[1], seconds=self._busy)
+            return "last" if is_spent else "done", outcome
+        except TreadleError as error:
+            return "error", (error.message, error.hint)
+
+    @contextlib.contextmanager
+    def _turn(self, phase: Phase, limit: float | None, is_alone: bool = False) -> Iterator[None]:
+        """The limit starts after the wait. Its signal ends the process, whatever that is doing."""
+        with turn(is_alone, self._card):
+            self._tell("phase", phase)
+            start = time.perf_counter()
+            signal.setitimer(signal.ITIMER_REAL, limit or 0)
+            try:
+                yield
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                self._busy += time.perf_counter() - start
+
+    def start(self, packed: bytes) -> str | None:
+        """Take on a job, and name the machine that will time it."""
+        with turn(False):
+            try:
+                self._job: Job = pickling.unpack(packed)
+            except Exception as error:
+                raise TuningError(
+                    f"a worker process cannot load the template ({_described(error)})",
+                    hint="install what the template imports, wherever workers run",
+                ) from None
+            for name, function in self._job.functions.items():
+                with contextlib.suppress(Exception):
+                    registry.register_func(name, pickling.unpack(function), override=True)
+            options.defaults.verify, options.defaults.checked = self._job.verifies, False
+            self._card = _card_name(self._job.device)
+            return self._job.device and machine_of(require(self._job.device))
+
+    @property
+    def _runner(self) -> LocalRunner:
+        return self._job.runner or LocalRunner()
+
+    def _compiled(self, program: Program, device: Device | None) -> Module:
+        with _failing_as(MeasureErrorNo.COMPILE_HOST):
+            module = build(*program, self._job.task.target, **self._job.builder.build_kwargs)
+        if isinstance(module, GpuModule) and device is not None:
+            with _failing_as(MeasureErrorNo.COMPILE_DEVICE):
+                module._device_kernels.on(device, backend_of(device))
+        return module
+
+    def _built(self, config: Any) -> tuple[Program, Module]:
+        with self._turn(Phase.BUILDING, self._job.builder.timeout):
+            with _failing_as(MeasureErrorNo.INSTANTIATION_ERROR):
+                program = self._job.task.accepted(ConfigEntity.from_json_dict(config))
+            return program, self._compiled(program, self._job.device)
+
+    def _reference(self, program: Program) -> Callable[[list[Any]], dict[int, Any]]:
+        task, args = self._job.task, program[1]
+
+        def by_hand(values: list[Any]) -> dict[int, Any]:
+            inputs = [x for arg, x in zip(args, values, strict=True) if not is_output(arg)]
+            copies = [x.copy() if hasattr(x, "shape") else x for x in inputs]
+            try:
+                return samples.as_outputs(reference(copies, *task.args), args, values)
+            except Exception as error:
+                message = f"the reference of {task.name} failed: {_described(error)}"
+                raise TuningError(message) from None
+
+        def by_compiler(values: list[Any]) -> dict[int, Any]:
+            with _failing_as(MeasureErrorNo.RUNTIME_DEVICE):
+                stand = _Stand(values, device)
+                one_call(module, device, stand.arrays)
+                return {at: stand.arrays[at].numpy() for at, x in enumerate(args) if is_output(x)}
+
+        if (reference := task.template.reference) is not None:
+            return by_hand
+        try:
+            plain, device = samples.unscheduled(*program), cpu()
+            module = build(plain, args, "llvm", **self._job.builder.build_kwargs)
+        except TreadleError:
+            # Such as a kernel that is written by hand for a GPU, and so has no other form.
+            device = self._job.device or cpu()
+            module = self._compiled(program, device)
+        return by_compiler
+
+    def _sample(self, program: Program) -> Sample:
+        runner, args = self._runner, program[1]
+        is_trusted = self._job.task.template.reference is not None or samples.always_ends(args)
+        with self._turn(Phase.RUNNING, None if is_trusted else runner.timeout * _REFERENCE_LIMIT):
+            with _failing_as(MeasureErrorNo.COMPILE_HOST):
+                function = lower(*program)._function
+            reference = self._reference(program)
+            # Logarithms and roots of negative numbers would leave nothing to compare.
+            for is_signed in (True, False):
+                values = arguments(self._job.inputs, args, function, is_signed)
+                expected = reference(values)
+                if all(map(samples.is_finite, expected.values())):
+                    break
+        rtol = samples.tolerance_of(args) if runner.rtol is None else runner.rtol
+        return Sample(samples.signature(args), values, expected, rtol, runner.atol)
+
+    def first_sample(self) -> Sample:
+        """That of the program that the knobs' first values declare."""
+        with (
+            self._turn(Phase.BUILDING, self._job.builder.timeout),
+            _failing_as(MeasureErrorNo.INSTANTIATION_ERROR),
+        ):
+            program = self._job.task.instantiate(ConfigSpace())
+        return self._sample(program)
+
+    def adopt(self, sample: Sample) -> None:
+        self._samples = {sample.signature: sample}
+
+    def _stand_for(self, program: Program) -> tuple[Sample, _Stand, Judge]:
+        """A candidate whose arguments have other shapes, as for a packed layout, has its own."""
+        signature = samples.signature(program[1])
+        if self._stand is None or self._stand[0].signature != signature:
+            sample = self._samples.get(signature) or self._sample(program)
+            with self._turn(Phase.RUNNING, None), _failing_as(MeasureErrorNo.RUNTIME_DEVICE):
+                stand = _Stand(sample.arguments, self._job.device or cpu())
+                self._stand = sample, stand, Judge(sample)
+        return self._stand
+
+    def trial(self, config: Any, best: float) -> Outcome:
+        program, module = self._built(config)
+        (sample, stand, judge), runner = self._stand_for(program), self._runner
+        with self._turn(Phase.RUNNING, None, is_alone=True):
+            with _failing_as(MeasureErrorNo.RUNTIME_DEVICE):
+                stand.reset()
+                signal.setitimer(signal.ITIMER_REAL, runner.timeout)
+                first = one_call(module, stand.device, stand.arrays)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            for at in sample.expected:
+                if fault := judge.fault(at, program[1][at].name, stand.arrays[at].numpy()):
+                    raise _Failure(MeasureErrorNo.WRONG_ANSWER, fault)
+            with _failing_as(MeasureErrorNo.RUNTIME_DEVICE):
+                asked = 4 * runner.repeat * max(runner.min_repeat_ms, 0) / 1e3
+                signal.setitimer(signal.ITIMER_REAL, runner.timeout + asked)
+                costs = costs_of(module, stand.device, stand.arrays, runner, first, best)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            time.sleep(runner.cooldown_interval)
+        return Outcome(MeasureErrorNo.NO_ERROR, costs=costs, seconds=self._busy)
+
+    def export(self, config: Any, path: str) -> Outcome:
+        """Build a candidate for a runner of the user's own."""
+        (_, args), module = self._built(config)
+        with self._turn(Phase.BUILDING, None), _failing_as(MeasureErrorNo.COMPILE_HOST):
+            module.export_library(path)
+        shapes = [[getattr(n, "value", str(n)) for n in getattr(x, "shape", ())] for x in args]
+        info = tuple((tuple(shape), str(x.dtype)) for shape, x in zip(shapes, args, strict=True))
+        return Outcome(MeasureErrorNo.NO_ERROR, seconds=self._busy, arg_info=info)
+
+    def features(self, candidates: Sequence[tuple[Any, Any]]) -> list[Any]:
+        """For each pair of a template's arguments and a configuration. None if it is refused."""
+        found: list[Any] = []
+        for args, config in candidates:
+            task = self._job.task
+            if args is not None:
+                task = Task(task.name, args)
+                task.template, task.target = self._job.task.template, self._job.task.target
+            found.append(None)
+            with self._turn(Phase.BUILDING, self._job.builder.timeout):
+                with contextlib.suppress(Exception, SystemExit):
+                    program = task.accepted(ConfigEntity.from_json_dict(config))
+                    found[-1] = features_of(lower(*program)._function)
+        return found

@@ -1,0 +1,186 @@
+"""Dask workers as sites.
+
+Each holds a `Crew` as the result of a task, so its processes end when the tuner's client goes away,
+however that happens. A candidate never runs in the Dask worker itself, so it cannot kill one.
+"""
+
+import contextlib
+import sys
+import time
+import uuid
+from threading import Event, Thread
+from typing import Any
+
+import treadle
+from treadle.errors import TuningError
+from treadle.tune.crew import Crew
+from treadle.tune.extras import imported
+from treadle.tune.farm import Farm, Site, SiteLost
+
+_POLL_SECONDS = 0.25
+
+
+class NoWorkersError(TuningError):
+    """A kind of machine has had no worker for too long."""
+
+
+class _DaskSite(Site):
+    def __init__(self, client: Any, address: str, slots: int, job: bytes) -> None:
+        self._client, self.address, self.slots = client, address, slots
+        self._job, self._crew = job, None
+        self._closed = False
+
+    def _submit(self, name: str, function: Any, *args: Any) -> Any:
+        key = f"treadle-{name}-{uuid.uuid4().hex}"
+        return self._client.submit(function, *args, key=key, workers=[self.address])
+
+    def call(self, method: str, *args: Any) -> Any:
+        future = None
+        try:
+            if self._crew is None:
+                path = _Opaque([str(each) for each in sys.path])
+                self._crew = self._submit("crew", _crew, self._job, path, treadle.__version__)
+            future, done = self._submit(method, _call, self._crew, method, _Opaque(args)), Event()
+            future.add_done_callback(lambda _: done.set())
+            while not (self.is_lost or self._closed):
+                # A worker may also be lost between finishing and handing over its result.
+                with contextlib.suppress(TimeoutError):
+                    if done.wait(_POLL_SECONDS):
+                        return future.result(timeout=1)
+        except Exception as error:
+            if future is not None and future.status == "error" and not _is_death(error):
+                raise
+        finally:
+            with contextlib.suppress(Exception):
+                if future is not None:
+                    future.release()
+        raise SiteLost
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(Exception):
+            if self._crew is not None:
+                self._crew.release()
+
+
+class _Opaque:
+    """Keeps Dask from searching a value for tasks and keys."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _crew(job: bytes, path: _Opaque, version: str) -> Crew:
+    return Crew(job, path.value, version)
+
+
+def _call(crew: Crew, method: str, args: _Opaque) -> Any:
+    return crew.call(method, *args.value)
+
+
+def _is_death(error: Exception) -> bool:
+    return isinstance(error, imported("distributed", "a cluster").KilledWorker)
+
+
+def _connected(address: str) -> Any:
+    distributed = imported("distributed", "a cluster")
+    try:
+        return distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError, RuntimeError, TypeError) as error:
+        raise TuningError(
+            f"cannot connect to the Dask scheduler at {address}: {error}",
+            hint="start one with `dask scheduler`, and give the address that it prints",
+        ) from None
+
+
+class Cluster(Farm):
+    """It follows the scheduler's list of workers, and greets each new one."""
+
+    keeps_order = False
+
+    def __init__(self, client: Any, job: bytes, wanted: str | None, patience: float) -> None:
+        super().__init__()
+        self._is_ours = isinstance(client, str)
+        self._client = _connected(client) if self._is_ours else client
+        self._job, self._wanted, self._patience = job, wanted, patience
+        self._known: dict[str, _DaskSite] = {}
+        self._refusals: list[TuningError] = []
+        self._has_started = False
+
+    def _greet(self, site: _DaskSite) -> None:
+        try:
+            site.machine = site.call("machine")
+        except SiteLost:
+            site.is_lost = True
+        except Exception as error:
+            reason, hint = getattr(error, "message", repr(error)), getattr(error, "hint", None)
+            message = f"the Dask worker {site.address} cannot be used: {reason}"
+            self._refusals.append(TuningError(message, hint=hint))
+            self.complaints.put(message)
+        else:
+            is_wanted = (self._wanted or "") in (site.machine or "")
+            # A kind of machine that comes later has no search of its own.
+            if is_wanted and (not self._has_started or site.machine in self._queues):
+                self.add(site)
+                return
+            message = f"no Dask worker is a {self._wanted!r}; {site.address} is a {site.machine!r}"
+            self._refusals.append(TuningError(message))
+        site.close()
+
+    def _look(self) -> list[Thread]:
+        present = {}
+        with contextlib.suppress(Exception):  # A scheduler that has gone has no workers.
+            present = self._client.nthreads()
+        for address, site in list(self._known.items()):
+            if site.is_lost or address not in present:
+                self._known.pop(address).is_lost = True
+                site.close()
+        greetings = []
+        for address in present.keys() - self._known.keys():
+            site = _DaskSite(self._client, address, present[address], self._job)
+            self._known[address] = site
+            greetings.append(Thread(target=self._greet, args=(site,), daemon=True))
+            greetings[-1].start()
+        return greetings
+
+    def start(self) -> None:
+        """Wait for a worker, and greet all that are there by then."""
+        deadline, greetings = time.monotonic() + self._patience, self._look()
+        while True:
+            for each in greetings:
+                each.join(_POLL_SECONDS / len(greetings))
+            greetings = [each for each in greetings if each.is_alive()]
+            is_late = time.monotonic() > deadline
+            if self._queues and (is_late or not greetings):
+                break
+            if self._refusals and not greetings:
+                raise self._refusals[0]
+            if is_late:
+                raise NoWorkersError(
+                    f"no Dask worker has answered in {self._patience:g} seconds",
+                    hint="start some with `dask worker ADDRESS`",
+                )
+            time.sleep(0 if greetings else _POLL_SECONDS)
+            greetings += self._look()
+        self._has_started = True
+        Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        last_seen = dict.fromkeys(self.machines, time.monotonic())
+        while not self._closed.wait(_POLL_SECONDS):
+            self._look()
+            now, slots = time.monotonic(), self.slots
+            for machine, when in last_seen.items():
+                if slots[machine]:
+                    last_seen[machine] = now
+                elif now - when > self._patience:
+                    message = f"there has been no Dask worker of {machine} for {now - when:.0f} s"
+                    hint = "start some, and run the search again: it resumes from its log"
+                    self._fail(machine, NoWorkersError(message, hint=hint))
+
+    def close(self) -> None:
+        super().close()
+        for site in list(self._known.values()):
+            site.close()
+        if self._is_ours:
+            self._client.close()

@@ -1,0 +1,172 @@
+"""Worker processes on one machine. They talk through pipes, and are replaced when they die."""
+
+import contextlib
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import treadle
+from treadle.errors import TuningError
+from treadle.tune.job import Outcome, Phase
+from treadle.tune.trials import MeasureErrorNo
+
+# LLVM never gives back all the memory of a module.
+_REQUESTS_PER_PROCESS = 1000
+_LAST_WORDS = 400
+
+
+class _Process:
+    def __init__(self, path: Sequence[str]) -> None:
+        (theirs_in, ours_out), (ours_in, theirs_out) = os.pipe(), os.pipe()
+        self._requests, self._replies = os.fdopen(ours_out, "wb"), os.fdopen(ours_in, "rb")
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        program = Path(__file__).with_name("worker.py")
+        try:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", program, json.dumps([theirs_in, theirs_out, path])],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._errors,
+                pass_fds=(theirs_in, theirs_out),
+                # Ctrl-C is for the tuner, which then ends its workers.
+                start_new_session=True,
+            )
+        finally:
+            os.close(theirs_in)
+            os.close(theirs_out)
+        self.requests_left, self.has_sample = _REQUESTS_PER_PROCESS, False
+
+    @property
+    def is_usable(self) -> bool:
+        return self.requests_left > 0 and self._child.poll() is None
+
+    def ask(self, method: str, *args: Any) -> Any:
+        """The answer, or an `Outcome` that says how the process died."""
+        phase, start = Phase.STARTING, time.perf_counter()
+        self.requests_left -= 1
+        try:
+            pickle.dump(pickle.dumps((method, args)), self._requests)
+            self._requests.flush()
+            while (reply := pickle.load(self._replies))[0] == "phase":
+                phase, start = reply[1], time.perf_counter()
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            return self._death(phase, time.perf_counter() - start)
+        kind, value = reply
+        if kind == "error":
+            raise TuningError(value[0], hint=value[1])
+        if kind == "last":
+            self.requests_left = 0
+        return value
+
+    def _death(self, phase: Phase, seconds: float) -> Outcome:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(1)
+        self.kill()
+        status, is_running = self._child.returncode, phase is Phase.RUNNING
+        if status == -signal.SIGALRM:
+            error_no = MeasureErrorNo.RUN_TIMEOUT if is_running else MeasureErrorNo.BUILD_TIMEOUT
+            return Outcome(error_no, f"it passed its time limit while {phase}", seconds=seconds)
+        said = ""
+        with contextlib.suppress(OSError, ValueError):
+            self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - _LAST_WORDS, 0))
+            said = self._errors.read().decode(errors="replace").strip()
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        message = f"its process died while {phase} ({cause})" + (f": {said}" if said else "")
+        error_no = MeasureErrorNo.RUNTIME_DEVICE if is_running else MeasureErrorNo.COMPILE_HOST
+        return Outcome(error_no, message, seconds=seconds)
+
+    def kill(self) -> None:
+        self._child.kill()
+        self._child.wait()
+
+    def close(self) -> None:
+        self.kill()
+        for each in (self._requests, self._replies, self._errors):
+            with contextlib.suppress(OSError):
+                each.close()
+
+
+def _close_all(processes: set[_Process], owner: int) -> None:
+    for each in list(processes) if os.getpid() == owner else ():
+        each.close()
+
+
+class Crew:
+    """Each thread that calls it gets a process. They all end when it is closed or forgotten."""
+
+    def __init__(self, job: bytes, path: Sequence[str], version: str) -> None:
+        if version != treadle.__version__:
+            raise TuningError(f"it has Treadle {treadle.__version__}, and the tuner has {version}")
+        self._recipe = job, path, version
+        self._job, self._path = job, list(dict.fromkeys([*map(str, sys.path), *path]))
+        self._processes: set[_Process] = set()
+        self._idle: list[_Process] = []
+        self._lock, self._sampling = threading.Lock(), threading.Lock()
+        self._sample: Any = None
+        self._machine: str | None = None
+        self.close = weakref.finalize(self, _close_all, self._processes, os.getpid())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Dask may spill it to disk."""
+        return Crew, self._recipe
+
+    def _release(self, process: _Process) -> None:
+        with self._lock:
+            if process.is_usable and self.close.alive:
+                self._idle.append(process)
+                return
+            self._processes.discard(process)
+        process.close()
+
+    def _take(self) -> _Process:
+        with self._lock:
+            while self._idle:
+                if (process := self._idle.pop()).is_usable:
+                    return process
+                self._processes.discard(process)
+                process.close()
+            if not self.close.alive:
+                raise TuningError("the search has ended")
+            self._processes.add(process := _Process(self._path))
+        try:
+            answer = process.ask("start", self._job)
+            if isinstance(answer, Outcome):
+                raise TuningError(f"a worker cannot start: {answer.message}")
+        except TuningError:
+            process.kill()
+            self._release(process)
+            raise
+        self._machine = answer
+        return process
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        process = self._take()
+        try:
+            if method == "trial" and not process.has_sample:
+                # If the first values fail, each process makes a sample from its own candidate.
+                if not isinstance(self._sample, Outcome):
+                    process.ask("adopt", self._sample)
+                process.has_sample = True
+            return process.ask(method, *args)
+        finally:
+            self._release(process)
+
+    def call(self, method: str, *args: Any) -> Any:
+        """What a method of `Bench` gives. "machine" gives the name of this one."""
+        if method == "machine":
+            self._release(self._take())
+            return self._machine
+        if method == "trial":
+            with self._sampling:
+                self._sample = self._sample or self._ask("first_sample")
+        return self._ask(method, *args)

@@ -1,0 +1,131 @@
+"""Sharing requests out among sites, which may come and go. Each request is answered once."""
+
+import contextlib
+import itertools
+import queue
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import treadle
+from treadle.tune.crew import Crew
+from treadle.tune.job import Outcome
+from treadle.tune.trials import MeasureErrorNo
+
+# A candidate that this many workers were lost with may be what kills them.
+_MOST_LOSSES = 5
+
+
+class SiteLost(Exception):
+    """The request was not answered, and no later one will be."""
+
+
+class Site(ABC):
+    """A machine's worker processes."""
+
+    slots: int
+    machine: str | None = None
+    is_lost = False
+
+    @abstractmethod
+    def call(self, method: str, *args: Any) -> Any: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class LocalSite(Site):
+    def __init__(self, job: bytes, slots: int) -> None:
+        self._crew, self.slots = Crew(job, [], treadle.__version__), slots
+
+    def call(self, method: str, *args: Any) -> Any:
+        return self._crew.call(method, *args)
+
+    def close(self) -> None:
+        self._crew.close()
+
+
+@dataclass(order=True)
+class _Request:
+    rank: tuple[int, int]
+    call: tuple[Any, ...] = field(compare=False)
+    answer: Future[Any] = field(compare=False, default_factory=Future)
+    losses: int = field(compare=False, default=0)
+
+
+class Farm:
+    """A thread for each slot of each site takes the requests for that site's kind of machine."""
+
+    # Whether results are passed on in the order of their requests.
+    keeps_order = True
+
+    def __init__(self) -> None:
+        self._sites: list[Site] = []
+        self._queues: dict[str | None, queue.PriorityQueue[_Request]] = {}
+        self._serials, self._lock = itertools.count(), threading.Lock()
+        self._closed = threading.Event()
+        # For the user to hear of, from the thread that runs the search.
+        self.complaints: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    @property
+    def machines(self) -> list[str | None]:
+        """Those with the most slots first."""
+        return sorted(self._queues, key=lambda each: (-self.slots[each], each))
+
+    @property
+    def slots(self) -> Counter[str | None]:
+        with self._lock:
+            present = [each for each in self._sites if not each.is_lost]
+        return Counter(each.machine for each in present for _ in range(each.slots))
+
+    def add(self, site: Site) -> None:
+        with self._lock:
+            self._sites.append(site)
+            requests = self._queues.setdefault(site.machine, queue.PriorityQueue())
+        for _ in range(site.slots):
+            threading.Thread(target=self._serve, args=(site, requests), daemon=True).start()
+
+    def submit(self, machine: str | None, method: str, *args: Any) -> Future[Any]:
+        # A plan waits for its features, so they go first.
+        request = _Request((method != "features", next(self._serials)), (method, *args))
+        self._queues[machine].put(request)
+        return request.answer
+
+    def _serve(self, site: Site, requests: queue.PriorityQueue[_Request]) -> None:
+        while not (self._closed.is_set() or site.is_lost):
+            with contextlib.suppress(queue.Empty, InvalidStateError):
+                request = requests.get(timeout=0.5)
+                try:
+                    if not request.answer.cancelled():
+                        request.answer.set_result(site.call(*request.call))
+                except SiteLost:
+                    site.is_lost, request.losses = True, request.losses + 1
+                    if request.losses < _MOST_LOSSES:
+                        requests.put(request)
+                    else:
+                        message = f"{request.losses} workers were lost while they had it"
+                        request.answer.set_result(Outcome(MeasureErrorNo.UNKNOWN_ERROR, message))
+                except Exception as error:
+                    request.answer.set_exception(error)
+
+    def _fail(self, machine: str | None, error: Exception) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                with contextlib.suppress(InvalidStateError):
+                    self._queues[machine].get_nowait().answer.set_exception(error)
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._lock:
+            sites = list(self._sites)
+        for site in sites:
+            site.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

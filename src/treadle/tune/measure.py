@@ -1,0 +1,147 @@
+"""Measuring candidates of one task, here or on a cluster."""
+
+import contextlib
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Any
+
+from treadle.errors import TuningError, warn
+from treadle.tune.cluster import Cluster
+from treadle.tune.config import ConfigEntity
+from treadle.tune.farm import Farm, LocalSite
+from treadle.tune.job import Outcome, packed_job
+from treadle.tune.settings import (
+    BuildResult,
+    LocalBuilder,
+    LocalRunner,
+    MeasureOption,
+    Runner,
+    measure_option,
+)
+from treadle.tune.task import Task
+from treadle.tune.trials import FAILED_COST, MeasureErrorNo, MeasureInput, MeasureResult
+from treadle.tune.turns import cores
+
+__all__ = [
+    "BuildResult",
+    "LocalBuilder",
+    "LocalRunner",
+    "MeasureErrorNo",
+    "MeasureInput",
+    "MeasureResult",
+    "Runner",
+    "create_measure_batch",
+    "measure_option",
+]
+
+# Each process holds a copy of the arguments, and on a card a context too.
+_MOST_PROCESSES, _MOST_PROCESSES_ON_A_CARD = 32, 8
+_LOWERED_TOGETHER = 16
+
+# A template's arguments, or None for the task's own, and a configuration.
+Candidate = tuple[Any, ConfigEntity]
+
+
+def checked_option(given: Any) -> MeasureOption:
+    if not isinstance(given, Mapping | None):
+        raise TuningError(f"expected what measure_option gives, not {given!r}")
+    return measure_option(**(given or {}))
+
+
+class Measurer:
+    def __init__(self, task: Task, option: MeasureOption, farm: Farm, folder: str) -> None:
+        self.farm, self._task, self._folder = farm, task, folder
+        self._runner = option["runner"]
+        if isinstance(self._runner, Runner):
+            self._runner.set_task(task)
+
+    def _path(self, trial: MeasureInput) -> str:
+        return os.path.join(self._folder, f"{id(trial)}.tar")
+
+    def submit(self, machine: str | None, trial: MeasureInput, best: float) -> Future[Outcome]:
+        config = trial.config.to_json_dict()
+        if isinstance(self._runner, Runner):
+            return self.farm.submit(machine, "export", config, self._path(trial))
+        return self.farm.submit(machine, "trial", config, best)
+
+    def result(self, machine: str | None, trial: MeasureInput, outcome: Outcome) -> MeasureResult:
+        if isinstance(self._runner, Runner) and not outcome.error_no:
+            built = BuildResult(self._path(trial), outcome.arg_info, None, outcome.seconds)
+            (result,) = self._runner.run([trial], [built])
+            with contextlib.suppress(OSError):
+                os.remove(self._path(trial))
+            return result
+        costs, error_no = outcome.costs or (FAILED_COST,), int(outcome.error_no)
+        return MeasureResult(
+            costs, error_no, outcome.seconds, time.time(), machine, outcome.message
+        )
+
+    def features(
+        self,
+        machine: str | None,
+        candidates: Sequence[Candidate],
+        wait: Callable[[list[Future[Any]]], object] = futures.wait,
+    ) -> list[Any]:
+        """A row for each, or None if it is refused, or hangs or crashes."""
+
+        def rows(items: list[Any], size: int) -> list[Any]:
+            groups = [items[at : at + size] for at in range(0, len(items), size)]
+            answers = [self.farm.submit(machine, "features", group) for group in groups]
+            wait(answers)
+            found = []
+            for group, answer in zip(groups, answers, strict=True):
+                if not isinstance(answer.result(), Outcome):
+                    found += answer.result()
+                else:
+                    found += rows(group, 1) if len(group) > 1 else [None]
+            return found
+
+        share = math.ceil(len(candidates) / max(self.farm.slots[machine], 1))
+        items = [(args, config.to_json_dict()) for args, config in candidates]
+        return rows(items, min(max(share, 1), _LOWERED_TOGETHER))
+
+    def pass_on_complaints(self) -> None:
+        while not self.farm.complaints.empty():
+            warn(self.farm.complaints.get())
+
+
+@contextlib.contextmanager
+def measuring(task: Task, option: MeasureOption, runs: bool = True) -> Iterator[Measurer]:
+    """Workers for a task, which end with the block. Unless it `runs`, no device is needed."""
+    job, wanted = packed_job(task, option, runs), option["machine"]
+    with contextlib.ExitStack() as stack:
+        is_exported = isinstance(option["runner"], Runner)
+        folder = stack.enter_context(tempfile.TemporaryDirectory()) if is_exported else ""
+        if option["client"] is None:
+            most = _MOST_PROCESSES if task.target.kind.is_cpu else _MOST_PROCESSES_ON_A_CARD
+            site = LocalSite(job, option["builder"].n_parallel or min(len(cores()), most))
+            stack.callback(site.close)
+            site.machine, farm = site.call("machine"), stack.enter_context(Farm())
+            if (wanted or "") not in (site.machine or ""):
+                raise TuningError(f"this machine is a {site.machine!r}, not a {wanted!r}")
+            farm.add(site)
+        else:
+            farm = stack.enter_context(Cluster(option["client"], job, wanted, option["patience"]))
+            farm.start()
+        yield Measurer(task, option, farm, folder)
+
+
+def create_measure_batch(
+    task: Task, option: MeasureOption | None = None
+) -> Callable[[Sequence[MeasureInput]], list[MeasureResult]]:
+    """A function that measures a list of `MeasureInput`, all on one kind of machine."""
+    checked = checked_option(option)
+
+    def measure_batch(measure_inputs: Sequence[MeasureInput]) -> list[MeasureResult]:
+        with measuring(task, checked) as measurer:
+            machine = measurer.farm.machines[0]
+            answers = [(x, measurer.submit(machine, x, math.inf)) for x in measure_inputs]
+            return [measurer.result(machine, trial, each.result()) for trial, each in answers]
+
+    vars(measure_batch)["n_parallel"] = checked["builder"].n_parallel or len(cores())
+    return measure_batch

@@ -1,0 +1,54 @@
+"""The program of a worker process. It reads requests from one pipe, and answers on another.
+
+It is run by its path. So the user's script is never imported, and loading Treadle waits its turn.
+"""
+
+import json
+import os
+import pickle
+import queue
+import resource
+import runpy
+import signal
+import sys
+import threading
+import warnings
+from typing import IO, Any
+
+
+def _listen(pipe: IO[bytes], requests: queue.SimpleQueue[bytes]) -> None:
+    """The pipe ends when the tuner does, even if it is killed."""
+    try:
+        while True:
+            requests.put(pickle.load(pipe))
+    finally:
+        os._exit(0)
+
+
+def main(reading: int, writing: int, path: list[str]) -> None:
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    replies = os.fdopen(writing, "wb")
+    for each in (reading, writing):
+        os.set_inheritable(each, False)
+    threading.Thread(target=_listen, args=(os.fdopen(reading, "rb"), requests), daemon=True).start()
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    warnings.simplefilter("ignore")
+
+    def send(kind: str, value: Any) -> None:
+        replies.write(pickle.dumps((kind, value)))
+        replies.flush()
+
+    with runpy.run_path(os.path.join(os.path.dirname(__file__), "turns.py"))["turn"](False):
+        sys.path[:] = path
+        from treadle.tune.bench import Bench
+
+        bench = Bench(send)
+    while True:
+        method, args = pickle.loads(requests.get())
+        send(*bench.answer(method, args))
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv.pop()))
