@@ -18,11 +18,10 @@ from treadle import te, tune
 def matmul(rows, depth, columns):
     cfg = tune.get_config()
     # A tile's totals are to stay in registers. A task takes some bands of tiles past some panels.
-    cfg.define_split("height", rows, "any", max_factor=12)
-    cfg.define_split("width", columns, "any", max_factor=48)
+    cfg.define_split("height", rows, "any", max_factor=8)
+    cfg.define_split("width", columns, "any", max_factor=32)
     cfg.define_split("bands", rows, "power2")
     cfg.define_split("panels", columns, "any", max_factor=24)
-    cfg.define_split("steps", depth, "any", max_factor=4)
     cfg.define_knob("packs_in_task", [False, True])
     cfg.define_knob("packs_by_row", [False, True])
     height, width = cfg["height"].size[-1], cfg["width"].size[-1]
@@ -60,10 +59,11 @@ def matmul(rows, depth, columns):
 
     s[tile].compute_at(s[c], inner)
     *_, row, lane = tile.op.axis
-    k_outer, step = cfg["steps"].apply(s, tile, k)
-    s[tile].reorder(k_outer, step, row, lane)
-    s[tile].unroll(step)
-    s[tile].unroll(row)
+    s[tile].reorder(k, row, lane)
+    cfg.define_reorder("tile_order", [k, row], "all")
+    cfg.define_annotate("unrolling", [row], "try_unroll")
+    cfg["tile_order"].apply(s, tile, [k, row])
+    cfg["unrolling"].apply(s, tile, [row])
     s[tile].vectorize(lane)
 
     panel, k, lane = packed.op.axis

@@ -1,12 +1,13 @@
 """The `treadle` command."""
 
 import argparse
+import functools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, TuningError
 
 __all__ = ["main"]
 
@@ -24,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Left to the interpreter's exit, a closed pipe could not be caught.
             print(end="", flush=True)
     except TreadleError as error:
-        return _fail(error.message)
+        is_tuning = isinstance(error, TuningError) and error.hint
+        return _fail(f"{error.message}; {error.hint}" if is_tuning else error.message)
     except MemoryError:
         return _fail("out of memory")
     except KeyboardInterrupt:
@@ -37,6 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(words: list[str], owns_process: bool) -> int:
     parser = _parser()
+    if words[:1] == ["tune"]:
+        from treadle.cli import tuning
+
+        # Options may stand among the template's arguments.
+        tuning.run(_add_tune(argparse.ArgumentParser).parse_intermixed_args(words[1:]))
+        return 0
     if words[:1] != ["run"]:
         arguments = parser.parse_args(words)
         arguments.run(arguments)
@@ -76,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=_run_demo)
 
     _add_run(commands)
+    _add_tune(functools.partial(commands.add_parser, "tune", help="search a template's knobs"))
 
     info = commands.add_parser(
         "info",
@@ -116,6 +125,56 @@ def _add_run(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--no-verify", dest="verify", action="store_false", help="build without the verifier"
     )
     run.set_defaults(refuse=run.error)
+
+
+def _add_tune(make: Callable[..., argparse.ArgumentParser]) -> argparse.ArgumentParser:
+    tune = make(
+        prog="treadle tune",
+        usage="treadle tune (FILE.py | MODULE):TEMPLATE [ARGS ...] [options]",
+        description="Search for a template's fastest configuration. Results are appended to a log, "
+        "and the same command resumes from it. Ctrl-C stops the search.",
+    )
+    add = tune.add_argument
+    add("template", metavar="TEMPLATE", help="a file or a module, a colon, and a template's name")
+    add("args", nargs="*", metavar="ARGS", help="its arguments, such as 64 float32 '(3,3)' pad=1")
+    add("--target", default="llvm", help="(default: %(default)s)")
+    add("-n", "--trials", type=int, default=200, help="those in the log included (default: 200)")
+    add(
+        "--tuner",
+        choices=("xgb", "genetic", "random", "grid"),
+        default="xgb",
+        help="(default: xgb)",
+    )
+    add("--log", metavar="FILE", help="(default: the template's name, and .log)")
+    add("--plot", metavar="FILE", help="plot the best time against trials, as .png, .svg or .pdf")
+    add(
+        "--history",
+        metavar="FILE",
+        action="append",
+        help="another log, for the model to learn from",
+    )
+    add("--early-stopping", type=int, metavar="N", help="stop after N trials with nothing better")
+    add("--seed", type=int, help="fix the random choices")
+    add = tune.add_argument_group("measuring").add_argument
+    add("-j", "--jobs", type=int, help="local worker processes (default: one for each core)")
+    add("--scheduler", metavar="ADDRESS", help="use the workers of this Dask scheduler")
+    add("--machine", metavar="TEXT", help="only those whose processor or card has this in its name")
+    add("--device", help="such as cuda:1 (default: the target's first)")
+    add(
+        "--simulate",
+        action="store_true",
+        help="run CUDA on the simulator, whose times mean nothing",
+    )
+    for name, kind, default, meaning in (
+        ("--timeout", float, 10, "seconds for a candidate to run"),
+        ("--build-timeout", float, 10, "seconds for a candidate to build"),
+        ("--number", int, 4, "calls in each repeat"),
+        ("--repeat", int, 3, "repeats, of which the mean counts"),
+        ("--min-repeat-ms", float, 5, "make more calls, until a repeat lasts this long"),
+    ):
+        add(name, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    add("--rtol", type=float, metavar="X", help="the relative error allowed (default: by dtype)")
+    return tune
 
 
 def _run_demo(arguments: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 
+from treadle import options
 from treadle.compat import devices, members
 from treadle.compat.importer import PACKAGES, Importer, is_ours
 from treadle.errors import TreadleError
@@ -24,6 +25,8 @@ def install(simulate: bool | None = None) -> None:
                 hint=f"restart Python, and call treadle.compat.install() before `import {name}`",
             )
     members.add_members()
+    # A tuner's workers must be able to import what a template does.
+    options.preparations[__name__] = install
     sys.meta_path[:] = [Importer(), *(x for x in sys.meta_path if not isinstance(x, Importer))]
     if simulate is not None:
         devices.simulate(simulate)

@@ -31,6 +31,15 @@ _MODULES = [
     *_ours("devices:enabled"),
 ]
 _VALUES = _ours("objects:DataType convert const")
+_TASKS = [
+    "treadle.tune:ApplyConfig ApplyHistoryBest ConfigEntity ConfigSpace DispatchContext",
+    "treadle.tune:FallbackContext Task get_config template",
+    "treadle.tune.dispatch:clear_fallback_cache",
+    "treadle.tune.flop:compute_flop",
+    "treadle.tune.plain:args_to_workload deserialize_args serialize_args",
+    *_ours("autotvm:create"),
+]
+_MEASURING = ["treadle.tune.measure", *_ours("autotvm:LocalRunner measure_option")]
 
 MODULES: dict[str, list[str]] = {
     "tvm": [
@@ -47,6 +56,20 @@ MODULES: dict[str, list[str]] = {
     "tvm._ffi": _REGISTRY,
     "tvm._ffi.base": _ours("errors:TVMError", "objects:numeric_types string_types"),
     "tvm._ffi.runtime_ctypes": [*_VALUES, "treadle.runtime:Device TVMContext=Device"],
+    "tvm.autotvm": [
+        *_TASKS,
+        *_MEASURING,
+        "treadle.tune:apply_history_best",
+        *_ours("autotvm:GLOBAL_SCOPE"),
+    ],
+    "tvm.autotvm.callback": ["treadle.tune.callback"],
+    "tvm.autotvm.env": _ours("autotvm:GLOBAL_SCOPE"),
+    "tvm.autotvm.measure": _MEASURING,
+    "tvm.autotvm.record": ["treadle.tune.record", "treadle.tune:ApplyHistoryBest"],
+    "tvm.autotvm.task": _TASKS,
+    "tvm.autotvm.task.space": ["treadle.tune.space"],
+    "tvm.autotvm.tuner": ["treadle.tune.tuner"],
+    "tvm.autotvm.utils": _ours("topi.utils:get_const_int get_const_tuple"),
     "tvm.contrib": [],
     "tvm.contrib.cc": ["treadle.runtime.shipping.linker:create_shared"],
     "tvm.contrib.clang": _ours("contrib.clang"),
@@ -82,6 +105,7 @@ MODULES: dict[str, list[str]] = {
         "treadle.tensor.operation:TensorSlice",
     ],
     "tvm.testing": _ours("testing.checks", "testing.marks", "testing.parameters"),
+    "tvm.testing.autotvm": _ours("testing.tuning"),
     "tvm.testing.plugin": _ours("testing.checks:pytest_plugins=PLUGINS"),
     "tvm.tir": _TIR,
     "tvm.tir.ir_builder": ["treadle.tir.ir_builder:BufferVar=BufferPointer", *_ours("builder")],
@@ -97,6 +121,13 @@ MODULES: dict[str, list[str]] = {
 _OTHER_NAMES = {
     "tvm": "tvm.api",
     "tvm._ffi": "tvm._ffi.function tvm._ffi.registry",
+    "tvm.autotvm.callback": "tvm.autotvm.tuner.callback",
+    "tvm.autotvm.measure": "tvm.autotvm.measure.measure tvm.autotvm.measure.measure_methods",
+    "tvm.autotvm.task": "tvm.autotvm.task.dispatcher tvm.autotvm.task.task",
+    "tvm.autotvm.tuner": "tvm.autotvm.tuner.ga_tuner tvm.autotvm.tuner.gridsearch_tuner "
+    "tvm.autotvm.tuner.index_based_tuner tvm.autotvm.tuner.tuner "
+    "tvm.autotvm.tuner.xgboost_cost_model tvm.autotvm.tuner.xgboost_tuner",
+    "tvm.autotvm.utils": "tvm.autotvm.util",
     "tvm.contrib.utils": "tvm.contrib.util",
     "tvm.driver": "tvm.build_module tvm.driver.build_module",
     "tvm.ir": "tvm.ir.base tvm.ir.expr tvm.ir.module tvm.ir.op",
@@ -124,8 +155,12 @@ ALIASES = {alias: name for name, aliases in _OTHER_NAMES.items() for alias in al
 # Any name can be imported. These are also attributes, as they are in TVM, so that reaching for one
 # says what it belongs to. For any other, `hasattr` is false.
 UNSUPPORTED = {
-    "tvm": "arith auto_scheduler autotvm dlight exec hybrid instrument ir_pass meta_schedule micro "
+    "tvm": "arith auto_scheduler dlight exec hybrid instrument ir_pass meta_schedule micro "
     "relax relay rpc script",
+    "tvm.autotvm": "RPCRunner apply_graph_best database feature graph_tuner register_topi_compute "
+    "register_topi_schedule tophub",
+    "tvm.autotvm.measure": "RPCRunner",
+    "tvm.autotvm.task": "extract_from_program",
     "tvm.contrib": "cblas cublas cudnn download graph_executor graph_runtime ndk rocm tedd",
     "tvm.ir": "load_json save_json",
     "tvm.target": "arm_cpu hexagon intel_graphics mali rasp rocm",

@@ -15,6 +15,15 @@ _REASONS = {
     "Relay": ("relay contrib.graph_executor contrib.graph_runtime", _BY_HAND),
     "Relax": ("relax dlight", _BY_HAND),
     "RPC": ("rpc exec", "build and run in one process, or ship a module with export_library"),
+    "RPC runners": (
+        "autotvm.RPCRunner autotvm.measure.RPCRunner",
+        "use LocalRunner, and for other machines measure_option(client=) with a Dask cluster",
+    ),
+    "the tuning of networks and of topi": (
+        "autotvm.apply_graph_best autotvm.graph_tuner autotvm.register_topi_compute "
+        "autotvm.register_topi_schedule autotvm.task.extract_from_program autotvm.tophub",
+        "write a template, as docs/tuning.md shows",
+    ),
     "TVMScript": ("script tir.Schedule tir.schedule te.create_prim_func", _BY_HAND),
     "hybrid script": ("hybrid te.hybrid", "write the loops with te.extern and tir.ir_builder"),
     "auto_scheduler": ("auto_scheduler", _BY_HAND),
@@ -46,11 +55,6 @@ class MissingName(UnsupportedError, AttributeError):
 
 
 def refusal(name: str) -> UnsupportedError:
-    if f"{name}.".startswith("tvm.autotvm."):
-        return UnsupportedError(
-            f"{name} is not available yet: autotvm is not supported by this release of Treadle",
-            hint="give the knobs fixed values, and compare schedules with time_evaluator",
-        )
     for part, (prefixes, hint) in _REASONS.items():
         if f"{name}.".startswith(tuple(f"tvm.{each}." for each in prefixes.split())):
             return UnsupportedError(

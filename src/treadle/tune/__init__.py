@@ -13,6 +13,7 @@ from treadle.tune.dispatch import (
     dispatch_token,
 )
 from treadle.tune.history import ApplyHistoryBest, apply_history_best
+from treadle.tune.plot import plot_history
 from treadle.tune.settings import LocalBuilder, LocalRunner, measure_option
 from treadle.tune.space import ConfigSpace, FallbackConfigEntity
 from treadle.tune.task import Task, create
@@ -50,6 +51,7 @@ __all__ = [
     "get_config",
     "measure",
     "measure_option",
+    "plot_history",
     "record",
     "space",
     "task",

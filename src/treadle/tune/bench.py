@@ -144,6 +144,7 @@ class Bench:
 
     def _reference(self, program: Program) -> Callable[[list[Any]], dict[int, Any]]:
         task, args = self._job.task, program[1]
+        reference: Any = task.template.reference
 
         def by_hand(values: list[Any]) -> dict[int, Any]:
             inputs = [x for arg, x in zip(args, values, strict=True) if not is_output(arg)]
@@ -160,7 +161,7 @@ class Bench:
                 one_call(module, device, stand.arrays)
                 return {at: stand.arrays[at].numpy() for at, x in enumerate(args) if is_output(x)}
 
-        if (reference := task.template.reference) is not None:
+        if reference is not None:
             return by_hand
         try:
             plain, device = samples.unscheduled(*program), cpu()
@@ -247,8 +248,8 @@ class Bench:
                 task = Task(task.name, args)
                 task.template, task.target = self._job.task.template, self._job.task.target
             found.append(None)
-            with self._turn(Phase.BUILDING, self._job.builder.timeout):
-                with contextlib.suppress(Exception, SystemExit):
-                    program = task.accepted(ConfigEntity.from_json_dict(config))
-                    found[-1] = features_of(lower(*program)._function)
+            limit = self._job.builder.timeout
+            with self._turn(Phase.BUILDING, limit), contextlib.suppress(Exception, SystemExit):
+                program = task.accepted(ConfigEntity.from_json_dict(config))
+                found[-1] = features_of(lower(*program)._function)
         return found

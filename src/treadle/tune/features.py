@@ -196,4 +196,4 @@ def features_of(function: Function) -> np.ndarray[Any, Any]:
         *(sum(_bytes(x) for x in buffers if x.scope.sharing is each) for each in Sharing),
         *_padded([_described(x) for x in sites[:_STATEMENTS]], _STATEMENTS, _PER_STATEMENT),
     ]
-    return np.log2(1 + np.abs(np.array(row, np.float64))).astype(np.float32)
+    return np.array(np.log2(1 + np.abs(np.array(row, np.float64))), np.float32)

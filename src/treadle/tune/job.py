@@ -12,7 +12,7 @@ from treadle.runtime import registry
 from treadle.runtime.device import Device
 from treadle.tune import pickling
 from treadle.tune.inputs import Given, portable
-from treadle.tune.settings import LocalBuilder, LocalRunner, MeasureOption
+from treadle.tune.settings import LocalBuilder, LocalRunner, MeasureOption, Runner
 from treadle.tune.task import Task
 from treadle.tune.trials import MeasureErrorNo
 
@@ -47,7 +47,9 @@ class Job:
 
 def packed_job(task: Task, option: MeasureOption, runs: bool) -> bytes:
     template, runner, task = task.template, option["runner"], copy.copy(task)
-    timer, given = None, None
+    builder, timer, given = copy.copy(option["builder"]), None, None
+    if isinstance(runner, Runner):
+        builder.build_kwargs = runner.get_build_kwargs() | builder.build_kwargs
     if runs and isinstance(runner, LocalRunner):
         sources = runner.ref_input, task.inputs, template.inputs
         given = next((each for each in sources if each is not None), None)
@@ -60,7 +62,7 @@ def packed_job(task: Task, option: MeasureOption, runs: bool) -> bytes:
     for name, function in registry.registered().items():
         with contextlib.suppress(TuningError):  # Most have nothing to do with this template.
             functions[name] = pickling.pack(function, template)
-    device = timer and timer.device_for(task.target)
+    device = None if timer is None else timer.device_for(task.target)
     verifies = options.defaults.verify
-    job = Job(task, portable(given), option["builder"], timer, device, verifies, functions)
+    job = Job(task, portable(given), builder, timer, device, verifies, functions)
     return pickling.pack(job, template)

@@ -57,8 +57,6 @@ class Measurer:
     def __init__(self, task: Task, option: MeasureOption, farm: Farm, folder: str) -> None:
         self.farm, self._task, self._folder = farm, task, folder
         self._runner = option["runner"]
-        if isinstance(self._runner, Runner):
-            self._runner.set_task(task)
 
     def _path(self, trial: MeasureInput) -> str:
         return os.path.join(self._folder, f"{id(trial)}.tar")
@@ -113,6 +111,8 @@ class Measurer:
 @contextlib.contextmanager
 def measuring(task: Task, option: MeasureOption, runs: bool = True) -> Iterator[Measurer]:
     """Workers for a task, which end with the block. Unless it `runs`, no device is needed."""
+    if isinstance(option["runner"], Runner):
+        option["runner"].set_task(task)
     job, wanted = packed_job(task, option, runs), option["machine"]
     with contextlib.ExitStack() as stack:
         is_exported = isinstance(option["runner"], Runner)

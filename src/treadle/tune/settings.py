@@ -74,6 +74,10 @@ class Runner:
     def set_task(self, task: Task) -> None:
         self.task = task
 
+    def get_build_kwargs(self) -> dict[str, Any]:
+        """More for `treadle.build`."""
+        return {}
+
     def run(
         self, measure_inputs: Sequence[MeasureInput], build_results: Sequence[BuildResult]
     ) -> list[MeasureResult]:

@@ -5,21 +5,24 @@ variations of the fastest so far. Its picks are lowered, and the full model choo
 """
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from treadle.tune.record import records_in
 from treadle.tune.settings import checked_count
 from treadle.tune.task import Task
 from treadle.tune.tuner.base import Search
+from treadle.tune.tuner.crowding import Crowding
 from treadle.tune.tuner.model import XGBoostCostModel, speed_of
 
-# For each candidate that is measured: how many are bred, and how many lowered.
-_BRED, _LOWERED = 16, 3
-_GENERATIONS, _PARENTS = 3, 12
+# For each candidate that is measured: how many trials may be parents, how many children each
+# generation has, and how many are lowered, with and without the advice of the first model.
+_PARENTS, _BRED, _PICKED, _UNSCREENED = 8, 12, 2, 2
+_GENERATIONS = 2
+# As shares of the best speed.
+_NOVELTY, _COPY_PENALTY = 0.5, 0.2
+# The last part of a search, in which novelty counts for nothing.
+_SETTLING = 0.2
 # The share of each plan that is random, so that the model meets what it is wrong about.
 _EXPLORATION = 0.1
 _RANDOM_PLANS, _DRAWS = 2, 8
@@ -92,45 +95,45 @@ class XGBTuner(Search):
             children.append(child)
         return [each for each in dict.fromkeys(children) if self.is_new(each)]
 
-    @staticmethod
-    def _ranked(model: XGBoostCostModel, indices: Sequence[int]) -> list[int]:
-        indices = list(dict.fromkeys(indices))
-        scores = model.predict(indices) if indices else np.zeros(0)
-        return [indices[at] for at in np.argsort(-scores, kind="stable") if scores[at] > -math.inf]
+    def _crowding(self) -> Crowding:
+        """The last trials of a search are for making the most of what it has found."""
+        left = self.ttl / self.n_trial if self.n_trial else 1
+        bonus = _NOVELTY * min(max(left - _SETTLING, 0) / _SETTLING, 1)
+        return Crowding(self.space, self.visited, self._rough.influences(), bonus)
 
-    def _shortlist(self, size: int) -> list[int]:
+    def _shortlist(self, size: int, crowding: Crowding) -> list[int]:
         wild = [self.rng.randrange(self.space.range_length) for _ in range(_BRED * size // 4)]
-        pool, fastest = list(filter(self.is_new, wild)), self.fastest(_PARENTS)
-        if not fastest:
+        pool = list(filter(self.is_new, wild))
+        if not (fastest := self.fastest(_PARENTS * size)):
             return pool
-        self._rough.fit(self.xs, self.ys)
+        speeds = [speed_of(self.times[each]) / speed_of(self.times[fastest[0]]) for each in fastest]
+        parents, picks = crowding.pick(fastest, speeds, size), list[int]()
         for _ in range(_GENERATIONS):
-            pool = self._ranked(
-                self._rough, pool + self._varied(fastest + pool[:size], _BRED * size)
-            )
+            pool = list(dict.fromkeys(pool + self._varied(parents + picks, _BRED * size)))
+            picks = crowding.pick(pool, self._rough.predict(pool), _PICKED * size)
         self._rough.forget_all_but(self.times)
         # The knobs alone cannot tell what a value that was never tried is worth.
-        return pool[: (_LOWERED - 1) * size] + self._varied(fastest, size)
+        return picks + self._varied(fastest[:1] + parents, _UNSCREENED * size)
 
     def _guided(self, size: int) -> list[int]:
         if self.fastest(1):
+            self._rough.fit(self.xs, self.ys)
             self.cost_model.fit(self.xs, self.ys)
-        waiting = filter(self.is_new, self._runners_up)
-        ranked = self._ranked(self.cost_model, [*self._shortlist(size), *waiting])
-        chosen, seen = [], {x.tobytes() for x in self._nests(self.times)}
+        crowding, waiting = self._crowding(), filter(self.is_new, self._runners_up)
+        pool = list(dict.fromkeys([*self._shortlist(size, crowding), *waiting]))
+        scores = self.cost_model.predict(pool)
         # Knobs that make no difference to the loop nest must not fill a plan with its copies.
-        for index, nest in zip(ranked, self._nests(ranked), strict=True):
-            if len(chosen) < size and (not nest.size or nest.tobytes() not in seen):
-                chosen.append(index)
-                seen.add(nest.tobytes())
-        chosen += [each for each in ranked if each not in chosen][: size - len(chosen)]
-        self._runners_up = ranked[: _BRED * size]
-        self.cost_model.forget_all_but([*self.visited, *self._runners_up])
-        return chosen
+        seen = {self._nest(each) for each in self.cost_model.rows(self.xs)}
+        for at, row in enumerate(self.cost_model.rows(pool)):
+            scores[at] -= _COPY_PENALTY * bool(self._nest(row) and self._nest(row) in seen)
+            seen.add(self._nest(row))
+        ranked = crowding.pick(pool, scores, _BRED * size)
+        self._runners_up = ranked[size:]
+        self.cost_model.forget_all_but([*self.visited, *ranked])
+        return ranked[:size]
 
-    def _nests(self, indices: Any) -> list[Any]:
-        rows = self.cost_model.rows(list(indices))
-        return [each[self.cost_model.knob_width :] for each in rows if each is not None]
+    def _nest(self, row: Any) -> bytes:
+        return b"" if row is None else bytes(row[self.cost_model.knob_width :].tobytes())
 
     def has_next(self) -> bool:
         self._refused = [each for each in self._refused if each not in self.visited]

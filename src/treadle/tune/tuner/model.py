@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -51,11 +52,12 @@ class XGBoostCostModel:
         self.loss_type = _one_of(loss_type, _OBJECTIVES, "loss_type")
         # For so few rows, more threads only get in each other's way.
         self._threads, self._seed = num_threads or 1, seed
-        self.knob_width = sum(
-            len(x.first().as_numbers()) + 1 for x in self.space.space_map.values()
-        )
+        self._widths = [len(x.first().as_numbers()) + 1 for x in self.space.space_map.values()]
+        self.knob_width = sum(self._widths)
         self._rows: dict[int, Rows | None] = {}
         self.bst: Any = None
+        # Ranks have no unit, so they are brought to the range of a share.
+        self._scale = 1.0
         self.base_model: XGBoostCostModel | None = None
         # Lowers candidates on a search's workers. Without it, workers are started each time.
         self.featurize: Callable[[Sequence[Candidate]], list[Any]] | None = None
@@ -72,11 +74,11 @@ class XGBoostCostModel:
         if nest is None:
             return None
         numbers: list[float] = []
-        for name in self.space.space_map:
+        for name, width in zip(self.space.space_map, self._widths, strict=True):
             own = config[name].as_numbers() if name in config else []
-            numbers += [*own, abs(math.prod(own))]
-        knobs = np.resize([*numbers, *[0] * self.knob_width], self.knob_width)
-        return np.concatenate([np.clip(np.nan_to_num(knobs), -1e30, 1e30), nest], dtype=np.float32)
+            numbers += [abs(math.prod(own)), *own, *[0] * width][:width]
+        knobs = np.clip(np.nan_to_num(numbers), -1e30, 1e30)
+        return np.concatenate([knobs, nest], dtype=np.float32)
 
     def rows(self, indices: Sequence[int]) -> list[Rows | None]:
         """The features of each, or None if the template or the compiler refuses it."""
@@ -113,13 +115,15 @@ class XGBoostCostModel:
         with turn(is_alone=False):
             data = self._xgboost.DMatrix(matrix, speeds, nthread=self._threads, **more)
             self.bst = self._xgboost.train(settings, data, _ROUNDS)
+        if is_ranked:
+            self._scale = float(np.ptp(self.bst.inplace_predict(matrix))) or 1.0
 
     def _scores(self, rows: Sequence[Rows | None]) -> Rows:
         if self.bst is None or not rows:
             return (
                 self.base_model._scores(rows) if self.base_model and rows else np.zeros(len(rows))
             )
-        return np.asarray(self.bst.inplace_predict(self._matrix(rows)))
+        return np.asarray(self.bst.inplace_predict(self._matrix(rows))) / self._scale
 
     def fit(self, xs: Sequence[int], ys: Sequence[float], plan_size: int = 0) -> None:
         """Learn from indices and their speeds, in any unit. A failure's is zero."""
@@ -130,6 +134,13 @@ class XGBoostCostModel:
         """Higher is faster. What is refused gets minus infinity."""
         rows = self.rows(list(map(int, xs)))
         return np.where([each is None for each in rows], -np.inf, self._scores(rows))
+
+    def influences(self) -> list[float]:
+        """For a model of the knobs alone: the share of each in what it has learnt."""
+        gains = self.bst.get_score(importance_type="total_gain") if self.bst else {}
+        columns = (gains.get(f"f{at}", 0.0) for at in range(self.knob_width))
+        sums = [sum(itertools.islice(columns, width)) + 1e-12 for width in self._widths]
+        return [each / sum(sums) for each in sums]
 
     def fit_log(
         self, records: Iterable[Record], plan_size: int = 0, min_seed_records: int = 16

@@ -77,7 +77,10 @@ class Run:
         # A result reaches the log before any other callback can fail.
         writers = [each for each in callbacks if isinstance(each, LogWriter)]
         self._writers = [*filter(None, [self._log]), *(x for x in writers if x != self._log)]
-        self._callbacks = [*self._writers, *(x for x in callbacks if x not in writers)]
+        self._callbacks: list[Callback] = [
+            *self._writers,
+            *(x for x in callbacks if x not in writers),
+        ]
         self._si_prefix = si_prefix
         in_units(0, si_prefix)
         self._lanes: list[_Lane] = []

@@ -1,0 +1,63 @@
+"""What `tvm.autotvm` has that `treadle.tune` lacks, or spells another way."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from treadle import tune
+from treadle.compat import devices
+from treadle.compat.targets import Target
+from treadle.runtime.device import Device
+from treadle.tune import dispatch, settings
+from treadle.tune.task import Task
+
+# Scripts listen to this logger, for a line on each trial.
+logging.getLogger("treadle.tune").parent = logging.getLogger("autotvm")
+
+
+class LocalRunner(settings.LocalRunner):
+    """Its default device is the script's, which may be the simulator."""
+
+    def __init__(self, *args: Any, module_loader: None = None, **options: Any) -> None:
+        super().__init__(*args, **options)
+
+    def device_for(self, target: Any) -> Device:
+        return self.device or devices.device(str(target))
+
+
+@functools.wraps(settings.measure_option)
+def measure_option(builder: Any = "local", runner: Any = "local", **options: Any) -> Any:
+    return tune.measure_option(builder, LocalRunner() if runner == "local" else runner, **options)
+
+
+def create(
+    task_name: Any = None,
+    args: Sequence[Any] = (),
+    target: Any = "llvm",
+    target_host: Any = None,
+    template_key: str | None = None,
+    *,
+    func_name: Any = None,
+    inputs: Any = None,
+) -> Task:
+    """The task of a template's name, or as before 0.7, of its function."""
+    chosen = Target(target, target_host or None)
+    return tune.create(task_name or func_name, args, chosen, inputs=inputs)
+
+
+class _GlobalScope:
+    in_tuning = False
+    cuda_target_arch = None
+
+    @property
+    def silent(self) -> bool:
+        """Whether a template that was never tuned draws no warning."""
+        return dispatch.ROOT.silent
+
+    @silent.setter
+    def silent(self, value: bool) -> None:
+        dispatch.ROOT.silent = value
+
+
+GLOBAL_SCOPE = _GlobalScope()
