@@ -10,7 +10,15 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 @pytest.mark.parametrize(
     "name",
-    ["vector_sum", "tiled_product", "convolution", "spmm", "reduction_across_threads", "tensorize"],
+    [
+        "vector_sum",
+        "tiled_product",
+        "convolution",
+        "spmm",
+        "reduction_across_threads",
+        "tensorize",
+        "tuned_product",
+    ],
 )
 def test_an_example_runs(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")

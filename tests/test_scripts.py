@@ -87,6 +87,7 @@ KEYWORDS = """
         "gpus",
         "operators",
         "rules",
+        "autotuning",
     ],
 )
 def test_a_script_runs(name):

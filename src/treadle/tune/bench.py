@@ -39,8 +39,11 @@ class _Failure(Exception):
 
 
 def _described(error: BaseException) -> str:
-    said = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
-    return said[:_LONGEST_MESSAGE]
+    if not isinstance(error, TreadleError):
+        return f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
+    # With no line of the user's to blame, it names the worker's own.
+    is_ours = os.path.dirname(error.source.file) == os.path.dirname(__file__)
+    return str(error).removeprefix(f"{error.source}: " * is_ours)[:_LONGEST_MESSAGE]
 
 
 @contextlib.contextmanager

@@ -18,6 +18,8 @@ from treadle.tune.extras import imported
 from treadle.tune.farm import Farm, Site, SiteLost
 
 _POLL_SECONDS = 0.25
+# A search starts without a worker that is busy for longer than this.
+_GREETING_SECONDS = 60
 
 
 class NoWorkersError(TuningError):
@@ -115,7 +117,7 @@ class Cluster(Farm):
         except Exception as error:
             reason, hint = getattr(error, "message", repr(error)), getattr(error, "hint", None)
             message = f"the Dask worker {site.address} cannot be used: {reason}"
-            self._refusals.append(TuningError(message, hint=hint))
+            self._refusals.append(TuningError(message, source=self._source, hint=hint))
             self.complaints.put(message)
         else:
             is_wanted = (self._wanted or "") in (site.machine or "")
@@ -124,7 +126,7 @@ class Cluster(Farm):
                 self.add(site)
                 return
             message = f"no Dask worker is a {self._wanted!r}; {site.address} is a {site.machine!r}"
-            self._refusals.append(TuningError(message))
+            self._refusals.append(TuningError(message, source=self._source))
         site.close()
 
     def _look(self) -> list[Thread]:
@@ -145,23 +147,23 @@ class Cluster(Farm):
 
     def start(self) -> None:
         """Wait for a worker, and greet all that are there by then."""
-        deadline, greetings = time.monotonic() + self._patience, self._look()
-        while True:
-            for each in greetings:
-                each.join(_POLL_SECONDS / len(greetings))
-            greetings = [each for each in greetings if each.is_alive()]
-            is_late = time.monotonic() > deadline
-            if self._queues and (is_late or not greetings):
+        start, greetings = time.monotonic(), self._look()
+        while greetings or not self._queues:
+            waited = time.monotonic() - start
+            if self._queues and waited > _GREETING_SECONDS:
                 break
             if self._refusals and not greetings:
                 raise self._refusals[0]
-            if is_late:
+            if waited > self._patience + _GREETING_SECONDS * bool(greetings):
                 raise NoWorkersError(
-                    f"no Dask worker has answered in {self._patience:g} seconds",
+                    f"no Dask worker has answered in {waited:.0f} s",
                     hint="start some with `dask worker ADDRESS`",
                 )
-            time.sleep(0 if greetings else _POLL_SECONDS)
-            greetings += self._look()
+            if greetings:
+                greetings[0].join(_POLL_SECONDS)
+            else:
+                time.sleep(_POLL_SECONDS)
+            greetings = [each for each in greetings if each.is_alive()] or self._look()
         self._has_started = True
         Thread(target=self._watch, daemon=True).start()
 
@@ -176,7 +178,7 @@ class Cluster(Farm):
                 elif now - when > self._patience:
                     message = f"there has been no Dask worker of {machine} for {now - when:.0f} s"
                     hint = "start some, and run the search again: it resumes from its log"
-                    self._fail(machine, NoWorkersError(message, hint=hint))
+                    self._fail(machine, NoWorkersError(message, source=self._source, hint=hint))
 
     def close(self) -> None:
         super().close()

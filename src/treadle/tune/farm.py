@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import treadle
+from treadle.errors import TreadleError, user_source
 from treadle.tune.crew import Crew
 from treadle.tune.job import Outcome
 from treadle.tune.trials import MeasureErrorNo
@@ -67,6 +68,8 @@ class Farm:
         self._queues: dict[str | None, queue.PriorityQueue[_Request]] = {}
         self._serials, self._lock = itertools.count(), threading.Lock()
         self._closed = threading.Event()
+        # No line of the user's is running in the threads.
+        self._source = user_source()
         # For the user to hear of, from the thread that runs the search.
         self.complaints: queue.SimpleQueue[str] = queue.SimpleQueue()
 
@@ -109,6 +112,8 @@ class Farm:
                         message = f"{request.losses} workers were lost while they had it"
                         request.answer.set_result(Outcome(MeasureErrorNo.UNKNOWN_ERROR, message))
                 except Exception as error:
+                    if isinstance(error, TreadleError):
+                        error.source = self._source
                     request.answer.set_exception(error)
 
     def _fail(self, machine: str | None, error: Exception) -> None:

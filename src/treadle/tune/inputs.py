@@ -94,7 +94,7 @@ def _solved(given: Given, args: Sequence[Tensor | Var], values: list[Any]) -> di
     for var in (*used, *(arg for arg in args if isinstance(arg, Var))):
         if var not in known:
             raise TuningError(
-                f"measuring needs a value for {var.name}", source=var.source, hint=_HOW
+                f"measuring needs a value for {var.name} (declared at {var.source})", hint=_HOW
             )
     return known
 
@@ -154,8 +154,8 @@ def arguments(
             made.append(np.full(shape, np.nan if arg.dtype.is_float else 113, arg.dtype.numpy))
         elif arg.name in steering:
             raise TuningError(
-                f"{arg.name} holds indices or loop bounds, so random values would not do",
-                source=arg.op.source,
+                f"{arg.name} (declared at {arg.op.source}) holds indices or loop bounds, so "
+                "random values would not do",
                 hint=_HOW,
             )
         else:

@@ -57,7 +57,8 @@ class Knob(ABC):
 
     def near(self, position: int, rng: random.Random) -> int:
         """A choice like this one, for a search to step to."""
-        return min(max(position + rng.choice((-2, -1, -1, 1, 1, 2)), 0), self.count - 1)
+        step = round((2 + self.count / 4) ** rng.random() ** 2)
+        return min(max(position + rng.choice((-step, step)), 0), self.count - 1)
 
     def __getitem__(self, position: int) -> Entity:
         return self.at(range(self.count)[position])

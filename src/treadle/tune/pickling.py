@@ -1,12 +1,15 @@
 """Sending a template to another process, which may have neither its file nor its notebook."""
 
 import contextlib
+import importlib
+import io
+import marshal
 import pickle
 import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -17,6 +20,23 @@ from treadle.tune.templates import Template
 
 _INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
 _lock = threading.RLock()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle drops the name of a function's file, which errors point at.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        # It also sends only modules of the plain class by name, which those of `tvm` are not.
+        is_special = isinstance(value, ModuleType) and type(value) is not ModuleType
+        if is_special and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        cls(stream := io.BytesIO()).dump(value)
+        return stream.getvalue()
 
 
 def _users_module(template: Template) -> ModuleType | None:
@@ -42,9 +62,11 @@ def _by_value(module: ModuleType | None) -> Iterator[None]:
 def _dumps(value: Any, template: Template) -> bytes:
     """What `value` uses of the template's own file goes with it, if it can."""
     with contextlib.suppress(Exception), _by_value(_users_module(template)):
-        return bytes(cloudpickle.dumps(value))
+        return _Pickler.dumps(value)
     try:
-        return bytes(cloudpickle.dumps(value))
+        return _Pickler.dumps(value)
+    except TuningError as error:
+        raise TuningError(error.message, hint=error.hint) from None
     except Exception as error:
         raise TuningError(
             f"cannot send the template {template.name} to a worker process: {error}",

@@ -73,7 +73,7 @@ def tolerance_of(args: Sequence[Tensor | Var]) -> float:
 def as_outputs(made: Any, args: Sequence[Tensor | Var], values: Sequence[Any]) -> dict[int, Any]:
     """What the user's reference gave, by the position of each output."""
     places = [at for at, arg in enumerate(args) if is_output(arg)]
-    is_listed = isinstance(made, tuple | list) and (len(places) != 1 or len(made) == 1)
+    is_listed = isinstance(made, tuple | list)
     arrays = [np.asarray(each) for each in (made if is_listed else [made])]
     wanted = [values[at].shape for at in places]
     if [each.shape for each in arrays] != wanted:

@@ -5,6 +5,7 @@ variations of the fastest so far. Its picks are lowered, and the full model choo
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +24,9 @@ _GENERATIONS = 2
 _NOVELTY, _COPY_PENALTY = 0.5, 0.2
 # The last part of a search, in which novelty counts for nothing.
 _SETTLING = 0.2
-# The share of each plan that is random, so that the model meets what it is wrong about.
-_EXPLORATION = 0.1
+# The shares of a plan that ignore the model, so that it meets what it is wrong about.
+_RANDOM, _PROBING = 1 / 16, 3 / 8
+_STEPS = 4
 _RANDOM_PLANS, _DRAWS = 2, 8
 
 
@@ -75,7 +77,7 @@ class XGBTuner(Search):
         """Some that lower. Those that do not are put off until nothing else is left."""
         found: list[int] = []
         for _ in range(_DRAWS):
-            drawn = list(itertools.islice(self.unvisited(), count - len(found)))
+            drawn = list(itertools.islice(self.unvisited(), max(count - len(found), 0)))
             # If the search ends here, they are still to be had.
             self._spare += drawn
             rows = self.cost_model.rows(drawn)
@@ -128,9 +130,20 @@ class XGBTuner(Search):
             scores[at] -= _COPY_PENALTY * bool(self._nest(row) and self._nest(row) in seen)
             seen.add(self._nest(row))
         ranked = crowding.pick(pool, scores, _BRED * size)
-        self._runners_up = ranked[size:]
+        self._runners_up = ranked
         self.cost_model.forget_all_but([*self.visited, *ranked])
         return ranked[:size]
+
+    def _probes(self, count: int) -> list[int]:
+        """The least familiar steps from the fastest, whatever the model thinks of them."""
+        steps = [
+            self.space.mutated(x, self.rng) for x in self.fastest(1) for _ in range(_STEPS * count)
+        ]
+        pool = list(filter(self.is_new, dict.fromkeys(steps)))
+        scores = [-math.inf if row is None else 0 for row in self.cost_model.rows(pool)]
+        return Crowding(self.space, self.visited, self._rough.influences(), 1).pick(
+            pool, scores, count
+        )
 
     def _nest(self, row: Any) -> bytes:
         return b"" if row is None else bytes(row[self.cost_model.knob_width :].tobytes())
@@ -144,8 +157,9 @@ class XGBTuner(Search):
         size = max(self.plan_size, self.slots)
         has_learnt = len(self.times) > (_RANDOM_PLANS - 0.5) * self.plan_size and self.fastest(1)
         if has_learnt or self.cost_model.base_model is not None:
-            exploring = int(size * _EXPLORATION + self.rng.random())
-            self.schedule(self._guided(size - exploring))
+            wild, probes = (int(size * each + self.rng.random()) for each in (_RANDOM, _PROBING))
+            self.schedule(self._guided(max(size - wild - probes, 0)))
+            self.schedule(self._probes(probes))
         self.schedule(self._random(size - len(self.planned)))
         if not self.planned:
             self.schedule(self._refused[:size])
