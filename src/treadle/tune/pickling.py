@@ -28,9 +28,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
         # It also sends only modules of the plain class by name, which those of `tvm` are not.
-        is_special = isinstance(value, ModuleType) and type(value) is not ModuleType
-        if is_special and sys.modules.get(value.__name__) is value:
-            return importlib.import_module, (value.__name__,)
+        name = value.__name__ if isinstance(value, ModuleType) else ""
+        if name and type(value) is not ModuleType and sys.modules.get(name) is value:
+            return importlib.import_module, (name,)
         return super().reducer_override(value)
 
     @classmethod

@@ -38,7 +38,7 @@ class Crowding:
         positions, scores = self._positions(indices), np.array(scores, np.float64)
         crowds = np.array([self._likeness(self._tried, each).sum() for each in positions])
         picked = []
-        for _ in range(min(count, np.count_nonzero(scores > -np.inf))):
+        for _ in range(min(count, int(np.count_nonzero(scores > -np.inf)))):
             best = int(np.argmax(scores + self._bonus / np.sqrt(1 + crowds)))
             picked.append(indices[best])
             crowds += self._likeness(positions, positions[best])

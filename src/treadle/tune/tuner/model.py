@@ -123,7 +123,7 @@ class XGBoostCostModel:
             return (
                 self.base_model._scores(rows) if self.base_model and rows else np.zeros(len(rows))
             )
-        return np.asarray(self.bst.inplace_predict(self._matrix(rows))) / self._scale
+        return np.asarray(self.bst.inplace_predict(self._matrix(rows)) / self._scale)
 
     def fit(self, xs: Sequence[int], ys: Sequence[float], plan_size: int = 0) -> None:
         """Learn from indices and their speeds, in any unit. A failure's is zero."""
