@@ -18,15 +18,18 @@ sys.path.append(str(Path(__file__).parent.parent))
 import schedules
 
 CHAIN = """
-import resource, sys, time, treadle
+import pathlib, sys, time, treadle
 from treadle import te
+def peak():
+    # getrusage would count the parent's memory.
+    return int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 def build(stages):
     x = y = te.placeholder((1024,), name="x")
     for _ in range(stages):
         y = te.compute((1024,), lambda i: y[i] * 2 + y[1023 - i])
     start = time.perf_counter()
     treadle.build(te.create_schedule(y.op), [x, y])
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.perf_counter() - start, peak()
 before, (seconds, after) = build(1)[1], build(int(sys.argv[1]))
 print(seconds, after - before)
 """
