@@ -185,7 +185,7 @@ def test_sparse_rows_on_vectors_and_threads(rng, width, tiny_caches):
 
 @pytest.mark.parametrize("count", [1, 5, 600])
 def test_a_table_of_symbolic_size_gets_one_prefetch_for_each_line(rng, count, tiny_caches):
-    """Its rows are 256 bytes, in eight unrolled pieces."""
+    """Its rows are 256 bytes, in eight unrolled pieces, and may lie in five lines."""
     picks = te.placeholder((40,), "int32", name="picks")
     table, k = te.placeholder((te.var("count"), 64), name="table"), te.reduce_axis((0, 40))
     total = te.compute((64,), lambda j: te.sum(table[picks[k], j], axis=k), name="total")
@@ -197,8 +197,7 @@ def test_a_table_of_symbolic_size_gets_one_prefetch_for_each_line(rng, count, ti
     chosen, rows = rng.integers(0, count, 40).astype("int32"), whole(rng, count, 64)
     check(s, [picks, table, total], [chosen, rows], rows[chosen].sum(0))
     text = format_function(prepare_for_cpu(treadle.lower(s)._function, 32))
-    # The loop for a far table has four, that for a near one has one, and the third has none.
-    assert text.count("prefetch(") == 4 + 1 and text.count("if count * 64 >") == 2
+    assert text.count("prefetch(") == 5 and text.count("if count * 64 >") == 1
     assert text.index("if count * 64 >") < text.index("for rv")
 
 

@@ -47,11 +47,9 @@ def span_of(offset: Expr, vector: For) -> tuple[Linear, int] | None:
 
 
 def line_offsets(buffer: Buffer, first: Linear, count: int) -> list[Linear]:
-    """An offset in each cache line of so many elements."""
-    per_line = CACHE_LINE // buffer.dtype.bytes
-    lines = [first + lane for lane in range(0, count, per_line)]
-    straddles = any(scale % per_line for scale in (*first.terms.values(), first.constant))
-    return [*lines, first + count - 1] if straddles else lines
+    """An offset in each cache line of so many elements, which may start anywhere in the first."""
+    lanes = {*range(0, count, CACHE_LINE // buffer.dtype.bytes), count - 1}
+    return [first + lane for lane in sorted(lanes)]
 
 
 def if_larger(buffer: Buffer, size: int, hints: Sequence[Stmt]) -> list[Stmt]:

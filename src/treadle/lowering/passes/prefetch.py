@@ -36,7 +36,8 @@ from treadle.target import CACHE_LINE, Caches
 # About as many misses as a core can have in flight.
 _LINES_AHEAD = 32
 _MOST_LINES_PER_STEP = 16
-_SHORT_ROW_LINES = 2
+_FEWEST_STEPS_AHEAD = 8
+_SHORT_ROW_LINES = 3
 _OUTPUT_STEPS_AHEAD = 4
 
 
@@ -53,18 +54,11 @@ def insert_prefetches(stmt: Stmt, caches: Caches, around: Sequence[For] = ()) ->
         body = insert_prefetches(stmt.body, caches, [*around, stmt])
         return overlap_sweeps(replace(stmt, body=body), caches)
     hints = [*_picked_rows(stmt, caches), *_next_tiles(stmt, caches, around)]
-    return _with_hints(stmt, hints)
-
-
-def _with_hints(loop: For, hints: Sequence[Stmt]) -> Stmt:
-    """A test that all the hints share is made once, outside the loop."""
-    match hints:
-        case [If() as only]:
-            inner = only.body.stmts if isinstance(only.body, Block) else [only.body]
-            *always, last = inner
-            fetching = replace(loop, body=block([*always, loop.body]))
-            return replace(only, body=_with_hints(fetching, [last]), otherwise=loop)
-    return replace(loop, body=block([*hints, loop.body]))
+    if len(hints) == 1 and isinstance(test := hints[0], If):
+        # The test is made once, outside the loop.
+        fetching = replace(stmt, body=block([test.body, stmt.body]))
+        return replace(test, body=fetching, otherwise=stmt)
+    return replace(stmt, body=block([*hints, stmt.body]))
 
 
 def _picked_rows(loop: For, caches: Caches) -> list[Stmt]:
@@ -94,15 +88,13 @@ def _picked_rows(loop: For, caches: Caches) -> list[Stmt]:
     ):
         return []
     lines = {key: line_offsets(key[0], rows[key][0], length) for key, length in lengths.items()}
-    ahead, hints = max(_LINES_AHEAD // max(sum(map(len, lines.values())), 1), 1), list[Stmt]()
+    ahead = max(_LINES_AHEAD // max(sum(map(len, lines.values())), 1), _FEWEST_STEPS_AHEAD)
+    hints: list[Stmt] = []
     for (table, _), offsets in lines.items():
-        first, *rest = (Prefetch(table, (later(each.expr(), loop, ahead),)) for each in offsets)
-        # From a near cache, the first line is enough to start the hardware on the rest.
-        # From a near cache, the first line is enough to start the hardware on the rest. For a short
-        # row not even that pays, since the processor has several in flight by itself.
-        near = [first] if len(rest) >= _SHORT_ROW_LINES else []
-        far = if_larger(table, caches.shared // 4, [first, *rest][len(near) :])
-        hints += if_larger(table, caches.private, [*near, *far]) if near else far
+        # From a near cache, the processor has enough short rows in flight by itself.
+        least = caches.private if len(offsets) > _SHORT_ROW_LINES else caches.shared // 4
+        fetches = [Prefetch(table, (later(each.expr(), loop, ahead),)) for each in offsets]
+        hints += if_larger(table, least, fetches)
     return hints
 
 
