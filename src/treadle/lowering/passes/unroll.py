@@ -63,7 +63,9 @@ def open_single_steps(stmt: Stmt, facts: Facts) -> Stmt:
     stmt = map_bodies(stmt, lambda body: open_single_steps(body, facts))
     if not isinstance(stmt, For) or stmt.kind is not LoopKind.SERIAL:
         return stmt
-    if not facts.proves(Linear.of(1) - linear(stmt.extent, facts)):
+    if isinstance(stmt.extent, IntImm) or not facts.proves(
+        Linear.of(1) - linear(stmt.extent, facts)
+    ):
         return stmt
     step = substitute_in(stmt.body, {stmt.var: ZERO})
     return If(Binary(Op.LT, ZERO, stmt.extent), step, reason=f"{stmt.var.name} may have no step")
