@@ -1,6 +1,7 @@
 """`treadle info`: the targets and devices that work here, and how to get the rest."""
 
 import importlib.metadata
+import importlib.util
 import itertools
 import platform
 import shutil
@@ -56,6 +57,9 @@ def _tools() -> Iterator[Row]:
     yield "linker", bool(linker), linker or "to export a .so, install gcc; .o and .tar need none"
     clang = next(iter(find_clang(required=False)), None)
     yield "clang", bool(clang), clang or "to inline C++ through import_llvm, install clang"
+    for name, use in ("xgboost", "a model-guided search"), ("distributed", "tuning on a cluster"):
+        is_there = importlib.util.find_spec(name) is not None
+        yield name, is_there, f"for {use}" + ', run pip install ".[tune]"' * (not is_there)
     try:
         yield "torch", True, importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:

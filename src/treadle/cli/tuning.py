@@ -19,13 +19,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from treadle import compat, tune
 from treadle.compat import devices
 from treadle.compat.targets import Target
-from treadle.errors import TreadleError, TuningError
+from treadle.errors import TreadleError, TuningError, user_source
 from treadle.tune import plot
 from treadle.tune.callback import Listener, duration
 from treadle.tune.templates import template_named
 from treadle.tune.trials import MeasureErrorNo, MeasureInput, MeasureResult, Record
 
-TUNERS = {
+_TUNERS = {
     "xgb": "XGBTuner",
     "genetic": "GATuner",
     "random": "RandomTuner",
@@ -54,9 +54,8 @@ def _module(place: str) -> ModuleType:
 def _blamed(doing: str, error: Exception) -> TuningError:
     """The user's own error, with the last of the user's lines."""
     if isinstance(error, TreadleError):
-        is_users = not error.source.file.startswith("<") and error.source.file.endswith(".py")
-        where = f"{error.source}: " * (is_users and "__main__" not in error.source.file)
-        return TuningError(where + error.message, hint=error.hint)
+        is_command = error.source.file == user_source().file
+        return TuningError(f"{error.source}: " * (not is_command) + error.message, hint=error.hint)
     *_, last = traceback.extract_tb(error.__traceback__)
     is_users = not last.filename.startswith("<") and last.filename != __file__
     where = f" at {os.path.basename(last.filename)}:{last.lineno}" * is_users
@@ -155,7 +154,7 @@ class _Bar(Listener):
 
 def _own_trials(task: tune.Task, log: str) -> list[Record]:
     key = task.workload, str(task.target)
-    records = tune.record.load_from_file(log)
+    records = tune.record.load_from_file(log) if os.path.isfile(log) else ()
     return [each for each in records if (each[0].task.workload, str(each[0].target)) == key]
 
 
@@ -168,9 +167,10 @@ def _sum_up(bar: _Bar, task: tune.Task, flags: argparse.Namespace, log: str) -> 
             print(f"best on {tuner.machine}: {_best(tuner)}")
             for name in task.config_space.space_map:
                 print(f"  {name} = {tuner.best_config[name]}")
-    print(f"{bar.done:,} trials are in {log}; use them with tune.apply_history_best({log!r})")
+    trials = _own_trials(task, log)
+    print(f"{len(trials):,} trials are in {log}; use them with tune.apply_history_best({log!r})")
     if flags.plot is not None:
-        plot.plot_history(_own_trials(task, log), flags.plot)
+        plot.plot_history(trials, flags.plot)
         print(f"the plot is in {flags.plot}")
 
 
@@ -188,7 +188,7 @@ def run(flags: argparse.Namespace) -> None:
         client=flags.scheduler,
         machine=flags.machine,
     )
-    tuner, bar = getattr(tune, TUNERS[flags.tuner])(task, seed=flags.seed), _Bar()
+    tuner, bar = getattr(tune, _TUNERS[flags.tuner])(task, seed=flags.seed), _Bar()
     if flags.history:
         tuner.load_history(flags.history)
     call = f"{task.name}({', '.join(map(repr, task.args))})"

@@ -47,11 +47,11 @@ def _described(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _failing_as(error_no: MeasureErrorNo) -> Iterator[None]:
+def _failing_as(error_no: MeasureErrorNo, preface: str = "") -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise _Failure(error_no, _described(error)) from error
+        raise _Failure(error_no, preface + _described(error)) from error
 
 
 def _card_name(device: Device | None) -> str | None:
@@ -159,7 +159,8 @@ class Bench:
                 raise TuningError(message) from None
 
         def by_compiler(values: list[Any]) -> dict[int, Any]:
-            with _failing_as(MeasureErrorNo.RUNTIME_DEVICE):
+            preface = "the unscheduled program fails, so the template needs a reference=: "
+            with _failing_as(MeasureErrorNo.RUNTIME_DEVICE, preface):
                 stand = _Stand(values, device)
                 one_call(module, device, stand.arrays)
                 return {at: stand.arrays[at].numpy() for at, x in enumerate(args) if is_output(x)}

@@ -100,11 +100,14 @@ class Cluster(Farm):
 
     keeps_order = False
 
-    def __init__(self, client: Any, job: bytes, wanted: str | None, patience: float) -> None:
+    def __init__(
+        self, client: Any, job: bytes, most_slots: int, wanted: str | None, patience: float
+    ) -> None:
         super().__init__()
         self._is_ours = isinstance(client, str)
         self._client = _connected(client) if self._is_ours else client
         self._job, self._wanted, self._patience = job, wanted, patience
+        self._most_slots = most_slots
         self._known: dict[str, _DaskSite] = {}
         self._refusals: list[TuningError] = []
         self._has_started = False
@@ -139,7 +142,9 @@ class Cluster(Farm):
                 site.close()
         greetings = []
         for address in present.keys() - self._known.keys():
-            site = _DaskSite(self._client, address, present[address], self._job)
+            site = _DaskSite(
+                self._client, address, min(present[address], self._most_slots), self._job
+            )
             self._known[address] = site
             greetings.append(Thread(target=self._greet, args=(site,), daemon=True))
             greetings[-1].start()

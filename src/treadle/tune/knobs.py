@@ -190,7 +190,8 @@ def unknown_policy(name: str, policy: object, known: Sequence[str]) -> TuningErr
 def reorder_knob(name: str, axes: Sequence[Any], policy: str, options: dict[str, Any]) -> Knob:
     def position(axis: Any) -> int:
         for at, each in enumerate(axes):
-            if each is axis or (isinstance(each, Axis) and each.loop is axis):
+            loop = Axis(axis).loop
+            if each is axis or (isinstance(loop, IterVar) and Axis(each).loop is loop):
                 return at
         raise TuningError(f"{name} orders {axis!r}, which is not among its axes")
 

@@ -117,16 +117,18 @@ def measuring(task: Task, option: MeasureOption, runs: bool = True) -> Iterator[
     with contextlib.ExitStack() as stack:
         is_exported = isinstance(option["runner"], Runner)
         folder = stack.enter_context(tempfile.TemporaryDirectory()) if is_exported else ""
+        most = _MOST_PROCESSES if task.target.kind.is_cpu else _MOST_PROCESSES_ON_A_CARD
+        asked = option["builder"].n_parallel
         if option["client"] is None:
-            most = _MOST_PROCESSES if task.target.kind.is_cpu else _MOST_PROCESSES_ON_A_CARD
-            site = LocalSite(job, option["builder"].n_parallel or min(len(cores()), most))
+            site = LocalSite(job, asked or min(len(cores()), most))
             stack.callback(site.close)
             site.machine, farm = site.call("machine"), stack.enter_context(Farm())
             if (wanted or "") not in (site.machine or ""):
                 raise TuningError(f"this machine is a {site.machine!r}, not a {wanted!r}")
             farm.add(site)
         else:
-            farm = stack.enter_context(Cluster(option["client"], job, wanted, option["patience"]))
+            cluster = Cluster(option["client"], job, asked or most, wanted, option["patience"])
+            farm = stack.enter_context(cluster)
             farm.start()
         yield Measurer(task, option, farm, folder)
 

@@ -41,9 +41,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _users_module(template: Template) -> ModuleType | None:
     module = sys.modules.get(getattr(template.function, "__module__", None) or "")
-    if module is None or module.__name__.partition(".")[0] == "treadle":
+    file = getattr(module, "__file__", None)
+    if module is None or not file or file.startswith(_INSTALLED):
         return None
-    return None if (getattr(module, "__file__", None) or "").startswith(_INSTALLED) else module
+    return None if module.__name__.partition(".")[0] == "treadle" else module
 
 
 @contextlib.contextmanager

@@ -54,15 +54,26 @@ def serialize_args(args: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(plain_value(each) for each in args)
 
 
+def detached(arg: Any) -> Any:
+    """An argument as the template is to get it, without the tensors and constants of a program."""
+    if type(arg) is list:
+        return [detached(each) for each in arg]
+    if isinstance(arg, tuple) and not hasattr(arg, "_fields"):
+        return tuple(detached(each) for each in arg)
+    return plain_value(arg) if isinstance(arg, Tensor | IntImm | FloatImm | Cast) else arg
+
+
 def deserialize_args(args: Iterable[Any]) -> list[Any]:
     """The same arguments, with a new placeholder for each tensor."""
 
     def restored(arg: Any) -> Any:
-        form: Any = plain_value(arg) if isinstance(arg, Tensor | tuple) else ()
-        if len(form) != 3 or form[0] != _TENSOR:
-            return arg
-        shape = [sizes.setdefault(n, te.var(n)) if isinstance(n, str) else n for n in form[1]]
-        return te.placeholder(shape, form[2])
+        match arg:
+            case [str(tag), [*shape], str(dtype)] if tag == _TENSOR:
+                named = [sizes.setdefault(n, te.var(n)) if isinstance(n, str) else n for n in shape]
+                return te.placeholder(named, dtype)
+            case _ if type(arg) in (list, tuple):
+                return type(arg)(map(restored, arg))
+        return arg
 
     sizes: dict[str, Var] = {}
     return [restored(each) for each in args]

@@ -96,10 +96,11 @@ def _record(row: Any) -> Record:
             config = {"index": old.get("i"), "code_hash": old.get("c"), "entity": old.get("e")}
         case _:
             raise LogError("it is JSON, but lacks the input, config, result or version of a trial")
+    task = Task(name, args)
     chosen: Target | str = target
     with contextlib.suppress(TargetError):
-        chosen = Target(target)
-    trial = MeasureInput(chosen, Task(name, args), ConfigEntity.from_json_dict(config))
+        chosen = task.target = Target(target)
+    trial = MeasureInput(chosen, task, ConfigEntity.from_json_dict(config))
     return trial, _result(figures, row)
 
 

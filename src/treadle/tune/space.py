@@ -122,6 +122,9 @@ class ConfigSpace(Config):
         """The number that a configuration has here, whatever it had where it was made."""
         if any(name not in config for name in self.space_map):
             return None
+        own = getattr(config, "index", -1)
+        if self.is_index_valid(own) and all(config[k] == x for k, x in self._entities(own).items()):
+            return int(own)
         positions = [knob.position(config[name]) for name, knob in self.space_map.items()]
         if None in positions:
             return None

@@ -11,7 +11,7 @@ from treadle.target import Target
 from treadle.tune.config import Config
 from treadle.tune.entities import InstantiationError
 from treadle.tune.flop import compute_flop
-from treadle.tune.plain import Workload, args_to_workload, deserialize_args
+from treadle.tune.plain import Workload, args_to_workload, deserialize_args, detached
 from treadle.tune.space import ConfigSpace
 from treadle.tune.templates import Template, template_named
 
@@ -126,7 +126,7 @@ def create(
             f"the arguments of a task must be a tuple, not {args!r}", hint=f"write ({args!r},)"
         )
     task = Task(template.name, template.positional(*args))
-    task.template, task.args, task.inputs = template, tuple(args), inputs
+    task.template, task.args, task.inputs = template, detached(tuple(args)), inputs
     task.target = (type(target) if isinstance(target, Target) else Target)(target, target_host)
     task.flop = task.config_space.flop
     return task

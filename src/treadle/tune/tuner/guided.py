@@ -15,18 +15,20 @@ from treadle.tune.task import Task
 from treadle.tune.tuner.base import Search
 from treadle.tune.tuner.crowding import Crowding
 from treadle.tune.tuner.model import XGBoostCostModel, speed_of
+from treadle.tune.turns import turn
 
 # For each candidate that is measured: how many trials may be parents, how many children each
 # generation has, and how many are lowered, with and without the advice of the first model.
 _PARENTS, _BRED, _PICKED, _UNSCREENED = 8, 12, 2, 2
 _GENERATIONS = 2
 # As shares of the best speed.
-_NOVELTY, _COPY_PENALTY = 0.5, 0.2
+_NOVELTY, _PROBES_NOVELTY, _COPY_PENALTY = 1.0, 4.0, 0.2
 # The last part of a search, in which novelty counts for nothing.
 _SETTLING = 0.2
-# The shares of a plan that ignore the model, so that it meets what it is wrong about.
-_RANDOM, _PROBING = 1 / 16, 3 / 8
-_STEPS = 4
+# The shares of a plan that let the model meet what it is wrong about.
+_RANDOM, _PROBING = 1 / 16, 1 / 4
+# How many steps each probe is chosen from.
+_NEAR_STEPS, _FAR_STEPS = 3, 8
 _RANDOM_PLANS, _DRAWS = 2, 8
 
 
@@ -118,32 +120,45 @@ class XGBTuner(Search):
         return picks + self._varied(fastest[:1] + parents, _UNSCREENED * size)
 
     def _guided(self, size: int) -> list[int]:
-        if self.fastest(1):
-            self._rough.fit(self.xs, self.ys)
-            self.cost_model.fit(self.xs, self.ys)
-        crowding, waiting = self._crowding(), filter(self.is_new, self._runners_up)
-        pool = list(dict.fromkeys([*self._shortlist(size, crowding), *waiting]))
-        scores = self.cost_model.predict(pool)
-        # Knobs that make no difference to the loop nest must not fill a plan with its copies.
-        seen = {self._nest(each) for each in self.cost_model.rows(self.xs)}
-        for at, row in enumerate(self.cost_model.rows(pool)):
-            scores[at] -= _COPY_PENALTY * bool(self._nest(row) and self._nest(row) in seen)
-            seen.add(self._nest(row))
-        ranked = crowding.pick(pool, scores, _BRED * size)
-        self._runners_up = ranked
-        self.cost_model.forget_all_but([*self.visited, *ranked])
-        return ranked[:size]
+        """It waits its turn as a build does, so as to disturb no timing. Lowering has its own."""
+        xs, ys, model = self.xs, self.ys, self.cost_model
+        seen = {self._nest(each) for each in model.rows(xs)}
+        with turn(is_alone=False):
+            for each in (self._rough, model) if any(ys) else ():
+                each.fit(xs, ys)
+            crowding, waiting = self._crowding(), filter(self.is_new, self._runners_up)
+            pool = list(dict.fromkeys([*self._shortlist(size, crowding), *waiting]))
+        nests = [self._nest(each) for each in model.rows(pool)]
+        with turn(is_alone=False):
+            scores = model.predict(pool)
+            # Knobs that make no difference to the loop nest must not fill a plan with its copies.
+            for at, nest in enumerate(nests):
+                scores[at] -= _COPY_PENALTY * bool(nest and nest in seen)
+                seen.add(nest)
+            self._runners_up = crowding.pick(pool, scores, _BRED * size)
+        model.forget_all_but([*self.visited, *self._runners_up])
+        return self._runners_up[:size]
+
+    def _redrawn(self, index: int, influences: Sequence[float], count: int) -> list[int]:
+        """Each has one knob drawn afresh, and likelier an influential one."""
+        dims, positions = self.space.dims, self.space.point2knob(index)
+        weights = [x * math.log(n) for x, n in zip(influences, dims, strict=True)]
+        return [
+            self.space.knob2point(
+                [*positions[:at], self.rng.randrange(dims[at]), *positions[at + 1 :]]
+            )
+            for at in (self.rng.choices(range(len(dims)), weights, k=count) if any(weights) else ())
+        ]
 
     def _probes(self, count: int) -> list[int]:
-        """The least familiar steps from the fastest, whatever the model thinks of them."""
-        steps = [
-            self.space.mutated(x, self.rng) for x in self.fastest(1) for _ in range(_STEPS * count)
-        ]
+        """Unfamiliar steps from the fastest, with little heed to the model, which may be wrong."""
+        steps, influences = [], self._rough.influences()
+        for best in self.fastest(1):
+            steps += [self.space.mutated(best, self.rng) for _ in range(_NEAR_STEPS * count)]
+            steps += self._redrawn(best, influences, _FAR_STEPS * count)
         pool = list(filter(self.is_new, dict.fromkeys(steps)))
-        scores = [-math.inf if row is None else 0 for row in self.cost_model.rows(pool)]
-        return Crowding(self.space, self.visited, self._rough.influences(), 1).pick(
-            pool, scores, count
-        )
+        crowding = Crowding(self.space, self.visited, influences, _PROBES_NOVELTY)
+        return crowding.pick(pool, self.cost_model.predict(pool), count)
 
     def _nest(self, row: Any) -> bytes:
         return b"" if row is None else bytes(row[self.cost_model.knob_width :].tobytes())

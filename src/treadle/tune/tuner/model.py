@@ -18,7 +18,6 @@ from treadle.tune.measure import Candidate, measuring
 from treadle.tune.settings import measure_option
 from treadle.tune.task import Task
 from treadle.tune.trials import Record, kind_of
-from treadle.tune.turns import turn
 
 Rows = np.ndarray[Any, Any]
 
@@ -112,9 +111,8 @@ class XGBoostCostModel:
         }
         # Telling the fast apart matters more than telling the slow apart.
         more = {"qid": groups} if is_ranked else {"weight": 0.1 + np.asarray(speeds)}
-        with turn(is_alone=False):
-            data = self._xgboost.DMatrix(matrix, speeds, nthread=self._threads, **more)
-            self.bst = self._xgboost.train(settings, data, _ROUNDS)
+        data = self._xgboost.DMatrix(matrix, speeds, nthread=self._threads, **more)
+        self.bst = self._xgboost.train(settings, data, _ROUNDS)
         if is_ranked:
             self._scale = float(np.ptp(self.bst.inplace_predict(matrix))) or 1.0
 

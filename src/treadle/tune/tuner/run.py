@@ -46,7 +46,10 @@ class _Lane:
 
     def note(self, trial: MeasureInput, result: MeasureResult) -> None:
         tuner = self.tuner
-        if result.seconds < tuner.best_seconds:
+        is_again = result.seconds == tuner.best_seconds and trial.config.index == getattr(
+            tuner.best_config, "index", None
+        )
+        if result.seconds < tuner.best_seconds or is_again:
             tuner.best_config, tuner.best_measure_pair = trial.config, (trial, result)
             tuner.best_seconds, tuner.best_iter = result.seconds, self.count
             tuner.best_flops = tuner.task.flop / max(result.seconds, 1e-12)

@@ -24,6 +24,10 @@ class _OverRange(Search):
                 )
         self.range_length = self.end_idx - self.begin_idx
 
+    # What these were called up to TVM 0.10.
+    index_offset = property(lambda self: self.begin_idx)
+    counter = property(lambda self: len(self.visited))
+
     @property
     def visited_max(self) -> int:
         return self.space.subrange_length(self.begin_idx, self.end_idx)
