@@ -1,6 +1,6 @@
 """Does the model help? 200 guided trials against 400 random ones, on a product of size 1009.
 
-    python benchmarks/tuning.py [--seeds 0 1 2 3 4] [--folder build/tuning]
+    python benchmarks/tuning.py [--seeds 0 1 2 3 4] [--folder build/tuning] [--overheads]
 
 The logs stay in the folder, so a run that is stopped resumes. The winner of each search is timed
 afresh, in turn with NumPy, since the fastest of many noisy times is partly luck.
@@ -9,18 +9,21 @@ afresh, in turn with NumPy, since the fastest of many noisy times is partly luck
 import argparse
 import functools
 import itertools
+import os
 import runpy
 import statistics
+import time
+import warnings
 from pathlib import Path
 
 import numpy as np
 from operators.timing import in_turn
 
 import treadle
-from treadle import tune
+from treadle import te, tune
 
 ROOT = Path(__file__).parent.parent
-SIZE, ROUNDS = 1009, 15
+SIZE, ROUNDS, SLOTS = 1009, 15, 200
 SEARCHES = {"guided": (tune.XGBTuner, 200), "random": (tune.RandomTuner, 400)}
 # A longer gap between two trials is a pause between two runs.
 _PAUSE_SECONDS = 60
@@ -78,10 +81,45 @@ def report(task, logs, seeds):
     print()
 
 
+def idle():
+    """A template whose trials cost a worker nothing."""
+    tune.get_config().define_knob("step", range(10_000))
+    tune.get_config().raise_error("declined")
+    x = te.placeholder((1,))
+    return te.create_schedule(x.op), [x]
+
+
+def overheads(task, logs):
+    """The work of the tuner itself, which no number of workers shares out."""
+    from distributed import Client
+
+    # The scheduler of a local cluster runs in this process.
+    with Client(n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as client:
+        clock = []
+        tuner, option = tune.RandomTuner(tune.create(idle, ())), tune.measure_option(client=client)
+        with warnings.catch_warnings(action="ignore"):
+            tuner.tune(501, option, callbacks=[lambda *_: clock.append(time.process_time())])
+    print(f"On Dask, a trial takes {(clock[-1] - clock[0]) * 2:.1f} ms of the tuner and scheduler.")
+
+    tuner = tune.XGBTuner(task, plan_size=SLOTS, seed=0)
+    tuner.update(*zip(*tune.record.records_in(logs), strict=True))
+    tuner.cost_model.rows(tuner.xs)
+    start, lowering = time.process_time(), os.times().children_user
+    tuner.next_batch(1)
+    own = time.process_time() - start
+    print(
+        f"After {len(tuner.xs)} trials, a plan of {SLOTS} takes {own:.1f} s of the tuner, "
+        f"and {os.times().children_user - lowering:.0f} s of workers for lowering."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--folder", type=Path, default=ROOT / "build" / "tuning")
+    parser.add_argument(
+        "--overheads", action="store_true", help="also measure the tuner's own work"
+    )
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     template = runpy.run_path(str(ROOT / "examples" / "tuned_product.py"))["matmul"]
@@ -93,6 +131,8 @@ def main():
         tuner = search(task, seed=2 * seed + (name == "random"))
         tuner.tune(trials, callbacks=[progress], log=log)
     report(task, logs, options.seeds)
+    if options.overheads:
+        overheads(task, list(logs.values())[:2])
 
 
 if __name__ == "__main__":

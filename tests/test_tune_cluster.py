@@ -13,6 +13,7 @@ from tune_support import increment, indices, knob, rows, wait_for
 
 from treadle import tune
 from treadle.errors import TreadleWarning, TuningError
+from treadle.tune.farm import Farm, Site, SiteLost
 
 pytestmark = pytest.mark.usefixtures("own_turns")
 
@@ -52,6 +53,37 @@ def cluster(tmp_path):
         for process in cluster.processes.values():
             process.kill()
             process.wait()
+
+
+class Doomed(Site):
+    slots = 8
+
+    def __init__(self, has_died):
+        self.has_died = has_died
+
+    def call(self, method, *args):
+        raise SiteLost
+
+    def close(self):
+        pass
+
+
+class Sound(Doomed):
+    def call(self, method, *args):
+        return "answered"
+
+
+@pytest.mark.parametrize(("deaths", "outages"), [(4, 9), (5, 0)])
+def test_only_the_deaths_of_its_workers_count_against_a_candidate(deaths, outages):
+    with Farm() as farm:
+        farm.add(site := Doomed(has_died=False))
+        answer = farm.submit(None, "trial")
+        for has_died in [False] * outages + [True] * deaths:
+            wait_for(lambda: site.is_lost)
+            farm.add(site := Doomed(has_died))
+        wait_for(lambda: site.is_lost)
+        farm.add(Sound(has_died=False))
+        assert (answer.result(300) == "answered") == (deaths < 5)
 
 
 def test_a_killed_workers_trial_is_made_again_and_kinds_are_kept_apart(cluster, tmp_path):

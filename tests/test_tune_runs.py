@@ -113,7 +113,7 @@ def test_the_plot_has_the_best_so_far_for_each_machine():
     times = [("$a_$", 3, 0), ("b", 9, 0), ("$a_$", 4, 0), ("$a_$", 1, 4), ("$a_$", 2, 0)]
     records = [(trial, tune.MeasureResult([x], error, 0, 0, name)) for name, x, error in times]
     (axes,) = tune.plot_history(records).axes
-    assert [list(each.get_ydata()) for each in axes.lines] == [[3e3, 3e3, 3e3, 2e3], [9e3]]
+    assert [list(each.get_ydata()) for each in axes.lines] == [[3, 3, 3, 2], [9]]
     assert not any(each.get_parse_math() for each in axes.get_legend().get_texts())
 
 

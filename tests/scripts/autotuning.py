@@ -2,6 +2,7 @@
 
 import io
 import logging
+import platform
 
 import tvm
 import tvm.testing.autotvm
@@ -43,8 +44,10 @@ def doubled(n):
     return s, [A, B]
 
 
+# A book names its author's processor, which may have what this one lacks.
+target = "llvm -mattr=+xop" if platform.machine() == "x86_64" else "llvm"
 option = autotvm.measure_option(autotvm.LocalBuilder(600, 1), autotvm.LocalRunner(600, number=2))
-task = autotvm.task.create("old/rows", args=(6, 9), target="llvm")
+task = autotvm.task.create("old/rows", args=(6, 9), target=target)
 assert (len(task.config_space), task.flop, task.workload) == (4, 54, ("old/rows", 6, 9))
 assert isinstance(task.config_space, ConfigSpace) and "len=4" in str(task.config_space)
 tuner = XGBTuner(task, loss_type="rank", plan_size=1)

@@ -18,6 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from treadle import compat, tune
 from treadle.compat import devices
+from treadle.compat.autotvm import LocalBuilder
 from treadle.compat.targets import Target
 from treadle.errors import TreadleError, TuningError, user_source
 from treadle.tune import plot
@@ -183,7 +184,7 @@ def run(flags: argparse.Namespace) -> None:
     device = devices.device(flags.device or str(task.target))
     timing = flags.timeout, flags.number, flags.repeat, flags.min_repeat_ms
     option = tune.measure_option(
-        tune.LocalBuilder(flags.build_timeout, flags.jobs),
+        LocalBuilder(flags.build_timeout, flags.jobs),
         tune.LocalRunner(*timing, device=device, rtol=flags.rtol),
         client=flags.scheduler,
         machine=flags.machine,

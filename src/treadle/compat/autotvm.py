@@ -6,14 +6,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle import tune
-from treadle.compat import devices
+from treadle.compat import building, devices
 from treadle.compat.targets import Target
 from treadle.runtime.device import Device
+from treadle.runtime.module import Module
 from treadle.tune import dispatch, settings
-from treadle.tune.task import Task
+from treadle.tune.task import Program, Task
 
 # Scripts listen to this logger, for a line on each trial.
 logging.getLogger("treadle.tune").parent = logging.getLogger("autotvm")
+
+
+class LocalBuilder(settings.LocalBuilder):
+    """It builds as `tvm.build` does, so a target may name a processor that this machine is not."""
+
+    def build(self, program: Program, target: Any) -> Module:
+        return building.build(*program, target, **self.build_kwargs)
 
 
 class LocalRunner(settings.LocalRunner):
@@ -28,6 +36,7 @@ class LocalRunner(settings.LocalRunner):
 
 @functools.wraps(settings.measure_option)
 def measure_option(builder: Any = "local", runner: Any = "local", **options: Any) -> Any:
+    builder = LocalBuilder() if builder == "local" else builder
     return tune.measure_option(builder, LocalRunner() if runner == "local" else runner, **options)
 
 

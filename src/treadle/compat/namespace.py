@@ -39,7 +39,7 @@ _TASKS = [
     "treadle.tune.plain:args_to_workload deserialize_args serialize_args",
     *_ours("autotvm:create"),
 ]
-_MEASURING = ["treadle.tune.measure", *_ours("autotvm:LocalRunner measure_option")]
+_MEASURING = ["treadle.tune.measure", *_ours("autotvm:LocalBuilder LocalRunner measure_option")]
 
 MODULES: dict[str, list[str]] = {
     "tvm": [

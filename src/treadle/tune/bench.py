@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from treadle import nd, options
-from treadle.driver import build
 from treadle.errors import DeviceError, TreadleError, TuningError
 from treadle.lowered import lower
 from treadle.runtime import registry
@@ -133,7 +132,7 @@ class Bench:
 
     def _compiled(self, program: Program, device: Device | None) -> Module:
         with _failing_as(MeasureErrorNo.COMPILE_HOST):
-            module = build(*program, self._job.task.target, **self._job.builder.build_kwargs)
+            module = self._job.builder.build(program, self._job.task.target)
         if isinstance(module, GpuModule) and device is not None:
             with _failing_as(MeasureErrorNo.COMPILE_DEVICE):
                 module._device_kernels.on(device, backend_of(device))
@@ -169,7 +168,7 @@ class Bench:
             return by_hand
         try:
             plain, device = samples.unscheduled(*program), cpu()
-            module = build(plain, args, "llvm", **self._job.builder.build_kwargs)
+            module = self._job.builder.build((plain, args), "llvm")
         except TreadleError:
             # Such as a kernel that is written by hand for a GPU, and so has no other form.
             device = self._job.device or cpu()

@@ -50,7 +50,8 @@ class _DaskSite(Site):
                     if done.wait(_POLL_SECONDS):
                         return future.result(timeout=1)
         except Exception as error:
-            if future is not None and future.status == "error" and not _is_death(error):
+            self.has_died |= isinstance(error, imported("distributed", "a cluster").KilledWorker)
+            if future is not None and future.status == "error" and not self.has_died:
                 raise
         finally:
             with contextlib.suppress(Exception):
@@ -78,10 +79,6 @@ def _crew(job: bytes, path: _Opaque, version: str) -> Crew:
 
 def _call(crew: Crew, method: str, args: _Opaque) -> Any:
     return crew.call(method, *args.value)
-
-
-def _is_death(error: Exception) -> bool:
-    return isinstance(error, imported("distributed", "a cluster").KilledWorker)
 
 
 def _connected(address: str) -> Any:
@@ -133,13 +130,13 @@ class Cluster(Farm):
         site.close()
 
     def _look(self) -> list[Thread]:
-        present = {}
-        with contextlib.suppress(Exception):  # A scheduler that has gone has no workers.
-            present = self._client.nthreads()
-        for address, site in list(self._known.items()):
-            if site.is_lost or address not in present:
-                self._known.pop(address).is_lost = True
-                site.close()
+        present, has_scheduler = {}, False
+        with contextlib.suppress(Exception):
+            present, has_scheduler = self._client.nthreads(), True
+        for address in self._known.keys() - present.keys():
+            self._known[address].has_died, self._known[address].is_lost = has_scheduler, True
+        for site in [each for each in self._known.values() if each.is_lost]:
+            self._known.pop(site.address).close()
         greetings = []
         for address in present.keys() - self._known.keys():
             site = _DaskSite(
@@ -190,4 +187,5 @@ class Cluster(Farm):
         for site in list(self._known.values()):
             site.close()
         if self._is_ours:
-            self._client.close()
+            with contextlib.suppress(OSError):
+                self._client.close()

@@ -29,7 +29,8 @@ class Site(ABC):
 
     slots: int
     machine: str | None = None
-    is_lost = False
+    # It can be lost without having died, as when the scheduler goes.
+    is_lost = has_died = False
 
     @abstractmethod
     def call(self, method: str, *args: Any) -> Any: ...
@@ -97,24 +98,30 @@ class Farm:
         self._queues[machine].put(request)
         return request.answer
 
+    def _answer(self, site: Site, request: _Request) -> bool:
+        """Whether the request is settled."""
+        try:
+            if not request.answer.cancelled():
+                request.answer.set_result(site.call(*request.call))
+        except SiteLost:
+            site.is_lost, request.losses = True, request.losses + site.has_died
+            if request.losses < _MOST_LOSSES:
+                return False
+            message = f"{request.losses} workers died while they had it"
+            request.answer.set_result(Outcome(MeasureErrorNo.UNKNOWN_ERROR, message))
+        except Exception as error:
+            if isinstance(error, TreadleError):
+                error.source = self._source
+            request.answer.set_exception(error)
+        return True
+
     def _serve(self, site: Site, requests: queue.PriorityQueue[_Request]) -> None:
         while not (self._closed.is_set() or site.is_lost):
+            # A request may be cancelled while it is being answered.
             with contextlib.suppress(queue.Empty, InvalidStateError):
                 request = requests.get(timeout=0.5)
-                try:
-                    if not request.answer.cancelled():
-                        request.answer.set_result(site.call(*request.call))
-                except SiteLost:
-                    site.is_lost, request.losses = True, request.losses + 1
-                    if request.losses < _MOST_LOSSES:
-                        requests.put(request)
-                    else:
-                        message = f"{request.losses} workers were lost while they had it"
-                        request.answer.set_result(Outcome(MeasureErrorNo.UNKNOWN_ERROR, message))
-                except Exception as error:
-                    if isinstance(error, TreadleError):
-                        error.source = self._source
-                    request.answer.set_exception(error)
+                if site.is_lost or not self._answer(site, request):
+                    requests.put(request)
 
     def _fail(self, machine: str | None, error: Exception) -> None:
         with contextlib.suppress(queue.Empty):

@@ -36,19 +36,20 @@ def plot_history(records: Any, path: files.Path | None = None) -> Any:
     for trial, result in records_in(records):
         name, *args = trial.task.workload
         label = f"{name}({', '.join(map(repr, args))}) on {result.machine or trial.target}"
-        series[label].append(result.seconds * 1e3)
+        series[label].append(result.seconds)
     figure = imported("matplotlib.figure", "a plot").Figure(figsize=(8, 4.5), layout="constrained")
     axes, lines = figure.subplots(), []
     for times in series.values():
         trials, best = range(1, len(times) + 1), list(itertools.accumulate(times, min))
         lines += axes.step(trials, best, where="post")
         axes.scatter(trials, times, s=6, alpha=0.35, color=lines[-1].get_color())
-    axes.set(xlabel="trials", ylabel="ms per call: each trial, and the best so far")
-    if any(0 < each < math.inf for times in series.values() for each in times):
+    axes.set(xlabel="trials", ylabel="a call: each trial, and the best so far")
+    if shown := [each for times in series.values() for each in times if 0 < each < math.inf]:
         axes.set_yscale("log")
-        ticker = imported("matplotlib.ticker", "a plot")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(2, 0.5)))
+        ticker, is_narrow = imported("matplotlib.ticker", "a plot"), max(shown) < 10 * min(shown)
+        axes.yaxis.set_minor_locator(ticker.LogLocator(subs="auto" if is_narrow else (2, 5)))
+        axes.yaxis.set_major_formatter(ticker.EngFormatter("s"))
+        axes.yaxis.set_minor_formatter(ticker.EngFormatter("s"))
     for text in axes.legend(lines, list(series)).get_texts() if series else ():
         text.set_parse_math(False)
     if path is not None:

@@ -5,11 +5,12 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
+import treadle
 from treadle.errors import TuningError
 from treadle.runtime.benchmark import Timing
 from treadle.runtime.device import Device, device
 from treadle.target import Target
-from treadle.tune.task import Task
+from treadle.tune.task import Program, Task
 from treadle.tune.trials import MeasureInput, MeasureResult
 
 
@@ -53,6 +54,9 @@ class LocalBuilder:
         self.timeout = checked_amount(timeout, "timeout")
         self.n_parallel = None if n_parallel is None else checked_count(n_parallel, "n_parallel")
         self.build_kwargs = dict(build_kwargs or {})
+
+    def build(self, program: Program, target: Target | str) -> "treadle.runtime.Module":
+        return treadle.build(*program, target, **self.build_kwargs)
 
 
 class BuildResult(NamedTuple):

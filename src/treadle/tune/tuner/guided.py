@@ -29,6 +29,7 @@ _SETTLING = 0.2
 _RANDOM, _PROBING = 1 / 16, 1 / 4
 # How many steps each probe is chosen from.
 _NEAR_STEPS, _FAR_STEPS = 3, 8
+# The plans that are random, and how often one is drawn again to replace what does not lower.
 _RANDOM_PLANS, _DRAWS = 2, 8
 
 
@@ -169,6 +170,13 @@ class XGBTuner(Search):
 
     def plan(self) -> None:
         self.cost_model.featurize = self.featurize
+        try:
+            self._plan()
+        finally:
+            # Those workers end with the search.
+            self.cost_model.featurize = None
+
+    def _plan(self) -> None:
         size = max(self.plan_size, self.slots)
         has_learnt = len(self.times) > (_RANDOM_PLANS - 0.5) * self.plan_size and self.fastest(1)
         if has_learnt or self.cost_model.base_model is not None:

@@ -46,10 +46,11 @@ class _Lane:
 
     def note(self, trial: MeasureInput, result: MeasureResult) -> None:
         tuner = self.tuner
-        is_again = result.seconds == tuner.best_seconds and trial.config.index == getattr(
-            tuner.best_config, "index", None
-        )
-        if result.seconds < tuner.best_seconds or is_again:
+        # The best of an earlier call may come again from the log.
+        is_best = tuner.best_config is not None and tuner.best_config.index == trial.config.index
+        if result.seconds < tuner.best_seconds or (
+            is_best and result.seconds == tuner.best_seconds
+        ):
             tuner.best_config, tuner.best_measure_pair = trial.config, (trial, result)
             tuner.best_seconds, tuner.best_iter = result.seconds, self.count
             tuner.best_flops = tuner.task.flop / max(result.seconds, 1e-12)
@@ -59,9 +60,8 @@ class _Lane:
         tuner, started = self.tuner, self.count + len(self.pending)
         last = tuner.n_trial
         if tuner.early_stopping is not None:
-            last = min(
-                last, tuner.best_iter + (tuner.best_config is not None) + tuner.early_stopping
-            )
+            up_to_best = tuner.best_iter + (tuner.best_config is not None)
+            last = min(last, up_to_best + tuner.early_stopping)
         return 0 if self.is_over else max(last - started, 0)
 
 
