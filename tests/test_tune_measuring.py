@@ -15,7 +15,7 @@ from treadle import te, tir, tune
 from treadle.errors import TreadleWarning, TuningError
 from treadle.tune import MeasureErrorNo as Error
 from treadle.tune.inputs import arguments, portable
-from treadle.tune.samples import Judge, Sample
+from treadle.tune.samples import Judge, Sample, tolerance_of
 from treadle.tune.timing import costs_of
 
 pytestmark = pytest.mark.usefixtures("own_turns")
@@ -171,6 +171,16 @@ def test_only_rounding_is_forgiven():
     assert fault([1.0, 2.0], [1.0, np.nan]).startswith("y[1] is nan, and should be 2.0; 1 of 2")
     assert fault([1.0, np.inf], [1.0, 1e30]) and fault([1.0, np.inf], [1.01, np.inf])
     assert fault([10**9], [10**9 + 1]) and fault(3.0, 3.1) and fault([True], [False])
+
+
+@pytest.mark.parametrize("terms", [10**3, 10**7])
+def test_a_better_order_of_a_long_sum_passes_and_a_lost_part_does_not(terms, rng):
+    x, k = te.placeholder((terms,)), te.reduce_axis((0, terms))
+    rtol = tolerance_of([x, te.compute((), lambda: te.sum(x[k], axis=k))])
+    values = rng.uniform(-0.5, 1, terms).astype("float32") ** 2
+    judge = Judge(Sample("", [], {0: np.asarray(np.cumsum(values)[-1])}, rtol, None))
+    assert judge.fault(0, "y", np.asarray(values.sum())) is None
+    assert judge.fault(0, "y", np.asarray(values[: terms * 4 // 5].sum()))
 
 
 def test_a_hopeless_candidate_is_not_timed_again():

@@ -67,7 +67,8 @@ def tolerance_of(args: Sequence[Tensor | Var]) -> float:
         if not isinstance(op, PlaceholderOp):
             dtypes |= {str(each.dtype.scalar) for each in op.outputs}
     spacing, least = max((_PRECISIONS[x] for x in dtypes & _PRECISIONS.keys()), default=(0, 0))
-    return min(max(least, 2 * spacing * math.sqrt(terms)), _MOST_TOLERANCE)
+    # Once a total dwarfs its terms, the errors of a plain sum all lean one way.
+    return min(max(least, spacing * max(2 * math.sqrt(terms), terms / 32)), _MOST_TOLERANCE)
 
 
 def as_outputs(made: Any, args: Sequence[Tensor | Var], values: Sequence[Any]) -> dict[int, Any]:

@@ -234,4 +234,8 @@ class Run:
         for lane in self._lanes:
             if lane.failures and lane.tuner.best_config is None:
                 message, count = lane.failures.most_common(1)[0]
-                warn(f"all {lane.failures.total()} candidates failed, {count} thus: {message}")
+                hint = "if the program itself rounds badly, give rtol= or reference="
+                warn(
+                    f"all {lane.failures.total()} candidates failed, {count} thus: {message}",
+                    hint=hint if message.endswith("elements differ") else None,
+                )
