@@ -149,6 +149,8 @@ def vectorized(formula, target=AVX2, size=(64, 64), axis=1, dtype="float32"):
     ("given", "why"),
     [
         (vectorized(lambda x, i, j: tir.call_extern("float32", "cbrtf", x[i, j])), "calls cbrtf"),
+        (vectorized(lambda x, i, j: te.sin(x[i, j])), "C library is called for each lane"),
+        (vectorized(lambda x, i, j: te.sqrt(te.exp(x[i, j]))), None),
         (vectorized(lambda x, i, j: x[i, j], dtype="float32x4"), "float32x4 vectors already"),
         (vectorized(lambda x, i, j: x[i, j], "cuda", axis=0), "not reach adjacent elements of y"),
         (vectorized(lambda x, i, j: x[i, j], "cuda", (8, 67)), "not sure to be aligned"),
@@ -184,6 +186,31 @@ def test_nested_and_reducing_loops_that_cannot_do_as_asked():
 def test_lanes_that_are_far_apart_are_a_gather():
     (loss,) = explain(*vectorized(lambda x, i, j: x[j, i])).losses
     assert loss.message == "the lanes of x are loaded one by one: they are 64 elements apart"
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_short_stride_is_a_gather_only_under_a_condition(is_padded):
+    x = te.placeholder((130,), name="x")
+    read = (
+        (lambda i: te.if_then_else(i > 0, x[2 * i - 1], 0.0)) if is_padded else lambda i: x[2 * i]
+    )
+    y = te.compute((64,), read, name="y")
+    s = te.create_schedule(y.op)
+    s[y].vectorize(y.op.axis[0])
+    assert ("gather" in treadle.build(s, [x, y], AVX2).get_source()) == is_padded
+    assert len(losses(explain(s, [x, y], AVX2), "gather")) == is_padded
+
+
+def test_threads_that_reduce_together_are_neither_idle_nor_in_conflict():
+    x, k = te.placeholder((64, 1024, 32), name="x"), te.reduce_axis((0, 1024), "k")
+    total = te.compute((64, 32), lambda i, j: te.sum(x[i, k, j], axis=k), name="total")
+    y = te.compute((64, 32), lambda i, j: total[i, j] * 2, name="y")
+    s = te.create_schedule(y.op)
+    block, _ = s[y].split(y.op.axis[0], 8)
+    bind(s[y], (block, "blockIdx.x"), (y.op.axis[1], "threadIdx.x"))
+    s[total].compute_at(s[y], y.op.axis[1])
+    bind(s[total], (s[total].split(k, 8)[1], "threadIdx.y"))
+    assert explain(s, [x, y]).losses == ()
 
 
 def test_idle_threads_and_a_binding_with_no_effect():

@@ -164,7 +164,20 @@ def test_layer_norm_of_long_rows_whose_start_is_not_typical(rng, rows):
     x[::3, 0], x[1::3, : 140_003 // 8] = 1e5, 1e4
     x[2::3] += np.linspace(1e3, 2e3, 140_003)
     expected = normalised(x) * weight + bias
-    np.testing.assert_allclose(ops.layer_norm(x, weight, bias), expected, rtol=3e-4, atol=1e-3)
+    np.testing.assert_allclose(ops.layer_norm(x, weight, bias), expected, rtol=2e-5, atol=1e-4)
+    np.testing.assert_array_equal(ops.layer_norm(np.full_like(x, 1e30), weight, bias)[0], bias)
+
+
+def test_a_very_long_product_keeps_its_small_terms(rng):
+    a, b = rng.random((3, 2_000_003), "float32"), rng.random((2_000_003, 2), "float32")
+    np.testing.assert_allclose(ops.matmul(a, b), np.matmul(*wide(a, b)), rtol=5e-6)
+
+
+def test_a_gpu_program_refuses_a_row_that_it_cannot_hold(rng):
+    short, long = normal(rng, (4, 64), (4, 128))
+    kernel = treadle.build(*ops.softmax.program(short, target="cuda"), "cuda")
+    with pytest.raises(ArgumentError, match="128"):
+        kernel(*(nd.array(long, treadle.simulator()) for _ in range(2)))
 
 
 def test_strided_and_overlapping_arrays(rng):

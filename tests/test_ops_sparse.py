@@ -1,5 +1,7 @@
 """The sparse operators, on every device and in every format, against SciPy in float64."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -178,3 +180,21 @@ def test_a_repeated_call_notices_what_has_changed(rng):
     matrix.data = matrix.data[:-1]
     with pytest.raises(ArgumentError, match="malformed"):
         ops.spmm(matrix, x)
+
+
+@pytest.mark.parametrize("is_canonical", [False, True])
+def test_a_result_in_out_survives_the_sorting_of_either_matrix(rng, is_canonical):
+    matrix, (left, right) = ragged(rng, [5, 2, 4, 0], 6), normal(rng, (4, 16), (6, 16))
+    if is_canonical:
+        matrix.sum_duplicates()
+    expected = dense(matrix) * (left @ right.T)
+    result = ops.sddmm(matrix, left, right, out=np.empty(matrix.nnz, "float32"))
+    assert np.shares_memory(result.indices, matrix.indices) == is_canonical
+    matrix.sum_duplicates()
+    close(abs(result).toarray(), abs(expected))
+
+
+def test_a_plan_whose_totals_cannot_be_halved_is_refused(rng):
+    plan = ops.sddmm.plan(ragged(rng, [1], 2), *normal(rng, (1, 16), (2, 16)))
+    with pytest.raises(ArgumentError, match="power of two"):
+        dataclasses.replace(plan, lanes=12)

@@ -88,7 +88,12 @@ def test_a_logged_value_that_is_no_choice_is_left_out(rng):
 
 @pytest.mark.parametrize(
     ("args", "message"),
-    [(("int8", 1, 2, 2, 2), "dtype"), (("float32", 1, 0, 2, 2), "rows"), ((), "dtype")],
+    [
+        (("int8", 1, 2, 2, 2), "dtype"),
+        (("float32", 1, 0, 2, 2), "rows"),
+        (("float32", 4, 2, 2, 2), "a_is_batched"),
+        ((), "dtype"),
+    ],
 )
 def test_a_workload_that_is_no_problem_is_refused(args, message):
     with pytest.raises(TuningError, match=message):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from treadle.explanation.buffers import BufferTeller
-from treadle.explanation.gathers import gathers
+from treadle.explanation.gathers import calls_by_lane, gathers
 from treadle.explanation.kernels import KernelTeller
 from treadle.explanation.reports import KernelReport, Loss, StageReport
 from treadle.explanation.safety import summary
@@ -63,5 +63,6 @@ def find(study: Study) -> Findings:
     stages = {unit: teller.stage(unit) for unit in study.units}
     kernels = launches.kernels()
     losses = [*launches.losses, *teller.losses, *buffers.losses, *gathers(study)]
+    losses += calls_by_lane(study)
     ranked = sorted(dict.fromkeys(losses), key=lambda loss: -(loss.factor or 0))
     return Findings(study, list(_caveats(study)), stages, kernels, ranked)

@@ -1,19 +1,22 @@
-"""Vector accesses on a CPU whose lanes are not side by side."""
+"""Vector code on a CPU that still goes lane by lane: scattered accesses, and calls to C."""
 
 from collections.abc import Iterator
 
+from treadle.codegen.llvm.arithmetic import is_in_the_c_library
 from treadle.codegen.llvm.memory import WIDEST_SHUFFLED_STRIDE
+from treadle.codegen.llvm.vector_math import FUNCTIONS
 from treadle.explanation.reports import Loss
 from treadle.explanation.study import Study
-from treadle.ir.expr import IntImm, Load, Ramp
-from treadle.ir.stmt import Store
-from treadle.ir.walk import expressions, loaded_values
+from treadle.ir.expr import Call, IntImm, Load, Ramp
+from treadle.ir.stmt import If, Store
+from treadle.ir.walk import expressions, loaded_values, post_order
 
 
 def gathers(study: Study) -> Iterator[Loss]:
     words, told = study.words, set()
     for site in () if study.on_gpu else study.final_sites:
-        stmt = site.stmt
+        stmt, guards = site.stmt, (each.stmt for each in site.path()[:-1])
+        is_masked = any(isinstance(each, If) and each.condition.dtype.lanes > 1 for each in guards)
         accesses = [(load, False) for load in loaded_values(expressions(stmt))]
         accesses += [(Load(stmt.buffer, stmt.indices), True)] if isinstance(stmt, Store) else []
         for access, writes in accesses:
@@ -22,7 +25,7 @@ def gathers(study: Study) -> Iterator[Loss]:
                 continue
             why = "data picks them" if index.has_loads else "they are not evenly spaced"
             if isinstance(index, Ramp):
-                widest = 1 if writes else WIDEST_SHUFFLED_STRIDE
+                widest = 1 if writes or is_masked or access.speculative else WIDEST_SHUFFLED_STRIDE
                 if isinstance(index.stride, IntImm) and -1 <= index.stride.value <= widest:
                     continue
                 why = f"they are {words.text(index.stride)} elements apart"
@@ -34,3 +37,20 @@ def gathers(study: Study) -> Iterator[Loss]:
                     f"the lanes of {name} are {'stored' if writes else 'loaded'} one by one: {why}",
                     f"vectorize along the last dimension of {name}, or use a transposed copy",
                 )
+
+
+def calls_by_lane(study: Study) -> Iterator[Loss]:
+    found = {
+        (site.owner, node.name): None
+        for site in (() if study.on_gpu else study.final_sites)
+        for node in post_order(expressions(site.stmt))
+        if isinstance(node, Call) and node.dtype.lanes > 1 and node.operands[0].dtype.is_float
+    }
+    for owner, name in found:
+        if is_in_the_c_library(name):
+            yield Loss(
+                "scalar loop",
+                study.words.stage(owner),
+                f"{name} stays scalar: the C library is called for each lane",
+                f"these run on vectors: {', '.join(sorted(FUNCTIONS))} and sqrt",
+            )

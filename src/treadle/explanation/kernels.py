@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from treadle.explanation.buffers import BufferTeller
+from treadle.explanation.owners import Site
 from treadle.explanation.reports import KernelReport, Loss, Size, Traffic
 from treadle.explanation.study import Study
 from treadle.explanation.warps import SECTOR_BYTES, Cost, costs
@@ -43,15 +44,24 @@ class KernelTeller:
         for site in study.final_sites:
             if isinstance(site.stmt, Launch):
                 kernel = site.stmt.kernel
-                loops = [e.stmt.var for e in site.path() if isinstance(e.stmt, For)]
-                remarks = [f"it is launched at each step of {listed(map(self._words.loop, loops))}"]
-                remarks = remarks[: len(loops)] + list(self._remarks(kernel, measured[kernel]))
+                remarks = [*self._repeats(site), *self._remarks(kernel, measured[kernel])]
                 traffic = list(map(self._traffic, measured[kernel]))
                 self._judge(measured[kernel], traffic)
                 reports.append(
                     self._launched(self._words.stage(site.owner), kernel, traffic, remarks)
                 )
         return reports
+
+    def _repeats(self, launch: Site) -> Iterator[str]:
+        loops = [self._words.loop(e.stmt.var) for e in launch.path() if isinstance(e.stmt, For)]
+        slices = {f"{axis}.slice": axis[-1] for axis in BLOCK_AXES}
+        if steps := [each for each in loops if each not in slices]:
+            yield f"it is launched at each step of {listed(steps)}"
+        for side in (slices[each] for each in loops if each in slices):
+            yield (
+                f"a grid that is too long in {side} for one launch goes in slices, and "
+                f'"first block {side}" is where a slice starts, 0 for the first'
+            )
 
     def _launched(
         self, stage: str, kernel: DeviceKernel, traffic: list[Traffic], remarks: list[str]

@@ -195,8 +195,20 @@ class LoopTeller:
         return "not vectorized by the schedule, so left to LLVM"
 
     def _check_idle(self, nest: Nest, reports: list[LoopReport]) -> None:
-        serial = [e.name for e in reports if e.binding in ("serial", "unrolled") and e.extent != 1]
-        if (axes := self._idle.get(nest.unit)) and serial and nest.unit.tensors:
+        axes, layout = self._idle.get(nest.unit), self._study.layout
+        if not axes or layout is None:
+            return
+        # All threads run the loops around a stage that needs them.
+        shared = [
+            depth
+            for inner in layout.regions.nests.values()
+            if any(each.thread in axes for each in inner.loops)
+            for outer, depth in enclosing(inner, len(inner.loops))
+            if outer is nest and inner is not nest
+        ]
+        own = reports[max(shared, default=0) :]
+        serial = [e.name for e in own if e.binding in ("serial", "unrolled") and e.extent != 1]
+        if serial and nest.unit.tensors:
             self._lose(
                 "idle threads",
                 nest.unit,

@@ -96,6 +96,8 @@ def _kept(indices: Any, shares: bool) -> Any:
 
 def refilled(matrix: Any, new: Any, shares: bool) -> Any:
     """A SciPy matrix with other values. Its constructors take longer than a small product."""
+    # Almost any call sorts the indices of a matrix that is not canonical, and both would see that.
+    shares = shares and matrix.has_canonical_format
     result = object.__new__(type(matrix))
     result.__dict__ = matrix.__dict__.copy()
     layout = matrix.format

@@ -12,8 +12,15 @@ from typing import Any
 
 from treadle import tune
 from treadle.errors import TuningError, warn
-from treadle.ops.problems import ACTIVATIONS, Program
+from treadle.ops.problems import ACTIVATIONS, Conv2d, Matmul, Program
 from treadle.target import Target
+from treadle.tune.plain import serialize_args
+
+_KNOWN: dict[str, Any] = {
+    "dtype": ("float32", "float64"),
+    "index_dtype": ("int32", "int64"),
+    "activation": ACTIVATIONS,
+}
 
 
 def schedules_of(name: str, is_cpu: bool) -> Any:
@@ -71,16 +78,30 @@ def planned(name: str, problem: Any, target: Target) -> Any:
     return plan
 
 
+def _is_whole(value: Any, least: int) -> bool:
+    return type(value) is int and value >= least
+
+
 def _stated(kind: Any, args: tuple[Any, ...]) -> Any:
-    problem = kind(*(tuple(each) if isinstance(each, list) else each for each in args))
+    problem = kind(*serialize_args(args))
     for field in dataclasses.fields(problem):
-        value = getattr(problem, field.name)
-        if field.type is int and (type(value) is not int or value < 1):
-            raise TuningError(f"{field.name} must be a whole number of at least 1, not {value!r}")
-    if problem.dtype not in ("float32", "float64"):
-        raise TuningError(f"dtype must be float32 or float64, not {problem.dtype!r}")
-    if getattr(problem, "activation", None) not in ACTIVATIONS:
-        raise TuningError(f"unknown activation {problem.activation!r}")
+        name, value = field.name, getattr(problem, field.name)
+        least = int(name != "padding")
+        if field.type is int and not _is_whole(value, least):
+            raise TuningError(f"{name} must be a whole number of at least 1, not {value!r}")
+        is_pair = isinstance(value, tuple) and [_is_whole(e, least) for e in value] == [True] * 2
+        if field.type == tuple[int, int] and not is_pair:
+            raise TuningError(f"{name} must be two whole numbers from {least} up, not {value!r}")
+        if name in _KNOWN and value not in _KNOWN[name]:
+            raise TuningError(
+                f"{name} must be one of {', '.join(map(str, _KNOWN[name]))}, not {value!r}"
+            )
+    if isinstance(problem, Matmul) and (problem.batch > 1) != (
+        problem.a_is_batched or problem.b_is_batched
+    ):
+        raise TuningError("a batch above 1 goes with a_is_batched=True, b_is_batched=True or both")
+    if isinstance(problem, Conv2d) and min(problem.output_size) < 1:
+        raise TuningError("the window is larger than the padded image")
     return problem
 
 

@@ -89,6 +89,12 @@ def integer_function(b: Builder, name: str, x: Value) -> Value:
     return b.intrinsic({"popcount": "ctpop"}[name], x.type, x)
 
 
+def is_in_the_c_library(name: str) -> bool:
+    """Whether this function of floats is called once for each lane."""
+    own = *vector_math.FUNCTIONS, *_FLOAT_INTRINSICS, *_FLOAT_TESTS
+    return name not in (*own, "isnan", "negative", "reinterpret")
+
+
 def float_function(b: Builder, name: str, operands: list[Value]) -> Value:
     x = operands[0]
     if name in vector_math.FUNCTIONS:

@@ -71,8 +71,12 @@ class _Reduction:
             return self._by_warps(stride.constant, self._members.constant)
         return self._by_runs()
 
+    def _in_order(self, group: Linear, slot: Linear) -> tuple[Expr, ...]:
+        """Whichever differs between neighbouring threads goes last, to spread over the banks."""
+        return (group.expr(), slot.expr())[:: 1 if self._across[0] is self._axes[0] else -1]
+
     def _scratch(self, slots: Linear) -> list[Buffer]:
-        shape = self._groups.expr(), slots.expr()
+        shape = self._in_order(self._groups, slots)
         return [
             Buffer(f"{total.source.name}.shared", shape, total.dtype, self._team.source, SHARED)
             for total in self._totals
@@ -80,11 +84,11 @@ class _Reduction:
         ]
 
     def _save(self, scratch: Sequence[Buffer], slot: Linear) -> Stmt:
-        place = self._group.expr(), slot.expr()
+        place = self._in_order(self._group, slot)
         return block(Store(b, place, total) for b, total in zip(scratch, self._totals, strict=True))
 
     def _fetch(self, places: Sequence[Expr], scratch: Sequence[Buffer], slot: Linear) -> Stmt:
-        values = [Load(buffer, (self._group.expr(), slot.expr())) for buffer in scratch]
+        values = [Load(buffer, self._in_order(self._group, slot)) for buffer in scratch]
         return block(map(_set, places, values))
 
     def _shuffled(self, places: Sequence[Expr], lane: Expr) -> Stmt:

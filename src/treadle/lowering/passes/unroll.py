@@ -68,7 +68,9 @@ def open_single_steps(stmt: Stmt, facts: Facts) -> Stmt:
     ):
         return stmt
     step = substitute_in(stmt.body, {stmt.var: ZERO})
-    return If(Binary(Op.LT, ZERO, stmt.extent), step, reason=f"{stmt.var.name} may have no step")
+    return If(
+        Binary(Op.LT, ZERO, stmt.extent), step, reason=f"{stmt.var.name} may have no step left"
+    )
 
 
 def _steps(stmt: Stmt) -> int | None:

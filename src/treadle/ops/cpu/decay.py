@@ -13,7 +13,7 @@ _SERIES = 0.008290229, 0.041898392, 0.1666764, 0.49999145, 0.9999997, 1.0
 
 
 def decay(x: Any) -> Any:
-    """In float32, within 4e-7 of the result. One that is subnormal may be zero. NaN passes."""
+    """Within 4e-7 of the result with FMA, or else 4e-6. A subnormal may be zero. NaN passes."""
     if x.dtype != "float32":
         return te.exp(x)
     least = te.const(-_BIAS * math.log(2), x.dtype)

@@ -48,8 +48,8 @@ def program(plan: Plan) -> Program:
     few, share = (length + 7) // 8, 1 / length.astype(dtype)
     j, k = te.reduce_axis((0, few), "j"), te.reduce_axis((0, length), "k")
 
-    sample = te.compute((rows,), lambda i: te.sum(x[i, j], axis=j), "sample")
-    guess = te.compute((rows,), lambda i: sample[i] / few.astype(dtype), "guess")
+    sample = te.compute((rows,), lambda i: te.sum(x[i, j] - x[i, 0], axis=j), "sample")
+    guess = te.compute((rows,), lambda i: x[i, 0] + sample[i] / few.astype(dtype), "guess")
 
     def moments(i: Any) -> Any:
         distance = x[i, k] - guess[i]

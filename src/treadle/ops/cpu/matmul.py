@@ -16,6 +16,7 @@ _FEW_ROWS = 96
 _PACKED_PIECE = 65
 # No more rows of b than the processor can follow at once.
 _UNPACKED_PIECE = 8
+_LONG_PIECE = 1024
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,14 @@ def plan(problem: Matmul, target: Target) -> Plan:
     is_far = problem.depth * problem.columns > 4 * machine.cache
     if is_far and problem.rows <= _FEW_ROWS and not problem.b_is_transposed:
         tiles = _in_pieces(problem, machine, tiles)
+    if not tiles.depth and problem.depth * tiles.columns > 4 * machine.cache:
+        # Even one panel would be a large copy.
+        tiles = replace(tiles, depth=_LONG_PIECE)
     return Plan(replace(problem, batch=0, rows=0, depth=0, columns=0), tiles)
 
 
 def choices(problem: Matmul, target: Target) -> Choices:
-    depths = [0, _UNPACKED_PIECE, 33, _PACKED_PIECE, 129, 257]
+    depths = [0, _UNPACKED_PIECE, 33, _PACKED_PIECE, 129, 257, _LONG_PIECE]
     tiles = tile_choices(Machine.of(target, problem.dtype))
     return {**tiles, "tiles.depth": depths, "tiles.is_packed": [True, False]}
 

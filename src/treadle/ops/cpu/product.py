@@ -122,17 +122,19 @@ class Product:
             stage.parallel(task)
         stage.vectorize(lane)
 
-        totals, (k, *taps) = s[self.tile], self.tile.op.reduce_axis
-        _, *place, row, lane = self.tile.op.axis
+        totals, home = s[self.tile], (stage, task)
+        totals.compute_at(stage, task if tiles.depth else panel)
         if tiles.depth:
-            self.piece, k = totals.split(k, tiles.depth)
-            totals.reorder(self.piece, *place, k, *taps, row, lane)
-            totals.compute_at(stage, task)
-            home = totals, self.piece
-        else:
-            totals.reorder(k, *taps, row, lane)
-            totals.compute_at(stage, panel)
-            home = stage, task
+            # Each piece is summed from zero, so a long sum keeps its small terms.
+            piece = s.rfactor(self.tile, totals.split(totals.op.reduce_axis[0], tiles.depth)[0])
+            (self.piece,), (*_, band, panel, row, lane) = totals.op.reduce_axis, totals.op.axis
+            totals.reorder(self.piece, band, panel, row, lane)
+            totals.unroll(row)
+            totals.vectorize(lane)
+            s[piece].compute_at(totals, panel)
+            totals, home = s[piece], (totals, self.piece)
+        *_, row, lane = totals.op.axis
+        totals.reorder(*totals.op.reduce_axis, row, lane)
         totals.unroll(row)
         totals.vectorize(lane)
         if tiles.is_packed:

@@ -10,6 +10,17 @@ from treadle.ops.problems import Choices
 # Enough independent totals to hide the latency of an addition.
 _VECTORS = 4
 _LEAST_PARALLEL_ELEMENTS = 1 << 14
+_STEPS_IN_A_RUN = 32
+
+
+def _factored(s: te.Schedule, stage: Any, axis: Any, place: int) -> Any:
+    made: Any = s.rfactor(stage.op.output(0), axis, factor_axis=place)
+    return s[made if isinstance(made, te.Tensor) else made[0]]
+
+
+def _in_lanes(stage: Any) -> None:
+    stage.reorder(stage.op.reduce_axis[0], stage.op.axis[-1])
+    stage.vectorize(stage.op.axis[-1])
 
 
 @dataclass(frozen=True)
@@ -18,11 +29,14 @@ class Rows:
     is_parallel: bool
     # How many rows a task takes, so that they share what is read for each column.
     together: int = 1
+    # If so, runs of a row are totalled apart, so that rounding cannot pile up.
+    is_long: bool = False
 
     @staticmethod
     def chosen(machine: Machine, elements: int, length: int) -> "Rows":
         lanes = machine.lanes * min(_VECTORS, power_of_two(length // (4 * machine.lanes)))
-        return Rows(lanes, elements >= _LEAST_PARALLEL_ELEMENTS)
+        is_long = length > 4 * _STEPS_IN_A_RUN * lanes
+        return Rows(lanes, elements >= _LEAST_PARALLEL_ELEMENTS, is_long=is_long)
 
     @staticmethod
     def choices(machine: Machine) -> Choices:
@@ -50,11 +64,14 @@ class Rows:
         lanes, partials = self.lanes, []
         while lanes > 1:
             lane = stage.split(stage.op.reduce_axis[0], lanes)[1]
-            made: Any = s.rfactor(stage.op.output(0), lane, factor_axis=1)
-            partial = s[made if isinstance(made, te.Tensor) else made[0]]
-            partial.reorder(partial.op.reduce_axis[0], partial.op.axis[1])
-            partial.vectorize(partial.op.axis[1])
-            partials.append(partial)
+            partials.append(_factored(s, stage, lane, 1))
             lanes //= 4
+        if self.is_long and partials:
+            widest = partials[0]
+            run = widest.split(widest.op.reduce_axis[0], _STEPS_IN_A_RUN)[0]
+            runs = _factored(s, widest, run, 0)
+            runs.compute_at(widest, widest.op.reduce_axis[0])
+            _in_lanes(runs)
         for partial in partials:
             partial.compute_at(stage, stage.op.axis[0])
+            _in_lanes(partial)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te, tir
+from treadle.errors import ArgumentError
 from treadle.ops.cpu.machine import Machine
 from treadle.ops.cpu.sparse import is_parallel, matrix_of
 from treadle.ops.problems import Choices, Program, Sparse
@@ -22,9 +23,13 @@ class Plan:
     dtype: str
     index_dtype: str
     width: int
-    # How many totals a dot product keeps, a power of two.
+    # How many totals a dot product keeps.
     lanes: int
     is_parallel: bool
+
+    def __post_init__(self) -> None:
+        if self.lanes < 1 or self.lanes.bit_count() != 1:
+            raise ArgumentError(f"lanes of sddmm must be a power of two, not {self.lanes}")
 
 
 def plan(problem: Sparse, target: Target) -> Plan:

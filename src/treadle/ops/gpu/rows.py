@@ -53,8 +53,9 @@ class Rows:
     def __init__(self, team: Team, rows: Any, length: Any) -> None:
         self._team, self._rows, self._length = team, rows, length
         self._steps = team.held or pieces(length, team.threads * team.lanes)
-        # As the result's shape, this refuses a row that is not whole vectors.
-        self.shape = rows, length // team.lanes * team.lanes
+        # As the result's shape, this refuses a row that is too long to hold, or not whole vectors.
+        taken = te.min(length, team.threads * team.lanes * team.held) if team.held else length
+        self.shape = rows, taken // team.lanes * team.lanes
         self._dealt: list[Any] = []
         self._totals: list[Any] = []
 
