@@ -41,7 +41,8 @@ __all__ = [
 
 # Each process holds a copy of the arguments, and on a card a context too.
 _MOST_PROCESSES, _MOST_PROCESSES_ON_A_CARD = 32, 8
-_LOWERED_TOGETHER = 16
+# How many candidates one request lowers. A request on Dask costs about as much as one of them.
+_FEWEST_LOWERED, _MOST_LOWERED = 8, 16
 
 # A template's arguments, or None for the task's own, and a configuration.
 Candidate = tuple[Any, ConfigEntity]
@@ -101,7 +102,7 @@ class Measurer:
 
         share = math.ceil(len(candidates) / max(self.farm.slots[machine], 1))
         items = [(args, config.to_json_dict()) for args, config in candidates]
-        return rows(items, min(max(share, 1), _LOWERED_TOGETHER))
+        return rows(items, min(max(share, _FEWEST_LOWERED), _MOST_LOWERED))
 
     def pass_on_complaints(self) -> None:
         while not self.farm.complaints.empty():
