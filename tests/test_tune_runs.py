@@ -108,6 +108,14 @@ def test_the_command_stops_on_ctrl_c_resumes_and_plots(tmp_path):
     assert "<svg" in (tmp_path / "a.svg").read_text()
 
 
+def test_a_bad_address_gives_one_line(tmp_path):
+    script(tmp_path, SCALE, "kernels.py")
+    words = "tune", "kernels.py:scale", 4, "--tuner", "grid", "--scheduler", "127.0.0.1"
+    done = treadle_command(*words, cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "cannot connect to the Dask scheduler at 127.0.0.1" in line
+
+
 def test_the_plot_has_the_best_so_far_for_each_machine():
     trial = next(tune.record.load_from_file(Path(__file__).parent / "saved" / "tuning-1.log"))[0]
     times = [("$a_$", 3, 0), ("b", 9, 0), ("$a_$", 4, 0), ("$a_$", 1, 4), ("$a_$", 2, 0)]
@@ -125,6 +133,7 @@ def test_the_plot_has_the_best_so_far_for_each_machine():
         ("no_such_module:scale", "No module named 'no_such_module'"),
         ("kernels.py:shift 4", "no template called 'shift'; it has scale"),
         ("kernels.py:scale", "its parameters are (n, dtype='float32')"),
+        ("treadle.ops:softmax float32", "its parameters are (dtype: str, rows: int"),
         ("kernels.py:scale 4 float7", "kernels.py:7: unknown dtype"),
         ("kernels.py:scale 4 --plot a.bmp", "must end in .png"),
         ("kernels.py:scale 4 --log kernels.py", "line 2 of"),

@@ -71,9 +71,11 @@ def _template(named: str) -> Any:
         module = _module(place)
     except Exception as error:
         raise _blamed(f"importing {place}", error) from None
-    found = getattr(module, name, None)
-    if isinstance(found, tune.Template):
-        return found
+    member = getattr(module, name, None)
+    # A ready operator has its template as an attribute.
+    for found in (member, getattr(member, "template", None)):
+        if isinstance(found, tune.Template):
+            return found
     try:
         return template_named(name)
     except TuningError:

@@ -82,10 +82,15 @@ def _call(crew: Crew, method: str, args: _Opaque) -> Any:
 
 
 def _connected(address: str) -> Any:
-    distributed = imported("distributed", "a cluster")
+    kind = imported("distributed", "a cluster").Client
+    # One that fails to start must be closed here, or it holds up the exit for a minute.
+    client = kind.__new__(kind)
     try:
-        return distributed.Client(address, set_as_default=False)
+        kind.__init__(client, address, set_as_default=False)
+        return client
     except (OSError, ValueError, RuntimeError, TypeError) as error:
+        with contextlib.suppress(Exception):
+            client.close()
         raise TuningError(
             f"cannot connect to the Dask scheduler at {address}: {error}",
             hint="start one with `dask scheduler`, and give the address that it prints",
