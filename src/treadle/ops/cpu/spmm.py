@@ -36,7 +36,10 @@ def plan(problem: Sparse, target: Target) -> Plan:
     strip, packing = machine.lanes * machine.registers // 2, "none"
     uses, parts = problem.entries // count, ceil_divide(machine.cores, ceil_divide(width, strip))
     fitting = power_of_two(machine.shared_cache // 2 // count)
-    if uses >= _LEAST_USES and machine.line <= fitting <= width // 3:
+    # Out of line, such a row is two misses instead of one.
+    is_one_far_line = width == machine.line and count * width > machine.shared_cache // 4
+    is_better = fitting <= width // 3 or is_one_far_line
+    if uses >= _LEAST_USES and machine.line <= fitting and is_better:
         strip, packing = min(strip, fitting), "shared"
     elif uses >= 2 * _LEAST_USES * parts and width >= strip and count * strip <= 2 * machine.cache:
         packing = "private"
