@@ -117,7 +117,7 @@ class Harmful:
         (lambda path: pickle.dumps(Harmful(path)), "is not UTF-8"),
         (lambda path: b"[1, 2]", "lacks the input"),
         (lambda path: b"[" * 100_000, "what no trial does"),
-        (lambda path: LINES[0].replace(b'"version": 1', b'"version": 2'), "upgrade Treadle"),
+        (lambda path: LINES[0].replace(b'"version": 1', b'"version": 2'), "upgrade Treadle$"),
         (lambda path: LINES[0].replace(b"0.004", b"NaN"), "its result"),
         (lambda path: LINES[0].replace(b"0.004", b"-1"), "its result"),
         (lambda path: LINES[0].replace(b"0.004", b'"0.004"'), "its result"),
@@ -133,6 +133,20 @@ def test_a_bad_line_is_reported_with_its_number_and_not_run(line, words, tmp_pat
         with pytest.raises(LogError, match=f"(?s)line 3 of .*a.log.*{words}"):
             use(log)
     assert log.read_bytes() == before and not (tmp_path / "harm").exists()
+
+
+@pytest.mark.parametrize("seconds", [float("inf"), float("nan"), -1])
+def test_a_time_that_could_not_be_read_is_not_written(seconds):
+    with pytest.raises(LogError, match="cannot log a trial: its result"):
+        record.encode(*trial(0, seconds))
+
+
+def test_a_file_of_bytes_or_a_path_that_can_write_is_appended_to(tmpdir):
+    stream, path = io.BytesIO(), tmpdir / "a.log"
+    for given, result in (trial(0, 2), trial(1, 1)):
+        for log in (stream, path):
+            tune.callback.log_to_file(log)(None, [given], [result])
+    assert read(path) == [(0, (2,)), (1, (1,))] and path.read_binary() == stream.getvalue()
 
 
 def test_a_file_that_is_no_log_is_left_alone(tmp_path):
@@ -190,7 +204,8 @@ def test_contexts_nest_and_say_when_they_change():
 
 
 def test_any_value_of_a_knob_comes_back_from_a_log():
-    values = [lambda x: x, lambda x: -x, None, "é\n", {"a": 1}]
+    values = [lambda x: x, lambda x: -x, None, "é\n", {"a": 1}, 0, False, 0.0]
+    values += [te.placeholder((3,)), te.placeholder((3,))]
 
     @tune.template("valued ✓")
     def valued(tensor):

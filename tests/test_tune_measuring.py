@@ -1,5 +1,6 @@
 """Candidates in real worker processes."""
 
+import importlib
 import math
 import os
 import threading
@@ -14,6 +15,7 @@ import treadle
 from treadle import te, tir, tune
 from treadle.errors import TreadleWarning, TuningError
 from treadle.tune import MeasureErrorNo as Error
+from treadle.tune import pickling
 from treadle.tune.inputs import arguments, portable
 from treadle.tune.samples import Judge, Sample, tolerance_of
 from treadle.tune.timing import costs_of
@@ -263,3 +265,13 @@ def test_a_template_that_cannot_be_sent_says_why():
     lock = threading.Lock()
     with pytest.raises(TuningError, match=r"cannot send the template .*lock"):
         grid(tune.create(lambda: lock and increment(), ()))
+
+
+def test_a_template_that_names_no_module_is_sent_without_a_warning(recwarn):
+    names = {"increment": increment}
+    exec("def size(): return increment()", names)
+    importlib.import_module("numpy.core")  # It warns of each name that it is asked for.
+    recwarn.clear()
+    template = tune.Template("nameless", names["size"])
+    pickling.pack(template, template)
+    assert not recwarn.list

@@ -108,12 +108,55 @@ def test_the_command_stops_on_ctrl_c_resumes_and_plots(tmp_path):
     assert "<svg" in (tmp_path / "a.svg").read_text()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_what_a_candidate_starts_ends_with_it_and_with_the_tuner(tmp_path):
+    text = """
+    import functools, os, signal, sys, time
+
+    tuner_pid = os.getpid()
+
+    @functools.cache
+    def size(n):
+        return size(n - 1) + 1 if n else 0
+
+    def unruly():
+        (cfg := tune.get_config()).define_knob("fault", ["none", "talks", "dies", "kills"])
+        if cfg["fault"].val == "talks":
+            print("chatter", file=sys.stderr)
+            cfg.raise_error("no")
+        elif cfg["fault"].val != "none":
+            if not (child := os.fork()):
+                time.sleep(1000)
+            with open("children", "a") as file:
+                print(child, file=file)
+            os.kill(*(tuner_pid, 9) if cfg["fault"].val == "kills" else (os.getpid(), 15))
+            time.sleep(1000)
+        return scale(size(4))
+
+    option = tune.measure_option(tune.LocalBuilder(600, 1))
+    tune.GridSearchTuner(tune.create(unruly, ())).tune(4, option, log="a.log")
+    """
+    assert python(script(tmp_path, SCALE + text), cwd=tmp_path).returncode == -signal.SIGKILL
+    errors = [row.get("error") for row in rows(tmp_path / "a.log")]
+    assert errors == [None, "no", "its process died while building (Terminated)"]
+    first, second = (tmp_path / "children").read_text().split()
+    wait_for(lambda: not (is_running(first) or is_running(second)))
+
+
 def test_a_bad_address_gives_one_line(tmp_path):
     script(tmp_path, SCALE, "kernels.py")
     words = "tune", "kernels.py:scale", 4, "--tuner", "grid", "--scheduler", "127.0.0.1"
     done = treadle_command(*words, cwd=tmp_path)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and "cannot connect to the Dask scheduler at 127.0.0.1" in line
+
+
+def test_a_search_in_which_all_fail_says_why(tmp_path):
+    script(tmp_path, SCALE.replace("return s, [x, y]", "return s, [y]"), "kernels.py")
+    words = "tune", "kernels.py:scale", 1, "--tuner", "grid", "-j1", "--build-timeout", "1e19"
+    done = treadle_command(*words, cwd=tmp_path)
+    assert done.returncode == 1 and "\nwarning: all 1 candidates failed" in done.stderr
+    assert "not among the arguments" in done.stderr
 
 
 def test_the_plot_has_the_best_so_far_for_each_machine():
@@ -138,6 +181,7 @@ def test_the_plot_has_the_best_so_far_for_each_machine():
         ("kernels.py:scale 4 --plot a.bmp", "must end in .png"),
         ("kernels.py:scale 4 --log kernels.py", "line 2 of"),
         ("broken.py:scale", "ZeroDivisionError at broken.py:1"),
+        ("exits.py:scale", "exits as it is imported, with ['exits.py']"),
     ],
 )
 def test_the_command_names_a_mistake(words, said, tmp_path, monkeypatch, capsys):
@@ -145,6 +189,7 @@ def test_the_command_names_a_mistake(words, said, tmp_path, monkeypatch, capsys)
     for name in ("path", "meta_path"):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))
     script(tmp_path, SCALE, "kernels.py"), script(tmp_path, "1 / 0", "broken.py")
+    script(tmp_path, "import sys; sys.exit(sys.argv)", "exits.py")
     assert cli.main(["tune", *words.split()]) == 1
     assert said in capsys.readouterr().err
     assert (tmp_path / "kernels.py").read_text() == textwrap.dedent(SCALE)

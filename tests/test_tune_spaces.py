@@ -71,6 +71,11 @@ def test_a_prime_extent_gets_a_full_space():
     assert splits(k, "power2", max_factor=4) == [[-1, 1], [-1, 2], [-1, 4]]
 
 
+def test_a_bound_on_the_factors_need_not_be_whole():
+    assert splits(12, max_factor=12**0.5) == splits(12, max_factor=3)
+    assert splits(12, max_factor=math.inf) == splits(12)
+
+
 def test_the_first_knob_changes_fastest():
     space = ConfigSpace()
     space.define_knob("a", [10, 20])

@@ -8,6 +8,7 @@ import math
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
@@ -20,7 +21,7 @@ from treadle import compat, tune
 from treadle.compat import devices
 from treadle.compat.autotvm import LocalBuilder
 from treadle.compat.targets import Target
-from treadle.errors import TreadleError, TuningError, user_source
+from treadle.errors import Source, TreadleError, TuningError, user_source
 from treadle.tune import plot
 from treadle.tune.callback import Listener, duration
 from treadle.tune.templates import template_named
@@ -67,10 +68,19 @@ def _template(named: str) -> Any:
     place, _, name = named.rpartition(":")
     if not place or not name:
         raise TuningError(f"name a template as FILE.py:TEMPLATE or MODULE:TEMPLATE, not {named!r}")
+    # A file that parses its own arguments must not be given the command's.
+    words, sys.argv = sys.argv, [place]
     try:
         module = _module(place)
+    except SystemExit as error:
+        raise TuningError(
+            f"{place} exits as it is imported, with {error.code!r}",
+            hint='put its program under `if __name__ == "__main__":`',
+        ) from None
     except Exception as error:
         raise _blamed(f"importing {place}", error) from None
+    finally:
+        sys.argv = words
     member = getattr(module, name, None)
     # A ready operator has its template as an attribute.
     for found in (member, getattr(member, "template", None)):
@@ -177,6 +187,11 @@ def _sum_up(bar: _Bar, task: tune.Task, flags: argparse.Namespace, log: str) -> 
         print(f"the plot is in {flags.plot}")
 
 
+def _show_warning(message: Warning | str, kind: object, file: str, line: int, *_: object) -> None:
+    """Python's form would name a line of the command's launcher, twice."""
+    print("warning:", str(message).removeprefix(f"{Source(file, line)}: "), file=sys.stderr)
+
+
 def run(flags: argparse.Namespace) -> None:
     compat.install(simulate=flags.simulate or None)
     if flags.plot is not None:
@@ -199,7 +214,9 @@ def run(flags: argparse.Namespace) -> None:
         f"{call} for {task.target}: {task.config_space.range_length:,} configurations", flush=True
     )
     try:
-        tuner.tune(flags.trials, option, flags.early_stopping, [bar], log=log)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            tuner.tune(flags.trials, option, flags.early_stopping, [bar], log=log)
     except KeyboardInterrupt:
         print("stopped; the same command resumes")
         if bar.tuners:

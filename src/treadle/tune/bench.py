@@ -31,10 +31,17 @@ from treadle.tune.turns import turn
 _LONGEST_MESSAGE = 600
 # The unscheduled form of hand-written code may take this many times a candidate's limit.
 _REFERENCE_LIMIT = 10
+# Scripts write "no limit" as a vast number, which the system's timer would refuse.
+_LONGEST_ALARM = 1e8
 
 
 class _Failure(Exception):
     """Its arguments are an error number and a message."""
+
+
+def _set_alarm(seconds: float) -> None:
+    """Zero clears it."""
+    signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_ALARM))
 
 
 def _described(error: BaseException) -> str:
@@ -102,11 +109,11 @@ class Bench:
         with turn(is_alone, self._card):
             self._tell("phase", phase)
             start = time.perf_counter()
-            signal.setitimer(signal.ITIMER_REAL, limit or 0)
+            _set_alarm(limit or 0)
             try:
                 yield
             finally:
-                signal.setitimer(signal.ITIMER_REAL, 0)
+                _set_alarm(0)
                 self._busy += time.perf_counter() - start
 
     def start(self, packed: bytes) -> str | None:
@@ -219,17 +226,17 @@ class Bench:
         with self._turn(Phase.RUNNING, None, is_alone=True):
             with _failing_as(MeasureErrorNo.RUNTIME_DEVICE):
                 stand.reset()
-                signal.setitimer(signal.ITIMER_REAL, runner.timeout)
+                _set_alarm(runner.timeout)
                 first = one_call(module, stand.device, stand.arrays)
-                signal.setitimer(signal.ITIMER_REAL, 0)
+                _set_alarm(0)
             for at in sample.expected:
                 if fault := judge.fault(at, program[1][at].name, stand.arrays[at].numpy()):
                     raise _Failure(MeasureErrorNo.WRONG_ANSWER, fault)
             with _failing_as(MeasureErrorNo.RUNTIME_DEVICE):
                 asked = 4 * runner.repeat * max(runner.min_repeat_ms, 0) / 1e3
-                signal.setitimer(signal.ITIMER_REAL, runner.timeout + asked)
+                _set_alarm(runner.timeout + asked)
                 costs = costs_of(module, stand.device, stand.arrays, runner, first, best)
-                signal.setitimer(signal.ITIMER_REAL, 0)
+                _set_alarm(0)
             time.sleep(runner.cooldown_interval)
         return Outcome(MeasureErrorNo.NO_ERROR, costs=costs, seconds=self._busy)
 

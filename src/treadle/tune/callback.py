@@ -42,7 +42,7 @@ class LogWriter:
     """Appends to a log. A search repeats none of the trials that the log holds."""
 
     def __init__(self, file_out: Any) -> None:
-        self._stream = file_out if hasattr(file_out, "write") else None
+        self._stream = file_out if record.is_stream(file_out) else None
         self._path = None if self._stream else os.path.abspath(files.name_of(file_out))
 
     def __eq__(self, other: object) -> bool:
@@ -67,7 +67,7 @@ class LogWriter:
         if self._path is not None:
             record.append(self._path, records)
         elif self._stream is not None:
-            self._stream.write("".join(f"{record.encode(*each)}\n" for each in records))
+            record.write(self._stream, records)
             self._stream.flush()
 
 

@@ -16,6 +16,7 @@ from treadle.tune.entities import (
     OtherOptionEntity,
     ReorderEntity,
     SplitEntity,
+    options_of,
 )
 from treadle.tune.knobs import Axis, Knob, Listed, annotate_knob, reorder_knob
 from treadle.tune.splits import count_outputs, split_knob
@@ -96,8 +97,7 @@ class Config:
         if isinstance(candidate, str) or not isinstance(candidate, Iterable):
             raise TuningError(f"the candidates of {name} must be a list, not {candidate!r}")
         values = list(candidate)
-        entities = [OtherOptionEntity(each, at) for at, each in enumerate(values)]
-        knob = Listed(entities, f"OtherOption({values})")
+        knob = Listed(options_of(values), f"OtherOption({values})")
         self._define(name, OtherOptionEntity, lambda: knob)
         # A log has only the plain form, which loses the type.
         if (position := knob.position(self[name])) is not None:

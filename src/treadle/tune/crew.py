@@ -29,7 +29,7 @@ class _Process:
     def __init__(self, path: Sequence[str]) -> None:
         (theirs_in, ours_out), (ours_in, theirs_out) = os.pipe(), os.pipe()
         self._requests, self._replies = os.fdopen(ours_out, "wb"), os.fdopen(ours_in, "rb")
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._errors = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         program = Path(__file__).with_name("worker.py")
         try:
             self._child = subprocess.Popen(
@@ -45,6 +45,7 @@ class _Process:
             os.close(theirs_in)
             os.close(theirs_out)
         self.requests_left, self.has_sample = _REQUESTS_PER_PROCESS, False
+        self._is_killed = False
 
     @property
     def is_usable(self) -> bool:
@@ -59,6 +60,8 @@ class _Process:
             self._requests.flush()
             while (reply := pickle.load(self._replies))[0] == "phase":
                 phase, start = reply[1], time.perf_counter()
+            # What this request printed would be no explanation of a later death.
+            self._errors.truncate(self._errors.seek(0))
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             return self._death(phase, time.perf_counter() - start)
         kind, value = reply
@@ -86,7 +89,11 @@ class _Process:
         return Outcome(error_no, message, seconds=seconds)
 
     def kill(self) -> None:
-        self._child.kill()
+        """With whatever it has started, such as a compiler that hangs."""
+        if not self._is_killed:  # Its number may since have gone to another.
+            self._is_killed = True
+            with contextlib.suppress(OSError):
+                os.killpg(self._child.pid, signal.SIGKILL)
         self._child.wait()
 
     def close(self) -> None:

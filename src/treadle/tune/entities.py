@@ -1,5 +1,6 @@
 """What a knob answers with: a split, an order of loops, annotations, or any other value."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Sequence
@@ -147,8 +148,8 @@ def _decline(cfg: Any, reason: str) -> None:
 class OtherOptionEntity(Entity):
     kind = "ot"
 
-    def __init__(self, val: Any, position: int | None = None) -> None:
-        self.val, self._position = val, position
+    def __init__(self, val: Any, position: int | None = None, is_ambiguous: bool = False) -> None:
+        self.val, self._position, self._is_ambiguous = val, position, is_ambiguous
 
     @property
     def value(self) -> Any:
@@ -157,13 +158,31 @@ class OtherOptionEntity(Entity):
     @property
     def plain(self) -> Any:
         """What a log cannot hold, such as a function, goes by its name and its position."""
-        try:
-            return plain_value(self.val)
-        except TuningError:
-            return f"{getattr(self.val, '__name__', type(self.val).__name__)} {self._position}"
+        with contextlib.suppress(TuningError):
+            if not self._is_ambiguous:
+                return plain_value(self.val)
+        return f"{getattr(self.val, '__name__', type(self.val).__name__)} {self._position}"
 
     def as_numbers(self) -> list[float]:
         return _numbers_in(self.plain)
+
+
+def options_of(values: Sequence[Any]) -> list[OtherOptionEntity]:
+    """An entity for each value. A log must tell 0 from False, and two tensors of one shape."""
+    entities: list[OtherOptionEntity] = []
+    firsts: dict[OtherOptionEntity, OtherOptionEntity] = {}
+    for at, value in enumerate(values):
+        entity = OtherOptionEntity(value, at)
+        first = firsts.setdefault(entity, entity)
+        if first is not entity and (_has_tensor(value) or repr(first.plain) != repr(entity.plain)):
+            entity = OtherOptionEntity(value, at, is_ambiguous=True)
+        entities.append(entity)
+    return entities
+
+
+def _has_tensor(value: Any) -> bool:
+    is_listed = isinstance(value, list | tuple)
+    return any(map(_has_tensor, value)) if is_listed else isinstance(value, te.Tensor)
 
 
 def _numbers_in(value: Any) -> list[float]:

@@ -1,6 +1,7 @@
 """Sending a template to another process, which may have neither its file nor its notebook."""
 
 import contextlib
+import functools
 import importlib
 import io
 import marshal
@@ -8,18 +9,29 @@ import pickle
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from treadle import options
-from treadle.errors import TuningError
+from treadle.errors import TreadleError, TuningError
 from treadle.tune.templates import Template
 
 _INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
+_CACHED = type(functools.cache(abs))
 _lock = threading.RLock()
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _is_importable(module: str | None) -> bool:
+    is_ours_alone = module in ("__main__", *cloudpickle.list_registry_pickle_by_value())
+    return module in sys.modules and not is_ours_alone
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -31,11 +43,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         name = value.__name__ if isinstance(value, ModuleType) else ""
         if name and type(value) is not ModuleType and sys.modules.get(name) is value:
             return importlib.import_module, (name,)
+        # A function under `functools.cache` would go by its name, even from a script.
+        if isinstance(value, _CACHED) and not _is_importable(value.__module__):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
     @classmethod
     def dumps(cls, value: Any) -> bytes:
-        cls(stream := io.BytesIO()).dump(value)
+        # What names no module is looked for in all of them, and deprecated ones complain.
+        with _lock, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            cls(stream := io.BytesIO()).dump(value)
         return stream.getvalue()
 
 
@@ -69,8 +86,9 @@ def _dumps(value: Any, template: Template) -> bytes:
     except TuningError as error:
         raise TuningError(error.message, hint=error.hint) from None
     except Exception as error:
+        reason = error.message if isinstance(error, TreadleError) else error
         raise TuningError(
-            f"cannot send the template {template.name} to a worker process: {error}",
+            f"cannot send the template {template.name} to a worker process: {reason}",
             hint="make such an object inside the template, so that it uses no global one",
         ) from error
 

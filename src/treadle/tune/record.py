@@ -51,11 +51,18 @@ def encode(inp: MeasureInput, result: MeasureResult, protocol: str = "json") -> 
     """One line, without its end. It is JSON under either protocol, since a pickle is a program."""
     check_protocol(protocol)
     costs = [FAILED_COST] if result.error_no else [float(each) for each in result.costs]
+    figures = [costs, int(result.error_no), float(result.all_cost), float(result.timestamp)]
+    try:
+        _result(figures, {})
+    except LogError as error:
+        # One such line would make the whole log unreadable.
+        hint = "times are finite and not negative; give a failure an error_no"
+        raise LogError(f"cannot log a trial: {error.message}", hint=hint) from None
     name, *args = inp.task.workload
     row = {
         "input": [str(inp.target), name, args, {}],
         "config": inp.config.to_json_dict(),
-        "result": [costs, int(result.error_no), float(result.all_cost), float(result.timestamp)],
+        "result": figures,
         "version": LOG_VERSION,
         "machine": result.machine,
     }
@@ -111,10 +118,10 @@ def decode(row: str, protocol: str = "json") -> Record:
         return _record(json.loads(row))
     except json.JSONDecodeError as error:
         raise LogError(f"it is not JSON ({error.msg}, at column {error.colno})") from None
-    except (RecursionError, OverflowError, ValueError) as error:
-        raise LogError(f"it holds what no trial does ({error})") from None
     except TreadleError as error:
         raise LogError(error.message, hint=error.hint) from None
+    except (RecursionError, OverflowError, ValueError) as error:
+        raise LogError(f"it holds what no trial does ({error})") from None
 
 
 def _is_torn(line: bytes) -> bool:
@@ -181,9 +188,13 @@ def _end_last_line(stream: IO[bytes]) -> None:
         stream.write(b"\n")
 
 
+def _lines(records: Iterable[Record]) -> str:
+    return "".join(f"{encode(*record)}\n" for record in records)
+
+
 def append(path: files.Path, records: Iterable[Record]) -> None:
     """Add trials to a log, in the place of a torn last line. Several processes may do so."""
-    data = "".join(f"{encode(*record)}\n" for record in records).encode()
+    data = _lines(records).encode()
     is_plain = os.path.isfile(files.name_of(path))
     with _opened(path, "a+b" if is_plain else "ab") as stream:
         if is_plain:
@@ -192,6 +203,20 @@ def append(path: files.Path, records: Iterable[Record]) -> None:
             _end_last_line(stream)
         stream.write(data)
         stream.flush()
+
+
+def is_stream(given: Any) -> bool:
+    """Some kinds of path have a `write` too, which replaces the file."""
+    return hasattr(given, "write") and not isinstance(given, os.PathLike)
+
+
+def write(stream: Any, records: Iterable[Record]) -> None:
+    """Add trials to an open file, of text or of bytes."""
+    text = _lines(records)
+    try:
+        stream.write(text)
+    except TypeError:
+        stream.write(text.encode())
 
 
 def records_in(source: Any) -> Iterator[Record]:
@@ -214,15 +239,14 @@ def records_in(source: Any) -> Iterator[Record]:
 
 def pick_best(in_file: Any, out_file: Any) -> None:
     """Write the fastest trial of each workload on each machine. Those in `out_file` compete too."""
-    is_path = isinstance(out_file, str | os.PathLike)
+    is_path = not is_stream(out_file)
     best: dict[Any, Record] = {}
-    earlier = out_file if is_path and os.path.isfile(out_file) else None
+    earlier = out_file if is_path and os.path.isfile(files.name_of(out_file)) else None
     for trial, result in records_in([in_file, earlier]):
         key = kind_of(trial.target), trial.task.workload, result.machine
         if result.seconds < (best[key][1].seconds if key in best else math.inf):
             best[key] = trial, result
-    text = "".join(f"{encode(*record)}\n" for record in best.values())
     if is_path:
-        files.write(out_file, text)
+        files.write(out_file, _lines(best.values()))
     else:
-        out_file.write(text)
+        write(out_file, best.values())

@@ -159,6 +159,8 @@ def split_knob(
     if policy == "candidate":
         return _Filtered(_candidates(name, candidate, outputs), title)
     has_tails = policy != "factors" if no_tail is None else not no_tail
+    if isinstance(max_factor, float) and max_factor >= 1:  # A bound, such as n / 2 or a root.
+        max_factor = None if math.isinf(max_factor) else int(max_factor)
     most = None if max_factor is None else _whole(max_factor, f"max_factor of {name}")
     if axis.length is not None:
         room = max(axis.length, 1)

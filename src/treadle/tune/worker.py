@@ -17,12 +17,12 @@ from typing import IO, Any
 
 
 def _listen(pipe: IO[bytes], requests: queue.SimpleQueue[bytes]) -> None:
-    """The pipe ends when the tuner does, even if it is killed."""
+    """The pipe ends when the tuner does, even if it is killed. So does what we have started."""
     try:
         while True:
             requests.put(pickle.load(pipe))
     finally:
-        os._exit(0)
+        os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def main(reading: int, writing: int, path: list[str]) -> None:
@@ -30,6 +30,9 @@ def main(reading: int, writing: int, path: list[str]) -> None:
     replies = os.fdopen(writing, "wb")
     for each in (reading, writing):
         os.set_inheritable(each, False)
+    # A fork that held the pipe open would hide this process's death from the tuner.
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, writing, inheritable=False))
     threading.Thread(target=_listen, args=(os.fdopen(reading, "rb"), requests), daemon=True).start()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
