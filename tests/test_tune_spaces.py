@@ -76,6 +76,24 @@ def test_a_bound_on_the_factors_need_not_be_whole():
     assert splits(12, max_factor=math.inf) == splits(12)
 
 
+@pytest.mark.parametrize("policy", ["factors", "power2", "verbose", "any"])
+@pytest.mark.parametrize("extent", [0, 1])
+def test_a_bound_taken_from_a_small_extent_leaves_a_factor_of_one(extent, policy):
+    for bound in (extent, extent // 2, extent / 2):
+        assert splits(extent, policy, max_factor=bound) == [[-1, 1]]
+
+
+@pytest.mark.parametrize("bound", [-1, math.nan, "4"])
+def test_a_bound_that_is_no_size_is_refused(bound):
+    with pytest.raises(TuningError, match=r"max_factor of .* must be a number"):
+        splits(12, max_factor=bound)
+
+
+def test_a_symbolic_bound_is_refused():
+    with pytest.raises(TypeError, match="n has no value until the kernel runs"):
+        splits(12, max_factor=te.var("n"))
+
+
 def test_the_first_knob_changes_fastest():
     space = ConfigSpace()
     space.define_knob("a", [10, 20])

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import numbers
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -127,6 +128,17 @@ def _whole(given: Any, what: str) -> int:
     return int(given)
 
 
+def _largest_factor(name: str, bound: Any) -> int | None:
+    """A bound such as n / 2 may be a fraction, or 0 at a small size. A factor of 1 always fits."""
+    if hasattr(bound, "__index__"):
+        bound = int(bound)
+    if bound is None:
+        return None
+    if not isinstance(bound, numbers.Real) or not float(bound) >= 0:
+        raise TuningError(f"max_factor of {name} must be a number of at least 0, not {bound!r}")
+    return None if math.isinf(bound) else max(int(float(bound)), 1)
+
+
 def count_outputs(name: str, num_outputs: Any, candidate: Any) -> int:
     if num_outputs is None:
         return len(candidate[0]) if candidate else 2
@@ -159,9 +171,7 @@ def split_knob(
     if policy == "candidate":
         return _Filtered(_candidates(name, candidate, outputs), title)
     has_tails = policy != "factors" if no_tail is None else not no_tail
-    if isinstance(max_factor, float) and max_factor >= 1:  # A bound, such as n / 2 or a root.
-        max_factor = None if math.isinf(max_factor) else int(max_factor)
-    most = None if max_factor is None else _whole(max_factor, f"max_factor of {name}")
+    most = _largest_factor(name, max_factor)
     if axis.length is not None:
         room = max(axis.length, 1)
     elif most is not None and has_tails and policy in ("power2", "any"):
