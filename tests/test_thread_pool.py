@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import os
+import platform
+import re
 import subprocess
 import sys
 import threading
@@ -11,6 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
@@ -275,8 +278,9 @@ def test_the_default_is_one_thread_per_allowed_cpu(cpus: set[int], text: str | N
     for allowed in [cpus, {min(cpus)}]:
         os.sched_setaffinity(0, allowed)
         configure(text)
-        assert len(first_iterations(len(allowed), 10_000)) == len(allowed)
-        assert threads_used() <= len(allowed)
+        usable = thread_pool.usable_cpus()
+        assert len(first_iterations(usable, 10_000)) == usable
+        assert threads_used() <= usable <= len(allowed)
 
 
 @linux_only
@@ -289,7 +293,8 @@ def test_running_workers_follow_the_affinity(cpus: set[int], threads: int | None
         configure(threads)
         assert visits_each_once(100)
         # Unless threads outnumber CPUs, the workers keep off the caller's.
-        spared = 1 < (threads or len(allowed)) <= len(allowed)
+        usable = thread_pool.usable_cpus()
+        spared = 1 < (threads or usable) <= usable
         for mask in map(os.sched_getaffinity, workers):
             assert mask <= allowed and len(mask) == len(allowed) - spared
 
@@ -443,3 +448,44 @@ def exit_amid_launches() -> None:
 
 def test_the_process_exits_cleanly_while_workers_run() -> None:
     in_new_process(exit_amid_launches)
+
+
+@linux_only
+def test_workers_take_the_callers_floating_point_mode_at_each_launch() -> None:
+    libm, barrier = ctypes.CDLL("libm.so.6"), threading.Barrier(3, timeout=PATIENCE)
+    is_x86 = platform.machine() == "x86_64"
+    upward, tiny = 0x800 if is_x86 else 0x400000, float.fromhex("0x1p-1060")
+    usual, flushing = ((ctypes.c_uint32 * 8)() for _ in range(2))
+    libm.fegetenv(usual)
+    libm.fegetenv(flushing)
+    flushing[7 if is_x86 else 0] |= 0x8040 if is_x86 else 1 << 24
+
+    def modes_of_threads() -> list[tuple[int, bool, bool]]:
+        seen = []
+
+        def look(*_: int) -> None:
+            barrier.wait()
+            seen.append((libm.fegetround(), 1 + tiny > 1, tiny * 2 == 0))
+
+        launch(look, 3)
+        return seen
+
+    configure(3)
+    assert modes_of_threads() == [(0, False, False)] * 3
+    try:
+        libm.fesetround(upward)
+        assert modes_of_threads() == [(upward, True, False)] * 3
+        libm.fesetenv(flushing)
+        assert modes_of_threads() == [(0, False, True)] * 3
+    finally:
+        libm.fesetenv(usual)
+    assert modes_of_threads() == [(0, False, False)] * 3
+
+
+def test_the_pool_compiles_for_aarch64(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(opt=0)
+    assembly = machine.emit_assembly(llvm.parse_assembly(thread_pool._source(for_library=True)))
+    assert re.search(r"mrs\s+x\d+, FPCR", assembly) and re.search(r"msr\s+FPCR", assembly)

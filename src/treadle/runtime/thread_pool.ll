@@ -5,7 +5,8 @@
 ; alone, and it waits only for the workers that accepted their invitation.
 ;
 ; thread_pool.py appends what differs between systems: @clock_monotonic, @sc_nprocessors_onln,
-; @relax, @on_fork_in_child, @current_cpu, @read_affinity and @write_affinity.
+; @relax, @on_fork_in_child, @current_cpu, @read_affinity, @write_affinity, @read_quota,
+; @save_float_mode and @load_float_mode.
 
 ; A thread's mailbox and share. Slot 0 is the caller's. The fields that change at each launch have
 ; 128 bytes to themselves, which is the largest cache line in use.
@@ -27,7 +28,8 @@
   ptr,         ; 1 closure
   i64,         ; 2 threads, the caller included
   i32,         ; 3 status: non-zero once a task has failed
-  [100 x i8]
+  i64,         ; 4 the caller's floating-point mode: how it rounds, and what denormals become
+  [88 x i8]
 }
 
 @variable_name = private constant [20 x i8] c"TREADLE_NUM_THREADS\00"
@@ -41,6 +43,8 @@
 ; The configuration. Any thread may change it at any time, so it is accessed atomically.
 @wanted_threads = internal global i64 0  ; zero until the first configuration
 @spin_ns = internal global i64 0
+@quota = internal global i64 0  ; in CPUs, or zero until it has been read
+@watches_forks = internal global i32 0
 @affinity = internal global [16 x i64] zeroinitializer
 @affinity_is_stale = internal global i32 0  ; some worker may have another mask than @affinity
 
@@ -97,21 +101,41 @@ parse:
   ret i64 %count
 }
 
-; Sets the number of threads from TREADLE_NUM_THREADS, or else TVM_NUM_THREADS, or else the calling
-; thread's affinity. A malformed variable counts as unset, but if it is ours this returns 1.
-define i32 @treadle_pool_configure() {
+; How many CPUs the calling thread can keep busy: those of its affinity, up to the process's quota.
+; Reading the quota takes far longer than a launch, so a process does that once.
+define i64 @treadle_usable_cpus() {
 entry:
-  %previous = load atomic i64, ptr @wanted_threads acquire, align 8
-  %is_first = icmp eq i64 %previous, 0
-  br i1 %is_first, label %watch_forks, label %look_up
+  %was_watching = load atomic i32, ptr @watches_forks acquire, align 4
+  %is_first = icmp eq i32 %was_watching, 0
+  br i1 %is_first, label %watch_forks, label %check_quota
 
 watch_forks:
   ; Two threads may both get here, and the handler does no harm by running twice.
   call void @on_fork_in_child(ptr @forget_workers)
-  br label %look_up
+  store atomic i32 1, ptr @watches_forks release, align 4
+  br label %check_quota
 
-look_up:
-  %cpus = call i64 @record_affinity()
+check_quota:
+  %known = load atomic i64, ptr @quota monotonic, align 8
+  %is_unknown = icmp eq i64 %known, 0
+  br i1 %is_unknown, label %read, label %count
+
+read:
+  %fresh = call i64 @read_quota()
+  store atomic i64 %fresh, ptr @quota monotonic, align 8
+  br label %count
+
+count:
+  %quota = phi i64 [%known, %check_quota], [%fresh, %read]
+  %allowed = call i64 @record_affinity()
+  %cpus = call i64 @llvm.umin.i64(i64 %allowed, i64 %quota)
+  ret i64 %cpus
+}
+
+; Sets the number of threads from TREADLE_NUM_THREADS, or else TVM_NUM_THREADS, or else the usable
+; CPUs. A malformed variable counts as unset, but if it is ours this returns 1.
+define i32 @treadle_pool_configure() {
+  %cpus = call i64 @treadle_usable_cpus()
   %own_count = call i64 @read_count(ptr @variable_name)
   %tvm_count = call i64 @read_count(ptr @tvm_variable_name)
   %has_own = icmp sgt i64 %own_count, 0
@@ -173,7 +197,9 @@ count_online:
 
 ; A forked child has no workers, and no thread that would end the launch in progress. Whatever is
 ; left in a slot, a held mutex included, is overwritten before the slot is used again.
+; The child may also be moved to another control group.
 define internal void @forget_workers() {
+  store atomic i64 0, ptr @quota monotonic, align 8
   store i64 0, ptr @workers
   store i64 0, ptr @next_start_ns
   store atomic i32 0, ptr @busy release, align 4
@@ -376,6 +402,8 @@ end:
   ret ptr null
 
 work:
+  %float_mode_at = getelementptr %Launch, ptr @launch, i64 0, i32 4
+  call void @load_float_mode(ptr %float_mode_at)
   call void @run_shares(ptr %self)
   call void @publish_state(ptr @slots, ptr %state_at, i32 0)
   br label %idle
@@ -587,6 +615,8 @@ run_together:
   %closure_at = getelementptr %Launch, ptr @launch, i64 0, i32 1
   %threads_at = getelementptr %Launch, ptr @launch, i64 0, i32 2
   %status_at = getelementptr %Launch, ptr @launch, i64 0, i32 3
+  %float_mode_at = getelementptr %Launch, ptr @launch, i64 0, i32 4
+  call void @save_float_mode(ptr %float_mode_at)
   store ptr %task, ptr @launch
   store ptr %closure, ptr %closure_at
   store i64 %threads, ptr %threads_at

@@ -11,6 +11,7 @@ from treadle.codegen.llvm.machine import plain_object
 from treadle.runtime.jit import LoadedCode, keep_forever
 
 EXPORTS = ("treadle_parallel_for", "treadle_pool_configure")
+_USABLE_CPUS = "treadle_usable_cpus"
 
 _LINUX = """
 @clock_monotonic = private constant i32 1
@@ -35,6 +36,9 @@ define private void @write_affinity(ptr %thread, ptr %mask, i64 %bytes) {
 _MACOS = """
 @clock_monotonic = private constant i32 6
 @sc_nprocessors_onln = private constant i32 58
+define private i64 @read_quota() {
+  ret i64 -1
+}
 define private i32 @current_cpu() {
   ret i32 -1
 }
@@ -67,9 +71,59 @@ _ENDS_WITH_ITS_LIBRARY = """
 @on_unload = internal global ptr @end_workers, section ".fini_array", align 8
 """
 
-_X86_PAUSE = "call void @llvm.x86.sse2.pause()"
-_ARM_YIELD = "call void @llvm.aarch64.hint(i32 1)"
-_SPIN_HINTS = {"x86_64": _X86_PAUSE, "aarch64": _ARM_YIELD, "arm64": _ARM_YIELD}
+# Kernels obey MXCSR. The C library, which they may call, also reads the x87 control word.
+_X86 = """
+define private void @relax() {
+  call void @llvm.x86.sse2.pause()
+  ret void
+}
+define private void @save_float_mode(ptr %mode) {
+  call void @llvm.x86.sse.stmxcsr(ptr %mode)
+  call void asm sideeffect "fnstcw 4($0)", "r,~{memory}"(ptr %mode)
+  ret void
+}
+define private void @load_float_mode(ptr %mode) {
+  call void @llvm.x86.sse.ldmxcsr(ptr %mode)
+  call void asm sideeffect "fldcw 4($0)", "r,~{memory}"(ptr %mode)
+  ret void
+}
+"""
+
+_AARCH64 = """
+define private void @relax() {
+  call void @llvm.aarch64.hint(i32 1)
+  ret void
+}
+define private void @save_float_mode(ptr %mode) {
+  %fpcr = call i64 @llvm.aarch64.get.fpcr()
+  store i64 %fpcr, ptr %mode
+  ret void
+}
+define private void @load_float_mode(ptr %mode) {
+  %fpcr = load i64, ptr %mode
+  call void @llvm.aarch64.set.fpcr(i64 %fpcr)
+  ret void
+}
+"""
+
+# The C library's `femode_t` takes at most eight bytes.
+_OTHER_PROCESSOR = """
+declare i32 @fegetmode(ptr)
+declare i32 @fesetmode(ptr)
+define private void @relax() {
+  ret void
+}
+define private void @save_float_mode(ptr %mode) {
+  call i32 @fegetmode(ptr %mode)
+  ret void
+}
+define private void @load_float_mode(ptr %mode) {
+  call i32 @fesetmode(ptr %mode)
+  ret void
+}
+"""
+
+_PROCESSORS = {"x86_64": _X86, "aarch64": _AARCH64, "arm64": _AARCH64}
 
 _lock = threading.Lock()
 # A child forked during the first load would otherwise inherit a lock that nobody releases.
@@ -78,18 +132,21 @@ os.register_at_fork(
 )
 
 
+def _text(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
 def _source(for_library: bool) -> str:
     """The pool as a complete module of LLVM IR for this system."""
-    spin_hint = _SPIN_HINTS.get(platform.machine(), "")
     # In a library the linker supplies pthread_atfork, which also forgets the handler at dlclose.
     lacks_atfork = not for_library and hasattr(ctypes.CDLL(None), "__register_atfork")
     return "".join(
         [
-            Path(__file__).with_suffix(".ll").read_text(encoding="utf-8"),
-            _MACOS if platform.system() == "Darwin" else _LINUX,
+            _text("thread_pool.ll"),
+            _MACOS if platform.system() == "Darwin" else _LINUX + _text("cpu_quota.ll"),
             _GLIBC_FORK if lacks_atfork else _POSIX_FORK,
             _ENDS_WITH_ITS_LIBRARY * for_library,
-            f"define private void @relax() {{\n  {spin_hint}\n  ret void\n}}\n",
+            _PROCESSORS.get(platform.machine(), _OTHER_PROCESSOR),
         ]
     )
 
@@ -102,7 +159,7 @@ def object_file(for_library: bool = False) -> bytes:
 
 @functools.cache
 def _load() -> LoadedCode:
-    code = LoadedCode(object_file(), EXPORTS)
+    code = LoadedCode(object_file(), [*EXPORTS, _USABLE_CPUS])
     # Workers run this code until the process ends, so it must outlive even the interpreter.
     keep_forever(code)
     return code
@@ -113,3 +170,13 @@ def symbols() -> dict[str, int]:
     with _lock:
         code = _load()
     return {name: code.address(name) for name in EXPORTS}
+
+
+def usable_cpus() -> int:
+    """The default number of threads: the CPUs in this thread's affinity, up to the CPU quota.
+
+    The quota is that of the process's control groups, as a container sets it, rounded up.
+    """
+    with _lock:
+        address = _load().address(_USABLE_CPUS)
+    return int(ctypes.CFUNCTYPE(ctypes.c_int64)(address)())

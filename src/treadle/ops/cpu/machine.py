@@ -1,10 +1,10 @@
 """What the schedules need to know of a processor."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.runtime.thread_pool import usable_cpus
 from treadle.target import CACHE_LINE, Target, host_caches, processor_of
 
 
@@ -24,10 +24,9 @@ class Machine:
     def of(target: Target, dtype: str) -> "Machine":
         processor, size = processor_of(target), np.dtype(dtype).itemsize
         registers = 32 if processor.features & {"avx512f", "neon"} else 16
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         sizes = processor.vector_bytes, CACHE_LINE, host_caches().private, host_caches().shared
         lanes, line, cache, shared_cache = (each // size for each in sizes)
-        return Machine(lanes, registers, line, cache, shared_cache, cores or 1)
+        return Machine(lanes, registers, line, cache, shared_cache, usable_cpus())
 
 
 def ceil_divide(a: int, b: int) -> int:
