@@ -11,7 +11,7 @@ from treadle.errors import ExpressionError
 from treadle.ir.calls import Extern, Text
 from treadle.ir.dtypes import Kind
 from treadle.ir.expr import Expr, Op
-from treadle.ir.ops import as_condition, as_expr, binary, invert
+from treadle.ir.ops import as_condition, as_operand, binary, invert
 from treadle.tensor.buffers import DataVar, DeclaredBuffer
 from treadle.tensor.reduction import Reduce
 from treadle.tir.ir_builder import BufferPointer
@@ -101,7 +101,7 @@ def _call(dtype: object, op: str, args: Any, call_type: int | None = None, *_: A
 
 
 Not = kind("Not", lambda a: invert(as_condition(a)), _is_negation)
-Cast = kind("Cast", lambda dtype, value: as_expr(value).astype(dtype), ir.Cast)
+Cast = kind("Cast", lambda dtype, value: as_operand(value).astype(dtype), ir.Cast)
 Ramp = kind("Ramp", tir.Ramp, ir.Ramp)
 Broadcast = kind("Broadcast", tir.Broadcast, ir.Broadcast)
 UIntImm = kind("UIntImm", ir.IntImm, _is_unsigned)

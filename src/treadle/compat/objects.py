@@ -9,7 +9,7 @@ from treadle.compat.kinds import kind
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.ir.expr import Operand
-from treadle.ir.ops import as_expr, const
+from treadle.ir.ops import as_count, as_expr, const
 from treadle.tensor import axis
 
 __all__ = [
@@ -49,6 +49,8 @@ def structural_equal(lhs: Any, rhs: Any) -> bool:
     lhs, rhs = convert(lhs), convert(rhs)
     if isinstance(lhs, list) and isinstance(rhs, list):
         return len(lhs) == len(rhs) and all(map(structural_equal, lhs, rhs))
+    if isinstance(lhs, Operand) and isinstance(rhs, Operand):
+        return as_expr(lhs) is as_expr(rhs)
     return lhs is rhs or (isinstance(lhs, str) and lhs == rhs)
 
 
@@ -66,7 +68,7 @@ def _from_min_extent(min_value: Any, extent: Any) -> Any:
 
 
 def _typed_alike(*bounds: Any) -> list[Any]:
-    exprs = [as_expr(each) for each in bounds]
+    exprs = [as_count(each) for each in bounds]
     return [each.astype(axis.counting_dtype(*exprs)) for each in exprs]
 
 

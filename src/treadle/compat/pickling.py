@@ -14,6 +14,8 @@ from treadle.tensor.reduction import Reduce
 _ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     ir.IntImm: lambda node: (node.dtype, node.value),
     ir.FloatImm: lambda node: (node.dtype, node.value),
+    ir.WeakFloat: lambda node: (node.value,),
+    ir.WeakCast: lambda node: (node.value,),
     ir.Cast: lambda node: (node.dtype, node.value),
     ir.Binary: lambda node: (node.op, node.a, node.b),
     ir.Select: lambda node: node.operands,

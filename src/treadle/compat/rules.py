@@ -10,7 +10,7 @@ from treadle import tir
 from treadle.errors import ArgumentError, ExpressionError
 from treadle.ir.calls import Extern
 from treadle.ir.expr import Call, Expr
-from treadle.ir.ops import as_expr
+from treadle.ir.ops import cast
 from treadle.ir.walk import deep_recursion, map_all_expressions, rewrite
 from treadle.lowered import LoweredFunction
 
@@ -112,7 +112,7 @@ def _replacement(node: Expr, kind: str) -> Expr:
     for target in (kind, _EVERY_TARGET):
         levels = _rules.get((target, node.name))
         if levels and (given := levels[max(levels)](node)) is not None and given is not node:
-            return as_expr(given).astype(node.dtype)
+            return cast(given, node.dtype)
     if is_own:
         raise ExpressionError(
             f"no rule says what {node.name} of {node.dtype} becomes on {kind}",

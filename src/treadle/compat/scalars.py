@@ -2,13 +2,15 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from treadle import tir
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import as_dtype
 from treadle.ir.expr import Expr, ExprLike, Indexable
-from treadle.ir.ops import as_condition, as_expr, unify
+from treadle.ir.ops import as_condition, as_expr, as_operand, unify
+from treadle.ir.weak import weaken
 
 __all__ = [
     "add",
@@ -40,7 +42,7 @@ __all__ = [
 
 def _on_expressions(function: Any) -> Any:
     def apply(first: Any, *rest: Any) -> Any:
-        return function(first if isinstance(first, Indexable) else as_expr(first), *rest)
+        return function(first if isinstance(first, Indexable) else as_operand(first), *rest)
 
     return apply
 
@@ -54,22 +56,31 @@ cast = _on_expressions(lambda value, dtype: value.astype(dtype))
 pow = tir.power
 
 
-def _from_the_c_library(name: str) -> Any:
+def _c_call(name: str, floats: Sequence[Expr], *integers: Expr) -> Expr:
     """For CPUs and CUDA, whose names for these are the same."""
+    first = floats[0]
+    # The function must be chosen now, before a weak result has met its dtype.
+    is_weak = first.is_weak or not first.dtype.is_float
+    wide, suffix = ("float64", "") if is_weak or first.dtype == "float64" else ("float32", "f")
+    arguments = [each.astype(wide) for each in floats]
+    result = tir.call_pure_extern(wide, name + suffix, *arguments, *integers)
+    return weaken(result) if is_weak else result.astype(first.dtype)
 
+
+def _from_the_c_library(name: str) -> Any:
     def function(*operands: Any) -> Expr:
-        first, *_ = values = unify(*operands) if len(operands) == 2 else [as_expr(*operands)]
-        is_double = first.dtype == "float64"
-        wide = "float64" if is_double else "float32"
-        arguments = [each.astype(wide) for each in values]
-        result = tir.call_pure_extern(wide, name if is_double else f"{name}f", *arguments)
-        return result.astype(first.dtype if first.dtype.is_float else wide)
+        return _c_call(name, unify(*operands) if len(operands) == 2 else [as_operand(*operands)])
 
     return function
 
 
 atan2, copysign, hypot, log1p = map(_from_the_c_library, ("atan2", "copysign", "hypot", "log1p"))
-nextafter = _from_the_c_library("nextafter")
+
+
+def nextafter(x1: ExprLike, x2: ExprLike) -> Expr:
+    """The step depends on the dtype, so the result is never weak."""
+    pair = [as_expr(e if e.dtype.is_float else weaken(e)) for e in unify(x1, x2)]
+    return _c_call("nextafter", pair)
 
 
 def select(cond: ExprLike, t: ExprLike, f: ExprLike) -> Expr:
@@ -85,7 +96,7 @@ def ceildiv(lhs: ExprLike, rhs: ExprLike) -> Expr:
 
 
 def _power_of(base: int, x: ExprLike) -> Expr:
-    exponent = as_expr(x)
+    exponent = as_operand(x)
     return tir.power(base if exponent.dtype.is_float else float(base), exponent)
 
 
@@ -98,10 +109,7 @@ def exp10(x: ExprLike) -> Expr:
 
 
 def ldexp(x1: ExprLike, x2: ExprLike) -> Expr:
-    value = as_expr(x1)
-    wide, name = ("float64", "ldexp") if value.dtype == "float64" else ("float32", "ldexpf")
-    result = tir.call_pure_extern(wide, name, value.astype(wide), as_expr(x2).astype("int32"))
-    return result.astype(value.dtype if value.dtype.is_float else wide)
+    return _c_call("ldexp", [as_operand(x1)], as_expr(x2).astype("int32"))
 
 
 def infinity(dtype: object) -> Expr:

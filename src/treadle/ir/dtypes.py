@@ -124,6 +124,13 @@ def as_dtype(given: object) -> DType:
     )
 
 
+def numpy_dtype(value: object) -> DType | None:
+    """The dtype of a NumPy scalar, if it is one that a tensor can hold."""
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim:
+        return _dtype(value.dtype.name, 1) if value.dtype.name in _SCALARS else None
+    return None
+
+
 def promote(left: DType, right: DType) -> DType:
     """Float beats integer, then the wider wins, then unsigned wins."""
     if left is right:

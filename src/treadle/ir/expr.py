@@ -21,7 +21,7 @@ import numpy as np
 
 import treadle.ir.ops as ops
 from treadle.errors import ExpressionError, LimitError, Source, user_source
-from treadle.ir.dtypes import BOOL, HANDLE, INDEX, DType, as_dtype
+from treadle.ir.dtypes import BOOL, FLOAT32, HANDLE, INDEX, DType, as_dtype, numpy_dtype
 
 MAX_DEPTH = 20_000
 
@@ -54,7 +54,9 @@ COMPARISONS = frozenset({Op.LT, Op.LE, Op.GT, Op.GE, Op.EQ, Op.NE})
 
 
 def _is_operand(value: object) -> bool:
-    return isinstance(value, Operand | Indexable | numbers.Real | np.bool_ | np.ndarray)
+    return isinstance(value, Operand | Indexable | numbers.Real | np.ndarray) or (
+        numpy_dtype(value) is not None
+    )
 
 
 def _operator(op: Op, reflected: bool = False) -> Any:
@@ -210,6 +212,7 @@ class Expr(Operand):
         "form",
         "has_calls",
         "has_loads",
+        "is_weak",
         "operands",
         "serial",
         "variables",
@@ -226,6 +229,8 @@ class Expr(Operand):
     has_loads: bool
     # Whether it holds a call to foreign code, or a pointer for one.
     has_calls: bool
+    # Whether it is a float that takes the dtype of the next float that it meets.
+    is_weak: bool
     # Where `Linear.of` keeps its answer.
     form: Any
 
@@ -253,6 +258,8 @@ class Expr(Operand):
         node.dtype, node.operands, node.serial = dtype, operands, next(_serials)
         node.depth, node.variables, node.has_loads = depth + 1, variables, has_loads
         node.has_calls, node.form = has_calls, None
+        # The float operands of one operation are all weak or all strong.
+        node.is_weak = bool(operands) and operands[-1].is_weak and dtype.is_float
         return node
 
     @classmethod
@@ -353,6 +360,16 @@ class FloatImm(Expr):
         return int(self.value)
 
 
+class WeakFloat(FloatImm):
+    """A Python float, with all its digits."""
+
+    __slots__ = ()
+
+    def __new__(cls, value: float) -> Self:
+        exact = FloatImm("float64", value).value
+        return cls._intern(FLOAT32, (), exact.hex(), value=exact, is_weak=True)
+
+
 class Var(Expr):
     """A variable. Its identity is the object: the name is only for people."""
 
@@ -382,6 +399,16 @@ class Cast(Expr):
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Cast(self.dtype.with_lanes(operands[0].dtype.lanes), operands[0])
+
+
+class WeakCast(Cast):
+    """A number on its way to a float dtype that is not known yet."""
+
+    __slots__ = ()
+
+    def __new__(cls, value: Expr) -> Self:
+        dtype = FLOAT32.with_lanes(value.dtype.lanes)
+        return cls._intern(dtype, (value,), None, value=value, is_weak=True)
 
 
 class Binary(Expr):

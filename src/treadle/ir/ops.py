@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import treadle.ir.expr as ir
+import treadle.ir.weak as weak
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import (
     BOOL,
@@ -25,6 +26,7 @@ from treadle.ir.dtypes import (
     UINT64,
     DType,
     as_dtype,
+    numpy_dtype,
     promote,
 )
 
@@ -64,7 +66,9 @@ _AS_LOGIC = {"+": "|", "max": "|", "*": "&", "min": "&", "-": "^"}
 
 
 def _literal_dtype(value: Any) -> DType:
-    if isinstance(value, bool | np.bool_):
+    if own := numpy_dtype(value):
+        return own
+    if isinstance(value, bool):
         return BOOL
     if isinstance(value, numbers.Integral):
         return next((t for t in (INT32, INT64) if t.wrap(int(value)) == value), UINT64)
@@ -78,12 +82,18 @@ def _literal_dtype(value: Any) -> DType:
 
 
 def const(value: Any, dtype: object = None) -> ir.Expr:
-    """A constant. Without a dtype, an int is int32 if it fits, and a float is float32."""
+    """A constant. Without a dtype, a Python int is int32 if it fits, and a Python float is weak."""
     if isinstance(value, ir.IntImm | ir.FloatImm):
-        value, dtype = value.value, dtype or value.dtype
+        if not dtype:
+            return value
+        value = value.value
     elif isinstance(value, ir.Operand):
         raise ExpressionError(f"{value} is not a constant", hint="convert it with .astype(dtype)")
     natural = _literal_dtype(value)
+    if numpy_dtype(value):
+        value = float(value) if natural.is_float else int(value)
+    elif dtype is None and natural.is_float:
+        return ir.WeakFloat(value)
     wanted = natural if dtype is None else as_dtype(dtype)
     if wanted.is_float:
         return broadcast(ir.FloatImm(wanted.scalar, value), wanted.lanes)
@@ -93,17 +103,35 @@ def const(value: Any, dtype: object = None) -> ir.Expr:
 
 
 def _unwrap(value: Any) -> Any:
-    """An expression if `value` stands for one, or else the literal itself."""
+    """`value` as an expression. A Python int stays one, since it may fit no integer dtype."""
     if isinstance(value, ir.Operand):
         return value.as_expr()
     if isinstance(value, ir.Indexable) and not value.shape:
         return ir.Load(value, ())
-    return value
+    return value if isinstance(value, int) else const(value)
+
+
+def as_operand(value: Any) -> ir.Expr:
+    """`value` as an expression, which may be weak."""
+    value = _unwrap(value)
+    return value if isinstance(value, ir.Expr) else const(value)
 
 
 def as_expr(value: Any) -> ir.Expr:
-    value = _unwrap(value)
-    return value if isinstance(value, ir.Expr) else const(value)
+    """`value` as an expression that meets nothing more, so that a weak one becomes float32."""
+    expr = as_operand(value)
+    return weak.settle(expr, FLOAT32) if expr.is_weak else expr
+
+
+def as_count(value: Any) -> ir.Expr:
+    """A bound or a stride. It is no operand, so a NumPy integer does not bring its dtype."""
+    return as_expr(int(value) if isinstance(value, np.integer) else value)
+
+
+def meet(value: Any, dtype: DType) -> ir.Expr:
+    """`value` in the float `dtype` if it is weak, and otherwise in its own."""
+    expr = as_operand(value)
+    return weak.settle(expr, dtype.scalar) if expr.is_weak and dtype.is_float else as_expr(expr)
 
 
 def broadcast(value: ir.Expr, lanes: int) -> ir.Expr:
@@ -115,6 +143,9 @@ def cast(value: Any, dtype: DType) -> ir.Expr:
     if not isinstance(value, ir.Expr):
         # A literal keeps all its digits when it meets float64.
         value = const(value, dtype if dtype.scalar is FLOAT64 else None)
+    elif value.is_weak:
+        folded = None if dtype.is_float else _fold_cast(value, dtype.scalar)
+        value = meet(value, dtype) if folded is None else folded
     lanes = value.dtype.lanes
     if lanes not in (1, dtype.lanes):
         raise ExpressionError(f"cannot convert {value.dtype} to {dtype}: their lane counts differ")
@@ -141,8 +172,12 @@ def _fold_cast(value: ir.Expr, dtype: DType) -> ir.Expr | None:
     return ir.IntImm(dtype, int(number)) if least <= number <= greatest else None
 
 
+def _is_weak(value: ir.Expr | int) -> bool:
+    return isinstance(value, ir.Expr) and value.is_weak
+
+
 def unify(left: Any, right: Any) -> tuple[ir.Expr, ir.Expr]:
-    """Both operands, promoted to one dtype."""
+    """Both operands, promoted to one dtype. They are weak unless one is a strong float."""
     left, right = _unwrap(left), _unwrap(right)
     first, second = (
         x.dtype if isinstance(x, ir.Expr) else _literal_dtype(x) for x in (left, right)
@@ -153,6 +188,12 @@ def unify(left: Any, right: Any) -> tuple[ir.Expr, ir.Expr]:
             hint="to move it, give access_ptr an offset",
         )
     dtype = promote(first, second)
+    if _is_weak(left) or _is_weak(right):
+        other, own = (right, second) if _is_weak(left) else (left, first)
+        if _is_weak(other) or not own.is_float:
+            a, b = (broadcast(weak.weaken(each), dtype.lanes) for each in (left, right))
+            return a, b
+        dtype = own.with_lanes(dtype.lanes)
     return cast(left, dtype), cast(right, dtype)
 
 
@@ -171,6 +212,13 @@ def binary(op: ir.Op, left: Any, right: Any) -> ir.Expr:
         if op not in _AS_LOGIC:
             return cast(binary(op, cast(a, UINT8.with_lanes(dtype.lanes)), b), dtype)
         op = ir.Op(_AS_LOGIC[op])
+    # In 16 bits, `x / n` would be 0 for a large n, and `x * 1e-8` for every x.
+    is_half = dtype.is_float and dtype.bits == 16 and op in _FLOAT_FOLDS
+    if is_half and any(weak.may_exceed(as_operand(each), dtype) for each in (left, right)):
+        wide = FLOAT32.with_lanes(dtype.lanes)
+        return cast(fold(op, cast(left, wide), cast(right, wide)), dtype)
+    if a.is_weak and op in _COMPARISON_FOLDS and (a.operands or b.operands):
+        a, b = as_expr(a), as_expr(b)
     folded = fold(op, a, b)
     # A tensor that the user wrote into a formula stays among its inputs, even in `load | True`.
     return ir.Binary(op, a, b) if (a.has_loads or b.has_loads) and not folded.has_loads else folded
@@ -189,10 +237,10 @@ def fold(op: ir.Op, a: ir.Expr, b: ir.Expr) -> ir.Expr:
             if a.dtype is not INT32 or INT32.wrap(result) == result:
                 return ir.IntImm(a.dtype, a.dtype.wrap(result))
         elif op in _FLOAT_FOLDS:
-            number = a.dtype.numpy.type
+            number = np.float64 if a.is_weak else a.dtype.numpy.type
             with np.errstate(all="ignore"):
                 value = _FLOAT_FOLDS[op](number(a.value), number(b.value))
-            return ir.FloatImm(a.dtype, float(value))
+            return _constant_like(a, float(value))
     for constant, other, on_right in ((b, a, True), (a, b, False)):
         if not isinstance(constant, ir.IntImm):
             continue
@@ -205,10 +253,14 @@ def fold(op: ir.Op, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return ir.Binary(op, a, b)
 
 
+def _constant_like(model: ir.Expr, value: float) -> ir.Expr:
+    return ir.WeakFloat(value) if model.is_weak else ir.FloatImm(model.dtype, value)
+
+
 def negative(value: Any) -> ir.Expr:
-    value = as_expr(value)
+    value = as_operand(value)
     if isinstance(value, ir.FloatImm):
-        return ir.FloatImm(value.dtype, -value.value)
+        return _constant_like(value, -value.value)
     if value.dtype.is_float:
         return ir.Call(value.dtype, "negative", [value])  # 0 - x would lose the sign of a zero.
     return binary(ir.Op.SUB, const(0, value.dtype), value)
@@ -236,8 +288,8 @@ def as_condition(value: Any) -> ir.Expr:
 def select_operands(condition: Any, yes: Any, no: Any) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
     test = as_condition(condition)
     yes, no = unify(yes, no)
-    dtype = promote(yes.dtype, test.dtype)
-    return test, cast(yes, dtype), cast(no, dtype)
+    lanes = promote(yes.dtype, test.dtype).lanes
+    return test, broadcast(yes, lanes), broadcast(no, lanes)
 
 
 def conjunction(conditions: Iterable[ir.Expr]) -> ir.Expr:

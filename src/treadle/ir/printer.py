@@ -80,7 +80,7 @@ def _repeated_parts(roots: Sequence[Expr]) -> list[Expr]:
 def _constant(node: IntImm | FloatImm) -> str:
     if node.dtype is BOOL:
         return str(bool(node.value))
-    if node.dtype is FLOAT32 and math.isfinite(node.value):
+    if node.dtype is FLOAT32 and not node.is_weak and math.isfinite(node.value):
         return str(np.float32(node.value))
     plain = node.dtype in ("int32", "index", "float32")
     return repr(node.value) if plain else f"{node.dtype}({node.value!r})"

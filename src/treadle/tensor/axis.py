@@ -7,7 +7,7 @@ from treadle.errors import ExpressionError, ScheduleError
 from treadle.ir.dtypes import INT32, INT64, DType
 from treadle.ir.expr import Expr, ExprLike, IntImm, Op, Operand, Var
 from treadle.ir.memory import Thread
-from treadle.ir.ops import as_expr, binary, cast, const
+from treadle.ir.ops import as_count, binary, cast, const
 from treadle.tensor.declared import Declared
 
 
@@ -93,7 +93,7 @@ def _range(dom: object, name: str) -> Range:
             f"the range of {name} must be a pair (begin, end), not {dom!r}",
             hint="write (0, n) for the first n values",
         )
-    bounds = [as_expr(bound) for bound in dom]
+    bounds = [as_count(bound) for bound in dom]
     for bound in bounds:
         if not bound.dtype.is_integer or bound.dtype.lanes > 1:
             raise ExpressionError(

@@ -11,7 +11,7 @@ from treadle.ir.calls import Pointer
 from treadle.ir.dtypes import HANDLE, DType, as_dtype
 from treadle.ir.expr import Expr, Indexable, Load, Op, Ramp, Var
 from treadle.ir.memory import GLOBAL, Buffer, Scope
-from treadle.ir.ops import as_expr, binary, broadcast, const
+from treadle.ir.ops import as_count, binary, broadcast, const, meet
 from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Stmt, Store
 from treadle.tensor.declare import as_shape
@@ -74,7 +74,7 @@ class DeclaredBuffer(Buffer, Declared):
         return Pointer(Load(self._raw, [step]), mask != 2, mask != 1)
 
     def _index(self, given: Any) -> Expr:
-        index = as_expr(given)
+        index = as_count(given)
         if not index.dtype.is_integer and not index.dtype.is_bool:
             raise ExpressionError(
                 f"an index of {self.name} must be an integer, but {index} is {index.dtype}",
@@ -114,7 +114,7 @@ class DeclaredBuffer(Buffer, Declared):
         kind = numbers.Real if self.dtype.is_float else numbers.Integral
         if isinstance(value, kind) and isinstance(value, numbers.Integral) != self.dtype.is_float:
             value = const(value, self.dtype)
-        value, place = as_expr(value), self.element(begin)
+        value, place = meet(value, self.dtype), self.element(begin)
         if value.dtype is place.dtype.scalar:
             value = broadcast(value, place.dtype.lanes)
         return Store(self, self.element(begin, value.dtype).indices, value)
@@ -126,7 +126,7 @@ class DeclaredBuffer(Buffer, Declared):
 
 
 def _integer(given: Any, what: str) -> Expr:
-    value = as_expr(given)
+    value = as_count(given)
     if not value.dtype.is_integer or value.dtype.lanes > 1 or value.has_loads:
         raise ExpressionError(f"{what} must be a whole number or a te.var, not {given!r}")
     return value

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from treadle.errors import ExpressionError, Source, user_source
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.ir.expr import ZERO, Expr, Indexable, IntImm, Load, Op, Operand
-from treadle.ir.ops import as_expr, binary, cast, negative
+from treadle.ir.ops import as_count, as_expr, binary, cast, negative
 from treadle.ir.printer import format_shape
 from treadle.ir.walk import loads
 from treadle.tensor.axis import AxisKind, IterVar, axis_over
@@ -171,7 +171,7 @@ class Tensor(Indexable, Declared):
             raise ExpressionError(
                 f"{self.name} cannot be sliced", hint="declare the slice with te.compute"
             )
-        index = as_expr(given)
+        index = as_count(given)
         if index.dtype.is_float or index.dtype.lanes > 1:
             raise ExpressionError(
                 f"an index of {self.name} must be an integer, but {index} is {index.dtype}",
@@ -273,4 +273,5 @@ def elementwise(
         own = zip(axes[len(axes) - operand.ndim :], operand.shape, strict=True)
         return operand(*[ZERO if _is_one(size) else axis for axis, size in own])
 
-    return ComputeOp(name, axes, [formula(*map(element, operands))], tag=tag).output(0)
+    body = as_expr(formula(*map(element, operands)))
+    return ComputeOp(name, axes, [body], tag=tag).output(0)

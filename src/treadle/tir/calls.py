@@ -1,12 +1,13 @@
 """Calls to C functions, LLVM intrinsics, Python functions and the GPU's own operations."""
 
+import numbers
 from typing import Any
 
 from treadle.errors import ExpressionError, user_source
 from treadle.ir.calls import Builtin, Callee, Extern, Pointer, Text, View
 from treadle.ir.dtypes import HANDLE, DType, as_dtype
 from treadle.ir.expr import Expr, Load, Operand
-from treadle.ir.ops import as_expr, cast
+from treadle.ir.ops import as_expr, cast, meet
 from treadle.tensor.buffers import DeclaredBuffer
 from treadle.tensor.statements import SYNC
 from treadle.tir import functions
@@ -84,8 +85,8 @@ def atomic_add(place: Any, value: Any) -> Expr:
     pointer = place if isinstance(place, Pointer) else address_of(place)
     assert isinstance(pointer, Pointer)
     element = pointer.element
-    term = as_expr(value)
-    is_whole = isinstance(value, int) or element.dtype.is_float
+    term = meet(value, element.dtype)
+    is_whole = isinstance(value, numbers.Integral) or element.dtype.is_float
     if term.dtype is not element.dtype and (isinstance(value, Operand) or not is_whole):
         raise ExpressionError(
             f"{element.source.name} holds {element.dtype}, so a {term.dtype} cannot be added to it",

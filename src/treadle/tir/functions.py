@@ -6,9 +6,21 @@ from collections.abc import Callable
 import treadle.ir.expr as ir
 from treadle.arith.evaluate import fold_constant
 from treadle.errors import ExpressionError
-from treadle.ir.dtypes import BOOL, FLOAT32, Kind, as_dtype
+from treadle.ir.dtypes import BOOL, FLOAT64, Kind, as_dtype
 from treadle.ir.expr import FALSE, Call, Expr, ExprLike, FloatImm, IntImm, Op, Select
-from treadle.ir.ops import as_condition, as_expr, binary, broadcast, cast, conjunction, const, unify
+from treadle.ir.ops import (
+    as_condition,
+    as_count,
+    as_expr,
+    as_operand,
+    binary,
+    broadcast,
+    cast,
+    conjunction,
+    const,
+    unify,
+)
+from treadle.ir.weak import weaken
 
 Unary = Callable[[ExprLike], Expr]
 
@@ -22,11 +34,11 @@ def _named(name: str, doc: str) -> Callable[[Unary], Unary]:
 
 
 def _real_function(name: str) -> Unary:
-    @_named(name, f"The {name} of x. An integer is converted to float32 first.")
+    @_named(name, f"The {name} of x. That of an integer is a weak float.")
     def function(x: ExprLike) -> Expr:
-        value = as_expr(x)
+        value = as_operand(x)
         if not value.dtype.is_float:
-            value = cast(value, FLOAT32.with_lanes(value.dtype.lanes))
+            value = weaken(value)
         return Call(value.dtype, name, [value])
 
     return function
@@ -35,12 +47,14 @@ def _real_function(name: str) -> Unary:
 def _rounding(name: str, rule: str) -> Unary:
     @_named(name, f"x rounded {rule}, in the dtype of x.")
     def function(x: ExprLike) -> Expr:
-        value = as_expr(x)
+        value = as_operand(x)
         if not value.dtype.is_float:
             return value
-        rounded = Call(value.dtype, name, [value])
+        if not isinstance(value, FloatImm):
+            return Call(value.dtype, name, [value])
         # A constant stays one, so that it can be a size.
-        return fold_constant(rounded) if isinstance(value, FloatImm) else rounded
+        rounded = fold_constant(Call(FLOAT64, name, [cast(value, FLOAT64)]))
+        return weaken(rounded) if value.is_weak else cast(rounded, value.dtype)
 
     return function
 
@@ -78,7 +92,7 @@ def rsqrt(x: ExprLike) -> Expr:
 
 def abs(x: ExprLike) -> Expr:
     """The magnitude of x. The least value of a signed integer wraps to itself."""
-    value = as_expr(x)
+    value = as_operand(x)
     if isinstance(value, IntImm):
         return IntImm(value.dtype, value.dtype.wrap(max(value.value, -value.value)))
     return (
@@ -121,8 +135,7 @@ def fmod(x: ExprLike, y: ExprLike) -> Expr:
 
 def div(a: ExprLike, b: ExprLike) -> Expr:
     """a / b as C has it: integers round towards zero."""
-    left, right = unify(a, b)
-    return binary(Op.DIV if left.dtype.is_float else Op.TRUNCDIV, left, right)
+    return binary(Op.DIV if unify(a, b)[0].dtype.is_float else Op.TRUNCDIV, a, b)
 
 
 def truncdiv(a: ExprLike, b: ExprLike) -> Expr:
@@ -166,7 +179,7 @@ def if_then_else(cond: ExprLike, t: ExprLike, f: ExprLike) -> Expr:
 
 def Ramp(base: ExprLike, stride: ExprLike, lanes: int) -> Expr:
     """The vector base, base + stride, base + 2 * stride, ..."""
-    first, step = unify(base, stride)
+    first, step = unify(as_count(base), as_count(stride))
     if not first.dtype.is_integer or first.dtype.lanes > 1:
         raise ExpressionError(f"a Ramp needs integers, but its operands are {first.dtype}")
     return first if _lanes(lanes) == 1 else ir.Ramp(first, step, int(lanes))
@@ -174,7 +187,7 @@ def Ramp(base: ExprLike, stride: ExprLike, lanes: int) -> Expr:
 
 def Broadcast(value: ExprLike, lanes: int) -> Expr:
     """A scalar in every lane."""
-    scalar = as_expr(value)
+    scalar = as_operand(value)
     if scalar.dtype.lanes > 1:
         raise ExpressionError(f"only a scalar can be broadcast, and {scalar} is {scalar.dtype}")
     return broadcast(scalar, _lanes(lanes))

@@ -10,7 +10,7 @@ from typing import Any
 from treadle.errors import ExpressionError, user_source, warn
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.ir.expr import Expr, Op, Var
-from treadle.ir.ops import as_condition, as_expr, binary, cast
+from treadle.ir.ops import as_condition, as_count, as_expr, as_operand, binary, cast
 from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt, While, block
 from treadle.tensor.axis import IterVar, counting_dtype
 from treadle.tensor.buffers import DeclaredBuffer, decl_buffer
@@ -70,7 +70,7 @@ class _Scope:
 
 
 def _bound(given: Any, what: str) -> Expr:
-    value = as_expr(given)
+    value = as_count(given)
     if not value.dtype.is_integer or value.dtype.lanes > 1:
         raise ExpressionError(
             f"{what} must be an integer, but {value} is {value.dtype}",
@@ -166,9 +166,12 @@ class IRBuilder:
 
         return self._scope(finish)
 
-    def let(self, var_name: str, value: Any) -> Var:
+    def let(self, var_name: str, value: Any) -> Expr:
         """A name for the value that an expression has now."""
-        expr = as_expr(value)
+        given = as_operand(value)
+        if given.is_weak and not (given.has_loads or given.has_calls):
+            return given  # Its value cannot change, and a variable would fix its dtype.
+        expr = as_expr(given)
         var = Var(var_name, expr.dtype)
         self._scopes[-1].parts.append(lambda body: Let(var, expr, body))
         return var

@@ -10,7 +10,7 @@ from treadle.compat.topi import tags
 from treadle.compat.topi.utils import check_tensor, declare
 from treadle.errors import ExpressionError
 from treadle.ir.expr import Op
-from treadle.ir.ops import as_expr, binary, negative
+from treadle.ir.ops import as_operand, binary, negative
 from treadle.tensor.operation import elementwise
 
 _OPERATORS = {
@@ -41,7 +41,7 @@ _OLD_NAMES = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide
 
 def _apply(name: str, formula: Callable[..., Any], *operands: Any, tag: str = tags.ELEMWISE) -> Any:
     if not any(isinstance(each, te.Tensor) for each in operands):
-        return formula(*map(as_expr, operands))
+        return formula(*map(as_operand, operands))
     return elementwise(name, formula, *operands, tag=tag)
 
 
@@ -64,7 +64,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "divide": _binary("divide", tir.div),
     "floor_divide": _binary("floor_divide", _floor_divide),
     "floor_mod": _binary("floor_mod", lambda a, b: a - _floor_divide(a, b) * b),
-    "identity": _unary(as_expr),
+    "identity": _unary(as_operand),
     "logical_not": _unary(operator.invert),
     "mod": _binary("mod", tir.fmod),
     "negative": _unary(negative),
@@ -92,7 +92,7 @@ def clip(x: Any, a_min: float, a_max: float) -> Any:
 
 def where(condition: Any, x: Any, y: Any) -> Any:
     def chosen(test: Any, yes: Any, no: Any) -> Any:
-        return tir.Select(as_expr(test).astype("bool"), yes, no)
+        return tir.Select(as_operand(test).astype("bool"), yes, no)
 
     return _apply("T_where", chosen, condition, x, y, tag=tags.BROADCAST)
 
