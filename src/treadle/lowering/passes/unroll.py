@@ -27,11 +27,17 @@ def copies_of(stmt: Stmt) -> int:
     return stmt.extent.value if stmt.kind is LoopKind.UNROLLED else 1
 
 
-def code_size(stmt: Stmt, unrolled: bool = True) -> int:
-    """About how many operations `stmt` has, after its loops are unrolled or as it stands."""
+def own_size(stmt: Stmt) -> int:
+    """About how many operations `stmt` has, without its bodies."""
     size = 1 + len([node for node in post_order(expressions(stmt)) if node.operands])
     if isinstance(stmt, For) and stmt.kind in (LoopKind.SERIAL, LoopKind.PARALLEL):
         size += _OPERATIONS_PER_LOOP
+    return size
+
+
+def code_size(stmt: Stmt, unrolled: bool = True) -> int:
+    """About how many operations `stmt` has, after its loops are unrolled or as it stands."""
+    size = own_size(stmt)
     for body in bodies(stmt):
         size += code_size(body, unrolled) * (copies_of(stmt) if unrolled else 1)
     return size
