@@ -17,8 +17,8 @@ from treadle.ir.expr import Expr, Load, Var
 from treadle.ir.memory import THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.stmt import Evaluate, For, Function, If, Let, LoopKind, Stmt, Store
 from treadle.ir.walk import bodies, declared_buffers, loads
+from treadle.runtime.thread_pool import usable_cpus
 from treadle.target import CACHE_LINE, host_processor
-from treadle.tune.turns import cores
 
 _STATEMENTS, _LOOPS, _ACCESSES = 3, 6, 4
 _CACHES = 1 << 9, 1 << 12, 1 << 15, 1 << 19, 1 << 23
@@ -150,7 +150,7 @@ def _described(site: _Site) -> list[float]:
     summed = max((at for at in range(depth) if reduces[at]), default=-1)
     lanes = max(host_processor().vector_bytes // max(stmt.value.dtype.bytes, 1), 1)
     vector, tasks = site.product(LoopKind.VECTORIZED), site.product(LoopKind.PARALLEL)
-    vectors, threads = -(-vector // lanes), len(cores())
+    vectors, threads = -(-vector // lanes), usable_cpus()
     kinds = list(LoopKind)
     loops = [
         (site.extents[at], kinds.index(site.loops[at].kind), reduces[at]) for at in range(depth)

@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 
 from treadle.runtime.device import CPU, Device
+from treadle.runtime.thread_pool import usable_cpus
 from treadle.target import host_processor
-from treadle.tune.turns import cores
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def machine_of(device: Device) -> str:
     if device.device_type != CPU:
         return device.device_name
     asked = os.environ.get("TREADLE_NUM_THREADS") or os.environ.get("TVM_NUM_THREADS") or ""
-    threads = int(asked) if asked.strip().isdecimal() else len(cores())
+    threads = int(asked) if asked.strip().isdecimal() else usable_cpus()
     return f"{_processor()}, {threads} thread{'s' * (threads != 1)}"
 
 

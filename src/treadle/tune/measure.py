@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from treadle.errors import TuningError, warn
+from treadle.runtime.thread_pool import usable_cpus
 from treadle.tune.cluster import Cluster
 from treadle.tune.config import ConfigEntity
 from treadle.tune.farm import Farm, LocalSite
@@ -25,7 +26,6 @@ from treadle.tune.settings import (
 )
 from treadle.tune.task import Task
 from treadle.tune.trials import FAILED_COST, MeasureErrorNo, MeasureInput, MeasureResult
-from treadle.tune.turns import cores
 
 __all__ = [
     "BuildResult",
@@ -121,7 +121,7 @@ def measuring(task: Task, option: MeasureOption, runs: bool = True) -> Iterator[
         most = _MOST_PROCESSES if task.target.kind.is_cpu else _MOST_PROCESSES_ON_A_CARD
         asked = option["builder"].n_parallel
         if option["client"] is None:
-            site = LocalSite(job, asked or min(len(cores()), most))
+            site = LocalSite(job, asked or min(usable_cpus(), most))
             stack.callback(site.close)
             site.machine, farm = site.call("machine"), stack.enter_context(Farm())
             if (wanted or "") not in (site.machine or ""):
@@ -146,5 +146,5 @@ def create_measure_batch(
             answers = [(x, measurer.submit(machine, x, math.inf)) for x in measure_inputs]
             return [measurer.result(machine, trial, each.result()) for trial, each in answers]
 
-    vars(measure_batch)["n_parallel"] = checked["builder"].n_parallel or len(cores())
+    vars(measure_batch)["n_parallel"] = checked["builder"].n_parallel or usable_cpus()
     return measure_batch

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 _CARDS, _GATES = 1 << 20, 1 << 40
 
 
-def cores() -> list[int]:
-    """Those that this process may run on."""
+def _cores() -> list[int]:
+    """Those that this process may run on. A CPU quota limits its time on them, and not which."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
@@ -26,7 +26,7 @@ def cores() -> list[int]:
 
 def _spans(card: str | None) -> list[tuple[int, int]]:
     """In rising order, so that no two processes wait for each other."""
-    runs = itertools.groupby(enumerate(cores()), lambda pair: pair[1] - pair[0])
+    runs = itertools.groupby(enumerate(_cores()), lambda pair: pair[1] - pair[0])
     spans = [(run[0][1], len(run)) for run in (list(each) for _, each in runs)]
     return spans if card is None else [*spans, (_CARDS + zlib.crc32(card.encode()), 1)]
 
