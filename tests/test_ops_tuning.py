@@ -82,8 +82,19 @@ def test_a_logged_value_that_is_no_choice_is_left_out(rng):
     log = chosen(ops.softmax.task(x, target="cuda"))
     log[0][0].config["team"] = tune.space.OtherOptionEntity((32, 4, 1))
     untuned = ops.softmax.plan(x, target="cuda")
-    with tune.apply_history_best(log), pytest.warns(TreadleWarning, match="team of softmax"):
-        assert ops.softmax.plan(x, target="cuda") == untuned
+    for context in (tune.apply_history_best(log), tune.ApplyConfig(log[0][0].config)):
+        with context, pytest.warns(TreadleWarning, match=r"softmax.*\(32, 4, 1\)"):
+            assert ops.softmax.plan(x, target="cuda") == untuned
+
+
+def test_a_trial_of_another_releases_program_gives_way(rng):
+    a, b = normal(rng, (7, 70), (70, 101))
+    old, new = (
+        tune.record.encode(*chosen(ops.matmul.task(a, b), depth=depth)[0]) for depth in (33, 8)
+    )
+    old = old.replace('"formula": "', '"formula": "0').replace("0.001", "0.0001")
+    with tune.apply_history_best([tune.record.decode(each) for each in (old, new)]):
+        assert ops.matmul.plan(a, b).tiles.depth == 8
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,16 @@ def test_only_the_deaths_of_its_workers_count_against_a_candidate(deaths, outage
         assert (answer.result(300) == "answered") == (deaths < 5)
 
 
+def test_a_worker_with_another_copy_of_the_formula_is_left_out(cluster):
+    def edited():
+        return increment(lambda x: x + int(os.environ.get("ADDEND", "1")))
+
+    cluster.start("worker", cluster.address, "--nthreads", "1", "--no-nanny", ADDEND="2")
+    option = tune.measure_option(tune.LocalBuilder(600), client=cluster.address)
+    with pytest.raises(TuningError, match="declares another formula there than here"):
+        tune.GridSearchTuner(tune.create(edited, ())).tune(1, option)
+
+
 def test_a_killed_workers_trial_is_made_again_and_kinds_are_kept_apart(cluster, tmp_path):
     from distributed import Client  # Here, so that collecting the tests does not wait for it.
 

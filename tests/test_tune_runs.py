@@ -67,7 +67,8 @@ def test_a_script_with_no_guard_and_no_socket_is_killed_and_resumes(tmp_path):
     done = python(path, cwd=tmp_path)
     assert done.stderr == "" and log.read_bytes().startswith(before)
     assert sorted(indices(log)) == list(range(12))
-    assert list(map(int, (tmp_path / "tried").read_text().split()[::2])) == indices(log)[5:]
+    # Each is declared once: those in the log only to see that they still hold.
+    assert list(map(int, (tmp_path / "tried").read_text().split()[::2])) == indices(log)
     assert not any(row["result"][1] for row in rows(log))
     best = min(rows(log), key=lambda row: sum(row["result"][0]) / len(row["result"][0]))
     assert done.stdout.split() == ["started", str(best["config"]["index"])]

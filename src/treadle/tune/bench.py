@@ -17,15 +17,16 @@ from treadle.runtime.module import Module
 from treadle.tune import pickling, samples
 from treadle.tune.config import ConfigEntity
 from treadle.tune.features import features_of
+from treadle.tune.fingerprints import fingerprint_of
 from treadle.tune.inputs import arguments, is_output
 from treadle.tune.job import Job, Outcome, Phase
 from treadle.tune.machines import machine_of
 from treadle.tune.samples import Judge, Sample
 from treadle.tune.settings import LocalRunner
 from treadle.tune.space import ConfigSpace
-from treadle.tune.task import Program, Task
+from treadle.tune.task import Program
 from treadle.tune.timing import costs_of, one_call
-from treadle.tune.trials import MeasureErrorNo
+from treadle.tune.trials import Fingerprint, MeasureErrorNo
 from treadle.tune.turns import turn
 
 _LONGEST_MESSAGE = 600
@@ -149,6 +150,7 @@ class Bench:
         with self._turn(Phase.BUILDING, self._job.builder.timeout):
             with _failing_as(MeasureErrorNo.INSTANTIATION_ERROR):
                 program = self._job.task.accepted(ConfigEntity.from_json_dict(config))
+            self._tell("fingerprint", fingerprint_of(program))
             return program, self._compiled(program, self._job.device)
 
     def _reference(self, program: Program) -> Callable[[list[Any]], dict[int, Any]]:
@@ -249,14 +251,19 @@ class Bench:
         info = tuple((tuple(shape), str(x.dtype)) for shape, x in zip(shapes, args, strict=True))
         return Outcome(MeasureErrorNo.NO_ERROR, seconds=self._busy, arg_info=info)
 
+    def fingerprints(self, configs: Sequence[Any]) -> list[Fingerprint | None]:
+        found = []
+        with self._turn(Phase.BUILDING, None):
+            for config in configs:
+                _set_alarm(self._job.builder.timeout)
+                found.append(self._job.task.fingerprint(ConfigEntity.from_json_dict(config)))
+        return found
+
     def features(self, candidates: Sequence[tuple[Any, Any]]) -> list[Any]:
         """For each pair of a template's arguments and a configuration. None if it is refused."""
         found: list[Any] = []
         for args, config in candidates:
-            task = self._job.task
-            if args is not None:
-                task = Task(task.name, args)
-                task.template, task.target = self._job.task.template, self._job.task.target
+            task = self._job.task if args is None else self._job.task.with_args(args)
             found.append(None)
             limit = self._job.builder.timeout
             with self._turn(Phase.BUILDING, limit), contextlib.suppress(Exception, SystemExit):

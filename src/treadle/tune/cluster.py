@@ -13,9 +13,14 @@ from typing import Any
 
 import treadle
 from treadle.errors import TuningError
+from treadle.runtime.device import cpu
+from treadle.tune.config import ConfigEntity
 from treadle.tune.crew import Crew
 from treadle.tune.extras import imported
 from treadle.tune.farm import Farm, Site, SiteLost
+from treadle.tune.machines import machine_of
+from treadle.tune.task import Task
+from treadle.tune.trials import Fingerprint
 
 _POLL_SECONDS = 0.25
 # A search starts without a worker that is busy for longer than this.
@@ -103,20 +108,39 @@ class Cluster(Farm):
     keeps_order = False
 
     def __init__(
-        self, client: Any, job: bytes, most_slots: int, wanted: str | None, patience: float
+        self,
+        client: Any,
+        task: Task,
+        job: bytes,
+        most_slots: int,
+        wanted: str | None,
+        patience: float,
     ) -> None:
         super().__init__()
         self._is_ours = isinstance(client, str)
         self._client = _connected(client) if self._is_ours else client
         self._job, self._wanted, self._patience = job, wanted, patience
         self._most_slots = most_slots
+        self._first, self._here = task.first_fingerprint, machine_of(cpu())
         self._known: dict[str, _DaskSite] = {}
         self._refusals: list[TuningError] = []
         self._has_started = False
 
+    def _compare_formulas(self, site: _DaskSite) -> None:
+        """A worker imports its own copy of the template's other modules, which may be older."""
+        match site.call("fingerprints", [ConfigEntity(0, None, {}).to_json_dict()]):
+            case [Fingerprint(formula)] if self._first and formula != self._first.formula:
+                fault = "the template declares another formula there than here"
+                if site.machine == self._here:
+                    raise TuningError(fault, hint="copy what it imports to the worker's machine")
+                # A template may suit its formula to the machine.
+                self.complaints.put(f"the Dask worker {site.address} is used, but {fault}")
+
     def _greet(self, site: _DaskSite) -> None:
         try:
             site.machine = site.call("machine")
+            if (self._wanted or "") in (site.machine or ""):
+                self._compare_formulas(site)
         except SiteLost:
             site.is_lost = True
         except Exception as error:

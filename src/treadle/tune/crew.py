@@ -53,23 +53,26 @@ class _Process:
 
     def ask(self, method: str, *args: Any) -> Any:
         """The answer, or an `Outcome` that says how the process died."""
-        phase, start = Phase.STARTING, time.perf_counter()
+        phase, start, fingerprint = Phase.STARTING, time.perf_counter(), None
         self.requests_left -= 1
         try:
             pickle.dump(pickle.dumps((method, args)), self._requests)
             self._requests.flush()
-            while (reply := pickle.load(self._replies))[0] == "phase":
-                phase, start = reply[1], time.perf_counter()
+            while (reply := pickle.load(self._replies))[0] in ("phase", "fingerprint"):
+                if reply[0] == "phase":
+                    phase, start = reply[1], time.perf_counter()
+                else:
+                    fingerprint = reply[1]
             # What this request printed would be no explanation of a later death.
             self._errors.truncate(self._errors.seek(0))
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            return self._death(phase, time.perf_counter() - start)
+            reply = "done", self._death(phase, time.perf_counter() - start)
         kind, value = reply
         if kind == "error":
             raise TuningError(value[0], hint=value[1])
         if kind == "last":
             self.requests_left = 0
-        return value
+        return value._replace(fingerprint=fingerprint) if isinstance(value, Outcome) else value
 
     def _death(self, phase: Phase, seconds: float) -> Outcome:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.errors import TargetError, warn
 from treadle.runtime.device import device
+from treadle.tune.choosing import Choice, Chooser, Rivals
 from treadle.tune.config import Config
 from treadle.tune.dispatch import DispatchContext, Key, key_of
 from treadle.tune.machines import machine_of, model_of
@@ -18,14 +19,16 @@ class ApplyHistoryBest(DispatchContext):
 
     `records` is a log's path, an open log, an iterable of trials, or a list of those. Only the
     times of one machine are compared: that which `machine` is part of the name of, or else the one
-    most like this.
+    most like this. A trial of another formula, or with a value that the template no longer offers,
+    is passed over.
     """
 
     def __init__(self, records: Any, machine: str | None = None) -> None:
         self._machine = machine
-        self._best: dict[Key, dict[str | None, Record]] = {}
+        self._sound: dict[Key, dict[str | None, Rivals]] = {}
         self._trials: Counter[str | None] = Counter()
         self._chosen: dict[Key, Config] = {}
+        self._warned: set[Key] = set()
         self.load(records)
 
     def load(self, records: Any) -> None:
@@ -35,39 +38,56 @@ class ApplyHistoryBest(DispatchContext):
             if result.error_no or not is_wanted:
                 continue
             self._trials[result.machine] += 1
-            best = self._best.setdefault(key_of(trial.target, trial.task.workload), {})
-            if result.machine not in best or result.seconds < best[result.machine][1].seconds:
-                best[result.machine] = trial, result
+            sound = self._sound.setdefault(key_of(trial.target, trial.task.workload), {})
+            sound.setdefault(result.machine, Rivals()).add((trial, result))
         self._note_change()
 
-    def _nearest(self, key: Key) -> str | None:
-        machines = sorted(self._best[key], key=lambda each: -self._trials[each])
+    def _nearest_first(self, key: Key) -> tuple[list[str | None], list[str | None]]:
+        """The machines with this one's processor or card, and the others."""
+        machines = sorted(self._sound[key], key=lambda each: -self._trials[each])
         if len(machines) == 1:
-            return machines[0]
+            return machines, []
         here = ""
         with contextlib.suppress(TargetError):
             here = machine_of(device(key[0]))
-        alike = [each for each in machines if each and model_of(each) == model_of(here)]
-        if alike:
-            return here if here in alike else alike[0]
-        warn(
-            f"{key[1]} was tuned on other machines than this one, and the result of "
-            f"{machines[0] or 'an unnamed one'} is used",
-            hint=f"choose with machine=, among: {'; '.join(filter(None, machines))}",
-        )
-        return machines[0]
+        alike: list[str | None] = [x for x in machines if x and model_of(x) == model_of(here)]
+        return sorted(alike, key=lambda x: x != here), [x for x in machines if x not in alike]
+
+    def _choice(self, target: Any, workload: Any) -> Choice | None:
+        key = key_of(target, workload)
+        if key not in self._sound:
+            return None
+        chooser, (alike, others) = Chooser(target, workload), self._nearest_first(key)
+        for machine in (*alike, *others):
+            if (choice := chooser.choose(self._sound[key][machine])) is None:
+                continue
+            if machine in others:
+                warn(
+                    f"{key[1]} was tuned on other machines than this one, and the result of "
+                    f"{machine or 'an unnamed one'} is used",
+                    hint=f"choose with machine=, among: {'; '.join(filter(None, others))}",
+                )
+            return choice
+        if key not in self._warned:
+            self._warned.add(key)
+            warn(
+                f"the log's trials of {key[1]} are not used, because the template is not as it was "
+                f"when they were made: {chooser.reason}",
+                hint="tune it again; the same log will do",
+            )
+        return None
 
     def best_record(self, target: Any, workload: Any) -> Record | None:
-        key = key_of(target, workload)
-        return self._best[key][self._nearest(key)] if key in self._best else None
+        choice = self._choice(target, workload)
+        return choice and choice.record
 
     def _query_inside(self, target: Any, workload: Any) -> Config | None:
         if (chosen := self._chosen.get(key_of(target, workload))) is not None:
             return chosen
-        if (record := self.best_record(target, workload)) is None:
+        if (choice := self._choice(target, workload)) is None:
             return None
-        record[0].config.cost = record[1].seconds
-        return record[0].config
+        choice.config.cost = choice.record[1].seconds
+        return choice.config
 
     def update(self, target: Any, workload: Any, cfg: Config) -> None:
         self._chosen[key_of(target, workload)] = cfg

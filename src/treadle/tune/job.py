@@ -14,7 +14,7 @@ from treadle.tune import pickling
 from treadle.tune.inputs import Given, portable
 from treadle.tune.settings import LocalBuilder, LocalRunner, MeasureOption, Runner
 from treadle.tune.task import Task
-from treadle.tune.trials import MeasureErrorNo
+from treadle.tune.trials import Fingerprint, MeasureErrorNo
 
 
 class Phase(enum.StrEnum):
@@ -30,6 +30,7 @@ class Outcome(NamedTuple):
     # The time that the worker spent, without its waits.
     seconds: float = 0
     arg_info: tuple[tuple[Any, str], ...] | None = None
+    fingerprint: Fingerprint | None = None
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,13 @@ from treadle.tune.settings import (
     measure_option,
 )
 from treadle.tune.task import Task
-from treadle.tune.trials import FAILED_COST, MeasureErrorNo, MeasureInput, MeasureResult
+from treadle.tune.trials import (
+    FAILED_COST,
+    Fingerprint,
+    MeasureErrorNo,
+    MeasureInput,
+    MeasureResult,
+)
 
 __all__ = [
     "BuildResult",
@@ -43,9 +49,12 @@ __all__ = [
 _MOST_PROCESSES, _MOST_PROCESSES_ON_A_CARD = 32, 8
 # How many candidates one request lowers. A request on Dask costs about as much as one of them.
 _FEWEST_LOWERED, _MOST_LOWERED = 8, 16
+# How many one request only declares, which is much quicker.
+_MOST_DECLARED = 64
 
 # A template's arguments, or None for the task's own, and a configuration.
 Candidate = tuple[Any, ConfigEntity]
+Wait = Callable[[list[Future[Any]]], object]
 
 
 def checked_option(given: Any) -> MeasureOption:
@@ -74,35 +83,47 @@ class Measurer:
             (result,) = self._runner.run([trial], [built])
             with contextlib.suppress(OSError):
                 os.remove(self._path(trial))
-            return result
+            # A runner may give one object for many trials.
+            return MeasureResult(*result, result.machine, result.message, outcome.fingerprint)
         costs, error_no = outcome.costs or (FAILED_COST,), int(outcome.error_no)
-        return MeasureResult(
-            costs, error_no, outcome.seconds, time.time(), machine, outcome.message
-        )
+        details = machine, outcome.message, outcome.fingerprint
+        return MeasureResult(costs, error_no, outcome.seconds, time.time(), *details)
+
+    def _for_each(
+        self, machine: str | None, method: str, items: list[Any], size: int, wait: Wait
+    ) -> list[Any]:
+        """A worker's answer for each item, or None if it hangs or crashes on that one."""
+        groups = [items[at : at + size] for at in range(0, len(items), size)]
+        answers = [self.farm.submit(machine, method, group) for group in groups]
+        wait(answers)
+        found = []
+        for group, answer in zip(groups, answers, strict=True):
+            if not isinstance(answer.result(), Outcome):
+                found += answer.result()
+            elif len(group) > 1:
+                found += self._for_each(machine, method, group, 1, wait)
+            else:
+                found.append(None)
+        return found
+
+    def fingerprints(
+        self, machine: str | None, configs: Sequence[ConfigEntity]
+    ) -> list[Fingerprint | None]:
+        """What the template declares on that machine, where it may differ from this one."""
+        items = [each.to_json_dict() for each in configs]
+        return self._for_each(machine, "fingerprints", items, _MOST_DECLARED, futures.wait)
 
     def features(
         self,
         machine: str | None,
         candidates: Sequence[Candidate],
-        wait: Callable[[list[Future[Any]]], object] = futures.wait,
+        wait: Wait = futures.wait,
     ) -> list[Any]:
         """A row for each, or None if it is refused, or hangs or crashes."""
-
-        def rows(items: list[Any], size: int) -> list[Any]:
-            groups = [items[at : at + size] for at in range(0, len(items), size)]
-            answers = [self.farm.submit(machine, "features", group) for group in groups]
-            wait(answers)
-            found = []
-            for group, answer in zip(groups, answers, strict=True):
-                if not isinstance(answer.result(), Outcome):
-                    found += answer.result()
-                else:
-                    found += rows(group, 1) if len(group) > 1 else [None]
-            return found
-
         share = math.ceil(len(candidates) / max(self.farm.slots[machine], 1))
         items = [(args, config.to_json_dict()) for args, config in candidates]
-        return rows(items, min(max(share, _FEWEST_LOWERED), _MOST_LOWERED))
+        size = min(max(share, _FEWEST_LOWERED), _MOST_LOWERED)
+        return self._for_each(machine, "features", items, size, wait)
 
     def pass_on_complaints(self) -> None:
         while not self.farm.complaints.empty():
@@ -128,7 +149,9 @@ def measuring(task: Task, option: MeasureOption, runs: bool = True) -> Iterator[
                 raise TuningError(f"this machine is a {site.machine!r}, not a {wanted!r}")
             farm.add(site)
         else:
-            cluster = Cluster(option["client"], job, asked or most, wanted, option["patience"])
+            cluster = Cluster(
+                option["client"], task, job, asked or most, wanted, option["patience"]
+            )
             farm = stack.enter_context(cluster)
             farm.start()
         yield Measurer(task, option, farm, folder)

@@ -33,9 +33,14 @@ def plot_history(records: Any, path: files.Path | None = None) -> Any:
     It is also saved, if a path is given.
     """
     suffix, series = None if path is None else check_path(path), defaultdict(list)
+    editions: dict[str, dict[str, int]] = defaultdict(dict)
     for trial, result in records_in(records):
         name, *args = trial.task.workload
         label = f"{name}({', '.join(map(repr, args))}) on {result.machine or trial.target}"
+        # Times from before and after an edit of the template are not comparable.
+        known, edition = editions[label], trial.task.edition
+        if edition is not None and (number := known.setdefault(edition, len(known))):
+            label += f", after edit {number}"
         series[label].append(result.seconds)
     figure = imported("matplotlib.figure", "a plot").Figure(figsize=(8, 4.5), layout="constrained")
     axes, lines = figure.subplots(), []

@@ -8,15 +8,24 @@ import fcntl
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from treadle.errors import LogError, TargetError, TreadleError
 from treadle.runtime import files
 from treadle.target import Target
+from treadle.tune.choosing import Chooser, Rivals
 from treadle.tune.config import ConfigEntity
 from treadle.tune.task import Task
-from treadle.tune.trials import FAILED_COST, MeasureInput, MeasureResult, Record, kind_of
+from treadle.tune.trials import (
+    FAILED_COST,
+    Fingerprint,
+    MeasureInput,
+    MeasureResult,
+    Record,
+    kind_of,
+)
 
 __all__ = [
     "LOG_VERSION",
@@ -66,7 +75,18 @@ def encode(inp: MeasureInput, result: MeasureResult, protocol: str = "json") -> 
         "version": LOG_VERSION,
         "machine": result.machine,
     }
-    return json.dumps(row | ({"error": result.message} if result.message else {}))
+    # Earlier releases pass over the keys that they do not know.
+    optional = {"error": result.message, "edition": inp.task.edition}
+    if fingerprint := _fingerprint(inp, result):
+        optional |= {"formula": fingerprint.formula, "schedule": fingerprint.schedule}
+    return json.dumps(row | {key: value for key, value in optional.items() if value})
+
+
+def _fingerprint(inp: MeasureInput, result: MeasureResult) -> Fingerprint | None:
+    """A result that the user measured has none, so the template of its task is asked."""
+    if result.fingerprint or result.error_no or inp.task.edition is None:
+        return result.fingerprint
+    return inp.task.fingerprint(ConfigEntity.from_json_dict(inp.config.to_json_dict()))
 
 
 def _is_number(value: object) -> bool:
@@ -77,11 +97,15 @@ def _result(figures: Any, row: dict[str, Any]) -> MeasureResult:
     machine, message = row.get("machine"), row.get("error", "")
     if not isinstance(machine, str | None) or not isinstance(message, str):
         raise LogError("its machine and its error must be strings")
+    formula, schedule, edition = (row.get(key, "") for key in ("formula", "schedule", "edition"))
+    if not all(isinstance(each, str) for each in (formula, schedule, edition)):
+        raise LogError("its edition, its formula and its schedule must be strings")
+    fingerprint = Fingerprint(formula, schedule) if formula else None
     match figures:
         case [[_, *_] as costs, int(error), total, date] if all(
             _is_number(each) and each >= 0 for each in (*costs, error, total, date)
         ):
-            return MeasureResult(costs, error, total, date, machine, message)
+            return MeasureResult(costs, error, total, date, machine, message, fingerprint)
     raise LogError(f"its result {figures!r:.80} is not [[seconds, ...], error, seconds, date]")
 
 
@@ -104,6 +128,7 @@ def _record(row: Any) -> Record:
         case _:
             raise LogError("it is JSON, but lacks the input, config, result or version of a trial")
     task = Task(name, args)
+    task.edition = row.get("edition")
     chosen: Target | str = target
     with contextlib.suppress(TargetError):
         chosen = task.target = Target(target)
@@ -237,16 +262,31 @@ def records_in(source: Any) -> Iterator[Record]:
             raise LogError(f"expected a log's path, an open log or its trials, not {source!r:.80}")
 
 
+def _worth_keeping(rivals: Rivals) -> list[Record]:
+    """The fastest of each edition, and the one that the template would use now, if it is loaded."""
+    editions: dict[str | None, Rivals] = defaultdict(Rivals)
+    for record in rivals.records:
+        editions[record[0].task.edition].add(record)
+    kept = {id(each.fastest) for each in editions.values()}
+    trial = rivals.fastest[0]
+    if choice := Chooser(trial.target, trial.task.workload).choose(rivals):
+        kept.add(id(choice.record))
+    return [record for record in rivals.records if id(record) in kept]
+
+
 def pick_best(in_file: Any, out_file: Any) -> None:
-    """Write the fastest trial of each workload on each machine. Those in `out_file` compete too."""
+    """Write the fastest trial of each workload on each machine. Those in `out_file` compete too.
+
+    Trials of different editions of a template do not compete, so an old time displaces no new one.
+    """
     is_path = not is_stream(out_file)
-    best: dict[Any, Record] = {}
+    groups: dict[Any, Rivals] = defaultdict(Rivals)
     earlier = out_file if is_path and os.path.isfile(files.name_of(out_file)) else None
     for trial, result in records_in([in_file, earlier]):
-        key = kind_of(trial.target), trial.task.workload, result.machine
-        if result.seconds < (best[key][1].seconds if key in best else math.inf):
-            best[key] = trial, result
+        if result.seconds < math.inf:
+            groups[kind_of(trial.target), trial.task.workload, result.machine].add((trial, result))
+    best = [record for rivals in groups.values() for record in _worth_keeping(rivals)]
     if is_path:
-        files.write(out_file, _lines(best.values()))
+        files.write(out_file, _lines(best))
     else:
-        write(out_file, best.values())
+        write(out_file, best)

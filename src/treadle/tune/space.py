@@ -118,18 +118,31 @@ class ConfigSpace(Config):
             )
         return ConfigEntity(index, None, self._entities(index))
 
-    def index_of(self, config: Config) -> int | None:
-        """The number that a configuration has here, whatever it had where it was made."""
-        if any(name not in config for name in self.space_map):
+    def index_of(self, config: Config, may_lack_knobs: bool = False) -> int | None:
+        """The number that a configuration has here, whatever it had where it was made.
+
+        If it `may_lack_knobs`, those take their first values.
+        """
+        names, knobs = config._entity_map.keys(), self.space_map
+        if not (names <= knobs.keys() if may_lack_knobs else names == knobs.keys()):
             return None
         own = getattr(config, "index", -1)
-        if self.is_index_valid(own) and all(config[k] == x for k, x in self._entities(own).items()):
+        if self.is_index_valid(own) and config._entity_map == self._entities(own):
             return int(own)
-        positions = [knob.position(config[name]) for name, knob in self.space_map.items()]
+        positions = [x.position(config[name]) if name in config else 0 for name, x in knobs.items()]
         if None in positions:
             return None
         index = self.knob2point([each or 0 for each in positions])
         return index if self.is_index_valid(index) else None
+
+    def objection_to(self, config: Config) -> str:
+        """Why a configuration has no number here."""
+        for name, entity in config._entity_map.items():
+            if name not in self.space_map:
+                return f"it has no knob {name!r}"
+            if self.space_map[name].position(entity) is None:
+                return f"it does not offer {entity} for {name!r}"
+        return "its multi_filter rejects those values"
 
     def valid_among(self, indices: Iterator[int]) -> Iterator[int]:
         rejected = 0

@@ -71,6 +71,11 @@ class _Splits(Knob):
                 position -= (stop - start) * each
         return SplitEntity([-1, *reversed(size)])
 
+    def position(self, entity: Entity) -> int | None:
+        """Some of AutoTVM's logs state the outermost size, which no split reads."""
+        is_split = isinstance(entity, SplitEntity)
+        return super().position(SplitEntity([-1, *entity.value[1:]])) if is_split else None
+
     def guess_position(self, entity: Entity) -> int:
         room, position = self._room, 0
         for levels in reversed(range(self._levels)):

@@ -10,10 +10,12 @@ from treadle.schedule.schedule import Schedule
 from treadle.target import Target
 from treadle.tune.config import Config
 from treadle.tune.entities import InstantiationError
+from treadle.tune.fingerprints import edition_of, fingerprint_of
 from treadle.tune.flop import compute_flop
 from treadle.tune.plain import Workload, args_to_workload, deserialize_args, detached
 from treadle.tune.space import ConfigSpace
 from treadle.tune.templates import Template, template_named
+from treadle.tune.trials import Fingerprint
 
 __all__ = ["Task", "create"]
 
@@ -31,6 +33,8 @@ class Task:
         self.target = Target("llvm")
         # The arrays to measure with, if they are not the template's.
         self.inputs: Any = None
+        # Which form of the template it was made from. Older logs do not say.
+        self.edition: str | None = None
 
     @functools.cached_property
     def template(self) -> Template:
@@ -62,13 +66,35 @@ class Task:
             raise InstantiationError("; ".join(map(str, config.errors)))
         return program
 
+    def fingerprint(self, config: Config) -> Fingerprint | None:
+        """That of a configuration's program. None if the template raises or declines."""
+        try:
+            program = self.accepted(config)
+        except (Exception, SystemExit):
+            return None
+        return fingerprint_of(program)
+
+    def with_args(self, args: Sequence[Any]) -> "Task":
+        """The task of the same template and target for other arguments."""
+        task = Task(self.name, args)
+        task.template, task.target = self.template, self.target
+        return task
+
+    @functools.cached_property
+    def _definition(self) -> tuple[ConfigSpace, Fingerprint | None]:
+        program = self.instantiate(space := ConfigSpace())
+        with contextlib.suppress(TuningError):
+            space.flop = space.flop or compute_flop(program[0])
+        return space, fingerprint_of(program)
+
     @functools.cached_property
     def config_space(self) -> ConfigSpace:
-        space = ConfigSpace()
-        schedule, _ = self.instantiate(space)
-        with contextlib.suppress(TuningError):
-            space.flop = space.flop or compute_flop(schedule)
-        return space
+        return self._definition[0]
+
+    @property
+    def first_fingerprint(self) -> Fingerprint | None:
+        """That of the program that the knobs' first values declare."""
+        return self._definition[1]
 
     @functools.cached_property
     def flop(self) -> float:
@@ -83,7 +109,8 @@ class Task:
     def __getstate__(self) -> dict[str, Any]:
         from treadle.tune import pickling
 
-        state = {name: each for name, each in vars(self).items() if name != "config_space"}
+        derived = "config_space", "_definition"
+        state = {name: each for name, each in vars(self).items() if name not in derived}
         if "template" in state:
             state["template"] = pickling.pack(self.template, self.template)
         return state
@@ -129,4 +156,5 @@ def create(
     task.template, task.args, task.inputs = template, detached(tuple(args)), inputs
     task.target = (type(target) if isinstance(target, Target) else Target)(target, target_host)
     task.flop = task.config_space.flop
+    task.edition = edition_of(task.config_space, task.first_fingerprint)
     return task

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, overload
+from typing import Any, Self, overload
 
 from treadle.errors import TuningError
 from treadle.target import Target
@@ -65,12 +65,37 @@ class Template:
         if _running.get() is not None:
             # Called by another template, it adds its knobs to that one's.
             return self.function(*args, **named)
-        args = self.positional(*args, **named)
-        config = DispatchContext.current.query(Target.current(), self.workload(*args))
-        return self.instantiate(config, args)
+        call = Call(self, self.positional(*args, **named))
+        return call.result(DispatchContext.current.query(Target.current(), call))
 
     def __repr__(self) -> str:
         return f"<template {self.name}>"
+
+
+class Call(tuple[Any, ...]):
+    """A workload that knows its template, so that a context can try a configuration on it."""
+
+    template: Template
+    args: Sequence[Any]
+    _last: tuple[Config, Any] | None
+
+    def __new__(cls, template: Template, args: Sequence[Any]) -> Self:
+        call = super().__new__(cls, args_to_workload(args, template.name))
+        call.template, call.args, call._last = template, args, None
+        return call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+    def run(self, config: Config) -> Any:
+        self._last = config, self.template.instantiate(config, self.args)
+        return self._last[1]
+
+    def result(self, config: Config) -> Any:
+        """The template is not run again for the configuration that was tried last."""
+        if self._last is not None and self._last[0] is config:
+            return self._last[1]
+        return self.run(config)
 
 
 @overload

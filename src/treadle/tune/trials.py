@@ -36,6 +36,13 @@ class MeasureInput(NamedTuple):
     config: ConfigEntity
 
 
+class Fingerprint(NamedTuple):
+    """Digests of what a template declares for one configuration."""
+
+    formula: str
+    schedule: str
+
+
 class _Figures(NamedTuple):
     costs: tuple[Any, ...]
     error_no: int
@@ -46,11 +53,13 @@ class _Figures(NamedTuple):
 class MeasureResult(_Figures):
     """Seconds per call in each repeat, the error, the seconds that the trial took, and its date.
 
-    `machine` names the processor or the card, and `message` says what went wrong.
+    `machine` names the processor or the card, and `message` says what went wrong. `fingerprint`
+    is that of the program that was tried, where it is known.
     """
 
     machine: str | None = None
     message: str = ""
+    fingerprint: Fingerprint | None = None
 
     def __new__(
         cls,
@@ -60,9 +69,10 @@ class MeasureResult(_Figures):
         timestamp: float,
         machine: str | None = None,
         message: str = "",
+        fingerprint: Fingerprint | None = None,
     ) -> Self:
         result = super().__new__(cls, tuple(costs), error_no, all_cost, timestamp)
-        result.machine, result.message = machine, message
+        result.machine, result.message, result.fingerprint = machine, message, fingerprint
         return result
 
     @property

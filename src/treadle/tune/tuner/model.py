@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import TuningError
+from treadle.tune import standing
 from treadle.tune.config import ConfigEntity
 from treadle.tune.extras import imported
 from treadle.tune.features import WIDTH
@@ -140,16 +142,33 @@ class XGBoostCostModel:
         sums = [sum(itertools.islice(columns, width)) + 1e-12 for width in self._widths]
         return [each / sum(sums) for each in sums]
 
+    def _current(self, records: Sequence[Record]) -> list[Record]:
+        """Without the trials of what the template no longer declares, whose times would mislead."""
+        workloads: dict[Any, list[Record]] = defaultdict(list)
+        for record in records:
+            workloads[record[0].task.workload].append(record)
+        found = []
+        for workload, own in workloads.items():
+            is_ours = workload == self.task.workload
+            task = self.task if is_ours else self.task.with_args(workload[1:])
+            try:
+                space = task.config_space
+            except Exception:
+                continue  # It no longer takes those arguments.
+            found += standing.current(own, space, functools.partial(map, task.fingerprint))
+        return found
+
     def fit_log(
         self, records: Iterable[Record], plan_size: int = 0, min_seed_records: int = 16
     ) -> bool:
         """Learn from trials of this template, with any arguments, if there are enough."""
         groups: dict[Any, list[Record]] = defaultdict(list)
         ours = self.task.name, kind_of(self.task.target)
-        usable = [x for x in records if (x[0].task.name, kind_of(x[0].target)) == ours]
+        named = [x for x in records if (x[0].task.name, kind_of(x[0].target)) == ours]
+        usable = self._current(named[-_MOST_SEED_RECORDS:])
         if len(usable) < max(min_seed_records, 1):
             return False
-        for record in usable[-_MOST_SEED_RECORDS:]:
+        for record in usable:
             groups[record[0].task.workload, record[1].machine].append(record)
         trials, speeds, numbers = [], [], []
         for number, group in enumerate(groups.values()):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import warn
 from treadle.runtime import files
 from treadle.runtime.device import cpu
+from treadle.tune import standing
 from treadle.tune.callback import Listener, LogWriter, in_units
 from treadle.tune.cluster import NoWorkersError
 from treadle.tune.job import Outcome
@@ -89,16 +90,25 @@ class Run:
         self._lanes: list[_Lane] = []
 
     def _earlier(self, records: Sequence[Record], machine: str | None) -> dict[int, Record]:
-        """The trials of this task on a machine, under the numbers that they have now."""
-        task, found = self._tuner.task, {}
-        for trial, result in records:
-            its = trial.task.workload, str(trial.target), result.machine
-            if its == (task.workload, str(task.target), machine):
-                index = task.config_space.index_of(trial.config)
-                if index is not None:
-                    config = task.config_space.get(index)
-                    found[index] = MeasureInput(task.target, task, config), result
-        return found
+        """The trials of this task on a machine that still hold, by their present numbers."""
+        task = self._tuner.task
+        ours = task.workload, str(task.target), machine
+        own = [(x, y) for x, y in records if (x.task.workload, str(x.target), y.machine) == ours]
+        declare = functools.partial(self._measurer.fingerprints, machine)
+        return {
+            trial.config.index: (MeasureInput(task.target, task, trial.config), result)
+            for trial, result in standing.current(own, task.config_space, declare)
+        }
+
+    @staticmethod
+    def _warn_of_unchecked(lane: _Lane) -> None:
+        results = [result for _, result in lane.known.values()]
+        if count := sum(not each.error_no and each.fingerprint is None for each in results):
+            warn(
+                f"{count:,} trials of {lane.tuner.task.name} are taken as done, but they are from "
+                "an older release, which did not log their formula",
+                hint="if the template has been edited since, start a new log",
+            )
 
     def _lane(self, machine: str | None, logs: Sequence[list[Record]]) -> _Lane:
         tuner = self._tuner.for_machine(machine)
@@ -113,6 +123,7 @@ class Run:
             lane.note(*record)
             lane.count = lane.resumed = lane.count + 1
         lane.known |= counted
+        self._warn_of_unchecked(lane)
         tuner.ttl = max(self._trials - lane.count, 0)
         if tuner.is_streaming:
             lane.unheard, lane.known = list(lane.known.values()), {}
