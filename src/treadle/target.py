@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
+from treadle import forking  # noqa: F401  Its handlers must be there before any thread loads LLVM.
 from treadle.errors import TargetError
 
 __all__ = ["Target", "TargetKind", "cuda"]

@@ -1,11 +1,11 @@
 """Modules for the target "c"."""
 
-import functools
 import os
 from collections.abc import Sequence
 
 from treadle.codegen.c.functions import c_source
 from treadle.codegen.llvm.entry import CompiledModule
+from treadle.forking import cached_property
 from treadle.ir.stmt import Function
 from treadle.runtime import files
 from treadle.runtime.module import Module
@@ -23,7 +23,7 @@ class CModule(Module):
         super().__init__(compiled)
         self._functions = functions
 
-    @functools.cached_property
+    @cached_property
     def _c_source(self) -> str:
         return c_source(self._functions)
 

@@ -12,11 +12,13 @@ import llvmlite.binding as llvm
 from treadle.codegen.llvm.machine import NativeCode, initialise
 from treadle.target import host_processor
 
+_LIBRARIES_PER_ENGINE = 16
 _serials = itertools.count()
 
 
-@functools.cache
-def _engine() -> Any:
+@functools.lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
+    """An engine keeps 10 KB of each library that it unloads, so it is replaced now and then."""
     initialise()
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
@@ -32,7 +34,9 @@ class LoadedCode:
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        self._library = builder.link(_engine(), f"treadle{next(_serials)}")
+        serial = next(_serials)
+        self._engine = _engine(serial // _LIBRARIES_PER_ENGINE)
+        self._library = builder.link(self._engine, f"treadle{serial}")
 
     def address(self, name: str) -> int:
         return int(self._library[name])

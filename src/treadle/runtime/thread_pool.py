@@ -2,12 +2,11 @@
 
 import ctypes
 import functools
-import os
 import platform
-import threading
 from pathlib import Path
 
 from treadle.codegen.llvm.machine import plain_object
+from treadle.forking import safe_lock
 from treadle.runtime.jit import LoadedCode, keep_forever
 
 EXPORTS = ("treadle_parallel_for", "treadle_pool_configure")
@@ -125,11 +124,7 @@ define private void @load_float_mode(ptr %mode) {
 
 _PROCESSORS = {"x86_64": _X86, "aarch64": _AARCH64, "arm64": _AARCH64}
 
-_lock = threading.Lock()
-# A child forked during the first load would otherwise inherit a lock that nobody releases.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = safe_lock()
 
 
 def _text(name: str) -> str:

@@ -1,8 +1,6 @@
 """From LLVM IR to machine code."""
 
 import functools
-import os
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,15 +11,11 @@ import llvmlite.binding as llvm
 from treadle import cache
 from treadle.codegen.llvm import standalone
 from treadle.errors import ArgumentError, InternalError, Source
+from treadle.forking import safe_lock
 from treadle.target import Processor
 
 # A target machine is not safe to use from two threads at once.
-_lock = threading.RLock()
-# A child forked in the middle of another thread's build would inherit LLVM half changed.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
-
+_lock = safe_lock()
 
 initialise = functools.cache(standalone.initialise)
 

@@ -44,8 +44,13 @@ def _pass_builder(machine: Any) -> Any:
 
 
 def optimise(machine: Any, module: Any) -> None:
-    builder = _pass_builder(machine)
-    builder.getModulePassManager().run(module, builder)
+    with _pass_builder(machine) as builder, builder.getModulePassManager() as passes:
+        try:
+            passes.run(module, builder)
+        finally:
+            # Closing it is not enough in llvmlite 0.50, where a base class hides this method.
+            llvm.newpassmanagers.NewPassManager._dispose(passes)
+            passes.detach()
 
 
 def _system(triple: str) -> tuple[str, str]:
