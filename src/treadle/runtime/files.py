@@ -1,13 +1,11 @@
 """Reading files, and saving code to them."""
 
-import contextlib
 import errno
 import os
-import shutil
-import uuid
 from collections.abc import Collection
 
 from treadle.errors import ArgumentError
+from treadle.runtime import drafts
 
 Path = str | os.PathLike[str]
 
@@ -55,28 +53,12 @@ def write(path: Path, contents: str | bytes, is_program: bool = False) -> None:
         if os.path.exists(name) and not os.path.isfile(name):
             with open(name, "wb") as stream:  # Such as a pipe, which must not be replaced.
                 stream.write(data)
+        elif os.path.exists(name) and not os.access(name, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         else:
-            _replace(os.path.realpath(name), data, 0o777 if is_program else 0o666)
+            drafts.replace(os.path.realpath(name), data, 0o777 if is_program else 0o666)
     except (OSError, ValueError) as error:
         raise ArgumentError(
             f"cannot write {name!r}: {_reason(error)}",
             hint="name a file in a folder that exists, and that you may write to",
         ) from error
-
-
-def _replace(name: str, data: bytes, mode: int) -> None:
-    exists = os.path.exists(name)
-    if exists and not os.access(name, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    draft = os.path.join(os.path.dirname(name), f".treadle-{uuid.uuid4().hex}")
-    try:
-        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())  # Or a power cut could leave the name on an empty file.
-        if exists:
-            shutil.copymode(name, draft)
-        os.replace(draft, name)
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(draft)

@@ -5,7 +5,6 @@ import io
 import os
 import re
 import tarfile
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from treadle.codegen.library.functions import compile_interface
 from treadle.codegen.library.processor import needed_features
 from treadle.codegen.llvm.entry import CompiledModule
 from treadle.errors import ArgumentError, DeviceError, TargetError, warn
-from treadle.runtime import files, thread_pool
+from treadle.runtime import drafts, files, thread_pool
 from treadle.runtime.device import default_arch
 from treadle.runtime.saved_code import SavedCode
 from treadle.runtime.shipping import elf, linker, package
@@ -113,7 +112,7 @@ def _tar(parts: Sequence[Part]) -> bytes:
 
 
 def _link(parts: Sequence[Part], workspace: files.Path | None, link: Callable[[str], None]) -> None:
-    with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
+    with drafts.temporary_folder() as folder:
         own = os.path.join(folder if workspace is None else files.name_of(workspace), "module.o")
         files.write(own, object_file(parts))
         link(own)
@@ -123,7 +122,7 @@ def _run_fcompile(
     fcompile: Callable[..., object], name: str, objects: list[str], options: dict[str, Any]
 ) -> None:
     """It may choose by the suffix, and may fail half way."""
-    with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
+    with drafts.temporary_folder() as folder:
         draft = os.path.join(folder, os.path.basename(name))
         fcompile(draft, objects, **options)
         if not os.path.isfile(draft):
