@@ -42,9 +42,9 @@ class Source:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    # Once torch.compile is loaded, a kernel is called through its wrapper.
-    is_wrapper = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
-    return is_wrapper or frame.f_code.co_filename.startswith(_OURS)
+    # NumPy and PyTorch call us for the user, as in `np.sum(x[i])` or a compiled model.
+    is_library = str(frame.f_globals.get("__name__")).partition(".")[0] in ("numpy", "torch")
+    return is_library or frame.f_code.co_filename.startswith(_OURS)
 
 
 def _user_frame() -> tuple[FrameType, int]:

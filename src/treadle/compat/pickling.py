@@ -37,12 +37,13 @@ def _node(node: ir.Expr) -> tuple[Any, ...]:
 
 
 def _variable(var: ir.Var) -> tuple[Any, ...]:
-    more = {name: getattr(var, name) for name in ("thread", "buffer") if hasattr(var, name)}
+    names = "buffer", "is_size", "is_spatial", "thread"
+    more = {name: getattr(var, name) for name in names if hasattr(var, name)}
     return type(var), (var.name, var.dtype, var.source), (None, more)
 
 
 def register() -> None:
     for kind in _ARGUMENTS:
         copyreg.pickle(kind, _node)
-    for kind in (ir.Var, ir.SizeVar, AxisVar, ThreadVar, DataVar):
+    for kind in (ir.Var, ir.SizeVar, ir.LoopVar, AxisVar, ThreadVar, DataVar):
         copyreg.pickle(kind, _variable)

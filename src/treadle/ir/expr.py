@@ -11,14 +11,17 @@ import contextlib
 import itertools
 import math
 import numbers
+import sys
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from enum import StrEnum
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import numpy as np
 
+import treadle.ir.equality as equality
+import treadle.ir.misuse as misuse
 import treadle.ir.ops as ops
 from treadle.errors import ExpressionError, LimitError, Source, user_source
 from treadle.ir.dtypes import BOOL, FLOAT32, HANDLE, INDEX, DType, as_dtype, numpy_dtype
@@ -68,11 +71,30 @@ def _operator(op: Op, reflected: bool = False) -> Any:
     return method
 
 
-class Operand:
+class Symbolic:
+    """It has no value yet, and says so when NumPy or PyTorch is given it."""
+
+    __slots__ = ()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return misuse.numpy_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return misuse.numpy_function(function, args, options)
+
+    @property
+    def __array__(self) -> NoReturn:
+        raise misuse.no_array(self, sys._getframe(1))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return misuse.torch_function(func, args, kwargs)
+
+
+class Operand(Symbolic):
     """Anything that takes part in scalar arithmetic."""
 
     __slots__ = ()
-    __array_ufunc__ = None  # Makes a NumPy scalar on the left defer to us.
 
     def as_expr(self) -> Expr:
         raise NotImplementedError
@@ -107,7 +129,10 @@ class Operand:
     def __ne__(self, other: Any) -> Any:
         return Equality(Op.NE, self, other) if _is_operand(other) else NotImplemented
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        if equality.in_formula.get():
+            equality.check_key(self, sys._getframe(1))
+        return id(self) >> 4
 
     def __neg__(self) -> Expr:
         return ops.negative(self)
@@ -132,17 +157,12 @@ class Operand:
         )
 
     def __bool__(self) -> bool:
-        raise ExpressionError(
-            f"{self} has no truth value until the kernel runs, so Python's if, and, or, not, "
-            "min, max and a < b < c cannot use it",
-            hint="use te.if_then_else, te.all, te.any, te.min, te.max or the operators & | ~",
-        )
+        raise misuse.no_truth(self, sys._getframe(1))
 
     def __index__(self) -> int:
-        raise NotANumberError(
-            f"{self} has no value until the kernel runs, so Python cannot use it as a number",
-            hint="use te's math functions and .astype(dtype); loop with te.reduce_axis",
-        )
+        raise misuse.no_number(self, sys._getframe(1))
+
+    __trunc__ = __index__
 
     def equal(self, other: ExprLike) -> Expr:
         """The comparison `self == other`, always as an expression."""
@@ -152,15 +172,11 @@ class Operand:
         return ops.cast(self, as_dtype(dtype))
 
 
-class NotANumberError(ExpressionError, TypeError):
-    """Also a TypeError, which is what code that probes for a number expects."""
-
-
 ExprLike: TypeAlias = "Operand | int | float"
 
 
 class Equality(Operand):
-    """`a == b` or `a != b`: a comparison as an operand, a test of identity under `bool`."""
+    """`a == b` or `a != b`: a comparison as an operand, and under `bool` see `equality`."""
 
     __slots__ = ("left", "op", "right")
 
@@ -175,14 +191,7 @@ class Equality(Operand):
         return self.as_expr().dtype
 
     def __bool__(self) -> bool:
-        left, right = (
-            side.value if isinstance(side, IntImm | FloatImm) else side
-            for given in (self.left, self.right)
-            # The sizes of the tensors that a schedule makes are in the index dtype.
-            for side in [given.value if isinstance(given, Cast) and given.dtype is INDEX else given]
-        )
-        symbolic = isinstance(left, Operand) or isinstance(right, Operand)
-        return bool(left is right if symbolic else left == right) == (self.op is Op.EQ)
+        return equality.decide(self, sys._getframe(1))
 
     def __repr__(self) -> str:
         return repr(self.as_expr())
@@ -325,6 +334,8 @@ class IntImm(Expr):
     def __index__(self) -> int:
         return self.value
 
+    __trunc__ = __index__
+
     def __format__(self, spec: str) -> str:
         return format(self.value, spec) if spec else str(self)
 
@@ -359,6 +370,8 @@ class FloatImm(Expr):
     def __int__(self) -> int:
         return int(self.value)
 
+    __trunc__ = __int__
+
 
 class WeakFloat(FloatImm):
     """A Python float, with all its digits."""
@@ -373,13 +386,16 @@ class WeakFloat(FloatImm):
 class Var(Expr):
     """A variable. Its identity is the object: the name is only for people."""
 
-    __slots__ = ("name", "source")
+    __slots__ = ("is_size", "name", "source")
     name: str
     source: Source
+    # Whether it is a size or a stride, rather than a scalar argument. See `note_sizes`.
+    is_size: bool
 
     def __new__(cls, name: str, dtype: object = "int32", source: Source | None = None) -> Self:
         var = cls._create(HANDLE if str(dtype) == HANDLE else as_dtype(dtype), ())
         var.name, var.source, var.variables = str(name), source or user_source(), frozenset({var})
+        var.is_size = cls is SizeVar
         return var
 
 
@@ -387,6 +403,28 @@ class SizeVar(Var):
     """A variable that is never negative."""
 
     __slots__ = ()
+
+
+class LoopVar(Var):
+    """A variable of the user's that can differ from one iteration to the next."""
+
+    __slots__ = ("is_spatial",)
+    # Whether it belongs to an axis, rather than to hand-written code.
+    is_axis: ClassVar[bool] = False
+    # Whether it counts the elements of an output.
+    is_spatial: bool
+
+    def __new__(cls, name: str, dtype: object = "int32", source: Source | None = None) -> Self:
+        var = super().__new__(cls, name, dtype, source)
+        var.is_spatial = False
+        return var
+
+
+def note_sizes(sizes: Iterable[Expr]) -> None:
+    """`te.var` makes sizes and scalar arguments alike, so only its use shows which one it is."""
+    for size in sizes:
+        for var in size.variables:
+            var.is_size = not isinstance(var, LoopVar)
 
 
 class Cast(Expr):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import treadle.ir.expr as ir
+import treadle.ir.misuse as misuse
 import treadle.ir.weak as weak
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import (
@@ -74,10 +75,12 @@ def _literal_dtype(value: Any) -> DType:
         return next((t for t in (INT32, INT64) if t.wrap(int(value)) == value), UINT64)
     if isinstance(value, numbers.Real):
         return FLOAT32
-    hint = "index the tensor, as in A[i]" if isinstance(value, ir.Indexable) else None
-    if isinstance(value, np.ndarray):
-        hint = "declare a te.placeholder, and pass the array to the kernel"
-    shown = value.name if isinstance(value, ir.Indexable) else f"a {type(value).__name__}"
+    kind, hint = type(value), None
+    shown = f"a {kind.__module__}.{kind.__name__}".replace("builtins.", "")
+    if isinstance(value, ir.Indexable):
+        shown, hint = value.name, "index the tensor, as in A[i]"
+    elif hasattr(value, "__dlpack__"):
+        hint = f"{misuse.TABLE_HINT}; or take a single number with .item()"
     raise ExpressionError(f"expected a number or an expression, not {shown}", hint=hint)
 
 

@@ -5,7 +5,7 @@ from enum import Flag, auto
 
 from treadle.errors import ExpressionError, ScheduleError
 from treadle.ir.dtypes import INT32, INT64, DType
-from treadle.ir.expr import Expr, ExprLike, IntImm, Op, Operand, Var
+from treadle.ir.expr import Expr, ExprLike, IntImm, LoopVar, Op, Operand, note_sizes
 from treadle.ir.memory import Thread
 from treadle.ir.ops import as_count, binary, cast, const
 from treadle.tensor.declared import Declared
@@ -19,10 +19,11 @@ class AxisKind(Flag):
     THREAD = auto()
 
 
-class AxisVar(Var):
+class AxisVar(LoopVar):
     """The variable of an axis, which only that axis's computation may use."""
 
     __slots__ = ()
+    is_axis = True
 
 
 class ThreadVar(AxisVar):
@@ -53,6 +54,7 @@ class IterVar(Operand, Declared):
     ) -> None:
         self.var = AxisVar(name, dtype) if thread is None else ThreadVar(name, dtype)
         self.kind, self.dom, self.thread = kind, dom, thread
+        self.var.is_spatial = kind is AxisKind.SPATIAL
         if isinstance(self.var, ThreadVar) and thread is not None:
             self.var.thread = thread
 
@@ -100,6 +102,7 @@ def _range(dom: object, name: str) -> Range:
                 f"the bounds of {name} must be integers, but {bound} is {bound.dtype}",
                 hint='use // for division, or convert with .astype("int32")',
             )
+    note_sizes(bounds)
     begin, end = (cast(bound, counting_dtype(*bounds)) for bound in bounds)
     extent = binary(Op.SUB, end, begin)
     if isinstance(extent, IntImm) and extent.value < 0:

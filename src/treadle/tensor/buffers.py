@@ -9,7 +9,7 @@ from typing import Any
 from treadle.errors import ExpressionError, user_source
 from treadle.ir.calls import Pointer
 from treadle.ir.dtypes import HANDLE, DType, as_dtype
-from treadle.ir.expr import Expr, Indexable, Load, Op, Ramp, Var
+from treadle.ir.expr import Expr, Indexable, Load, Op, Ramp, Var, note_sizes
 from treadle.ir.memory import GLOBAL, Buffer, Scope
 from treadle.ir.ops import as_count, binary, broadcast, const, meet
 from treadle.ir.printer import format_shape
@@ -166,6 +166,7 @@ def decl_buffer(
         buffer.elem_offset = _integer(elem_offset, f"the elem_offset of {name}")
     elif offset_factor:
         buffer.elem_offset = Var(f"{name}.elem_offset")
+    note_sizes([*buffer.strides, buffer.elem_offset])
     is_number = isinstance(data_alignment, numbers.Integral)
     if not is_number or (data_alignment > 0 and data_alignment & data_alignment - 1):
         raise ExpressionError(

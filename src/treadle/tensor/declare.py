@@ -13,7 +13,8 @@ from treadle.arith.indexing import to_index
 from treadle.arith.simplify import simplify
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import HANDLE, as_dtype
-from treadle.ir.expr import Expr, FloatImm, IntImm, SizeVar, Var
+from treadle.ir.equality import declaring_formula
+from treadle.ir.expr import Expr, FloatImm, IntImm, SizeVar, Var, note_sizes
 from treadle.ir.ops import as_expr, const
 from treadle.ir.walk import deep_recursion
 from treadle.tensor.axis import AxisKind, AxisVar, axis_over
@@ -54,6 +55,7 @@ def _size(given: Any, name: str) -> Expr:
             size = const(int(simplify(to_index(size), Facts())))
     if isinstance(size, IntImm) and not 0 <= size.value < 2**63:
         raise ExpressionError(f"{name} cannot have a dimension of size {size.value}")
+    note_sizes([size])
     return size
 
 
@@ -108,7 +110,8 @@ def compute(
     sizes = as_shape(shape, name)
     names = _axis_names(fcompute, len(sizes), name, varargs_names)
     axes = [axis_over(n, AxisKind.SPATIAL, size) for n, size in zip(names, sizes, strict=True)]
-    result = fcompute(*[axis.var for axis in axes])
+    with declaring_formula():
+        result = fcompute(*[axis.var for axis in axes])
     results = list(result) if isinstance(result, tuple | list) else [result]
     if not results or any(each is None for each in results):
         raise ExpressionError(f"the formula of {name} returns nothing")

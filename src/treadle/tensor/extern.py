@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import as_dtype
+from treadle.ir.equality import declaring_formula
 from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Stmt
 from treadle.tensor.buffers import DeclaredBuffer, decl_buffer
@@ -109,6 +110,8 @@ def extern(
             f"an output of {name} has the same buffer as another of its tensors",
             hint="give each output a buffer of its own, and copy into it what it starts from",
         )
-    body = as_statement(fcompute(list(ins), list(outs)), f"what the function of {name} returns")
+    with declaring_formula():
+        written = fcompute(list(ins), list(outs))
+    body = as_statement(written, f"what the function of {name} returns")
     op = ExternOp(name, inputs, (ins, outs), body, resolved_tag(tag), attrs)
     return op.output(0) if op.num_outputs == 1 else list(op.outputs)

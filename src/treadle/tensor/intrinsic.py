@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.errors import ExpressionError, Source, user_source
 from treadle.ir.calls import WARP_CALLS, Callee
+from treadle.ir.equality import declaring_formula
 from treadle.ir.expr import Expr, IntImm, Var
 from treadle.ir.stmt import Stmt
 from treadle.ir.walk import all_expressions, calls, loads
@@ -121,7 +122,8 @@ def decl_tensor_intrin(
         takes_params = bool(params) and len(inspect.signature(fcompute).parameters) > 2
     except TypeError:
         takes_params = True
-    body, reset, update = _parts(fcompute(*given[: 2 + takes_params]), op, name)
+    with declaring_formula():
+        body, reset, update = _parts(fcompute(*given[: 2 + takes_params]), op, name)
     if reset is not None:
         _check_reset(reset, buffers[:count], name)
     return TensorIntrin(

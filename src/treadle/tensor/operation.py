@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from treadle.errors import ExpressionError, Source, user_source
+from treadle.ir.callers import user_frame
 from treadle.ir.dtypes import DType, as_dtype
-from treadle.ir.expr import ZERO, Expr, Indexable, IntImm, Load, Op, Operand
+from treadle.ir.equality import in_formula
+from treadle.ir.expr import ZERO, Expr, Indexable, IntImm, Load, Op, Operand, Symbolic
+from treadle.ir.misuse import no_truth
 from treadle.ir.ops import as_count, as_expr, binary, cast, negative
 from treadle.ir.printer import format_shape
 from treadle.ir.walk import loads
@@ -145,10 +149,8 @@ def _whole(op: Op, name: str, reflected: bool = False) -> Any:
     return method
 
 
-class Tensor(Indexable, Declared):
+class Tensor(Indexable, Declared, Symbolic):
     """One output of an operation. Index it to read an element."""
-
-    __array_ufunc__ = None
 
     def __init__(self, op: Operation, value_index: int, dtype: DType) -> None:
         self.op, self.value_index = op, value_index
@@ -197,7 +199,8 @@ class Tensor(Indexable, Declared):
     __gt__, __ge__ = _whole(Op.GT, "T_greater"), _whole(Op.GE, "T_greater_equal")
     __pow__ = __rpow__ = Operand.__pow__
 
-    # Two tensors are equal only if they are one. A scalar tensor also compares with a number.
+    # Two tensors are equal only if they are one. A scalar tensor also compares with a number,
+    # and in a formula with another scalar tensor.
     def __eq__(self, other: Any) -> Any:
         return self() == other if self._meets_number(other) else NotImplemented
 
@@ -205,7 +208,16 @@ class Tensor(Indexable, Declared):
         return self() != other if self._meets_number(other) else NotImplemented
 
     def _meets_number(self, other: object) -> bool:
-        return not self.shape and isinstance(other, numbers.Real)
+        is_scalar = isinstance(other, Tensor) and not other.shape and other is not self
+        is_number = isinstance(other, numbers.Real) or (is_scalar and in_formula.get())
+        return is_number and not self.shape
+
+    def __bool__(self) -> bool:
+        """True, for `if bias:`. But a comparison, as in `max(A, B)`, has no truth value."""
+        is_condition = self.dtype.is_bool and (not self.shape or self.op.tag == "broadcast")
+        if is_condition and (frame := user_frame(sys._getframe(1))):
+            raise no_truth(f"the tensor {self.name}", frame)
+        return True
 
     __hash__ = object.__hash__
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from treadle.errors import ExpressionError, user_source, warn
 from treadle.ir.dtypes import DType, as_dtype
-from treadle.ir.expr import Expr, Op, Var
+from treadle.ir.equality import declaring_formula
+from treadle.ir.expr import Expr, LoopVar, Op, Var
 from treadle.ir.ops import as_condition, as_count, as_expr, as_operand, binary, cast
 from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt, While, block
 from treadle.tensor.axis import IterVar, counting_dtype
@@ -105,7 +106,8 @@ class IRBuilder:
     def _scope(self, finish: Callable[[Stmt], Stmt]) -> Iterator[None]:
         self._scopes.append(_Scope())
         try:
-            yield
+            with declaring_formula():
+                yield
         finally:
             inner = self._scopes.pop()
         self.emit(finish(inner.statement()))
@@ -122,7 +124,7 @@ class IRBuilder:
             raise ExpressionError(f"unknown kind of loop {kind!r}", hint=f"use {', '.join(_KINDS)}")
         bounds = [_bound(each, f"a bound of {name}") for each in (begin, end)]
         counter = counting_dtype(*bounds) if dtype is None else as_dtype(dtype)
-        step, source = _bound(Var(name, counter), f"the loop {name}"), user_source()
+        step, source = _bound(LoopVar(name, counter), f"the loop {name}"), user_source()
         first, last = (cast(each, counting_dtype(step, *bounds)) for each in bounds)
         start = Var(f"{name}.begin", first.dtype) if first.has_loads or first.has_calls else first
 
@@ -172,7 +174,7 @@ class IRBuilder:
         if given.is_weak and not (given.has_loads or given.has_calls):
             return given  # Its value cannot change, and a variable would fix its dtype.
         expr = as_expr(given)
-        var = Var(var_name, expr.dtype)
+        var = LoopVar(var_name, expr.dtype)
         self._scopes[-1].parts.append(lambda body: Let(var, expr, body))
         return var
 

@@ -1,0 +1,79 @@
+"""Whose code called one of an expression's special methods, and what that code is doing.
+
+Python calls `__index__` alike for `range(n)`, `math.exp(x)` and `table[i]`, and `__bool__` alike
+for a user's `if` and for the compiler's own search of a list. Only the calling frame tells.
+"""
+
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+# These libraries act for whoever called them.
+_GO_BETWEENS = sys.stdlib_module_names | {"numpy", "torch"}
+_NAMES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    """The frame that `frame` acts for, unless that is Treadle's own."""
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _GO_BETWEENS:
+            return None if package == "treadle" else frame
+        frame = frame.f_back
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    line, last_line, column, last_column = (each or 0 for each in instruction.positions or [0] * 4)
+    return (line, column), (last_line, last_column)
+
+
+def _running(frame: FrameType) -> list[dis.Instruction]:
+    """The instructions of the innermost expression that is running, which end in its own."""
+    done = [e for e in _instructions(frame.f_code) if e.offset <= frame.f_lasti]
+    start, end = _span(done[-1])
+    return [each for each in done if start <= _span(each)[0] and _span(each)[1] <= end]
+
+
+def operation(frame: FrameType | None) -> str:
+    """What a frame does: "in", "[]", the name of what it calls or "()" for none, or else ""."""
+    if frame is None:
+        return ""
+    *parts, last = _running(frame)
+    if last.opname == "CONTAINS_OP":
+        return "in"
+    if last.opname.endswith("_SUBSCR") or last.argrepr == "[]":
+        return "[]"
+    if "CALL" not in last.opname:
+        return ""
+    # The function's name is the longest dotted name that starts where the call does.
+    names = [e for e in parts if e.opname.startswith(_NAMES + _ATTRIBUTES)]
+    return next((str(e.argval) for e in names[::-1] if _span(e)[0] == _span(last)[0]), "()")
+
+
+def has_display(frame: FrameType, with_constant_keys: bool) -> bool:
+    """Whether the running expression spells out the items of a set or a dict."""
+    kinds = ["BUILD_CONST_KEY_MAP", *([] if with_constant_keys else ["BUILD_MAP", "BUILD_SET"])]
+    return any(each.opname in kinds and each.arg for each in _running(frame)[:-1])
+
+
+def named_values(frame: FrameType) -> Iterator[object]:
+    """The constants, variables and attributes that the running expression mentions."""
+    value: object = None
+    for each in _running(frame):
+        if each.opname == "LOAD_CONST":
+            yield (value := each.argval)
+        elif each.opname.startswith(_NAMES):
+            for name in [each.argval] if isinstance(each.argval, str) else each.argval:
+                yield (value := frame.f_locals.get(name, frame.f_globals.get(name)))
+        elif each.opname in _ATTRIBUTES:
+            yield (value := inspect.getattr_static(value, each.argval, None))
