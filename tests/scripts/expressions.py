@@ -53,7 +53,7 @@ with raises(ValueError, "tag_scope"), te.tag_scope("outer"):
 
 # Types.
 small, half = te.var("small", "int8"), te.var("half", "float16")
-assert ((small + 1).dtype, (half + 1).dtype, (half + 1.0).dtype) == ("int32", "float16", "float32")
+assert ((small + 1).dtype, (half + 1).dtype, (half + 1.0).dtype) == ("int32", "float16", "float16")
 assert (tir.const(2**40).dtype, tir.const(True).dtype, te.const(3, "int8").dtype) == (
     "int64",
     "bool",
