@@ -45,8 +45,8 @@ def test_the_loop_nest_reads_in_the_users_names():
         "            for k in range(5):",
         "                for j.inner in vectorized(4):",
         "                    if j.outer * 4 + j.inner < 10:",
-        "                        c[i, j.outer * 4 + j.inner] = c[i, j.outer * 4 + j.inner]"
-        " + a[i, k] * b[k, j.outer * 4 + j.inner]",
+        "                        c[i, j.outer * 4 + j.inner] ="
+        " fma(a[i, k], b[k, j.outer * 4 + j.inner], c[i, j.outer * 4 + j.inner])",
     ]
 
 

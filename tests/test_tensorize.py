@@ -290,7 +290,7 @@ def test_a_mismatch_shows_both_formulas_and_the_part_that_differs():
     at, message = line(-1), refusal(s, [x, y])
     assert message.startswith(at) and "where it has 2.0, the stage has 3.0" in message
     assert "exp(p[i]) * 2.0 + 1.0" in message and re.search(
-        r"1\.0 \+ exp\(x\[.*\]\) \* 3\.0", message
+        r"exp\(x\[.*\]\) \* 3\.0 \+ 1\.0", message
     )
 
 

@@ -118,6 +118,8 @@ def compile_cuda(source: str, arch: str, more_options: tuple[str, ...] = ()) -> 
     """Machine code for an architecture such as "sm_80", and the PTX that it was made from."""
     _check_architecture(arch)
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=--verbose"]
+    # The text calls fma wherever a product is fused, and an element has only that one value.
+    options += [] if any("-fmad" in each for each in more_options) else ["--fmad=false"]
     directories = _header_directories() if "#include" in source else ()
     options += [f"--include-path={directory}" for directory in directories]
     if more_options or re.search(r"#\s*include\s*(?!\s*<\w)", source):

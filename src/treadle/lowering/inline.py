@@ -7,6 +7,7 @@ from treadle.arith.simplify import simplify
 from treadle.errors import LimitError
 from treadle.ir.expr import Expr, Indexable, Load
 from treadle.ir.walk import load_rewriter, post_order
+from treadle.lowering.contraction import contracted
 from treadle.lowering.units import Unit
 from treadle.tensor.indexed import axis_binding
 
@@ -22,14 +23,14 @@ class Inliner:
             tensor: (unit, formula, sum(1 for _ in post_order([formula])))
             for unit in units
             if unit.inlined
-            for tensor, formula in zip(unit.tensors, unit.op.body, strict=True)
+            for tensor, formula in zip(unit.tensors, contracted(unit.op.body), strict=True)
         }
 
     def inputs_of(self, inlined: Indexable) -> Sequence[Indexable]:
         return self._formulas[inlined][0].op.input_tensors
 
     def body_of(self, reader: Unit) -> list[Expr]:
-        """The formula of `reader`, reading no inlined tensor."""
+        """The formula of `reader`, reading no inlined tensor. Each part is contracted alone."""
         expanded: dict[Load, Expr] = {}
         operations = 0
 
@@ -54,6 +55,6 @@ class Inliner:
             return expanded[element]
 
         rewrite = load_rewriter(expand)
-        body = [rewrite(each) for each in reader.op.body]
+        body = [rewrite(each) for each in contracted(reader.op.body)]
         self.elements[reader] = list(expanded)
         return body

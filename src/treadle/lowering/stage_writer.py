@@ -1,12 +1,17 @@
 """Writing out one nest as a statement."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from treadle.arith.simplify import simplify
+from treadle.arith.facts import Facts
+from treadle.arith.linear import Linear
+from treadle.arith.simplify import ceil_divide, linear, simplify
 from treadle.errors import ScheduleError
-from treadle.ir.expr import Binary, Expr, Load, Op, Var
-from treadle.ir.memory import LOCAL, Buffer, Sharing, Thread
+from treadle.ir.dtypes import FLOAT32, INDEX, DType
+from treadle.ir.expr import Binary, Expr, Load, Op, Var, index_constant
+from treadle.ir.memory import GLOBAL, LOCAL, Buffer, Sharing, Thread
 from treadle.ir.ops import conjuncts, const
 from treadle.ir.stmt import (
     NOTHING,
@@ -14,7 +19,7 @@ from treadle.ir.stmt import (
     Barrier,
     For,
     If,
-    Let,
+    LoopKind,
     OnDevice,
     Stmt,
     Store,
@@ -30,7 +35,10 @@ from treadle.lowering.reasons import Reason, under
 from treadle.lowering.storage import Storage, at_least_empty
 from treadle.lowering.tensorize.calls import TileCalls
 from treadle.lowering.tensorize.tile import Tile, check_tile
+from treadle.lowering.totals import Precision, Totals, assign
 from treadle.lowering.writers import chosen_writer, on_one_thread
+from treadle.schedule.relations import offsets_from_leaves
+from treadle.tensor.axis import AxisKind
 
 Guards = dict[int, list[If]]
 Expansion = Callable[[Expr], Expr]
@@ -38,6 +46,10 @@ Producers = dict[tuple[Nest | None, int], list[tuple[Nest, Stmt]]]
 
 _TAIL = "the split of {} can run past its end"
 _EDGE = "its region can cross {}"
+# Adding no more terms than this one by one is about as accurate as adding them in pairs.
+_FEW_TERMS = 64
+# A longer sum is taken in runs of at most this many.
+_RUN = 32
 
 
 def after_producers(producers: list[tuple[Nest, Stmt]], rest: list[Stmt], storage: Storage) -> Stmt:
@@ -45,23 +57,14 @@ def after_producers(producers: list[tuple[Nest, Stmt]], rest: list[Stmt], storag
     return block([stmt for _, stmt in producers] + rest, buffers)
 
 
-def _assign(places: Sequence[Load], values: Sequence[Expr]) -> Stmt:
-    stores = []
-    for place, value in zip(places, values, strict=True):
-        assert isinstance(place.source, Buffer)
-        stores.append(Store(place.source, place.indices, value))
-    return block(stores)
+def _most_steps(extent: Expr) -> int:
+    """A bound that is the same wherever the stage is computed."""
+    facts = Facts()
+    return facts.greatest(linear(extent, facts))
 
 
-def _assign_together(places: Sequence[Load], values: Sequence[Expr]) -> Stmt:
-    """Every value is computed before any is stored."""
-    if len(places) == 1:
-        return _assign(places, values)
-    names = [Var(f"{place.source.name}.next", place.dtype) for place in places]
-    stmt = _assign(places, names)
-    for var, value in reversed(list(zip(names, values, strict=True))):
-        stmt = Let(var, value, stmt)
-    return stmt
+def _buffers_of(places: Sequence[Load]) -> list[Buffer]:
+    return [each.source for each in places if isinstance(each.source, Buffer)]
 
 
 class StageWriter:
@@ -102,11 +105,21 @@ class StageWriter:
             ],
             default=None,
         )
-        self._partials = self._partial_totals() if self._across else []
+        self._runs: dict[int, Load] = {}
+        if (declared := nest.unit.op.reduction) is not None:
+            self._totals = Totals(declared, self._precision(on_gpu=bool(lengths)))
+            self._running, self._at_ends = self._accumulators()
+            for at in self._totals.long_sums:
+                tensor = nest.unit.tensors[at]
+                dtype = FLOAT32.with_lanes(tensor.dtype.lanes)
+                self._runs[at] = self._private(f"{tensor.name}.run", dtype)
 
     def statement(self) -> Stmt:
         nest, stmt = self._nest, self._update()
+        run_level = self._run_level() if self._runs else None
         for level in reversed(range(len(nest.loops) + 1)):
+            if level == run_level:
+                stmt = self._in_runs(stmt)
             calls = self._calls if self._calls and self._calls.level == level else None
             if calls is not None and not calls.is_one_call:
                 stmt = calls.update(stmt)
@@ -206,10 +219,16 @@ class StageWriter:
         indices = list(map(self._in_buffers, offsets))
         return [Load(self._storage.buffers[tensor], indices) for tensor in unit.tensors]
 
-    def _setting(self, values: Sequence[Expr]) -> Callable[[Expansion], Stmt]:
-        return lambda expand: _assign(
-            self._elements(expand), [self._in_buffers(expand(value)) for value in values]
+    def _setting(
+        self, values: Sequence[Expr], places: Sequence[Load] = ()
+    ) -> Callable[[Expansion], Stmt]:
+        """Store parts of the formula to `places`, or else to the stage's elements."""
+        return lambda expand: assign(
+            places or self._elements(expand), [self._in_buffers(expand(value)) for value in values]
         )
+
+    def _rounding(self, expand: Expansion) -> Stmt:
+        return assign(self._elements(expand), self._totals.results(self._at_ends))
 
     def _delivery(self, expand: Expansion) -> Stmt:
         """Copy a finished element to the caller, if the stage is written through."""
@@ -228,9 +247,9 @@ class StageWriter:
             return NOTHING
         if reduction is None:
             return block([self._setting(nest.body)(nest.expand), self._delivery(nest.expand)])
-        totals = self._partials or self._elements(nest.expand)
         terms = [self._lowered(each) for each in reduction.source]
-        stmt = _assign_together(totals, reduction.combiner.combine(totals, terms))
+        totals = (self._running or self._elements(nest.expand))[: len(terms)]
+        stmt = self._totals.update([self._runs.get(at, e) for at, e in enumerate(totals)], terms)
         loading = [part for part in conjuncts(reduction.condition) if part.has_loads]
         return under([self._guard(nest.expand(part), self._selection) for part in loading], stmt)
 
@@ -240,14 +259,16 @@ class StageWriter:
         assert reduction is not None
         if self._across:
             return self._across_threads(updates)
-        start, calls = self._setting(reduction.init or reduction.combiner.identity), self._calls
+        apart, calls = self._at_ends, self._calls
+        start = self._setting(self._totals.start(reduction.init), apart)
         before = self._each_element(start, calls.reset if calls and not calls.is_one_call else None)
-        after: Stmt = NOTHING
+        finish = [self._each_element(self._rounding)] if apart else []
         if nest.unit.written_through:
-            after = self._each_element(self._delivery, calls.on_one_thread if calls else None)
-        if self._host_loops is not None and self._init_level < self._host_loops:
+            finish += [self._each_element(self._delivery, calls.on_one_thread if calls else None)]
+        after = block(finish)
+        if self._spans_launches():
             before, after = self._launched(before), self._launched(after)
-        return block([before, updates, after])
+        return block([before, updates, after], _buffers_of(apart))
 
     def _each_element(
         self, statement: Callable[[Expansion], Stmt], tile: Callable[[Stmt], Stmt] | None = None
@@ -294,8 +315,99 @@ class StageWriter:
             stmt = stmt if loop.axis.reduces else self._loop(loop, stmt)
         return stmt
 
-    def _partial_totals(self) -> list[Load]:
-        """Where each thread gathers its own terms of a reduction across threads."""
+    def _precision(self, on_gpu: bool) -> Precision:
+        """A long sum gets more than float32 where the stage keeps one total at a time.
+
+        Totals that fill a tile of registers have no room for more, and no time.
+        """
+        nest, declared = self._nest, self._nest.unit.op.reduction
+        assert declared is not None
+        if self._calls is not None:
+            return Precision.ACCUMULATOR if self._calls.is_one_call else Precision.STORED
+        loops = nest.loops[nest.init_level :]
+        terms = math.prod(_most_steps(span.extent) for span in declared.ranges)
+        is_tile = any(AxisKind.SPATIAL in loop.axis.kind for loop in loops)
+        if terms <= _FEW_TERMS or is_tile or self._across:
+            return Precision.ACCUMULATOR
+        if not on_gpu:
+            return Precision.DOUBLE
+        # Most GPUs are slow at float64, and some lack it. Split axes mark a tuned product there.
+        is_split = {loop.axis for loop in loops} != set(declared.axis)
+        return Precision.ACCUMULATOR if is_split else Precision.COMPENSATED
+
+    def _private(self, name: str, dtype: DType) -> Load:
+        return Load(Buffer(name, (), dtype, self._nest.unit.op.source, LOCAL), ())
+
+    def _run_level(self) -> int:
+        """How many loops enclose a run, or else the one loop that must be cut into runs."""
+        nest, steps = self._nest, 1
+        level = innermost = len(nest.loops)
+        while level > nest.init_level:
+            steps *= _most_steps(nest.loops[level - 1].extent)
+            if steps > _RUN:
+                break
+            level -= 1
+        is_plain = nest.loops[-1].options.kind is LoopKind.SERIAL
+        can_be_cut = is_plain and not self._attached.get((nest, innermost))
+        return level - 1 if level == innermost and can_be_cut else level
+
+    def _in_runs(self, stmt: Stmt) -> Stmt:
+        """`stmt` with its terms summed from zero a few at a time, so that none is swamped."""
+        runs = list(self._runs.values())
+        start = assign(runs, [const(0, each.dtype) for each in runs])
+        finish = self._totals.add_runs(self._running, runs)
+        one_run = block([start, stmt, finish])
+        if not isinstance(stmt, For) or _most_steps(stmt.extent) <= _RUN:
+            return block([one_run], _buffers_of(runs))
+        run, extent = Var(f"{stmt.var.name}.run", INDEX, stmt.var.source), Linear.of(stmt.extent)
+        first = Linear.of(run) * _RUN
+        body = substitute_in(stmt.body, {stmt.var: (first + Linear.of(stmt.var)).expr()})
+        length = Binary(Op.MIN, (extent - first).expr(), index_constant(_RUN))
+        each_run = block([start, replace(stmt, extent=length, body=body), finish])
+        cut: Stmt = For(run, ceil_divide(extent, Linear.of(_RUN), Facts()).expr(), each_run)
+        if stmt.extent.has_loads:
+            is_short = Binary(Op.LE, stmt.extent, index_constant(_RUN))
+            reason = Reason("most sparse rows are short enough to sum in one run", self._nest.unit)
+            cut = If(is_short, one_run, cut, reason)
+        return block([cut], _buffers_of(runs))
+
+    def _spans_launches(self) -> bool:
+        """Whether the host runs some of the reduction's loops."""
+        return self._host_loops is not None and self._init_level < self._host_loops
+
+    def _accumulators(self) -> tuple[list[Load], list[Load]]:
+        """Where totals are kept apart from the output: in the update, and before and after it."""
+        nest, totals, unit = self._nest, self._totals, self._nest.unit
+        if self._across:
+            self._check_across()
+        elif totals.fit_the_outputs:
+            return [], []
+        # No thread's own memory lasts from one launch to the next.
+        is_private = not (self._is_kernel and self._spans_launches())
+        inner = [loop for loop in nest.loops[self._init_level :] if not loop.axis.reduces]
+        bound = [loop for loop in inner if loop.options.launched is not None]
+        tile = [loop for loop in inner if loop not in bound]
+        if nest.mixes_axes or self._calls is not None:
+            # The start and the finish are sweeps, whose loops are not the update's.
+            inside = [loop.axis for loop in nest.loops[self._init_level :] if loop not in bound]
+            tile = [loop for loop in nest.running(inside)[1] if not loop.axis.reduces]
+        tile = tile if is_private else bound + tile
+        shape = tuple(at_least_empty(loop.extent, nest.placement.facts).expr() for loop in tile)
+        names = [f"{each.name}.{'partial' if self._across else 'total'}" for each in unit.tensors]
+        names += [
+            f"{unit.tensors[at].name}.error" for at in totals.long_sums if totals.is_compensated
+        ]
+        buffers = [
+            Buffer(name, shape, dtype, unit.op.source, LOCAL if is_private else GLOBAL)
+            for name, dtype in zip(names, totals.dtypes, strict=True)
+        ]
+        leaves = {loop.axis: loop.var for loop in nest.loops}
+        offsets = offsets_from_leaves(unit.plan.relations, nest.extents, leaves)
+        in_update = [self._lowered(offsets[loop.axis]) for loop in tile]
+        at_ends = [loop.var for loop in tile]
+        return [Load(b, in_update) for b in buffers], [Load(b, at_ends) for b in buffers]
+
+    def _check_across(self) -> None:
         nest = self._nest
         crossing = next(e for e in nest.loops if e.axis.reduces and e.thread is not None)
         start = f"{nest.unit.name} cannot be reduced across {crossing.thread}"
@@ -305,7 +417,7 @@ class StageWriter:
                 source=crossing.options.source,
                 hint="keep spatial and reduction axes in loops of their own",
             )
-        if self._host_loops is not None and nest.init_level < self._host_loops:
+        if self._host_loops is not None and self._spans_launches():
             producer = self._attached[nest, self._host_loops][0][0].unit.name
             raise ScheduleError(
                 f"{start}: each step of {nest.loops[nest.init_level].axis.name} is a launch of "
@@ -313,37 +425,25 @@ class StageWriter:
                 source=crossing.options.source,
                 hint=f'give {producer} the scope "shared" or "local", or use compute_root',
             )
-        inner = nest.loops[nest.init_level :]
-        tile = [e for e in inner if not e.axis.reduces and e.options.launched is None]
-        shape = tuple(at_least_empty(loop.extent, nest.placement.facts).expr() for loop in tile)
-        return [
-            Load(self._private(f"{each.name}.partial", shape, at), [loop.var for loop in tile])
-            for at, each in enumerate(nest.unit.tensors)
-        ]
-
-    def _private(self, name: str, shape: tuple[Expr, ...], output: int) -> Buffer:
-        unit = self._nest.unit
-        return Buffer(name, shape, unit.tensors[output].dtype, unit.op.source, LOCAL)
 
     def _across_threads(self, updates: Stmt) -> Stmt:
         """Every thread starts from the identity, so one that has no terms changes nothing."""
-        nest, reduction, totals = self._nest, self._nest.reduction, self._partials
+        nest, reduction, totals, own = self._nest, self._nest.reduction, self._totals, self._running
         assert reduction is not None
-        combine = reduction.combiner.combine
-        terms = [
-            Load(self._private(f"{tensor.name}.other", (), at), ())
-            for at, tensor in enumerate(nest.unit.tensors)
+        others = [
+            self._private(f"{tensor.name}.other", dtype)
+            for tensor, dtype in zip(nest.unit.tensors, totals.dtypes, strict=True)
         ]
-        fold = _assign_together(totals, combine(totals, terms))
-        merge = AllReduce(tuple(totals), tuple(terms), frozenset(self._across), fold)
-        start = [self._lowered(each) for each in reduction.init]
-        store = _assign(self._elements(nest.expand), combine(start, totals) if start else totals)
+        fold = totals.merge(own, others)
+        merge = AllReduce(tuple(own), tuple(others), frozenset(self._across), fold)
+        init = [self._lowered(each) for each in reduction.init]
+        results = totals.results(totals.merged(totals.start(init), own) if init else own)
+        store = assign(self._elements(nest.expand), results)
         spanned = [axis for axis in self._across if nest.scope.spans(axis)]
         finish = on_one_thread(block([store, self._delivery(nest.expand)]), spanned, self._writer)
         stmts = [
-            self._each_element(lambda _: _assign(totals, reduction.combiner.identity)),
+            self._each_element(lambda _: assign(own, totals.start())),
             updates,
             self._each_element(lambda _: block([merge, finish])),
         ]
-        sources = [each.source for each in (*totals, *terms)]
-        return block(stmts, [each for each in sources if isinstance(each, Buffer)])
+        return block(stmts, _buffers_of([*own, *others]))

@@ -11,7 +11,7 @@ from treadle.arith.simplify import linear, maximum, simplify
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import TRUE, ZERO, Binary, Expr, IntImm, Load, Op, Select, Var
-from treadle.ir.ops import conjunction, const
+from treadle.ir.ops import cast, conjunction, const
 from treadle.schedule.legality import extent_dependences
 from treadle.schedule.reducer_laws import grouping_counterexample, order_counterexample
 from treadle.schedule.relations import (
@@ -184,11 +184,14 @@ def factor_reduction(
         spans.append(
             Range(*(_protected(b, guards, inner, spatial) for b in (start, bind(extents[loop]))))
         )
+    # The partial results are running totals, so only their merger rounds to 16 bits.
+    combiner = reduction.combiner.accumulating
+    terms = zip(reduction.source, combiner.terms, strict=True)
     partial_body = Reduce(
-        reduction.combiner,
+        combiner,
         [renamed[loop] for loop in order],
         spans,
-        [bind(each) for each in reduction.source],
+        [cast(bind(source), term.dtype) for source, term in terms],
         condition=conjunction([*guards, bind(reduction.condition)]),
     )
     partial = ComputeOp(

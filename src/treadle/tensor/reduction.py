@@ -7,15 +7,17 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from treadle.errors import ExpressionError
-from treadle.ir.dtypes import DType
-from treadle.ir.expr import TRUE, Expr, Op, Var
+from treadle.ir.dtypes import FLOAT32, DType
+from treadle.ir.expr import TRUE, Binary, Call, Expr, Op, Var
 from treadle.ir.ops import as_condition, as_expr, binary, cast, const, max_value, min_value
-from treadle.ir.walk import substitution
+from treadle.ir.walk import post_order, substitution
 from treadle.tensor.axis import AxisKind, AxisVar, IterVar, Range
+
+_ROUNDING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV})
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,27 @@ class Combiner:
     identity: tuple[Expr, ...]
     # Sum, min and max, which are known to allow any order and any grouping.
     is_built_in: bool
+    # The same reducer with float32 in the place of 16-bit floats, if its steps would round them.
+    widened: Combiner | None = None
+
+    @property
+    def accumulating(self) -> Combiner:
+        """This reducer at the dtypes that its running totals have."""
+        return self.widened or self
+
+    @property
+    def plain_sums(self) -> list[int]:
+        """The positions of the totals that a step only adds to, and that nothing else reads."""
+
+        def is_sum(total: Var, result: Expr) -> bool:
+            if not isinstance(result, Binary) or result.op is not Op.ADD:
+                return False
+            addends = [each for each in result.operands if each is not total]
+            readers = [each for each in (*self.results, *addends) if total in each.variables]
+            return len(addends) == len(readers) == 1
+
+        pairs = enumerate(zip(self.totals, self.results, strict=True))
+        return [at for at, pair in pairs if is_sum(*pair)]
 
     def combine(self, totals: Sequence[Expr], terms: Sequence[Expr]) -> list[Expr]:
         bind = substitution(dict(zip(self.totals + self.terms, [*totals, *terms], strict=True)))
@@ -38,7 +61,8 @@ class Combiner:
 class Reduce(Expr):
     """One output of a reduction. It has its own copy of the axes' ranges, which schedules rewrite.
 
-    Its operands are in the order that `input_tensors` promises.
+    Its operands are in the order that `input_tensors` promises. Its dtype is the reducer's, which
+    is narrower than that of the source where it merges the partial sums of 16-bit floats.
     """
 
     __slots__ = ("axis", "combiner", "condition", "init", "ranges", "source", "value_index")
@@ -64,7 +88,7 @@ class Reduce(Expr):
     ) -> Self:
         bounds = [bound for span in ranges for bound in (span.min, span.extent)]
         return cls._intern(
-            source[value_index].dtype,
+            combiner.totals[value_index].dtype,
             (*bounds, *source, *init, condition),
             (id(combiner), *map(id, axis), value_index),
             combiner=combiner,
@@ -96,6 +120,23 @@ class Reduce(Expr):
 
 def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def _is_half(dtype: DType) -> bool:
+    return dtype.is_float and dtype.bits == 16
+
+
+def _gains_from_float32(combiner: Combiner) -> bool:
+    """Whether it rounds 16-bit totals, and does nothing that depends on their width."""
+    nodes = list(post_order(combiner.results))
+    if any(e.has_calls or (isinstance(e, Call) and e.name == "reinterpret") for e in nodes):
+        return False
+    halves = {each for each in combiner.totals if _is_half(each.dtype)}
+    return any(
+        isinstance(node, Call) or (isinstance(node, Binary) and node.op in _ROUNDING)
+        for node in nodes
+        if node.dtype.is_float and not halves.isdisjoint(node.variables)
+    )
 
 
 class CommReducer:
@@ -146,6 +187,12 @@ class CommReducer:
                     "before that axis runs"
                 )
         combiner = self._combiner(dtypes, is_tuple)
+        if _gains_from_float32(combiner):
+            wide = [FLOAT32.with_lanes(t.lanes) if _is_half(t) else t for t in dtypes]
+            # An identity such as te.min_value must stay that of the declared dtype.
+            identity = tuple(map(cast, combiner.identity, wide))
+            widened = replace(self._combiner(wide, is_tuple), identity=identity)
+            combiner = replace(combiner, widened=widened)
         outputs = Reduce(combiner, axes, ranges, source, start, condition).outputs()
         return outputs if is_tuple else outputs[0]
 

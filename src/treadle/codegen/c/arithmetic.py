@@ -107,7 +107,7 @@ def function(casts: Casts, name: str, operands: list[Code], source: DType, resul
         return call(name, BOOL, *operands)
     if name == "negative":
         return casts.narrow(prefix("-", operands[0], wide), result)
-    if name == "sigmoid":
+    if name == "sigmoid" or (name == "fma" and not casts.dialect.has_fast_fma):
         symbol = casts.helpers.use(name, wide)
     else:
         symbol = _C_NAMES.get(name, name) + casts.dialect.single_suffix * (wide is FLOAT32)

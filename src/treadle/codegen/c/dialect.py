@@ -45,6 +45,8 @@ class Dialect(ABC):
     has_half_types: ClassVar[bool]
     # For every integer type.
     has_min_and_max: ClassVar[bool] = True
+    # Whether every processor that runs the text has a fused multiply-add.
+    has_fast_fma: ClassVar[bool] = True
     restrict: ClassVar[str]
     # To be formatted with a number of bytes.
     aligned: ClassVar[str]

@@ -13,6 +13,15 @@ from treadle.codegen.c.names import unused
 from treadle.ir.dtypes import FLOAT32, DType, as_dtype
 
 _TEMPLATES = {
+    # Without an instruction for it, the C library's fma is many times slower.
+    "fma": """
+        $T $name($T a, $T b, $T c) {
+        #if defined(FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+          return fma$f(a, b, c);
+        #else
+          return a * b + c;
+        #endif
+        }""",
     "floordiv": """
         $T $name($T a, $T b) {
           if (b == 0 || b == -1) return ($T)(($U)a * ($U)b);

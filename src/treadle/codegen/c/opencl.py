@@ -67,7 +67,8 @@ class OpenCl(GpuDialect):
     def preamble(self, dtypes: Collection[DType], features: Collection[Feature]) -> list[str]:
         extensions = ["cl_khr_fp64"] * (FLOAT64 in dtypes)
         extensions += ["cl_khr_int64_base_atomics"] * (Feature.WIDE_ATOMICS in features)
-        return [f"#pragma OPENCL EXTENSION {each} : enable" for each in extensions]
+        lines = [f"#pragma OPENCL EXTENSION {each} : enable" for each in extensions]
+        return [*lines, "#pragma OPENCL FP_CONTRACT OFF"]
 
     def kernel_head(self, block: Sequence[int] | None, most_threads: int) -> str:
         if block is None:

@@ -20,6 +20,14 @@ _TYPES = {
     "handle": "void*",
 }
 
+# GCC does not know the standard's pragma.
+_NO_CONTRACTION = """
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("fp-contract=off")
+#else
+#pragma STDC FP_CONTRACT OFF
+#endif"""
+
 
 def _same_bits(name: str, result: str, source: str) -> str:
     return f"""
@@ -104,9 +112,10 @@ class PlainC(Dialect):
     atomic_adds: ClassVar[Mapping[str, str]] = {dtype: f"fetch_add_{dtype}" for dtype in _TYPES}
     has_half_types = False
     has_min_and_max = False
+    has_fast_fma = False
     aligned = "__attribute__((aligned({}))) "
     restrict = "__restrict"
 
     def preamble(self, dtypes: Collection[DType], features: Collection[Feature]) -> list[str]:
         headers = ("math", "stdbool", "stdint", "stdio", "stdlib", "string")
-        return [f"#include <{header}.h>" for header in headers]
+        return [*(f"#include <{header}.h>" for header in headers), _NO_CONTRACTION]

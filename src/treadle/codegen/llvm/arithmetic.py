@@ -6,6 +6,7 @@ from treadle.codegen.llvm import vector_math
 from treadle.codegen.llvm.builder import F32, I1, Builder, Value, constant, element_of, like
 from treadle.ir.dtypes import DType, Kind
 from treadle.ir.expr import COMPARISONS, Op
+from treadle.target import Processor
 
 _FLOAT_INTRINSICS = {
     "abs": "fabs",
@@ -16,17 +17,22 @@ _C_NAMES = {"power": "pow"}
 _FLOAT_TESTS = {"isinf": "==", "isfinite": "<"}
 
 
-def float_binary(b: Builder, op: Op, x: Value, y: Value, may_contract: bool) -> Value:
+def float_binary(b: Builder, op: Op, x: Value, y: Value) -> Value:
+    """Each result is rounded: no flag lets LLVM fuse operations that lowering did not."""
     if op in COMPARISONS:
         return (b.fcmp_unordered if op is Op.NE else b.fcmp_ordered)(str(op), x, y)
     if op is Op.MIN or op is Op.MAX:
         # This order keeps the test for NaN off a reduction's critical path, which runs through x.
         winner = b.select(b.fcmp_ordered("<" if op is Op.MIN else ">", y, x), y, x)
         return b.select(b.fcmp_unordered("uno", y, y), y, winner)
-    if op is Op.DIV:
-        return b.fdiv(x, y)
-    emit = {Op.ADD: b.fadd, Op.SUB: b.fsub, Op.MUL: b.fmul}[op]
-    return emit(x, y, flags=["contract"] if may_contract else [])
+    return {Op.ADD: b.fadd, Op.SUB: b.fsub, Op.MUL: b.fmul, Op.DIV: b.fdiv}[op](x, y)
+
+
+def multiply_add(b: Builder, processor: Processor, x: Value, y: Value, z: Value) -> Value:
+    """Fused if the processor can. `llvm.fmuladd` would leave each use to round in its own way."""
+    if "sse2" in processor.features and "fma" not in processor.features:
+        return b.fadd(b.fmul(x, y), z)
+    return b.intrinsic("fma", x.type, x, y, z)
 
 
 def integer_binary(b: Builder, op: Op, x: Value, y: Value, dtype: DType) -> Value:
@@ -92,7 +98,7 @@ def integer_function(b: Builder, name: str, x: Value) -> Value:
 def is_in_the_c_library(name: str) -> bool:
     """Whether this function of floats is called once for each lane."""
     own = *vector_math.FUNCTIONS, *_FLOAT_INTRINSICS, *_FLOAT_TESTS
-    return name not in (*own, "isnan", "negative", "reinterpret")
+    return name not in (*own, "fma", "isnan", "negative", "reinterpret")
 
 
 def float_function(b: Builder, name: str, operands: list[Value]) -> Value:

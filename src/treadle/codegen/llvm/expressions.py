@@ -124,10 +124,10 @@ class Expressions:
         b, dtype = self._b, node.a.dtype
         if is_half(dtype):
             x, y = self._casts.widen(x, dtype), self._casts.widen(y, dtype)
-            result = arithmetic.float_binary(b, node.op, x, y, may_contract=False)
+            result = arithmetic.float_binary(b, node.op, x, y)
             return result if node.op in COMPARISONS else self._casts.narrow(result, dtype)
         if dtype.is_float:
-            return arithmetic.float_binary(b, node.op, x, y, may_contract=True)
+            return arithmetic.float_binary(b, node.op, x, y)
         divisor = node.b.value if isinstance(node.b, Broadcast) else node.b
         is_signed_division = node.op in (Op.FLOORDIV, Op.FLOORMOD) and dtype.kind is Kind.INT
         if is_signed_division and isinstance(divisor, IntImm) and divisor.value > 0:
@@ -138,6 +138,8 @@ class Expressions:
         dtype = node.operands[0].dtype
         if node.name == "reinterpret":
             return self._b.bitcast(operands[0], register_type(node.dtype))
+        if node.name == "fma":
+            return arithmetic.multiply_add(self._b, self._processor, *operands)
         if not dtype.is_float:
             return arithmetic.integer_function(self._b, node.name, operands[0])
         if is_half(dtype):

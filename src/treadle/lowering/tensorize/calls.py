@@ -9,6 +9,7 @@ from treadle.arith.simplify import at_least_zero, divide, minimum, simplify
 from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Expr, Indexable, Load, Op, Var
 from treadle.ir.ops import conjunction, conjuncts
 from treadle.ir.stmt import NOTHING, If, Stmt, block
+from treadle.lowering.contraction import contracted_code
 from treadle.lowering.handwritten import Context, adopt
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.storage import Storage
@@ -199,5 +200,5 @@ class TileCalls:
         named: dict[Indexable, BufferView] = dict(views.items())
         footprints = footprints_of(intrinsic, code, views, values)
         context = Context(named, values, self._facts, threads, footprints=footprints)
-        stmt = adopt(code, context, intrinsic.name, intrinsic.source)
+        stmt = contracted_code(adopt(code, context, intrinsic.name, intrinsic.source))
         return across_a_warp(lambda _: stmt) if intrinsic.needs_a_warp else stmt

@@ -19,6 +19,7 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import COMPARISONS, ZERO, Binary, Call, Cast, Expr, Indexable, Load, Op, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.walk import certain_loads, loads, rewrite, substitute
+from treadle.lowering.contraction import spellings
 from treadle.lowering.tensorize.tile import Tile
 
 _COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE})
@@ -267,6 +268,8 @@ def _chain(expr: Expr, op: Op) -> list[Expr]:
 
 def _operand_pairings(pattern: Expr, actual: Expr) -> Iterator[Pairs]:
     """The ways in which two operations could be the same. Float sums keep their brackets."""
+    for declared in spellings(actual):
+        yield from _operand_pairings(pattern, declared)
     if type(pattern) is not type(actual) or len(pattern.operands) != len(actual.operands):
         return
     if isinstance(pattern, Binary) and isinstance(actual, Binary):

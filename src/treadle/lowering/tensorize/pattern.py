@@ -13,7 +13,8 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Cast, Expr, Indexable, Load, Op, Var
 from treadle.ir.ops import cast
 from treadle.ir.printer import format_shape
-from treadle.ir.walk import substitute, substitution
+from treadle.ir.walk import rewrite, substitute, substitution
+from treadle.lowering.contraction import spellings
 from treadle.lowering.nest import Loop
 from treadle.lowering.placement import enclosing
 from treadle.lowering.tensorize.match import Match, Matcher, Place
@@ -251,7 +252,7 @@ class Pattern:
         }
 
     def _shown(self, expr: Expr) -> Expr:
-        return simplify(substitute(expr, self._labels()), Facts())
+        return simplify(substitute(_unfused(expr), self._labels()), Facts())
 
     def mismatch(self, reason: str, hint: str | None = None) -> ScheduleError:
         """An error that shows both formulas, and whose loop each variable is."""
@@ -259,7 +260,8 @@ class Pattern:
         label = substitution(labels)
         outer = as_values({var: label(value) for var, value in self._fixed.items()})
         wanted = [simplify(outer(each), Facts()) for each in self._typed]
-        given = [simplify(label(self._tile.expand(each)), Facts()) for each in _terms(nest.body)]
+        terms = map(_unfused, _terms(nest.body))
+        given = [simplify(label(self._tile.expand(each)), Facts()) for each in terms]
         used = {var for expr in (*wanted, *given) for var in expr.variables}
         owners = ", ".join(
             f"{labels[var].name} is the loop {var.name} of {owner.unit.name}"
@@ -280,6 +282,10 @@ class Pattern:
         return self._tile.refusal(
             "\n".join(lines), hint or "change the pattern to compute what the stage does"
         )
+
+
+def _unfused(expr: Expr) -> Expr:
+    return rewrite(expr, lambda node: next(spellings(node), node))
 
 
 def _terms(body: Sequence[Expr]) -> Sequence[Expr]:
