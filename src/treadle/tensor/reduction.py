@@ -13,7 +13,17 @@ from typing import Any, Self
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import FLOAT32, DType
 from treadle.ir.expr import TRUE, Binary, Call, Expr, Op, Var
-from treadle.ir.ops import as_condition, as_expr, binary, cast, const, max_value, min_value
+from treadle.ir.ops import (
+    as_condition,
+    as_expr,
+    as_operand,
+    binary,
+    cast,
+    const,
+    max_value,
+    meet,
+    min_value,
+)
 from treadle.ir.walk import post_order, substitution
 from treadle.tensor.axis import AxisKind, AxisVar, IterVar, Range
 
@@ -158,7 +168,7 @@ class CommReducer:
         has_axis = isinstance(first, tuple | list) or (isinstance(first, IterVar) and first.reduces)
         operands = [expr, *more] if more else _as_list(expr)
         if not has_axis and not options and len(operands) > (not isinstance(expr, tuple | list)):
-            return as_expr(functools.reduce(self._fcombine, operands))
+            return as_operand(functools.reduce(self._fcombine, operands))
         try:
             given = inspect.signature(self._reduce).bind(expr, *more, **options)
         except TypeError as error:
@@ -172,7 +182,11 @@ class CommReducer:
         axes = _as_list(axis)
         ranges = self._ranges(axes)
         is_tuple = isinstance(expr, tuple | list)
-        source = [as_expr(each) for each in _as_list(expr)]
+        # A weak term takes the float dtype of its starting value.
+        starts = dict(enumerate(() if init is None else _as_list(init)))
+        source = [
+            meet(e, as_operand(starts.get(at, e)).dtype) for at, e in enumerate(_as_list(expr))
+        ]
         if not source:
             raise ExpressionError(f"{self.__name__} was given nothing to reduce")
         dtypes = [each.dtype for each in source]
