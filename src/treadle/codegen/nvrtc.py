@@ -10,6 +10,7 @@ from typing import Any
 
 from treadle import cache
 from treadle.errors import DeviceError, TargetError
+from treadle.forking import safe_lock
 
 _INSTALL = 'install the CUDA extra: pip install ".[cuda]" in a clone of Treadle'
 _LONGEST_LOG = 4000
@@ -133,7 +134,8 @@ def _compile(source: str, arch: str, options: list[str]) -> tuple[str, bytes, st
     (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernels.cu", 0, [], [])
     try:
         encoded = [os.fsencode(option) for option in options]
-        (status,) = _nvrtc().nvrtcCompileProgram(program, len(encoded), encoded)
+        with safe_lock():  # NVRTC has locks of its own, which a forked child must not inherit.
+            (status,) = _nvrtc().nvrtcCompileProgram(program, len(encoded), encoded)
         log = _text(program, "ProgramLog")
         # Only some architectures have the variants "a" and "f", and NVRTC does not list them.
         if status and re.search("--nv_arch|--gpu-architecture", log):
