@@ -12,7 +12,6 @@ import itertools
 import math
 import numbers
 import sys
-import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from enum import StrEnum
@@ -24,6 +23,7 @@ import treadle.ir.equality as equality
 import treadle.ir.misuse as misuse
 import treadle.ir.ops as ops
 from treadle.errors import ExpressionError, LimitError, Source, user_source
+from treadle.forking import safe_lock
 from treadle.ir.dtypes import BOOL, FLOAT32, HANDLE, INDEX, DType, as_dtype, numpy_dtype
 
 MAX_DEPTH = 20_000
@@ -207,7 +207,7 @@ class Indexable:
 
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interning = safe_lock()
 _NO_VARIABLES: frozenset[Var] = frozenset()
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from treadle.errors import ExpressionError, Source, user_source
+from treadle.forking import cached_property
 from treadle.ir.callers import user_frame
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.ir.equality import in_formula
@@ -108,7 +109,7 @@ class ComputeOp(Operation):
     def reduce_axis(self) -> list[IterVar]:
         return [] if self.reduction is None else list(self.reduction.axis)
 
-    @functools.cached_property
+    @cached_property
     def _inputs(self) -> list[Tensor]:
         sources = dict.fromkeys(load.source for load in loads(self.body))
         return [source for source in sources if isinstance(source, Tensor)]

@@ -3,13 +3,12 @@
 import os
 import re
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from treadle.compat.contrib.native_code import run_compiler, through_library
 from treadle.errors import TargetError
-from treadle.runtime import files
+from treadle.runtime import drafts, files
 
 __all__ = ["create_llvm", "find_clang"]
 
@@ -60,7 +59,7 @@ def create_llvm(
     """
     clang, other = cc or next(iter(find_clang(False)), None), shutil.which("g++")
     flags = ["-O2", *(options.split() if isinstance(options, str) else options or ())]
-    with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
+    with drafts.temporary_folder() as folder:
         given = inputs if isinstance(inputs, list | tuple) else [inputs]
         sources = [_source_file(each, folder, at) for at, each in enumerate(given)]
         if clang is not None:
