@@ -5,6 +5,8 @@ moves the first kind into the index dtype, once, on the unscheduled program, so 
 can change which is which.
 """
 
+from collections.abc import Collection
+
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import fits, linear
@@ -18,6 +20,7 @@ from treadle.ir.expr import (
     Expr,
     IntImm,
     Load,
+    LoopVar,
     Op,
     Ramp,
     Select,
@@ -41,7 +44,9 @@ def to_index(expr: Expr) -> Expr:
 
 
 class _Widener:
-    def __init__(self) -> None:
+    def __init__(self, strides: Collection[int] = ()) -> None:
+        # Literals that count as sizes do, because a tensor in sight has them in its shape.
+        self._strides = strides
         self._widened: dict[tuple[int, bool], Expr] = {}
         self._factors: dict[int, int] = {}
 
@@ -68,7 +73,7 @@ class _Widener:
                 case Binary(Op.MUL, IntImm(value=scale), a) | Binary(
                     Op.MUL, a, IntImm(value=scale)
                 ):
-                    factor = abs(scale) * self._factor(a)
+                    factor = (1 if scale in self._strides else abs(scale)) * self._factor(a)
                 case Binary(Op.MUL, a, b):
                     factor = max(self._factor(a), 1) * max(self._factor(b), 1)
                 case Cast(value):
@@ -101,13 +106,96 @@ class _Widener:
                 return Binary(Op.MAX, position, Binary(Op.SUB, ZERO, position))
             case Cast(value) if node.dtype is INT64 and value.dtype is INT32:
                 return self.index(value, False)
+            case Cast(value) if _is_narrowed(node):
+                return value
         return None
 
 
-def with_indices(expr: Expr, positions: set[Var], facts: Facts) -> Expr:
-    """`expr` with its indices, and its comparisons of positions, in the index dtype.
+def _is_narrowed(node: Expr) -> bool:
+    return isinstance(node, Cast) and node.dtype is INT32 and node.value.dtype is INDEX
 
-    `positions` are the axes and sizes in sight, and `facts` knows their ranges.
+
+class _Counter(_Widener):
+    """Keeps arithmetic on sizes exact where it is used as a value, as in `total / (n * m)`.
+
+    Such a count is computed as an index and narrowed to its int32. Whatever can use the whole
+    count takes the narrowing off again.
+    """
+
+    def __init__(self, positions: set[Var], facts: Facts, strides: Collection[int]) -> None:
+        super().__init__(strides)
+        self._positions, self._facts = positions, facts
+
+    def convert(self, node: Expr) -> Expr:
+        """`node`, whose operands are converted already."""
+        if not any(map(_is_narrowed, node.operands)):
+            return Cast(INT32, self.index(node, False)) if self._may_overflow(node) else node
+        match node:
+            case Cast(Cast(count)):
+                return cast(count, node.dtype)
+            case Binary(op, a, b) if op in COMPARISONS:
+                sides = [self.index(a, False), self.index(b, False)]
+                # A comparison of indices becomes a fact, which must not rest on what can change.
+                if all(isinstance(e.value, Var) for e in post_order(sides) if isinstance(e, Cast)):
+                    return Binary(op, *sides)
+                return Binary(op, *(self.convert(Cast(INT64, each)) for each in (a, b)))
+            case Binary(Op.ADD | Op.SUB) if node.has_loads and self._factor(node) <= _PLAIN_FACTOR:
+                return Cast(
+                    INT32, node.with_operands([self.index(e, False) for e in node.operands])
+                )
+        exact = self._ideal(node, False) if node.dtype is INT32 else None
+        return node if exact is None else Cast(INT32, exact)
+
+    def _is_value(self, node: Expr, largest_factor: int) -> bool:
+        is_of_sizes = all(var.is_size for var in node.variables)
+        limit = _LARGEST_STRIDE if is_of_sizes else _PLAIN_FACTOR
+        return node.has_loads or node.has_calls or self._factor(node) > limit
+
+    def _may_overflow(self, node: Expr) -> bool:
+        """Whether `node` is a count that may not fit its int32."""
+        if node.dtype is not INT32:
+            return False
+        if isinstance(node, LoopVar):
+            return node.is_long
+        if not self._has_size(node) or self._ideal(node, False) is None:
+            return False
+        # Hand-written code may have given a name to data.
+        if any(isinstance(var, LoopVar) for var in node.variables - self._positions):
+            return False
+        form = linear(self.index(node, False), self._facts)
+        # Literals that overflow even 64 bits are a hash.
+        is_hash = not form.terms and INT64.wrap(form.constant) != form.constant
+        return not (is_hash or fits(form, INT32, self._facts))
+
+    def _has_size(self, node: Expr) -> bool:
+        """Whether `node` multiplies by a size, or adds one to more than a literal."""
+        has_size = any(var.is_size for var in node.variables)
+        match node:
+            case Binary(Op.MUL, a, b) if a.variables and b.variables:
+                return not all(isinstance(var, LoopVar) for var in node.variables)
+            case Binary(Op.MUL | Op.SHL):
+                literals = [each.value for each in node.operands if isinstance(each, IntImm)]
+                is_flat = all(isinstance(var, LoopVar) for var in node.variables)
+                is_flat = is_flat and any(each in self._strides for each in literals)
+                return has_size or is_flat or not node.variables
+            case Binary(Op.ADD, a, b):
+                return not node.variables or (has_size and bool(a.variables and b.variables))
+        return False
+
+
+def is_long(extent: Expr) -> bool:
+    """Whether a loop of this int32 extent may count past 2**31, as it may for `n * m`."""
+    parts = () if extent.has_loads else post_order([extent])
+    return any(isinstance(each, Binary) and each.op is Op.MUL for each in parts)
+
+
+def with_indices(
+    expr: Expr, positions: set[Var], facts: Facts, strides: Collection[int] = ()
+) -> Expr:
+    """`expr` with its indices, its comparisons of positions and its counts in the index dtype.
+
+    `positions` are the axes and sizes in sight, and `facts` knows their ranges. `strides` are the
+    constant sizes and strides of the tensors in sight.
     """
     widener = _Widener()
 
@@ -135,4 +223,4 @@ def with_indices(expr: Expr, positions: set[Var], facts: Facts) -> Expr:
         )
         return is_symbolic and is_modest and abs(form.constant) < 1 << 30
 
-    return rewrite(expr, convert)
+    return rewrite(rewrite(expr, convert), _Counter(positions, facts, strides).convert)

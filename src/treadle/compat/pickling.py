@@ -37,7 +37,7 @@ def _node(node: ir.Expr) -> tuple[Any, ...]:
 
 
 def _variable(var: ir.Var) -> tuple[Any, ...]:
-    names = "buffer", "is_size", "is_spatial", "thread"
+    names = "buffer", "is_long", "is_size", "is_spatial", "thread"
     more = {name: getattr(var, name) for name in names if hasattr(var, name)}
     return type(var), (var.name, var.dtype, var.source), (None, more)
 

@@ -408,15 +408,17 @@ class SizeVar(Var):
 class LoopVar(Var):
     """A variable of the user's that can differ from one iteration to the next."""
 
-    __slots__ = ("is_spatial",)
+    __slots__ = ("is_long", "is_spatial")
     # Whether it belongs to an axis, rather than to hand-written code.
     is_axis: ClassVar[bool] = False
     # Whether it counts the elements of an output.
     is_spatial: bool
+    # Whether its loop runs over a product of sizes, and so may count past what its dtype holds.
+    is_long: bool
 
     def __new__(cls, name: str, dtype: object = "int32", source: Source | None = None) -> Self:
         var = super().__new__(cls, name, dtype, source)
-        var.is_spatial = False
+        var.is_spatial = var.is_long = False
         return var
 
 

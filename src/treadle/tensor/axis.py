@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Flag, auto
 
+from treadle.arith.indexing import is_long
 from treadle.errors import ExpressionError, ScheduleError
 from treadle.ir.dtypes import INT32, INT64, DType
 from treadle.ir.expr import Expr, ExprLike, IntImm, LoopVar, Op, Operand, note_sizes
@@ -55,6 +56,7 @@ class IterVar(Operand, Declared):
         self.var = AxisVar(name, dtype) if thread is None else ThreadVar(name, dtype)
         self.kind, self.dom, self.thread = kind, dom, thread
         self.var.is_spatial = kind is AxisKind.SPATIAL
+        self.var.is_long = dom is not None and is_long(dom.extent)
         if isinstance(self.var, ThreadVar) and thread is not None:
             self.var.thread = thread
 

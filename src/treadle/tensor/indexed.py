@@ -1,6 +1,8 @@
 """The form of an operation that schedules and lowering work on."""
 
-from collections.abc import Callable, Mapping
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 
 from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index, with_indices
@@ -8,7 +10,7 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, simplify
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import Cast, Expr
+from treadle.ir.expr import Cast, Expr, IntImm
 from treadle.ir.ops import cast
 from treadle.ir.walk import deep_recursion, substitution
 from treadle.tensor.axis import AxisVar, IterVar, Range
@@ -57,6 +59,15 @@ def _check_axes(op: ComputeOp) -> None:
         )
 
 
+def _strides(shapes: Sequence[Sequence[Expr]]) -> set[int]:
+    """The constant sizes, and the products that flatten an index."""
+    found: set[int] = set()
+    for shape in shapes:
+        sizes = [size.value for size in reversed(shape) if isinstance(size, IntImm)]
+        found.update(sizes, itertools.accumulate(sizes, operator.mul))
+    return found
+
+
 def indexed(op: ComputeOp) -> ComputeOp:
     """`op` with everything that is a position in the index dtype."""
     if op.has_typed_indices:
@@ -70,7 +81,7 @@ def indexed(op: ComputeOp) -> ComputeOp:
     facts = Facts().given(offsets.values())
     facts = facts.given(Linear.of(ranges[axis].extent) - 1 - offsets[axis] for axis in ranges)
     with deep_recursion():
-        body = [with_indices(each, positions, facts) for each in op.body]
+        body = [with_indices(each, positions, facts, _strides(shapes)) for each in op.body]
         if isinstance(first := body[0], Reduce):
             bounds = first.operands[: 2 * len(first.axis)]
             typed = [linear(to_index(bound), Facts()).expr() for bound in bounds]

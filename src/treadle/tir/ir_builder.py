@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from treadle.arith.indexing import is_long
 from treadle.errors import ExpressionError, user_source, warn
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.ir.equality import declaring_formula
@@ -124,12 +125,13 @@ class IRBuilder:
             raise ExpressionError(f"unknown kind of loop {kind!r}", hint=f"use {', '.join(_KINDS)}")
         bounds = [_bound(each, f"a bound of {name}") for each in (begin, end)]
         counter = counting_dtype(*bounds) if dtype is None else as_dtype(dtype)
-        step, source = _bound(LoopVar(name, counter), f"the loop {name}"), user_source()
+        step, source = LoopVar(name, counter), user_source()
+        _bound(step, f"the loop {name}")
+        step.is_long = is_long(bounds[1])
         first, last = (cast(each, counting_dtype(step, *bounds)) for each in bounds)
         start = Var(f"{name}.begin", first.dtype) if first.has_loads or first.has_calls else first
 
         def finish(body: Stmt) -> Stmt:
-            assert isinstance(step, Var)
             loop = For(step, binary(Op.SUB, last, start), body, _KINDS[kind], None, source)
             return (
                 Let(start, first, loop) if isinstance(start, Var) and start is not first else loop
