@@ -67,6 +67,7 @@ def opened(value: Any, what: str) -> Array:
             return view
     if isinstance(value, DeviceArray):
         return value
+    libraries.refuse_masked(value, what)
     if not isinstance(value, NDArray | np.ndarray) and dlpack.is_exporter(value):
         device = dlpack.device_of(value, what)
         if device.device_type == CUDA:
@@ -124,6 +125,7 @@ def assign(target: Array, source: Array) -> None:
         target.copyfrom(source)
     else:
         np.copyto(target, source)
+        libraries.mark_written(target)
 
 
 def host_empty(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

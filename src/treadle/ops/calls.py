@@ -14,7 +14,9 @@ from treadle.ops import arrays, tuning
 from treadle.ops.arrays import Array, Form, Shape
 from treadle.ops.kernels import Launch, compiled
 from treadle.ops.problems import Program
+from treadle.runtime.arguments import why_read_only
 from treadle.runtime.device import CPU, CUDA, Device, backend_of
+from treadle.runtime.libraries import mark_written
 from treadle.target import Target, cuda
 from treadle.tune import Task, create, dispatch_token
 
@@ -256,7 +258,7 @@ class Operator(ABC):
         array = out if type(out) is _NUMPY else arrays.opened(out, f"out of {self._name}")
         if isinstance(array, np.ndarray):
             fits = array.shape == shape and array.dtype == dtype and device.device_type == CPU
-            if fits and array.flags.writeable:
+            if fits and array.flags.forc and array.flags.writeable:
                 return array
         form = arrays.form_of(array)
         self._require_alike("out", form, "the result", dtype, device)
@@ -264,9 +266,9 @@ class Operator(ABC):
             raise ArgumentError(
                 f"out of {self._name} must have the shape {shape}, not {form.shape}"
             )
-        if isinstance(array, np.ndarray) or not array.is_writeable:
+        if reason := why_read_only(array):
             raise ArgumentError(
-                f"out of {self._name} is read-only", hint="leave it out to get a new array"
+                f"out of {self._name} is {reason}", hint="leave it out to get a new array"
             )
         return array
 
@@ -288,6 +290,7 @@ class Operator(ABC):
                 inputs.append(operands[each] if isinstance(each, int) else each(operands))
             if not isinstance(array, np.ndarray):
                 call.launch.run(*inputs, arrays.reshaped(array, call.output_shape))
+                mark_written(out)  # The kernel saw only a view.
             elif shape == call.output_shape:
                 call.launch.run(*inputs, array)
             elif array.flags.c_contiguous:
@@ -295,5 +298,5 @@ class Operator(ABC):
             else:
                 compact = arrays.host_empty(call.output_shape, call.dtype)
                 call.launch.run(*inputs, compact)
-                array[...] = compact.reshape(shape)
+                arrays.assign(array, compact.reshape(shape))
         return arrays.of_kind(model, array) if out is None else out

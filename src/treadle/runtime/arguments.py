@@ -14,7 +14,9 @@ from treadle.errors import AllocationError, ArgumentError, CheckError, TreadleEr
 from treadle.ir.dtypes import DType
 from treadle.ir.expr import FloatImm, IntImm
 from treadle.ir.stmt import FIRST_VALUE
+from treadle.runtime import dlpack, libraries
 from treadle.runtime.ndarray import DeviceArray, shared_view
+from treadle.runtime.strided import Layout
 
 Array = NDArray[Any]
 
@@ -26,6 +28,20 @@ def _plain_scalars(dtype: DType) -> tuple[type[Any], np.dtype[Any], float, float
         return int, dtype.numpy, *dtype.limits
     greatest = float(np.finfo(f"float{dtype.bits}").max)
     return float, dtype.numpy, -greatest, greatest
+
+
+def why_read_only(array: Array | DeviceArray) -> str | None:
+    """The words for an array that cannot be an output."""
+    if isinstance(array, DeviceArray):
+        layout = array.spread
+    elif array.flags.forc:
+        layout = None
+    else:
+        layout = Layout(0, array.shape, array.strides, array.itemsize)
+    if layout is not None and dlpack.overlaps_itself(layout):
+        return "read-only, since some of its elements share memory"
+    is_writeable = array.is_writeable if isinstance(array, DeviceArray) else array.flags.writeable
+    return None if is_writeable else "read-only"
 
 
 class Arguments(ABC):
@@ -58,6 +74,7 @@ class Arguments(ABC):
         kind, numpy_dtype, least, greatest = _plain_scalars(dtype)
         if type(value) is kind and least <= value <= greatest:
             return np.array([value] * dtype.lanes, numpy_dtype)
+        libraries.refuse_masked(value, self._label(position))
         if isinstance(value, IntImm | FloatImm):
             value = value.value
         elif isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
@@ -85,8 +102,12 @@ class Arguments(ABC):
             hint=f'{remedy}.astype("{wanted}"), or declare that dtype',
         )
 
-    def _read_only(self, position: int) -> ArgumentError:
-        return ArgumentError(f"{self._label(position)} is an output, but the array is read-only")
+    def _require_writeable(self, position: int, array: Array | DeviceArray) -> None:
+        if reason := why_read_only(array):
+            raise ArgumentError(
+                f"{self._label(position)} is an output, but the array is {reason}",
+                hint="pass a new array, as from treadle.nd.empty",
+            )
 
     def _overlapping_outputs(self, first: int, second: int) -> ArgumentError:
         return ArgumentError(
@@ -145,6 +166,7 @@ class CpuArguments(Arguments):
                 f"{label} is on {value.device}, but {self._kernel} was built for the CPU",
                 hint="pass its .copyto(treadle.cpu()), or build for the device",
             )
+        libraries.refuse_masked(value, label)
         array, dtype = shared_view(value, label), parameter.dtype.numpy
         if array is None:
             raise ArgumentError(
@@ -153,8 +175,8 @@ class CpuArguments(Arguments):
             )
         if array.dtype != dtype:
             raise self._wrong_dtype(position, array.dtype, "convert it with ")
-        if parameter.is_output and not array.flags.writeable:
-            raise self._read_only(position)
+        if parameter.is_output:
+            self._require_writeable(position, array)
         return array if array.dtype is dtype else array.view(dtype)
 
     def separate(self) -> None:
@@ -179,3 +201,10 @@ class CpuArguments(Arguments):
     def write_back(self) -> None:
         for array, copy in self._copied_outputs:
             np.copyto(array, copy)
+            libraries.mark_written(array)
+
+    def mark_written(self) -> None:
+        """After a kernel has stopped part of the way through."""
+        for array, parameter in zip(self.arrays, self._parameters, strict=True):
+            if parameter.is_output:
+                libraries.mark_written(array)

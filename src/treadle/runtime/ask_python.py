@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.codegen.llvm.entry import EntryPoint
 from treadle.codegen.llvm.python_frame import ASK_PYTHON, CONTEXT
 from treadle.codegen.python_calls import ALLOCATE, FREE, PythonCall
 from treadle.codegen.signature import Parameter
@@ -16,6 +17,7 @@ from treadle.runtime.backend import Bytes
 from treadle.runtime.device import cpu
 from treadle.runtime.fast_call import NativeCall
 from treadle.runtime.jit import python_extension
+from treadle.runtime.libraries import mark_written
 from treadle.runtime.ndarray import NDArray, shared_view
 from treadle.runtime.python_calls import Window, serve
 
@@ -83,15 +85,18 @@ class _Server:
         return NDArray(data, dtype, _HOST)
 
 
-def serving(native: NativeCall, calls: Sequence[PythonCall]) -> NativeCall:
+def serving(native: NativeCall, entry: EntryPoint) -> NativeCall:
     """`native` without its last parameter, the context. It raises what the functions raise."""
 
     def call(*arguments: Any) -> tuple[int, bytes] | None:
-        server, exceptions = _Server(calls, arguments), list[BaseException]()
+        server, exceptions = _Server(entry.python_calls, arguments), list[BaseException]()
         context = server.answer, exceptions
         try:
             failure = native(*arguments, np.array([id(context)], np.uint64))
             if exceptions:
+                for array, parameter in zip(arguments, entry.parameters, strict=True):
+                    if parameter.is_output:
+                        mark_written(shared_view(array, parameter.name))
                 raise exceptions[0]
             return failure
         finally:

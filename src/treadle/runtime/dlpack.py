@@ -7,15 +7,18 @@ import contextlib
 import ctypes
 import functools
 import struct
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import ArgumentError, ExpressionError
+from treadle.forking import safe_lock
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.runtime import libraries
 from treadle.runtime.device import CPU, CUDA, Device
+from treadle.runtime.jit import keep_forever
 from treadle.runtime.strided import Layout, compact_strides
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
@@ -27,6 +30,16 @@ _HOMES = {3: CPU, 13: CUDA}
 NO_STREAM = -1
 _READ_ONLY, _IS_A_COPY = 1, 2
 _VERSIONED = b"dltensor_versioned"
+_USED_NAMES = {b"dltensor": b"used_dltensor", _VERSIONED: b"used_dltensor_versioned"}
+# A capsule points at its name, and reads it when it is freed.
+keep_forever(tuple(_USED_NAMES.values()))
+_consuming = safe_lock()
+# It keeps the GIL, as the destructor of a capsule would.
+_Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+# Whether two layouts overlap is a knapsack problem, and NumPy gives up after this many tries.
+_MOST_OVERLAP_WORK: Any = 1 << 20
+# An address that is never read, and from which no stride reaches zero.
+_ANYWHERE = 1 << 62
 
 
 class _Tensor(ctypes.Structure):
@@ -72,11 +85,15 @@ def scalar_tensor(value: ctypes.Array[ctypes.c_char], dtype: DType) -> bytes:
     return struct.pack("P", ctypes.addressof(value)) + _scalar_fields(dtype)
 
 
+class _Unversioned(ctypes.Structure):
+    _fields_ = (("tensor", _Tensor), ("manager", ctypes.c_void_p), ("deleter", _Deleter))
+
+
 class _Versioned(ctypes.Structure):
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
         ("manager", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
+        ("deleter", _Deleter),
         ("flags", ctypes.c_uint64),
         ("tensor", _Tensor),
     )
@@ -88,6 +105,9 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_rename_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_SetName", ctypes.pythonapi)
+)
 
 
 def is_exporter(value: object) -> bool:
@@ -95,16 +115,34 @@ def is_exporter(value: object) -> bool:
     return is_array or type(value).__name__ == "PyCapsule"
 
 
-def _open(capsule: object, what: str) -> tuple[_Tensor, int]:
+def _open(capsule: object, what: str) -> _Unversioned | _Versioned:
     name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
     if name == b"dltensor":
-        return _Tensor.from_address(_capsule_pointer(capsule, name)), 0
+        return _Unversioned.from_address(_capsule_pointer(capsule, name))
     if name != _VERSIONED:
-        raise ArgumentError(f"{what} is not a DLPack capsule, or is one that was already used")
+        raise ArgumentError(
+            f"{what} is not a DLPack capsule, or is one that was already used",
+            hint="a capsule serves once: pass the array itself, or keep what "
+            "treadle.nd.from_dlpack gives",
+        )
     managed = _Versioned.from_address(_capsule_pointer(capsule, name))
     if managed.version[0] != 1:
         raise ArgumentError(f"{what} has DLPack version {managed.version[0]}, which is unknown")
-    return managed.tensor, managed.flags
+    return managed
+
+
+class _Consumed:
+    """The tensor of a capsule, which nobody else can take now. It is deleted with this object."""
+
+    __slots__ = ("_address", "_deleter")
+
+    def __init__(self, capsule: object, managed: _Unversioned | _Versioned) -> None:
+        _rename_capsule(capsule, _USED_NAMES[_capsule_name(capsule)])
+        self._address, self._deleter = ctypes.addressof(managed), managed.deleter
+
+    def __del__(self) -> None:
+        if self._deleter:
+            self._deleter(self._address)
 
 
 class Borrowed(NamedTuple):
@@ -129,7 +167,7 @@ def _not_shared(what: str, error: Exception) -> ArgumentError:
 
 def device_of(exporter: Any, what: str) -> Device:
     if not hasattr(exporter, "__dlpack__"):
-        tensor, _ = _open(exporter, what)
+        tensor = _open(exporter, what).tensor
         return _device(tensor.device_type, tensor.device_id)
     try:
         has_device = hasattr(exporter, "__dlpack_device__")
@@ -160,12 +198,8 @@ def _dtype_of(tensor: _Tensor, what: str) -> DType:
     raise ArgumentError(f"{what} has the dtype {name}, which no kernel takes")
 
 
-def borrow(exporter: object, device: Device, what: str, **options: int) -> Borrowed:
-    """The memory of `exporter`, which is on `device`. `what` names it in an error."""
-    capsule = _capsule_of(exporter, what, **options)
-    tensor, flags = _open(capsule, what)
-    _require_on(device, _device(tensor.device_type, tensor.device_id), what)
-    dtype, lanes = _dtype_of(tensor, what), [tensor.lanes] if tensor.lanes > 1 else []
+def _layout_of(tensor: _Tensor, dtype: DType, what: str) -> Layout:
+    lanes = [tensor.lanes] if tensor.lanes > 1 else []
     shape = (*tensor.shape[: tensor.ndim], *lanes)
     if tensor.strides:
         steps = [step * tensor.lanes for step in tensor.strides[: tensor.ndim]] + [1] * len(lanes)
@@ -174,11 +208,23 @@ def borrow(exporter: object, device: Device, what: str, **options: int) -> Borro
         strides = compact_strides(shape, dtype.bytes)
     if not tensor.data and 0 not in shape:
         raise ArgumentError(f"{what} has a shape but no memory", hint="pass a real array")
-    layout = Layout((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype.bytes)
+    return Layout((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype.bytes)
+
+
+def borrow(exporter: object, device: Device, what: str, **options: int) -> Borrowed:
+    """The memory of `exporter`, which is on `device`. `what` names it in an error."""
+    capsule = _capsule_of(exporter, what, **options)
+    with _consuming:
+        managed = _open(capsule, what)
+        tensor, flags = managed.tensor, managed.flags if isinstance(managed, _Versioned) else 0
+        _require_on(device, _device(tensor.device_type, tensor.device_id), what)
+        dtype = _dtype_of(tensor, what)
+        layout = _layout_of(tensor, dtype, what)
+        owner = _Consumed(capsule, managed)
     # Writing to a copy would lose the result, and so would writing twice to one place.
-    is_fixed = flags & (_READ_ONLY | _IS_A_COPY) or layout.repeats_elements
+    is_fixed = flags & (_READ_ONLY | _IS_A_COPY) or overlaps_itself(layout)
     return Borrowed(
-        capsule, device, layout, dtype, not (is_fixed or libraries.is_immutable(exporter))
+        owner, device, layout, dtype, not (is_fixed or libraries.is_immutable(exporter))
     )
 
 
@@ -193,8 +239,11 @@ def _require_on(wanted: Device, device: Device, what: str) -> None:
 class _Interface:
     """Lends NumPy memory that lasts as long as `owner`."""
 
-    def __init__(self, owner: object, layout: Layout, is_writeable: bool) -> None:
-        self._owner = owner
+    def __init__(
+        self, owner: object, layout: Layout, is_writeable: bool, exporter: object = None
+    ) -> None:
+        # `libraries.mark_written` looks for the exporter.
+        self._owner, self.exporter = owner, exporter
         self.__array_interface__ = {
             "version": 3,
             "shape": layout.shape,
@@ -207,10 +256,10 @@ class _Interface:
 def view(exporter: object, what: str) -> NDArray[Any]:
     """A NumPy array on the memory of `exporter`. `what` names it in an error."""
     _require_on(Device(CPU), device_of(exporter, what), what)
-    capsule, _, layout, dtype, is_writeable = borrow(exporter, Device(CPU), what)
+    owner, _, layout, dtype, is_writeable = borrow(exporter, Device(CPU), what)
     if 0 in layout.shape:
         return np.empty(layout.shape, dtype.numpy)
-    return np.asarray(_Interface(capsule, layout, is_writeable)).view(dtype.numpy)
+    return np.asarray(_Interface(owner, layout, is_writeable, exporter)).view(dtype.numpy)
 
 
 def share_bytes(first: Layout, second: Layout) -> bool:
@@ -219,12 +268,28 @@ def share_bytes(first: Layout, second: Layout) -> bool:
     return np.shares_memory(one, other)
 
 
+def overlaps_itself(layout: Layout) -> bool:
+    """Whether two of its elements share a byte, as in a broadcast array or a sliding window."""
+    if layout.is_nested:
+        return False
+    rest = np.asarray(_Interface(None, replace(layout, address=_ANYWHERE), False))
+    # Any two such elements can be moved so that, where their indices first differ, one is zero.
+    while rest.ndim:
+        try:
+            if np.shares_memory(rest[:1], rest[1:], _MOST_OVERLAP_WORK):
+                return True
+        except np.exceptions.TooHardError:
+            return True
+        rest = rest[0, ...]
+    return False
+
+
 def export(array: NDArray[Any], **options: Any) -> object:
     """A capsule that shares the memory of `array`."""
     if array.dtype.name != "bfloat16":
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
-    _open(capsule, "the array")[0].code = _BFLOAT
+    _open(capsule, "the array").tensor.code = _BFLOAT
     return capsule
 
 
@@ -234,9 +299,10 @@ def export_from_device(
     """NumPy makes the capsule, since its deleter is safe in any thread. It never reads the data."""
     lent = _Interface(array.owner, array.layout, array.is_writeable)
     capsule = np.asarray(lent).__dlpack__(max_version=max_version)
-    tensor, _ = _open(capsule, "the array")
+    managed = _open(capsule, "the array")
+    tensor = managed.tensor
     tensor.code = type_code(array.dtype)
     tensor.device_type, tensor.device_id = array.device.device_type, array.device.device_id
-    if is_a_copy and _capsule_name(capsule) == _VERSIONED:
-        _Versioned.from_address(_capsule_pointer(capsule, _VERSIONED)).flags |= _IS_A_COPY
+    if is_a_copy and isinstance(managed, _Versioned):
+        managed.flags |= _IS_A_COPY
     return capsule

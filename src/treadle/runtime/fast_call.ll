@@ -3,7 +3,8 @@
 
 ; fast_call.py fills these in.
 %Detail = type [64 x i64]  ; DETAIL_WORDS, in ir/stmt.py
-%Header = type { ptr, ptr, ptr, ptr, i64 }  ; kernel, configure, NumPy's array type, ours, count
+; The kernel, configure, NumPy's array type, ours, the count, and libraries.mark_written.
+%Header = type { ptr, ptr, ptr, ptr, i64, ptr }
 %Expected = type { ptr, i64, i32, i32 }     ; descr, item size, flags, DLPack dtype
 %Table = type { %Header, [0 x %Expected] }
 
@@ -21,7 +22,9 @@ declare ptr @PyBytes_FromStringAndSize(ptr, i64)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @Py_BuildValue(ptr, ...)
+declare ptr @PyObject_CallFunctionObjArgs(ptr, ...)
 declare void @Py_IncRef(ptr)
+declare void @Py_DecRef(ptr)
 
 ; The NumPy array inside one of our arrays, or else the object itself.
 define private ptr @unwrap(ptr %object, ptr %wrapper_type) {
@@ -130,6 +133,74 @@ done:
   ret i1 %more
 }
 
+; What lends a NumPy array its memory, or null if that is NumPy's own.
+define private ptr @lender_of(ptr %array, ptr %array_type) {
+entry:
+  br label %climb
+
+climb:
+  %view = phi ptr [ %array, %entry ], [ %base, %inspect ]
+  %base.at = getelementptr %Array, ptr %view, i64 0, i32 5
+  %base = load ptr, ptr %base.at
+  %is_own = icmp eq ptr %base, null
+  br i1 %is_own, label %done, label %inspect
+
+inspect:
+  %type.at = getelementptr %Head, ptr %base, i64 0, i32 1
+  %type = load ptr, ptr %type.at
+  %is_array = icmp eq ptr %type, %array_type
+  br i1 %is_array, label %climb, label %done
+
+done:
+  ret ptr %base
+}
+
+; Tells Python of each output that may be a PyTorch tensor's memory. Returns None, or null if that
+; raised.
+define private ptr @mark_outputs(%Header %header, ptr %objects, ptr %spans) {
+entry:
+  %array_type = extractvalue %Header %header, 2
+  %wrapper_type = extractvalue %Header %header, 3
+  %count = extractvalue %Header %header, 4
+  %mark_written = extractvalue %Header %header, 5
+  br label %test
+
+test:
+  %position = phi i64 [ 0, %entry ], [ %next, %advance ]
+  %more = icmp slt i64 %position, %count
+  br i1 %more, label %read, label %done
+
+read:
+  %is_written.at = getelementptr %Span, ptr %spans, i64 %position, i32 2
+  %is_written = load i1, ptr %is_written.at
+  br i1 %is_written, label %trace, label %advance
+
+trace:
+  %object.at = getelementptr ptr, ptr %objects, i64 %position
+  %given = load ptr, ptr %object.at
+  %array = call ptr @unwrap(ptr %given, ptr %wrapper_type)
+  %lender = call ptr @lender_of(ptr %array, ptr %array_type)
+  %is_own = icmp eq ptr %lender, null
+  br i1 %is_own, label %advance, label %mark
+
+mark:
+  %result = call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %mark_written, ptr %lender, ptr null)
+  call void @Py_DecRef(ptr %result)
+  %has_raised = icmp eq ptr %result, null
+  br i1 %has_raised, label %fail, label %advance
+
+advance:
+  %next = add i64 %position, 1
+  br label %test
+
+done:
+  call void @Py_IncRef(ptr @_Py_NoneStruct)
+  ret ptr @_Py_NoneStruct
+
+fail:
+  ret ptr null
+}
+
 ; A METH_FASTCALL function whose `self` is the table, as bytes.
 ; Returns None, or (status, detail): -1 if the arguments need Python's help, -2 if the pool's
 ; setting is bad, or else the kernel's own status.
@@ -190,8 +261,8 @@ run:
   br i1 %succeeded, label %succeed, label %fail
 
 succeed:
-  call void @Py_IncRef(ptr @_Py_NoneStruct)
-  ret ptr @_Py_NoneStruct
+  %none = call ptr @mark_outputs(%Header %header, ptr %objects, ptr %spans)
+  ret ptr %none
 
 fail:
   %status = phi i32 [ -1, %entry ], [ -1, %read ], [ -1, %separate ], [ -2, %pool ], [ %result, %run ]

@@ -12,6 +12,7 @@ from treadle.codegen.signature import Parameter
 from treadle.ir.dtypes import DType
 from treadle.runtime.dlpack import type_code
 from treadle.runtime.jit import keep_forever, python_extension
+from treadle.runtime.libraries import mark_written
 from treadle.runtime.ndarray import NDArray
 
 NativeCall = Callable[..., tuple[int, bytes] | None]
@@ -43,7 +44,7 @@ def _method() -> _MethodDef:
         b"kernel", python_extension(source, "treadle_fast_call"), _METH_FASTCALL, None
     )
     # The functions made from it point into it, and may be freed last of all.
-    keep_forever(method)
+    keep_forever((method, mark_written))
     return method
 
 
@@ -57,8 +58,9 @@ def _expected(parameter: Parameter) -> bytes:
 
 def native_call(address: int, parameters: Sequence[Parameter], configure_pool: int) -> NativeCall:
     """A function that runs the kernel at `address`, and returns None or (status, detail)."""
+    types = id(np.ndarray), id(NDArray)
     header = struct.pack(
-        "PPPPq", address, configure_pool, id(np.ndarray), id(NDArray), len(parameters)
+        "PPPPqP", address, configure_pool, *types, len(parameters), id(mark_written)
     )
     call: NativeCall = _new_function(_method(), header + b"".join(map(_expected, parameters)), None)
     return call

@@ -45,6 +45,7 @@ class GpuArguments(Arguments):
         self._uses_own = self._waits = False
         # Each strided output, and the copy that the kernel writes.
         self._copied_outputs: list[tuple[DeviceArray, DeviceArray]] = []
+        self._foreign_outputs: list[object] = []
         self.memories: dict[int, Memory] = {}
         super().__init__(kernel, parameters, given)
         if self._first is None:
@@ -74,6 +75,9 @@ class GpuArguments(Arguments):
         try:
             if failure is None:
                 self._write_back()
+            if failure is not ArgumentError:
+                for each in self._foreign_outputs:
+                    libraries.mark_written(each)
         finally:
             self._leave()
 
@@ -102,8 +106,11 @@ class GpuArguments(Arguments):
             self._choose_device(position, array)
         if array.dtype.scalar is not self._parameters[position].dtype.scalar:
             raise self._wrong_dtype(position, array.dtype, remedy)
-        if not array.is_writeable and self._parameters[position].is_output:
-            raise self._read_only(position)
+        if self._parameters[position].is_output:
+            if not array.is_writeable:
+                self._require_writeable(position, array)
+            if value is not array or array.memory.is_borrowed:
+                self._foreign_outputs.append(value)
         memory = self.memories.get(array.memory.address)
         self._may_need_copies |= memory is not None or array.memory.is_borrowed
         # Two views may start at one address.

@@ -65,7 +65,7 @@ class CpuKernel(Kernel):
         taken = entry.parameters + [ask_python.CONTEXT_PARAMETER] * bool(entry.python_calls)
         self._native: NativeCall = native_call(code.address(entry.symbol), taken, configure)
         if entry.python_calls:
-            self._native = ask_python.serving(self._native, entry.python_calls)
+            self._native = ask_python.serving(self._native, entry)
         self._takes_scalars = any(each.shape is None for each in entry.parameters)
         if self._processor.missing_on_host:
             self._native = self._refuse_to_run
@@ -101,7 +101,10 @@ class CpuKernel(Kernel):
             )
         if status == NEEDS_CONVERSION:
             return InternalError(f"{self.name} refused arguments that were already converted")
-        return arguments.error(self._failures[status - 1], detail)
+        error = arguments.error(self._failures[status - 1], detail)
+        if not isinstance(error, ArgumentError):
+            arguments.mark_written()
+        return error
 
     def _check_device(self, device: Device) -> None:
         if device.device_type != CPU:

@@ -1,12 +1,14 @@
-"""What DLPack does not tell about the arrays of PyTorch, CuPy and JAX.
+"""What DLPack does not tell about masked arrays, and those of PyTorch, CuPy and JAX.
 
-None of them is imported here: whoever has one of their arrays has loaded them already.
+No such library is imported here: whoever has one of their arrays has loaded it already.
 """
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from treadle.errors import ArgumentError
 
@@ -50,6 +52,27 @@ def current_streams(card: int) -> list[int]:
 def is_immutable(array: object) -> bool:
     """JAX exports its arrays in a form that has no flag for this."""
     return _library_of(array, "jax", "Array") is not None
+
+
+def refuse_masked(array: Any, what: str) -> None:
+    """One in which no element is masked is as good as a plain array."""
+    if _library_of(array, "numpy.ma", "MaskedArray") and np.any(array.recordmask):
+        raise ArgumentError(
+            f"{what} is a masked array, and its mask would be ignored",
+            hint="pass its .filled(value), or its .data to use the masked elements too",
+        )
+
+
+def mark_written(array: object) -> None:
+    """If `array` is on the memory of a PyTorch tensor, tell autograd that the tensor has changed.
+
+    Or else a backward pass that saved the tensor would use the new values without a word.
+    """
+    while isinstance(array, np.ndarray):
+        array = array.base
+    tensor = getattr(array, "exporter", array)
+    if autograd := getattr(_library_of(tensor, "torch", "Tensor"), "autograd", None):
+        autograd.graph.increment_version(tensor)
 
 
 @contextlib.contextmanager

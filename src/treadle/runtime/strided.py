@@ -49,10 +49,14 @@ class Layout:
         return 0 in self.shape or (is_compact and self.address % self.item_size == 0)
 
     @property
-    def repeats_elements(self) -> bool:
-        """Whether it is sure to, as a broadcast array or a sliding window does."""
-        steps = [step for _, step in self.runs(self.item_size)]
-        return 0 not in self.shape and (0 in steps or self.byte_count > len(self.span))
+    def is_nested(self) -> bool:
+        """Whether each stride passes all that the smaller ones reach, as in any sliced array."""
+        reach = self.item_size
+        for step, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and step < reach:
+                return 0 in self.shape
+            reach += (size - 1) * step
+        return True
 
     def runs(self, unit: int) -> list[tuple[int, int]]:
         """The fewest sizes and strides that visit its bytes in order, `unit` at a time."""
