@@ -1,6 +1,6 @@
 """`lower`, and the snapshot that it returns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from treadle.schedule.schedule import Schedule
 from treadle.target import Target, gpu_of, processor_of
 from treadle.tensor.axis import AxisVar
 from treadle.tensor.buffers import DeclaredBuffer
-from treadle.tensor.extern import check_fits
+from treadle.tensor.extern import ExternOp, check_fits
 from treadle.tensor.operation import PlaceholderOp, Tensor
 from treadle.tir.prim_func import PrimFunc
 
@@ -34,11 +34,18 @@ class LoweredFunction:
     """A snapshot of a schedule as a loop nest. Print it, or give it to `build`."""
 
     def __init__(
-        self, function: Function, record: Record, history: list[Step], omission: str | None
+        self,
+        function: Function,
+        record: Record,
+        history: list[Step],
+        omission: str | None,
+        by_formula: Collection[object] = (),
     ) -> None:
         self.name, self._function, self._source = function.name, function, user_source()
         self._history, self._steps, self._omission = history, len(history), omission
         self._record = record
+        # The outputs that a formula computes, and so writes in full.
+        self._by_formula = by_formula
         if pipeline.check_every_pass:
             with deep_recursion():
                 check_well_formed(function, "lowering")
@@ -197,4 +204,9 @@ def _lowered(inp: object, args: object, name: object, binds: object) -> LoweredF
     with taking_notes() as notes:
         record = Record(notes=notes)
         function = lower_schedule(inp, checked, name, stretched, record)
-    return LoweredFunction(function, record, inp.graph.history, _omission(inp, checked))
+    by_formula = {
+        param
+        for param, arg in zip(function.params, checked, strict=True)
+        if isinstance(arg, Tensor) and not isinstance(arg.op, PlaceholderOp | ExternOp)
+    }
+    return LoweredFunction(function, record, inp.graph.history, _omission(inp, checked), by_formula)

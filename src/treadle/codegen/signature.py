@@ -1,6 +1,6 @@
 """How a compiled function is called, and how it reports a failure."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from treadle.codegen.size_formulas import size_formulas
@@ -24,6 +24,11 @@ class Parameter:
     rank: int = 0
     # Its dimensions, as `size_formulas.py` writes them.
     sizes: tuple[str, ...] = ()
+    # Of an output: that it is known to be written in full, or known to be read before it is
+    # written. Of hand-written code neither may be known. Kernels that differ in these are still
+    # called alike.
+    is_overwritten: bool = field(default=False, compare=False, repr=False)
+    is_read_first: bool = field(default=False, compare=False, repr=False)
 
 
 class Fault(Enum):

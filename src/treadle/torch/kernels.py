@@ -59,6 +59,14 @@ class Variants:
                 f"{self.name} and {kernel.name} have the same arguments, and both are for {kind}",
                 hint="give one kernel for each device",
             )
+        for each in kernel._parameters:
+            if each.is_read_first:
+                raise ArgumentError(
+                    f"{kernel.name} reads its output {each.name} before it writes it, but an "
+                    "operator's outputs are new tensors",
+                    hint=f"clear {each.name} in the kernel, or copy it from an input; to update a "
+                    "tensor in place, call the kernel itself",
+                )
         self._kernels[kind] = kernel
 
     def device_for(self, given: Mapping[int, Any]) -> Any:
@@ -97,8 +105,13 @@ class Variants:
         return device
 
     def new_outputs(self, shapes: Mapping[int, Sequence[Any]], device: Any) -> dict[int, Any]:
+        """Those that the kernel may not write in full start as zeros."""
+        kernel = self._kernels.get(device.type)
+        parameters = self.parameters if kernel is None else kernel._parameters
         return {
-            at: torch.empty(shape, dtype=dtype_of(self.parameters[at]), device=device)
+            at: (torch.empty if parameters[at].is_overwritten else torch.zeros)(
+                shape, dtype=dtype_of(parameters[at]), device=device
+            )
             for at, shape in shapes.items()
         }
 
