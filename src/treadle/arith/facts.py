@@ -20,6 +20,8 @@ Range = tuple[int, int]
 _ANYTHING: Range = INDEX.limits
 # Steps of elimination that one question may take.
 _FUEL = 150
+# A longer form is only glanced at. Each split adds a term and a guard, so proofs would multiply.
+MOST_TERMS = 12
 _OPPOSITE = {Op.LT: Op.GE, Op.LE: Op.GT, Op.GT: Op.LE, Op.GE: Op.LT, Op.EQ: Op.NE, Op.NE: Op.EQ}
 
 
@@ -64,6 +66,7 @@ class Facts:
 
     def __init__(self) -> None:
         self._depths: dict[Var, int] = {}
+        self._ranks: dict[Expr, tuple[int, int, tuple[Any, ...]]] = {}
         self._limits: dict[Expr, Range] = {}
         self._constraints: dict[Expr, tuple[Linear, ...]] = {}
         self._evaluated: frozenset[Load] = frozenset()
@@ -73,12 +76,14 @@ class Facts:
         # These facts add to the parent's nothing about loops outside this depth.
         self._parent: Facts | None = None
         self._newest = 0
+        # The passes enter the same loops again and again, and so share what was found there.
+        self._loops: dict[tuple[Var, int, bool], Facts] = {}
         # What the simplifier has made of each expression under exactly these facts.
         self.simplified: dict[int, Expr] = {}
 
     def _copy(self) -> Facts:
         facts = Facts()
-        facts._depths, facts._evaluated = self._depths, self._evaluated
+        facts._depths, facts._ranks, facts._evaluated = self._depths, self._ranks, self._evaluated
         facts._limits, facts._constraints = dict(self._limits), dict(self._constraints)
         facts._parent, facts._newest = self, len(self._depths) + 1
         return facts
@@ -96,9 +101,12 @@ class Facts:
 
         Without `is_entered`, they also hold beside the loop, for whatever does not mention `var`.
         """
+        key = var, extent.serial, is_entered
+        if key in self._loops:
+            return self._loops[key]
         count = Linear.of(extent)
-        facts = self._copy()
-        facts._depths = {**self._depths, var: len(self._depths) + 1}
+        facts = self._loops[key] = self._copy()
+        facts._depths, facts._ranks = {**self._depths, var: len(self._depths) + 1}, {}
         facts._limits[var] = (0, max(self.greatest(count) - 1, 0))
         if count.terms:
             facts._add(count - 1 - Linear.of(var))
@@ -159,8 +167,10 @@ class Facts:
         return max(form.terms, key=self._rank)
 
     def _rank(self, atom: Expr) -> tuple[int, int, tuple[Any, ...]]:
-        depth = max([self._depths.get(var, 0) for var in atom.variables], default=0)
-        return depth, atom.depth, sort_key(atom)
+        if (rank := self._ranks.get(atom)) is None:
+            depth = max([self._depths.get(var, 0) for var in atom.variables], default=0)
+            rank = self._ranks[atom] = depth, atom.depth, sort_key(atom)
+        return rank
 
     def proves(self, form: Linear) -> bool:
         """Whether `form >= 0` is certain."""
@@ -192,6 +202,8 @@ class Facts:
     def _least(self, form: Linear) -> int:
         if not form.terms:
             return form.constant
+        if len(form.terms) > MOST_TERMS:
+            return self._at_a_glance(form)
         key = form.key
         if key not in self._minima:
             if (outer := self.about(form.variables)) is not self:
@@ -206,6 +218,12 @@ class Facts:
                 return best + form.constant
             self._minima[key] = max(best, *self._eliminations(variable_part))
         return self._minima[key] + form.constant
+
+    def _at_a_glance(self, form: Linear) -> int:
+        """A lower bound from the range of each atom, or from a fact with the very same terms."""
+        facts = self._constraints.get(self.innermost(form), ())
+        stated = [form.constant - fact.constant for fact in facts if fact.key == form.key]
+        return max([self.range_of(form)[0], *stated])
 
     def _eliminations(self, form: Linear) -> list[int]:
         """Lower bounds of `form`, one from each way to be rid of its innermost atom."""

@@ -17,11 +17,21 @@ def extreme(form: Linear, extents: Mapping[Var, Expr], facts: Facts, upper: bool
     `facts` must hold inside those loops. Variables go innermost first, so that an extent which
     depends on an outer variable can cancel against it.
     """
-    bound: Linear | None = form
+    bound: Linear | None = _without_idle(form, extents, upper)
     while bound is not None and (running := bound.variables.intersection(extents)):
         var = max(running, key=facts.depth)
         bound = _Eliminator(var, Linear.of(extents[var]) - 1, facts).bound(bound, upper)
     return bound
+
+
+def _without_idle(form: Linear, extents: Mapping[Var, Expr], upper: bool) -> Linear:
+    """Set to zero, all at once, the variables that only lead away from the bound."""
+    idle = {atom for atom, scale in form.terms.items() if atom in extents and (scale > 0) != upper}
+    if len(idle) < 2:
+        return form
+    rest = Linear({a: scale for a, scale in form.terms.items() if a not in idle}, form.constant)
+    # What is left may bring in an extent, which may cancel against one of them.
+    return rest if rest.variables.isdisjoint(extents) else form
 
 
 class _Eliminator:
@@ -32,13 +42,13 @@ class _Eliminator:
         self._memo: dict[tuple[int, bool], Linear | None] = {}
 
     def bound(self, form: Linear, upper: bool) -> Linear | None:
-        total = Linear.of(form.constant)
+        parts = [Linear.of(form.constant)]
         for atom, scale in form.terms.items():
             part = self._atom(atom, upper == (scale > 0))
             if part is None:
                 return None
-            total += part * scale
-        return total
+            parts.append(part * scale)
+        return Linear.total(parts)
 
     def _of(self, expr: Expr, upper: bool) -> Linear | None:
         return self.bound(Linear.of(expr), upper)

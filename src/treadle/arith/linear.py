@@ -19,11 +19,12 @@ _LARGEST_EXPANSION = 16
 class Linear:
     """Never changed once it is built."""
 
-    __slots__ = ("_expr", "constant", "terms")
+    __slots__ = ("_expr", "_key", "constant", "terms")
 
     def __init__(self, terms: dict[Expr, int], constant: int = 0) -> None:
         self.terms, self.constant = terms, constant
         self._expr: Expr | None = None
+        self._key: frozenset[tuple[Expr, int]] | None = None
 
     @staticmethod
     def of(expr: Expr | int) -> Linear:
@@ -54,16 +55,26 @@ class Linear:
             terms = {atom: terms[atom] for atom in sorted(terms, key=sort_key, reverse=True)}
         return Linear(terms, constant)
 
+    @staticmethod
+    def total(forms: Iterable[Linear]) -> Linear:
+        terms: dict[Expr, int] = {}
+        constant = 0
+        for form in forms:
+            constant += form.constant
+            if not terms:
+                terms.update(form.terms)
+                continue
+            for atom, scale in form.terms.items():
+                if total := terms.get(atom, 0) + scale:
+                    terms[atom] = total
+                else:
+                    del terms[atom]
+        return Linear(terms, constant)
+
     def __add__(self, other: Linear | int) -> Linear:
         if isinstance(other, int):
             return Linear(self.terms, self.constant + other)
-        terms = dict(self.terms)
-        for atom, scale in other.terms.items():
-            if total := terms.get(atom, 0) + scale:
-                terms[atom] = total
-            else:
-                del terms[atom]
-        return Linear(terms, self.constant + other.constant)
+        return Linear.total((self, other))
 
     def __neg__(self) -> Linear:
         return self * -1
@@ -98,7 +109,9 @@ class Linear:
     @property
     def key(self) -> frozenset[tuple[Expr, int]]:
         """Equal for forms that differ only in their constant."""
-        return frozenset(self.terms.items())
+        if self._key is None:
+            self._key = frozenset(self.terms.items())
+        return self._key
 
     def reduced(self) -> Linear:
         """The form with the smallest coefficients that is >= 0 exactly when this one is."""

@@ -1,6 +1,7 @@
 """The simplifier. It does algebra on indices, and on other values only folds constants."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from treadle.arith.facts import Facts, inequalities, is_index_comparison, negation
@@ -21,24 +22,40 @@ from treadle.ir.expr import (
     index_constant,
 )
 from treadle.ir.ops import cast, fold
-from treadle.ir.walk import rewrite
+from treadle.ir.walk import post_order
 
 _WIDENABLE = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.FLOORMOD, Op.MIN, Op.MAX})
 
 
 def simplify(expr: Expr, facts: Facts) -> Expr:
-    if (known := facts.simplified.get(expr.serial)) is not None:
+    done = facts.simplified
+    if (known := done.get(expr.serial)) is not None:
         return known
 
-    def shortcut(node: Expr) -> Expr | None:
+    def parts(node: Expr) -> Iterable[Expr]:
+        if node.serial in done:
+            return ()
         if node.dtype is INDEX and (outer := facts.about(node.variables)) is not facts:
-            return simplify(node, outer)
+            done[node.serial] = simplify(node, outer)
+            return ()
         # Taking a sum at once spares building each of its partial sums.
-        if node.dtype is INDEX and isinstance(node, Binary) and node.op in (Op.ADD, Op.SUB):
-            return _simplify_sum(node, facts).expr() if node.depth < 12 else None
-        return None
+        return Linear.of(node).terms if _is_sum(node) else node.operands
 
-    return rewrite(expr, lambda node: _simplify_node(node, facts), shortcut, facts.simplified)
+    for node in post_order([expr], parts):
+        if node.serial in done:
+            continue
+        if _is_sum(node):
+            done[node.serial] = _simplify_sum(node, facts).expr()
+        elif all(done[each.serial] is each for each in node.operands):
+            done[node.serial] = _simplify_node(node, facts)
+        else:
+            rebuilt = node.with_operands([done[each.serial] for each in node.operands])
+            done[node.serial] = _simplify_node(rebuilt, facts)
+    return done[expr.serial]
+
+
+def _is_sum(node: Expr) -> bool:
+    return node.dtype is INDEX and isinstance(node, Binary) and node.op in (Op.ADD, Op.SUB)
 
 
 def linear(expr: Expr, facts: Facts) -> Linear:
@@ -48,10 +65,8 @@ def linear(expr: Expr, facts: Facts) -> Linear:
 
 def _simplify_sum(node: Expr, facts: Facts) -> Linear:
     form = Linear.of(node)
-    total = Linear.of(form.constant)
-    for atom, scale in form.terms.items():
-        total += linear(atom, facts) * scale
-    return recombine(total, facts)
+    parts = [linear(atom, facts) * scale for atom, scale in form.terms.items()]
+    return recombine(Linear.total(parts) + form.constant, facts)
 
 
 def _simplify_node(node: Expr, facts: Facts) -> Expr:

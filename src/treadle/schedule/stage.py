@@ -40,6 +40,13 @@ _IGNORED_PRAGMAS = (
 )
 # What leaves the steps of a scan in order.
 _SCAN_PRIMITIVES = ("split", "rebase", "unroll", "pragma", "prefetch", "compute_at")
+_LONGEST_NAME = 160
+
+
+def _shortened(name: str) -> str:
+    """A loop is named after its origins, so splitting and fusing in turn would double its name."""
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 3]}...{name[-half:]}"
 
 
 def check_inlinable(stage: Stage, readers: list[Stage], source: Source | None = None) -> None:
@@ -186,7 +193,7 @@ class Stage:
 
     def _split(self, parent: IterVar, size: Expr, sizes_inner: bool) -> tuple[IterVar, IterVar]:
         outer, inner = (
-            IterVar(f"{parent.name}.{part}", parent.kind, dtype=parent.dtype)
+            IterVar(_shortened(f"{parent.name}.{part}"), parent.kind, dtype=parent.dtype)
             for part in ("outer", "inner")
         )
         plan, at = self.plan, self.position(parent, "split")
@@ -262,7 +269,7 @@ class Stage:
         for axis in run[1:]:
             self._check_unbound(axis, "fuse")
             self._check_unbound(run[0], "fuse")
-            merged = IterVar(f"{fused.name}.{axis.name}.fused", fused.kind | axis.kind)
+            merged = IterVar(_shortened(f"{fused.name}.{axis.name}.fused"), fused.kind | axis.kind)
             relations.append(Fuse(fused, axis, merged))
             fused = merged
         leaves = [*plan.leaves[:first], fused, *plan.leaves[last + 1 :]]

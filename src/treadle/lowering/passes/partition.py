@@ -7,7 +7,7 @@ a loop. The steps that grant every wish are split off, and the rest keep the gen
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from treadle.arith.facts import Facts, inequalities, is_index_comparison, negation
+from treadle.arith.facts import MOST_TERMS, Facts, inequalities, is_index_comparison, negation
 from treadle.arith.intervals import extreme
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import at_least_zero, maximum, minimum
@@ -194,7 +194,9 @@ def _wishes(stmt: Stmt, var: Var, facts: Facts, inside: Inside, hot: bool) -> It
         if any(var in expr.variables for expr in expressions(stmt)):
             extents = {each: extent for each, extent in inside.items() if extent is not None}
             for choices in _own_wishes(stmt, var, hot):
-                worst = [extreme(form, extents, facts, upper=False) for form in choices]
+                # Granting a longer form would prove nothing.
+                short = [form for form in choices if len(form.terms) <= MOST_TERMS]
+                worst = [extreme(form, extents, facts, upper=False) for form in short]
                 yield [f for f in worst if f is not None and f.variables.isdisjoint(inside)]
         if isinstance(stmt, For):
             inside = {**inside, stmt.var: stmt.extent if isinstance(stmt.extent, IntImm) else None}

@@ -34,6 +34,9 @@ from treadle.ir.walk import (
 )
 from treadle.lowering.reasons import under
 
+# How many guards in a row may shorten one loop.
+_MOST_GUARDS = 6
+
 
 def facts_of_arguments(params: Sequence[Buffer | Var]) -> Facts:
     """No array has a negative size."""
@@ -52,10 +55,13 @@ def simplify_statement(stmt: Stmt, facts: Facts, trim: bool = False) -> Stmt:
             )
         case For():
             loop = replace(stmt, extent=simplify(stmt.extent, facts))
-            loop = _trimmed(loop, facts) if trim else loop
+            loop, granted = _trimmed(loop, facts) if trim else (loop, [])
             if facts.proves(-Linear.of(loop.extent)):
                 return NOTHING
-            body = simplify_statement(loop.body, facts.within(loop.var, loop.extent), trim)
+            inner = facts.within(loop.var, loop.extent)
+            # An extent that many guards went into is too long to prove them from.
+            inner = inner.given(granted) if len(granted) > 2 else inner
+            body = simplify_statement(loop.body, inner, trim)
             # In a loop of one step the variable has become a zero.
             is_single = loop.extent is ONE and loop.thread is None
             return body if is_single or body is NOTHING else replace(loop, body=body)
@@ -145,9 +151,10 @@ def part_of(loop: For, begin: Linear, end: Linear) -> For:
     return replace(loop, extent=(end - begin).expr(), body=body)
 
 
-def _trimmed(loop: For, facts: Facts) -> For:
+def _trimmed(loop: For, facts: Facts) -> tuple[For, list[Linear]]:
+    """`loop` without its idle steps, and the forms that are >= 0 in the rest."""
     if loop.thread is not None or not any(isinstance(each, If) for each in statements(loop.body)):
-        return loop
+        return loop, []
     inner = facts.within(loop.var, loop.extent)
     forms = [
         form
@@ -157,36 +164,47 @@ def _trimmed(loop: For, facts: Facts) -> For:
     if loop.kind in (LoopKind.VECTORIZED, LoopKind.UNROLLED):
         # These loops are only fast at a constant extent.
         forms = [form for form in forms if len(form.terms) == 1]
-    return part_of(loop, *steps_where(forms, loop, facts)) if forms else loop
-
-
-def _mentioning(condition: Expr, var: Var, facts: Facts) -> list[Linear]:
-    if var not in condition.variables:
-        return []
-    return [linear(form.expr(), facts) for form in inequalities(condition)]
+    if not forms:
+        return loop, []
+    begin, end = steps_where(forms, loop, facts)
+    return part_of(loop, begin, end), [form + begin * form.terms[loop.var] for form in forms]
 
 
 def _necessary(stmt: Stmt, var: Var, facts: Facts) -> list[Linear]:
     """Forms about `var` that are >= 0 whenever `stmt` does anything."""
-    match stmt:
-        case If(condition, body, None):
-            return _mentioning(condition, var, facts) + _necessary(body, var, facts)
-        case For():
-            extent = simplify(stmt.extent, facts)
-            inner = facts.within(stmt.var, extent)
-            best = [
-                extreme(form, {stmt.var: extent}, inner, upper=True)
-                for form in _necessary(stmt.body, var, inner)
-            ]
-            return [form for form in best if form is not None]
-        case Block(stmts) if stmts:
-            common = {form.key: form for form in _necessary(stmts[-1], var, facts)}
-            for each in stmts[:-1]:
-                found = _necessary(each, var, facts) if common else []
-                common = {
-                    form.key: form + max(common[form.key].constant - form.constant, 0)
-                    for form in found
-                    if form.key in common
-                }
-            return list(common.values())
-    return []
+    loops: list[For] = []
+    guards: list[tuple[Linear, int]] = []
+    while isinstance(stmt, For) or (isinstance(stmt, If) and stmt.otherwise is None):
+        if isinstance(stmt, For):
+            loops.append(stmt)
+        elif var in stmt.condition.variables:
+            guards += [(form, len(loops)) for form in inequalities(stmt.condition)]
+        stmt = stmt.body
+    if loops and len(guards) > _MOST_GUARDS:
+        # Each split of a loop adds a guard. The shortest are of the splits nearest to `var`.
+        guards = sorted(guards, key=lambda guard: len(guard[0].terms))[:_MOST_GUARDS]
+    if not isinstance(stmt, Block):
+        del loops[max([depth for _, depth in guards], default=0) :]
+    extents: dict[Var, Expr] = {}
+    inside = [facts]
+    for loop in loops:
+        extents[loop.var] = simplify(loop.extent, inside[-1])
+        inside.append(inside[-1].within(loop.var, extents[loop.var]))
+    found = [(linear(form.expr(), inside[depth]), depth) for form, depth in guards]
+    if isinstance(stmt, Block) and stmt.stmts:
+        found += [(form, len(loops)) for form in _common(stmt.stmts, var, inside[-1])]
+    best = [extreme(form, extents, inside[depth], upper=True) for form, depth in found]
+    return [form for form in best if form is not None]
+
+
+def _common(stmts: Sequence[Stmt], var: Var, facts: Facts) -> list[Linear]:
+    """What is necessary for any of these statements to do anything."""
+    common = {form.key: form for form in _necessary(stmts[-1], var, facts)}
+    for each in stmts[:-1]:
+        found = _necessary(each, var, facts) if common else []
+        common = {
+            form.key: form + max(common[form.key].constant - form.constant, 0)
+            for form in found
+            if form.key in common
+        }
+    return list(common.values())
