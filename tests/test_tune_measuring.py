@@ -17,7 +17,7 @@ from treadle.errors import TreadleWarning, TuningError
 from treadle.tune import MeasureErrorNo as Error
 from treadle.tune import pickling
 from treadle.tune.inputs import arguments, portable
-from treadle.tune.samples import Judge, Sample, tolerance_of
+from treadle.tune.samples import Judge, Sample, tolerance_with_sums
 from treadle.tune.timing import costs_of
 
 pytestmark = pytest.mark.usefixtures("own_turns")
@@ -178,7 +178,7 @@ def test_only_rounding_is_forgiven():
 @pytest.mark.parametrize("terms", [10**3, 10**7])
 def test_a_better_order_of_a_long_sum_passes_and_a_lost_part_does_not(terms, rng):
     x, k = te.placeholder((terms,)), te.reduce_axis((0, terms))
-    rtol = tolerance_of([x, te.compute((), lambda: te.sum(x[k], axis=k))])
+    rtol = tolerance_with_sums([x, te.compute((), lambda: te.sum(x[k], axis=k))])
     values = rng.uniform(-0.5, 1, terms).astype("float32") ** 2
     judge = Judge(Sample("", [], {0: np.asarray(np.cumsum(values)[-1])}, rtol, None))
     assert judge.fault(0, "y", np.asarray(values.sum())) is None
@@ -259,6 +259,12 @@ def test_early_stopping_and_a_tuner_and_a_runner_of_ones_own(tmp_path):
     tuner.tune(20, option, callbacks=[tune.callback.log_to_file(log)])
     assert indices(log) == [*range(6), 7, 6] and tuner.heard == list(range(8))[::-1]
     assert tuner.best_config.index == 2
+
+
+def test_there_is_a_worker_for_each_core_that_the_quota_allows(monkeypatch):
+    monkeypatch.setattr(tune.measure, "usable_cpus", lambda: 3)
+    with tune.measure.measuring(tune.create(increment, ()), tune.measure_option()) as measurer:
+        assert measurer.farm.slots.total() == 3
 
 
 def test_a_template_that_cannot_be_sent_says_why():

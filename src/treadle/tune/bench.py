@@ -1,14 +1,16 @@
 """What a worker process does: it lowers, builds, checks and times candidates."""
 
 import contextlib
+import functools
 import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from treadle import nd, options
-from treadle.errors import DeviceError, TreadleError, TuningError
+from treadle import options
+from treadle.errors import ArgumentError, CheckError, DeviceError, TreadleError, TuningError
 from treadle.lowered import lower
 from treadle.runtime import registry
 from treadle.runtime.device import CPU, CUDA, SIMULATOR, Device, backend_of, cpu, require
@@ -18,10 +20,11 @@ from treadle.tune import pickling, samples
 from treadle.tune.config import ConfigEntity
 from treadle.tune.features import features_of
 from treadle.tune.fingerprints import fingerprint_of
-from treadle.tune.inputs import arguments, is_output
+from treadle.tune.inputs import arguments, made_up
 from treadle.tune.job import Job, Outcome, Phase
 from treadle.tune.machines import machine_of
-from treadle.tune.samples import Judge, Sample
+from treadle.tune.reference import ByCompiler, ByHand
+from treadle.tune.samples import Judge, Sample, Stand
 from treadle.tune.settings import LocalRunner
 from treadle.tune.space import ConfigSpace
 from treadle.tune.task import Program
@@ -70,17 +73,16 @@ def _card_name(device: Device | None) -> str | None:
     return f"{device.device_type} {numbers.get(device.device_id, device.device_id)}"
 
 
-class _Stand:
-    """A sample, with its arrays on a device."""
+@dataclass
+class _Check:
+    """What the candidates of one signature run on, and are judged by."""
 
-    def __init__(self, values: Sequence[Any], device: Device) -> None:
-        self._values, self.device = values, device
-        self.arrays: list[Any] = [nd.array(x, device) if hasattr(x, "shape") else x for x in values]
-
-    def reset(self) -> None:
-        for array, value in zip(self.arrays, self._values, strict=True):
-            if hasattr(value, "shape"):
-                array.copyfrom(value)
+    sample: Sample
+    stand: Stand
+    judge: Judge
+    # That of the sample. None stands for the one that the knobs' first values declare.
+    program: Program | None
+    is_lenient: bool = False
 
 
 class Bench:
@@ -89,7 +91,7 @@ class Bench:
     def __init__(self, tell: Callable[[str, Any], None]) -> None:
         self._tell, self._busy = tell, 0.0
         self._samples: dict[str, Sample] = {}
-        self._stand: tuple[Sample, _Stand, Judge] | None = None
+        self._check: _Check | None = None
         self._card: str | None = None
 
     def answer(self, method: str, args: Sequence[Any]) -> tuple[str, Any]:
@@ -153,86 +155,92 @@ class Bench:
             self._tell("fingerprint", fingerprint_of(program))
             return program, self._compiled(program, self._job.device)
 
-    def _reference(self, program: Program) -> Callable[[list[Any]], dict[int, Any]]:
-        task, args = self._job.task, program[1]
-        reference: Any = task.template.reference
+    @contextlib.contextmanager
+    def _referring(self, program: Program) -> Iterator[ByHand | ByCompiler]:
+        is_by_hand = self._job.task.template.reference is not None
+        is_trusted = is_by_hand or samples.always_ends(program[1])
+        limit = None if is_trusted else self._runner.timeout * _REFERENCE_LIMIT
+        on_device = functools.partial(self._compiled, program, self._job.device or cpu())
+        with self._turn(Phase.RUNNING, limit):
+            yield (
+                ByHand(self._job, program)
+                if is_by_hand
+                else ByCompiler(self._job, program, on_device)
+            )
 
-        def by_hand(values: list[Any]) -> dict[int, Any]:
-            inputs = [x for arg, x in zip(args, values, strict=True) if not is_output(arg)]
-            copies = [x.copy() if hasattr(x, "shape") else x for x in inputs]
-            try:
-                return samples.as_outputs(reference(copies, *task.args), args, values)
-            except Exception as error:
-                message = f"the reference of {task.name} failed: {_described(error)}"
-                raise TuningError(message) from None
-
-        def by_compiler(values: list[Any]) -> dict[int, Any]:
-            preface = "the unscheduled program fails, so the template needs a reference=: "
-            with _failing_as(MeasureErrorNo.RUNTIME_DEVICE, preface):
-                stand = _Stand(values, device)
-                one_call(module, device, stand.arrays)
-                return {at: stand.arrays[at].numpy() for at, x in enumerate(args) if is_output(x)}
-
-        if reference is not None:
-            return by_hand
-        try:
-            plain, device = samples.unscheduled(*program), cpu()
-            module = self._job.builder.build((plain, args), "llvm")
-        except TreadleError:
-            # Such as a kernel that is written by hand for a GPU, and so has no other form.
-            device = self._job.device or cpu()
-            module = self._compiled(program, device)
-        return by_compiler
+    def _bad_inputs(self, error: TreadleError, program: Program) -> _Failure:
+        """The candidate is not at fault, so a search that resumes is to try it again."""
+        self._tell("fingerprint", None)
+        advice = "the inputs that were given fail a run-time test of the kernel"
+        if names := made_up(self._job.inputs, program[1]):
+            advice = (
+                f"the kernel fails a run-time test on random values of {', '.join(names)}, so "
+                "give valid ones with inputs="
+            )
+        return _Failure(MeasureErrorNo.RUNTIME_DEVICE, f"{advice}: {_described(error)}")
 
     def _sample(self, program: Program) -> Sample:
         runner, args = self._runner, program[1]
-        is_trusted = self._job.task.template.reference is not None or samples.always_ends(args)
-        with self._turn(Phase.RUNNING, None if is_trusted else runner.timeout * _REFERENCE_LIMIT):
+        avoids_ties = any(len(each.source) > 1 for each in samples.reductions(args))
+        with self._referring(program) as reference:
             with _failing_as(MeasureErrorNo.COMPILE_HOST):
                 function = lower(*program)._function
-            reference = self._reference(program)
-            # Logarithms and roots of negative numbers would leave nothing to compare.
+            # A negative number is no index, and its logarithm would leave nothing to compare.
             for is_signed in (True, False):
-                values = arguments(self._job.inputs, args, function, is_signed)
-                expected = reference(values)
+                values = arguments(self._job.inputs, args, function, is_signed, avoids_ties)
+                try:
+                    expected = reference.expected(values)
+                except (CheckError, ArgumentError) as error:
+                    if is_signed:
+                        continue
+                    raise self._bad_inputs(error, program) from error
+                except TuningError:
+                    raise
+                except TreadleError as error:
+                    preface = "the unscheduled program fails, so the template needs a reference=: "
+                    raise _Failure(
+                        MeasureErrorNo.RUNTIME_DEVICE, preface + _described(error)
+                    ) from error
                 if all(map(samples.is_finite, expected.values())):
                     break
-        rtol = samples.tolerance_of(args) if runner.rtol is None else runner.rtol
+        rtol = reference.tolerance if runner.rtol is None else runner.rtol
         return Sample(samples.signature(args), values, expected, rtol, runner.atol)
 
-    def first_sample(self) -> Sample:
-        """That of the program that the knobs' first values declare."""
+    def _first_program(self) -> Program:
         with (
             self._turn(Phase.BUILDING, self._job.builder.timeout),
             _failing_as(MeasureErrorNo.INSTANTIATION_ERROR),
         ):
-            program = self._job.task.instantiate(ConfigSpace())
-        return self._sample(program)
+            return self._job.task.instantiate(ConfigSpace())
+
+    def first_sample(self) -> Sample:
+        """That of the program that the knobs' first values declare."""
+        return self._sample(self._first_program())
 
     def adopt(self, sample: Sample) -> None:
         self._samples = {sample.signature: sample}
 
-    def _stand_for(self, program: Program) -> tuple[Sample, _Stand, Judge]:
+    def _check_for(self, program: Program) -> _Check:
         """A candidate whose arguments have other shapes, as for a packed layout, has its own."""
         signature = samples.signature(program[1])
-        if self._stand is None or self._stand[0].signature != signature:
-            sample = self._samples.get(signature) or self._sample(program)
+        if self._check is None or self._check.sample.signature != signature:
+            adopted = self._samples.get(signature)
+            sample = adopted or self._sample(program)
             with self._turn(Phase.RUNNING, None), _failing_as(MeasureErrorNo.RUNTIME_DEVICE):
-                stand = _Stand(sample.arguments, self._job.device or cpu())
-                self._stand = sample, stand, Judge(sample)
-        return self._stand
+                stand = Stand(sample.arguments, self._job.device or cpu())
+                self._check = _Check(sample, stand, Judge(sample), None if adopted else program)
+        return self._check
 
-    def trial(self, config: Any, best: float) -> Outcome:
-        program, module = self._built(config)
-        (sample, stand, judge), runner = self._stand_for(program), self._runner
+    def _measured(self, program: Program, module: Module, check: _Check, best: float) -> Outcome:
+        stand, runner = check.stand, self._runner
         with self._turn(Phase.RUNNING, None, is_alone=True):
             with _failing_as(MeasureErrorNo.RUNTIME_DEVICE):
                 stand.reset()
                 _set_alarm(runner.timeout)
                 first = one_call(module, stand.device, stand.arrays)
                 _set_alarm(0)
-            for at in sample.expected:
-                if fault := judge.fault(at, program[1][at].name, stand.arrays[at].numpy()):
+            for at in check.sample.expected:
+                if fault := check.judge.fault(at, program[1][at].name, stand.arrays[at].numpy()):
                     raise _Failure(MeasureErrorNo.WRONG_ANSWER, fault)
             with _failing_as(MeasureErrorNo.RUNTIME_DEVICE):
                 asked = 4 * runner.repeat * max(runner.min_repeat_ms, 0) / 1e3
@@ -241,6 +249,23 @@ class Bench:
                 _set_alarm(0)
             time.sleep(runner.cooldown_interval)
         return Outcome(MeasureErrorNo.NO_ERROR, costs=costs, seconds=self._busy)
+
+    def trial(self, config: Any, best: float) -> Outcome:
+        program, module = self._built(config)
+        check = self._check_for(program)
+        try:
+            return self._measured(program, module, check, best)
+        except _Failure as failure:
+            # Only the compiler's reference shows that the inputs are valid.
+            is_unproved = self._job.task.template.reference is not None
+            if is_unproved and isinstance(cause := failure.__cause__, CheckError | ArgumentError):
+                raise self._bad_inputs(cause, program) from cause
+            if failure.args[0] != MeasureErrorNo.WRONG_ANSWER or check.is_lenient:
+                raise
+        # Finding how far rounding can go takes several more runs, so it waits until it matters.
+        with self._referring(check.program or self._first_program()) as reference:
+            check.judge, check.is_lenient = reference.lenient_judge(check.sample), True
+        return self._measured(program, module, check, best)
 
     def export(self, config: Any, path: str) -> Outcome:
         """Build a candidate for a runner of the user's own."""

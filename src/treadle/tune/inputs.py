@@ -119,10 +119,14 @@ def _steering(function: Function) -> set[str]:
     return {each.name for each in sources if each in function.params and each.dtype.bits > 8}
 
 
-def _random(shape: Sequence[int], arg: Tensor, rng: np.random.Generator, least: float) -> Any:
+def _random(
+    shape: Sequence[int], arg: Tensor, rng: np.random.Generator, least: float, avoids_ties: bool
+) -> Any:
     """Mostly positive, so that long sums do not cancel."""
     if arg.dtype.is_float:
-        return rng.uniform(least, 1, shape).astype(arg.dtype.numpy)
+        # Few values lie near the ends of a bell, so even in 16 bits an argmax seldom ties.
+        shares = rng.beta(6, 6, shape) if avoids_ties else rng.random(shape)
+        return np.asarray(least + (1 - least) * shares).astype(arg.dtype.numpy)
     low, high = (0, 1) if arg.dtype.is_bool else (max(arg.dtype.limits[0], int(least * 8)), 8)
     return rng.integers(low, high + 1, shape).astype(arg.dtype.numpy)
 
@@ -137,8 +141,20 @@ def _converted(value: Any, shape: tuple[int, ...], arg: Tensor | Var) -> Any:
     raise TuningError(f"the input for {arg.name} has {value.dtype} values that {arg.dtype} lacks")
 
 
+def made_up(given: Given, args: Sequence[Tensor | Var]) -> list[str]:
+    """The names of the inputs that get random values."""
+    pairs = zip(args, _by_position(given, args), strict=True)
+    return [
+        x.name for x, value in pairs if value is None and isinstance(x, Tensor) and not is_output(x)
+    ]
+
+
 def arguments(
-    given: Given, args: Sequence[Tensor | Var], function: Function, is_signed: bool
+    given: Given,
+    args: Sequence[Tensor | Var],
+    function: Function,
+    is_signed: bool,
+    avoids_ties: bool = False,
 ) -> list[Any]:
     """A value for each argument. An output starts as what no kernel would write."""
     values = _by_position(given, args)
@@ -159,5 +175,6 @@ def arguments(
                 hint=_HOW,
             )
         else:
-            made.append(np.asarray(_random(shape, arg, rng, -0.5 if is_signed else 0.125)))
+            least = -0.5 if is_signed else 0.125
+            made.append(np.asarray(_random(shape, arg, rng, least, avoids_ties)))
     return made

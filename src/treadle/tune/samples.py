@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from treadle import te
+from treadle import nd
 from treadle.errors import TuningError
 from treadle.ir.expr import Binary, IntImm, Var
 from treadle.ir.walk import post_order
-from treadle.schedule.schedule import Schedule
+from treadle.runtime.device import Device
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
+from treadle.tensor.reduction import Reduce
 from treadle.tune.inputs import is_output
 
-# For each float: the spacing at 1, and the least tolerance.
-_PRECISIONS = {
-    "float64": (2.0**-52, 1e-10),
-    "float32": (2.0**-23, 1e-4),
-    "float16": (2.0**-10, 1e-2),
-    "bfloat16": (2.0**-7, 5e-2),
-}
-_MOST_TOLERANCE = 0.25
+_TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+# A sum that is added in order can lose most of its terms. Beyond this share of the exact answer,
+# the candidate is of no use, however legal its schedule.
+MOST_DRIFT = 0.1
+
+# Arrays, by their positions among the arguments.
+Outputs = dict[int, Any]
 
 
 def signature(args: Sequence[Tensor | Var]) -> str:
@@ -34,16 +34,9 @@ def _operations(args: Sequence[Tensor | Var]) -> list[Operation]:
     return producers_first([each.op for each in args if isinstance(each, Tensor)])
 
 
-def unscheduled(schedule: Schedule, args: Sequence[Tensor | Var]) -> Schedule:
-    """The declared program. Only its outermost loops are shared out, which moves no operation."""
-    declared = [schedule[x].origin_op for x in args if isinstance(x, Tensor) and is_output(x)]
-    plain = te.create_schedule(declared or schedule.outputs)
-    if always_ends(args):
-        for stage in plain.stages:
-            axes = [x for x in getattr(stage.op, "axis", ()) if x.dom.extent != 1]
-            for axis in axes[:1]:
-                stage.parallel(axis)
-    return plain
+def reductions(args: Sequence[Tensor | Var]) -> list[Reduce]:
+    found = (op.reduction for op in _operations(args) if isinstance(op, ComputeOp))
+    return [each for each in found if each is not None]
 
 
 def always_ends(args: Sequence[Tensor | Var]) -> bool:
@@ -55,23 +48,33 @@ def always_ends(args: Sequence[Tensor | Var]) -> bool:
     )
 
 
-def tolerance_of(args: Sequence[Tensor | Var]) -> float:
-    """A schedule may add in another order, so it grows with the length of the sums."""
-    terms, dtypes = 1, set()
+def _narrowest(args: Sequence[Tensor | Var]) -> str | None:
+    """The least precise float that the program computes in."""
+    dtypes = set()
     for op in _operations(args):
         if isinstance(op, ComputeOp):
-            extents = [each.dom.extent for each in op.reduce_axis if each.dom]
-            terms = max(terms, math.prod(x.value for x in extents if isinstance(x, IntImm)))
-            nodes = [x for x in post_order(op.body) if isinstance(x, Binary)]
-            dtypes |= {str(each.dtype.scalar) for each in nodes}
+            dtypes |= {x.dtype.scalar for x in post_order(op.body) if isinstance(x, Binary)}
         if not isinstance(op, PlaceholderOp):
-            dtypes |= {str(each.dtype.scalar) for each in op.outputs}
-    spacing, least = max((_PRECISIONS[x] for x in dtypes & _PRECISIONS.keys()), default=(0, 0))
+            dtypes |= {each.dtype.scalar for each in op.outputs}
+    return max(dtypes & _TOLERANCES.keys(), key=_TOLERANCES.__getitem__, default=None)
+
+
+def tolerance_of(args: Sequence[Tensor | Var]) -> float:
+    return _TOLERANCES.get(_narrowest(args) or "", 0)
+
+
+def tolerance_with_sums(args: Sequence[Tensor | Var]) -> float:
+    """An estimate that grows with the length of the sums, for where their error is not measured."""
+    spacing = 2.0**-52 if _narrowest(args) == "float64" else 2.0**-23
+    extents = ([span.extent for span in each.ranges] for each in reductions(args))
+    counts = (math.prod(x.value for x in each if isinstance(x, IntImm)) for each in extents)
+    terms = max(counts, default=1)
     # Once a total dwarfs its terms, the errors of a plain sum all lean one way.
-    return min(max(least, spacing * max(2 * math.sqrt(terms), terms / 32)), _MOST_TOLERANCE)
+    drift = spacing * max(2 * math.sqrt(terms), terms / 32)
+    return max(tolerance_of(args), min(drift, MOST_DRIFT))
 
 
-def as_outputs(made: Any, args: Sequence[Tensor | Var], values: Sequence[Any]) -> dict[int, Any]:
+def as_outputs(made: Any, args: Sequence[Tensor | Var], values: Sequence[Any]) -> Outputs:
     """What the user's reference gave, by the position of each output."""
     places = [at for at, arg in enumerate(args) if is_output(arg)]
     is_listed = isinstance(made, tuple | list)
@@ -82,53 +85,86 @@ def as_outputs(made: Any, args: Sequence[Tensor | Var], values: Sequence[Any]) -
             f"the reference gave the shapes {[each.shape for each in arrays]}, but the outputs "
             f"{', '.join(args[at].name for at in places)} have {wanted}"
         )
-    return {at: x.astype(values[at].dtype) for at, x in zip(places, arrays, strict=True)}
+    with np.errstate(over="ignore"):
+        return {at: x.astype(values[at].dtype) for at, x in zip(places, arrays, strict=True)}
 
 
-def _wide(array: Any) -> Any:
+def wide(array: Any) -> Any:
     return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
 
 
+def is_float(array: Any) -> bool:
+    # NumPy does not count bfloat16 among its floats.
+    return array.dtype.kind not in "biu"
+
+
 def is_finite(array: Any) -> bool:
-    return array.dtype.kind in "biu" or bool(np.isfinite(_wide(array)).all())
+    return not is_float(array) or bool(np.isfinite(wide(array)).all())
 
 
 @dataclass(frozen=True)
 class Sample:
     signature: str
     arguments: list[Any]
-    # By position among the arguments.
-    expected: dict[int, Any]
+    expected: Outputs
     rtol: float
     # Without one, it is `rtol` times an output's mean magnitude.
     atol: float | None
 
 
+class Stand:
+    """A sample's arguments, with its arrays on a device."""
+
+    def __init__(self, values: Sequence[Any], device: Device) -> None:
+        self._values, self.device = values, device
+        self.arrays: list[Any] = [nd.array(x, device) if hasattr(x, "shape") else x for x in values]
+
+    def reset(self) -> None:
+        for array, value in zip(self.arrays, self._values, strict=True):
+            if hasattr(value, "shape"):
+                array.copyfrom(value)
+
+
+def _magnitudes(array: Any) -> Any:
+    return np.nan_to_num(np.abs(array), nan=0, posinf=0)
+
+
 class Judge:
-    def __init__(self, sample: Sample) -> None:
-        self._expected, self._margins = sample.expected, {}
-        for at, array in sample.expected.items():
-            if array.dtype.kind not in "biu":
-                sizes = np.nan_to_num(np.abs(_wide(array)), nan=0, posinf=0)
+    """Compares outputs with a sample's. `others` are answers that are right too.
+
+    A float may be as far off as any of those, plus the tolerance. An integer must lie among them.
+    """
+
+    def __init__(self, sample: Sample, others: Sequence[Outputs] = ()) -> None:
+        self._answers = {at: [x[at] for x in (sample.expected, *others)] for at in sample.expected}
+        self._margins = {}
+        for at, (array, *rest) in self._answers.items():
+            if is_float(array):
+                sizes = _magnitudes(wide(array))
                 typical = sample.rtol * float(sizes.mean(dtype=np.float64)) if sizes.size else 0
                 atol = typical if sample.atol is None else sample.atol
-                self._margins[at] = sizes * sample.rtol + atol
+                with np.errstate(all="ignore"):
+                    errors = [_magnitudes(wide(each) - wide(array)) for each in rest]
+                self._margins[at] = sizes * sample.rtol + atol + np.max(errors or [0], axis=0)
+
+    def _is_right(self, at: int, actual: Any) -> Any:
+        answers = self._answers[at]
+        if at not in self._margins:
+            return (np.min(answers, axis=0) <= actual) & (actual <= np.max(answers, axis=0))
+        actual = wide(actual)
+        with np.errstate(all="ignore"):
+            is_right = np.abs(actual - wide(answers[0])) <= self._margins[at]
+        for answer in () if is_right.all() else map(wide, answers):
+            is_right |= (actual == answer) | (np.isnan(actual) & np.isnan(answer))
+        return is_right
 
     def fault(self, at: int, name: str, actual: Any) -> str | None:
         """How an output differs from what is expected, if it does."""
-        expected = self._expected[at]
-        with np.errstate(all="ignore"):
-            if at in self._margins:
-                actual, expected = _wide(actual), _wide(expected)
-                if (is_right := np.abs(actual - expected) <= self._margins[at]).all():
-                    return None
-                is_right |= (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-            else:
-                is_right = np.asarray(actual == expected)
-        if is_right.all():
+        if (is_right := np.asarray(self._is_right(at, actual))).all():
             return None
         first = np.unravel_index(np.argmin(is_right), is_right.shape)
         return (
-            f"{name}{list(map(int, first))} is {actual[first]}, and should be {expected[first]}; "
+            f"{name}{list(map(int, first))} is {actual[first]}, and should be "
+            f"{self._answers[at][0][first]}; "
             f"{is_right.size - np.count_nonzero(is_right):,} of {is_right.size:,} elements differ"
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from treadle.tune.config import ConfigEntity
 from treadle.tune.space import ConfigSpace
-from treadle.tune.trials import Fingerprint, MeasureErrorNo, MeasureResult, Record
+from treadle.tune.trials import Fingerprint, MeasureErrorNo, MeasureInput, MeasureResult, Record
 
 # What the template declares now for each configuration. None if it raises or declines.
 Declarer = Callable[[Sequence[ConfigEntity]], Iterable[Fingerprint | None]]
@@ -49,10 +49,13 @@ def current(records: Sequence[Record], space: ConfigSpace, declare: Declarer) ->
     )
     trusts_unmarked = next(marked, Standing.CURRENT) is Standing.CURRENT
 
-    def holds(index: int, result: MeasureResult) -> bool:
+    def holds(trial: MeasureInput, result: MeasureResult) -> bool:
         if _needs_a_look(result):
-            return result.fingerprint == declared[index]
+            return result.fingerprint == declared[trial.config.index]
+        # It was built, so its fingerprint was left out because the fault lay in the inputs.
+        if result.error_no == MeasureErrorNo.RUNTIME_DEVICE and trial.task.edition is not None:
+            return False
         # Older releases called some accurate answers wrong.
         return trusts_unmarked and result.error_no != MeasureErrorNo.WRONG_ANSWER
 
-    return [(trial, result) for trial, result in offered if holds(trial.config.index, result)]
+    return [record for record in offered if holds(*record)]
