@@ -30,9 +30,10 @@ def checked_count(given: Any, name: str, least: int = 1) -> int:
 
 
 class LocalBuilder:
-    """Builds in `n_parallel` processes, by default one for each usable core, within `timeout` seconds.
+    """Builds in `n_parallel` processes, one for each core by default, within `timeout` seconds.
 
-    `build_kwargs` go to `treadle.build`, which otherwise has its defaults. The rest is for old scripts.
+    `build_kwargs` go to `treadle.build`, which otherwise has its defaults.
+    The rest is for old scripts.
     """
 
     def __init__(
