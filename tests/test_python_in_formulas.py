@@ -189,6 +189,7 @@ def test_two_scalar_tensors_are_compared_by_value_in_a_formula():
         (lambda i, j: torch.exp(x[i]), "te.exp(x)"),
         (lambda i, j: torch.clamp(x[i], min=0), "te.min(te.max("),
         (lambda i, j: torch.nn.functional.relu(x[i]), "te.max(x, 0)"),
+        (lambda i, j: torch.tensor(x[i]), "te's own functions"),
         (lambda i, j: tensor[i], "te.placeholder"),
         (lambda i, j: tensor[0] * x[i], "te.placeholder"),
         (lambda i, j: x[i] * tensor[0], ".item()"),

@@ -58,6 +58,7 @@ def test_a_float64_kernel_keeps_its_digits(rng, name):
     [
         (lambda v, w: w - v, lambda v, w: w - v),
         (te.max, np.maximum),
+        (lambda v, w: v * te.min(w, 0.3), lambda v, w: v * np.minimum(w, 0.3)),
         (lambda v, w: te.if_then_else(v > 0.5, w, v), lambda v, w: np.where(v > 0.5, w, v)),
         (te.power, np.power),
         (lambda v, w: w.astype("float64"), lambda v, w: w),
@@ -81,6 +82,19 @@ def test_a_comparison_with_float64_is_made_in_float64():
 def test_loaded_integers_are_weak_too(rng):
     counts = rng.integers(0, 2**31, 9, "int32")
     assert_double(computed(lambda v, i, n: (v * 0.1).astype("float64"), counts), counts * 0.1)
+
+
+def test_the_parts_of_a_reduction_meet_each_other(rng):
+    data, k, x = te.placeholder((3,), "float64"), te.reduce_axis((1, 9)), rng.random(3)
+    damped = te.comm_reducer(lambda a, b: a + b * te.sqrt(2.0), lambda _: te.sqrt(3.0))
+    outs = [
+        te.compute((3,), lambda i: te.sum(1.0 / k, axis=k, init=data[i])),
+        te.compute((3,), lambda i: te.sum(data[i], axis=k, init=i / 3.0)),
+        te.compute((3,), lambda i: damped(data[i], axis=k)),
+    ]
+    kernel = treadle.build(te.create_schedule([each.op for each in outs]), [data, *outs])
+    expected = x + np.sum(1 / np.arange(1, 9)), 8 * x + np.arange(3) / 3, 8 * x * 2**0.5 + 3**0.5
+    assert_double(np.array(run(kernel, [x], *expected)), expected)
 
 
 def test_whole_tensors_meet_weak_floats(rng):

@@ -51,7 +51,7 @@ def operation(frame: FrameType | None) -> str:
     *parts, last = _running(frame)
     if last.opname == "CONTAINS_OP":
         return "in"
-    if last.opname.endswith("_SUBSCR") or last.argrepr == "[]":
+    if last.opname.endswith(("_SUBSCR", "_SLICE")) or last.argrepr == "[]":
         return "[]"
     if "CALL" not in last.opname:
         return ""

@@ -531,6 +531,10 @@ class Load(Expr):
     def __getitem__(self, more: object) -> NoReturn:
         raise ExpressionError(f"{self.source.name} takes {len(self.indices)} indices, and got more")
 
+    def __len__(self) -> int:
+        # `__getitem__` makes PyTorch take an element for a sequence.
+        raise misuse.no_number(self, sys._getframe(1))
+
     __iter__ = None
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:

@@ -22,6 +22,7 @@ _OTHER_NAMES = {
     "te.abs(x)": "absolute fabs",
     "te.all(a, b)": "all logical_and",
     "te.any(a, b)": "any logical_or",
+    "a reducer from te.comm_reducer": "prod argmax argmin",
     "te.exp(x) - 1": "expm1",
     "te.fmod(x, y)": "fmod",
     "te.if_then_else(condition, a, b)": "where select heaviside",
@@ -37,6 +38,7 @@ _OTHER_NAMES = {
     "te.power(x, y)": "pow power float_power exp2",
     "te.sigmoid(x)": "expit",
     "te.sum(x[k], axis=k) with k = te.reduce_axis((0, n))": "sum mean dot inner matmul einsum",
+    "the expression as it is, with te's own functions": "tensor as_tensor",
     "-x": "negative neg",
     "~x": "logical_not invert",
     "1 / x": "reciprocal",
@@ -47,6 +49,7 @@ _SPELLINGS = {
     **{f"arc{f}{h}": f"te.a{f}{h}(x)" for f in ("sin", "cos", "tan") for h in ("", "h")},
     **{name: spelling for spelling, names in _OTHER_NAMES.items() for name in names.split()},
 }
+_INDEXING = ("[]", "item", "take")
 _ANY_FUNCTION = "te's own functions, such as te.exp, te.max, te.if_then_else and te.sum"
 TABLE_HINT = "declare a te.placeholder, index that, and pass the array to the kernel"
 
@@ -97,7 +100,7 @@ def no_number(value: object, caller: FrameType) -> NotANumberError:
     """The error for `value.__index__()`, which `float`, `int` and `math` fall back on."""
     name = callers.operation(callers.user_frame(caller))
     message = f"{value} has no value until the kernel runs"
-    if name in ("[]", "take"):
+    if name in _INDEXING:
         return NotANumberError(
             f"{message}, so it cannot index a list or an array",
             hint=f"{TABLE_HINT}; or choose among a few values with te.if_then_else",
@@ -120,7 +123,7 @@ def no_array(value: object, caller: FrameType) -> Exception:
     """
     if not _is_constant(value):
         name = callers.operation(callers.user_frame(caller))
-        if name in ("[]", "take") or name in np.sctypeDict:
+        if name in _INDEXING or name in np.sctypeDict:
             return no_number(value, caller)
     return AttributeError("__array__")
 
@@ -176,15 +179,14 @@ def numpy_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: 
             return result
         if isinstance(ours, ir.Indexable) and name in ("equal", "not_equal"):
             return name == "not_equal"  # A tensor is equal only to itself.
+    name = "sum" if (name, method) == ("add", "reduce") else name
     return _call(getattr(ufunc, method), name, "NumPy", inputs, options)
 
 
 def numpy_function(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     name = function.__name__
-    is_harmless = name in ("ndim", "shape", "size") or (
-        name not in _SPELLINGS and all(map(_is_fixed, _symbols([args, options])))
-    )
-    if is_harmless:
+    are_fixed = all(map(_is_fixed, _symbols([args, options])))
+    if name in ("ndim", "shape", "size") or (are_fixed and name not in _SPELLINGS):
         # NumPy's own code, which sees a symbolic size as a plain object.
         return np.empty(0).__array_function__(function, (), args, options)
     return _call(function, name, "NumPy", args, options)
