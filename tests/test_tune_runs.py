@@ -144,6 +144,15 @@ def test_what_a_candidate_starts_ends_with_it_and_with_the_tuner(tmp_path):
     wait_for(lambda: not (is_running(first) or is_running(second)))
 
 
+def test_the_command_measures_an_edited_formula_again(tmp_path):
+    words = "tune", "kernels.py:scale", 2, "--tuner", "grid", "-j1", "--build-timeout", "600"
+    for factor in ("3", "4.5"):
+        script(tmp_path, SCALE.replace("* 3", f"* {factor}"), "kernels.py")
+        done = treadle_command(*words, cwd=tmp_path)
+    assert "2 earlier trials no longer hold" in done.stdout and "resuming" not in done.stdout
+    assert indices(tmp_path / "scale.log") == [0, 1, 0, 1]
+
+
 def test_a_bad_address_gives_one_line(tmp_path):
     script(tmp_path, SCALE, "kernels.py")
     words = "tune", "kernels.py:scale", 4, "--tuner", "grid", "--scheduler", "127.0.0.1"

@@ -140,6 +140,8 @@ class _Bar(Listener):
     def begin(self, tuners: Sequence[Any]) -> None:
         super().begin(tuners)
         print("on", " | ".join(str(each.machine) for each in tuners), flush=True)
+        if outdated := sum(each.outdated for each in tuners):
+            print(f"{outdated:,} earlier trials no longer hold for the template", flush=True)
         if self.done:
             print(f"resuming after {self.done:,} trials in the log", flush=True)
         self._bar = self._progress.add_task(self._status(), total=self.total, completed=self.done)

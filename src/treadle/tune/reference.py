@@ -1,6 +1,7 @@
 """Computing the outputs that a program's candidates are checked against."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -74,7 +75,10 @@ class ByCompiler:
         for stage in schedule.stages if samples.always_ends(args) else ():
             for axis in [x for x in getattr(stage.op, "axis", ()) if x.dom.extent != 1][:1]:
                 stage.parallel(axis)
-        return self._job.builder.build((schedule, list(args)), "llvm")
+        # Even where candidates go untested, this run is what shows that the inputs are valid.
+        builder = copy.copy(self._job.builder)
+        builder.build_kwargs = builder.build_kwargs | {"verify": True}
+        return builder.build((schedule, list(args)), "llvm")
 
     def _run(
         self, module: Module, args: Arguments, values: Sequence[Any], device: Device

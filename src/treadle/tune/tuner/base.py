@@ -49,6 +49,8 @@ class Tuner:
         self.history: list[Record] = []
         # Of the present call of `tune`: the trials that it is to make, and those that are left.
         self.n_trial = self.ttl = 0
+        # How many earlier trials it passed over, since the template or its inputs had changed.
+        self.outdated = 0
         self.early_stopping: int | None = None
         # While it runs: how many candidates can be out at once, and what lowers candidates.
         self.slots = 1

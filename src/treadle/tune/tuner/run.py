@@ -89,16 +89,15 @@ class Run:
         in_units(0, si_prefix)
         self._lanes: list[_Lane] = []
 
-    def _earlier(self, records: Sequence[Record], machine: str | None) -> dict[int, Record]:
-        """The trials of this task on a machine that still hold, by their present numbers."""
-        task = self._tuner.task
-        ours = task.workload, str(task.target), machine
+    def _earlier(self, records: Sequence[Record], tuner: Tuner) -> dict[int, Record]:
+        """The trials of a tuner's task and machine that still hold, by their present numbers."""
+        task = tuner.task
+        ours = task.workload, str(task.target), tuner.machine
         own = [(x, y) for x, y in records if (x.task.workload, str(x.target), y.machine) == ours]
-        declare = functools.partial(self._measurer.fingerprints, machine)
-        return {
-            trial.config.index: (MeasureInput(task.target, task, trial.config), result)
-            for trial, result in standing.current(own, task.config_space, declare)
-        }
+        declare = functools.partial(self._measurer.fingerprints, tuner.machine)
+        current = standing.current(own, task.config_space, declare)
+        tuner.outdated += len(own) - len(current)
+        return {x.config.index: (MeasureInput(task.target, task, x.config), y) for x, y in current}
 
     @staticmethod
     def _warn_of_unchecked(lane: _Lane) -> None:
@@ -112,10 +111,11 @@ class Run:
 
     def _lane(self, machine: str | None, logs: Sequence[list[Record]]) -> _Lane:
         tuner = self._tuner.for_machine(machine)
-        lane, counted = _Lane(tuner), self._earlier(logs[0], machine) if self._log else {}
+        tuner.outdated = 0
+        lane, counted = _Lane(tuner), self._earlier(logs[0], tuner) if self._log else {}
         tuner.n_trial, tuner.early_stopping, tuner.best_iter = self._trials, self._early_stopping, 0
         others = [record for each in (tuner.history, *logs[bool(self._log) :]) for record in each]
-        lane.known = self._earlier(others, machine)
+        lane.known = self._earlier(others, tuner)
         for record in lane.known.values():
             lane.note(*record)
         tuner.best_iter = -(tuner.best_config is not None)
