@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any, ClassVar, Self
 
 from treadle.errors import warn
+from treadle.forking import safe_lock
 from treadle.target import Target
 from treadle.tune.config import Config
 from treadle.tune.plain import Workload, plain_value
@@ -24,7 +24,7 @@ class DispatchContext:
 
     current: ClassVar[DispatchContext]
     _changes: ClassVar[int] = 0
-    _changing: ClassVar[threading.Lock] = threading.Lock()
+    _changing = safe_lock()
     _old_ctx: DispatchContext | None = None
 
     def _query_inside(self, target: Any, workload: Any) -> Config | None:

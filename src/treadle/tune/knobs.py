@@ -1,6 +1,5 @@
 """The numbered choices of one knob. They are counted and computed, so none needs listing."""
 
-import functools
 import itertools
 import math
 import random
@@ -9,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treadle.errors import TuningError
+from treadle.forking import cached_property
 from treadle.ir.expr import IntImm
 from treadle.tensor.axis import IterVar
 from treadle.tune.entities import AnnotateEntity, Entity, ReorderEntity
@@ -82,7 +82,7 @@ class Listed(Knob):
     def at(self, position: int) -> Entity:
         return self._entities[position]
 
-    @functools.cached_property
+    @cached_property
     def _positions(self) -> dict[Entity, int]:
         return {each: at for at, each in reversed(list(enumerate(self._entities)))}
 
@@ -107,7 +107,7 @@ class Words(Knob):
     def _endings(self, state: Any) -> int:
         """How many ways there are to finish."""
 
-    @functools.cached_property
+    @cached_property
     def count(self) -> int:
         return self._endings(self._start)
 

@@ -8,7 +8,6 @@ import marshal
 import pickle
 import sys
 import sysconfig
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
@@ -18,11 +17,12 @@ import cloudpickle
 
 from treadle import options
 from treadle.errors import TreadleError, TuningError
+from treadle.forking import safe_lock
 from treadle.tune.templates import Template
 
 _INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
 _CACHED = type(functools.cache(abs))
-_lock = threading.RLock()
+_lock = safe_lock()
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

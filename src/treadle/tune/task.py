@@ -1,11 +1,11 @@
 """A task: a template, with its arguments and its target."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle.errors import TuningError
+from treadle.forking import cached_property
 from treadle.schedule.schedule import Schedule
 from treadle.target import Target
 from treadle.tune.config import Config
@@ -36,7 +36,7 @@ class Task:
         # Which form of the template it was made from. Older logs do not say.
         self.edition: str | None = None
 
-    @functools.cached_property
+    @cached_property
     def template(self) -> Template:
         return template_named(self.name)
 
@@ -80,14 +80,14 @@ class Task:
         task.template, task.target = self.template, self.target
         return task
 
-    @functools.cached_property
+    @cached_property
     def _definition(self) -> tuple[ConfigSpace, Fingerprint | None]:
         program = self.instantiate(space := ConfigSpace())
         with contextlib.suppress(TuningError):
             space.flop = space.flop or compute_flop(program[0])
         return space, fingerprint_of(program)
 
-    @functools.cached_property
+    @cached_property
     def config_space(self) -> ConfigSpace:
         return self._definition[0]
 
@@ -96,7 +96,7 @@ class Task:
         """That of the program that the knobs' first values declare."""
         return self._definition[1]
 
-    @functools.cached_property
+    @cached_property
     def flop(self) -> float:
         """The operations of one call, or 0 if they are neither stated nor countable."""
         return self.config_space.flop
