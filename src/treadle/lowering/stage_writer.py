@@ -30,6 +30,7 @@ from treadle.lowering.bounds import Regions
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.notes import Topic, note
 from treadle.lowering.passes.unroll import mark_short_loops
+from treadle.lowering.placement import thread_loops
 from treadle.lowering.prefetches import prefetches_at
 from treadle.lowering.reasons import Reason, under
 from treadle.lowering.storage import Storage, at_least_empty
@@ -50,6 +51,8 @@ _EDGE = "its region can cross {}"
 _FEW_TERMS = 64
 # A longer sum is taken in runs of at most this many.
 _RUN = 32
+# Cutting a loop into shorter pieces than this saves too few additions to pay.
+_LEAST_CUT = 4
 
 
 def after_producers(producers: list[tuple[Nest, Stmt]], rest: list[Stmt], storage: Storage) -> Stmt:
@@ -116,10 +119,10 @@ class StageWriter:
 
     def statement(self) -> Stmt:
         nest, stmt = self._nest, self._update()
-        run_level = self._run_level() if self._runs else None
+        run_level, run_steps = self._run_place() if self._runs else (None, 0)
         for level in reversed(range(len(nest.loops) + 1)):
             if level == run_level:
-                stmt = self._in_runs(stmt)
+                stmt = self._in_runs(stmt, run_steps)
             calls = self._calls if self._calls and self._calls.level == level else None
             if calls is not None and not calls.is_one_call:
                 stmt = calls.update(stmt)
@@ -325,48 +328,55 @@ class StageWriter:
         if self._calls is not None:
             return Precision.ACCUMULATOR if self._calls.is_one_call else Precision.STORED
         loops = nest.loops[nest.init_level :]
-        terms = math.prod(_most_steps(span.extent) for span in declared.ranges)
+        own = [loop for loop in loops if loop.options.launched is None]
+        extents = [each.extent for each in (own if self._across else declared.ranges)]
         is_tile = any(AxisKind.SPATIAL in loop.axis.kind for loop in loops)
-        if terms <= _FEW_TERMS or is_tile or self._across:
+        if is_tile or math.prod(map(_most_steps, extents)) <= _FEW_TERMS:
             return Precision.ACCUMULATOR
         if not on_gpu:
             return Precision.DOUBLE
-        # Most GPUs are slow at float64, and some lack it. Split axes mark a tuned product there.
+        # On a GPU, virtual threads may yet make a tile of a product whose depth is in chunks.
         is_split = {loop.axis for loop in loops} != set(declared.axis)
-        return Precision.ACCUMULATOR if is_split else Precision.COMPENSATED
+        is_tile = is_split and any(
+            e.thread is Thread.VIRTUAL for e in thread_loops(nest, nest.init_level)
+        )
+        # Most GPUs are slow at float64, and some lack it.
+        return Precision.ACCUMULATOR if is_tile else Precision.COMPENSATED
 
     def _private(self, name: str, dtype: DType) -> Load:
         return Load(Buffer(name, (), dtype, self._nest.unit.op.source, LOCAL), ())
 
-    def _run_level(self) -> int:
-        """How many loops enclose a run, or else the one loop that must be cut into runs."""
-        nest, steps = self._nest, 1
-        level = innermost = len(nest.loops)
-        while level > nest.init_level:
-            steps *= _most_steps(nest.loops[level - 1].extent)
-            if steps > _RUN:
-                break
-            level -= 1
-        is_plain = nest.loops[-1].options.kind is LoopKind.SERIAL
-        can_be_cut = is_plain and not self._attached.get((nest, innermost))
-        return level - 1 if level == innermost and can_be_cut else level
+    def _run_place(self) -> tuple[int, int]:
+        """How many loops enclose the runs, and how many steps of the next make one: 0 for all."""
+        nest, terms = self._nest, 1
+        for level in reversed(range(nest.init_level, len(nest.loops))):
+            loop, fitting = nest.loops[level], _RUN // terms
+            steps = _most_steps(loop.extent) if loop.options.launched is None else 1
+            if steps > fitting:
+                inner = range(level + 1, len(nest.loops) + 1)
+                has_producers = any(self._attached.get((nest, at)) for at in inner)
+                can_be_cut = loop.options.kind is LoopKind.SERIAL and not has_producers
+                return (level, fitting) if can_be_cut and fitting >= _LEAST_CUT else (level + 1, 0)
+            terms *= max(steps, 1)
+        return nest.init_level, 0
 
-    def _in_runs(self, stmt: Stmt) -> Stmt:
+    def _in_runs(self, stmt: Stmt, steps: int) -> Stmt:
         """`stmt` with its terms summed from zero a few at a time, so that none is swamped."""
         runs = list(self._runs.values())
         start = assign(runs, [const(0, each.dtype) for each in runs])
         finish = self._totals.add_runs(self._running, runs)
         one_run = block([start, stmt, finish])
-        if not isinstance(stmt, For) or _most_steps(stmt.extent) <= _RUN:
+        if not steps:
             return block([one_run], _buffers_of(runs))
+        assert isinstance(stmt, For)
         run, extent = Var(f"{stmt.var.name}.run", INDEX, stmt.var.source), Linear.of(stmt.extent)
-        first = Linear.of(run) * _RUN
+        first = Linear.of(run) * steps
         body = substitute_in(stmt.body, {stmt.var: (first + Linear.of(stmt.var)).expr()})
-        length = Binary(Op.MIN, (extent - first).expr(), index_constant(_RUN))
+        length = Binary(Op.MIN, (extent - first).expr(), index_constant(steps))
         each_run = block([start, replace(stmt, extent=length, body=body), finish])
-        cut: Stmt = For(run, ceil_divide(extent, Linear.of(_RUN), Facts()).expr(), each_run)
+        cut: Stmt = For(run, ceil_divide(extent, Linear.of(steps), Facts()).expr(), each_run)
         if stmt.extent.has_loads:
-            is_short = Binary(Op.LE, stmt.extent, index_constant(_RUN))
+            is_short = Binary(Op.LE, stmt.extent, index_constant(steps))
             reason = Reason("most sparse rows are short enough to sum in one run", self._nest.unit)
             cut = If(is_short, one_run, cut, reason)
         return block([cut], _buffers_of(runs))
@@ -428,22 +438,25 @@ class StageWriter:
 
     def _across_threads(self, updates: Stmt) -> Stmt:
         """Every thread starts from the identity, so one that has no terms changes nothing."""
-        nest, reduction, totals, own = self._nest, self._nest.reduction, self._totals, self._running
+        nest, reduction, totals = self._nest, self._nest.reduction, self._totals
         assert reduction is not None
+        own = self._running[: len(nest.unit.tensors)]
         others = [
             self._private(f"{tensor.name}.other", dtype)
-            for tensor, dtype in zip(nest.unit.tensors, totals.dtypes, strict=True)
+            for tensor, dtype in zip(nest.unit.tensors, totals.dtypes, strict=False)
         ]
         fold = totals.merge(own, others)
         merge = AllReduce(tuple(own), tuple(others), frozenset(self._across), fold)
         init = [self._lowered(each) for each in reduction.init]
-        results = totals.results(totals.merged(totals.start(init), own) if init else own)
+        results = totals.results(
+            totals.merged(totals.start(init)[: len(own)], own) if init else own
+        )
         store = assign(self._elements(nest.expand), results)
         spanned = [axis for axis in self._across if nest.scope.spans(axis)]
         finish = on_one_thread(block([store, self._delivery(nest.expand)]), spanned, self._writer)
         stmts = [
-            self._each_element(lambda _: assign(own, totals.start())),
+            self._each_element(lambda _: assign(self._running, totals.start())),
             updates,
             self._each_element(lambda _: block([merge, finish])),
         ]
-        return block(stmts, _buffers_of([*own, *others]))
+        return block(stmts, _buffers_of([*self._running, *others]))
