@@ -46,6 +46,11 @@ def _first_lane(b: Builder, vector: Value, mask: Value | None) -> Value:
     return b.extract_element(vector, b.cttz(bits, constant(I1, 1)))
 
 
+def fits_on_stack(buffer: Buffer) -> bool:
+    count = buffer.element_count
+    return isinstance(count, IntImm) and count.value * buffer.dtype.bytes <= _LARGEST_STACK_BUFFER
+
+
 class Frame:
     """The function returns a status. Its last parameter receives the detail of a failure.
 

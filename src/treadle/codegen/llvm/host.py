@@ -45,7 +45,7 @@ from treadle.codegen.llvm.builder import (
 )
 from treadle.codegen.llvm.calls import CallingExpressions
 from treadle.codegen.llvm.frame import Frame
-from treadle.codegen.llvm.statements import mentioned_buffers
+from treadle.codegen.llvm.pieces import mentioned_buffers
 from treadle.codegen.signature import Failure, Fault
 from treadle.errors import InternalError, ScheduleError
 from treadle.ir.calls import Callee, Extern, Pointer, View

@@ -22,11 +22,12 @@ from treadle.codegen.llvm.builder import (
     register_type,
 )
 from treadle.codegen.llvm.frame import Frame
+from treadle.codegen.llvm.pieces import Cutter, mentioned_buffers
 from treadle.codegen.llvm.python_frame import CONTEXT, calls_python, frame_for
 from treadle.codegen.llvm.state import ModuleState
 from treadle.errors import InternalError
 from treadle.ir.dtypes import HANDLE
-from treadle.ir.expr import Address, Expr, Indexable, Var
+from treadle.ir.expr import Expr, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import (
     Block,
@@ -42,7 +43,7 @@ from treadle.ir.stmt import (
     While,
     block,
 )
-from treadle.ir.walk import all_expressions, declared_buffers, post_order, statements, used_buffers
+from treadle.ir.walk import all_expressions, declared_buffers, statements
 
 _TASK = ir.FunctionType(I32, [POINTER, I64, I64])
 # LLVM takes more than linear time over a long function.
@@ -57,15 +58,6 @@ def new_function(state: ModuleState, name: str, types: Sequence[Value]) -> Value
     # Without this, LLVM splits 512-bit vectors in two on processors that have them.
     set.add(function.attributes, '"min-legal-vector-width"="512"')
     return function
-
-
-def mentioned_buffers(stmt: Stmt) -> list[Buffer]:
-    """Those that `stmt` uses, and those whose address it tests."""
-    tested: list[Indexable] = [
-        node.source for node in post_order(all_expressions(stmt)) if isinstance(node, Address)
-    ]
-    named = dict.fromkeys([*used_buffers(stmt), *tested])
-    return [each for each in named if isinstance(each, Buffer)]
 
 
 @dataclass(frozen=True)
@@ -96,6 +88,7 @@ class Statements:
 
     def __init__(self, frame: Frame) -> None:
         self._frame, self._b, self._expressions = frame, frame.builder, frame.expressions
+        self._cutter = Cutter()
 
     def emit_program(self, body: Stmt) -> None:
         """The top level, where a temporary lives from the first nest that uses it to the last."""
@@ -121,6 +114,11 @@ class Statements:
                 expressions.store(buffer, offset, value)
             case Prefetch(buffer, (offset,)):
                 expressions.prefetch(buffer, offset, stmt.is_transient)
+            case Block() if expressions.mask is None and (cut := self._cutter.pieces(stmt)):
+                for buffer in cut.buffers:
+                    self._frame.allocate(buffer, once=False)
+                for piece in cut.stmts:
+                    self._call_outlined(piece)
             case Block(stmts, buffers):
                 for buffer in buffers:
                     self._frame.allocate(buffer, once=False)
@@ -165,7 +163,10 @@ class Statements:
         unrolls = not loop.extent.has_loads
         with self._b.counting(begin, end, plain_name(loop.var.name), unrolls) as step:
             self._expressions.variables[loop.var] = step
-            self.emit(loop.body)
+            if self._expressions.mask is None and self._cutter.is_too_deep(loop):
+                self._call_outlined(loop.body)
+            else:
+                self.emit(loop.body)
 
     def _ragged_loop(self, loop: For) -> None:
         """A loop that each lane leaves at its own step."""

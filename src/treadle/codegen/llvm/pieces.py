@@ -1,0 +1,75 @@
+"""Cutting long blocks and deep nests into pieces, each to be a function of its own.
+
+Several of LLVM's passes take quadratic time, or worse, in the length of a function or the depth of
+its loops.
+"""
+
+from collections import Counter
+
+from treadle.codegen.llvm.frame import fits_on_stack
+from treadle.ir.expr import Address, Indexable
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import Block, For, Stmt, block
+from treadle.ir.walk import all_expressions, bodies, post_order, used_buffers
+from treadle.lowering.passes.unroll import own_size
+
+# In operations. A register tile is shorter than this, so it stays in its registers.
+_LONGEST_BLOCK = 4096
+_PIECE = 1024
+_DEEPEST_NEST = 12
+
+
+def mentioned_buffers(stmt: Stmt) -> list[Buffer]:
+    """Those that `stmt` uses, and those whose address it tests."""
+    tested: list[Indexable] = [
+        node.source for node in post_order(all_expressions(stmt)) if isinstance(node, Address)
+    ]
+    named = dict.fromkeys([*used_buffers(stmt), *tested])
+    return [each for each in named if isinstance(each, Buffer)]
+
+
+class Cutter:
+    def __init__(self) -> None:
+        self._sizes: dict[Stmt, int] = {}
+        self._depths: dict[Stmt, int] = {}
+
+    def _depth(self, stmt: Stmt) -> int:
+        """How many loops nest in `stmt`."""
+        if stmt not in self._depths:
+            inner = max([self._depth(each) for each in bodies(stmt)], default=0)
+            self._depths[stmt] = inner + isinstance(stmt, For)
+        return self._depths[stmt]
+
+    def is_too_deep(self, loop: For) -> bool:
+        """Whether its body should be a piece, counting from the innermost loops."""
+        depth = self._depth(loop.body)
+        return depth > 0 and depth % _DEEPEST_NEST == 0
+
+    def _size(self, stmt: Stmt) -> int:
+        if stmt not in self._sizes:
+            self._sizes[stmt] = own_size(stmt) + sum([self._size(each) for each in bodies(stmt)])
+        return self._sizes[stmt]
+
+    def pieces(self, whole: Block) -> Block | None:
+        """The same block with one statement for each piece, or None if it is short enough."""
+        sizes = [self._size(each) for each in whole.stmts]
+        # Nothing is gained by parting one long statement from a few short ones.
+        if sum(sizes) - max(sizes, default=0) <= _LONGEST_BLOCK:
+            return None
+        runs: list[list[Stmt]] = []
+        room = 0
+        for stmt, size in zip(whole.stmts, sizes, strict=True):
+            if size > room:
+                runs.append([])
+                room = _PIECE
+            runs[-1].append(stmt)
+            room -= size
+        # A small temporary that only one piece uses moves to the stack of that piece.
+        small = {each for each in whole.buffers if fits_on_stack(each)}
+        uses = [[each for each in mentioned_buffers(block(run)) if each in small] for run in runs]
+        users = Counter(each for used in uses for each in used)
+        pieces = [
+            block(run, [each for each in used if users[each] == 1])
+            for run, used in zip(runs, uses, strict=True)
+        ]
+        return Block(tuple(pieces), tuple(each for each in whole.buffers if users[each] != 1))
