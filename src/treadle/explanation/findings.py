@@ -1,6 +1,5 @@
 """Everything that an explanation says, ahead of how it is shown."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from treadle.explanation.safety import summary
 from treadle.explanation.stages import StageTeller
 from treadle.explanation.study import Study
 from treadle.explanation.words import listed
+from treadle.forking import cached_property
 from treadle.lowering.units import Unit
 
 
@@ -25,7 +25,7 @@ class Findings:
     # The largest factors first.
     losses: list[Loss]
 
-    @functools.cached_property
+    @cached_property
     def proof(self) -> dict[str, list[str]]:
         """What the verifier finds, under headings. It runs only if the explanation is shown."""
         return summary(self.study)

@@ -2,10 +2,10 @@
 
 import contextlib
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from treadle.forking import safe_lock
 from treadle.ir.calls import Extern, Pointer
 from treadle.ir.expr import MAX_DEPTH, Binary, Expr, Indexable, Load, Op, Select, Var
 from treadle.ir.kernel import Launch
@@ -337,7 +337,7 @@ def substitute_in(root: Stmt, mapping: Mapping[Var, Expr]) -> Stmt:
     return map_all_expressions(root, substitution(mapping))
 
 
-_recursion_lock = threading.Lock()
+_recursion_lock = safe_lock()
 _saved_limits: list[int] = []
 
 

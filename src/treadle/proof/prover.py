@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from treadle.forking import cached_property
 from treadle.ir.calls import Extern
 from treadle.ir.expr import Expr, Load, Var
 from treadle.ir.walk import loads
@@ -98,7 +98,7 @@ class Prover:
         self.budget = Budget(len(model.accesses))
         self._is_possible: dict[frozenset[Formula], bool] = {}
 
-    @functools.cached_property
+    @cached_property
     def solver(self) -> Solver:
         from treadle.proof.solver import Solver  # Many programs never need isl.
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-import os
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from treadle.errors import TargetError, TreadleError
+from treadle.forking import safe_lock
 from treadle.runtime import cuda_backend, opencl_backend
 from treadle.runtime.backend import Backend, Properties, Unavailable
 from treadle.target import DEFAULT_ARCH, Target, host_processor
@@ -111,10 +110,7 @@ _OPENERS: dict[int, Callable[[int], Backend]] = {
     OPENCL: opencl_backend.open_device,
     SIMULATOR: _open_simulator,
 }
-_opening = threading.RLock()
-os.register_at_fork(
-    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release
-)
+_opening = safe_lock()
 
 
 def backend_of(device: Device) -> Backend:

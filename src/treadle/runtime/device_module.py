@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-
 from treadle.codegen import nvrtc
 from treadle.codegen.device_code import DeviceCode
 from treadle.errors import ArgumentError
+from treadle.forking import cached_property
 from treadle.runtime import files
 from treadle.runtime.device import default_arch
 
@@ -19,7 +18,7 @@ class DeviceModule:
         self.type_key = code.target.kind.name
         self._is_cuda = self.type_key == "cuda"
 
-    @functools.cached_property
+    @cached_property
     def _binary(self) -> nvrtc.CudaBinary:
         if self._code.cubins:
             return nvrtc.CudaBinary(self._code.ptx, next(iter(self._code.cubins.values())), "")
