@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,16 @@ SET = isl.dim_type.set
 _MANY_QUOTIENTS = 16
 
 
+class _ThreadState(threading.local):
+    """An isl context serves one thread. It is used again, since islpy never frees one."""
+
+    def __init__(self) -> None:
+        self.context = isl.Context()
+
+
+_this_thread = _ThreadState()
+
+
 def _integer(value: isl.Val) -> int:
     # Even this needs an allocation, which isl refuses once its operations are used up.
     if not (text := value.to_str()):
@@ -36,11 +47,11 @@ def _integer(value: isl.Val) -> int:
 
 
 class Solver:
-    """One for each function, since an isl context serves one thread."""
+    """One for each function."""
 
     def __init__(self, algebra: Algebra, budget: Budget) -> None:
         self.algebra, self.budget = algebra, budget
-        self.context = isl.Context()
+        self.context = _this_thread.context
         self.value = functools.cache(lambda number: isl.Val(str(number), self.context))
 
     @contextlib.contextmanager
@@ -126,13 +137,29 @@ class Space:
         self, piece: isl.BasicSet, formulas: Sequence[Formula]
     ) -> tuple[isl.BasicSet, list[Junction]]:
         """`piece` under the atoms of `formulas`, and their choices, which are left open."""
-        choices = []
-        for part in dict.fromkeys(part for each in formulas for part in conjuncts(each)):
-            if isinstance(part, Atom):
-                piece = piece.add_constraint(self._constraint(part))
-            else:
-                choices.append(part)
-        return piece, choices
+        parts = dict.fromkeys(part for each in formulas for part in conjuncts(each))
+        if atoms := [part for part in parts if isinstance(part, Atom)]:
+            piece = piece.intersect(self._where(atoms))
+        return piece, [part for part in parts if not isinstance(part, Atom)]
+
+    def _where(self, atoms: Sequence[Atom]) -> isl.BasicSet:
+        """From one matrix in PolyLib's format, since islpy leaks memory at each operation."""
+        lines = [f"{len(atoms)} {len(self.symbols) + 2}"]
+        for atom in atoms:
+            scales = [0] * len(self.symbols)
+            for symbol, scale in atom.form.terms:
+                scales[self._positions[symbol]] = scale
+            lines.append(
+                " ".join(map(str, [int(not atom.is_equality), *scales, atom.form.constant]))
+            )
+        # The reader would report running out of operations as a syntax error.
+        context = self.solver.context
+        limit = context.get_max_operations()
+        context.set_max_operations(0)
+        try:
+            return isl.BasicSet.read_from_str(context, "\n".join(lines))
+        finally:
+            context.set_max_operations(limit)
 
     def set_of(self, formula: Formula) -> isl.Set:
         pieces = isl.Set.empty(self.universe.get_space())
