@@ -4,11 +4,10 @@ import os
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterable
 
 from treadle.errors import ArgumentError, TargetError
-from treadle.runtime import files
+from treadle.runtime import drafts, files
 from treadle.runtime.shipping import elf
 
 _COMPILERS = ("cc", "gcc", "clang", "c++", "g++", "clang++")
@@ -83,7 +82,7 @@ def create_shared(
     if not inputs:
         raise ArgumentError(f"cannot link {name!r} from no files", hint='give a list, as ["f.o"]')
     compiler = _compiler(cc, any(each.endswith(_CPP_SUFFIXES) for each in inputs))
-    with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
+    with drafts.temporary_folder() as folder:
         draft = os.path.join(folder, "library.so")
         command = [*compiler, "-shared", "-fPIC", "-o", draft, *inputs, *_flags(options)]
         command += ["-pthread", "-ldl", "-lm"]
