@@ -12,6 +12,7 @@ from treadle.ir.stmt import Function
 from treadle.ir.walk import deep_recursion
 from treadle.lowered import LoweredFunction, lower
 from treadle.lowering import pipeline
+from treadle.output_use import with_output_use
 from treadle.runtime.c_module import CModule
 from treadle.runtime.device_calls import check_device_calls
 from treadle.runtime.gpu_module import GpuModule
@@ -83,21 +84,25 @@ def build(
         return secured(arrange(function, machine, checks), function, machine, verifies, checks)
 
     with deep_recursion():
-        module = (_for_cpu if chosen.kind.is_cpu else _for_gpu)(functions, chosen, secure)
+        module = (_for_cpu if chosen.kind.is_cpu else _for_gpu)(functions, chosen, secure, verifies)
     for each in functions:
         each._warn_of_surprises()
     return module
 
 
-def _for_cpu(functions: list[LoweredFunction], target: Target, secure: Securing) -> Module:
+def _for_cpu(
+    functions: list[LoweredFunction], target: Target, secure: Securing, verifies: bool
+) -> Module:
     processor, plain = processor_of(target), [each._function for each in functions]
     width = processor.vector_bytes
     prepared = [pipeline.finish_for_cpu(secure(each, processor), width) for each in plain]
-    compiled = compile_functions(prepared, processor)
+    compiled = with_output_use(compile_functions(prepared, processor), functions, verifies)
     return CModule(compiled, plain) if target.kind.name == "c" else Module(compiled)
 
 
-def _for_gpu(functions: list[LoweredFunction], target: Target, secure: Securing) -> Module:
+def _for_gpu(
+    functions: list[LoweredFunction], target: Target, secure: Securing, verifies: bool
+) -> Module:
     if target.host is not None and not target.host.kind.is_cpu:
         raise TargetError(f"the host of a GPU must be a CPU, not {target.host}", hint='use "llvm"')
     processor, gpu = processor_of(target.host or Target("llvm")), gpu_for(target)
@@ -107,4 +112,4 @@ def _for_gpu(functions: list[LoweredFunction], target: Target, secure: Securing)
     host, kernels = compile_host([pipeline.finish_for_gpu(e, gpu) for e in arranged], processor)
     code = apply_callbacks(device_code(kernels, target))
     check_device_calls(code)
-    return GpuModule(host, code)
+    return GpuModule(with_output_use(host, functions, verifies), code)
