@@ -1,8 +1,10 @@
 """Other libraries' arrays and streams on a card. The mock driver reports every race."""
 
 import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, wraps
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from mock_scenarios import on_mock_driver
 from support import poisoned, whole
 
 import treadle
-from treadle import nd, te, tir
+from treadle import nd, ops, te, tir
 from treadle.errors import AllocationError, ArgumentError, CheckError, DeviceError
 
 CARD = treadle.cuda(0)
@@ -413,3 +415,23 @@ def test_a_full_card_and_a_failed_call_leave_nothing_behind(mock, rng, torch, cu
     assert not card.pooled
     kernel(nd.array(x, CARD), poisoned_on(CARD, 500))
     assert mock.launches[-1][0] == LEGACY_STREAM
+
+
+@with_libraries
+def test_autograd_hears_of_each_write_to_a_tensor(mock, rng, torch, *_):
+    bumped, x = [], whole(rng, 6)
+    graph = SimpleNamespace(increment_version=bumped.append)
+    sys.modules["torch"].autograd, torch.array_type.is_cpu = SimpleNamespace(graph=graph), False
+    kernel, given, out = mirror(), torch.array(x), torch.array(x)
+    writes = [
+        lambda: kernel(given, out),
+        lambda: kernel(given, nd.from_dlpack(out)),
+        lambda: ops.softmax(given, out=out),
+        lambda: ops.softmax(given, out=nd.from_dlpack(out)),
+        lambda: nd.from_dlpack(out).copyfrom(x),
+        lambda: nd.from_dlpack(out).copyfrom(given),
+    ]
+    for write in writes:
+        write()
+        assert set(bumped) == {out}
+        bumped.clear()

@@ -39,6 +39,8 @@ WRITES = {
     "from_dlpack, strided": lambda kernel, t: kernel(X, nd.from_dlpack(t.T)),
     "numpy": lambda kernel, t: kernel(X, t.numpy()[:]),
     "timing": lambda kernel, t: kernel.time_evaluator(kernel.entry_name, treadle.cpu())(X, t),
+    "copyfrom": lambda _, t: nd.from_dlpack(t).copyfrom(X),
+    "copyto": lambda _, t: nd.array(X, treadle.simulator()).copyto(nd.from_dlpack(t)),
     "softmax": lambda _, t: ops.softmax(X, out=t),
     "softmax, from_dlpack": lambda _, t: ops.softmax(X, out=nd.from_dlpack(t)),
     "matmul, strided": lambda _, t: ops.matmul(X, X, out=t.T),

@@ -67,7 +67,6 @@ def opened(value: Any, what: str) -> Array:
             return view
     if isinstance(value, DeviceArray):
         return value
-    libraries.refuse_masked(value, what)
     if not isinstance(value, NDArray | np.ndarray) and dlpack.is_exporter(value):
         device = dlpack.device_of(value, what)
         if device.device_type == CUDA:

@@ -166,7 +166,6 @@ class CpuArguments(Arguments):
                 f"{label} is on {value.device}, but {self._kernel} was built for the CPU",
                 hint="pass its .copyto(treadle.cpu()), or build for the device",
             )
-        libraries.refuse_masked(value, label)
         array, dtype = shared_view(value, label), parameter.dtype.numpy
         if array is None:
             raise ArgumentError(

@@ -56,6 +56,7 @@ class NDArray(_Storage):
         if not self._data.flags.writeable:
             raise ArgumentError(_READ_ONLY)
         np.copyto(self._data, source, casting="unsafe")
+        libraries.mark_written(self._data)
         return self
 
     def copyto(self, target: NDArray | Device) -> NDArray:
@@ -110,7 +111,7 @@ class DeviceArray(NDArray):
     `fast_call.ll` opens only objects whose type is exactly `NDArray`, so it turns this one away.
     """
 
-    __slots__ = ("backend", "described", "is_writeable", "memory", "spread")
+    __slots__ = ("backend", "described", "exporter", "is_writeable", "memory", "spread")
 
     def __init__(
         self, shape: tuple[int, ...], dtype: DType, device: Device, memory: Memory | None = None
@@ -122,6 +123,8 @@ class DeviceArray(NDArray):
         self.described = dlpack.Described(self.memory.address, device, shape, dtype.scalar)
         # Set if it is another library's, and lies in `memory` in a way that no kernel takes.
         self.spread: strided.Layout | None = None
+        # The other library's array, for `libraries.mark_written`.
+        self.exporter: object = None
 
     @property
     def layout(self) -> strided.Layout:
@@ -190,11 +193,13 @@ class DeviceArray(NDArray):
             if source_array.memory is not self.memory:
                 with self.backend.ordered():
                     self.fill_from(source_array)
+                libraries.mark_written(self)
             return self
         source = _host_array(source_array)
         _check_same_shape(source.shape, self.described.shape)
         with self.backend.ordered():
             self._upload(source)
+        libraries.mark_written(self)
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
@@ -261,6 +266,7 @@ def shared_view(value: object, what: str) -> npt.NDArray[Any] | None:
     if isinstance(value, NDArray) and not isinstance(value, DeviceArray):
         return value._data
     if isinstance(value, np.ndarray):
+        libraries.refuse_masked(value, what)
         return np.asarray(value)
     return dlpack.view(value, what) if dlpack.is_exporter(value) else None
 
@@ -274,6 +280,7 @@ def borrow_from_card(
     owner, _, layout, dtype, is_writeable = dlpack.borrow(exporter, device, what, stream=stream)
     array = DeviceArray(layout.shape, dtype, device, card.borrow(layout.span, owner, outlives_call))
     array.is_writeable, array.spread = is_writeable, None if layout.is_plain else layout
+    array.exporter = exporter
     return array
 
 
