@@ -33,7 +33,7 @@ from treadle.ir.walk import post_order, rewrite
 _RING = frozenset({Op.ADD, Op.SUB, Op.MUL})
 _EXACT = _RING | {Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD, Op.MIN, Op.MAX}
 # Sums of axes and sizes with factors up to this are positions, however large a symbolic size is.
-_PLAIN_FACTOR = 1024
+PLAIN_FACTOR = 1024
 # A 32-bit value times more than this overflows 64 bits. It is a hash, and no position.
 _LARGEST_STRIDE = 1 << 32
 
@@ -94,7 +94,7 @@ class _Widener:
                 outermost = outermost and op in _RING
                 return Binary(op, self.index(a, outermost), self.index(b, outermost))
             case Binary(Op.SHL | Op.SHR as op, a, IntImm(value=bits)):
-                if 0 <= bits < 31 and not self._is_value(a, _PLAIN_FACTOR):
+                if 0 <= bits < 31 and not self._is_value(a, PLAIN_FACTOR):
                     scaling = Op.MUL if op is Op.SHL else Op.FLOORDIV
                     return Binary(scaling, self.index(a, False), index_constant(1 << bits))
             case Binary(Op.AND, a, IntImm(value=mask)) if mask > 0 and mask & (mask + 1) == 0:
@@ -106,12 +106,13 @@ class _Widener:
                 return Binary(Op.MAX, position, Binary(Op.SUB, ZERO, position))
             case Cast(value) if node.dtype is INT64 and value.dtype is INT32:
                 return self.index(value, False)
-            case Cast(value) if _is_narrowed(node):
+            case Cast(value) if is_narrowed(node):
                 return value
         return None
 
 
-def _is_narrowed(node: Expr) -> bool:
+def is_narrowed(node: Expr) -> bool:
+    """Whether `node` is an index as an int32 value."""
     return isinstance(node, Cast) and node.dtype is INT32 and node.value.dtype is INDEX
 
 
@@ -128,7 +129,7 @@ class _Counter(_Widener):
 
     def convert(self, node: Expr) -> Expr:
         """`node`, whose operands are converted already."""
-        if not any(map(_is_narrowed, node.operands)):
+        if not any(map(is_narrowed, node.operands)):
             return Cast(INT32, self.index(node, False)) if self._may_overflow(node) else node
         match node:
             case Cast(Cast(count)):
@@ -139,7 +140,7 @@ class _Counter(_Widener):
                 if all(isinstance(e.value, Var) for e in post_order(sides) if isinstance(e, Cast)):
                     return Binary(op, *sides)
                 return Binary(op, *(self.convert(Cast(INT64, each)) for each in (a, b)))
-            case Binary(Op.ADD | Op.SUB) if node.has_loads and self._factor(node) <= _PLAIN_FACTOR:
+            case Binary(Op.ADD | Op.SUB) if node.has_loads and self._factor(node) <= PLAIN_FACTOR:
                 return Cast(
                     INT32, node.with_operands([self.index(e, False) for e in node.operands])
                 )
@@ -148,7 +149,7 @@ class _Counter(_Widener):
 
     def _is_value(self, node: Expr, largest_factor: int) -> bool:
         is_of_sizes = all(var.is_size for var in node.variables)
-        limit = _LARGEST_STRIDE if is_of_sizes else _PLAIN_FACTOR
+        limit = _LARGEST_STRIDE if is_of_sizes else PLAIN_FACTOR
         return node.has_loads or node.has_calls or self._factor(node) > limit
 
     def _may_overflow(self, node: Expr) -> bool:
@@ -218,7 +219,7 @@ def with_indices(
         """Whether it is a modest sum that only the unknown size of a symbol could overflow."""
         is_symbolic = any(facts.range_of(Linear.of(atom))[1] >= 2**31 - 2 for atom in form.terms)
         is_modest = all(
-            abs(scale) <= _PLAIN_FACTOR and isinstance(atom, Cast) and atom.value in positions
+            abs(scale) <= PLAIN_FACTOR and isinstance(atom, Cast) and atom.value in positions
             for atom, scale in form.terms.items()
         )
         return is_symbolic and is_modest and abs(form.constant) < 1 << 30
