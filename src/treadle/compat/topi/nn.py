@@ -117,14 +117,19 @@ class _Rows:
         return te.compute(self.of(self._shape), element, name)
 
 
+def _widened(term: Any) -> Any:
+    """A 16-bit float as float32, since the total of a long row may not fit 16 bits."""
+    return term.astype("float32") if term.dtype in ("float16", "bfloat16") else term
+
+
 def softmax(x: Any, axis: int = -1) -> Any:
     rows = _Rows(x, axis, "nn.softmax")
     top = rows.reduced(te.max, x, "T_softmax_maxelem")
     exp = te.compute(x.shape, lambda *at: te.exp(x(*at) - top(*rows.of(at))), "T_softmax_exp")
-    total = rows.reduced(te.sum, exp, "T_softmax_expsum")
+    total = rows.reduced(te.sum, lambda *at: _widened(exp(*at)), "T_softmax_expsum")
 
     def element(*at: Any) -> Any:
-        return exp(*at) / total(*rows.of(at))
+        return (exp(*at) / total(*rows.of(at))).astype(exp.dtype)
 
     return te.compute(x.shape, element, "T_softmax_norm", "softmax_output", {"axis": axis})
 
@@ -136,10 +141,11 @@ def log_softmax(x: Any, axis: int = -1) -> Any:
     def shifted(*at: Any) -> Any:
         return x(*at) - top(*rows.of(at))
 
-    total = rows.reduced(te.sum, lambda *at: te.exp(shifted(*at)), "compute")
+    total = rows.reduced(te.sum, lambda *at: _widened(te.exp(shifted(*at))), "compute")
 
     def element(*at: Any) -> Any:
-        return shifted(*at) - te.log(total(*rows.of(at)))
+        result = shifted(*at) - te.log(total(*rows.of(at)))
+        return result.astype(x.dtype) if x.dtype.is_float else result
 
     return te.compute(x.shape, element, tag="log_softmax_output", attrs={"axis": axis})
 
