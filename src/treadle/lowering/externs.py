@@ -19,6 +19,7 @@ from treadle.ir.walk import (
     statements,
     used_buffers,
 )
+from treadle.lowering.contraction import contracted_code
 from treadle.lowering.handwritten import Context, adopt
 from treadle.lowering.tensorize.demands import demands_of
 from treadle.lowering.views import BufferView
@@ -49,7 +50,7 @@ def lower_handwritten(
             hint="leave out strides and elem_offset, or make them variables",
         )
     values = {var: value for var, value in demands.values.items() if var not in known}
-    stmt = adopt(body, Context(views, values, facts), name, source)
+    stmt = contracted_code(adopt(body, Context(views, values, facts), name, source))
     return _as_kernels(stmt, (), name, source)
 
 

@@ -27,6 +27,7 @@ from treadle.target import CACHE_LINE, Caches
 
 # An exponential, say, in operations.
 _COST_OF_A_CALL = 12
+_CHEAP_CALLS = {"fma": 2, "negative": 0}
 
 
 class _Stream(NamedTuple):
@@ -54,7 +55,9 @@ def _streams(sweep: For, row: For) -> Iterator[_Stream]:
 
 def _cost(sweep: For) -> int:
     values = (node for node in post_order(all_expressions(sweep.body)) if node.dtype.is_float)
-    return sum(_COST_OF_A_CALL if isinstance(node, Call) else 1 for node in values)
+    return sum(
+        _CHEAP_CALLS.get(e.name, _COST_OF_A_CALL) if isinstance(e, Call) else 1 for e in values
+    )
 
 
 def _fetching(sweep: For, streams: list[_Stream], caches: Caches) -> Stmt:
