@@ -2,25 +2,32 @@
 
 import contextlib
 import ctypes
+import functools
 import math
+import re
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from treadle.errors import AllocationError, ArgumentError
+from treadle.errors import AllocationError, ArgumentError, TreadleError
 from treadle.runtime import dlpack, libraries, ndarray
 from treadle.runtime.device import CPU, CUDA, Device, cpu
 from treadle.runtime.ndarray import DeviceArray, NDArray
-from treadle.runtime.strided import Layout, compact_strides
+from treadle.runtime.strided import Layout
 from treadle.target import CACHE_LINE
 
 HOST = cpu()
 Shape = tuple[int, ...]
 Array = np.ndarray[Any, Any] | DeviceArray
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # A smaller result is finished sooner than it can be aligned.
 _SMALLEST_ALIGNED_BYTES = 256 << 10
+_TORCH_HAS_NO_ROOM = re.compile("out of memory|can't allocate memory|not enough memory")
 
 
 class Form(NamedTuple):
@@ -101,17 +108,11 @@ def transposed(array: Array) -> Array:
     return array.mT
 
 
-def repeated(array: Array, own: Shape, shape: Shape) -> Array:
-    """A compact copy of `array`, taken to have the shape `own` and broadcast to `shape`."""
-    if not isinstance(array, DeviceArray):
-        return np.ascontiguousarray(np.broadcast_to(array.reshape(own), shape))
-    size = array.dtype.scalar.bytes
-    steps = [step * (n > 1) for n, step in zip(own, compact_strides(own, size), strict=True)]
-    strides = (0,) * (len(shape) - len(own)) + tuple(steps)
-    with array.backend.ordered():
-        compact = array if array.spread is None else array.compact_copy()
-        layout = Layout(compact.memory.address, shape, strides, size)
-        return _device_view(compact, shape, layout).compact_copy()
+def corner(array: Array, shape: Shape) -> Array:
+    """A view of the first elements along each dimension."""
+    if isinstance(array, DeviceArray):
+        return _device_view(array, shape, replace(array.layout, shape=shape))
+    return array[tuple(map(slice, shape))]
 
 
 def moved(array: np.ndarray[Any, Any], device: Device) -> Array:
@@ -125,6 +126,28 @@ def assign(target: Array, source: Array) -> None:
     else:
         np.copyto(target, source)
         libraries.mark_written(target)
+
+
+def reporting_no_room(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Makes an `AllocationError` of the failure of any library to allocate an array."""
+
+    @functools.wraps(function)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except TreadleError:
+            raise
+        except (MemoryError, RuntimeError) as error:
+            # PyTorch's failures are plain run-time errors.
+            if isinstance(error, RuntimeError) and not _TORCH_HAS_NO_ROOM.search(str(error)):
+                raise
+            reason = str(error).partition("\n")[0] or "out of memory"
+            raise AllocationError(
+                f"there is no room for an array that the operator needs: {reason}",
+                hint="work on smaller pieces; compact arrays and CSR matrices are not copied",
+            ) from None
+
+    return guarded
 
 
 def host_empty(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

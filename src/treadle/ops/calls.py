@@ -34,8 +34,8 @@ class Operand(NamedTuple):
     position: int
     shape: Shape
     is_transposed: bool = False
-    # The shapes that it is broadcast from and to, by a copy.
-    repeats: tuple[Shape, Shape] | None = None
+    # The shape of the corner of it that is used, if the rest only repeats that.
+    corner: Shape | None = None
 
 
 class Zeros(NamedTuple):
@@ -73,18 +73,16 @@ def _argument(
         return lambda _: source
     if isinstance(source, Zeros):
         return lambda _: arrays.moved(np.zeros(source.shape, source.dtype), device)
-    position, shape, is_transposed, repeats = source
-    if not is_transposed and repeats is None:
+    position, shape, is_transposed, corner = source
+    if not is_transposed and corner is None:
         if forms[position].shape == shape:
             return position
         if device.device_type == CPU:
             return lambda operands: operands[position].reshape(shape)
 
     def rearranged(operands: Sequence[Array]) -> Array:
-        array = arrays.transposed(operands[position]) if is_transposed else operands[position]
-        return arrays.reshaped(
-            array if repeats is None else arrays.repeated(array, *repeats), shape
-        )
+        array = operands[position] if corner is None else arrays.corner(operands[position], corner)
+        return arrays.reshaped(arrays.transposed(array) if is_transposed else array, shape)
 
     return rearranged
 
@@ -140,6 +138,7 @@ class Operator(ABC):
         program: Program = schedules.program(plan)
         return program
 
+    @arrays.reporting_no_room
     def task(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Task:
         """The task of tuning a call with these arguments, which it is measured on."""
         recipe, operands, chosen = self._stated(args, kwargs, target)
@@ -272,6 +271,7 @@ class Operator(ABC):
             )
         return array
 
+    @arrays.reporting_no_room
     def _run(self, given: Sequence[Any], options: tuple[Any, ...], out: Any) -> Any:
         call, operands = self._call_for(given, options)
         return self._execute(call, operands, given[self._model], out)

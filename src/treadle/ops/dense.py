@@ -1,5 +1,6 @@
 """The operators on dense arrays: what each accepts, and the problem that a call states."""
 
+import itertools
 import math
 import numbers
 from dataclasses import replace
@@ -30,12 +31,28 @@ def _optional(position: int, form: Form | None, what: str, length: int, why: str
     return [Operand(position, (length,))]
 
 
-def _factor(position: int, form: Form, stack: Shape, batch: Shape, sides: Shape) -> Operand:
-    """An operand of matmul, whose leading dimensions `stack` broadcast to `batch`."""
-    sides = sides[::-1] if form.is_transposed else sides
-    count = 1 if math.prod(stack) == 1 else math.prod(batch)
-    repeats = None if math.prod(stack) == count else ((*stack, *sides), (*batch, *sides))
-    return Operand(position, (count, *sides), form.is_transposed, repeats)
+def _without_repeats(form: Form) -> Form:
+    """With one matrix along each leading dimension of stride zero, as from `broadcast_to`."""
+    pairs = zip(form.shape[:-2], form.strides, strict=False)
+    stack = (size if stride else min(size, 1) for size, stride in pairs)
+    return form._replace(shape=(*stack, *form.shape[-2:]))
+
+
+def _dimensions(batch: Shape, a: Form, b: Form) -> list[tuple[int, str]]:
+    """The size of each dimension of the batch and the operands that have it, in the fewest."""
+    a_stack, b_stack = ((1,) * (len(batch) - len(e.shape[:-2])) + e.shape[:-2] for e in (a, b))
+    each = [
+        (size, "a" * (in_a != 1) + "b" * (in_b != 1))
+        for size, in_a, in_b in zip(batch, a_stack, b_stack, strict=True)
+        if size != 1
+    ]
+    runs = itertools.groupby(each, lambda pair: pair[1])
+    return [(math.prod(size for size, _ in run), holders) for holders, run in runs]
+
+
+def _factor(position: int, given: Form, form: Form, stack: Shape, sides: Shape) -> Operand:
+    shape = (*stack, *(sides[::-1] if form.is_transposed else sides))
+    return Operand(position, shape, form.is_transposed, None if form == given else form.shape)
 
 
 class _Matmul(Operator):
@@ -64,32 +81,37 @@ class _Matmul(Operator):
         except ValueError:
             raise ArgumentError(f"{refusal}: {a_stack} and {b_stack} do not broadcast") from None
         result = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
-        if not a.is_transposed:
-            # Neighbouring matrices of `a` that meet the same one of `b` are one taller matrix.
-            while batch and b_stack[-1:] in ((), (1,)):
-                rows *= batch[-1]
-                batch, a_stack, b_stack = batch[:-1], a_stack[:-1], b_stack[:-1]
-        factors: list[Any] = [
-            _factor(0, a, a_stack, batch, (rows, depth)),
-            _factor(1, b, b_stack, batch, (depth, columns)),
-        ]
+        left, right = _without_repeats(a), _without_repeats(b)
+        dimensions = _dimensions(batch, left, right)
         if depth == 0:
-            rows, depth, batch = rows * math.prod(batch), 1, ()
-            factors = [Zeros((1, rows, 1), a.dtype), Zeros((1, 1, columns), a.dtype)]
+            rows, dimensions = rows * math.prod(batch), []
+        elif dimensions and dimensions[-1][1] == "a" and not left.is_transposed:
+            # Neighbouring matrices of `a` that meet the same one of `b` are one taller matrix.
+            rows *= dimensions.pop()[0]
+        stack, holders = tuple(n for n, _ in dimensions), tuple(each for _, each in dimensions)
         problem = problems.Matmul(
             a.dtype.name,
-            math.prod(batch),
+            math.prod(stack),
             rows,
-            depth,
+            max(depth, 1),
             columns,
-            a_is_batched=factors[0].shape[0] > 1,
-            b_is_batched=factors[1].shape[0] > 1,
-            a_is_transposed=a.is_transposed,
-            b_is_transposed=b.is_transposed,
+            a_is_batched=any("a" in each for each in holders),
+            b_is_batched=any("b" in each for each in holders),
+            a_is_transposed=left.is_transposed,
+            b_is_transposed=right.is_transposed,
             has_bias=bias is not None,
             activation=_activation(activation),
         )
+        if problem.dimensions != holders:
+            problem = replace(problem, stack=stack, holders=holders)
+        factors: list[Any] = [
+            _factor(0, a, left, problem.leading_shape("a"), (rows, depth)),
+            _factor(1, b, right, problem.leading_shape("b"), (depth, columns)),
+        ]
+        if depth == 0:
+            factors = [Zeros((1, rows, 1), a.dtype), Zeros((1, 1, columns), a.dtype)]
         factors += _optional(2, bias, "bias of matmul", columns, "column")
+        factors += [np.array(size, "int32") for size in problem.unheld_sizes]
         return Recipe(problem, factors, (problem.batch, rows, columns), result)
 
 

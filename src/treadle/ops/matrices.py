@@ -41,6 +41,7 @@ class CSR:
         """The entries, row after row. Writing to them changes the matrix."""
         return ndarray.from_dlpack(self._values)
 
+    @arrays.reporting_no_room
     def scipy(self) -> Any:
         """A copy, as a `scipy.sparse.csr_array`."""
         from scipy.sparse import csr_array  # Slow to load.
@@ -191,6 +192,7 @@ def _torch_rows(torch: Any, matrix: Any) -> Rows:
     return rows._replace(starts=starts, columns=columns)
 
 
+@arrays.reporting_no_room
 def rows_of(matrix: Any) -> Rows:
     """Any matrix but our own is checked now, since it may have changed since the last call."""
     if type(matrix) is CSR:
@@ -212,6 +214,7 @@ def rows_of(matrix: Any) -> Rows:
     )
 
 
+@arrays.reporting_no_room
 def csr(matrix: Any, device: Device | None = None) -> CSR:
     """A checked copy of any sparse matrix, on `device` or else where the matrix is.
 

@@ -19,6 +19,11 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     "tanh": te.tanh,
 }
 
+# Two sums in one pass.
+sums = te.comm_reducer(
+    lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda *kinds: [te.const(0, e) for e in kinds], "sums"
+)
+
 # For fields of a plan, by their dotted names, the values that tuning may try.
 Choices = dict[str, Iterable[Any]]
 
@@ -34,7 +39,9 @@ class Program(NamedTuple):
 class Matmul:
     """a[batch or 1, rows, depth], b[batch or 1, depth, columns], bias[columns], out.
 
-    An operand that is transposed has its last two dimensions swapped.
+    An operand that is transposed has its last two dimensions swapped. With a `stack`, the operands
+    have its dimensions in place of the batch, each as 1 where they are not among its `holders`.
+    The sizes of the dimensions that neither holds then come before out, as scalars.
     """
 
     dtype: str
@@ -48,6 +55,24 @@ class Matmul:
     b_is_transposed: bool = False
     has_bias: bool = False
     activation: str | None = None
+    # For operands that are broadcast along a part of the batch: its dimensions, and for each
+    # "a", "b", "ab" or "".
+    stack: tuple[int, ...] = ()
+    holders: tuple[str, ...] = ()
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """The holders of each dimension of the batch, whether or not there is a `stack`."""
+        whole = "a" * self.a_is_batched + "b" * self.b_is_batched
+        return self.holders or (whole,) * bool(whole)
+
+    def leading_shape(self, operand: str) -> tuple[int, ...]:
+        pairs = zip(self.stack or (self.batch,), self.dimensions or ("",), strict=True)
+        return tuple(size if operand in each else 1 for size, each in pairs)
+
+    @property
+    def unheld_sizes(self) -> list[int]:
+        return [size for size, each in zip(self.stack, self.holders, strict=True) if not each]
 
     @property
     def flop(self) -> int:

@@ -25,8 +25,8 @@ def _shapes(name: str, p: Any) -> list[tuple[int, ...]]:
         case Matmul():
             a = (p.depth, p.rows) if p.a_is_transposed else (p.rows, p.depth)
             b = (p.columns, p.depth) if p.b_is_transposed else (p.depth, p.columns)
-            first, second = (p.batch if each else 1 for each in (p.a_is_batched, p.b_is_batched))
-            return [(first, *a), (second, *b), *[(p.columns,)] * p.has_bias]
+            first, second = map(p.leading_shape, "ab")
+            return [(*first, *a), (*second, *b), *[(p.columns,)] * p.has_bias]
         case Conv2d():
             x, weight = (p.batch, p.channels, p.height, p.width), (p.filters, p.channels, *p.window)
             return [x, weight, *[(p.filters,)] * p.has_bias]
@@ -45,6 +45,8 @@ def inputs(name: str, problem: Any) -> list[Any]:
         lengths = rng.multinomial(problem.entries, np.full(problem.rows, 1 / problem.rows))
         pattern = np.cumsum([0, *lengths]), rng.integers(problem.count, size=problem.entries)
         return [*(each.astype(problem.index_dtype) for each in pattern), *arrays]
+    if isinstance(problem, Matmul):
+        return arrays + problem.unheld_sizes
     return arrays + [1e-5] * isinstance(problem, LayerNorm)
 
 
@@ -70,7 +72,9 @@ def answer(p: Any, given: Sequence[Any]) -> Any:
         case Matmul():
             a = x.mT if p.a_is_transposed else x
             b = rest[0].mT if p.b_is_transposed else rest[0]
-            return _ACTIVATIONS[p.activation](a @ b + sum(rest[1:]))
+            sides = p.rows, p.columns
+            product = np.broadcast_to(a @ b, (*(p.stack or [p.batch]), *sides)).reshape(-1, *sides)
+            return _ACTIVATIONS[p.activation](product + (rest[1] if p.has_bias else 0))
         case Conv2d():
             bias = rest[1][:, None, None] if p.has_bias else 0
             return _ACTIVATIONS[p.activation](_convolved(p, x, rest[0]) + bias)

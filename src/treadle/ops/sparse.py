@@ -30,6 +30,7 @@ class _SparseOperator(Operator):
         super().__init__()
         self._shortcuts = Shortcuts()
 
+    @arrays.reporting_no_room
     def _multiply(self, matrix: Any, rows: Rows, dense: tuple[Any, ...], out: Any) -> Any:
         operands = *rows[:3], *dense
         call, opened = self._call_for(operands, rows.shape)
@@ -79,6 +80,7 @@ class _Sddmm(_SparseOperator):
 
     _name, _operands, _model = "sddmm", (*_MATRIX, "left", "right"), 2
 
+    @arrays.reporting_no_room
     def __call__(self, matrix: Any, left: Any, right: Any, *, out: Any = None) -> Any:
         dense = left, right
         if out is None or type(out) is np.ndarray:

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import math
 from typing import Any
 
 from treadle import tune
@@ -82,6 +83,21 @@ def _is_whole(value: Any, least: int) -> bool:
     return type(value) is int and value >= least
 
 
+def _check_stack(problem: Matmul) -> None:
+    stack, holders = problem.stack, problem.holders
+    if not (
+        isinstance(stack, tuple)
+        and isinstance(holders, tuple)
+        and all(_is_whole(each, 1) for each in stack)
+        and all(each in ("a", "b", "ab", "") for each in holders)
+        and (len(stack), math.prod(stack)) == (len(holders), problem.batch)
+    ):
+        raise TuningError(
+            'stack must be sizes whose product is the batch, and holders "a", "b", "ab" or "" for '
+            f"each, not {stack!r} and {holders!r}"
+        )
+
+
 def _stated(kind: Any, args: tuple[Any, ...]) -> Any:
     problem = kind(*serialize_args(args))
     for field in dataclasses.fields(problem):
@@ -96,9 +112,9 @@ def _stated(kind: Any, args: tuple[Any, ...]) -> Any:
             raise TuningError(
                 f"{name} must be one of {', '.join(map(str, _KNOWN[name]))}, not {value!r}"
             )
-    if isinstance(problem, Matmul) and (problem.batch > 1) != (
-        problem.a_is_batched or problem.b_is_batched
-    ):
+    if isinstance(problem, Matmul) and (problem.stack, problem.holders) != ((), ()):
+        _check_stack(problem)
+    elif isinstance(problem, Matmul) and (problem.batch > 1) != bool(problem.dimensions):
         raise TuningError("a batch above 1 goes with a_is_batched=True, b_is_batched=True or both")
     if isinstance(problem, Conv2d) and min(problem.output_size) < 1:
         raise TuningError("the window is larger than the padded image")

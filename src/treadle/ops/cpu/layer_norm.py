@@ -10,13 +10,10 @@ from typing import Any
 from treadle import te
 from treadle.ops.cpu.machine import Machine, power_of_two
 from treadle.ops.cpu.rows import Rows
-from treadle.ops.problems import Choices, LayerNorm, Program
+from treadle.ops.problems import Choices, LayerNorm, Program, sums
 from treadle.target import Target
 
 _MOST_ROWS_TOGETHER = 4
-_sums = te.comm_reducer(
-    lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda *kinds: [te.const(0, e) for e in kinds], "sums"
-)
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ def program(plan: Plan) -> Program:
 
     def moments(i: Any) -> Any:
         distance = x[i, k] - guess[i]
-        return _sums((distance, distance * distance), axis=k)
+        return sums((distance, distance * distance), axis=k)
 
     total, squares = te.compute((rows,), moments, "moments")
 
@@ -61,11 +58,12 @@ def program(plan: Plan) -> Program:
         variance = squares[i] * share - (total[i] * share) * (total[i] * share)
         return te.rsqrt(te.max(variance, te.const(0, dtype)) + eps)
 
-    mean = te.compute((rows,), lambda i: guess[i] + total[i] * share, "mean")
     scale = te.compute((rows,), inverse_deviation, "scale")
+    # The guess and its error stay apart, since their sum would be rounded.
+    shift = te.compute((rows,), lambda i: -total[i] * share * scale[i], "shift")
 
     def normalised(i: Any, j: Any) -> Any:
-        value = (x[i, j] - mean[i]) * scale[i]
+        value = (x[i, j] - guess[i]) * scale[i] + shift[i]
         value = value * weight[j] if kind.has_weight else value
         return value + bias[j] if kind.has_bias else value
 

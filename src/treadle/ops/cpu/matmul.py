@@ -7,6 +7,7 @@ from treadle import te
 from treadle.ops.cpu.machine import Machine, power_of_two
 from treadle.ops.cpu.product import Product, Tiles, choose_tiles, tile_choices
 from treadle.ops.problems import ACTIVATIONS, Choices, Matmul, Program
+from treadle.ops.stacks import Stacks
 from treadle.target import Target
 
 # Each row of a panel lies in another page, where the processor does not look by itself.
@@ -47,7 +48,7 @@ def plan(problem: Matmul, target: Target) -> Plan:
     if not tiles.depth and problem.depth * tiles.columns > 4 * machine.cache:
         # Even one panel would be a large copy.
         tiles = replace(tiles, depth=_LONG_PIECE)
-    return Plan(replace(problem, batch=0, rows=0, depth=0, columns=0), tiles)
+    return Plan(replace(problem, batch=0, rows=0, depth=0, columns=0, stack=()), tiles)
 
 
 def choices(problem: Matmul, target: Target) -> Choices:
@@ -59,15 +60,16 @@ def choices(problem: Matmul, target: Target) -> Choices:
 def program(plan: Plan) -> Program:
     kind, dtype = plan.problem, plan.problem.dtype
     rows, depth, columns = map(te.size_var, ("rows", "depth", "columns"))
-    batch = te.size_var("batch") if kind.a_is_batched or kind.b_is_batched else 1
+    stacks = Stacks(kind.dimensions)
+    batch = stacks.batch
 
-    def operand(name: str, sides: tuple[Any, Any], is_batched: bool, is_transposed: bool) -> Any:
+    def operand(name: str, sides: tuple[Any, Any], is_transposed: bool) -> Any:
         step = -1 if is_transposed else 1
-        tensor = te.placeholder((batch if is_batched else 1, *sides[::step]), dtype, name)
-        return tensor, lambda n, *at: tensor[n if is_batched else 0, *at[::step]]
+        tensor = te.placeholder((*stacks.shape(name), *sides[::step]), dtype, name)
+        return tensor, lambda n, *at: tensor[*stacks.indices(name, n), *at[::step]]
 
-    a, read_a = operand("a", (rows, depth), kind.a_is_batched, kind.a_is_transposed)
-    b, read_b = operand("b", (depth, columns), kind.b_is_batched, kind.b_is_transposed)
+    a, read_a = operand("a", (rows, depth), kind.a_is_transposed)
+    b, read_b = operand("b", (depth, columns), kind.b_is_transposed)
     bias = te.placeholder((columns,), dtype, "bias")
 
     def padded(n: Any, j: Any, k: Any) -> Any:
@@ -95,4 +97,4 @@ def program(plan: Plan) -> Program:
             packing.prefetch(b, k, _ROWS_AHEAD)
         else:
             s[product.tile].prefetch(b, product.piece, 1)
-    return Program(s, [a, b, *[bias] * kind.has_bias, out])
+    return Program(s, [a, b, *[bias] * kind.has_bias, *stacks.scalars, out])

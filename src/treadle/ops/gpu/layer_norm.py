@@ -1,4 +1,8 @@
-"""layer_norm on a GPU. The variance is taken about the mean, so a large mean does not spoil it."""
+"""layer_norm on a GPU.
+
+Both moments are taken about a guess at the mean, so a large mean does not spoil them. The guess is
+itself measured from the row's first element, which makes it exact for a constant row.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +10,7 @@ from typing import Any
 from treadle import te
 from treadle.ops.gpu.rows import Rows, Team, team_for, teams_for
 from treadle.ops.gpu.threads import sizes
-from treadle.ops.problems import Choices, LayerNorm, Program
+from treadle.ops.problems import Choices, LayerNorm, Program, sums
 from treadle.target import Target
 
 
@@ -34,21 +38,32 @@ def program(plan: Plan) -> Program:
     eps, terms = te.var("eps", plan.dtype), length.astype(plan.dtype)
     rows = Rows(plan.team, count, length)
     held = rows.read(x, 0)
-    total = rows.reduce("total", te.sum, lambda at: held[at])
-    mean: Any = te.compute((count,), lambda i: total[i] / terms, name="mean")
+    first: Any = te.compute((count,), lambda i: x[i, 0], name="first")
 
-    def square(at: tuple[Any, ...]) -> Any:
-        offset = held[at] - mean[at[0]]
-        return te.if_then_else(rows.is_inside(at), offset * offset, te.const(0, plan.dtype))
+    def distance(at: tuple[Any, ...], origin: Any) -> Any:
+        offset = held[at] - origin[at[0]]
+        return te.if_then_else(rows.is_inside(at), offset, te.const(0, plan.dtype))
 
-    spread = rows.reduce("spread", te.sum, square)
-    scale: Any = te.compute((count,), lambda i: te.rsqrt(spread[i] / terms + eps), name="scale")
+    def moments(at: tuple[Any, ...]) -> Any:
+        offset = distance(at, guess)
+        return offset, offset * offset
+
+    rough = rows.reduce("rough", te.sum, lambda at: distance(at, first))
+    guess: Any = te.compute((count,), lambda i: first[i] + rough[i] / terms, name="guess")
+    total, squares = rows.reduce("moments", sums, moments)
+    shift: Any = te.compute((count,), lambda i: total[i] / terms, name="shift")
+
+    def inverse_deviation(i: Any) -> Any:
+        variance = squares[i] / terms - shift[i] * shift[i]
+        return te.rsqrt(te.max(variance, te.const(0, plan.dtype)) + eps)
+
+    scale: Any = te.compute((count,), inverse_deviation, name="scale")
 
     def normalised(i: Any, j: Any) -> Any:
-        value = (held[rows.place(i, j)] - mean[i]) * scale[i]
+        value = (held[rows.place(i, j)] - guess[i] - shift[i]) * scale[i]
         value = value * weight[j] if plan.has_weight else value
         return value + bias[j] if plan.has_bias else value
 
     out: Any = te.compute(rows.shape, normalised, name="out")
     args: list[Any] = [x, *[weight] * plan.has_weight, *[bias] * plan.has_bias, eps, out]
-    return Program(rows.schedule(out, mean, scale), args)
+    return Program(rows.schedule(out, first, guess, shift, scale), args)

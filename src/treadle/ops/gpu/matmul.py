@@ -7,6 +7,7 @@ from treadle import te
 from treadle.ops.gpu.product import Factor, Product, Tiles, tile_choices, tiles_for
 from treadle.ops.gpu.threads import sizes
 from treadle.ops.problems import ACTIVATIONS, Choices, Matmul, Program
+from treadle.ops.stacks import Stacks
 from treadle.target import Target
 
 
@@ -14,8 +15,8 @@ from treadle.target import Target
 class Plan:
     dtype: str
     tiles: Tiles
-    a_is_batched: bool
-    b_is_batched: bool
+    # The operands that have each dimension of the batch.
+    holders: tuple[str, ...]
     a_is_transposed: bool
     b_is_transposed: bool
     has_bias: bool
@@ -26,8 +27,7 @@ def plan(problem: Matmul, target: Target) -> Plan:
     return Plan(
         problem.dtype,
         tiles_for(problem.dtype, problem.batch, problem.rows, problem.columns),
-        problem.a_is_batched,
-        problem.b_is_batched,
+        problem.dimensions,
         problem.a_is_transposed,
         problem.b_is_transposed,
         problem.has_bias,
@@ -40,21 +40,20 @@ def choices(problem: Matmul, target: Target) -> Choices:
 
 
 def program(plan: Plan) -> Program:
-    batch, rows, depth, columns = sizes("batch rows depth columns")
+    (rows, depth, columns), stacks = sizes("rows depth columns"), Stacks(plan.holders)
+    batch = stacks.batch if plan.holders else te.size_var("batch")
 
-    def operand(
-        name: str, extent: Any, is_batched: bool, ends_in_depth: bool
-    ) -> tuple[Any, Factor]:
+    def operand(name: str, extent: Any, ends_in_depth: bool) -> tuple[Any, Factor]:
         sides = (extent, depth) if ends_in_depth else (depth, extent)
-        tensor = te.placeholder((batch if is_batched else 1, *sides), plan.dtype, name=name)
+        tensor = te.placeholder((*stacks.shape(name), *sides), plan.dtype, name=name)
 
         def element(n: Any, i: Any, k: Any) -> Any:
-            return tensor(n if is_batched else 0, *((i, k) if ends_in_depth else (k, i)))
+            return tensor(*stacks.indices(name, n), *((i, k) if ends_in_depth else (k, i)))
 
         return tensor, Factor(name, extent, element, ends_in_depth)
 
-    a, left = operand("a", rows, plan.a_is_batched, not plan.a_is_transposed)
-    b, right = operand("b", columns, plan.b_is_batched, plan.b_is_transposed)
+    a, left = operand("a", rows, not plan.a_is_transposed)
+    b, right = operand("b", columns, plan.b_is_transposed)
     bias = te.placeholder((columns,), plan.dtype, name="bias")
     product = Product(plan.tiles, batch, depth, left, right)
 
@@ -65,4 +64,4 @@ def program(plan: Plan) -> Program:
     out: Any = te.compute((batch, rows, columns), finished, name="out")
     s = te.create_schedule(out.op)
     product.schedule(s, out, *out.op.axis)
-    return Program(s, [a, b, *[bias] * plan.has_bias, out])
+    return Program(s, [a, b, *[bias] * plan.has_bias, *stacks.scalars, out])

@@ -82,7 +82,7 @@ class Rows:
         extents = {"thread": self._team.threads, "step": self._steps, "lane": self._team.lanes}
         axes = [te.reduce_axis((0, extent), name=axis) for axis, extent in extents.items()]
         total = te.compute((self._rows,), lambda i: reducer(term((i, *axes)), axis=axes), name=name)
-        self._totals.append(total)
+        self._totals.append(total[0] if isinstance(total, tuple) else total)
         return total
 
     def place(self, i: Any, j: Any) -> tuple[Any, ...]:
