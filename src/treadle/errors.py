@@ -114,7 +114,7 @@ class VerificationError(TreadleError):
 
 
 class CheckError(TreadleError):
-    """A kernel built with `checked=True` has stopped ahead of a bad access."""
+    """A run-time check has stopped a kernel ahead of a bad access."""
 
 
 class TuningError(TreadleError):
