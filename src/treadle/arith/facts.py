@@ -76,6 +76,8 @@ class Facts:
         # These facts add to the parent's nothing about loops outside this depth.
         self._parent: Facts | None = None
         self._newest = 0
+        # The answers of `about`, by depth.
+        self._outer: dict[int, Facts] = {}
         # The passes enter the same loops again and again, and so share what was found there.
         self._loops: dict[tuple[Var, int, bool], Facts] = {}
         # What the simplifier has made of each expression under exactly these facts.
@@ -90,11 +92,16 @@ class Facts:
 
     def about(self, variables: Iterable[Var]) -> Facts:
         """The outermost facts that know as much about `variables`, whose answers others share."""
-        depths, facts = self._depths, self
+        depths = self._depths
         depth = max([depths.get(var, 0) for var in variables], default=0)
-        while facts._parent is not None and depth < facts._newest:
-            facts = facts._parent
-        return facts
+        if self._parent is None or depth >= self._newest:
+            return self
+        if depth not in self._outer:
+            facts = self._parent
+            while facts._parent is not None and depth < facts._newest:
+                facts = facts._outer.get(depth, facts._parent)
+            self._outer[depth] = facts
+        return self._outer[depth]
 
     def within(self, var: Var, extent: Expr, is_entered: bool = True) -> Facts:
         """The facts inside a loop of `var` from 0 to `extent`.

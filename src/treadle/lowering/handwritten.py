@@ -6,7 +6,8 @@ be fixed or free of effects is made so, by a `Let`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from treadle.arith.facts import Facts
@@ -55,22 +56,18 @@ class Context:
     """What hand-written code can see at one place."""
 
     views: Mapping[Indexable, BufferView]
-    # What each variable that has one stands for. A position is an index.
+    # What the variables from outside the code stand for. A position is an index.
     values: Mapping[Var, Expr]
     facts: Facts
     # The real threads that run this code, if it is in a kernel.
     threads: frozenset[Thread] | None = None
-    named: frozenset[Var] = frozenset()
-    # The names that are replaced by their values, and those whose values read no memory.
-    inlined: Mapping[Var, Expr] = field(default_factory=dict)
-    formulas: Mapping[Var, Expr] = field(default_factory=dict)
     # In an intrinsic: for a buffer, the footprint of a pointer into it, and what places that.
     footprints: Mapping[Indexable, tuple[Footprint, Sequence[Expr]]] = field(default_factory=dict)
 
 
 def adopt(body: Stmt, context: Context, name: str, source: Source) -> Stmt:
     """`name` and `source` are those of the code's owner, for errors."""
-    return _Adopter(body, name, source).statement(body, context)
+    return _Adopter(body, context.values, name, source).statement(body, context)
 
 
 def imports_of(body: Stmt) -> list[tuple[str, Source]]:
@@ -81,9 +78,32 @@ def _owner(source: Indexable) -> Indexable:
     return source.buffer if isinstance(source, RawMemory) else source
 
 
+def _replaced(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    """The same as `substitute`, in a time that does not grow with `values`."""
+    return substitute(expr, {var: values[var] for var in expr.variables if var in values})
+
+
+@contextlib.contextmanager
+def _defining(table: dict[Var, Expr], var: Var, value: Expr) -> Iterator[None]:
+    shadowed = table.get(var)
+    table[var] = value
+    try:
+        yield
+    finally:
+        del table[var]
+        if shadowed is not None:
+            table[var] = shadowed
+
+
 class _Adopter:
-    def __init__(self, body: Stmt, name: str, source: Source) -> None:
+    def __init__(self, body: Stmt, values: Mapping[Var, Expr], name: str, source: Source) -> None:
         self._name, self._source = name, source
+        # What each variable in scope stands for, and the fresh variables of the lets.
+        self._values = dict(values)
+        self._named: set[Var] = set()
+        # The names that are replaced by their values, and those whose values read no memory.
+        self._inlined: dict[Var, Expr] = {}
+        self._formulas: dict[Var, Expr] = {}
         exprs, stmts = all_expressions(body), list(statements(body))
         self._changing = set(map(_owner, written_buffers(body)))
         self._changing |= {v.buffer for e in exprs for v in e.variables if isinstance(v, DataVar)}
@@ -127,17 +147,18 @@ class _Adopter:
 
     def _let(self, stmt: Let, context: Context) -> Stmt:
         value = stmt.value
-        is_formula = value.dtype in (INT32, INT64) and not (value.has_loads or value.has_calls)
-        if is_formula:
-            formulas = {**context.formulas, stmt.var: substitute(value, context.formulas)}
-            context = replace(context, formulas=formulas)
-        if (is_formula and self._is_position(value, context)) or isinstance(
-            value, Pointer | DataVar
-        ):
+        if value.dtype in (INT32, INT64) and not (value.has_loads or value.has_calls):
+            with _defining(self._formulas, stmt.var, _replaced(value, self._formulas)):
+                return self._named_or_inlined(stmt, self._is_position(value, context), context)
+        return self._named_or_inlined(stmt, False, context)
+
+    def _named_or_inlined(self, stmt: Let, is_position: bool, context: Context) -> Stmt:
+        value = stmt.value
+        if is_position or isinstance(value, Pointer | DataVar):
             # The prover sees more without the name, and a pointer must show its buffer.
             if not (isinstance(value, Pointer) and loads(value.element.indices)):
-                inlined = {**context.inlined, stmt.var: substitute(value, context.inlined)}
-                return self.statement(stmt.body, replace(context, inlined=inlined))
+                with _defining(self._inlined, stmt.var, _replaced(value, self._inlined)):
+                    return self.statement(stmt.body, context)
             element = value.element
             held = [Var(stmt.var.name, index.dtype) for index in element.indices]
             pointer = value.with_operands([Load(element.source, held)])
@@ -146,10 +167,10 @@ class _Adopter:
                 inner = Let(var, index, inner)
             return self.statement(inner, context)
         var = Var(stmt.var.name, stmt.var.dtype, stmt.var.source)
-        inner_context = replace(
-            context, values={**context.values, stmt.var: var}, named=context.named | {var}
-        )
-        return Let(var, self._expression(value, context), self.statement(stmt.body, inner_context))
+        self._named.add(var)
+        value = self._expression(value, context)
+        with _defining(self._values, stmt.var, var):
+            return Let(var, value, self.statement(stmt.body, context))
 
     def _is_position(self, value: Expr, context: Context) -> bool:
         """Whether it is the same as a value, which wraps, and as an index, which does not."""
@@ -164,10 +185,9 @@ class _Adopter:
         var, threads = Var(loop.var.name, INDEX, loop.var.source), context.threads
         if loop.thread is not None and loop.thread is not Thread.VIRTUAL:
             threads = (threads or frozenset()) | {loop.thread}
-        values, facts = {**context.values, loop.var: var}, context.facts.within(var, extent)
-        body = self.statement(
-            loop.body, replace(context, values=values, facts=facts, threads=threads)
-        )
+        inner = replace(context, facts=context.facts.within(var, extent), threads=threads)
+        with _defining(self._values, loop.var, var):
+            body = self.statement(loop.body, inner)
         is_chained = loop.kind is LoopKind.VECTORIZED and _may_read_other_steps(body)
         if is_chained:
             note(Topic.SCALAR, var, "one step may read what another writes")
@@ -196,7 +216,7 @@ class _Adopter:
         elif context.threads is not None and scope.sharing is Sharing.GRID:
             is_private = context.threads.intersection(THREAD_AXES)
             scope = Scope(scope.name, Sharing.THREAD if is_private else Sharing.BLOCK)
-        given = [substitute(size, context.formulas) for size in declared.shape]
+        given = [_replaced(size, self._formulas) for size in declared.shape]
         sizes = [self._expression(size, context, as_index=True) for size in given]
         shape = [maximum(linear(size, facts), zero, facts) for size in sizes]
         fixed = [self._fixed_size(size, declared, context) for size in shape]
@@ -210,7 +230,7 @@ class _Adopter:
         return _Rows(buffer, shape, [zero], [], True)
 
     def _fixed_size(self, size: Linear, declared: DeclaredBuffer, context: Context) -> Linear:
-        varies = any(context.facts.depth(var) or var in context.named for var in size.variables)
+        varies = any(context.facts.depth(var) or var in self._named for var in size.variables)
         if not varies and not size.expr().has_loads:
             return size
         if (most := context.facts.greatest(size)) > _LARGEST_VARYING_SIZE:
@@ -237,11 +257,11 @@ class _Adopter:
         )
 
     def _expression(self, expr: Expr, context: Context, as_index: bool = False) -> Expr:
-        expr = substitute(expr, context.inlined)
+        expr = _replaced(expr, self._inlined)
         mapping: dict[Expr, Expr] = {}
         for var in sorted(expr.variables, key=lambda var: var.serial):
-            if var in context.values:
-                value = context.values[var]
+            if var in self._values:
+                value = self._values[var]
                 mapping[var] = cast(value, var.dtype) if value.dtype is INDEX else value
                 mapping |= {Cast(INDEX, var): value} if value.dtype is INDEX else {}
             elif not isinstance(var, DataVar) and (var in self._bound or isinstance(var, AxisVar)):
@@ -256,7 +276,7 @@ class _Adopter:
             for low, high in [context.facts.range_of(Linear.of(value))]
             for form in (Linear.of(var) - low, -Linear.of(var) + high)
         ]
-        loaded = {var for var in expr.variables if context.values.get(var) in context.named}
+        loaded = {var for var in expr.variables if self._values.get(var) in self._named}
         typed = with_indices(expr, set(expr.variables - loaded), Facts().given(ranges))
         typed = rewrite(to_index(typed) if as_index else typed, _with_index_operands)
         return self._in_real_buffers(substitution(mapping)(typed), context)

@@ -14,6 +14,7 @@ from treadle.ir.memory import Scope, Thread
 from treadle.ir.stmt import LoopKind
 from treadle.ir.walk import loads, substitution
 from treadle.lowering.boxes import Box, Interval
+from treadle.lowering.limits import check_pieces
 from treadle.lowering.units import Unit
 from treadle.schedule.plan import LoopOptions, Tensorization
 from treadle.schedule.relations import (
@@ -118,6 +119,8 @@ class Nest:
         bind = axis_binding(values)
         self.body, self.positions = [bind(each) for each in body], values
         self.extents = all_extents(plan.relations, root_extents, outer_facts)
+        for axis in self.roots:
+            check_pieces(unit, axis, {leaf: self.extents[leaf] for leaf in self.leaves_under[axis]})
 
         clips = "what this step reads", f"the needed part of {unit.name}"
         clipped = [

@@ -11,6 +11,7 @@ from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, Load, Op, Select
 from treadle.ir.walk import load_rewriter, redirection
 from treadle.lowering.coverage import wholly_read
 from treadle.lowering.externs import binds_threads
+from treadle.lowering.limits import check_nesting
 from treadle.lowering.scans import ScanPlacer, timeline
 from treadle.lowering.units import Program, Site, Unit
 from treadle.schedule.plan import Attachment, Plan
@@ -22,24 +23,30 @@ from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor
 from treadle.tensor.scan import ScanOp
 
 
-def _attachment(schedule: Schedule, stage: Stage) -> Attachment | None:
-    """Its own, or its smallest group's. A scan or hand-written code stays at the root."""
-    attachment, graph = stage.plan.attachment, schedule.graph
-    if attachment is None and stage.plan.inlined_at is None:
-        groups = [g for g in schedule.groups if g.attachment is not None and stage in g.stages]
-        attachment = min(groups, key=lambda group: len(group.stages)).attachment if groups else None
-    if attachment is None:
-        return None
+def _attachments(schedule: Schedule) -> dict[Stage, Attachment]:
+    """Each stage's own, or its smallest group's. A scan or hand-written code stays at the root."""
+    found: dict[Stage, Attachment] = {}
+    groups = [(each.stages, each.attachment) for each in schedule.groups if each.attachment]
+    for members, attachment in sorted(groups, key=lambda group: len(group[0])):
+        for stage in members:
+            if stage.plan.inlined_at is None:
+                found.setdefault(stage, attachment)
+    found |= {each: each.plan.attachment for each in schedule.stages if each.plan.attachment}
     for fixed in schedule.stages:
-        if isinstance(fixed.op, ScanOp | ExternOp):
-            feeds = fixed is stage or graph.depends_on(fixed, stage)
-            if feeds and graph.depends_on(schedule[attachment.host], fixed):
-                return None
-    return attachment
+        if found and isinstance(fixed.op, ScanOp | ExternOp):
+            later = schedule.graph.downstream([fixed]) - {fixed}
+            for stage in schedule.graph.upstream([fixed]) & found.keys():
+                if schedule[found[stage].host] in later:
+                    del found[stage]
+    return found
 
 
 def _site(
-    schedule: Schedule, stage: Stage, readers: list[Stage], units: dict[Stage, Unit]
+    schedule: Schedule,
+    stage: Stage,
+    attachment: Attachment | None,
+    readers: list[Stage],
+    units: dict[Stage, Unit],
 ) -> Site | None:
     plan = stage.plan
     if plan.inlined_at is not None and stage.op.reduction is not None:
@@ -47,7 +54,7 @@ def _site(
         check_inlinable(stage, readers, plan.inlined_at)
         loops = len(readers[0].plan.leaves)
         return Site(units[readers[0]], loops - 1, plan.inlined_at) if loops else None
-    if (attachment := _attachment(schedule, stage)) is None:
+    if attachment is None:
         return None
     host, axis, source = schedule[attachment.host], attachment.axis, attachment.source
     start = f"{stage.name} cannot be computed at {axis.name} of {host.name}"
@@ -173,8 +180,11 @@ def program_of(
         for producer in dict.fromkeys(schedule.graph.producers(stage)):
             readers[producer].append(stage)
     units = {stage: _unit(stage, bool(readers[stage]), stretched) for stage in stages}
+    attachments = _attachments(schedule)
     for stage, unit in units.items():
-        unit.site = _site(schedule, stage, readers[stage], units) if readers[stage] else None
+        if readers[stage]:
+            unit.site = _site(schedule, stage, attachments.get(stage), readers[stage], units)
+    check_nesting(list(units.values()))
     on_gpu = any(
         binds_threads(stage.op.body) if isinstance(stage.op, ExternOp) else stage.plan.launched
         for stage in stages

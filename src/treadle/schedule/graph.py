@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from treadle.errors import ScheduleError
@@ -20,6 +21,9 @@ class StageGraph:
         self.history: list[Step] = []
         # Every version of a rewritten operation leads to its stage.
         self.by_op: dict[Operation, Stage] = {}
+        # The last consumer asked about, the stages found behind it, and those still to search.
+        # Attaching many stages to one consumer carries on with one search.
+        self._search: tuple[Stage, set[Stage], list[Stage]] | None = None
 
     def stage_of(self, key: object) -> Stage:
         op = key.op if isinstance(key, Tensor) else key
@@ -44,10 +48,31 @@ class StageGraph:
     def producers(self, stage: Stage) -> list[Stage]:
         return [self.by_op[tensor.op] for tensor in stage.op.input_tensors]
 
+    def register(self, op: Operation, stage: Stage) -> None:
+        """`op` is now the formula of `stage`."""
+        self.by_op[op], self._search = stage, None
+
     def depends_on(self, consumer: Stage, producer: Stage) -> bool:
-        seen, pending = {consumer}, [consumer]
+        if self._search is None or self._search[0] is not consumer:
+            self._search = consumer, {consumer}, [consumer]
+        _, seen, pending = self._search
         while pending and producer not in seen:
             fresh = [each for each in self.producers(pending.pop()) if each not in seen]
             seen.update(fresh)
             pending += fresh
         return producer in seen and producer is not consumer
+
+    def upstream(self, stages: Iterable[Stage]) -> set[Stage]:
+        """These stages, and all that they depend on."""
+        found = set(stages)
+        for stage in reversed(self.stages):
+            found.update(self.producers(stage) if stage in found else ())
+        return found
+
+    def downstream(self, stages: Iterable[Stage]) -> set[Stage]:
+        """These stages, and all that depend on them."""
+        found = set(stages)
+        for stage in self.stages:
+            if not found.isdisjoint(self.producers(stage)):
+                found.add(stage)
+        return found

@@ -35,14 +35,9 @@ class Group:
     def stages(self) -> list[Stage]:
         """The members, with any that cache_read, cache_write or rfactor has put among them."""
         graph = self._graph
-
-        def is_member(stage: Stage) -> bool:
-            feeds = stage in self._outputs or any(graph.depends_on(e, stage) for e in self._outputs)
-            if stage in self._inputs:
-                return feeds and self._with_inputs
-            return feeds and any(graph.depends_on(stage, each) for each in self._inputs)
-
-        return [each for each in graph.stages if isinstance(each.op, ComputeOp) and is_member(each)]
+        members = graph.upstream(self._outputs) & graph.downstream(self._inputs)
+        members.difference_update(() if self._with_inputs else self._inputs)
+        return [each for each in graph.stages if isinstance(each.op, ComputeOp) and each in members]
 
     def compute_at(self, parent: Stage, scope: IterVar) -> None:
         """Compute the members at the top of the loop `scope` of `parent`."""

@@ -85,6 +85,7 @@ class Plan:
     imports: list[tuple[str, Source]] = field(default_factory=list)
     # For a scan that is one kernel.
     env_threads: list[IterVar] = field(default_factory=list)
+    last_split: Source | None = None
     # What became of each axis that is no longer a loop.
     fates: dict[IterVar, str] = field(default_factory=dict)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.arith.indexing import to_index
-from treadle.errors import ScheduleError, Source, user_source, warn
+from treadle.errors import LimitError, ScheduleError, Source, user_source, warn
 from treadle.ir.expr import Expr, IntImm, Load, Operand
 from treadle.ir.memory import Scope
 from treadle.ir.ops import as_condition, as_expr
@@ -40,6 +40,8 @@ _IGNORED_PRAGMAS = (
 )
 # What leaves the steps of a scan in order.
 _SCAN_PRIMITIVES = ("split", "rebase", "unroll", "pragma", "prefetch", "compute_at")
+# Each split has a guard, whose index is made of all the later splits.
+MAX_SPLITS = 256
 _LONGEST_NAME = 160
 
 
@@ -78,7 +80,7 @@ class Stage:
     def rewrite(self, op: Operation, loops_reset_by: str | None = None) -> None:
         """Give the stage a new formula, and fresh loops if a reason for them is given."""
         self.op = op
-        self._graph.by_op[op] = self
+        self._graph.register(op, self)
         if loops_reset_by is not None and isinstance(op, ComputeOp):
             plan = self.plan
             plan.fates = dict.fromkeys([*plan.fates, *plan.leaves], loops_reset_by)
@@ -183,6 +185,11 @@ class Stage:
     def _split_size(self, parent: IterVar, factor: Any, nparts: Any, primitive: str) -> Expr:
         self.position(parent, primitive)
         self._check_unbound(parent, primitive)
+        if sum(isinstance(each, Split) for each in self.plan.relations) >= MAX_SPLITS:
+            raise LimitError(
+                f"the loops of {self.name} have been split {MAX_SPLITS} times, which is the limit",
+                hint="split them fewer times, by larger factors",
+            )
         if (factor is None) == (nparts is None):
             raise ScheduleError(
                 f"splitting {parent.name} of {self.name} needs either factor or nparts"
@@ -199,7 +206,8 @@ class Stage:
         plan, at = self.plan, self.position(parent, "split")
         plan.relations.append(Split(parent, outer, inner, size, sizes_inner))
         plan.leaves[at : at + 1] = outer, inner
-        plan.fates[parent] = f"was split into {outer.name} and {inner.name} at {user_source()}"
+        plan.last_split = user_source()
+        plan.fates[parent] = f"was split into {outer.name} and {inner.name} at {plan.last_split}"
         if options := plan.options.pop(parent, None):
             goes_inside = options.kind in (LoopKind.VECTORIZED, LoopKind.UNROLLED)
             plan.options[outer] = options

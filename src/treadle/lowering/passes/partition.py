@@ -36,6 +36,8 @@ from treadle.lowering.passes.unroll import code_size, copies_of
 # Each top-level nest may grow by this many times its size, and by no more than this in all.
 _GROWTH = 10
 _MOST_ADDED_OPERATIONS = 10_000
+# Each wish is weighed against all those before it.
+_MOST_WISHES = 64
 
 # Ways to settle one condition, the likeliest first.
 Wish = list[Linear]
@@ -95,9 +97,8 @@ class _Partitioner:
         if not isinstance(stmt, For):
             return map_bodies(stmt, lambda body: self.visit(body, facts))
         inner = facts.within(stmt.var, stmt.extent)
-        wishes = (
-            [] if stmt.kind in _FLAT else _granted_wishes(stmt, facts, inner, self._threads or {})
-        )
+        may_copy = stmt.kind not in _FLAT and self._cost(stmt) <= self._budget
+        wishes = _granted_wishes(stmt, facts, inner, self._threads or {}) if may_copy else []
         if wishes:
             solvable = all(is_solvable(wish, stmt, facts) for wish in wishes)
             if stmt.kind is LoopKind.SERIAL and solvable:
@@ -110,9 +111,13 @@ class _Partitioner:
         self._repeats = outer_repeats
         return replace(stmt, body=body)
 
-    def _spend(self, copies: int, stmt: Stmt) -> bool:
+    def _cost(self, stmt: Stmt) -> int:
+        """The operations that one more copy of `stmt` adds."""
         is_unrolled = self._threads is None
-        cost = copies * (self._repeats if is_unrolled else 1) * code_size(stmt, is_unrolled)
+        return (self._repeats if is_unrolled else 1) * code_size(stmt, is_unrolled)
+
+    def _spend(self, copies: int, stmt: Stmt) -> bool:
+        cost = copies * self._cost(stmt)
         if cost > self._budget:
             return False
         self._budget -= cost
@@ -159,6 +164,8 @@ def _granted_wishes(loop: For, facts: Facts, inner: Facts, inside: Inside) -> li
     """The wishes of the body that a good part of the loop's steps can grant together."""
     strongest: dict[frozenset[tuple[Expr, int]], Linear] = {}
     for choices in _wishes(loop.body, loop.var, inner, inside, False):
+        if len(strongest) == _MOST_WISHES:
+            break
         for wish in map(Linear.reduced, choices):
             if not wish.mentions(loop.var) or inner.proves(wish):
                 break
@@ -171,8 +178,9 @@ def _granted_wishes(loop: For, facts: Facts, inner: Facts, inside: Inside) -> li
                 break
     chosen: list[Linear] = []
     for wish in strongest.values():
-        if _is_common([*chosen, wish], loop, facts, inner.given(chosen)):
+        if _is_common([*chosen, wish], loop, facts, inner):
             chosen.append(wish)
+            inner = inner.given([wish])
     return chosen
 
 
