@@ -32,6 +32,8 @@ Part = Form | Formula
 _MOST_MINIMA_OPENED = 4
 # A larger product is not multiplied out.
 _HIGHEST_DEGREE, MOST_MONOMIALS = 5, 48
+# isl can take minutes over quotients of quotients, within its budget of operations.
+_DEEPEST_QUOTIENT = 6
 _BEYOND_ANY_DTYPE = 1 << 65
 # Limits beyond this are kept from isl, whose search they would make very slow.
 MODEST = 1 << 24
@@ -72,6 +74,11 @@ def _corners(a: Limits, b: Limits) -> Limits:
 class Algebra:
     def __init__(self) -> None:
         self._made: dict[Hashable, Symbol] = {}
+        # How many exact quotients nest in each symbol.
+        self._nesting: dict[Symbol, int] = {}
+
+    def _quotients_in(self, parts: Sequence[Part]) -> int:
+        return max([self._nesting.get(e, 0) for part in parts for e in part.symbols], default=0)
 
     def _symbol(
         self,
@@ -96,6 +103,8 @@ class Algebra:
             own = TRUE if fidelity is Fidelity.EXACT else within(symbol, MODEST)
             symbol.law = own if law is None else every([own, law(Form.of(symbol))])
             symbol.origin, self._made[key] = origin, symbol
+            if law is not None:
+                self._nesting[symbol] = self._quotients_in(parts) + (recipe is Recipe.QUOTIENT)
         return Form.of(symbol)
 
     def opaque(
@@ -151,7 +160,10 @@ class Algebra:
             return every([Atom(left), Atom(-left + divisor - 1)])
 
         limits = low // divisor, high // divisor
-        part = self._symbol(Recipe.QUOTIENT, [rest, b], limits, Fidelity.EXACT, law)
+        if self._quotients_in([rest]) < _DEEPEST_QUOTIENT:
+            part = self._symbol(Recipe.QUOTIENT, [rest, b], limits, Fidelity.EXACT, law)
+        else:
+            part = self.opaque("deep quotient", [rest, b], limits, Fidelity.NON_AFFINE)
         return Form(tuple(whole), a.constant // divisor) + part
 
     def _symbolic_quotient(self, a: Form, b: Form) -> Form:
@@ -167,6 +179,8 @@ class Algebra:
         return self._symbol(Recipe.QUOTIENT, [a, b], limits, Fidelity.SIZED, law)
 
     def remainder(self, a: Form, b: Form) -> Form:
+        if not b.terms and b.constant > 0 and self._quotients_in([a]) >= _DEEPEST_QUOTIENT:
+            return self.opaque("deep remainder", [a, b], (0, b.constant - 1), Fidelity.NON_AFFINE)
         if not b.terms:
             return a - self.quotient(a, b) * b.constant if b.constant else Form()
         low, high = b.limits

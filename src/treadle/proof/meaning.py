@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from treadle.ir.calls import Extern
 from treadle.ir.dtypes import INDEX, DType
@@ -45,6 +46,8 @@ from treadle.proof.terms import (
 
 # A condition with more comparisons than this is a mystery. Shared parts make them exponential.
 LARGEST_FORMULA = 128
+# What a variable stands for: a form, or the value of a `Let` with the meaning that it has there.
+Name: TypeAlias = "Form | tuple[Meaning, Expr]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +70,7 @@ class Place:
 
     loops: tuple[Loop, ...] = ()
     facts: tuple[Formula, ...] = ()
-    names: Mapping[Var, Form | tuple[Meaning, Expr]] = field(default_factory=dict)
+    names: ChainMap[Var, Name] = field(default_factory=ChainMap)
 
 
 class World(Protocol):

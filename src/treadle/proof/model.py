@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -36,7 +36,7 @@ from treadle.ir.walk import (
     written_buffers,
 )
 from treadle.proof.algebra import MODEST, Algebra, size_symbol, step_symbol
-from treadle.proof.meaning import LARGEST_FORMULA, Loop, Meaning, Place, limits_of
+from treadle.proof.meaning import LARGEST_FORMULA, Loop, Meaning, Name, Place, limits_of
 from treadle.proof.terms import (
     FALSE,
     TRUE,
@@ -54,6 +54,8 @@ from treadle.proof.terms import (
 )
 
 Facts = tuple[Formula, ...]
+_MOST_CONDITIONS = 64
+_NAMES_PER_TABLE = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +140,14 @@ def _is_atomic(call: Extern | None) -> bool:
 
 def _and(facts: Facts, formula: Formula) -> Facts:
     return facts + tuple(part for part in conjuncts(formula) if part not in facts)
+
+
+def _naming(place: Place, var: Var, value: Name) -> ChainMap[Var, Name]:
+    """The names inside a statement. Only the newest are copied, for there may be thousands."""
+    newest, *older = place.names.maps
+    if len(newest) >= _NAMES_PER_TABLE:
+        return place.names.new_child({var: value})
+    return ChainMap({**newest, var: value}, *older)
 
 
 class Model:
@@ -228,7 +238,7 @@ class Model:
                     if test is not FALSE:
                         self._visit(body, replace(place, facts=_and(place.facts, test)))
             case Let(var, value, body):
-                self._visit(body, replace(place, names={**place.names, var: (meaning, value)}))
+                self._visit(body, replace(place, names=_naming(place, var, (meaning, value))))
             case Block(stmts, buffers):
                 self._declared |= dict.fromkeys(buffers, Home(len(place.loops)))
                 for each in stmts:
@@ -266,7 +276,7 @@ class Model:
         if last > MODEST:
             # The step's law leaves out this limit, so it cannot be taken for granted.
             facts = _and(facts, Atom(extent - 1 - step))
-        return Place(place.loops, facts, {**place.names, var: step})
+        return Place(place.loops, facts, _naming(place, var, step))
 
     def _reached(self, roots: Sequence[Expr], meaning: Meaning) -> list[tuple[Expr, Facts]]:
         """Each node that holds a load, operands first, with when it is evaluated."""
@@ -279,6 +289,7 @@ class Model:
                 if guard is not None:
                     test = meaning.truth(guard[0])
                     facts = _and(facts, test if guard[1] else negated(test))
+                    facts = _shortened(facts, meaning, operand)
                 if (other := when.get(operand.serial, facts)) != facts:
                     facts = _either(facts, other, meaning, operand)
                 when[operand.serial] = facts
@@ -369,7 +380,7 @@ class Model:
         # The passes may have stacked copies of the buffer.
         copies = element.indices[: len(element.source.shape) - rank]
         start = [meaning.number(each) for each in copies] + given[:rank]
-        names: dict[Var, Form] = dict(zip(footprint.variables, given[rank:], strict=True))
+        names = ChainMap[Var, Name](dict(zip(footprint.variables, given[rank:], strict=True)))
         place = Place(meaning.place.loops, meaning.place.facts, names)
         if footprint.takes_a_warp and not element.source.scope.holds_fragments:
             lanes = [loop.step for loop in place.loops if loop.thread is Thread.THREAD_X]
@@ -390,6 +401,15 @@ class Model:
 
 def _loading_operands(node: Expr) -> list[tuple[Expr, tuple[Expr, bool] | None]]:
     return [pair for pair in evaluated_operands(node) if pair[0].has_loads]
+
+
+def _shortened(facts: Facts, meaning: Meaning, node: Expr) -> Facts:
+    """In a long chain of choices, the conditions in the middle become one mystery."""
+    if len(facts) <= _MOST_CONDITIONS:
+        return facts
+    kept = _MOST_CONDITIONS // 4
+    middle = meaning.unknown((node.serial, facts), facts[kept:-kept])
+    return *facts[:kept], middle, *facts[-kept:]
 
 
 def _either(first: Facts, second: Facts, meaning: Meaning, node: Expr) -> Facts:
