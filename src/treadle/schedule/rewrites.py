@@ -10,7 +10,7 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, maximum, simplify
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import TRUE, ZERO, Binary, Expr, IntImm, Load, Op, Select, Var
+from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Expr, IntImm, Load, Op, Select, Var
 from treadle.ir.ops import cast, conjunction, const
 from treadle.schedule.legality import extent_dependences
 from treadle.schedule.reducer_laws import grouping_counterexample, order_counterexample
@@ -82,7 +82,14 @@ def write_cache(stage: Stage, name: str) -> tuple[ComputeOp, ComputeOp]:
     loops = [loop for loop in stage.plan.leaves if not loop.reduces]
     axes = [_new_axis(f"{loop.name}.c", AxisKind.SPATIAL, extents[loop]) for loop in loops]
     offsets = offsets_from_leaves(relations, extents, _positions(loops, axes))
-    bind = axis_binding({axis: offsets[axis] for axis in op.axis})
+    values = {axis: offsets[axis] for axis in op.axis}
+    # A step past the end of a dimension that a schedule made may still serve a declared element,
+    # so no guard would stop it. It repeats the last step instead.
+    for axis in op.axis:
+        is_guarded = op.origin is None or any(e is position_of(axis) for e in op.origin.coordinates)
+        if not is_guarded and all(axis is not loop for loop in loops):
+            values[axis] = Binary(Op.MIN, values[axis], Binary(Op.SUB, extents[axis], ONE))
+    bind = axis_binding(values)
     body = [bind(each) for each in op.body]
     cache = ComputeOp(
         name, axes, body, op.tag, op.attrs, origin=_origin(stage, bind), has_typed_indices=True
