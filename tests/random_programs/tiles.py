@@ -149,7 +149,9 @@ def draw_tiled_program(rng):
 def _can_factor(draft, stage):
     axes = stage.reduce_axes
     is_plain = len(axes) == 1 and draft.is_size(axes[0].end - axes[0].begin)
-    return is_plain and not keeps_order(stage)
+    # Its partial sums would be float32, which a pattern in the stage's own dtypes does not match.
+    is_widened = is_plain and stage.reduction.reducer == "sum" and stage.body[0].dtype == "float16"
+    return is_plain and not keeps_order(stage) and not is_widened
 
 
 def _draw_sides(draft, stage, placement):

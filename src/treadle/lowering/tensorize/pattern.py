@@ -107,9 +107,12 @@ class Pattern:
         if wanted is None or own is None:
             raise self.mismatch("only one of the two is a reduction")
         if not _same_reducer(wanted.combiner, own.combiner):
+            is_widened = _same_reducer(wanted.combiner.accumulating, own.combiner)
+            hint = 'give the pattern a float32 total, as in te.sum(term.astype("float32"), axis=k)'
             raise self.mismatch(
                 f"it reduces {wanted.dtype} by {wanted.combiner.name}, and the stage {own.dtype} "
-                f"by {own.combiner.name}"
+                f"by {own.combiner.name}",
+                f"{hint}: rfactor keeps partial sums in float32" if is_widened else None,
             )
 
     def fits(self) -> Iterator[Fit]:
