@@ -28,11 +28,14 @@ def float_binary(b: Builder, op: Op, x: Value, y: Value) -> Value:
     return {Op.ADD: b.fadd, Op.SUB: b.fsub, Op.MUL: b.fmul, Op.DIV: b.fdiv}[op](x, y)
 
 
+def has_fma(processor: Processor) -> bool:
+    """Only some x86 processors lack it."""
+    return "fma" in processor.features or "sse2" not in processor.features
+
+
 def multiply_add(b: Builder, processor: Processor, x: Value, y: Value, z: Value) -> Value:
     """Fused if the processor can. `llvm.fmuladd` would leave each use to round in its own way."""
-    if "sse2" in processor.features and "fma" not in processor.features:
-        return b.fadd(b.fmul(x, y), z)
-    return b.intrinsic("fma", x.type, x, y, z)
+    return b.intrinsic("fma", x.type, x, y, z) if has_fma(processor) else b.fadd(b.fmul(x, y), z)
 
 
 def integer_binary(b: Builder, op: Op, x: Value, y: Value, dtype: DType) -> Value:
@@ -101,10 +104,10 @@ def is_in_the_c_library(name: str) -> bool:
     return name not in (*own, "fma", "isnan", "negative", "reinterpret")
 
 
-def float_function(b: Builder, name: str, operands: list[Value]) -> Value:
+def float_function(b: Builder, name: str, operands: list[Value], may_fuse: bool = True) -> Value:
     x = operands[0]
     if name in vector_math.FUNCTIONS:
-        return vector_math.emit(b, name, x)
+        return vector_math.emit(b, name, x, may_fuse)
     if name in _FLOAT_INTRINSICS:
         return b.intrinsic(_FLOAT_INTRINSICS[name], x.type, x)
     if name in _FLOAT_TESTS:
@@ -115,4 +118,7 @@ def float_function(b: Builder, name: str, operands: list[Value]) -> Value:
         return b.fneg(x)
     element = element_of(x)
     symbol = _C_NAMES.get(name, name) + ("f" if element == F32 else "")
-    return b.lane_by_lane(lambda *lane: b.external(symbol, element, *lane), *operands)
+    result = b.lane_by_lane(lambda *lane: b.external(symbol, element, *lane), *operands)
+    # Given constants, LLVM would use a function of its own, whose last bit may differ.
+    b.module.globals[symbol].attributes.update(("nobuiltin", "nounwind", "readnone"))
+    return result

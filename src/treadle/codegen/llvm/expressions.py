@@ -52,6 +52,11 @@ def _constant_stride(offset: Expr) -> int | None:
     return None
 
 
+def _is_two(value: Expr) -> bool:
+    number = value.value if isinstance(value, Broadcast) else value
+    return isinstance(number, FloatImm) and number.value == 2
+
+
 class Expressions:
     """Emits expressions at a builder's position, under the lane mask in `mask`."""
 
@@ -144,7 +149,11 @@ class Expressions:
             return arithmetic.integer_function(self._b, node.name, operands[0])
         if is_half(dtype):
             operands = [self._casts.widen(each, dtype) for each in operands]
-        result = arithmetic.float_function(self._b, node.name, operands)
+        if node.name == "power" and _is_two(node.operands[1]):
+            result = self._b.fmul(operands[0], operands[0])
+        else:
+            may_fuse = arithmetic.has_fma(self._processor)
+            result = arithmetic.float_function(self._b, node.name, operands, may_fuse)
         return self._casts.narrow(result, dtype) if is_half(node.dtype) else result
 
     def _compare_lanes(self, op: Op, stride: int, gap: Expr, lanes: int) -> Value:

@@ -26,7 +26,7 @@ _LOG10_2 = Decimal("0.3010299956639811952137388947244930267682")
 class _Floats:
     """Emits operations on one float or float vector type. Python numbers stand for constants."""
 
-    def __init__(self, builder: Any, float_type: Any) -> None:
+    def __init__(self, builder: Any, float_type: Any, may_fuse: bool) -> None:
         lanes = float_type.count if isinstance(float_type, ir.VectorType) else None
         element = float_type.element if lanes else float_type
         if isinstance(element, ir.FloatType):
@@ -36,7 +36,7 @@ class _Floats:
         else:
             raise InternalError(f"vector math takes float or double, not {float_type}")
         self.builder = builder
-        self._type = float_type
+        self._type, self._may_fuse = float_type, may_fuse
         integer = ir.IntType(self.width)
         self._integer_type = ir.VectorType(integer, lanes) if lanes else integer
         self._suffix = f"v{lanes}f{self.width}" if lanes else f"f{self.width}"
@@ -66,7 +66,9 @@ class _Floats:
         return self.builder.fdiv(self.value(a), self.value(b))
 
     def multiply_add(self, a: Value | float, b: Value | float, c: Value | float) -> Value:
-        return self.intrinsic("fmuladd", a, b, c)
+        if self._may_fuse:
+            return self.intrinsic("fmuladd", a, b, c)
+        return self.add(self.multiply(a, b), c)
 
     def intrinsic(self, name: str, *operands: Value | float) -> Value:
         module, symbol = self.builder.module, f"llvm.{name}.{self._suffix}"
@@ -229,8 +231,11 @@ _EMITTERS: dict[str, Callable[[_Floats, Value], Value]] = {
 FUNCTIONS: frozenset[str] = frozenset(_EMITTERS)
 
 
-def emit(builder: ir.IRBuilder, name: str, x: ir.Value) -> ir.Value:
-    """Emit one of `FUNCTIONS` for a float, a double, or a vector of either."""
+def emit(builder: ir.IRBuilder, name: str, x: ir.Value, may_fuse: bool = True) -> ir.Value:
+    """Emit one of `FUNCTIONS` for a float, a double, or a vector of either.
+
+    LLVM fuses constants even for a processor that cannot, unless `may_fuse` is false.
+    """
     if name not in _EMITTERS:
         raise InternalError(f"there is no vector math for {name!r}")
-    return _EMITTERS[name](_Floats(builder, x.type), x)
+    return _EMITTERS[name](_Floats(builder, x.type, may_fuse), x)
