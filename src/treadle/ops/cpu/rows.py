@@ -10,7 +10,8 @@ from treadle.ops.problems import Choices
 # Enough independent totals to hide the latency of an addition.
 _VECTORS = 4
 _LEAST_PARALLEL_ELEMENTS = 1 << 14
-_STEPS_IN_A_RUN = 32
+# Beyond this many terms in each lane, rounding piles up.
+_MOST_PLAIN_STEPS = 128
 
 
 def _factored(s: te.Schedule, stage: Any, axis: Any, place: int) -> Any:
@@ -18,8 +19,10 @@ def _factored(s: te.Schedule, stage: Any, axis: Any, place: int) -> Any:
     return s[made if isinstance(made, te.Tensor) else made[0]]
 
 
-def _in_lanes(stage: Any) -> None:
-    stage.reorder(stage.op.reduce_axis[0], stage.op.axis[-1])
+def in_lanes(stage: Any, is_long: bool) -> None:
+    """A reduction that is left innermost is summed in runs, which keeps a long one accurate."""
+    if not is_long:
+        stage.reorder(*stage.op.reduce_axis, stage.op.axis[-1])
     stage.vectorize(stage.op.axis[-1])
 
 
@@ -33,9 +36,10 @@ class Rows:
     is_long: bool = False
 
     @staticmethod
-    def chosen(machine: Machine, elements: int, length: int) -> "Rows":
+    def chosen(machine: Machine, elements: int, length: int, steps: int = 0) -> "Rows":
+        """`length` elements are adjacent. `steps` is given if each lane reduces a column."""
         lanes = machine.lanes * min(_VECTORS, power_of_two(length // (4 * machine.lanes)))
-        is_long = length > 4 * _STEPS_IN_A_RUN * lanes
+        is_long = (steps or length // lanes) > _MOST_PLAIN_STEPS
         return Rows(lanes, elements >= _LEAST_PARALLEL_ELEMENTS, is_long=is_long)
 
     @staticmethod
@@ -66,12 +70,6 @@ class Rows:
             lane = stage.split(stage.op.reduce_axis[0], lanes)[1]
             partials.append(_factored(s, stage, lane, 1))
             lanes //= 4
-        if self.is_long and partials:
-            widest = partials[0]
-            run = widest.split(widest.op.reduce_axis[0], _STEPS_IN_A_RUN)[0]
-            runs = _factored(s, widest, run, 0)
-            runs.compute_at(widest, widest.op.reduce_axis[0])
-            _in_lanes(runs)
         for partial in partials:
             partial.compute_at(stage, stage.op.axis[0])
-            _in_lanes(partial)
+            in_lanes(partial, self.is_long and partial is partials[0])

@@ -7,7 +7,7 @@ from typing import Any
 from treadle import te
 from treadle.ops.cpu.decay import decay
 from treadle.ops.cpu.machine import Machine
-from treadle.ops.cpu.rows import Rows
+from treadle.ops.cpu.rows import Rows, in_lanes
 from treadle.ops.problems import Choices, Program, Softmax
 from treadle.target import Target
 
@@ -27,9 +27,8 @@ class Plan:
 def plan(problem: Softmax, target: Target) -> Plan:
     elements, has_inner = problem.rows * problem.length * problem.inner, problem.inner > 1
     adjacent = problem.inner if has_inner else problem.length
-    return Plan(
-        problem.dtype, has_inner, Rows.chosen(Machine.of(target, problem.dtype), elements, adjacent)
-    )
+    machine, steps = Machine.of(target, problem.dtype), problem.length if has_inner else 0
+    return Plan(problem.dtype, has_inner, Rows.chosen(machine, elements, adjacent, steps))
 
 
 def choices(problem: Softmax, target: Target) -> Choices:
@@ -63,8 +62,7 @@ def program(plan: Plan) -> Program:
     s[out].vectorize(lane)
     for each in (peak, power, total, scale):
         s[each].compute_at(s[out], task)
-        s[each].reorder(*each.op.reduce_axis, each.op.axis[-1])
-        s[each].vectorize(each.op.axis[-1])
+        in_lanes(s[each], plan.rows.is_long and each is total)
     if plan.rows.is_parallel:
         s[out].parallel(task)
     return Program(s, [x, out])

@@ -17,6 +17,8 @@ _SIDE = 16
 _ENOUGH_BLOCKS = 128
 # A sector of float32: what one row gives to a warp that fetches along the depth.
 _RUN = 8
+# A depth beyond the first is summed in pieces of the second, so that no term is swamped.
+_DEEP, _PIECE = 1 << 13, 1 << 10
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,10 @@ class Tiles:
     columns: int
     depth: int
     is_double_buffered: bool
+    is_in_pieces: bool = False
 
 
-def tiles_for(dtype: str, batch: int, rows: int, columns: int) -> Tiles:
+def tiles_for(dtype: str, batch: int, rows: int, columns: int, depth: int) -> Tiles:
     """Large tiles load least for each product, and small ones keep a card busy with less."""
     small = _SIDE * lanes_of(dtype)
     large = 2 * small
@@ -37,7 +40,7 @@ def tiles_for(dtype: str, batch: int, rows: int, columns: int) -> Tiles:
     if min(rows, columns) > small and blocks >= _ENOUGH_BLOCKS:
         # A second copy would take them past 128 registers, and leave room for only one block.
         return Tiles(large, large, 16, is_double_buffered=False)
-    return Tiles(small, small, 16, is_double_buffered=True)
+    return Tiles(small, small, 16, is_double_buffered=True, is_in_pieces=depth > _DEEP)
 
 
 def tile_choices(dtype: str) -> Choices:
@@ -102,6 +105,12 @@ class Product:
 
         step, k = total.op.reduce_axis
         s[total].compute_at(s[out], j[2])
+        if tiles.is_in_pieces:
+            piece = s.rfactor(total, s[total].split(step, _PIECE // tiles.depth)[0])
+            (across,) = s[total].op.reduce_axis
+            s[total].reorder(across, *s[total].op.axis)
+            s[piece].compute_at(s[total], across)
+            total, (k, step) = piece, piece.op.reduce_axis
         s[total].reorder(step, k, *total.op.axis)
         s[total].unroll(k)
         for shared, factor in zip(self._shared, self._factors, strict=True):
