@@ -4,12 +4,13 @@ TREADLE_RANDOM_SCHEDULES      how many cases to draw for the CPU
 TREADLE_RANDOM_GPU_SCHEDULES  how many to draw for the simulator
 TREADLE_RANDOM_TENSORIZE      how many tensorized cases to draw for each of the two
 TREADLE_RANDOM_SCANS          how many scans to draw for each of the two
+TREADLE_RANDOM_ROUNDING       how many programs that round to draw for each of the two
 TREADLE_RANDOM_SEED           draws other cases
 TREADLE_RANDOM_LOG            a file that gets each line of a case before it runs
 
 A failure prints its case as a script. After a crash, the traceback has a frame in
 `random_case_SEED.py`. From `tests/`, `python -m random_programs SEED` reruns that case, with
-the flags that the first line of its script gives: `--gpu`, `--tensorize` or `--scan`.
+the flags that the first line of its script gives: `--gpu`, `--tensorize`, `--scan` or `--rounding`.
 """
 
 import ctypes
@@ -28,6 +29,7 @@ from random_programs.gpu_cases import run_gpu_case
 from random_programs.guarded import guarded_output
 from random_programs.language import Axis, Const, Load, Reduction, Stage, Tensor, Var, apply
 from random_programs.proofs import share_proved, tally
+from random_programs.rounding_cases import run_gpu_rounding_case, run_rounding_case
 from random_programs.scan_cases import run_gpu_scan_case, run_scan_case
 from random_programs.tile_cases import run_gpu_tile_case, run_tile_case
 from random_programs.tiles import Side, Tiling
@@ -39,6 +41,7 @@ CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "70"))
 GPU_CASES = int(os.environ.get("TREADLE_RANDOM_GPU_SCHEDULES", "30"))
 TILE_CASES = int(os.environ.get("TREADLE_RANDOM_TENSORIZE", "14"))
 SCAN_CASES = int(os.environ.get("TREADLE_RANDOM_SCANS", "5"))
+ROUNDING_CASES = int(os.environ.get("TREADLE_RANDOM_ROUNDING", "15"))
 SEED = int(os.environ.get("TREADLE_RANDOM_SEED", "0"))
 
 # One seed makes a whole case, because Hypothesis's own draws favour tiny, similar programs.
@@ -89,6 +92,11 @@ def test_random_tiles_call_their_intrinsic_and_tails_keep_the_answer(run):
 @pytest.mark.parametrize("run", [run_scan_case, run_gpu_scan_case])
 def test_random_scans_compute_each_row_from_those_before(run):
     check_sample(run, SCAN_CASES)
+
+
+@pytest.mark.parametrize("run", [run_rounding_case, run_gpu_rounding_case])
+def test_random_schedules_round_each_element_once(run):
+    check_sample(run, ROUNDING_CASES)
 
 
 @pytest.mark.parametrize("run", [run_case, run_gpu_case])

@@ -23,10 +23,11 @@ tile_schedules  a schedule that makes the tiles and tensorizes them
 tile_cases      `run_tile_case(seed)` and `run_gpu_tile_case(seed)`
 scans           random recurrences, and `draw_scan`
 scan_cases      their schedules, `run_scan_case(seed)` and `run_gpu_scan_case(seed)`
+rounding_cases  16-bit sums, and products that must round before the next stage adds them
 schedules_only  the schedules of all those cases, neither built nor run
 survey          many cases, with the failures grouped by cause
 
 From `tests/`, `python -m random_programs SEED` reruns and prints one case, and with
 `--count N` it surveys N of them. `--gpu` draws GPU schedules for the same programs.
-`--tensorize` and `--scan` draw those families instead, with or without `--gpu`.
+`--tensorize`, `--scan` and `--rounding` draw those families instead, with or without `--gpu`.
 """

@@ -9,6 +9,7 @@ from functools import partial
 from .cases import run_case
 from .gpu_cases import run_gpu_case
 from .proofs import survey_proofs
+from .rounding_cases import run_gpu_rounding_case, run_rounding_case
 from .scan_cases import run_gpu_scan_case, run_scan_case
 from .survey import survey
 from .tile_cases import run_gpu_tile_case, run_tile_case
@@ -22,6 +23,7 @@ def main():
     family = parser.add_mutually_exclusive_group()
     family.add_argument("--tensorize", action="store_true", help="tensorize a stage of each case")
     family.add_argument("--scan", action="store_true", help="draw recurrences")
+    family.add_argument("--rounding", action="store_true", help="draw programs that round")
     other = parser.add_mutually_exclusive_group()
     other.add_argument("--opencl", action="store_true", help="run the GPU cases on OpenCL instead")
     other.add_argument("--nvrtc", action="store_true", help="also compile the GPU cases to PTX")
@@ -33,6 +35,8 @@ def main():
         run, run_on_gpu = run_tile_case, run_gpu_tile_case
     if options.scan:
         run, run_on_gpu = run_scan_case, run_gpu_scan_case
+    if options.rounding:
+        run, run_on_gpu = run_rounding_case, run_gpu_rounding_case
     if options.gpu or options.opencl or options.nvrtc:
         run = partial(run_on_gpu, opencl=options.opencl, nvrtc=options.nvrtc)
     if options.count or options.verify:
