@@ -140,6 +140,16 @@ def test_an_element_is_the_same_where_its_operands_are_constants(dtype, target):
         assert (np.array(other) != results[0]).sum(axis=1).tolist() == [0] * len(outs)
 
 
+@pytest.mark.parametrize("exponent", [-1.0, 0.0, 1.0, 2.0])
+@pytest.mark.parametrize("lanes", [None, 16])
+def test_a_simple_power_rounds_once(rng, exponent, lanes):
+    x = np.float32([0, -0.0, np.inf, -np.inf, np.nan, *rng.uniform(-9, 9, 100)])
+    with np.errstate(divide="ignore"):
+        expected = (x.astype("float64") ** exponent).astype("float32")
+    result = elementwise(lambda a: te.power(a, exponent), x, lanes=lanes)
+    np.testing.assert_array_equal(result, expected)
+
+
 @pytest.mark.parametrize("is_inlined", [False, True])
 def test_a_pattern_matches_whichever_way_the_stage_is_fused(rng, is_inlined):
     piece = te.placeholder((4,), name="piece")

@@ -104,6 +104,17 @@ def is_in_the_c_library(name: str) -> bool:
     return name not in (*own, "fma", "isnan", "negative", "reinterpret")
 
 
+def simple_power(b: Builder, x: Value, exponent: float | None) -> Value | None:
+    """The power, if it takes at most one instruction."""
+    if exponent == 2:
+        return b.fmul(x, x)
+    if exponent == -1:
+        return b.fdiv(like(x, 1), x)
+    if exponent == 0:
+        return like(x, 1)
+    return x if exponent == 1 else None
+
+
 def float_function(b: Builder, name: str, operands: list[Value], may_fuse: bool = True) -> Value:
     x = operands[0]
     if name in vector_math.FUNCTIONS:

@@ -52,9 +52,9 @@ def _constant_stride(offset: Expr) -> int | None:
     return None
 
 
-def _is_two(value: Expr) -> bool:
+def _literal(value: Expr) -> float | None:
     number = value.value if isinstance(value, Broadcast) else value
-    return isinstance(number, FloatImm) and number.value == 2
+    return number.value if isinstance(number, FloatImm) else None
 
 
 class Expressions:
@@ -149,9 +149,9 @@ class Expressions:
             return arithmetic.integer_function(self._b, node.name, operands[0])
         if is_half(dtype):
             operands = [self._casts.widen(each, dtype) for each in operands]
-        if node.name == "power" and _is_two(node.operands[1]):
-            result = self._b.fmul(operands[0], operands[0])
-        else:
+        exponent = _literal(node.operands[1]) if node.name == "power" else None
+        result = arithmetic.simple_power(self._b, operands[0], exponent)
+        if result is None:
             may_fuse = arithmetic.has_fma(self._processor)
             result = arithmetic.float_function(self._b, node.name, operands, may_fuse)
         return self._casts.narrow(result, dtype) if is_half(node.dtype) else result
