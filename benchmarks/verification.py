@@ -1,4 +1,4 @@
-"""What safety costs: the verifier's share of a build, and a checked sparse product's time.
+"""What safety costs: the verifier's share of a build, and the run-time checks' share of a call.
 
     python benchmarks/verification.py [--runs 9] [MATRIX.mtx ...]
 
@@ -14,6 +14,7 @@ import numpy as np
 from schedules import best_time, parse_work
 
 import treadle
+from treadle import te
 
 
 def build_time(declare, verify):
@@ -27,12 +28,28 @@ def call_timer(declare):
     schedule, arguments, inputs, library = declare()
     expected, calls = library(), {}
     for checked in (False, True):
-        kernel = treadle.build(schedule, arguments, checked=checked)
+        kernel = treadle.build(schedule, arguments, verify=checked)
         arrays = [treadle.nd.array(each) for each in (*inputs, expected * np.nan)]
         kernel(*arrays)
         np.testing.assert_allclose(arrays[-1].numpy(), expected, atol=1e-5 * abs(expected).max())
         calls[checked] = functools.partial(kernel, *arrays)
     return lambda checked: best_time(calls[checked])
+
+
+def gather(size=1 << 20):
+    """Nothing but a check and a load for each element, from a table that fits the cache."""
+    table, picks = te.placeholder((4096,), name="table"), te.placeholder((size,), "int32")
+    y = te.compute((size,), lambda i: table[picks[i]], name="y")
+    rng = np.random.default_rng(0)
+    values, chosen = rng.random(4096, "float32"), rng.integers(0, 4096, size, "int32")
+    return te.create_schedule(y.op), [table, picks, y], [values, chosen], lambda: values[chosen]
+
+
+def flat_index():
+    x, rows, columns = te.placeholder((te.var("n"),), name="x"), te.var("rows"), te.var("columns")
+    y = te.compute((rows, columns), lambda i, j: x[i * columns + j] * 2, name="y")
+    values = np.random.default_rng(0).random(1 << 18, "float32")
+    return te.create_schedule(y.op), [x, y], [values], lambda: values.reshape(512, 512) * 2
 
 
 def compare(name, measure, runs):
@@ -53,6 +70,8 @@ def main():
     for name, declare in work.items():
         if name.startswith("spmm"):
             compare(name, call_timer(declare), runs)
+    for name, declare in {"gather": gather, "flat index": flat_index}.items():
+        compare(name, call_timer(declare), runs)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def check_sum(function, rng, factor=1, device=None):
 
 
 def gather(target="llvm", name="gather", **options):
-    """out = table[picks], which only a checked build can keep in bounds."""
+    """out = table[picks], whose bounds only a test at run time can keep."""
     n, m = te.var("n"), te.var("m")
     table, picks = te.placeholder((m,), name="table"), te.placeholder((n,), "int32", name="picks")
     out = te.compute((n,), lambda i: table[picks[i]], name="out")

@@ -73,6 +73,8 @@ _PROTOTYPES = {
     "cuStreamSynchronize": [c_uint64],
     "cuMemAlloc": [_WORD, c_size_t],
     "cuMemFree": [c_uint64],
+    "cuMemAllocHost": [_WORD, c_size_t],
+    "cuMemFreeHost": [c_uint64],
     "cuMemPoolCreate": [_WORD, _INT],
     "cuMemPoolSetAttribute": [c_uint64, c_int, _WORD],
     "cuMemAllocFromPoolAsync": [_WORD, c_size_t, c_uint64, c_uint64],
@@ -353,6 +355,12 @@ class MockDriver:
         card = self.card
         span = address, address + card.memories.pop(address).size, True
         card.check_order(card.finished, [span], "freeing")
+
+    def cuMemAllocHost(self, out, size):
+        self.cuMemAlloc(out, size)  # The host can reach all the memory of a mock.
+
+    def cuMemFreeHost(self, address):
+        self.cuMemFree(address)
 
     def cuMemPoolCreate(self, out, properties):
         pinned, no_handles, on_a_device = 1, 0, 1

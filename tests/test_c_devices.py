@@ -276,3 +276,25 @@ def test_a_checked_build_reports_from_the_device(mock, folder, rng):
         assert status == Status.CHECK_FAILED and re.search("table.*4321", text)
         assert call(lib.treadle_gather, given, place.put(good), out, place.queue)[0] == Status.OK
         np.testing.assert_array_equal(place.get(out), table[good])
+
+
+@apart
+def test_a_default_build_reports_at_its_wait(mock, folder, rng):
+    cuda = mock.begin(gather("cuda -arch=sm_80"), folder)
+    module = gather("opencl")
+    opencl = library(module, folder, "opencl")
+    assert "treadle_gather_wait(int32_t device_id, void *queue," in module.get_source("h")
+    table, good = rng.random(9, "float32"), rng.integers(0, 9, 20, "int32")
+    bad = np.where(np.arange(20) == 13, np.int32(-4321), good)
+    for lib, place in (cuda, OnCard(mock)), (opencl, OnOpenCl()), (opencl, OnOpenCl()):
+        out, given = output(place, 20), place.put(table)
+        assert call(lib.treadle_gather_wait, 0, place.queue)[0] == Status.OK
+        for _ in range(2):
+            mock.calls.clear()
+            assert call(lib.treadle_gather, given, place.put(bad), out, place.queue)[0] == Status.OK
+            assert "cuStreamSynchronize" not in mock.calls
+            status, text = call(lib.treadle_gather_wait, 0, place.queue)
+            assert status == Status.CHECK_FAILED and re.search(r"table\[-4321\].*\(9,\)", text)
+        assert call(lib.treadle_gather, given, place.put(good), out, place.queue)[0] == Status.OK
+        assert call(lib.treadle_gather_wait, 0, place.queue)[0] == Status.OK
+        np.testing.assert_array_equal(place.get(out), table[good])

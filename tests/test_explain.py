@@ -492,4 +492,4 @@ def test_the_proof_is_summed_up():
     overrun = explain(te.create_schedule(y.op), [x, y])
     assert f"refuted   {line(-2)}" in str(overrun) and "refuted" in overrun.html()
     gathered = str(explain(*sparse_product(scipy.sparse.eye(20, format="csr"), 4)))
-    assert "assumed" in gathered and "columns[...]" in gathered
+    assert "the kernel tests that" in gathered and "columns[...]" in gathered

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from tune_support import grid, knob
+from tune_support import grid, knob, rows
 
 from treadle import te, tir, tune
+from treadle.errors import TreadleWarning
 from treadle.tune import MeasureErrorNo as Error
 
 pytestmark = pytest.mark.usefixtures("own_turns")
@@ -195,3 +196,35 @@ def test_a_reference_by_hand_that_rounds_badly_is_given_float64():
 def test_a_tolerance_of_ones_own_is_not_widened_for_sums():
     expected = {"plain": RIGHT, "exact": RIGHT, "in order": WRONG}
     check(expected, total("float32", 1 << 22, 0), rtol=1e-6)
+
+
+def looking_up(entries):
+    def template():
+        picks, table = te.placeholder((64,), "int8", "picks"), te.placeholder((entries,), name="t")
+        y = te.compute((64,), lambda i: table[picks[i]], name="y")
+        s = te.create_schedule(y.op)
+        s[y].split(y.op.axis[0], knob("factor", [2, 4]))
+        return s, [picks, table, y]
+
+    return template
+
+
+def test_random_bytes_that_pick_from_a_table_are_not_negative():
+    assert [each.error_no for each in grid(tune.create(looking_up(16), ()))] == [0, 0]
+
+
+@pytest.mark.parametrize("reference", [None, lambda inputs: inputs[1].take(inputs[0], mode="clip")])
+def test_inputs_that_are_no_valid_indices_are_blamed_and_tried_again(reference, tmp_path):
+    def search(inputs):
+        task = tune.create(
+            tune.template("lookup", looking_up(3), reference=reference), (), inputs=inputs
+        )
+        tune.GridSearchTuner(task).tune(2, tune.measure_option(tune.LocalBuilder(600, 1)), log=log)
+
+    log = tmp_path / "a.log"
+    with pytest.warns(TreadleWarning, match=r"(?s)random values of picks, t.*inputs=.*t\["):
+        search(None)
+    with pytest.warns(TreadleWarning, match="the inputs that were given fail a run-time test"):
+        search([np.full(64, 3), np.ones(3)])
+    search({"picks": np.arange(64) % 3})
+    assert [row["result"][1] for row in rows(log)] == [Error.RUNTIME_DEVICE] * 4 + [0, 0]

@@ -66,8 +66,8 @@ def build(
     """Compile a schedule with its arguments, a lowered function, or a list of those.
 
     Without a target it is that of the enclosing `with Target(...)`, or else this machine's CPU.
-    Unless `verify` is False, it refuses what `treadle.verify` refutes. With `checked`, the kernel
-    tests what was not proved as it runs.
+    It refuses what `treadle.verify` refutes, and the kernel checks each bound that was not proved.
+    `verify=False` drops both. With `checked`, the kernel also looks for races and unwritten reads.
     """
     if isinstance(args, str | Target) and target is None:
         args, target = None, args

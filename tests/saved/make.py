@@ -67,6 +67,8 @@ if __name__ == "__main__":
         asking_python(),
         gather(HOST, checked=True),
         gather(CUDA, "cuda_gather", checked=True),
+        gather(CUDA, "cuda_default"),
+        gather(OPENCL, "opencl_default"),
         row_sums(CUDA, "cuda_sums"),
         row_sums(OPENCL, "opencl_sums"),
         tile_product(),

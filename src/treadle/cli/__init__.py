@@ -119,10 +119,15 @@ def _add_run(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--explain", metavar="FILE.html", help="write the explanation of everything that is built"
     )
     run.add_argument(
-        "--checked", action="store_true", help="check at run time the accesses that are not proved"
+        "--checked",
+        action="store_true",
+        help="also check at run time for races and unwritten reads",
     )
     run.add_argument(
-        "--no-verify", dest="verify", action="store_false", help="build without the verifier"
+        "--no-verify",
+        dest="verify",
+        action="store_false",
+        help="build with no proof and no run-time checks",
     )
     run.set_defaults(refuse=run.error)
 

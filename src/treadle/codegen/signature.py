@@ -1,5 +1,6 @@
 """How a compiled function is called, and how it reports a failure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -44,7 +45,7 @@ class Fault(Enum):
     LAUNCH = auto()
     # A Python function has raised, and the runtime holds the exception.
     PYTHON = auto()
-    # A checked build has stopped ahead of a bad access.
+    # A run-time check has stopped ahead of a bad access.
     CHECK = auto()
     # The arguments have sizes at which the verifier found a fault.
     REQUIREMENT = auto()
@@ -63,6 +64,10 @@ class Failure:
     # are the words of the detail from FIRST_VALUE on.
     parts: tuple[str, ...] = ()
     hint: str = ""
+
+    def message(self, values: Sequence[int]) -> str:
+        pairs = zip(values, self.parts[1:], strict=False)
+        return self.parts[0] + "".join(f"{value}{part}" for value, part in pairs)
 
     @staticmethod
     def of(complaint: Complaint) -> "Failure":

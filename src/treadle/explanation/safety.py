@@ -13,8 +13,8 @@ def summary(study: Study) -> dict[str, list[str]]:
     report = verify(study.lowered, target=study.target)
     sections = {
         "refuted": [f"{each.source}: {each.reason}: {each.witness}" for each in report.refuted],
-        "checked": [f"each call tests that {check}" for check in report.checks],
-        "assumed": report.assumptions,
+        "checked": [f"each call tests that {check}" for check in report.checks]
+        + [f"the kernel tests that {text}" for text in report.assumptions],
         "unknown": [f"whether {e.claim}: {e.reason}" for e in report.unknown if not e.assumptions],
     }
     found = {title: list(dict.fromkeys(lines)) for title, lines in sections.items() if lines}

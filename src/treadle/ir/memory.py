@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 
 from treadle.errors import ScheduleError, Source
 from treadle.ir.dtypes import DType
-from treadle.ir.expr import ONE, Expr, Indexable, Op
+from treadle.ir.expr import ONE, Expr, Indexable, Op, Var
 from treadle.ir.ops import fold
 
 
@@ -86,6 +86,19 @@ SHARED = Scope.named("shared")
 LOCAL = Scope.named("local")
 
 
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The part of a tensor that a temporary holds. Passes move loops, and do not update it."""
+
+    # The tensor, as the user declared it.
+    name: str
+    shape: tuple[Expr, ...]
+    # The indices of the buffer's first element, in the loops of the lowered function.
+    starts: tuple[Expr, ...]
+    # Bound loops that a start may mention, each with the other loops along its thread axis.
+    aliases: Mapping[Var, Sequence[Var]]
+
+
 @dataclass(eq=False, repr=False)
 class Buffer(Indexable):
     """Storage for a tensor, or for a window of one. Its shape mentions only arguments."""
@@ -102,6 +115,8 @@ class Buffer(Indexable):
     has_fixed_writers: bool = False
     # Whether hand-written code steps through its memory, so that a last index may leave its row.
     rows_may_be_overrun: bool = False
+    # None if it holds a whole tensor, or no tensor at all.
+    region: Region | None = None
 
     @property
     def element_count(self) -> Expr:

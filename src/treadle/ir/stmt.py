@@ -111,6 +111,14 @@ class Barrier(Stmt):
     reason: str = ""
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class ImportLlvm(Stmt):
+    """Asks, in hand-written code, for an LLVM module to be linked in. Lowering removes it."""
+
+    text: str
+    source: Source
+
+
 @dataclass(frozen=True)
 class Complaint:
     """What a failed check says. Its values go between `parts`."""
@@ -141,6 +149,18 @@ class Collect(Stmt):
 
     report: Buffer
     complaints: tuple[Complaint, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Deferred(Stmt):
+    """Host code whose kernels leave their first failed check in `report`, for the next wait.
+
+    The report is laid out as for `Collect`, but the device keeps it from call to call.
+    """
+
+    report: Buffer
+    complaints: tuple[Complaint, ...]
+    body: Stmt
 
 
 @dataclass(frozen=True, slots=True, eq=False)

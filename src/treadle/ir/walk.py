@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from treadle.errors import InternalError
 from treadle.forking import safe_lock
 from treadle.ir.calls import Extern, Pointer
 from treadle.ir.expr import MAX_DEPTH, Binary, Expr, Indexable, Load, Op, Select, Var
@@ -12,12 +13,15 @@ from treadle.ir.kernel import Launch
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import (
     AllReduce,
+    Barrier,
     Block,
     Check,
     Collect,
+    Deferred,
     Evaluate,
     For,
     If,
+    ImportLlvm,
     Let,
     OnDevice,
     Prefetch,
@@ -28,6 +32,19 @@ from treadle.ir.stmt import (
 )
 
 Operands = Callable[[Expr], Iterable[Expr]]
+
+_WITHOUT_BODIES = Store, Prefetch, Evaluate, Barrier, Check, Collect, Launch, ImportLlvm
+_WITHOUT_EXPRESSIONS = Block, Barrier, Collect, Deferred, ImportLlvm
+
+
+def unknown_node(node: Stmt | Expr, reader: str) -> InternalError:
+    """Skipping a node would hide whatever it holds from the passes and from the proof."""
+    return InternalError(f"{reader} does not know the node {type(node).__name__}")
+
+
+def _expect(stmt: Stmt, kinds: tuple[type[Stmt], ...]) -> None:
+    if not isinstance(stmt, kinds):
+        raise unknown_node(stmt, "the walk over statements")
 
 
 def post_order(roots: Iterable[Expr], operands: Operands | None = None) -> Iterator[Expr]:
@@ -129,6 +146,8 @@ def rewrite(
         for operand in node.operands:
             if done[operand.serial] is not operand:
                 result = node.with_operands([done[each.serial] for each in node.operands])
+                if type(node).with_operands is Expr.with_operands:
+                    raise unknown_node(node, "the walk over expressions")
                 break
         done[node.serial] = result if after is None else after(result)
     return done[root.serial]
@@ -171,8 +190,9 @@ def bodies(stmt: Stmt) -> tuple[Stmt, ...]:
             return stmt.stmts
         case If(otherwise=Stmt() as otherwise):
             return stmt.body, otherwise
-        case For() | If() | While() | Let() | AllReduce() | OnDevice():
+        case For() | If() | While() | Let() | AllReduce() | OnDevice() | Deferred():
             return (stmt.body,)
+    _expect(stmt, _WITHOUT_BODIES)
     return ()
 
 
@@ -197,6 +217,7 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return tuple(extent for _, extent in stmt.extents)
         case Launch(kernel):
             return *kernel.grid, *kernel.block, kernel.shared_bytes, *kernel.scalars
+    _expect(stmt, _WITHOUT_EXPRESSIONS)
     return ()
 
 
@@ -256,8 +277,9 @@ def map_bodies(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
         case If():
             otherwise = None if stmt.otherwise is None else change(stmt.otherwise)
             return If(stmt.condition, change(stmt.body), otherwise, stmt.reason)
-        case For() | While() | Let() | AllReduce() | OnDevice():
+        case For() | While() | Let() | AllReduce() | OnDevice() | Deferred():
             return replace(stmt, body=change(stmt.body))
+    _expect(stmt, _WITHOUT_BODIES)
     return stmt
 
 
@@ -285,6 +307,8 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return replace(stmt, totals=totals, terms=terms)
         case OnDevice():
             return replace(stmt, extents=tuple((axis, change(n)) for axis, n in stmt.extents))
+    # The expressions of a launch belong to its kernel, which is final.
+    _expect(stmt, (*_WITHOUT_EXPRESSIONS, Launch))
     return stmt
 
 

@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from treadle.arith.facts import Facts, inequalities
+from treadle.arith.indexing import to_index
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import ceil_divide, divide, linear, maximum
 from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, IntImm, Load, Op, Var
-from treadle.ir.memory import Buffer, Sharing, Thread
+from treadle.ir.memory import Buffer, Region, Sharing, Thread
 from treadle.ir.walk import Place, load_rewriter, loads, substitution
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.placement import thread_loops
-from treadle.tensor.operation import Tensor
+from treadle.tensor.operation import ComputeOp, Tensor
 
 
 def _strides(
@@ -31,6 +32,14 @@ def _strides(
 
 def at_least_empty(extent: Expr, facts: Facts) -> Linear:
     return maximum(linear(extent, facts), Linear.of(0), facts)
+
+
+def _copied(op: ComputeOp) -> str | None:
+    """The name of the tensor that a cache holds, which is the one that the user's formula reads."""
+    match op.body:
+        case [Load(source)] if op.name.startswith(f"{source.name}."):
+            return source.name.partition(".")[0]
+    return None
 
 
 class Storage:
@@ -62,6 +71,21 @@ class Storage:
                 if tensor in arguments:
                     self.deliveries[self.buffers[tensor]] = arguments[tensor]
         self.in_buffers = load_rewriter(lambda load: Load(*self.place(load.source, load.indices)))
+        for nest, buffers in self.temporaries.items():
+            for buffer in buffers:
+                buffer.region = self._region(buffer, nest)
+
+    def _region(self, buffer: Buffer, nest: Nest) -> Region | None:
+        op = nest.unit.op
+        shape = tuple(at_least_empty(to_index(size), self._facts).expr() for size in op.shape)
+        starts = tuple(self.in_buffers(window.start) for window in nest.windows)
+        is_whole = all(a is b for a, b in zip(shape, buffer.shape, strict=True))
+        if is_whole and all(start is ZERO for start in starts):
+            return None
+        aliases: dict[Var, list[Var]] = defaultdict(list)
+        for twin, owner in nest.placement.twins.items():
+            aliases[owner.var].append(twin.var)
+        return Region(_copied(op) or buffer.name, shape, starts, aliases)
 
     @property
     def common_axes(self) -> dict[Indexable, frozenset[Thread | Var]]:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
-from treadle.ir.calls import Extern
+from treadle.ir.calls import Extern, Pointer, Text, View
 from treadle.ir.dtypes import INDEX, DType
 from treadle.ir.expr import (
     COMPARISONS,
@@ -30,6 +30,7 @@ from treadle.ir.expr import (
 )
 from treadle.ir.memory import Thread
 from treadle.ir.stmt import Stmt
+from treadle.ir.walk import post_order, unknown_node
 from treadle.proof.algebra import Algebra, Limits, step_symbol
 from treadle.proof.terms import (
     FALSE,
@@ -48,6 +49,17 @@ from treadle.proof.terms import (
 LARGEST_FORMULA = 128
 # What a variable stands for: a form, or the value of a `Let` with the meaning that it has there.
 Name: TypeAlias = "Form | tuple[Meaning, Expr]"
+_KNOWN_EXPRESSIONS = (
+    *(IntImm, FloatImm, Var, Cast, Binary, Select, Call, Load, Ramp, Broadcast, Shuffle, Address),
+    *(Text, Pointer, View, Extern),
+)
+
+
+def require_known(roots: Sequence[Expr]) -> None:
+    """A new kind of node might reach memory in a way that the proof does not model."""
+    for node in post_order(roots):
+        if not isinstance(node, _KNOWN_EXPRESSIONS):
+            raise unknown_node(node, "the verifier")
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,11 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Cast, Expr, Indexable, Load, Shuffle, SizeVar, Var
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.stmt import (
+    AllReduce,
     Barrier,
     Block,
+    Check,
+    Evaluate,
     For,
     Function,
     If,
@@ -33,10 +36,19 @@ from treadle.ir.walk import (
     expressions,
     pointers,
     post_order,
+    unknown_node,
     written_buffers,
 )
 from treadle.proof.algebra import MODEST, Algebra, size_symbol, step_symbol
-from treadle.proof.meaning import LARGEST_FORMULA, Loop, Meaning, Name, Place, limits_of
+from treadle.proof.meaning import (
+    LARGEST_FORMULA,
+    Loop,
+    Meaning,
+    Name,
+    Place,
+    limits_of,
+    require_known,
+)
 from treadle.proof.terms import (
     FALSE,
     TRUE,
@@ -161,9 +173,8 @@ class Model:
         self._declared: dict[Indexable, Home] = {}
         self._stores: dict[Indexable, list[int]] = defaultdict(list)
         self._written: dict[Stmt, set[Indexable]] = {}
-        self._lent = {
-            e.element.source for e in pointers(all_expressions(function.body)) if e.writes
-        }
+        require_known(exprs := all_expressions(function.body))
+        self._lent = {each.element.source for each in pointers(exprs) if each.writes}
         shapes = [size for p in function.params if isinstance(p, Buffer) for size in p.shape]
         self._dimensions = {size.value.serial for size in shapes if isinstance(size, Cast)}
         self.outside = Meaning(self, Place(), 0)
@@ -190,9 +201,6 @@ class Model:
 
     def is_constant(self, source: Indexable) -> bool:
         return source in self.function.params and not self._writes(self.function.body, source)
-
-    def outlives_loops(self, source: Indexable) -> bool:
-        return source not in self._declared or not self._declared[source].depth
 
     def steps_around(self, source: Indexable, place: Place) -> list[Form]:
         home = self._declared.get(source)
@@ -245,6 +253,12 @@ class Model:
                     self._visit(each, place)
             case OnDevice():
                 self._launch(stmt, meaning)
+            case AllReduce(body=body):
+                self._visit(body, place)
+            case Store() | Prefetch() | Evaluate() | Barrier() | Check():
+                pass
+            case _:
+                raise unknown_node(stmt, "the verifier")
 
     def _launch(self, kernel: OnDevice, meaning: Meaning) -> None:
         place, indices = meaning.place, dict(kernel.indices)

@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import TRUE, Binary, Expr, Op, index_constant
+from treadle.ir.dtypes import INDEX, UINT64
+from treadle.ir.expr import TRUE, Binary, Expr, Op, Var
 from treadle.ir.memory import Buffer
-from treadle.ir.ops import cast
+from treadle.ir.ops import cast, const
 from treadle.ir.printer import format_expr
 from treadle.ir.stmt import DETAIL_WORDS, FIRST_VALUE, Check, Complaint, Function
-from treadle.ir.walk import substitute
 from treadle.proof.barriers import prove_uniform
 from treadle.proof.bounds import prove_bounds
 from treadle.proof.budget import OutOfBudget
@@ -23,19 +22,25 @@ from treadle.proof.report import HINTS, Report, Verdict
 from treadle.proof.results import Result
 from treadle.proof.written import Allocation
 
-_VAST = 1 << 48
-
 
 @dataclass(frozen=True)
 class Proof:
     report: Report
     # What a call must test of its sizes before it does anything.
     size_checks: list[Check]
-    unknown: list[Result]
+    results: list[Result]
+
+    @property
+    def unknown(self) -> list[Result]:
+        return [each for each in self.results if each.obligation.verdict is Verdict.UNKNOWN]
+
+    @property
+    def refuted(self) -> list[Result]:
+        return [each for each in self.results if each.obligation.verdict is Verdict.REFUTED]
 
     def __add__(self, other: "Proof") -> "Proof":
         report = Report(self.report.name, [*self.report.obligations, *other.report.obligations])
-        return Proof(report, self.size_checks + other.size_checks, self.unknown + other.unknown)
+        return Proof(report, self.size_checks + other.size_checks, self.results + other.results)
 
 
 def prove(function: Function, tries: bool = True, only: Collection[str] | None = None) -> Proof:
@@ -65,7 +70,7 @@ def prove(function: Function, tries: bool = True, only: Collection[str] | None =
         results += Allocation(places_of(accesses, by_offset, model), prover).prove()
     checks = _settle([each for each in results if each.failures], prover)
     report = Report(function.name, [each.obligation for each in results])
-    return Proof(report, checks, [e for e in results if e.obligation.verdict is Verdict.UNKNOWN])
+    return Proof(report, checks, results)
 
 
 def _settle(failing: Sequence[Result], prover: Prover) -> list[Check]:
@@ -131,10 +136,12 @@ def _required(condition: Expr, results: Sequence[Result], model: Model) -> list[
     hint = f"pass other sizes, or {HINTS[first.obligation.kind]}"
     complaint = Complaint(tuple(parts), first.obligation.source, hint, is_about_sizes=True)
     values = tuple(cast(var, INDEX) for var in named)
-    # No array is this long, so the answer is the same, and the test's sums cannot overflow.
-    clamped = {
-        value: Binary(Op.MAX, Binary(Op.MIN, value, index_constant(_VAST)), index_constant(-_VAST))
-        for var, value in zip(named, values, strict=True)
-        if var.dtype.bits == 64
-    }
-    return [Check(substitute(condition, clamped), complaint, values)]
+    unsigned = [_is_signed_too(var, model) for var in named if var.dtype is UINT64]
+    return [*unsigned, Check(condition, complaint, values)]
+
+
+def _is_signed_too(var: Var, model: Model) -> Check:
+    """Conditions on sizes are derived, and computed, in signed 64-bit integers."""
+    message = f"{model.function.name} uses {var.name} in an index, so it must be below 2**63"
+    complaint = Complaint((message,), var.source, "pass a smaller value", is_about_sizes=True)
+    return Check(Binary(Op.LE, var, const(INDEX.limits[1], UINT64)), complaint, ())

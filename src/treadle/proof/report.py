@@ -60,7 +60,7 @@ class Obligation:
     reason: str = ""
     # A failing run, if it is refuted or has a check.
     witness: Witness | None = None
-    # What the data must keep to, for an index that is unknown.
+    # What the kernel checks of its data, for an index that is unknown.
     assumptions: tuple[str, ...] = ()
     # A condition on the sizes that every call tests. The obligation is proved where it holds.
     check: str | None = None
@@ -135,7 +135,7 @@ class Report:
         return VerificationError(
             f"{first.reason}: {first.witness}{others}",
             source=first.source,
-            hint=f"{HINTS[first.kind]}; verify=False builds it as it is",
+            hint=f"{HINTS[first.kind]}; verify=False builds it as it is, with no checks",
         )
 
     def __repr__(self) -> str:
@@ -144,7 +144,7 @@ class Report:
         sections = {
             "refuted": [f"{e.source}: {e.reason}: {e.witness}" for e in self.refuted],
             "each call checks that": self.checks,
-            "it assumes that": self.assumptions,
+            "the kernel checks that": self.assumptions,
             "unknown": [f"{e.source}: whether {e.claim}: {e.reason}" for e in doubts],
         }
         lines = [f"{self.name}: {counts}"]

@@ -28,14 +28,12 @@ class Failure:
 @dataclass(eq=False)
 class Result:
     obligation: Obligation
-    # What it is about, so that a checked build can test it.
+    # What it is about, so that a build can test it as it runs.
     accesses: list[Access]
     # Whether these refute it is known only when those of the whole function are.
     failures: list[Failure] = field(default_factory=list)
     # For bounds: the dimensions that are unknown, or None if it is the flat offset.
     dimensions: list[int] | None = None
-    # For initialisation: elements, picked by data, whose absence keeps a store from being made.
-    sources: Sequence[Load] = ()
     # For races: the loops whose steps run side by side.
     rivals: Sequence[Loop] = ()
 
@@ -61,7 +59,9 @@ def spelt(access: Access) -> str:
     stmt = access.stmt
     is_for_other = isinstance(stmt, Store) and stmt.buffer is not access.buffer
     maker = f" for {stmt.buffer.name}" if isinstance(stmt, Store) and is_for_other else ""
-    return f"the {noun} {preposition} {format_expr(access.element)}{maker}"
+    # The index into a region is shifted, so it is not one that the user wrote.
+    element = access.buffer.name if access.buffer.region else format_expr(access.element)
+    return f"the {noun} {preposition} {element}{maker}"
 
 
 def lent(access: Access) -> Doubt:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import islpy as isl
 
-from treadle.ir.dtypes import INDEX
+from treadle.ir.dtypes import INDEX, UINT64
 from treadle.ir.expr import (
     COMPARISONS,
     FALSE,
@@ -23,7 +23,7 @@ from treadle.ir.walk import post_order
 from treadle.proof.algebra import Recipe
 from treadle.proof.prover import Prover
 from treadle.proof.solver import SET, Region, is_sized
-from treadle.proof.terms import Form, Formula, Junction, Symbol, closure, within
+from treadle.proof.terms import Form, Formula, Junction, Symbol, closure, not_negative, within
 
 _PARAMETER = isl.dim_type.param
 # By isl's names.
@@ -80,7 +80,13 @@ class Sizes:
         """The condition under which none of these faults happens."""
         with self._solver.asking():
             failing = self._union(regions)
-            possible = self._where(self._model.given)
+            # A call refuses a uint64 that an index would read as negative.
+            signed = [
+                not_negative(Form.of(INDEX.limits[1]) - Form.of(each))
+                for each in self._symbols.values()
+                if isinstance(each.origin, Var) and each.origin.dtype is UINT64
+            ]
+            possible = self._where([*self._model.given, *signed])
             build = isl.AstBuild.from_context(possible)
             safe, unsafe = (
                 self._test(build.expr_from_set(each.coalesce().gist(possible).coalesce()))

@@ -6,10 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import ZERO, Load
-from treadle.ir.stmt import Store
-from treadle.ir.walk import certain_loads, loads, substitution
 from treadle.proof.algebra import Renaming, step_symbol
 from treadle.proof.budget import OutOfBudget
 from treadle.proof.inverse import guess_steps
@@ -18,7 +14,7 @@ from treadle.proof.model import Access
 from treadle.proof.order import comes_before, common_loops
 from treadle.proof.prover import Cover, Doubt, Fault, Finding, Prover
 from treadle.proof.report import Kind, Obligation, Witness
-from treadle.proof.results import Failure, Result, lent, lies_in, spelt
+from treadle.proof.results import Failure, Result, lent, spelt
 from treadle.proof.terms import (
     FALSE,
     Fidelity,
@@ -80,36 +76,10 @@ class Allocation:
             finding = lent(self._blind)
         if isinstance(finding, Doubt):
             result.doubt(finding)
-            result.sources = self._picked_sources(read) if finding.is_about_data else []
-            result.obligation.assumptions = tuple(
-                lies_in(index, size)
-                for each in result.sources
-                for index, size in zip(each.indices, each.source.shape, strict=False)
-                if index.has_loads
-            )
         elif isinstance(finding, Fault):
             reason = f"{spelt(read)} comes before anything is stored there"
             result.failures.append(Failure(finding, reason, witness))
         return result
-
-    def _picked_sources(self, read: Access) -> list[Load]:
-        """A window that starts at a loaded index is filled only where that index is in range."""
-        found: dict[Load, None] = {}
-        in_sight = read.meaning.place.names.keys()
-        for store in self._stores:
-            is_guarded = fidelity_of(set(store.facts) - set(read.facts)) is Fidelity.DATA
-            if is_guarded and isinstance(store.stmt, Store) and store.time < read.time:
-                places = dict(zip(store.element.indices, read.element.indices, strict=False))
-                own = store.meaning.place.names.keys() - in_sight
-                moved = substitution({var: places.get(var, ZERO) for var in own})
-                for load in certain_loads([store.stmt.value]):
-                    is_picked = any(each.has_loads for each in load.indices)
-                    if is_picked and all(var.dtype is INDEX for var in own & load.variables):
-                        found[Load(load.source, list(map(moved, load.indices)))] = None
-        model = self._prover.model
-        return [
-            each for each in found if all(model.outlives_loops(e.source) for e in loads([each]))
-        ]
 
     def _find(self, read: Access) -> Finding:
         prover, facts = self._prover, self._facts(read)

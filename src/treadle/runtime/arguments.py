@@ -125,10 +125,8 @@ class Arguments(ABC):
         values = np.frombuffer(words, np.int64).tolist()
         detail = values[0]
         if failure.fault in (Fault.CHECK, Fault.REQUIREMENT):
-            pairs = zip(values[FIRST_VALUE:], failure.parts[1:], strict=False)
-            message = failure.parts[0] + "".join(f"{value}{part}" for value, part in pairs)
             kind = CheckError if failure.fault is Fault.CHECK else ArgumentError
-            return kind(message, hint=failure.hint)
+            return kind(failure.message(values[FIRST_VALUE:]), hint=failure.hint)
         if failure.fault is Fault.ALLOCATION:
             size = f"{detail:,} bytes" if detail >= 0 else "more bytes than any machine has"
             return AllocationError(

@@ -34,6 +34,8 @@ class Memory(ABC):
     size: int
     # Whether it is another library's, so that it may overlap other memory in any way.
     is_borrowed = False
+    # Its bytes, if the host can look at them while kernels run.
+    host_view: Bytes | None = None
 
     @abstractmethod
     def upload(self, data: Bytes) -> None:
@@ -91,6 +93,12 @@ class Backend(ABC):
     @abstractmethod
     def allocate(self, size: int) -> Memory:
         """Memory that nothing has written. `size` may be zero. Raises `AllocationError`."""
+
+    def allocate_report(self, size: int) -> Memory:
+        """Zeroed memory that kernels seldom write. A device with a queue must not wait for it."""
+        memory = self.allocate(size)
+        memory.upload(np.zeros(size, np.uint8))
+        return memory
 
     @abstractmethod
     def load(self, code: DeviceCode) -> Sequence[Launcher]:

@@ -138,6 +138,9 @@ class Card(Backend):
         is_default = self.streams.current == LEGACY_STREAM
         return _Recycled(self, size) if is_default else _StreamMemory(self, size)
 
+    def allocate_report(self, size: int) -> Memory:
+        return _Mapped(self, size)
+
     def obtain_on_stream(self, size: int) -> int:
         """The driver itself reuses such memory safely between streams, and in captured graphs."""
         with self._starting:
@@ -247,6 +250,27 @@ class _StreamMemory(CardMemory):
         owner = Owner(card.streams.current)
         self._end_with(card.recycler, _free_on_stream, card, self.address, owner)
         card.streams.hold(self, owner)
+
+
+class _Mapped(FinalisedMemory):
+    """Page-locked host memory, which kernels on any stream reach at the same address."""
+
+    host_view: Bytes
+
+    def __init__(self, card: Card, size: int) -> None:
+        self._card, self.size, self.address = card, size, int(card.call("cuMemAllocHost", size))
+        self._end_with(card.recycler, card.after_all_work, card.call, "cuMemFreeHost", self.address)
+        self.host_view = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
+        self.host_view[:] = 0
+
+    def upload(self, data: Bytes) -> None:
+        self._card.after_all_work(np.copyto, self.host_view, data)
+
+    def download(self, into: Bytes) -> None:
+        self._card.after_all_work(np.copyto, into, self.host_view)
+
+    def copy_from(self, other: Memory) -> None:
+        other.download(self.host_view)
 
 
 def _give_up(card: Card, owner: object, waits: bool) -> None:

@@ -11,6 +11,7 @@ from treadle.errors import TargetError, TreadleError
 from treadle.forking import safe_lock
 from treadle.runtime import cuda_backend, opencl_backend
 from treadle.runtime.backend import Backend, Properties, Unavailable
+from treadle.runtime.reports import raise_failures
 from treadle.target import DEFAULT_ARCH, Target, host_processor
 
 # DLPack's numbers. The simulator takes the one that is reserved for extensions. Those from 102 on
@@ -53,9 +54,14 @@ class Device:
         return True
 
     def sync(self) -> None:
-        """Wait for the device's kernels. On the CPU a call has finished when it returns."""
+        """Wait for the device's kernels, and raise a check that has failed in one of them.
+
+        On the CPU a call has finished when it returns.
+        """
         if self.device_type != CPU:
-            backend_of(self).sync()
+            backend = backend_of(self)
+            backend.sync()
+            raise_failures(backend)
 
     @property
     def _properties(self) -> Properties:

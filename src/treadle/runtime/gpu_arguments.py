@@ -42,7 +42,7 @@ class GpuArguments(Arguments):
         self._scalars: list[object] = []
         # What `Backend.ordered` takes.
         self._streams: list[int] = []
-        self._uses_own = self._waits = False
+        self._uses_own = self.waits = False
         # Each strided output, and the copy that the kernel writes.
         self._copied_outputs: list[tuple[DeviceArray, DeviceArray]] = []
         self._foreign_outputs: list[object] = []
@@ -56,7 +56,7 @@ class GpuArguments(Arguments):
 
     def __enter__(self) -> Self:
         copied = self._to_be_copied() if self._may_need_copies else ()
-        self._turn = self.backend.ordered(self._streams, self._uses_own, self._waits)
+        self._turn = self.backend.ordered(self._streams, self._uses_own, self.waits)
         self._turn.__enter__()
         try:
             self._copy(copied)
@@ -130,7 +130,7 @@ class GpuArguments(Arguments):
             self._streams.append(stream)
             return borrow_from_card(value, place, label, dlpack.NO_STREAM, outlives_call=False)
         # Its library cannot be told when the kernel has finished with the array.
-        self._uses_own = self._waits = True
+        self._uses_own = self.waits = True
         return borrow_from_card(value, place, label, libraries.LEGACY_STREAM, outlives_call=False)
 
     def _choose_device(self, position: int, array: DeviceArray) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from treadle.codegen.device_code import DeviceCode
 from treadle.codegen.llvm.entry import CompiledModule, EntryPoint
 from treadle.errors import ArgumentError, warn
+from treadle.runtime.backend import Backend, Memory
 from treadle.runtime.benchmark import BenchmarkResult, Timing, seconds_to
 from treadle.runtime.device import CPU, SIMULATOR, Device, backend_of
 from treadle.runtime.device_module import DeviceModule
@@ -16,6 +17,7 @@ from treadle.runtime.kernel import Kernel
 from treadle.runtime.launches import LoadedKernels
 from treadle.runtime.libraries import call_untraced
 from treadle.runtime.module import Module
+from treadle.runtime.reports import Report, raise_failures
 
 _SIMULATED = "the simulator ran the kernel once, and its time means nothing"
 
@@ -30,6 +32,7 @@ class GpuKernel(Kernel):
         self._address, self._kernels = code.address(entry.symbol), kernels
         self._target_kind = kernels.code.target.kind.name
         self._python_calls = entry.python_calls
+        self._reports: dict[Backend, Report] = {}
         self._can_run = not self._processor.missing_on_host
 
     def __call__(self, *args: Any) -> None:
@@ -38,12 +41,28 @@ class GpuKernel(Kernel):
     def _convert_and_run(self, args: Sequence[Any]) -> None:
         with GpuArguments(self.name, self._parameters, args, self._target_kind) as arguments:
             self._run(arguments)
+        if arguments.waits:
+            raise_failures(arguments.backend)
 
     def _run(self, arguments: GpuArguments) -> None:
         if not self._can_run:
             self._refuse_to_run()
         kernels = self._kernels.on(arguments.device, arguments.backend)
-        failure = call_host(self._address, arguments, kernels, self._python_calls)
+        backend = arguments.backend
+
+        def report(first_status: int) -> Memory:
+            if backend not in self._reports:
+                made = Report(backend, self.name, self._failures[first_status - 1 :])
+                self._reports.setdefault(backend, made)
+            # PyTorch's waits are not ours, so the next call also says what is known by then.
+            self._reports[backend].raise_if_known()
+            return self._reports[backend].memory
+
+        try:
+            failure = call_host(self._address, arguments, kernels, self._python_calls, report)
+        finally:
+            if backend in self._reports:
+                self._reports[backend].expect()
         if failure is not None:
             raise arguments.error(self._failures[failure[0] - 1], failure[1])
 
@@ -69,7 +88,7 @@ class GpuKernel(Kernel):
         def run(number: int) -> None:
             for _ in range(number):
                 self._run(arguments)
-            arguments.backend.sync()
+            device.sync()
 
         if device.device_type != SIMULATOR:
             run(1)

@@ -4,12 +4,13 @@
 ; A ctypes callback would instead print and drop a KeyboardInterrupt that comes as it starts.
 
 %Detail = type [64 x i64]  ; DETAIL_WORDS, in ir/stmt.py
-%Device = type { ptr, ptr, ptr, ptr, ptr, ptr }  ; context, allocate, free, launch, call, read
+%Device = type { ptr, ptr, ptr, ptr, ptr, ptr, ptr }  ; context, allocate, free, launch, call, read, report
 
 @allocate_name = private constant [9 x i8] c"allocate\00"
 @free_name = private constant [5 x i8] c"free\00"
 @launch_name = private constant [7 x i8] c"launch\00"
 @read_name = private constant [5 x i8] c"read\00"
+@report_name = private constant [7 x i8] c"report\00"
 @call_name = private constant [5 x i8] c"call\00"
 @number_and_word = private constant [3 x i8] c"iK\00"
 @one_word = private constant [2 x i8] c"K\00"
@@ -30,12 +31,12 @@ define private i1 @is_raising() {
   ret i1 %pending
 }
 
-define private ptr @allocate(ptr %context, i64 %bytes) {
+define private ptr @ask_for_address(ptr %context, ptr %method, i64 %word) {
   %raising = call i1 @is_raising()
   br i1 %raising, label %fail, label %ask
 
 ask:
-  %result = call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr %context, ptr @allocate_name, ptr @one_word, i64 %bytes)
+  %result = call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr %context, ptr %method, ptr @one_word, i64 %word)
   %raised = icmp eq ptr %result, null
   br i1 %raised, label %fail, label %succeed
 
@@ -46,6 +47,17 @@ succeed:
 
 fail:
   ret ptr null
+}
+
+define private ptr @allocate(ptr %context, i64 %bytes) {
+  %address = call ptr @ask_for_address(ptr %context, ptr @allocate_name, i64 %bytes)
+  ret ptr %address
+}
+
+define private ptr @report(ptr %context, i32 %first_status) {
+  %word = zext i32 %first_status to i64
+  %address = call ptr @ask_for_address(ptr %context, ptr @report_name, i64 %word)
+  ret ptr %address
 }
 
 ; Python cannot run while an exception is pending. The context frees what is left when it ends.
@@ -117,7 +129,7 @@ define ptr @treadle_host_call(ptr %host_code, ptr %tensors, ptr %context) {
   %detail.at = alloca %Detail
   store [2 x i64] zeroinitializer, ptr %detail.at
   %device = alloca %Device
-  %table = insertvalue %Device { ptr null, ptr @allocate, ptr @release, ptr @launch, ptr @call, ptr @read_back }, ptr %context, 0
+  %table = insertvalue %Device { ptr null, ptr @allocate, ptr @release, ptr @launch, ptr @call, ptr @read_back, ptr @report }, ptr %context, 0
   store %Device %table, ptr %device
   %status = call i32 %host_code(ptr %tensors, ptr %device, ptr %detail.at)
   %raising = call i1 @is_raising()

@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.codegen.python_calls import PythonCall
 from treadle.errors import AllocationError
+from treadle.runtime.backend import Memory
 from treadle.runtime.gpu_arguments import GpuArguments
 from treadle.runtime.jit import python_extension
 from treadle.runtime.launches import LoadedKernel
@@ -29,11 +30,16 @@ def _native() -> Callable[[int, bytes, object], Outcome]:
 class _Context:
     """What the device table's functions call, during one call of the host code."""
 
-    __slots__ = ("backend", "calls", "device", "kernels", "lent", "memories")
+    __slots__ = ("backend", "calls", "device", "kernels", "lent", "memories", "report_for")
 
     def __init__(
-        self, arguments: GpuArguments, kernels: Sequence[LoadedKernel], calls: Sequence[PythonCall]
+        self,
+        arguments: GpuArguments,
+        kernels: Sequence[LoadedKernel],
+        calls: Sequence[PythonCall],
+        report_for: Callable[[int], Memory],
     ) -> None:
+        self.report_for = report_for
         self.backend, self.device = arguments.backend, arguments.device
         self.kernels, self.calls, self.memories = kernels, calls, arguments.memories.copy()
         # The addresses that a Python function was given, and may have kept.
@@ -65,6 +71,11 @@ class _Context:
         memory = self.memories[address]
         memory.download(np.ctypeslib.as_array((ctypes.c_uint8 * memory.size).from_address(into)))
 
+    def report(self, first_status: int) -> int:
+        memory = self.report_for(first_status)
+        self.memories[memory.address] = memory
+        return memory.address
+
     def _array(self, window: Window) -> NDArray:
         memory, dtype, shape = (
             self.memories[window.buffer_address],
@@ -89,12 +100,13 @@ def call_host(
     arguments: GpuArguments,
     kernels: Sequence[LoadedKernel],
     calls: Sequence[PythonCall],
+    report_for: Callable[[int], Memory],
 ) -> Outcome:
     """Run the host code at `address`.
 
     Returns None or (status, detail). What the backend or a function raises comes through.
     """
-    context = _Context(arguments, kernels, calls)
+    context = _Context(arguments, kernels, calls, report_for)
     try:
         return _native()(address, arguments.tensors, context)
     finally:

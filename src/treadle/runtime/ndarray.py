@@ -16,6 +16,7 @@ from treadle.runtime import dlpack, host_memory, libraries, strided
 from treadle.runtime.backend import Backend, Memory
 from treadle.runtime.cuda_backend import Card, CardMemory
 from treadle.runtime.device import CPU, CUDA, Device, backend_of, cpu, require
+from treadle.runtime.reports import raise_failures
 
 _HOST = cpu()
 _READ_ONLY = "cannot copy into an array that is read-only"
@@ -178,6 +179,7 @@ class DeviceArray(NDArray):
         into = data.reshape(-1).view(np.uint8)
         with self.backend.ordered():
             (self if self.spread is None else self.compact_copy()).memory.download(into)
+        raise_failures(self.backend)
         return data
 
     def copyfrom(self, source_array: Any) -> NDArray:

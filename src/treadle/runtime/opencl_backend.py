@@ -146,6 +146,14 @@ class OpenCLDevice(Backend):
     def allocate(self, size: int) -> Memory:
         return _Memory(self, size)
 
+    def allocate_report(self, size: int) -> Memory:
+        memory = _Memory(self, size)
+        try:
+            self.cl.enqueue_fill_buffer(self.queue, memory.buffer, np.uint8(0), 0, size)
+        except self.cl.Error as error:
+            raise self.failure("clear an array", error) from None
+        return memory
+
     def copy(self, target: Any, source: Any, **options: Any) -> None:
         try:
             self.cl.enqueue_copy(self.queue, target, source, **options)

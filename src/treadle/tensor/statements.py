@@ -1,23 +1,15 @@
 """Statements as users hand them over."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from treadle.errors import ExpressionError, Source
+from treadle.errors import ExpressionError
 from treadle.ir.calls import Callee, Extern
 from treadle.ir.expr import Expr
 from treadle.ir.stmt import Barrier, Evaluate, Stmt, block
+from treadle.ir.stmt import ImportLlvm as ImportLlvm
 
 # The name of the call that stands for a barrier, until it is made a statement.
 SYNC = "storage_sync"
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class ImportLlvm(Stmt):
-    """Asks for an LLVM module to be linked in."""
-
-    text: str
-    source: Source
 
 
 def as_statement(given: Any, what: str) -> Stmt:

@@ -42,7 +42,7 @@ MEANINGS = {
     Status.NO_DRIVER: "There is no usable GPU driver, or no GPU.",
     Status.DRIVER_ERROR: "The GPU's driver reports a failure.",
     Status.OUT_OF_MEMORY: "There is no room for a temporary.",
-    Status.CHECK_FAILED: "A checked build stopped ahead of a bad access.",
+    Status.CHECK_FAILED: "A run-time check stopped ahead of a bad access.",
 }
 
 
@@ -62,6 +62,11 @@ def identifiers(names: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
 
 
 def c_names(entries: Sequence[EntryPoint]) -> list[str]:
-    """The prefix keeps a function called "main" or "exp" from replacing the program's own."""
+    """That of each function, and then that of the wait of each function that has one.
+
+    The prefix keeps a function called "main" or "exp" from replacing the program's own.
+    """
     taken = [POOL_CONFIGURE, PARALLEL_FOR, ASK_PYTHON, *(each.symbol for each in entries)]
-    return identifiers([f"treadle_{each.name}" for each in entries], taken)
+    names = identifiers([f"treadle_{each.name}" for each in entries], taken)
+    waits = [f"{name}_wait" for name, e in zip(names, entries, strict=True) if e.defers_checks]
+    return names + identifiers(waits, [*taken, *names])

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from treadle.codegen.device_code import DeviceCode
 from treadle.codegen.library.abi import Status
-from treadle.codegen.library.devices import SESSION, Driver
+from treadle.codegen.library.devices import REPORT_BYTES, SESSION, Driver
 from treadle.codegen.library.tensors import Placement
 from treadle.codegen.library.writer import Record, Unit, Writer, i32
 from treadle.codegen.llvm.builder import I32, I64, NULL, POINTER, Value, constant
@@ -35,8 +35,9 @@ class CudaDriver(Driver):
 
     placement = Placement("a CUDA card", (2, 13), is_aligned=True)
 
-    def __init__(self, unit: Unit, code: DeviceCode) -> None:
-        super().__init__(unit, "libcuda.so.1", _FUNCTIONS)
+    def __init__(self, unit: Unit, code: DeviceCode, has_reports: bool) -> None:
+        names = *_FUNCTIONS, *["cuMemAllocHost"] * has_reports
+        super().__init__(unit, "libcuda.so.1", names, has_reports)
         # The driver takes a cubin only on a card that it suits. The PTX is for later cards.
         images = [*code.cubins.values(), *[code.ptx.encode() + b"\0"] * bool(code.ptx)]
         self.data = {f"own.image{at}": each for at, each in enumerate(images)}
@@ -65,7 +66,7 @@ class CudaDriver(Driver):
         library = self._open_library(b, "no NVIDIA driver was found")
         find, too_old = b.c("dlsym", POINTER, library, "cuGetProcAddress_v2"), "the NVIDIA driver "
         b.fail_if(b.test(find, "==", None), Status.NO_DRIVER, too_old, "is older than CUDA 12")
-        for name in _FUNCTIONS:
+        for name in self._names:
             place = self._place_of(b, name)
             b.through(find, I32, name, place, i32(_API_VERSION), _LEGACY_STREAMS, b.slot(I32))
             is_missing = b.test(b.load(place, typ=POINTER), "==", None)
@@ -187,5 +188,21 @@ class CudaDriver(Driver):
         self._must(b, "cuLaunchKernel", function, *narrow, stream, pointers, None)
 
     def _read(self, b: Writer, session: Value, address: Value, into: Value, size: Value) -> None:
-        self._must(b, "cuStreamSynchronize", b.get(session, SESSION, "stream"))
+        self.wait(b, session)
         self._must(b, "cuMemcpyDtoH", into, address, size)
+
+    def wait(self, b: Writer, session: Value) -> None:
+        self._must(b, "cuStreamSynchronize", b.get(session, SESSION, "stream"))
+
+    def _new_report(self, b: Writer, session: Value) -> Value:
+        """Page-locked host memory, which kernels on any stream reach at the same address."""
+        place = b.holding(None)
+        with b.when(b.test(self._call(b, "cuMemAllocHost", place, REPORT_BYTES), "==", 0)):
+            self.clear_report(b, session, b.load(place, typ=POINTER))
+        return b.load(place, typ=POINTER)
+
+    def read_report(self, b: Writer, session: Value, memory: Value, into: Value) -> None:
+        b.c("memcpy", POINTER, into, memory, REPORT_BYTES)
+
+    def clear_report(self, b: Writer, session: Value, memory: Value) -> None:
+        b.c("memset", POINTER, memory, i32(0), REPORT_BYTES)

@@ -1,12 +1,14 @@
 """What the CUDA and the OpenCL side of a library have in common."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from treadle.codegen.library.abi import Status
 from treadle.codegen.library.tensors import Placement
 from treadle.codegen.library.writer import Operand, Record, Unit, Writer
-from treadle.codegen.llvm.builder import I32, I64, POINTER, VOID, Type, Value
+from treadle.codegen.llvm.builder import I32, I64, NULL, POINTER, VOID, Type, Value
+from treadle.ir.stmt import DETAIL_WORDS
 
 # The table of `codegen/llvm/host.py`, followed by what its functions need. It is its own context.
 SESSION = Record(
@@ -16,11 +18,15 @@ SESSION = Record(
     launch=POINTER,
     call=POINTER,
     read=POINTER,
+    report=POINTER,
     message=POINTER,
     stream=POINTER,
     # What is kept for the device from call to call.
     loaded=POINTER,
 )
+# The report of one function on one device. They form a list, which only ever grows.
+REPORT = Record(next=POINTER, loaded=POINTER, memory=POINTER, first=I32)
+REPORT_BYTES = 8 * DETAIL_WORDS
 _RTLD_NOW, _MUTEX_WORDS = 2, 16
 
 
@@ -31,9 +37,12 @@ class Driver(ABC):
     # Extra contents of the object file, by symbol.
     data: dict[str, bytes]
 
-    def __init__(self, unit: Unit, library: str, names: Sequence[str]) -> None:
+    def __init__(self, unit: Unit, library: str, names: Sequence[str], has_reports: bool) -> None:
         self._unit, self._library, self._names = unit, library, list(names)
         self._functions = unit.variable("driver", POINTER, len(names))
+        self._has_reports, self._reports = has_reports, unit.variable("reports", POINTER)
+        # On Linux a mutex of zeros is ready for use.
+        self._mutex = unit.variable("mutex", I64, _MUTEX_WORDS)
 
     def _place_of(self, b: Writer, name: str) -> Value:
         return b.element(self._functions, POINTER, self._names.index(name))
@@ -91,6 +100,60 @@ class Driver(ABC):
         self, b: Writer, session: Value, address: Value, into: Value, size: Value
     ) -> None: ...
 
+    @abstractmethod
+    def _new_report(self, b: Writer, session: Value) -> Value:
+        """`REPORT_BYTES` zeros that kernels can write, or null. It must not wait for them."""
+
+    @abstractmethod
+    def wait(self, b: Writer, session: Value) -> None:
+        """This and the next two return a failure of the driver, or else go on."""
+
+    @abstractmethod
+    def read_report(self, b: Writer, session: Value, memory: Value, into: Value) -> None: ...
+
+    @abstractmethod
+    def clear_report(self, b: Writer, session: Value, memory: Value) -> None: ...
+
+    @contextlib.contextmanager
+    def each_report(self, b: Writer, session: Value) -> Iterator[Value]:
+        """A loop over those of the session's device."""
+        cursor = b.holding(b.load_atomic(self._reports, "acquire", 8, typ=POINTER))
+        with b.repeating(lambda: b.test(b.load(cursor, typ=POINTER), "!=", None)):
+            report = b.load(cursor, typ=POINTER)
+            b.store(b.get(report, REPORT, "next"), cursor)
+            loaded = b.get(session, SESSION, "loaded")
+            with b.when(b.test(b.get(report, REPORT, "loaded"), "==", loaded)):
+                yield report
+
+    def _define_report(self) -> Value:
+        b = find = self._in_session("find_report", I32, result=POINTER)
+        session, first = b.args
+        with self.each_report(b, session) as report:
+            is_ours = b.test(b.get(report, REPORT, "first"), "==", first)
+            with b.when(is_ours):
+                b.ret(b.get(report, REPORT, "memory"))
+        report = b.c("malloc", POINTER, 8 * len(REPORT.names))
+        with b.when(b.test(report, "==", None)):
+            b.ret(NULL)
+        memory = self._new_report(b, session)
+        with b.when(b.test(memory, "==", None)):
+            b.c("free", VOID, report)
+            b.ret(NULL)
+        b.put(report, REPORT, next=b.load(self._reports, typ=POINTER), memory=memory, first=first)
+        b.put(report, REPORT, loaded=b.get(session, SESSION, "loaded"))
+        b.fence("release")  # A wait reads the list without the mutex.
+        b.store(report, self._reports)
+        b.ret(memory)
+        b = self._in_session("report", I32, result=POINTER)
+        b.ret(self._locked(b, find, *b.args))
+        return b.function
+
+    def _locked(self, b: Writer, helper: Writer, *operands: Value) -> Value:
+        b.c("pthread_mutex_lock", I32, self._mutex)
+        result = b.run(helper, *operands)
+        b.c("pthread_mutex_unlock", I32, self._mutex)
+        return result
+
     def check_memory(self, b: Writer, label: Value, data: Value, size: Value) -> None:  # noqa: B027
         """Refuse a tensor that the driver knows to be wrong."""
 
@@ -125,10 +188,6 @@ class Driver(ABC):
         session, device_id, stream, message = b.args
         b.put(session, SESSION, context=session, call=None, message=message, stream=stream)
         b.put(session, SESSION, **self._define_table())
-        # On Linux a mutex of zeros is ready for use.
-        mutex = unit.variable("mutex", I64, _MUTEX_WORDS)
-        b.c("pthread_mutex_lock", I32, mutex)
-        status = b.run(prepare, session, device_id)
-        b.c("pthread_mutex_unlock", I32, mutex)
-        b.ret(status)
+        b.put(session, SESSION, report=self._define_report() if self._has_reports else None)
+        b.ret(self._locked(b, prepare, session, device_id))
         return b

@@ -11,6 +11,7 @@ from treadle.codegen.library.cuda import CudaDriver
 from treadle.codegen.library.devices import SESSION, Driver
 from treadle.codegen.library.failures import define_explanation
 from treadle.codegen.library.opencl import OpenClDriver
+from treadle.codegen.library.reports import define_wait
 from treadle.codegen.library.tensors import PARAMETER, SPAN, TENSOR
 from treadle.codegen.library.writer import Unit, Writer, i32
 from treadle.codegen.llvm.builder import I8, I32, I64, POINTER, Type, Value, constant, memory_type
@@ -40,7 +41,7 @@ class _Functions:
         self.driver: Driver | None = None
         if code is not None:
             kind = CudaDriver if code.target.kind.name == "cuda" else OpenClDriver
-            self.driver = kind(unit, code)
+            self.driver = kind(unit, code, any(each.defers_checks for each in compiled.entries))
             self._open = self.driver.define_opening()
         placement = self.driver.placement if self.driver else tensors.ON_CPU
         cpu, entries = compiled.code.processor, compiled.entries
@@ -53,17 +54,27 @@ class _Functions:
         self._invoke = self._define_invocation()
         for helper in (self._test_processor, self._accept, self._explain, self._invoke):
             helper.function.attributes.add("noinline")
-        for name, entry in zip(c_names(entries), entries, strict=True):
+        names = c_names(entries)
+        for name, entry in zip(names, entries, strict=False):
             self._define(name, entry)
+        if self.driver is not None and (waits := names[len(entries) :]):
+            wait = define_wait(unit, self.driver, self._open, self._explain)
+            for name in waits:
+                b = self._public(name, [I32, POINTER])
+                b.ret(b.run(wait, *b.args[:2], b.message))
         if code is None and any(each.python_calls for each in entries):
             unit.public(ASK_PYTHON, [POINTER, I32, POINTER]).ret(i32(1))
 
-    def _define(self, name: str, entry: EntryPoint) -> None:
-        types = [*map(_c_type, entry.parameters), *[POINTER] * bool(self.driver), POINTER]
-        b = self.unit.public(name, types)
+    def _public(self, name: str, types: list[Type]) -> Writer:
+        """A function whose last parameter, after `types`, is an error that may be null."""
+        b = self.unit.public(name, [*types, POINTER])
         error = b.args[-1]
         b.message = b.select(b.test(error, "==", None), b.slot(I8, MESSAGE_BYTES), error)
         b.store(constant(I8, 0), b.message)
+        return b
+
+    def _define(self, name: str, entry: EntryPoint) -> None:
+        b = self._public(name, [*map(_c_type, entry.parameters), *[POINTER] * bool(self.driver)])
         if entry.python_calls:
             callee = entry.python_calls[0].name
             b.fail(Status.NEEDS_PYTHON, f"{entry.name} calls the Python function {callee}")

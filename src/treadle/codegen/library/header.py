@@ -82,7 +82,9 @@ def _meaning(parameter: Parameter) -> str:
 
 
 def declarations(entries: Sequence[EntryPoint], target_kind: str) -> Iterator[str]:
-    for symbol, entry in zip(c_names(entries), entries, strict=True):
+    symbols = c_names(entries)
+    waits = iter(symbols[len(entries) :])
+    for symbol, entry in zip(symbols, entries, strict=False):
         # The prefixes keep the user's names clear of keywords and macros.
         names = identifiers(
             [f"{'out' if p.is_output else 'in'}_{p.name}" for p in entry.parameters]
@@ -94,6 +96,13 @@ def declarations(entries: Sequence[EntryPoint], target_kind: str) -> Iterator[st
         width = max((len(text) for text, _ in rows), default=0)
         lines = [f"    {text:<{width}} /* {_comment(meaning)} */" for text, meaning in rows]
         yield "\n".join([f"TreadleStatus {symbol}(", *lines, "    TreadleError *error);"])
+        if entry.defers_checks:
+            yield (
+                "/* Waits for the kernels, and returns TREADLE_CHECK_FAILED if one has skipped an\n"
+                "   access that was out of bounds. */\n"
+                f"TreadleStatus {next(waits)}(int32_t device_id, "
+                f"void *{_STREAMS[target_kind][0]}, TreadleError *error);"
+            )
 
 
 def header(declared: Sequence[str]) -> str:

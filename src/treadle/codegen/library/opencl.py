@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from llvmlite import ir
+
 from treadle.codegen.c.pocl import for_pocl
 from treadle.codegen.device_code import DeviceCode
 from treadle.codegen.library.abi import Status
-from treadle.codegen.library.devices import SESSION, Driver
+from treadle.codegen.library.devices import REPORT_BYTES, SESSION, Driver
 from treadle.codegen.library.tensors import Placement
 from treadle.codegen.library.writer import Record, Unit, Writer, i32
 from treadle.codegen.llvm.builder import I8, I32, I64, POINTER, Type, Value, constant
@@ -16,12 +18,14 @@ _FUNCTIONS = (
     *("clGetCommandQueueInfo", "clGetDeviceInfo", "clGetPlatformInfo", "clGetMemObjectInfo"),
     *("clCreateProgramWithSource", "clBuildProgram", "clReleaseProgram"),
     *("clCreateKernel", "clSetKernelArg", "clEnqueueNDRangeKernel", "clReleaseKernel"),
-    *("clCreateBuffer", "clReleaseMemObject", "clEnqueueReadBuffer"),
+    *("clCreateBuffer", "clReleaseMemObject", "clEnqueueReadBuffer", "clEnqueueWriteBuffer"),
+    "clFinish",
 )
 # The numbers of cl.h.
 _PLATFORM_NAME, _DEVICE_TYPE, _FLOAT_ABILITIES, _DEVICE_PLATFORM = 0x902, 0x1000, 0x101B, 0x1031
 _QUEUE_CONTEXT, _QUEUE_DEVICE, _QUEUE_PROPERTIES, _MEMORY_SIZE = 0x1090, 0x1091, 0x1093, 0x1102
 _IS_GPU, _ROUNDS_DIVISION, _IS_OUT_OF_ORDER, _READ_WRITE = 1 << 2, 1 << 7, 1, 1
+_COPY_HOST_MEMORY = 1 << 5
 _NAME_BYTES, _LONGEST_EXTENT = 256, 2**31 - 1
 _PLAIN, _FOR_POCL = "own.source", "own.source_for_pocl"
 _POCL = "Portable Computing Language"
@@ -36,8 +40,8 @@ _BUILT = Record(next=POINTER, context=POINTER, device=POINTER, program=POINTER)
 class OpenClDriver(Driver):
     placement = Placement("an OpenCL device (kDLOpenCL)", (4,), is_opaque=True)
 
-    def __init__(self, unit: Unit, code: DeviceCode) -> None:
-        super().__init__(unit, "libOpenCL.so.1", _FUNCTIONS)
+    def __init__(self, unit: Unit, code: DeviceCode, has_reports: bool) -> None:
+        super().__init__(unit, "libOpenCL.so.1", _FUNCTIONS, has_reports)
         sources = {_PLAIN: code.source, _FOR_POCL: for_pocl(code).source}
         self.data = {name: text.encode() + b"\0" for name, text in sources.items()}
 
@@ -170,3 +174,22 @@ class OpenClDriver(Driver):
         self._must(
             b, "clEnqueueReadBuffer", queue, address, waits, 0, size, into, i32(0), None, None
         )
+
+    def wait(self, b: Writer, session: Value) -> None:
+        self._must(b, "clFinish", b.get(session, SESSION, "stream"))
+
+    def _zeros(self) -> Value:
+        return self._unit.constant(ir.ArrayType(I8, REPORT_BYTES)(None))
+
+    def _new_report(self, b: Writer, session: Value) -> Value:
+        context = b.get(b.get(session, SESSION, "loaded"), _BUILT, "context")
+        contents = _READ_WRITE | _COPY_HOST_MEMORY, REPORT_BYTES, self._zeros()
+        return self._call(b, "clCreateBuffer", context, *contents, None, result=POINTER)
+
+    def read_report(self, b: Writer, session: Value, memory: Value, into: Value) -> None:
+        self._read(b, session, memory, into, constant(I64, REPORT_BYTES))
+
+    def clear_report(self, b: Writer, session: Value, memory: Value) -> None:
+        queue, waits = b.get(session, SESSION, "stream"), i32(1)
+        contents = 0, REPORT_BYTES, self._zeros()
+        self._must(b, "clEnqueueWriteBuffer", queue, memory, waits, *contents, i32(0), None, None)

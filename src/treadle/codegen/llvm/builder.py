@@ -179,10 +179,12 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return result
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, is_rare: bool = False) -> Iterator[None]:
         """Like `if_then`, whose block names grow with every level of nesting."""
         body, after = self.append_basic_block("then"), self.append_basic_block("after")
-        self.cbranch(condition, body, after)
+        branch = self.cbranch(condition, body, after)
+        if is_rare:
+            branch.set_weights([1, 1 << 20])
         self.position_at_end(body)
         yield
         if not self.block.is_terminated:

@@ -26,7 +26,7 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Expr, SizeVar, Var, index_constant
 from treadle.ir.kernel import DeviceKernel
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import For, Function, LoopKind
+from treadle.ir.stmt import Deferred, For, Function, LoopKind
 from treadle.ir.walk import statements
 from treadle.target import Processor
 
@@ -42,6 +42,8 @@ class EntryPoint:
     parameters: list[Parameter]
     is_parallel: bool
     python_calls: Sequence[PythonCall]
+    # Whether its GPU kernels have checks, whose failure only a later wait can report.
+    defers_checks: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,8 @@ def _new_entry(state: ModuleState, function: Function, pointers: int) -> Value:
 
 def _describe(kernel: KernelState, entry: Value, is_parallel: bool) -> EntryPoint:
     name, given = kernel.function.name, parameters(kernel.function)
-    return EntryPoint(name, entry.name, given, is_parallel, kernel.python_calls)
+    defers = any(isinstance(each, Deferred) for each in statements(kernel.function.body))
+    return EntryPoint(name, entry.name, given, is_parallel, kernel.python_calls, defers)
 
 
 def compile_functions(functions: Sequence[Function], processor: Processor) -> CompiledModule:

@@ -98,7 +98,7 @@ class Frame:
         fails = b.xor(holds, like(holds, 1))
         if lanes_of(fails) > 1:
             fails = expressions.masked(fails)
-        with b.when(fails if lanes_of(fails) == 1 else b.any_lane(fails)):
+        with b.when(fails if lanes_of(fails) == 1 else b.any_lane(fails), is_rare=True):
             own = b.zext(self.state.status_of(Failure.of(check.complaint)), I64)
             slot = b.element(self.detail, I64, CHECK_STATUS)
             claim = b.cmpxchg(slot, like(own, 0), own, "monotonic")

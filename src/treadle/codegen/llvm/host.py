@@ -15,6 +15,10 @@ simulator, with or without Python. In C:
         int32_t (*call)(void *context, int32_t request, int64_t *words);
         /* Waits for the kernels, and copies a whole allocation to the host. Zero if it could. */
         int32_t (*read)(void *context, void *address, void *into, int64_t bytes);
+        /* The function's own DETAIL_WORDS words on the device, which are zero until a check fails
+           and last from call to call. Check number n has the status `first + n - 1`. Null if
+           there is no room. */
+        void *(*report)(void *context, int32_t first);
     } TreadleDevice;
 
     int32_t entry(DLTensor *arguments, const TreadleDevice *device, int64_t *detail);
@@ -59,6 +63,7 @@ from treadle.ir.stmt import (
     Block,
     Check,
     Collect,
+    Deferred,
     Evaluate,
     For,
     If,
@@ -77,6 +82,7 @@ _FUNCTIONS = {
     "launch": ir.FunctionType(I32, [POINTER, I32, POINTER, I32]),
     "call": ir.FunctionType(I32, [POINTER, I32, POINTER]),
     "read": ir.FunctionType(I32, [POINTER, POINTER, POINTER, I64]),
+    "report": ir.FunctionType(POINTER, [POINTER, I32]),
 }
 
 
@@ -166,6 +172,8 @@ class HostStatements:
                 self._frame.check(stmt)
             case Collect():
                 self._collect(stmt)
+            case Deferred():
+                self._deferred(stmt)
             case Block():
                 self._block(stmt)
             case Evaluate(value):
@@ -218,6 +226,16 @@ class HostStatements:
         number = b.trunc(b.load(b.element(frame.detail, I64, CHECK_STATUS), typ=I64), I32)
         status = b.add(statuses[0], b.sub(number, like(number, 1)))
         frame.leave_if(b.icmp_unsigned("!=", number, like(number, 0)), status)
+
+    def _deferred(self, stmt: Deferred) -> None:
+        b, frame, report = self._b, self._frame, stmt.report
+        statuses = [frame.state.status_of(Failure.of(each)) for each in stmt.complaints]
+        address = self._expressions.addresses[report] = _call_device(b, "report", statuses[0])
+        status = frame.state.status_of(Failure(Fault.ALLOCATION, report.name, source=report.source))
+        frame.leave_if(
+            b.icmp_unsigned("==", address, NULL), status, constant(I64, 8 * DETAIL_WORDS)
+        )
+        self.emit(stmt.body)
 
     def _leave_if_refused(self, status: Value, failure: Failure) -> None:
         b, frame = self._b, self._frame

@@ -9,10 +9,10 @@ from treadle.arith.facts import negation
 from treadle.ir.dtypes import BOOL, INT32, INT64
 from treadle.ir.expr import (
     FALSE,
-    ONE,
     TRUE,
     ZERO,
     Binary,
+    Expr,
     Load,
     Op,
     Shuffle,
@@ -28,6 +28,7 @@ from treadle.ir.stmt import (
     Check,
     Collect,
     Complaint,
+    Deferred,
     If,
     Let,
     OnDevice,
@@ -40,7 +41,8 @@ from treadle.ir.walk import map_bodies, statements
 from treadle.lowering.checks.shadows import atomic_add, cleared_by_a_kernel
 
 
-def report_to_host(body: Stmt) -> Stmt:
+def report_to_host(body: Stmt, waits: bool) -> Stmt:
+    """Unless the call `waits` for its kernels, a failure is raised by the next thing that does."""
     kernels = [
         each for each in statements(body) if isinstance(each, OnDevice) and _has(each, Check)
     ]
@@ -48,9 +50,10 @@ def report_to_host(body: Stmt) -> Stmt:
         return body
     reporter = _Reporter(kernels[0])
     body = reporter.host(body)
-    buffers = reporter.report, reporter.failures
-    collect = Collect(reporter.report, tuple(reporter.numbers))
-    return block([*map(cleared_by_a_kernel, buffers), body, collect], buffers)
+    report, complaints = reporter.report, tuple(reporter.numbers)
+    if not waits:
+        return Deferred(report, complaints, body)
+    return block([cleared_by_a_kernel(report), body, Collect(report, complaints)], [report])
 
 
 def _has(root: Stmt, kind: type[Stmt]) -> bool:
@@ -64,8 +67,8 @@ def _waits(root: Stmt) -> bool:
 
 class _Reporter:
     def __init__(self, first: OnDevice) -> None:
-        self.report = Buffer("checks", (index_constant(DETAIL_WORDS),), INT64, first.source)
-        self.failures = Buffer("failures", (ONE,), INT32, first.source)
+        # In half words, since not every device has 64-bit atomics. The first counts the failures.
+        self.report = Buffer("checks", (index_constant(2 * DETAIL_WORDS),), INT32, first.source)
         self._is_well = Buffer("is_well", (), BOOL, first.source, LOCAL)
         self.numbers: dict[Complaint, int] = {}
 
@@ -77,6 +80,11 @@ class _Reporter:
         body = [Store(self._is_well, (), TRUE), self._thread(stmt.body)]
         return replace(stmt, body=block(body, [self._is_well]))
 
+    def _word(self, position: int, value: Expr) -> Stmt:
+        word = cast(value, INT64)
+        halves = enumerate([word, Binary(Op.SHR, word, const(32, INT64))], 2 * position)
+        return block(Store(self.report, (index_constant(at),), cast(e, INT32)) for at, e in halves)
+
     def _thread(self, stmt: Stmt) -> Stmt:
         is_well = Load(self._is_well, ())
         if isinstance(stmt, While) and not _waits(stmt):
@@ -87,9 +95,9 @@ class _Reporter:
         source = stmt.complaint.source
         number = self.numbers.setdefault(stmt.complaint, len(self.numbers) + 1)
         words = enumerate([index_constant(number), *stmt.values], CHECK_STATUS)
-        filled = block(Store(self.report, (index_constant(at),), cast(e, INT64)) for at, e in words)
+        filled = block(self._word(at, value) for at, value in words)
         earlier = Var("earlier", INT32, source)
-        count = atomic_add(Load(self.failures, [ZERO]), const(1), source)
+        count = atomic_add(Load(self.report, [ZERO]), const(1), source)
         first = Let(earlier, count, If(Binary(Op.EQ, earlier, const(0)), filled))
         fails = Binary(Op.AND, negation(stmt.condition), is_well)
         return If(fails, block([Store(self._is_well, (), FALSE), first]))

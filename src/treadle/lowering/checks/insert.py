@@ -1,9 +1,9 @@
 """Putting a test ahead of each access that was not proved safe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from treadle.errors import warn
+from treadle.errors import Source
 from treadle.ir.calls import Pointer
 from treadle.ir.expr import TRUE, Expr, Load, Op, Select, Var
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer
@@ -22,29 +22,44 @@ from treadle.ir.stmt import (
     block,
 )
 from treadle.ir.walk import all_expressions, map_bodies, map_expressions, rewrite
-from treadle.lowering.checks.device import report_to_host
-from treadle.lowering.checks.plan import Plan
+from treadle.lowering.checks.hoist import Hoister, Test
+from treadle.lowering.checks.plan import Plan, Site
 from treadle.lowering.checks.races import Claims
 from treadle.lowering.checks.shadows import cleared, cleared_by_a_kernel, number_along
-from treadle.lowering.checks.touches import Touch, atomic_element, touches_of
+from treadle.lowering.checks.touches import Touch, atomic_element, tile_corners, touches_of
 from treadle.lowering.checks.written import Marks
+from treadle.lowering.effects import with_effects_first
 from treadle.proof.results import Result
 
 
-def insert_checks(function: Function, unknown: Sequence[Result], on_gpu: bool) -> Function:
-    """Warns of what cannot be tested."""
-    plan = Plan(function, unknown)
-    if plan.untested:
-        first, more = plan.untested[0].obligation, len(plan.untested) - 1
-        warn(
-            f"a checked build cannot test that {first.claim}"
-            + f", nor {more} more claims" * bool(more),
-            source=first.source,
-            hint="treadle.verify lists what is unknown"
-            + ", and treadle.simulator() tests all but what a call does" * on_gpu,
-        )
-    body = _Inserter(plan, on_gpu).visit(function.body)
-    return replace(function, body=report_to_host(body) if on_gpu else body)
+def insert_checks(function: Function, plan: Plan, on_gpu: bool, hoists: bool) -> Function:
+    """On a GPU the checks inside kernels still need a way to report, which `device.py` gives."""
+
+    def inserted(skipped: Collection[Site]) -> tuple[Stmt, Collection[Site]]:
+        inserter = _Inserter(plan, on_gpu, skipped)
+        body = inserter.visit(function.body)
+        if not hoists:
+            return body, skipped
+        hoister = Hoister(replace(function, body=body), inserter.tests, on_gpu)
+        return hoister.body, hoister.sites_in_kernels()
+
+    body, left = inserted(plan.bounds.keys() if on_gpu else ())
+    if on_gpu and len(left) < len(plan.bounds):
+        # What the host tests before the launch needs no guard in the kernel.
+        body = inserted(left)[0]
+    return replace(function, body=body)
+
+
+def with_plain_indices(function: Function, unknown: Sequence[Result]) -> Function:
+    """A test computes an index a second time, so a call with effects must first be given a name."""
+    at_risk = {each.accesses[0].stmt for each in unknown if each.accesses}
+    lifted = {old: new for old in at_risk if (new := with_effects_first(old)) is not old}
+
+    def visit(stmt: Stmt) -> Stmt:
+        done = map_bodies(stmt, visit)
+        return with_effects_first(done) if stmt in lifted else done
+
+    return replace(function, body=visit(function.body)) if lifted else function
 
 
 def _only_if(condition: Expr, stmts: Sequence[Stmt]) -> list[Stmt]:
@@ -52,8 +67,11 @@ def _only_if(condition: Expr, stmts: Sequence[Stmt]) -> list[Stmt]:
 
 
 class _Inserter:
-    def __init__(self, plan: Plan, on_gpu: bool) -> None:
-        self._plan, self._on_gpu = plan, on_gpu
+    """A GPU thread goes on after a failed test, so it must skip the accesses of `skipped`."""
+
+    def __init__(self, plan: Plan, on_gpu: bool, skipped: Collection[Site]) -> None:
+        self._plan, self._on_gpu, self._skipped = plan, on_gpu, skipped
+        self.tests: dict[Stmt, Test] = {}
         self._marks: dict[Buffer, Marks] = {}
         self._claims: dict[Buffer, Claims] = {}
         self._kernel: OnDevice | None = None
@@ -121,25 +139,39 @@ class _Inserter:
             value = None if given.value is None else safe(given.value)
             touch = Touch(element, safe(given.condition), given.reads, given.writes, value)
             site, own, rest = (stmt, given.element), list[Stmt](), list[Stmt]()
-            inside: Expr = (
-                touch.inside(self._plan.bounds[site]) if site in self._plan.bounds else TRUE
-            )
-            if inside is not TRUE:
-                own.append(touch.bounds_check(self._plan.bounds[site], source))
+            if site in self._plan.bounds:
+                own += self._bounds_test(site, touch, source)
             if (marks := self._marks.get(touch.buffer)) is not None:
                 if touch.reads and site in self._plan.reads:
-                    rest.append(marks.test(touch, source, self._plan.reads[site]))
+                    rest.append(marks.test(touch, source))
                 elif not touch.reads:
                     rest.append(marks.mark(touch))
             if (claims := self._claims.get(touch.buffer)) is not None:
                 rest.append(claims.test(touch, source))
-            guard = inside if self._on_gpu else TRUE
+            guard = self._guard(site, touch)
             tests += _only_if(touch.condition, own + _only_if(guard, rest))
-        result = map_expressions(stmt, safe)
-        return tests, block(_only_if(guard if isinstance(stmt, Store) else TRUE, [result]))
+        result, guard = map_expressions(stmt, safe), guard if isinstance(stmt, Store) else TRUE
+        if isinstance(stmt, Evaluate) and (tile := tile_corners(stmt.value)) is not None:
+            site = stmt, tile[0]
+            for corner in tile[1] if site in self._plan.bounds else ():
+                touch = replace(corner, element=Load(corner.buffer, [safe(corner.offset)]))
+                tests += self._bounds_test(site, touch, corner.buffer.source)
+                guard = binary(Op.AND, guard, self._guard(site, touch))
+        return tests, block(_only_if(guard, [result]))
+
+    def _bounds_test(self, site: Site, touch: Touch, source: Source) -> list[Stmt]:
+        dimensions = self._plan.bounds[site]
+        check = touch.bounds_check(dimensions, source)
+        if check.condition is TRUE:
+            return []
+        self.tests[check] = Test.of(site, check, touch.limits(dimensions))
+        return [check]
+
+    def _guard(self, site: Site, touch: Touch) -> Expr:
+        return touch.inside(self._plan.bounds[site]) if site in self._skipped else TRUE
 
     def _protection(self, stmt: Stmt) -> Callable[[Expr], Expr]:
-        """On a GPU a thread goes on after a failed test, so a bad access must come to nothing."""
+        """A function that gives zero for each load that a GPU thread must skip."""
         plan, memo = self._plan, dict[int, Expr]()
 
         def protected(node: Expr) -> Expr | None:
@@ -147,10 +179,10 @@ class _Inserter:
                 return node.with_operands([moved(node.element), *node.operands[1:]])
             element = node if isinstance(node, Load) else atomic_element(node)
             site = stmt, element
-            if element is None or (site not in plan.bounds and site not in plan.reads):
+            if element is None or (site not in self._skipped and site not in plan.reads):
                 return None if node.has_loads else node
             touch = Touch(moved(element), TRUE, True, False)
-            inside = touch.inside(plan.bounds.get((stmt, element), ()))
+            inside = self._guard((stmt, element), touch)
             if site in plan.reads:
                 inside = binary(Op.AND, inside, self._marks[touch.buffer].is_marked(touch))
             made = node.with_operands([safe(each) for each in node.operands])

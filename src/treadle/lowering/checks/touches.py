@@ -4,16 +4,20 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from treadle.arith.facts import Facts, negation
+from treadle.arith.linear import Linear
 from treadle.errors import Source
-from treadle.ir.calls import Builtin, Callee, Extern, Pointer
-from treadle.ir.expr import TRUE, ZERO, Expr, Load, Op
+from treadle.ir.calls import Builtin, Callee, Extern, Pointer, Text
+from treadle.ir.dtypes import INDEX, UINT64
+from treadle.ir.expr import TRUE, ZERO, Binary, Cast, Expr, IntImm, Load, Op, Var
+from treadle.ir.kernel import Layout, Role
 from treadle.ir.memory import Buffer
-from treadle.ir.ops import binary, conjunction
+from treadle.ir.ops import binary, cast, conjunction
 from treadle.ir.stmt import DETAIL_WORDS, FIRST_VALUE, Check, Complaint, Stmt, Store
 from treadle.ir.walk import evaluated_operands, expressions, post_order
+from treadle.lowering.checks.overflow import Magnitudes
 from treadle.lowering.passes.flatten import flat_offset
 
-_BOUNDS_HINT = "mend the data that the index comes from, or guard the access with te.if_then_else"
+_BAD_DATA, _BAD_SIZES = "mend the data that the index comes from", "pass other sizes"
 _MOST_DIMENSIONS = (DETAIL_WORDS - FIRST_VALUE) // 2
 
 
@@ -36,16 +40,14 @@ class Touch:
     def offset(self) -> Expr:
         return flat_offset(self.buffer, self.element.indices, Facts())
 
+    def limits(self, dimensions: Collection[int] | None) -> list[tuple[Expr, Expr]]:
+        """These indices, each with its size. None stands for the offset."""
+        if dimensions is None:
+            return [(self.offset, self.buffer.element_count)]
+        return [(self.element.indices[at], self.buffer.shape[at]) for at in sorted(dimensions)]
+
     def inside(self, dimensions: Collection[int] | None) -> Expr:
-        """That these indices are in range. None stands for the offset."""
-        pairs = [(self.offset, self.buffer.element_count)]
-        if dimensions is not None:
-            pairs = [(self.element.indices[at], self.buffer.shape[at]) for at in sorted(dimensions)]
-        return conjunction(
-            each
-            for at, size in pairs
-            for each in (binary(Op.GE, at, ZERO), binary(Op.LT, at, size))
-        )
+        return conjunction(in_range(*pair) for pair in self.limits(dimensions))
 
     @property
     def has_dimensions(self) -> bool:
@@ -53,7 +55,9 @@ class Touch:
 
     def bounds_check(self, dimensions: Collection[int] | None, source: Source) -> Check:
         fault = f"would be {'written' if self.writes else 'read'} at {source}, but its shape is"
-        return self.check(self.inside(dimensions), fault + " {shape}", source, _BOUNDS_HINT)
+        cause = _BAD_DATA if any(each.has_loads for each in self.element.indices) else _BAD_SIZES
+        hint = f"{cause}, or guard the access with te.if_then_else"
+        return self.check(self.inside(dimensions), fault + " {shape}", source, hint)
 
     def check(self, condition: Expr, fault: str, source: Source, hint: str) -> Check:
         """`fault` follows the element in the message, and may have "{shape}" in it."""
@@ -70,6 +74,13 @@ class Touch:
         return Check(condition, Complaint(tuple(parts), source, hint), values)
 
 
+def in_range(index: Expr, size: Expr) -> Expr:
+    if Magnitudes({}, lambda node: isinstance(node, Var)).may_overflow(index):
+        # The passes rearrange a comparison of indices as if they could not wrap.
+        return Binary(Op.LT, Cast(UINT64, index), Cast(UINT64, Binary(Op.MAX, size, ZERO)))
+    return binary(Op.AND, binary(Op.GE, index, ZERO), binary(Op.LT, index, size))
+
+
 def _listed(opening: str, values: Sequence[Expr], closing: str) -> list[str]:
     return [opening, *[", "] * (len(values) - 1), closing] if values else [opening + closing]
 
@@ -78,6 +89,28 @@ def atomic_element(node: Expr) -> Load | None:
     match node:
         case Extern(Callee.BUILTIN, Builtin.ATOMIC_ADD, (Pointer(element), _)):
             return element
+    return None
+
+
+def tile_corners(call: Expr) -> tuple[Load, list[Touch]] | None:
+    """For a wmma load or store: where it points, and its first and last element in memory."""
+    match call:
+        case Extern(
+            Callee.BUILTIN,
+            Builtin.LOAD_MATRIX | Builtin.STORE_MATRIX as name,
+            (Pointer(held), IntImm(), IntImm(), IntImm(), _, Pointer(first), stride, Text(layout)),
+        ) if isinstance(held.source, Buffer):
+            m, n, k = map(int, call.operands[1:4])
+            tiles = {f"wmma.{Role.A}": (m, k), f"wmma.{Role.B}": (k, n)}
+            rows, columns = tiles.get(held.source.scope.name, (m, n))
+            rows, columns = (rows, columns) if layout == Layout.ROWS else (columns, rows)
+            start = Linear.of(Touch(first, TRUE, True, False).offset)
+            last_row = start + Linear.of(cast(stride, INDEX)) * (rows - 1)
+            writes = name == Builtin.STORE_MATRIX
+            ends = [start, last_row + (columns - 1)]
+            return first, [
+                Touch(Load(first.source, [each.expr()]), TRUE, not writes, writes) for each in ends
+            ]
     return None
 
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from treadle.arith.facts import negation
 from treadle.errors import Source
 from treadle.ir.dtypes import UINT8, UINT64
-from treadle.ir.expr import TRUE, Binary, Expr, Load, Op, Var
+from treadle.ir.expr import Binary, Expr, Load, Op, Var
 from treadle.ir.memory import GLOBAL, THREAD_AXES, Buffer, Scope, Sharing
 from treadle.ir.ops import binary, broadcast, cast, const
-from treadle.ir.stmt import Barrier, If, OnDevice, Stmt, Store, block
+from treadle.ir.stmt import Barrier, OnDevice, Stmt, Store, block
 from treadle.lowering.checks.shadows import cleared, cleared_by_a_kernel, number_along, shadow_of
 from treadle.lowering.checks.touches import Touch
 
@@ -48,17 +47,6 @@ class Marks:
     def is_marked(self, touch: Touch) -> Expr:
         return Binary(Op.EQ, Load(self.shadow, [touch.offset]), self._stamps(touch.offset))
 
-    def test(self, touch: Touch, source: Source, causes: Sequence[Load]) -> Stmt:
-        """If one of `causes` is out of bounds, that is what the user should hear of."""
-        is_marked, fault = (
-            self.is_marked(touch),
-            f"is read at {source} before anything is stored there",
-        )
-        blamed = [Touch(each, TRUE, True, False) for each in causes]
-        tests = [
-            each.bounds_check(range(len(each.element.indices)), source)
-            for each in blamed
-            if each.has_dimensions
-        ]
-        explained = [If(negation(is_marked), block(tests))] * bool(tests)
-        return block([*explained, touch.check(is_marked, fault, source, _HINT)])
+    def test(self, touch: Touch, source: Source) -> Stmt:
+        fault = f"is read at {source} before anything is stored there"
+        return touch.check(self.is_marked(touch), fault, source, _HINT)

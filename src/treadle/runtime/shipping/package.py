@@ -22,7 +22,7 @@ from treadle.runtime.shipping import records
 from treadle.runtime.shipping.elf import Unreadable
 from treadle.target import Processor, Target, host_processor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SECTION = b".treadle"
 _MAGIC = b"\x89treadle"
 # The magic, a checksum of all that follows, the version, and the length of the archive.

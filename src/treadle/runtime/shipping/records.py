@@ -51,6 +51,7 @@ _EXPRESSIONS: dict[type, tuple[str, ...]] = {
     Pointer: ("element", "reads", "writes"),
     Extern: ("dtype", "callee", "name", "operands", "source", "identity"),
 }
+_ONLY_FOR_MESSAGES = "reason", "region"
 _CONTAINERS: dict[str, Any] = {"list": list, "set": frozenset, "map": dict}
 
 
@@ -106,8 +107,8 @@ def _describe(node: Any) -> tuple[str, dict[str, Any]]:
     if isinstance(node, Enum):
         return kind.__name__, {"name": node.name}
     if kind not in _EXPRESSIONS:
-        # A statement's reason is only for explaining.
-        given = ((f, getattr(node, f.name)) for f in dataclasses.fields(kind) if f.name != "reason")
+        kept = [f for f in dataclasses.fields(kind) if f.name not in _ONLY_FOR_MESSAGES]
+        given = ((f, getattr(node, f.name)) for f in kept)
         return kind.__name__, {f.name: v for f, v in given if not _is_default(v, f.default)}
     fields = {n: getattr(node.dtype if n == "lanes" else node, n) for n in _EXPRESSIONS[kind]}
     if fields.get("identity") is not None:

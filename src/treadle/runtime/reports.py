@@ -1,0 +1,65 @@
+"""Failed checks of GPU kernels, which are raised at the next wait so that a call need not wait."""
+
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle.codegen.signature import Failure
+from treadle.errors import CheckError
+from treadle.forking import safe_lock
+from treadle.ir.stmt import CHECK_STATUS, DETAIL_WORDS, FIRST_VALUE
+from treadle.runtime.backend import Backend
+
+_BYTES = 8 * DETAIL_WORDS
+# For each device, the reports of the functions that were called since the last wait.
+_pending: dict[Backend, dict["Report", None]] = {}
+# Those that the host sees without a wait. A replayed CUDA graph writes them without any call.
+_visible: weakref.WeakSet["Report"] = weakref.WeakSet()
+_lock = safe_lock()
+
+
+class Report:
+    """Where the kernels of one function leave their first failure on one device."""
+
+    def __init__(self, backend: Backend, name: str, failures: Sequence[Failure]) -> None:
+        self._backend, self._name, self._failures = backend, name, failures
+        self.memory = backend.allocate_report(_BYTES)
+        if self.memory.host_view is not None:
+            with _lock:
+                _visible.add(self)
+
+    def expect(self) -> None:
+        """Call it once the kernels are queued, so that the wait that takes it comes after them."""
+        with _lock:
+            _pending.setdefault(self._backend, {})[self] = None
+
+    def raise_if_known(self) -> None:
+        """It waits only if there is a failure."""
+        if self.memory.host_view is not None and self.memory.host_view.any():
+            self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        words = np.zeros(DETAIL_WORDS, np.int64)
+        self.memory.download(words.view(np.uint8))
+        if number := int(words[CHECK_STATUS]):
+            self.memory.upload(np.zeros(_BYTES, np.uint8))
+            failure = self._failures[number - 1]
+            message = failure.message(words[FIRST_VALUE:].tolist())
+            raise CheckError(f"in an earlier call of {self._name}, {message}", hint=failure.hint)
+
+
+def raise_failures(backend: Backend) -> None:
+    """After a wait. It raises one failure, and leaves any others to the waits that follow."""
+    if not _pending.get(backend) and not _visible:
+        return
+    with _lock:
+        queued = list(_pending.get(backend, ()))
+        visible = [each for each in _visible if each._backend is backend]
+    for report in dict.fromkeys([*queued, *visible]):
+        with _lock:
+            _pending.get(backend, {}).pop(report, None)
+        if report.memory.host_view is None:
+            report.raise_if_failed()
+        else:
+            report.raise_if_known()
