@@ -5,6 +5,7 @@ import pytest
 
 import treadle
 from treadle import te, tir
+from treadle.errors import ArgumentError
 
 ROWS, COLUMNS = 65536, 32769
 DATA = np.int32([5, -7, 2**31 - 1, 0, 123456789])
@@ -68,6 +69,15 @@ def test_a_count_passes_through_a_choice():
         return te.if_then_else(v > 0, te.max(r * c, v), te.abs(0 - r * c)).astype("float64")
 
     assert (called(*declared(formula)) == ROWS * COLUMNS).all()
+
+
+def test_a_count_that_cannot_be_stored_is_refused_at_the_call():
+    schedule, args = declared(lambda v, i, r, c: r * c)
+    with pytest.raises(ArgumentError, match=r"(?s)used as an int32.*2147549184.*int64"):
+        called(schedule, args)
+    result = np.zeros(DATA.shape, "int32")
+    treadle.build(schedule, args)(np.zeros((7, 3), "int8"), DATA, result)
+    assert (result == 21).all()
 
 
 def test_a_flat_index_at_a_constant_stride():

@@ -105,6 +105,19 @@ def test_checked_kernels(module, rng, name, device):
 
 
 @pytest.mark.parametrize(("name", "device"), [("cuda", SIMULATOR), ("opencl", treadle.opencl())])
+def test_bounds_checks_that_are_raised_at_the_next_wait(rng, name, device):
+    if not IS_X86:
+        pytest.skip("the saved code is for x86-64")
+    kernel = load_module(FILES[1])[f"{name}_default"]
+    table, picks = whole(rng, 9), rng.integers(0, 9, 20, "int32")
+    found = run_on(device, kernel, table, picks, poisoned(table[picks]))[2]
+    np.testing.assert_array_equal(found, table[picks])
+    picks[13] = 4321
+    with pytest.raises(CheckError, match=r"table.*4321"):
+        run_on(device, kernel, table, picks, found)
+
+
+@pytest.mark.parametrize(("name", "device"), [("cuda", SIMULATOR), ("opencl", treadle.opencl())])
 def test_gpu_kernels(module, rng, name, device):
     x = rng.uniform(-1, 1, (7, 40)).astype("float32")
     found = run_on(device, module[f"{name}_sums"], x, poisoned(x[:, 0]))[1]

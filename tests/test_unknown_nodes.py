@@ -10,6 +10,7 @@ from treadle.errors import InternalError
 from treadle.ir import walk
 from treadle.ir.check import check_well_formed
 from treadle.ir.expr import ZERO, Expr
+from treadle.ir.printer import format_function
 from treadle.ir.stmt import Stmt
 from treadle.proof.prove import prove
 
@@ -34,6 +35,7 @@ def lowered():
     "read",
     [
         prove,
+        format_function,
         lambda function: check_well_formed(function, "a test"),
         lambda function: walk.bodies(function.body),
         lambda function: walk.expressions(function.body),

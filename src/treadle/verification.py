@@ -17,6 +17,7 @@ from treadle.lowering.checks.insert import insert_checks, with_plain_indices
 from treadle.lowering.checks.overflow import scalar_checks
 from treadle.lowering.checks.plan import Plan
 from treadle.lowering.checks.proxies import with_proxies, without_proxies
+from treadle.lowering.counts import count_checks
 from treadle.lowering.externs import binds_threads
 from treadle.proof.prove import Proof, prove
 from treadle.proof.report import Kind, Report
@@ -160,7 +161,8 @@ def secured(
         arranged = insert_checks(arranged, plan, on_gpu, hoists=verifies)
     arranged = without_proxies(arranged, arranged.params[len(plain.params) :])
     body = report_to_host(arranged.body, waits=checked) if on_gpu else arranged.body
-    if first := [*scalar_checks(plain, proof.size_checks), *proof.size_checks]:
+    overflows = [*scalar_checks(plain, proof.size_checks), *count_checks(plain)]
+    if first := [*overflows, *proof.size_checks]:
         whole = body if isinstance(body, Block) else Block((body,))
         body = block([*first, *whole.stmts], whole.buffers)
     return replace(arranged, body=body)

@@ -121,13 +121,13 @@ def _add_run(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     run.add_argument(
         "--checked",
         action="store_true",
-        help="also check at run time for races and unwritten reads",
+        help="also look for races and unwritten reads",
     )
     run.add_argument(
         "--no-verify",
         dest="verify",
         action="store_false",
-        help="build with no proof and no run-time checks",
+        help="build with no proof and no checks",
     )
     run.set_defaults(refuse=run.error)
 

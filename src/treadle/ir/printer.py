@@ -35,10 +35,12 @@ from treadle.ir.stmt import (
     Block,
     Check,
     Collect,
+    Deferred,
     Evaluate,
     For,
     Function,
     If,
+    ImportLlvm,
     Let,
     OnDevice,
     Prefetch,
@@ -46,7 +48,7 @@ from treadle.ir.stmt import (
     Store,
     While,
 )
-from treadle.ir.walk import deep_recursion, expressions, post_order
+from treadle.ir.walk import deep_recursion, expressions, post_order, unknown_node
 
 _PRECEDENCE = {
     **dict.fromkeys(COMPARISONS, 4),
@@ -251,6 +253,11 @@ class Printer:
                 line(f"check({self.text(condition)})")
             case Collect(report):
                 line(f"collect({self.name(report)})")
+            case Deferred(report, _, body):
+                line(f"with deferred({self.name(report)}):")
+                self.statement(body, depth + 1)
+            case ImportLlvm():
+                line("import_llvm(...)")
             case Barrier():
                 line("barrier()")
             case AllReduce(totals, terms, threads, body):
@@ -265,6 +272,8 @@ class Printer:
                 self.statement(stmt.body, depth + 1)
             case Launch(kernel):
                 self._kernel(kernel, depth)
+            case _:
+                raise unknown_node(stmt, "the printer")
 
     def _kernel(self, kernel: DeviceKernel, depth: int) -> None:
         shape = f"grid=({self._list(kernel.grid)}), block=({self._list(kernel.block)})"

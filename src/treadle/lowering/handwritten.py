@@ -20,7 +20,18 @@ from treadle.ir.dtypes import INDEX, INT32, INT64
 from treadle.ir.expr import ZERO, Binary, Cast, Expr, Indexable, Load, Op, Var
 from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Scope, Sharing, Thread
 from treadle.ir.ops import cast, const
-from treadle.ir.stmt import NOTHING, Block, For, Let, LoopKind, Stmt, Store, While, block
+from treadle.ir.stmt import (
+    NOTHING,
+    Block,
+    For,
+    ImportLlvm,
+    Let,
+    LoopKind,
+    Stmt,
+    Store,
+    While,
+    block,
+)
 from treadle.ir.walk import (
     all_expressions,
     declared_buffers,
@@ -38,7 +49,7 @@ from treadle.lowering.notes import Topic, note
 from treadle.lowering.views import BufferView, compact_strides
 from treadle.tensor.axis import AxisVar
 from treadle.tensor.buffers import DataVar, DeclaredBuffer, RawMemory
-from treadle.tensor.statements import SYNC, ImportLlvm
+from treadle.tensor.statements import SYNC
 
 # A temporary whose size varies gets its greatest size, if that is no more than this.
 _LARGEST_VARYING_SIZE = 1 << 20

@@ -20,7 +20,8 @@ _CLEANER = 'read -r line || command -p rm -rf -- "$1"'
 def _temporary_name(folder: str, prefix: str) -> Iterator[str]:
     """A new path. A small process waits to remove what is there, in case this one cannot."""
     path, cleaner = os.path.join(os.path.abspath(folder), prefix + uuid.uuid4().hex), None
-    with contextlib.suppress(OSError):  # There may be no shell, or no room for a process.
+    # There may be no shell, or no room for a process. A fork meanwhile would hold up Popen.
+    with contextlib.suppress(OSError), safe_lock():
         # A session of its own spares it the signals that are sent to this process's group.
         cleaner = subprocess.Popen(
             ["/bin/sh", "-c", _CLEANER, "sh", path],

@@ -6,7 +6,6 @@ from treadle.errors import ExpressionError
 from treadle.ir.calls import Callee, Extern
 from treadle.ir.expr import Expr
 from treadle.ir.stmt import Barrier, Evaluate, Stmt, block
-from treadle.ir.stmt import ImportLlvm as ImportLlvm
 
 # The name of the call that stands for a barrier, until it is made a statement.
 SYNC = "storage_sync"

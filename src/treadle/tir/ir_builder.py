@@ -13,10 +13,10 @@ from treadle.ir.dtypes import DType, as_dtype
 from treadle.ir.equality import declaring_formula
 from treadle.ir.expr import Expr, LoopVar, Op, Var
 from treadle.ir.ops import as_condition, as_count, as_expr, as_operand, binary, cast
-from treadle.ir.stmt import Block, For, If, Let, LoopKind, Stmt, While, block
+from treadle.ir.stmt import Block, For, If, ImportLlvm, Let, LoopKind, Stmt, While, block
 from treadle.tensor.axis import IterVar, counting_dtype
 from treadle.tensor.buffers import DeclaredBuffer, decl_buffer
-from treadle.tensor.statements import ImportLlvm, as_statement
+from treadle.tensor.statements import as_statement
 
 __all__ = ["BufferPointer", "IRBuilder", "create"]
 

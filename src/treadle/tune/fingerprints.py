@@ -25,7 +25,7 @@ from treadle.ir.expr import (
     Select,
     Var,
 )
-from treadle.ir.stmt import Barrier, Block, Evaluate, For, If, Let, Stmt, Store, While
+from treadle.ir.stmt import Barrier, Block, Evaluate, For, If, ImportLlvm, Let, Stmt, Store, While
 from treadle.ir.walk import bodies, expressions, post_order, statements
 from treadle.schedule.plan import LoopOptions
 from treadle.schedule.relations import Split, ends
@@ -36,7 +36,6 @@ from treadle.tensor.extern import ExternOp
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
 from treadle.tensor.reduction import Reduce
 from treadle.tensor.scan import ScanOp
-from treadle.tensor.statements import ImportLlvm
 from treadle.tune.space import ConfigSpace
 from treadle.tune.trials import Fingerprint
 
