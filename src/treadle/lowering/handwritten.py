@@ -53,6 +53,8 @@ from treadle.tensor.statements import SYNC
 
 # A temporary whose size varies gets its greatest size, if that is no more than this.
 _LARGEST_VARYING_SIZE = 1 << 20
+# Each use of a named position reads its whole formula.
+_DEEPEST_POSITION = 16
 # By position: the operands that count fragments or elements.
 _INDEX_OPERANDS = {
     Builtin.FILL_FRAGMENT: (4,),
@@ -92,6 +94,21 @@ def _owner(source: Indexable) -> Indexable:
 def _replaced(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     """The same as `substitute`, in a time that does not grow with `values`."""
     return substitute(expr, {var: values[var] for var in expr.variables if var in values})
+
+
+def _collected(position: Expr) -> Expr:
+    """A long sum of variables with one term for each, as after many `at = let(at + stride)`."""
+    if position.depth <= _DEEPEST_POSITION:
+        return position
+    form, dtype = Linear.of(to_index(position)), position.dtype
+    if any(dtype.wrap(each) != each for each in (form.constant, *form.terms.values())):
+        return position
+    total: Expr = const(form.constant, dtype)
+    for atom, scale in form.terms.items():
+        if not (isinstance(atom, Cast) and isinstance(atom.value, Var)):
+            return position
+        total = Binary(Op.ADD, Binary(Op.MUL, cast(atom.value, dtype), const(scale, dtype)), total)
+    return total
 
 
 @contextlib.contextmanager
@@ -168,7 +185,9 @@ class _Adopter:
         if is_position or isinstance(value, Pointer | DataVar):
             # The prover sees more without the name, and a pointer must show its buffer.
             if not (isinstance(value, Pointer) and loads(value.element.indices)):
-                with _defining(self._inlined, stmt.var, _replaced(value, self._inlined)):
+                value = _replaced(value, self._inlined)
+                value = _collected(value) if is_position else value
+                with _defining(self._inlined, stmt.var, value):
                     return self.statement(stmt.body, context)
             element = value.element
             held = [Var(stmt.var.name, index.dtype) for index in element.indices]
