@@ -3,13 +3,14 @@
 import functools
 import itertools
 import operator
+import re
 
 import numpy as np
 import pytest
 from support import check, line, whole
 
 import treadle
-from treadle import te
+from treadle import te, tir
 from treadle.errors import LimitError
 from treadle.ir.printer import format_function
 from treadle.lowering.pipeline import prepare_for_cpu
@@ -132,3 +133,150 @@ def test_long_and_shared_index_arithmetic():
     out = te.compute((6,), cell, name="out")
     steps = np.arange(6, dtype="int32")
     check(te.create_schedule(out.op), [out], [], np.where(steps > 2, (steps << 28) % 7 * 10, -1))
+
+
+def split_repeatedly(count, factor, size=None):
+    data = te.placeholder((size or te.var("n"),), name="data")
+    out = te.compute(data.shape, lambda i: data[i] + i, name="out")
+    s = te.create_schedule(out.op)
+    loop = out.op.axis[0]
+    for _ in range(count):
+        loop = s[out].split(loop, factor)[0]
+    return s, [data, out]
+
+
+def test_a_loop_split_sixteen_times(rng):
+    x = whole(rng, 70_001)
+    check(*split_repeatedly(16, 2), [x], x + np.arange(70_001, dtype="float32"))
+
+
+def test_too_many_loops_from_one_axis():
+    with pytest.raises(LimitError, match=r"test_limits.py.* i of out is split into 49 loops.* 48"):
+        treadle.lower(*split_repeatedly(48, 2))
+
+
+def test_loops_of_one_iteration_do_not_count(rng):
+    x = whole(rng, 9)
+    check(*split_repeatedly(60, 1, 9), [x], x + np.arange(9, dtype="float32"))
+
+
+def test_too_many_splits_of_one_stage():
+    s, [_, out] = split_repeatedly(256, 1)
+    with pytest.raises(LimitError, match=f"{line(1)}: the loops of out have been split 256 times"):
+        s[out].split(s[out].leaf_iter_vars[0], 1)
+
+
+def test_a_nest_that_is_too_deep():
+    s, stages = chain(42, lambda before, i: before[i] + 1)
+    for stage in stages[1:]:
+        for _ in range(49):
+            s[stage].split(s[stage].leaf_iter_vars[-1], 1)
+    for stage, following in itertools.pairwise(stages[1:]):
+        s[stage].compute_at(s[following], s[following].leaf_iter_vars[-1])
+    with pytest.raises(LimitError, match=f"{line(-1)}: computing s1 inside s2 nests .* 2,048"):
+        treadle.lower(s)
+
+
+def count_pieces(kernel):
+    return len(re.findall(r'^define .*@"?compute\.', kernel.get_source("ll"), re.MULTILINE))
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_temporaries_outlive_the_piece_of_a_long_block_that_wrote_them(rng, parallel):
+    """Most temporaries belong to one piece. The last stage reads some from every piece."""
+    _, stages = chain(100, lambda before, i: (before[i] * 3 + i) * 5 - before[i], 19)
+    out = te.compute((19,), lambda i: sum(each[i] for each in stages[::10]), name="out")
+    s = te.create_schedule(out.op)
+    outer = s[out].split(out.op.axis[0], 8)[0]
+    for stage in stages[1:]:
+        s[stage].compute_at(s[out], outer)
+    if parallel:
+        s[out].parallel(outer)
+    values = [whole(rng, 19, dtype="int32")]
+    for _ in range(100):
+        values.append(values[-1] * 14 + np.arange(19, dtype="int32") * 5)
+    assert count_pieces(check(s, [stages[0], out], values[:1], sum(values[::10]))) > 3
+
+
+def test_an_accumulator_crosses_the_pieces_of_an_unrolled_loop(rng):
+    data = te.placeholder((3, 1200), name="data")
+    k = te.reduce_axis((0, 1200), "k")
+    out = te.compute((3,), lambda i: te.sum(data[i, k] * (k % 3), k), name="out")
+    s = te.create_schedule(out.op)
+    s[out].unroll(s[out].split(k, 600)[1])
+    x = whole(rng, 3, 1200)
+    expected = x @ (np.arange(1200) % 3).astype("float32")
+    assert count_pieces(check(s, [data, out], [x], expected)) > 3
+
+
+def test_each_piece_of_a_deep_nest_sees_the_loops_around_it(rng):
+    shape = (2,) * 14
+    data = te.placeholder(shape, name="data")
+    out = te.compute(shape, lambda *at: data[at[::-1]] + at[0], name="out")
+    x = whole(rng, *shape)
+    expected = x.T + np.indices(shape, "float32")[0]
+    assert count_pieces(check(te.create_schedule(out.op), [data, out], [x], expected)) > 1
+
+
+def test_a_long_chain_of_choices(rng):
+    """Only the outermost choice keeps the loads in bounds, and the proof forgets the middle."""
+
+    def cell(i):
+        value = data[i]
+        for edge in reversed(range(100)):
+            value = te.if_then_else(i < 2 * edge, data[i - edge % 2] * edge, value)
+        return te.if_then_else(te.all(i > 0, i < 205), value, -1)
+
+    data = te.placeholder((205,), name="data")
+    out = te.compute((210,), cell, name="out")
+    x, at = whole(rng, 205), np.arange(1, 205)
+    edge = at // 2 + 1
+    expected = np.full(210, -1, "float32")
+    expected[at] = np.where(edge < 100, x[at - edge % 2] * edge, x[at])
+    check(te.create_schedule(out.op), [data, out], [x], expected)
+
+
+def test_quotients_of_quotients_in_an_index(rng):
+    def scrambled(at):
+        return functools.reduce(lambda at, _: (at * 5 + at // 3) % 101, range(12), at)
+
+    data = te.placeholder((101,), name="data")
+    out = te.compute((101,), lambda i: data[scrambled(i)], name="out")
+    s, x = te.create_schedule(out.op), whole(rng, 101)
+    assert not treadle.verify(s, [data, out]).unknown
+    check(s, [data, out], [x], x[scrambled(np.arange(101))])
+
+
+def test_a_long_chain_of_names(rng):
+    def body(ins, outs):
+        ib = tir.ir_builder.create()
+        x, y = ib.buffer_ptr(ins[0]), ib.buffer_ptr(outs[0])
+        names = [ib.let("first", x[0])]
+        for step in range(1, 300):
+            names.append(ib.let("total", names[-1] + x[step]))
+        for at, name in enumerate(names[::50]):
+            y[at] = name
+        return ib.get()
+
+    data = te.placeholder((300,), name="data")
+    out = te.extern((6,), [data], body, name="out")
+    x = whole(rng, 300)
+    check(te.create_schedule(out.op), [data, out], [x], np.cumsum(x)[::50])
+
+
+def test_a_long_chain_of_named_positions(rng):
+    def body(ins, outs):
+        ib = tir.ir_builder.create()
+        x, y = ib.buffer_ptr(ins[0]), ib.buffer_ptr(outs[0])
+        with ib.for_range(0, n) as i:
+            at = 40 * n - 1 - i
+            for row in range(40):
+                y[row * n + i] = x[at]
+                at = ib.let("at", at - n)
+        return ib.get()
+
+    n = te.var("n")
+    data = te.placeholder((40, n), name="data")
+    out = te.extern(data.shape, [data], body, name="out")
+    x = whole(rng, 40, 7)
+    check(te.create_schedule(out.op), [data, out], [x], x[::-1, ::-1])
