@@ -12,7 +12,7 @@ from typing import Any
 from treadle.arith.linear import Linear
 from treadle.arith.order import sort_key
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import TRUE, Binary, Cast, Expr, Load, Op, Select, SizeVar, Var
+from treadle.ir.expr import TRUE, Binary, Cast, Expr, IntImm, Load, Op, Select, SizeVar, Var
 from treadle.ir.ops import conjuncts
 from treadle.ir.walk import certain_loads
 
@@ -163,6 +163,11 @@ class Facts:
             for factor in (Linear.of(atom.a), Linear.of(atom.b)):
                 if self.proves(factor):
                     self._add(factor - 1)
+        match atom:
+            # Inside the outer loop of a split, the axis that was split is not empty.
+            case Binary(Op.FLOORDIV, a, IntImm(value=divisor)) if divisor > 0:
+                if self._limits[atom][0] > max(least, 0):
+                    self._add(Linear.of(a) - divisor * self._limits[atom][0])
 
     def depth(self, var: Var) -> int:
         """How many loops enclose the body of the loop of `var`; 0 if it is no loop variable."""

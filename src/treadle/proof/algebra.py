@@ -76,6 +76,7 @@ class Algebra:
         self._made: dict[Hashable, Symbol] = {}
         # How many exact quotients nest in each symbol.
         self._nesting: dict[Symbol, int] = {}
+        self._comparisons: dict[tuple[Form, int], Formula] = {}
 
     def _quotients_in(self, parts: Sequence[Part]) -> int:
         return max([self._nesting.get(e, 0) for part in parts for e in part.symbols], default=0)
@@ -244,6 +245,12 @@ class Algebra:
         return self._opened(a - b, _MOST_MINIMA_OPENED)
 
     def _opened(self, form: Form, depth: int) -> Formula:
+        # The guards of a partitioned loop are renamed again for each read that a store may cover.
+        if (formula := self._comparisons.get((form, depth))) is None:
+            formula = self._comparisons[form, depth] = self._open(form, depth)
+        return formula
+
+    def _open(self, form: Form, depth: int) -> Formula:
         plain = not_negative(form)
         for symbol, scale in form.terms if depth and isinstance(plain, Atom) else ():
             if symbol.recipe is Recipe.MINIMUM:
