@@ -166,6 +166,27 @@ def test_too_many_splits_of_one_stage():
         s[out].split(s[out].leaf_iter_vars[0], 1)
 
 
+def split_and_fuse(rounds, swapped):
+    s, [data, out] = split_repeatedly(0, 1, 50)
+    loop = out.op.axis[0]
+    for step in range(rounds):
+        loops = s[out].split(loop, 3 + step % 5)[:: -1 if swapped else 1]
+        s[out].reorder(*loops)
+        loop = s[out].fuse(*loops)
+    return s, [data, out]
+
+
+@pytest.mark.parametrize(("rounds", "swapped"), [(5, True), (30, False)])
+def test_a_loop_split_and_fused_again_and_again(rng, rounds, swapped):
+    x = whole(rng, 50)
+    check(*split_and_fuse(rounds, swapped), [x], x + np.arange(50, dtype="float32"))
+
+
+def test_too_many_splits_of_fused_loops():
+    with pytest.raises(LimitError, match=r"test_limits.py.* out is fused and split again .* 12"):
+        treadle.lower(*split_and_fuse(14, swapped=True))
+
+
 def test_a_nest_that_is_too_deep():
     s, stages = chain(42, lambda before, i: before[i] + 1)
     for stage in stages[1:]:
@@ -280,3 +301,20 @@ def test_a_long_chain_of_named_positions(rng):
     out = te.extern(data.shape, [data], body, name="out")
     x = whole(rng, 40, 7)
     check(te.create_schedule(out.op), [data, out], [x], x[::-1, ::-1])
+
+
+def test_clamped_stencils_attached_at_one_loop(rng):
+    def blur(before, i):
+        return before[te.max(i - 1, 0)] + before[i] + before[te.min(i + 1, n - 1)]
+
+    n = te.var("n")
+    s, stages = chain(5, blur, n)
+    outer = s[stages[-1]].split(stages[-1].op.axis[0], 32)[0]
+    for stage in stages[1:-1]:
+        s[stage].compute_at(s[stages[-1]], outer)
+    assert not treadle.verify(s, [stages[0], stages[-1]]).unknown
+    for size in (1, 2, 33, 100):
+        x = expected = whole(rng, size, dtype="int32")
+        for _ in range(5):
+            expected = np.convolve(np.pad(expected, 1, "edge"), np.ones(3, "int32"), "valid")
+        check(s, [stages[0], stages[-1]], [x], expected)

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from treadle.errors import LimitError
 from treadle.ir.expr import ONE, Expr
 from treadle.lowering.units import Unit
+from treadle.schedule.relations import Fuse, Split, ends
 from treadle.tensor.axis import IterVar
 
 MAX_NESTED_LOOPS = 2048
 MAX_LOOPS_PER_AXIS = 48
+MAX_RESPLITS = 12
 
 
 def check_nesting(units: Sequence[Unit]) -> None:
@@ -37,3 +39,28 @@ def check_pieces(unit: Unit, axis: IterVar, extents: Mapping[IterVar, Expr]) -> 
             source=unit.plan.last_split,
             hint="split it fewer times, by larger factors",
         )
+
+
+def check_resplits(unit: Unit) -> None:
+    """Each split of a fused loop nests the indices in one more division."""
+    # For each axis: how often it comes from a split of a fused loop, and whether it is one.
+    history: dict[IterVar, tuple[int, bool]] = {}
+    parents: dict[tuple[IterVar, ...], IterVar] = {}
+    for relation in unit.plan.relations:
+        consumed, made = ends(relation)
+        count, is_fused = max([history.get(e, (0, False)) for e in consumed], default=(0, False))
+        if isinstance(relation, Split):
+            parents[made] = relation.parent
+            count, is_fused = count + is_fused, False
+        elif consumed in parents:
+            # Fusing the two loops of a split, in their order, undoes it.
+            count, is_fused = history.get(parents[consumed], (0, False))
+        elif isinstance(relation, Fuse):
+            is_fused = True
+        if count > MAX_RESPLITS:
+            raise LimitError(
+                f"a loop of {unit.name} is fused and split again more than {MAX_RESPLITS} times",
+                source=unit.plan.last_split,
+                hint="split and reorder the loops first, and fuse them last",
+            )
+        history |= dict.fromkeys(made, (count, is_fused))

@@ -14,7 +14,7 @@ from treadle.ir.memory import Scope, Thread
 from treadle.ir.stmt import LoopKind
 from treadle.ir.walk import loads, substitution
 from treadle.lowering.boxes import Box, Interval
-from treadle.lowering.limits import check_pieces
+from treadle.lowering.limits import check_pieces, check_resplits
 from treadle.lowering.units import Unit
 from treadle.schedule.plan import LoopOptions, Tensorization
 from treadle.schedule.relations import (
@@ -118,6 +118,7 @@ class Nest:
             facts = facts.within(self.offsets[axis], root_extents[axis], is_entered=False)
         bind = axis_binding(values)
         self.body, self.positions = [bind(each) for each in body], values
+        check_resplits(unit)
         self.extents = all_extents(plan.relations, root_extents, outer_facts)
         for axis in self.roots:
             check_pieces(unit, axis, {leaf: self.extents[leaf] for leaf in self.leaves_under[axis]})
