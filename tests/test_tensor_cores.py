@@ -168,8 +168,8 @@ class OneTile:
     def build(self, target="cuda"):
         return treadle.build(function_of(self.ib, self.params), target)
 
-    def run(self, *arrays):
-        return simulate(self.ib, self.params, *(arrays or self.arrays))[2]
+    def run(self, *arrays, verify=True):
+        return simulate(self.ib, self.params, *(arrays or self.arrays), verify=verify)[2]
 
 
 @pytest.mark.parametrize("total", ["float16", "float32"])
@@ -223,7 +223,7 @@ def test_the_simulator_reports(complaint):
     # Or the function would write nothing.
     tile.fill().store()
     with pytest.raises(DeviceError, match=complaint):
-        tile.run()
+        tile.run(verify=False)
 
 
 def test_two_warps_race_unless_they_store_the_same_tile():

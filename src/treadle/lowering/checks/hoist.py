@@ -140,6 +140,7 @@ class Hoister:
 
     def __init__(self, function: Function, tests: Mapping[Stmt, Test], on_gpu: bool) -> None:
         self._tests, self._on_gpu, self._lengths = dict(tests), on_gpu, lengths_of(function)
+        self._params = set(function.params)
         body = self._visit(function.body, facts_of_arguments(function.params))
         first, rest = self._split(body, lambda test: [test] if _is_about_sizes(test) else None)
         # The temporaries of the outermost block are freed as early as they can be.
@@ -257,11 +258,16 @@ class Hoister:
         )
         if passes is TRUE:
             return []
+        is_certain = test.is_certain and has_work is TRUE
+        fails = negation(passes if is_certain else _with_safe_loads(passes, facts))
+        if not is_certain and any(each.source not in self._params for each in loads([passes])):
+            # Where the access is not made, the temporary may hold no value.
+            if not test.is_certain:
+                return None
+            fails = Binary(Op.AND, has_work, fails)
         # Prefetching knows a loop over rows by the vector loops in it.
         is_kept = test.sources and not self._on_gpu and loop.kind is not LoopKind.PARALLEL
         slow = For(var, extent, test.stmt, loop.kind if is_kept else LoopKind.SERIAL)
-        is_certain = test.is_certain and has_work is TRUE
-        fails = negation(passes if is_certain else _with_safe_loads(passes, facts))
         guards = tuple(each for each in test.guards if not each.mentions(var))
         stmt = If(fails, slow, reason=_SLOW_PATH)
         return [Test(test.site, stmt, tuple(clauses), guards, test.indices, extents, is_certain)]

@@ -73,7 +73,7 @@ def program(plan: Plan) -> Program:
     def element(row: Any, at: Any, lane: Any) -> Any:
         entry = te.reduce_axis((starts[row], starts[row + 1]), "entry")
         column = columns[entry]
-        picked = packed[at, column, lane] if is_packed else x[column, at * strip + lane]
+        picked = packed[at, column, lane] if is_packed else padded(at, column, lane)
         return te.sum(values[entry] * picked, axis=entry)
 
     total = te.compute((rows, strips, strip), element, "total")
