@@ -13,7 +13,7 @@ from host_cuda import host_device
 from mock_cuda import compile_stub
 
 import treadle
-from treadle.lowering import pipeline
+from treadle.passes import pipeline
 from treadle.target import Caches
 
 pipeline.check_every_pass = True

@@ -415,7 +415,7 @@ def test_where_warp_memory_is_kept(target, kept):
 
 @pytest.mark.parametrize("placement", ["root", "inlined", "in the next"])
 def test_long_chains(placement, monkeypatch):
-    monkeypatch.setattr(treadle.lowering.pipeline, "check_every_pass", False)
+    monkeypatch.setattr(treadle.passes.pipeline, "check_every_pass", False)
     stages = [te.placeholder((7,), "int32", name="data")]
     for at in range(2000 if placement == "inlined" else 100):
         formula = functools.partial(lambda before, i: before[i] * 3, stages[-1])

@@ -19,7 +19,7 @@ from treadle import te, tir
 from treadle.errors import ScheduleError
 from treadle.explanation import explain, findings, warps
 from treadle.ir.stmt import Barrier, If
-from treadle.lowering import pipeline
+from treadle.passes import pipeline
 
 # Unless more are asked for, a few that have stages which are computed more than once.
 SEEDS = range(int(os.environ.get("TREADLE_RANDOM_EXPLANATIONS", "0"))) or (20, 22, 39, 44, 61, 94)

@@ -13,7 +13,7 @@ from treadle import te
 from treadle.errors import InternalError
 from treadle.ir.check import check_well_formed
 from treadle.ir.printer import format_function
-from treadle.lowering.pipeline import prepare_for_cpu
+from treadle.passes.pipeline import prepare_for_cpu
 
 AVX2 = "llvm -mcpu=core-avx2"
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")

@@ -13,7 +13,7 @@ import treadle
 from treadle import te, tir
 from treadle.errors import LimitError
 from treadle.ir.printer import format_function
-from treadle.lowering.pipeline import prepare_for_cpu
+from treadle.passes.pipeline import prepare_for_cpu
 
 
 def chain(length, step, size=7):

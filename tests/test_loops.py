@@ -11,7 +11,7 @@ from support import check, matmul, run, sparse_product, whole
 import treadle
 from treadle import te, tir
 from treadle.ir.printer import format_function
-from treadle.lowering.pipeline import prepare_for_cpu
+from treadle.passes.pipeline import prepare_for_cpu
 
 
 def test_nested_uneven_splits_visit_each_point_once(rng):

@@ -11,8 +11,8 @@ from treadle.ir.expr import Var
 from treadle.ir.stmt import Function
 from treadle.ir.walk import deep_recursion
 from treadle.lowered import LoweredFunction, lower
-from treadle.lowering import pipeline
 from treadle.output_use import with_output_use
+from treadle.passes import pipeline
 from treadle.runtime.c_module import CModule
 from treadle.runtime.device_calls import check_device_calls
 from treadle.runtime.gpu_module import GpuModule

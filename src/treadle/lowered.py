@@ -11,12 +11,12 @@ from treadle.ir.expr import Var
 from treadle.ir.printer import format_function
 from treadle.ir.stmt import Function
 from treadle.ir.walk import deep_recursion
-from treadle.lowering import pipeline
 from treadle.lowering.externs import binds_threads
 from treadle.lowering.lower import lower_function, lower_schedule, states_of
-from treadle.lowering.notes import taking_notes
 from treadle.lowering.record import Record
 from treadle.lowering.rehearsal import Rehearsal, rehearse
+from treadle.passes import pipeline
+from treadle.passes.remarks import taking_notes
 from treadle.runtime.device import default_arch
 from treadle.schedule.plan import Step
 from treadle.schedule.schedule import Schedule

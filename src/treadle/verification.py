@@ -11,14 +11,14 @@ from treadle.ir.memory import Sharing
 from treadle.ir.stmt import Block, Function, block
 from treadle.ir.walk import declared_buffers, deep_recursion, statements
 from treadle.lowered import LoweredFunction, lower
-from treadle.lowering import pipeline
-from treadle.lowering.checks.device import report_to_host
-from treadle.lowering.checks.insert import insert_checks, with_plain_indices
-from treadle.lowering.checks.overflow import scalar_checks
-from treadle.lowering.checks.plan import Plan
-from treadle.lowering.checks.proxies import with_proxies, without_proxies
-from treadle.lowering.counts import count_checks
 from treadle.lowering.externs import binds_threads
+from treadle.passes import pipeline
+from treadle.passes.checks.counts import count_checks
+from treadle.passes.checks.device import report_to_host
+from treadle.passes.checks.insert import insert_checks, with_plain_indices
+from treadle.passes.checks.overflow import scalar_checks
+from treadle.passes.checks.plan import Plan
+from treadle.passes.checks.proxies import with_proxies, without_proxies
 from treadle.proof.prove import Proof, prove
 from treadle.proof.report import Kind, Report
 from treadle.proof.results import Result

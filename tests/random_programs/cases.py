@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 from treadle.errors import ScheduleError, TreadleWarning
-from treadle.lowering import pipeline
+from treadle.passes import pipeline
 from treadle.target import Caches, host_caches
 
 from .declaration import declare

@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from treadle.lowering import pipeline
+from treadle.passes import pipeline
 
 pipeline.check_every_pass = True
 """

@@ -10,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 from treadle.errors import TreadleError
-from treadle.lowering import pipeline
+from treadle.passes import pipeline
 
 from .cases import LEAST_SHARE_RUN
 

@@ -9,8 +9,8 @@ from treadle.explanation.study import Study
 from treadle.explanation.words import amount
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import Block
-from treadle.lowering.notes import Topic
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
+from treadle.passes.remarks import Topic
 
 _COPIES = {Sharing.THREAD: "thread", Sharing.WARP: "row of threads", Sharing.BLOCK: "block"}
 

@@ -14,7 +14,7 @@ from treadle.explanation.graphs import Node, graph
 from treadle.ir.expr import Indexable
 from treadle.lowering.nest import Nest
 from treadle.lowering.record import Layout
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 from treadle.schedule.relations import Fuse, Split, ends
 from treadle.tensor.operation import PlaceholderOp
 

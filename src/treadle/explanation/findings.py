@@ -12,7 +12,7 @@ from treadle.explanation.stages import StageTeller
 from treadle.explanation.study import Study
 from treadle.explanation.words import listed
 from treadle.forking import cached_property
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from treadle.explanation.reports import GuardReport
 from treadle.explanation.study import Study
 from treadle.ir.expr import IntImm
 from treadle.ir.stmt import Barrier, For, If, Store
-from treadle.lowering.reasons import Reason
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
+from treadle.passes.reasons import Reason
 
 _BY_HAND = "it is written by hand"
 

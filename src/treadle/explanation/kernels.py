@@ -14,7 +14,7 @@ from treadle.ir.kernel import DeviceKernel, Launch
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer
 from treadle.ir.stmt import For, OnDevice
 from treadle.ir.walk import all_expressions, pointers
-from treadle.lowering.gpu.memory import declared_in_order, is_shared
+from treadle.passes.gpu.memory import declared_in_order, is_shared
 
 # A start that is merely misaligned costs less than this, and so does a rare conflict.
 _UNCOALESCED, _SPARE_SECTORS, _CONFLICTED = 2.0, 2.0, 1.5

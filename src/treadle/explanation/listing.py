@@ -7,7 +7,7 @@ from treadle.explanation.owners import Owners, Site
 from treadle.ir.expr import Indexable, Var
 from treadle.ir.printer import Printer
 from treadle.ir.stmt import Barrier, Block, Function, If, Stmt
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 
 
 @dataclass(frozen=True)

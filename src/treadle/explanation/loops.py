@@ -11,9 +11,9 @@ from treadle.ir.expr import ONE, ZERO, Binary, Expr, IntImm, Op, Var
 from treadle.ir.memory import Thread
 from treadle.ir.stmt import For, LoopKind, OnDevice
 from treadle.lowering.nest import Loop, Nest
-from treadle.lowering.notes import Note, Topic
 from treadle.lowering.placement import enclosing
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
+from treadle.passes.remarks import Note, Topic
 from treadle.schedule.relations import Fuse, Rebase, Relation, Split, ends
 from treadle.tensor.axis import IterVar
 from treadle.tensor.extern import ExternOp

@@ -17,7 +17,7 @@ from treadle.explanation.owners import Site
 from treadle.explanation.reports import GuardReport, KernelReport, LoopReport, Loss, Traffic
 from treadle.explanation.text import launch_shape, loop_story, shared_memory
 from treadle.explanation.words import amount, figure, printable
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 
 _COLOURS = 8
 # Later nests have their code and their facts, but no pictures of elements.

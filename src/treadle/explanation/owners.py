@@ -12,9 +12,9 @@ from treadle.ir.kernel import Launch
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Block, For, If, OnDevice, Stmt, Store
 from treadle.ir.walk import bodies, expressions, pointers
-from treadle.lowering.reasons import Reason
 from treadle.lowering.record import Layout
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
+from treadle.passes.reasons import Reason
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,9 +20,9 @@ from treadle.ir.ops import conjuncts
 from treadle.ir.stmt import For, If, OnDevice
 from treadle.ir.walk import loads, post_order, substitute
 from treadle.lowering.nest import Nest
-from treadle.lowering.notes import Topic
 from treadle.lowering.record import Layout
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
+from treadle.passes.remarks import Topic
 from treadle.tensor.indexed import axis_binding
 
 # Less than this is the ordinary price of a halo.

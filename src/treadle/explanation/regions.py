@@ -14,7 +14,7 @@ from treadle.lowering.boxes import Reach
 from treadle.lowering.nest import Nest, Read
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.record import Layout
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 from treadle.tensor.extern import ExternOp
 from treadle.tensor.scan import ScanOp
 

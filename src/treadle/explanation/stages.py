@@ -11,7 +11,7 @@ from treadle.explanation.reports import Loss, StageReport
 from treadle.explanation.study import Study
 from treadle.explanation.words import listed
 from treadle.ir.expr import TRUE
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 from treadle.tensor.extern import ExternOp
 from treadle.tensor.reduction import Reduce
 from treadle.tensor.scan import ScanOp

@@ -12,8 +12,8 @@ from treadle.ir.expr import Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Function
 from treadle.lowered import LoweredFunction
-from treadle.lowering.notes import Note, Topic
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
+from treadle.passes.remarks import Note, Topic
 from treadle.target import Target
 
 # For counting, where no value is given: a size of a tensor, and any other whole number.

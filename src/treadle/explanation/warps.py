@@ -19,7 +19,7 @@ from treadle.ir.kernel import WARP_SIZE, DeviceKernel, Launch
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer, Sharing
 from treadle.ir.stmt import For, If, Let, Stmt, Store, While
 from treadle.ir.walk import bodies, expressions, post_order
-from treadle.lowering.needs import guarded_operands
+from treadle.lowering.required_regions import guarded_operands
 
 SECTOR_BYTES, BANKS, BANK_BYTES = 32, 32, 4
 # More visits of one statement than this are sampled.

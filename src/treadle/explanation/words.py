@@ -6,7 +6,7 @@ from treadle.explanation.reports import Size
 from treadle.ir.expr import Expr, Indexable, IntImm, Var
 from treadle.ir.printer import Printer
 from treadle.lowering.record import Layout
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 
 _LONGEST_FORMULA = 240
 

@@ -1,1 +1,1 @@
-"""From a schedule to a loop nest, and from a loop nest to what a target can run."""
+"""From a schedule to loop IR. Nothing here depends on the target."""

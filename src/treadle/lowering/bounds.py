@@ -15,7 +15,7 @@ from treadle.lowering.boxes import Box, Interval, Reach, union, whole_box
 from treadle.lowering.inline import Inliner
 from treadle.lowering.nest import Nest, Placement, Read, Window
 from treadle.lowering.placement import Placer, enclosing, is_inside, thread_loops
-from treadle.lowering.units import Program, Site, Unit
+from treadle.lowering.stages import Program, Site, Unit
 from treadle.tensor.extern import ExternOp
 from treadle.tensor.indexed import root_ranges
 from treadle.tensor.operation import Operation

@@ -44,9 +44,9 @@ from treadle.ir.walk import (
     substitution,
     written_buffers,
 )
-from treadle.lowering.effects import with_effects_first
-from treadle.lowering.notes import Topic, note
 from treadle.lowering.views import BufferView, compact_strides
+from treadle.passes.effects import with_effects_first
+from treadle.passes.remarks import Topic, note
 from treadle.tensor.axis import AxisVar
 from treadle.tensor.buffers import DataVar, DeclaredBuffer, RawMemory
 from treadle.tensor.statements import SYNC

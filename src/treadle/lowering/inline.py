@@ -8,7 +8,7 @@ from treadle.errors import LimitError
 from treadle.ir.expr import Expr, Indexable, Load
 from treadle.ir.walk import load_rewriter, post_order
 from treadle.lowering.contraction import contracted
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 from treadle.tensor.indexed import axis_binding
 
 MAX_OPERATIONS = 100_000

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from treadle.errors import LimitError
 from treadle.ir.expr import ONE, Expr
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 from treadle.schedule.relations import Fuse, Split, ends
 from treadle.tensor.axis import IterVar
 

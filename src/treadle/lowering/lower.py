@@ -15,15 +15,15 @@ from treadle.lowering.bounds import Regions
 from treadle.lowering.emit import Emitter
 from treadle.lowering.externs import lower_handwritten
 from treadle.lowering.handwritten import imports_of
-from treadle.lowering.needs import Needs
-from treadle.lowering.passes.simplify import facts_of_arguments, simplify_statement
 from treadle.lowering.program import program_of
-from treadle.lowering.reasons import Reason
 from treadle.lowering.record import Layout, Record
-from treadle.lowering.release import release_producers
+from treadle.lowering.required_regions import Needs
 from treadle.lowering.scans import rows_of
 from treadle.lowering.storage import Storage, at_least_empty
 from treadle.lowering.views import BufferView
+from treadle.passes.gpu.cooperative_fetch import release_producers
+from treadle.passes.reasons import Reason
+from treadle.passes.simplify import facts_of_arguments, simplify_statement
 from treadle.schedule.plain import bind_plainly
 from treadle.schedule.schedule import Schedule
 from treadle.tensor.extern import ExternOp

@@ -15,7 +15,7 @@ from treadle.ir.stmt import LoopKind
 from treadle.ir.walk import loads, substitution
 from treadle.lowering.boxes import Box, Interval
 from treadle.lowering.limits import check_pieces, check_resplits
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 from treadle.schedule.plan import LoopOptions, Tensorization
 from treadle.schedule.relations import (
     AxisMap,

@@ -9,7 +9,7 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Expr
 from treadle.ir.memory import BLOCK_AXES, GLOBAL, LOCAL, SHARED, THREAD_AXES, Scope, Sharing, Thread
 from treadle.lowering.nest import Loop, Nest, Placement, Read
-from treadle.lowering.units import Unit
+from treadle.lowering.stages import Unit
 
 
 def enclosing(nest: Nest, level: int) -> Iterator[tuple[Nest, int]]:

@@ -13,7 +13,7 @@ from treadle.lowering.coverage import wholly_read
 from treadle.lowering.externs import binds_threads
 from treadle.lowering.limits import check_nesting
 from treadle.lowering.scans import ScanPlacer, timeline
-from treadle.lowering.units import Program, Site, Unit
+from treadle.lowering.stages import Program, Site, Unit
 from treadle.schedule.plan import Attachment, Plan
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage, check_inlinable

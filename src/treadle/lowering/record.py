@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Stmt
 from treadle.lowering.bounds import Regions
-from treadle.lowering.needs import Needs
-from treadle.lowering.notes import Note
+from treadle.lowering.required_regions import Needs
+from treadle.lowering.stages import Program
 from treadle.lowering.storage import Storage
-from treadle.lowering.units import Program
+from treadle.passes.remarks import Note
 from treadle.tensor.operation import Tensor
 
 

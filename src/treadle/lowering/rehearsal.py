@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from treadle.errors import TreadleError, TreadleWarning
 from treadle.ir.stmt import Function
-from treadle.lowering import pipeline
-from treadle.lowering.notes import Note, taking_notes
+from treadle.passes import pipeline
+from treadle.passes.remarks import Note, taking_notes
 from treadle.target import Gpu, Processor
 
 

@@ -13,7 +13,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import ZERO, Load
 from treadle.ir.memory import Sharing
 from treadle.lowering.boxes import Box, Interval, whole_box
-from treadle.lowering.units import Home, Site, Unit
+from treadle.lowering.stages import Home, Site, Unit
 from treadle.schedule.plain import bind_plainly
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage

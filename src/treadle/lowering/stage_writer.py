@@ -28,16 +28,16 @@ from treadle.ir.stmt import (
 from treadle.ir.walk import substitute_in
 from treadle.lowering.bounds import Regions
 from treadle.lowering.nest import Loop, Nest
-from treadle.lowering.notes import Topic, note
-from treadle.lowering.passes.unroll import mark_short_loops
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.prefetches import prefetches_at
-from treadle.lowering.reasons import Reason, under
 from treadle.lowering.storage import Storage, at_least_empty
 from treadle.lowering.tensorize.calls import TileCalls
 from treadle.lowering.tensorize.tile import Tile, check_tile
 from treadle.lowering.totals import Precision, Totals, assign
 from treadle.lowering.writers import chosen_writer, on_one_thread
+from treadle.passes.reasons import Reason, under
+from treadle.passes.remarks import Topic, note
+from treadle.passes.unroll import mark_short_loops
 from treadle.schedule.relations import offsets_from_leaves
 from treadle.tensor.axis import AxisKind
 

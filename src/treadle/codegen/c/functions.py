@@ -32,9 +32,9 @@ from treadle.ir.stmt import (
     Stmt,
 )
 from treadle.ir.walk import all_expressions, calls, deep_recursion, map_bodies
-from treadle.lowering.gpu.vector_dtypes import split_vector_dtypes
-from treadle.lowering.passes.flatten import flatten_accesses
-from treadle.lowering.passes.simplify import facts_of_arguments, tighten
+from treadle.passes.flatten import flatten_accesses
+from treadle.passes.gpu.vector_dtypes import split_vector_dtypes
+from treadle.passes.simplify import facts_of_arguments, tighten
 
 _MOST_STACK_BYTES = 16 << 10
 _ALIGNMENT = 64

@@ -11,7 +11,7 @@ from treadle.ir.expr import Address, Indexable
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Block, For, Stmt, block
 from treadle.ir.walk import all_expressions, bodies, post_order, used_buffers
-from treadle.lowering.passes.unroll import own_size
+from treadle.passes.unroll import own_size
 
 # In operations. A register tile is shorter than this, so it stays in its registers.
 _LONGEST_BLOCK = 4096

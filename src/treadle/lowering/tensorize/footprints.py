@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index, with_indices
-from treadle.ir.calls import Footprint, Pointer
+from treadle.ir.calls import Footprint
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Binary, Expr, Indexable, Load, Op, Select, Var
 from treadle.ir.stmt import For, LoopKind, Stmt
-from treadle.ir.walk import all_expressions, map_all_expressions, pointers, rewrite, statements
+from treadle.ir.walk import statements
 from treadle.lowering.tensorize.demands import Views
 from treadle.lowering.tensorize.pattern import as_values
 from treadle.tensor.axis import IterVar
@@ -67,14 +67,3 @@ def _terms(body: Expr) -> list[Expr]:
     if not isinstance(body, Reduce):
         return [body]
     return [Select(body.condition, term, False) for term in body.source]
-
-
-def forget_footprints(body: Stmt) -> Stmt:
-    """Code generators have no use for them."""
-    if all(each.footprint is None for each in pointers(all_expressions(body))):
-        return body
-
-    def plain(node: Expr) -> Expr:
-        return Pointer(node.element, node.reads, node.writes) if isinstance(node, Pointer) else node
-
-    return map_all_expressions(body, lambda expr: rewrite(expr, plain) if expr.has_calls else expr)

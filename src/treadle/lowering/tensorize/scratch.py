@@ -10,7 +10,7 @@ from treadle.ir.kernel import WARP_SIZE
 from treadle.ir.memory import LOCAL, Buffer, Scope, Thread
 from treadle.ir.stmt import For, If, LoopKind, Stmt, Store, block, guarded
 from treadle.ir.walk import substitute_in
-from treadle.lowering.needs import guarded_operands
+from treadle.lowering.required_regions import guarded_operands
 from treadle.lowering.tensorize.tile import Tile
 from treadle.lowering.views import BufferView
 

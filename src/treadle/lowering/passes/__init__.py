@@ -1,1 +1,0 @@
-"""The passes of `build`, one to a file. `treadle.lowering.pipeline` lists them."""

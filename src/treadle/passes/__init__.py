@@ -1,0 +1,1 @@
+"""Passes that rewrite loop IR, one to a file. `pipeline` lists them in order."""

@@ -1,0 +1,120 @@
+"""Bounds against a tensor's declared shape, where its buffer holds only a region of it.
+
+A region is computed only where it lies inside its tensor. So a read past the tensor may stay inside
+the buffer, and find nothing stored. To catch that, such a read goes to a proxy: a buffer of the
+declared shape that never exists. It is then refuted, or tested, in the user's terms.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from treadle.arith.facts import Facts, negation
+from treadle.arith.simplify import simplify
+from treadle.ir.calls import Pointer
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import TRUE, ZERO, Binary, Expr, IntImm, Load, Op, Select, Var
+from treadle.ir.memory import Buffer, Region
+from treadle.ir.ops import conjunction, const
+from treadle.ir.stmt import For, Function, If, Stmt
+from treadle.ir.walk import (
+    map_all_expressions,
+    map_bodies,
+    map_expressions,
+    post_order,
+    rewrite,
+    substitution,
+)
+from treadle.passes.checks.touches import in_range
+from treadle.passes.simplify import facts_of_arguments
+
+
+def _is_irregular(index: Expr) -> bool:
+    """Whether it is beyond the verifier's exact, affine model."""
+    for node in post_order([index]):
+        if isinstance(node, Binary) and node.dtype is INDEX:
+            is_linear = node.op in (Op.ADD, Op.SUB, Op.MIN, Op.MAX) or type(node.b) is IntImm
+            if not is_linear or node.op in (Op.AND, Op.OR, Op.XOR):
+                return True
+        elif node.dtype is not INDEX and node.operands and not node.dtype.is_bool:
+            return True
+    return index.has_loads or index.has_calls
+
+
+class _Redirector:
+    def __init__(self, regions: Collection[Region], only_irregular: bool) -> None:
+        self._regions, self._only_irregular = regions, only_irregular
+        self.proxies: dict[Region, Buffer] = {}
+
+    def visit(self, stmt: Stmt, facts: Facts) -> Stmt:
+        memo: dict[int, Expr] = {}
+
+        def untouched(node: Expr) -> Expr | None:
+            return node if isinstance(node, Pointer) or not node.has_loads else None
+
+        def redirected(node: Expr) -> Expr:
+            return self._read(node, facts) if isinstance(node, Load) else node
+
+        done = map_expressions(stmt, lambda expr: rewrite(expr, redirected, untouched, memo))
+        if isinstance(stmt, If) and isinstance(done, If):
+            otherwise = stmt.otherwise and self.visit(
+                stmt.otherwise, facts.assuming(negation(stmt.condition))
+            )
+            body = self.visit(stmt.body, facts.assuming(stmt.condition))
+            return replace(done, body=body, otherwise=otherwise)
+        inner = facts.within(stmt.var, stmt.extent) if isinstance(stmt, For) else facts
+        return map_bodies(done, lambda body: self.visit(body, inner))
+
+    def _read(self, load: Load, facts: Facts) -> Expr:
+        buffer = load.source
+        if not isinstance(buffer, Buffer) or (region := buffer.region) not in self._regions:
+            return load
+        assert region is not None
+        if len(load.indices) != len(region.starts) or buffer.rows_may_be_overrun:
+            return load
+        pairs = zip(_starts(region, facts), load.indices, strict=True)
+        indices = [simplify(Binary(Op.ADD, start, offset), facts) for start, offset in pairs]
+        if self._only_irregular and not any(map(_is_irregular, indices)):
+            return load
+        inside = simplify(conjunction(map(in_range, indices, region.shape)), facts)
+        if inside is TRUE:
+            return load
+        proxy = Buffer(region.name, region.shape, buffer.dtype, buffer.source)
+        return Select(inside, load, Load(self.proxies.setdefault(region, proxy), indices))
+
+
+def _starts(region: Region, facts: Facts) -> list[Expr]:
+    """In terms of the loops in sight. Lowering has dropped those that have one iteration."""
+    values: dict[Var, Expr] = {}
+    for var in {var for start in region.starts for var in start.variables if var.dtype is INDEX}:
+        in_sight = (each for each in (var, *region.aliases.get(var, ())) if facts.depth(each))
+        values[var] = next(in_sight, ZERO)
+    return list(map(substitution(values), region.starts))
+
+
+def with_proxies(function: Function, regions: Collection[Region], only_irregular: bool) -> Function:
+    """A function straight from lowering, with the proxies that it needs as its last parameters."""
+    redirector = _Redirector(regions, only_irregular)
+    body = redirector.visit(function.body, facts_of_arguments(function.params))
+    params = (*function.params, *redirector.proxies.values())
+    return replace(function, params=params, body=body) if redirector.proxies else function
+
+
+def without_proxies(function: Function, proxies: Sequence[Buffer | Var]) -> Function:
+    """Once their reads are proved or tested, none of them can happen."""
+    if not proxies:
+        return function
+
+    def reads_one(node: Expr) -> bool:
+        return isinstance(node, Load) and any(node.source is each for each in proxies)
+
+    def strip(expr: Expr) -> Expr:
+        def replaced(node: Expr) -> Expr | None:
+            if isinstance(node, Select) and reads_one(node.false_value):
+                # Where a GPU thread must skip the read, the proxy's has a guard of its own.
+                return strip(node.true_value)
+            return const(0, node.dtype) if reads_one(node) else None if node.has_loads else node
+
+        return rewrite(expr, before=replaced)
+
+    params = function.params[: len(function.params) - len(proxies)]
+    return replace(function, params=params, body=map_all_expressions(function.body, strip))

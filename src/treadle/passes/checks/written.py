@@ -1,0 +1,52 @@
+"""Testing that an element of a temporary has been stored to before it is read."""
+
+from collections.abc import Sequence
+
+from treadle.errors import Source
+from treadle.ir.dtypes import UINT8, UINT64
+from treadle.ir.expr import Binary, Expr, Load, Op, Var
+from treadle.ir.memory import GLOBAL, THREAD_AXES, Buffer, Scope, Sharing
+from treadle.ir.ops import binary, broadcast, cast, const
+from treadle.ir.stmt import Barrier, OnDevice, Stmt, Store, block
+from treadle.passes.checks.shadows import cleared, cleared_by_a_kernel, number_along, shadow_of
+from treadle.passes.checks.touches import Touch
+
+_HINT = "write the element first, and keep each read inside its tensor's shape"
+_ODD = 0x9E3779B97F4A7C15
+
+
+class Marks:
+    """A store leaves a stamp beside its element. These are those of one declaration."""
+
+    def __init__(self, buffer: Buffer, kernel: OnDevice | None, steps: Sequence[Var], on_gpu: bool):
+        """`steps` are those of the kernel's loops around the declaration."""
+        self._is_on_host = on_gpu and kernel is None
+        # A barrier cannot stand just anywhere, so this is cleared once, and each use has a stamp.
+        self.is_shared = kernel is not None and buffer.scope.sharing is Sharing.BLOCK
+        scope = Scope(GLOBAL.name, Sharing.BLOCK) if self.is_shared else buffer.scope
+        self.shadow = shadow_of(buffer, "written", UINT64 if self.is_shared else UINT8, scope)
+        self._stamp = const(1, self.shadow.dtype)
+        for step in steps if self.is_shared else ():
+            self._stamp = binary(Op.ADD, self._stamp * const(_ODD, UINT64), cast(step, UINT64))
+        self._kernel = kernel
+
+    def clearing(self) -> Stmt:
+        if self._kernel is None or not self.is_shared:
+            return cleared_by_a_kernel(self.shadow) if self._is_on_host else cleared(self.shadow)
+        share = number_along(self._kernel, THREAD_AXES)
+        return block(
+            [cleared(self.shadow, share), Barrier("the marks of a checked build are clear")]
+        )
+
+    def _stamps(self, offset: Expr) -> Expr:
+        return broadcast(self._stamp, offset.dtype.lanes)
+
+    def mark(self, touch: Touch) -> Stmt:
+        return Store(self.shadow, (touch.offset,), self._stamps(touch.offset))
+
+    def is_marked(self, touch: Touch) -> Expr:
+        return Binary(Op.EQ, Load(self.shadow, [touch.offset]), self._stamps(touch.offset))
+
+    def test(self, touch: Touch, source: Source) -> Stmt:
+        fault = f"is read at {source} before anything is stored there"
+        return touch.check(self.is_marked(touch), fault, source, _HINT)

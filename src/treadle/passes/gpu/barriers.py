@@ -1,0 +1,194 @@
+"""Placing a barrier wherever one thread's access to a shared buffer depends on another's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from treadle.arith.facts import Facts
+from treadle.arith.linear import Linear
+from treadle.ir.calls import Builtin, Callee
+from treadle.ir.expr import Binary, Expr, IntImm, Load, Op, Var
+from treadle.ir.memory import Buffer, Sharing
+from treadle.ir.stmt import NOTHING, Barrier, Block, For, If, Stmt, Store, While, block
+from treadle.ir.walk import bodies, calls, expressions, loaded_values, pointers
+from treadle.passes.gpu.accesses import Deal, deals, facts_in_bodies, with_bodies
+from treadle.passes.gpu.launch_config import Team
+from treadle.passes.reasons import Reason
+
+
+@dataclass(frozen=True)
+class _Access:
+    buffer: Buffer
+    writes: bool
+    # For each thread axis, the rules that say which thread makes it: a deal, or one index.
+    makers: tuple[frozenset[Deal | int], ...]
+    # Which half of a double buffer: a sum of loop variables, and whether one is added.
+    half: tuple[frozenset[tuple[Expr, int]], int] | None
+    is_atomic: bool = False
+    # Whether the thread that makes it is the element's one writer.
+    is_by_owner: bool = False
+
+    def depends_on(self, other: "_Access") -> bool:
+        if self.buffer is not other.buffer or not (self.writes or other.writes):
+            return False
+        if (self.is_atomic and other.is_atomic) or (self.is_by_owner and other.is_by_owner):
+            return False
+        if self.half and other.half and self.half[0] == other.half[0] and self.half != other.half:
+            return False
+        return not all(map(frozenset.intersection, self.makers, other.makers))
+
+
+Accesses = frozenset[_Access]
+
+
+@dataclass(frozen=True)
+class _Exposed:
+    """The accesses of a statement that no barrier of its own parts from its start or its end."""
+
+    first: Accesses = frozenset()
+    last: Accesses = frozenset()
+    always_waits: bool = False
+
+    def then(self, later: "_Exposed") -> "_Exposed":
+        return _Exposed(
+            self.first if self.always_waits else self.first | later.first,
+            later.last if later.always_waits else self.last | later.last,
+            self.always_waits or later.always_waits,
+        )
+
+
+_BARRIER = _Exposed(always_waits=True)
+
+
+# By whether the earlier access writes, and whether the later one does.
+_HAZARDS = {
+    (True, False): "reads {}, which other threads have written",
+    (False, True): "overwrites {}, which other threads may still be reading",
+    (True, True): "overwrites {}, which other threads have written",
+}
+
+
+def _barrier_between(earlier: Accesses, later: Accesses, what: str) -> Barrier | None:
+    """The barrier that must part these accesses, if one must. `what` makes the later ones."""
+    if not any(second.depends_on(first) for first in earlier for second in later):
+        return None
+    clauses, named = [], set[Buffer]()
+    for (wrote, writes), words in _HAZARDS.items():
+        before = [each for each in earlier if each.writes == wrote]
+        after = [each for each in later if each.writes == writes and each.buffer not in named]
+        buffers = {e.buffer for e in after if any(map(e.depends_on, before))}
+        if buffers:
+            clauses.append(words.format(" and ".join(sorted({each.name for each in buffers}))))
+        named |= buffers
+    return Barrier(Reason(f"{what} {', and '.join(clauses)}", frozenset(named)))
+
+
+def place_barriers(body: Stmt, team: Team) -> Stmt:
+    """A barrier may be left under a guard that only some threads pass."""
+    return _Placer(team).visit(body, team.facts)[0] if team.threads else body
+
+
+def _is_common(element: Load) -> bool:
+    return isinstance(element.source, Buffer) and element.source.scope.sharing is Sharing.BLOCK
+
+
+class _Placer:
+    def __init__(self, team: Team) -> None:
+        self._threads = list(team.threads)
+
+    def _access(self, element: Load, writes: bool, facts: Facts) -> _Access:
+        buffer, indices = element.source, element.indices
+        assert isinstance(buffer, Buffer)
+        makers: list[frozenset[Deal | int]] = []
+        for thread in self._threads:
+            least, greatest = facts.range_of(Linear.of(thread))
+            only = {least} if least == greatest else deals(buffer, indices, thread, facts)
+            makers.append(frozenset(only))
+        half = None
+        match indices[0] if buffer.double_buffered and indices else None:
+            case Binary(Op.FLOORMOD, step, IntImm(value=2)):
+                form = Linear.of(step)
+                if form.variables.isdisjoint(self._threads) and not step.has_loads:
+                    half = form.key, form.constant % 2
+            case IntImm(value=which):
+                half = frozenset(), which
+        return _Access(buffer, writes, tuple(makers), half)
+
+    def _own(self, stmt: Stmt, facts: Facts) -> _Exposed:
+        exprs = expressions(stmt)
+        stored = [Load(stmt.buffer, stmt.indices)] if isinstance(stmt, Store) else []
+        places = [*((load, False) for load in loaded_values(exprs)), *((e, True) for e in stored)]
+        owned = set(stored if isinstance(stmt, Store) and stmt.buffer.has_fixed_writers else ())
+        accesses = [
+            replace(self._access(load, writes, facts), is_by_owner=load in owned)
+            for load, writes in places
+            if _is_common(load)
+        ]
+        atomic = {
+            e.operands[0]
+            for e in calls(exprs)
+            if e.name == Builtin.ATOMIC_ADD and e.callee is Callee.BUILTIN
+        }
+        # A callee may touch any element.
+        anyone: tuple[frozenset[Deal | int], ...] = tuple(frozenset() for _ in self._threads)
+        accesses += [
+            replace(self._access(e.element, e.writes, facts), makers=anyone, is_atomic=e in atomic)
+            for e in pointers(exprs)
+            if _is_common(e.element)
+        ]
+        found = frozenset(accesses)
+        return _Exposed(found, found)
+
+    def _sequence(self, parts: Sequence[tuple[Stmt, _Exposed]]) -> tuple[list[Stmt], _Exposed]:
+        stmts: list[Stmt] = []
+        total = _Exposed()
+        for stmt, exposed in parts:
+            if barrier := _barrier_between(total.last, exposed.first, "what follows"):
+                stmts.append(barrier)
+                total = total.then(_BARRIER)
+            stmts.append(stmt)
+            total = total.then(exposed)
+        return stmts, total
+
+    def _while(self, loop: While, facts: Facts) -> tuple[Stmt, _Exposed]:
+        test = NOTHING, self._own(loop, facts)
+        stmts, exposed = self._sequence([test, self.visit(loop.body, facts)])
+        body, exposed = _around_the_loop(None, block(stmts), exposed)
+        return While(loop.condition, body), _Exposed(exposed.first, exposed.last | test[1].last)
+
+    def visit(self, stmt: Stmt, facts: Facts) -> tuple[Stmt, _Exposed]:
+        if isinstance(stmt, Barrier):
+            return stmt, _BARRIER
+        if isinstance(stmt, Block):
+            stmts, exposed = self._sequence([self.visit(each, facts) for each in stmt.stmts])
+            return block(stmts, stmt.buffers), exposed
+        if isinstance(stmt, While):
+            return self._while(stmt, facts)
+        own, arms = self._own(stmt, facts), []
+        first, last = own.first, own.last
+        for arm, inner in zip(bodies(stmt), facts_in_bodies(stmt, facts), strict=True):
+            body, exposed = self.visit(arm, inner)
+            if isinstance(stmt, For):
+                body, exposed = _around_the_loop(stmt.var, body, exposed)
+            stmts, exposed = self._sequence([(block([]), own), (body, exposed)])
+            arms.append(block(stmts))
+            first, last = first | exposed.first, last | exposed.last
+        if arms:
+            is_entered = isinstance(stmt, For) and facts.proves(Linear.of(stmt.extent) - 1)
+            if is_entered or not isinstance(stmt, For | If):
+                return with_bodies(stmt, arms), exposed
+        return with_bodies(stmt, arms), _Exposed(first, last)
+
+
+def _around_the_loop(var: Var | None, body: Stmt, exposed: _Exposed) -> tuple[Stmt, _Exposed]:
+    """Each step against the later ones."""
+
+    def at_any_step(access: _Access) -> _Access:
+        alternates = access.half and any(var in atom.variables for atom, _ in access.half[0])
+        return replace(access, half=None) if alternates else access
+
+    first, last = (frozenset(map(at_any_step, side)) for side in (exposed.first, exposed.last))
+    exposed = _Exposed(first, last, exposed.always_waits)
+    step = "the next step" if var is None else f"the next step of {var.name}"
+    if barrier := _barrier_between(last, first, step):
+        return block([body, barrier]), exposed.then(_BARRIER)
+    return body, exposed

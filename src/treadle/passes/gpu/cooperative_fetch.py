@@ -1,0 +1,176 @@
+"""Letting all the threads that a producer serves compute it, whatever their own work.
+
+A producer whose region is common to a thread axis leaves the guards, bound loops and uneven loops
+of its consumers that would switch some of those threads off. Its own guards keep it in bounds.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from treadle.arith.facts import Facts
+from treadle.arith.simplify import simplify
+from treadle.errors import ScheduleError, Source
+from treadle.ir.dtypes import INDEX, INT64
+from treadle.ir.expr import ONE, ZERO, Binary, Cast, Expr, Indexable, Load, Op, Select, Var
+from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Sharing, Thread
+from treadle.ir.ops import conjunction
+from treadle.ir.stmt import AllReduce, Block, For, If, OnDevice, Stmt, Store, block
+from treadle.ir.walk import declared_buffers, loads, map_bodies, statements, written_buffers
+from treadle.passes.gpu.launch_shape import launch_shape
+from treadle.passes.reasons import Reason
+
+# The loop of each virtual thread also counts as an axis of its own, by its variable.
+Axes = frozenset[Thread | Var]
+_NONE: Axes = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """A guard on its way into the statements that it stood around."""
+
+    condition: Expr
+    # The axes along which it may differ.
+    axes: Axes
+    reason: str
+
+
+def behind(guards: Sequence[Guard], stmt: Stmt) -> Stmt:
+    for guard in reversed(guards):
+        stmt = If(guard.condition, stmt, reason=guard.reason)
+    return stmt
+
+
+def bound_loop_reason(loop: For) -> Reason:
+    """Why a loop that is bound to an axis does not run on all the threads along it."""
+    if loop.source is None and loop.var.name == loop.thread:
+        return Reason(f"only some threads along {loop.thread} have this work", loop.var)
+    return Reason(f"the launch is longer along {loop.thread} than {loop.var.name}", loop.var)
+
+
+def uneven_loop_reason(loop: For, because: str) -> Reason:
+    return Reason(f"{loop.var.name} runs to its greatest length in the block, {because}", loop.var)
+
+
+def largest_across(
+    extent: Expr, axes: frozenset[Thread], name: str, source: Source
+) -> tuple[Block, Expr]:
+    """A block that finds the greatest `extent` among the threads, and how to read it there."""
+    most, other = (
+        Buffer(f"{name}.{part}", (), INT64, source, LOCAL) for part in ("steps", "other")
+    )
+    total, term = Load(most, ()), Load(other, ())
+    merge = AllReduce((total,), (term,), axes, Store(most, (), Binary(Op.MAX, total, term)))
+    return Block((Store(most, (), Cast(INT64, extent)), merge), (most, other)), Cast(INDEX, total)
+
+
+def release_producers(
+    stmt: Stmt, facts: Facts, common: Mapping[Indexable, Axes], deliveries: Mapping[Buffer, Buffer]
+) -> Stmt:
+    """`common` has the axes that each producer serves. Also gives each kernel its launch shape."""
+    if not any(isinstance(each, OnDevice) for each in statements(stmt)):
+        return stmt
+
+    def visit(stmt: Stmt, facts: Facts) -> Stmt:
+        if isinstance(stmt, OnDevice):
+            shape = launch_shape(stmt.body, facts)
+            loops = [each for each in statements(stmt) if isinstance(each, For)]
+            virtual = [loop.var for loop in loops if loop.thread is Thread.VIRTUAL]
+            body = _Release(common, deliveries, shape, stmt.source, virtual).visit(stmt.body, [])
+            return replace(stmt, body=body, extents=tuple(shape.items()))
+        if isinstance(stmt, For):
+            facts = facts.within(stmt.var, simplify(stmt.extent, facts))
+        return map_bodies(stmt, lambda body: visit(body, facts))
+
+    return visit(stmt, facts)
+
+
+class _Release:
+    def __init__(
+        self,
+        common: Mapping[Indexable, Axes],
+        deliveries: Mapping[Buffer, Buffer],
+        shape: Mapping[Thread, Expr],
+        source: Source,
+        virtual: Collection[Var],
+    ) -> None:
+        self._common, self._deliveries, self._shape = common, deliveries, shape
+        self._source = source
+        self._virtual: Axes = frozenset({Thread.VIRTUAL, *virtual})
+        self._axes = self._virtual.union(a for a in THREAD_AXES if shape.get(a, ONE) is not ONE)
+        self._varies: dict[Var, Axes] = {}
+
+    def _axes_of(self, expr: Expr) -> Axes:
+        axes = _NONE.union(*(self._varies.get(var, _NONE) for var in expr.variables))
+        for buffer in (load.source for load in loads([expr]) if load.source in self._common):
+            assert isinstance(buffer, Buffer)
+            if buffer.scope.sharing < Sharing.BLOCK:
+                axes |= {a for a in self._axes if isinstance(a, Var) or not buffer.scope.spans(a)}
+        return axes
+
+    def _served(self, stmt: Stmt) -> Axes:
+        """The axes along which some producer in `stmt` needs every thread."""
+        return self._axes & _NONE.union(
+            *(self._common.get(b, _NONE) for b in declared_buffers(stmt))
+        )
+
+    def visit(self, stmt: Stmt, guards: Sequence[Guard]) -> Stmt:
+        """`stmt` under `guards`, each of which the producers inside may leave."""
+        served = self._served(stmt)
+        if not served:
+            return behind(guards, stmt)
+        if guards and all(served.isdisjoint(each.axes) for each in guards):
+            return behind(guards, self.visit(stmt, []))
+        match stmt:
+            case Block(stmts, buffers):
+                kept = [self._kept(guards, each, buffers) for each in stmts]
+                return block(map(self.visit, stmts, kept), buffers)
+            case If(condition, body, None) if served & (axes := self._axes_of(condition)):
+                return self.visit(body, [*guards, Guard(condition, axes, stmt.reason)])
+            case For():
+                return self._loop(stmt, guards, served)
+        return map_bodies(stmt, lambda body: self.visit(body, guards))
+
+    def _kept(self, guards: Sequence[Guard], stmt: Stmt, own: Sequence[Buffer]) -> list[Guard]:
+        """The guards that `stmt` stays under, if it computes one of the buffers `own`."""
+        written = written_buffers(stmt)
+        computed = [b for b in own if b in written or self._deliveries.get(b) in written]
+        common = _NONE.union(*(self._common.get(buffer, _NONE) for buffer in computed))
+        return [each for each in guards if common.isdisjoint(each.axes)]
+
+    def _loop(self, loop: For, guards: Sequence[Guard], served: Axes) -> Stmt:
+        varies, own = self._axes_of(loop.extent), self._axes & {loop.thread, loop.var}
+        # Virtual threads take turns, so they need not agree on a loop's steps.
+        uneven, launched = (frozenset(a for a in THREAD_AXES if a in e) for e in (varies, own))
+        steps = loop.extent
+        if protecting := [each.condition for each in guards if each.axes <= varies]:
+            steps = Select(conjunction(protecting), steps, ZERO)
+        if not served & (uneven | launched):
+            self._varies[loop.var] = own
+            return replace(loop, extent=steps, body=self.visit(loop.body, guards))
+        self._check_even(loop, uneven, launched)
+        self._varies[loop.var] = own or varies
+        is_step = Binary(Op.LT, loop.var, steps if steps.has_loads else loop.extent)
+        why = (
+            bound_loop_reason(loop)
+            if launched
+            else uneven_loop_reason(loop, "because the threads compute a stage inside it together")
+        )
+        body = self.visit(loop.body, [*guards, Guard(is_step, uneven | launched, why)])
+        if launched:
+            return replace(loop, extent=self._shape[min(launched)], body=body)
+        # The exact maximum: a producer may rely on some thread being at this step.
+        search, most = largest_across(steps, uneven, loop.var.name, self._source)
+        return block([*search.stmts, replace(loop, extent=most, body=body)], search.buffers)
+
+    def _check_even(self, loop: For, uneven: frozenset[Thread], own: frozenset[Thread]) -> None:
+        for buffer in sorted(declared_buffers(loop), key=lambda buffer: buffer.name):
+            common = self._common.get(buffer, _NONE)
+            if common & uneven and not common >= uneven | own:
+                served, other = min(uneven & common), min((uneven | own) - common)
+                raise ScheduleError(
+                    f"{buffer.name} cannot be computed inside {loop.var.name}: the threads along "
+                    f"{served} compute it together, but that loop's steps differ along both "
+                    f"{served} and {other}",
+                    source=buffer.source,
+                    hint=f'give {buffer.name} the scope "shared", or compute it outside that loop',
+                )

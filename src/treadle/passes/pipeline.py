@@ -1,0 +1,183 @@
+"""The passes that take a lowered function to what a code generator accepts."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from treadle.arith.facts import Facts
+from treadle.ir.check import check_well_formed
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import Function, OnDevice, Stmt
+from treadle.ir.walk import outer_buffers
+from treadle.passes.accumulators import promote_accumulators
+from treadle.passes.flatten import flatten_accesses
+from treadle.passes.footprints import forget_footprints
+from treadle.passes.gpu.all_reduce import expand_all_reduces
+from treadle.passes.gpu.barriers import place_barriers
+from treadle.passes.gpu.bind import bind_threads
+from treadle.passes.gpu.double_buffer import double_buffer
+from treadle.passes.gpu.host import map_kernels, settle_host
+from treadle.passes.gpu.launch import launch
+from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.ownership import check_block_ownership
+from treadle.passes.gpu.registers import unroll_only_over_registers, unroll_over_registers
+from treadle.passes.gpu.uniform_barriers import converge
+from treadle.passes.gpu.vector_copies import strip_vectors
+from treadle.passes.gpu.vector_dtypes import split_vector_dtypes
+from treadle.passes.gpu.virtual_threads import interleave_virtual_threads
+from treadle.passes.gpu.warp_memory import place_warp_memory
+from treadle.passes.loop_kinds import settle_loop_kinds
+from treadle.passes.partition import partition_kernel, partition_loops
+from treadle.passes.prefetch import insert_prefetches
+from treadle.passes.simplify import (
+    drop_implied_guards,
+    facts_of_arguments,
+    simplify_statement,
+    tighten,
+)
+from treadle.passes.spread_prefetches import trickle_prefetches
+from treadle.passes.strip_mine import strip_mine
+from treadle.passes.unroll import check_unrolled_size, open_single_steps, unroll_loops
+from treadle.passes.vectorize import vectorize_loops
+from treadle.target import Gpu, host_caches
+
+# The tests turn this on, so that a malformed function names the pass that made it.
+check_every_pass = False
+
+
+# Hears the title of each pass, and the function that it leaves.
+Observer = Callable[[str, Function], None]
+Pass = tuple[str, Callable[[Stmt], Stmt]]
+KernelPass = tuple[str, Callable[[Stmt, Team], Stmt]]
+
+
+def _after(title: str, function: Function, observe: Observer | None) -> Function:
+    if check_every_pass:
+        check_well_formed(function, title)
+    if observe is not None:
+        observe(title, function)
+    return function
+
+
+def _run(function: Function, passes: list[Pass], observe: Observer | None) -> Function:
+    for title, run in passes:
+        function = _after(title, replace(function, body=run(function.body)), observe)
+    return function
+
+
+def arrange_for_cpu(
+    function: Function, vector_bytes: int, observe: Observer | None = None
+) -> Function:
+    """The passes that move accesses and delete guards. The verifier reads their result."""
+    facts = facts_of_arguments(function.params)
+    arguments = {each for each in function.params if isinstance(each, Buffer)}
+    passes: list[Pass] = [
+        ("settling loop kinds", settle_loop_kinds),
+        # A guard that becomes a loop bound no longer stands in the way of the passes below.
+        ("trimming loops", lambda body: tighten(body, facts)),
+        # Needs the initial store beside its loop, so it runs before anything copies them.
+        ("promoting accumulators", lambda body: promote_accumulators(body, arguments)),
+        # Leaves tail guards for partitioning to peel.
+        ("strip-mining", lambda body: tighten(strip_mine(body, facts, vector_bytes), facts)),
+        ("checking code size", check_unrolled_size),
+        # Before unrolling, while a tile's guards are still one guard in a loop.
+        ("partitioning loops", lambda body: partition_loops(body, facts)),
+    ]
+    return _run(function, passes, observe)
+
+
+def finish_for_cpu(
+    function: Function, vector_bytes: int, observe: Observer | None = None
+) -> Function:
+    facts = facts_of_arguments(function.params)
+    passes: list[Pass] = [
+        ("opening single steps", lambda body: open_single_steps(body, facts)),
+        ("unrolling", lambda body: tighten(unroll_loops(forget_footprints(body)), facts)),
+        # The last pass to see dimensions. Nothing is simplified after it.
+        ("flattening", lambda body: flatten_accesses(body, facts)),
+        # On flat offsets, while a row is still one vector loop.
+        ("prefetching", lambda body: insert_prefetches(body, host_caches())),
+        ("spreading prefetches", trickle_prefetches),
+        # On flat offsets, where adjacent lanes show as a stride of one.
+        ("vectorizing", lambda body: vectorize_loops(body, vector_bytes)),
+    ]
+    return _run(function, passes, observe)
+
+
+def prepare_for_cpu(
+    function: Function, vector_bytes: int, observe: Observer | None = None
+) -> Function:
+    return finish_for_cpu(arrange_for_cpu(function, vector_bytes, observe), vector_bytes, observe)
+
+
+def _simplified(run: Callable[[Stmt, Team], Stmt]) -> Callable[[Stmt, Team], Stmt]:
+    return lambda body, team: simplify_statement(run(body, team), team.facts)
+
+
+_KERNEL_PASSES: list[KernelPass] = [
+    ("binding threads", _simplified(bind_threads)),
+    (
+        "checking a scan",
+        lambda body, team: check_block_ownership(body, team) if team.is_persistent else body,
+    ),
+    # Before anything copies a loop, while a virtual thread's buffers are still its own.
+    ("interleaving virtual threads", lambda body, _: interleave_virtual_threads(body)),
+    ("strip-mining", _simplified(lambda body, team: strip_vectors(body, team.facts))),
+    ("checking code size", lambda body, _: check_unrolled_size(body)),
+    ("merging guards", lambda body, team: drop_implied_guards(body, team.facts)),
+    ("placing warp memory", place_warp_memory),
+    ("reducing across threads", _simplified(expand_all_reduces)),
+    # Before the barriers, which a total that is kept in registers does not need.
+    ("promoting accumulators", lambda body, _: promote_accumulators(body, outer_buffers(body))),
+    ("double buffering", _simplified(double_buffer)),
+    # Before partitioning, which would give those loops bounds that vary.
+    ("unrolling over registers", lambda body, _: unroll_over_registers(body)),
+    (
+        "partitioning",
+        lambda body, team: partition_kernel(
+            body, team.facts, team.blocks, team.threads, unroll_only_over_registers
+        ),
+    ),
+    # Storage is settled now.
+    ("placing barriers", place_barriers),
+    # Nothing may move a statement under a guard after this.
+    ("converging", _simplified(converge)),
+]
+
+
+def arrange_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None) -> Function:
+    """Kernels with their barriers, and accesses that still have dimensions, for the verifier."""
+    function = _after("splitting vector dtypes", split_vector_dtypes(function), observe)
+    function = settle_host(function)
+    teams: dict[OnDevice, Team] = {}
+
+    def apply(run: Callable[[Stmt, Team], Stmt], kernel: OnDevice, facts: Facts) -> Stmt:
+        team = teams.pop(kernel, None) or Team(kernel, facts, gpu)
+        kernel = replace(kernel, body=run(kernel.body, team), indices=tuple(team.indices.items()))
+        teams[kernel] = team
+        return kernel
+
+    for title, run in _KERNEL_PASSES:
+        function = _after(title, map_kernels(function, partial(apply, run)), observe)
+    return function
+
+
+def finish_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None) -> Function:
+    """Host code whose launches hold the final kernels."""
+    numbers = itertools.count()
+
+    def launched(kernel: OnDevice, facts: Facts) -> Stmt:
+        number, team = next(numbers), Team(kernel, facts, gpu)
+        name = f"{function.name}_kernel" + (f"_{number}" if number else "")
+        return launch(flatten_accesses(forget_footprints(kernel.body), team.facts), name, team)
+
+    host = map_kernels(function, launched)
+    host = replace(host, body=flatten_accesses(host.body, facts_of_arguments(host.params)))
+    if observe is not None:
+        observe("flattening and launching", host)
+    return host
+
+
+def prepare_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None) -> Function:
+    return finish_for_gpu(arrange_for_gpu(function, gpu, observe), gpu, observe)

@@ -1,0 +1,141 @@
+"""Prefetching what the processor cannot foresee.
+
+Hardware follows a stream once it has started. It cannot follow a loop that picks rows of a table
+by loaded indices, as a sparse product does. And it starts afresh on each row of each tile, when a
+loop reads a few rows side by side, as a dense product does.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from treadle.arith.facts import Facts
+from treadle.arith.linear import Linear
+from treadle.arith.simplify import linear
+from treadle.ir.expr import Indexable, IntImm
+from treadle.ir.memory import Buffer
+from treadle.ir.stmt import Block, For, If, Let, LoopKind, Prefetch, Stmt, Store, block
+from treadle.ir.walk import (
+    all_expressions,
+    loads,
+    map_bodies,
+    statements,
+)
+from treadle.passes.hints import (
+    exceeds,
+    if_larger,
+    is_innermost,
+    later,
+    line_offsets,
+    own_buffers,
+    span_of,
+)
+from treadle.passes.prefetch_rows import overlap_sweeps
+from treadle.target import CACHE_LINE, Caches
+
+# About as many misses as a core can have in flight.
+_LINES_AHEAD = 32
+_MOST_LINES_PER_STEP = 16
+_FEWEST_STEPS_AHEAD = 8
+_SHORT_ROW_LINES = 3
+_OUTPUT_STEPS_AHEAD = 4
+
+
+def insert_prefetches(stmt: Stmt, caches: Caches, around: Sequence[For] = ()) -> Stmt:
+    """Needs flat offsets, and vector loops that are still loops."""
+    if not isinstance(stmt, For):
+        done = map_bodies(stmt, lambda body: insert_prefetches(body, caches, around))
+        if isinstance(stmt, Block) and isinstance(done, Block):
+            return block([*_passing_outputs(stmt, caches, around), *done.stmts], done.buffers)
+        return done
+    if stmt.kind is LoopKind.VECTORIZED:
+        return stmt
+    if not is_innermost(stmt):
+        body = insert_prefetches(stmt.body, caches, [*around, stmt])
+        return overlap_sweeps(replace(stmt, body=body), caches)
+    hints = [*_picked_rows(stmt, caches), *_next_tiles(stmt, caches, around)]
+    if len(hints) == 1 and isinstance(test := hints[0], If):
+        # The test is made once, outside the loop.
+        fetching = replace(stmt, body=block([test.body, stmt.body]))
+        return replace(test, body=fetching, otherwise=stmt)
+    return replace(stmt, body=block([*hints, stmt.body]))
+
+
+def _picked_rows(loop: For, caches: Caches) -> list[Stmt]:
+    inner = list(statements(loop.body))
+    if any(isinstance(each, Prefetch | Let) for each in inner):
+        return []
+    own = own_buffers(loop)
+    # The pieces of one row, which unrolling has parted, as its first and its last offset.
+    rows: dict[tuple[Buffer, object], tuple[Linear, Linear]] = {}
+    for vector in (each for each in inner if isinstance(each, For)):
+        for load in loads(all_expressions(vector)):
+            table, picks = load.source, loads(load.indices)
+            if (
+                isinstance(table, Buffer)
+                and exceeds(table, caches.private, if_symbolic=True)
+                and any(loop.var in pick.variables for pick in picks)
+                and own.isdisjoint([table, *(pick.source for pick in picks)])
+                and (span := span_of(load.indices[0], vector)) is not None
+            ):
+                ends = [span[0], span[0] + span[1] - 1, *rows.get((table, span[0].key), ())]
+                ends.sort(key=lambda end: end.constant)
+                rows[table, span[0].key] = ends[0], ends[-1]
+    lengths = {key: last.constant - first.constant + 1 for key, (first, last) in rows.items()}
+    if (
+        sum(n * key[0].dtype.bytes for key, n in lengths.items())
+        > _MOST_LINES_PER_STEP * CACHE_LINE
+    ):
+        return []
+    lines = {key: line_offsets(key[0], rows[key][0], length) for key, length in lengths.items()}
+    ahead = max(_LINES_AHEAD // max(sum(map(len, lines.values())), 1), _FEWEST_STEPS_AHEAD)
+    hints: list[Stmt] = []
+    for (table, _), offsets in lines.items():
+        # From a near cache, the processor has enough short rows in flight by itself.
+        least = caches.private if len(offsets) > _SHORT_ROW_LINES else caches.shared // 4
+        fetches = [Prefetch(table, (later(each.expr(), loop, ahead),)) for each in offsets]
+        hints += if_larger(table, least, fetches)
+    return hints
+
+
+def _passing_outputs(stmt: Block, caches: Caches, around: Sequence[For]) -> Iterator[Prefetch]:
+    """Keep an output that cannot stay in the cache from evicting a table whose rows are picked."""
+    loops = [each for each in stmt.stmts if isinstance(each, For)]
+    long = [e for e in around if not isinstance(e.extent, IntImm) or e.extent > _OUTPUT_STEPS_AHEAD]
+    if not long or not any(is_innermost(each) and _picked_rows(each, caches) for each in loops):
+        return
+    for vector in loops:
+        store = vector.body
+        if vector.kind is not LoopKind.VECTORIZED or not isinstance(store, Store):
+            continue
+        span = span_of(store.indices[0], vector)
+        if span is not None and exceeds(store.buffer, caches.shared, if_symbolic=False):
+            for line in line_offsets(store.buffer, *span):
+                ahead = later(line.expr(), long[-1], _OUTPUT_STEPS_AHEAD)
+                yield Prefetch(store.buffer, (ahead,), is_transient=True)
+
+
+def _next_tiles(loop: For, caches: Caches, around: Sequence[For]) -> Iterator[Prefetch]:
+    """While `loop` reads whole rows side by side, fetch the rows of the next tile in one sweep."""
+    if not around:
+        return
+    lanes = {each.var for each in statements(loop.body) if isinstance(each, For | Let)}
+    own = own_buffers(loop)
+    streams: dict[Indexable, list[Linear]] = defaultdict(list)
+    for load in loads(all_expressions(loop.body)):
+        form = Linear.of(load.indices[0])
+        start = form.without(loop.var)
+        is_plain = not load.indices[0].has_loads and start.variables.isdisjoint({loop.var, *lanes})
+        if is_plain and load.source not in own and form.terms.get(loop.var) == 1:
+            streams[load.source].append(start)
+    length = Linear.of(loop.extent)
+    for buffer, starts in streams.items():
+        rows = len(starts)
+        if not isinstance(buffer, Buffer) or not 1 < rows <= CACHE_LINE // buffer.dtype.bytes:
+            continue
+        following = starts[0] + length * rows
+        expected = [starts[0] + length * row for row in range(rows)] + [following]
+        actual = [*starts, linear(later(starts[0].expr(), around[-1], 1), Facts())]
+        is_tile = all(a.expr() is b.expr() for a, b in zip(actual, expected, strict=True))
+        if is_tile and exceeds(buffer, caches.private, if_symbolic=True):
+            yield Prefetch(buffer, ((following + Linear.of(loop.var) * rows).expr(),))
