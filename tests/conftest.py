@@ -38,7 +38,7 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def own_turns(tmp_path, monkeypatch):
+def own_locks(tmp_path, monkeypatch):
     """A lock of its own for a search's workers, or all the test processes would take turns."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
 

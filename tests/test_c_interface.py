@@ -19,7 +19,7 @@ from treadle import te, tir
 from treadle.codegen.library import processor
 from treadle.codegen.library.writer import Unit
 from treadle.codegen.llvm.machine import NativeCode
-from treadle.runtime.jit import LoadedCode
+from treadle.runtime.execution_engine import LoadedCode
 from treadle.target import host_processor
 
 pytestmark = needs_compiler

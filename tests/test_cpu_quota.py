@@ -8,7 +8,7 @@ import pytest
 from c_caller import execute, needs_compiler, scaled_sum
 
 from treadle.runtime import thread_pool
-from treadle.runtime.jit import LoadedCode
+from treadle.runtime.execution_engine import LoadedCode
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
 

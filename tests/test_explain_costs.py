@@ -16,8 +16,9 @@ from support import matmul
 
 import treadle
 from treadle import te, tir
+from treadle.analysis import warps
 from treadle.errors import ScheduleError
-from treadle.explanation import explain, findings, warps
+from treadle.explanation import explain, findings
 from treadle.ir.stmt import Barrier, If
 from treadle.passes import pipeline
 

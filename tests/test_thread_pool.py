@@ -19,7 +19,7 @@ import pytest
 
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.runtime import thread_pool
-from treadle.runtime.jit import LoadedCode
+from treadle.runtime.execution_engine import LoadedCode
 from treadle.target import host_processor
 
 VARIABLE = "TREADLE_NUM_THREADS"

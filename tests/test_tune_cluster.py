@@ -13,9 +13,9 @@ from tune_support import increment, indices, knob, rows, wait_for
 
 from treadle import tune
 from treadle.errors import TreadleWarning, TuningError
-from treadle.tune.farm import Farm, Site, SiteLost
+from treadle.tune.job_queue import JobQueue, Site, SiteLost
 
-pytestmark = pytest.mark.usefixtures("own_turns")
+pytestmark = pytest.mark.usefixtures("own_locks")
 
 LOOPBACK = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
 
@@ -75,14 +75,14 @@ class Sound(Doomed):
 
 @pytest.mark.parametrize(("deaths", "outages"), [(4, 9), (5, 0)])
 def test_only_the_deaths_of_its_workers_count_against_a_candidate(deaths, outages):
-    with Farm() as farm:
-        farm.add(site := Doomed(has_died=False))
-        answer = farm.submit(None, "trial")
+    with JobQueue() as jobs:
+        jobs.add(site := Doomed(has_died=False))
+        answer = jobs.submit(None, "trial")
         for has_died in [False] * outages + [True] * deaths:
             wait_for(lambda: site.is_lost)
-            farm.add(site := Doomed(has_died))
+            jobs.add(site := Doomed(has_died))
         wait_for(lambda: site.is_lost)
-        farm.add(Sound(has_died=False))
+        jobs.add(Sound(has_died=False))
         assert (answer.result(300) == "answered") == (deaths < 5)
 
 

@@ -13,7 +13,7 @@ from treadle.tune import record
 from treadle.tune.fingerprints import fingerprint_of
 from treadle.tune.machines import machine_of
 
-pytestmark = pytest.mark.usefixtures("own_turns")
+pytestmark = pytest.mark.usefixtures("own_locks")
 
 PINNED = Path(__file__).parent / "saved" / "tuning-1-fingerprints.log"
 

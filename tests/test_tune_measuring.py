@@ -20,7 +20,7 @@ from treadle.tune.inputs import arguments, portable
 from treadle.tune.samples import Judge, Sample, tolerance_with_sums
 from treadle.tune.timing import costs_of
 
-pytestmark = pytest.mark.usefixtures("own_turns")
+pytestmark = pytest.mark.usefixtures("own_locks")
 
 
 def calling(name):
@@ -264,7 +264,7 @@ def test_early_stopping_and_a_tuner_and_a_runner_of_ones_own(tmp_path):
 def test_there_is_a_worker_for_each_core_that_the_quota_allows(monkeypatch):
     monkeypatch.setattr(tune.measure, "usable_cpus", lambda: 3)
     with tune.measure.measuring(tune.create(increment, ()), tune.measure_option()) as measurer:
-        assert measurer.farm.slots.total() == 3
+        assert measurer.jobs.slots.total() == 3
 
 
 def test_a_template_that_cannot_be_sent_says_why():

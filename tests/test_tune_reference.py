@@ -8,7 +8,7 @@ from treadle import te, tir, tune
 from treadle.errors import TreadleWarning
 from treadle.tune import MeasureErrorNo as Error
 
-pytestmark = pytest.mark.usefixtures("own_turns")
+pytestmark = pytest.mark.usefixtures("own_locks")
 
 RIGHT, WRONG = Error.NO_ERROR, Error.WRONG_ANSWER
 

@@ -14,7 +14,7 @@ from tune_support import SCALE, indices, rows, wait_for
 
 from treadle import cli, tune
 
-pytestmark = pytest.mark.usefixtures("own_turns")
+pytestmark = pytest.mark.usefixtures("own_locks")
 
 SEARCH = """
     import os, sys

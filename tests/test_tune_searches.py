@@ -10,8 +10,8 @@ from tune_support import increment, knob
 
 import treadle
 from treadle import te, tune
+from treadle.analysis.features import WIDTH, features_of
 from treadle.errors import TuningError
-from treadle.tune.features import WIDTH, features_of
 
 TUNERS = [tune.GridSearchTuner, tune.RandomTuner, tune.GATuner, tune.XGBTuner]
 

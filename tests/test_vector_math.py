@@ -15,7 +15,7 @@ from llvmlite import ir
 from treadle.codegen.llvm import vector_math
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.errors import InternalError
-from treadle.runtime.jit import LoadedCode
+from treadle.runtime.execution_engine import LoadedCode
 from treadle.target import Target, processor_of
 
 MAX_ULP = 4

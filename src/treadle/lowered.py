@@ -16,7 +16,7 @@ from treadle.lowering.lower import lower_function, lower_schedule, states_of
 from treadle.lowering.record import Record
 from treadle.lowering.rehearsal import Rehearsal, rehearse
 from treadle.passes import pipeline
-from treadle.passes.remarks import taking_notes
+from treadle.passes.remarks import collecting_remarks
 from treadle.runtime.device import default_arch
 from treadle.schedule.plan import Step
 from treadle.schedule.schedule import Schedule
@@ -194,15 +194,15 @@ def _lowered(inp: object, args: object, name: object, binds: object) -> LoweredF
     if not isinstance(name, str):
         raise ArgumentError(f"the name of a function must be a string, not {name!r}")
     if isinstance(inp, PrimFunc):
-        with taking_notes() as notes:
-            record = Record(notes=notes)
+        with collecting_remarks() as remarks:
+            record = Record(remarks=remarks)
             function = lower_function(inp, str(inp.attrs.get("global_symbol", name)), record)
         return LoweredFunction(function, record, [], None)
     buffers = _checked_binds(binds or {})
     checked = _arguments(inp, args, buffers)
     stretched = [tensor for tensor, buffer in buffers.items() if buffer.broadcasts]
-    with taking_notes() as notes:
-        record = Record(notes=notes)
+    with collecting_remarks() as remarks:
+        record = Record(remarks=remarks)
         function = lower_schedule(inp, checked, name, stretched, record)
     by_formula = {
         param

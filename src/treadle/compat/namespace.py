@@ -35,7 +35,7 @@ _TASKS = [
     "treadle.tune:ApplyConfig ApplyHistoryBest ConfigEntity ConfigSpace DispatchContext",
     "treadle.tune:FallbackContext Task get_config template",
     "treadle.tune.dispatch:clear_fallback_cache",
-    "treadle.tune.flop:compute_flop",
+    "treadle.analysis.flop:compute_flop",
     "treadle.tune.plain:args_to_workload deserialize_args serialize_args",
     *_ours("autotvm:create"),
 ]

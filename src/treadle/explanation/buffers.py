@@ -9,7 +9,7 @@ from treadle.explanation.study import Study
 from treadle.explanation.words import amount
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import Block
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 from treadle.passes.remarks import Topic
 
 _COPIES = {Sharing.THREAD: "thread", Sharing.WARP: "row of threads", Sharing.BLOCK: "block"}
@@ -18,13 +18,13 @@ _COPIES = {Sharing.THREAD: "thread", Sharing.WARP: "row of threads", Sharing.BLO
 class BufferTeller:
     def __init__(self, study: Study) -> None:
         self._study, self._words = study, study.words
-        self._declared: dict[Unit | None, list[Buffer]] = defaultdict(list)
+        self._declared: dict[LoweredStage | None, list[Buffer]] = defaultdict(list)
         for site in study.sites:
             for buffer in site.stmt.buffers if isinstance(site.stmt, Block) else ():
                 self._declared[study.owners.of(buffer) or site.owner].append(buffer)
-        self._remarks: dict[Unit | None, dict[str, None]] = defaultdict(dict)
+        self._remarks: dict[LoweredStage | None, dict[str, None]] = defaultdict(dict)
         self.losses: list[Loss] = []
-        for each in (*study.notes[Topic.STORAGE], *study.notes[Topic.SLOW_STORAGE]):
+        for each in (*study.remarks[Topic.STORAGE], *study.remarks[Topic.SLOW_STORAGE]):
             assert isinstance(each.subject, Buffer)
             owner, text = study.owners.of(each.subject), f"{each.subject.name} {each.text}"
             # An intrinsic's scratch is meant to end up in shared memory.
@@ -33,19 +33,19 @@ class BufferTeller:
                 self.losses.append(Loss("slow storage", self._words.stage(owner), text, each.hint))
             self._remarks[owner][text] = None
 
-    def buffers(self, unit: Unit | None) -> list[str]:
+    def buffers(self, stage: LoweredStage | None) -> list[str]:
         study = self._study
         written = [each for each in study.function.params if each in study.function.outputs]
-        given = [each for each in written if study.owners.of(each) is unit]
+        given = [each for each in written if study.owners.of(each) is stage]
         lines = [
             f"{self.sized(each)}, which the caller provides"
             for each in given
             if isinstance(each, Buffer)
         ]
-        lines += [self._temporary(each) for each in dict.fromkeys(self._declared[unit])]
-        if unit is not None and unit.home is not None:
-            lines.append(f"it is stored straight in {unit.home.scan.name}")
-        return [*lines, *self._remarks[unit]]
+        lines += [self._temporary(each) for each in dict.fromkeys(self._declared[stage])]
+        if stage is not None and stage.home is not None:
+            lines.append(f"it is stored straight in {stage.home.scan.name}")
+        return [*lines, *self._remarks[stage]]
 
     def sized(self, buffer: Buffer) -> str:
         words = self._words

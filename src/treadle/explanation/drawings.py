@@ -14,7 +14,7 @@ from treadle.explanation.graphs import Node, graph
 from treadle.ir.expr import Indexable
 from treadle.lowering.nest import Nest
 from treadle.lowering.record import Layout
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 from treadle.schedule.relations import Fuse, Split, ends
 from treadle.tensor.operation import PlaceholderOp
 
@@ -25,18 +25,18 @@ _SIDE, _LARGEST_CELL, _SMALLEST_RULED = 150, 14, 4
 def stage_graph(
     findings: Findings,
     layout: Layout,
-    colour: Callable[[Unit], str],
-    link: Callable[[Unit], str | None],
+    colour: Callable[[LoweredStage], str],
+    link: Callable[[LoweredStage], str | None],
 ) -> Element:
     words, nests = findings.study.words, layout.regions.nests
     nodes: dict[Hashable, Node] = {}
     edges: list[tuple[Hashable, Hashable]] = []
     makers: dict[Indexable, Hashable] = {}
-    for unit in layout.program.units:
+    for stage in layout.program.stages:
         reads = (
-            unit.op.input_tensors
-            if unit.tensors
-            else [*unit.op.input_tensors, *unit.declared.input_tensors]
+            stage.op.input_tensors
+            if stage.tensors
+            else [*stage.op.input_tensors, *stage.declared.input_tensors]
         )
         for tensor in reads:
             if isinstance(tensor.op, PlaceholderOp) and tensor not in makers:
@@ -48,25 +48,27 @@ def stage_graph(
                     else "the scan's earlier rows"
                 )
                 nodes[tensor], makers[tensor] = Node(name, detail, "input"), tensor
-            edges += [(makers[tensor], unit)] if tensor in makers else []
-        nest, kinds = nests.get(unit), colour(unit)
+            edges += [(makers[tensor], stage)] if tensor in makers else []
+        nest, kinds = nests.get(stage), colour(stage)
         if nest is None:
-            detail, kinds = "inlined" if unit.inlined else "never computed", f"{kinds} absent"
+            detail, kinds = "inlined" if stage.inlined else "never computed", f"{kinds} absent"
         elif nest.host is None:
             detail = "at the root"
         else:
             loops = nest.host.loops[: nest.placement.level]
-            detail = f"at {words.loop(loops[-1].var) if loops else words.stage(nest.host.unit)}"
+            detail = f"at {words.loop(loops[-1].var) if loops else words.stage(nest.host.stage)}"
             detail = detail if nest.scope.is_device_memory else f"{nest.scope.name}, {detail}"
-        stage = findings.stages[unit]
-        nodes[unit] = Node(stage.name, detail, kinds, link(unit), f"{stage.name}: {stage.place}")
-        makers |= dict.fromkeys(unit.tensors or unit.declared.outputs, unit)
+        report = findings.stages[stage]
+        nodes[stage] = Node(
+            report.name, detail, kinds, link(stage), f"{report.name}: {report.place}"
+        )
+        makers |= dict.fromkeys(stage.tensors or stage.declared.outputs, stage)
     return graph(nodes, edges, "The stages, and which reads which")
 
 
 def axis_tree(findings: Findings, nest: Nest, colour: str) -> Element:
     """The loops are on the right, outermost first."""
-    words, plan = findings.study.words, nest.unit.plan
+    words, plan = findings.study.words, nest.stage.plan
     nodes: dict[Hashable, Node] = {}
     edges: list[tuple[Hashable, Hashable]] = []
     for relation in plan.relations:
@@ -81,7 +83,7 @@ def axis_tree(findings: Findings, nest: Nest, colour: str) -> Element:
             extent = words.text(simplify(nest.extents[axis], nest.placement.facts))
             tooltip = f"{axis.name} {plan.fates.get(axis, fate)}"
             nodes[axis] = Node(axis.name, f"{extent}, {fate}", "input", tooltip=tooltip)
-    for loop, report in zip(nest.loops, findings.stages[nest.unit].loops, strict=True):
+    for loop, report in zip(nest.loops, findings.stages[nest.stage].loops, strict=True):
         is_plain = report.binding == "serial"
         detail = str(report.extent) + ("" if is_plain else f", {report.binding}")
         nodes[loop.axis] = Node(report.name, detail, colour + ("" if is_plain else " marked"))

@@ -12,7 +12,7 @@ from treadle.explanation.stages import StageTeller
 from treadle.explanation.study import Study
 from treadle.explanation.words import listed
 from treadle.forking import cached_property
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Findings:
     study: Study
     # What the reader should know first.
     caveats: list[str]
-    stages: dict[Unit | None, StageReport]
+    stages: dict[LoweredStage | None, StageReport]
     kernels: list[KernelReport]
     # The largest factors first.
     losses: list[Loss]
@@ -60,7 +60,7 @@ def _caveats(study: Study) -> Iterator[str]:
 def find(study: Study) -> Findings:
     buffers = BufferTeller(study)
     teller, launches = StageTeller(study, buffers), KernelTeller(study, buffers)
-    stages = {unit: teller.stage(unit) for unit in study.units}
+    stages = {stage: teller.stage(stage) for stage in study.stages}
     kernels = launches.kernels()
     losses = [*launches.losses, *teller.losses, *buffers.losses, *gathers(study)]
     losses += calls_by_lane(study)

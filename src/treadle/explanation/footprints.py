@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.analysis.counting import Counter, DependsOnData, Part, Space, crossed, distinct
 from treadle.arith.facts import negation
-from treadle.explanation.counting import Counter, DependsOnData, Part, Space, crossed, distinct
 from treadle.explanation.owners import Site
 from treadle.explanation.study import Study
 from treadle.explanation.words import listed

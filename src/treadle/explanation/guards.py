@@ -8,7 +8,7 @@ from treadle.explanation.reports import GuardReport
 from treadle.explanation.study import Study
 from treadle.ir.expr import IntImm
 from treadle.ir.stmt import Barrier, For, If, Store
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 from treadle.passes.reasons import Reason
 
 _BY_HAND = "it is written by hand"
@@ -18,7 +18,7 @@ def _key(site: Site) -> Hashable:
     """The same for every copy that the passes make of one guard."""
     assert isinstance(site.stmt, If)
     reason = site.stmt.reason
-    is_of_a_stage = isinstance(reason, Reason) and isinstance(reason.subject, Unit)
+    is_of_a_stage = isinstance(reason, Reason) and isinstance(reason.subject, LoweredStage)
     return id(reason) if is_of_a_stage else (str(reason), site.owner)
 
 
@@ -44,8 +44,10 @@ class GuardTeller:
     def __init__(self, study: Study) -> None:
         self._study, self._words = study, study.words
         self._fates: dict[Hashable, str] = {}
-        self.guards: dict[Unit | None, dict[tuple[str, str], GuardReport]] = defaultdict(dict)
-        self.barriers: dict[Unit | None, dict[str, None]] = defaultdict(dict)
+        self.guards: dict[LoweredStage | None, dict[tuple[str, str], GuardReport]] = defaultdict(
+            dict
+        )
+        self.barriers: dict[LoweredStage | None, dict[str, None]] = defaultdict(dict)
         added = self._follow_the_passes()
         for site in _guards(study.sites):
             self._add(site, self._fates.get(_key(site), ""))

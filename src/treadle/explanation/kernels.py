@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from treadle.analysis.warps import SECTOR_BYTES, Cost, costs
 from treadle.explanation.buffers import BufferTeller
 from treadle.explanation.owners import Site
 from treadle.explanation.reports import KernelReport, Loss, Size, Traffic
 from treadle.explanation.study import Study
-from treadle.explanation.warps import SECTOR_BYTES, Cost, costs
 from treadle.explanation.words import amount, figure, listed
 from treadle.ir.expr import ONE
 from treadle.ir.kernel import DeviceKernel, Launch
@@ -144,11 +144,11 @@ def is_wasteful(access: Traffic) -> bool:
 
 
 def _loss(cost: float, least: float, access: Traffic, stride: int) -> Loss:
-    units = "turns at the banks" if access.is_shared else f"sectors of {SECTOR_BYTES} bytes"
+    stages = "turns at the banks" if access.is_shared else f"sectors of {SECTOR_BYTES} bytes"
     about = "" if access.is_exact else "about "
     message = (
         f"{'writing' if access.writes else 'reading'} {access.access} takes a warp "
-        f"{about}{figure(cost)} {units}, where {figure(least)} would do"
+        f"{about}{figure(cost)} {stages}, where {figure(least)} would do"
     )
     if abs(stride) > 1:
         message += f"; neighbouring threads are {amount(abs(stride), 'element')} apart"

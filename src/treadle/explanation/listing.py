@@ -7,13 +7,13 @@ from treadle.explanation.owners import Owners, Site
 from treadle.ir.expr import Indexable, Var
 from treadle.ir.printer import Printer
 from treadle.ir.stmt import Barrier, Block, Function, If, Stmt
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 
 
 @dataclass(frozen=True)
 class Line:
     text: str
-    owner: Unit | None
+    owner: LoweredStage | None
     comment: str
 
 

@@ -12,8 +12,8 @@ from treadle.ir.memory import Thread
 from treadle.ir.stmt import For, LoopKind, OnDevice
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.placement import enclosing
-from treadle.lowering.stages import Unit
-from treadle.passes.remarks import Note, Topic
+from treadle.lowering.stages import LoweredStage
+from treadle.passes.remarks import Remark, Topic
 from treadle.schedule.relations import Fuse, Rebase, Relation, Split, ends
 from treadle.tensor.axis import IterVar
 from treadle.tensor.extern import ExternOp
@@ -40,19 +40,19 @@ class LoopTeller:
         self._study, self._words = study, study.words
         self.losses: list[Loss] = []
         # A pass that cuts a loop into pieces gives them new variables, and the same source.
-        self._notes: dict[int, list[Note]] = defaultdict(list)
+        self._remarks: dict[int, list[Remark]] = defaultdict(list)
         for topic in (Topic.VECTOR, Topic.SCALAR, Topic.SERIAL):
-            for each in study.notes[topic]:
+            for each in study.remarks[topic]:
                 loop = each.subject
                 is_piece = isinstance(loop, For) and study.owners.of(loop.var) is None
                 keys = (
                     [loop] if not isinstance(loop, For) else [loop.var, loop.source][: 1 + is_piece]
                 )
                 for key in keys:
-                    self._notes[id(key)].append(each)
+                    self._remarks[id(key)].append(each)
         self._vectorize_calls = {e.source for e in study.history if e.primitive == "vectorize"}
-        self._code: dict[Unit | None, list[For]] = defaultdict(list)
-        self._launches: dict[Unit | None, dict[Thread, Expr]] = {}
+        self._code: dict[LoweredStage | None, list[For]] = defaultdict(list)
+        self._launches: dict[LoweredStage | None, dict[Thread, Expr]] = {}
         kernels: dict[Site | None, dict[Thread, Expr]] = {None: {}}
         for site in study.sites:
             is_kernel = isinstance(site.stmt, OnDevice)
@@ -64,22 +64,22 @@ class LoopTeller:
             if isinstance(site.stmt, For):
                 self._code[site.owner].append(site.stmt)
         self._idle: dict[object, list[Thread]] = defaultdict(list)
-        for each in study.notes[Topic.IDLE]:
+        for each in study.remarks[Topic.IDLE]:
             assert isinstance(each.subject, tuple)
-            unit, axis = each.subject
-            if self._launches.get(unit, {}).get(axis, ONE) is not ONE:
-                self._idle[unit].append(axis)
+            stage, axis = each.subject
+            if self._launches.get(stage, {}).get(axis, ONE) is not ONE:
+                self._idle[stage].append(axis)
 
-    def _lose(self, kind: LossKind, unit: Unit | None, message: str, hint: str) -> None:
-        self.losses.append(Loss(kind, self._words.stage(unit), message, hint))
+    def _lose(self, kind: LossKind, stage: LoweredStage | None, message: str, hint: str) -> None:
+        self.losses.append(Loss(kind, self._words.stage(stage), message, hint))
 
-    def loops(self, unit: Unit | None) -> list[LoopReport]:
+    def loops(self, stage: LoweredStage | None) -> list[LoopReport]:
         layout = self._study.layout
-        if unit is None or layout is None or isinstance(unit.declared, ExternOp):
-            return [self._handwritten(unit, loop) for loop in self._code[unit] if loop.source]
-        if (nest := layout.regions.nests.get(unit)) is None:
+        if stage is None or layout is None or isinstance(stage.declared, ExternOp):
+            return [self._handwritten(stage, loop) for loop in self._code[stage] if loop.source]
+        if (nest := layout.regions.nests.get(stage)) is None:
             return []
-        made_by = {axis: each for each in unit.plan.relations for axis in ends(each)[1]}
+        made_by = {axis: each for each in stage.plan.relations for axis in ends(each)[1]}
         reports = []
         for level, loop in enumerate(nest.loops):
             extent, options = simplify(loop.extent, nest.facts_at(level)), loop.options
@@ -94,18 +94,18 @@ class LoopTeller:
         self._check_idle(nest, reports)
         return reports
 
-    def _handwritten(self, unit: Unit | None, loop: For) -> LoopReport:
+    def _handwritten(self, stage: LoweredStage | None, loop: For) -> LoopReport:
         return LoopReport(
             self._words.loop(loop.var),
             self._words.size(loop.extent),
             f"written at {loop.source}",
             _binding(loop.kind, loop.thread),
-            self._outcome(unit, loop.var, loop.source),
+            self._outcome(stage, loop.var, loop.source),
         )
 
-    def element(self, unit: Unit | None) -> str:
+    def element(self, stage: LoweredStage | None) -> str:
         layout = self._study.layout
-        nest = layout.regions.nests.get(unit) if layout and unit and unit.tensors else None
+        nest = layout.regions.nests.get(stage) if layout and stage and stage.tensors else None
         if nest is None or not nest.loops:
             return ""
         facts = nest.facts_at(len(nest.loops))
@@ -116,7 +116,7 @@ class LoopTeller:
             for axis, value in zip(nest.roots[rank:], values[rank:], strict=True)
             if value is not nest.offsets[axis]
         ]
-        element = words.element(words.stage(unit), values[:rank])
+        element = words.element(words.stage(stage), values[:rank])
         return element + (f", with {listed(terms)}" if terms else "")
 
     def _origin(self, nest: Nest, axis: IterVar, relation: Relation | None) -> str:
@@ -134,20 +134,20 @@ class LoopTeller:
                 assert isinstance(position, Binary) and position.op is Op.ADD
                 start = simplify(nest.expand(position.a), nest.facts_at(len(nest.loops)))
                 what = f"reduction axis {axis.name}" if axis.reduces else f"axis {axis.name}"
-                what = "the scan's time" if isinstance(nest.unit.declared, ScanOp) else what
+                what = "the scan's time" if isinstance(nest.stage.declared, ScanOp) else what
                 return what + ("" if start is ZERO else f", counted from {self._words.text(start)}")
         return "added by fuse()"
 
     def _remark(self, nest: Nest, loop: Loop, extent: Expr) -> str:
-        unit, name = nest.unit, self._words.loop(loop.var)
-        asked = unit.plan.options_of(loop.axis)
+        stage, name = nest.stage, self._words.loop(loop.var)
+        asked = stage.plan.options_of(loop.axis)
         if asked.thread is not None and loop.thread is None:
             why = (
                 f"the threads along {asked.thread.thread} do not share its {nest.scope.name} buffer"
             )
             if extent is not ONE:
-                hint = f'give {unit.name} a scope that they share, such as "shared"'
-                self._lose("serial loop", unit, f"{name} is bound, but runs serially: {why}", hint)
+                hint = f'give {stage.name} a scope that they share, such as "shared"'
+                self._lose("serial loop", stage, f"{name} is bound, but runs serially: {why}", hint)
             return f"its binding has no effect: {why}"
         if extent is ONE and loop.thread is None:
             return "it has one step, so the code has no loop"
@@ -156,46 +156,48 @@ class LoopTeller:
         is_refused = loop.axis.reduces and asked.source in self._vectorize_calls
         if is_refused and asked.kind is LoopKind.SERIAL:
             return self._scalar(
-                unit, name, "it reduces, so its steps depend on each other", _RFACTOR
+                stage, name, "it reduces, so its steps depend on each other", _RFACTOR
             )
         if asked.kind is LoopKind.SERIAL:
             return self._unasked(nest, loop, extent) if loop is nest.loops[-1] else ""
-        return self._outcome(unit, loop.var, asked.source)
+        return self._outcome(stage, loop.var, asked.source)
 
-    def _scalar(self, unit: Unit | None, name: str, why: str, hint: str) -> str:
-        self._lose("scalar loop", unit, f"{name} stays scalar: {why}", hint)
+    def _scalar(self, stage: LoweredStage | None, name: str, why: str, hint: str) -> str:
+        self._lose("scalar loop", stage, f"{name} stays scalar: {why}", hint)
         return f"stays scalar: {why}"
 
-    def _outcome(self, unit: Unit | None, var: Var, source: object) -> str:
+    def _outcome(self, stage: LoweredStage | None, var: Var, source: object) -> str:
         """What the passes made of a request for vectors or threads."""
         name = self._words.loop(var)
-        notes = self._notes.get(id(var), []) + (self._notes.get(id(source), []) if source else [])
-        if (lanes := max([each.count for each in notes], default=0)) > 1:
+        remarks = self._remarks.get(id(var), []) + (
+            self._remarks.get(id(source), []) if source else []
+        )
+        if (lanes := max([each.count for each in remarks], default=0)) > 1:
             return (
                 f"moves {lanes} elements at a time" if self._study.on_gpu else f"on {lanes} lanes"
             )
-        for each in notes:
+        for each in remarks:
             if each.topic is Topic.SERIAL:
-                self._lose("serial loop", unit, f"{name} runs serially: {each.text}", each.hint)
+                self._lose("serial loop", stage, f"{name} runs serially: {each.text}", each.hint)
                 return f"runs serially: {each.text}"
             if each.topic is Topic.SCALAR and each.text:
-                return self._scalar(unit, name, each.text, each.hint or _SIMPLER)
-        return "unrolled, since it touches only registers" if notes and not lanes else ""
+                return self._scalar(stage, name, each.text, each.hint or _SIMPLER)
+        return "unrolled, since it touches only registers" if remarks and not lanes else ""
 
     def _unasked(self, nest: Nest, loop: Loop, extent: Expr) -> str:
         """The innermost loop of a stage on a CPU, which the schedule left as it was."""
-        if self._study.on_gpu or _is_short(extent) or not nest.unit.tensors:
+        if self._study.on_gpu or _is_short(extent) or not nest.stage.tensors:
             return ""
         for outer, depth in enclosing(nest, len(nest.loops)):
             if any(each.options.kind is LoopKind.VECTORIZED for each in outer.loops[:depth]):
                 return ""
         if loop.axis.reduces and nest.body[0].dtype.is_float:
             why = "it reduces, and floats are regrouped only where the schedule says so"
-            return self._scalar(nest.unit, self._words.loop(loop.var), why, _RFACTOR)
+            return self._scalar(nest.stage, self._words.loop(loop.var), why, _RFACTOR)
         return "not vectorized by the schedule, so left to LLVM"
 
     def _check_idle(self, nest: Nest, reports: list[LoopReport]) -> None:
-        axes, layout = self._idle.get(nest.unit), self._study.layout
+        axes, layout = self._idle.get(nest.stage), self._study.layout
         if not axes or layout is None:
             return
         # All threads run the loops around a stage that needs them.
@@ -208,10 +210,10 @@ class LoopTeller:
         ]
         own = reports[max(shared, default=0) :]
         serial = [e.name for e in own if e.binding in ("serial", "unrolled") and e.extent != 1]
-        if serial and nest.unit.tensors:
+        if serial and nest.stage.tensors:
             self._lose(
                 "idle threads",
-                nest.unit,
+                nest.stage,
                 f"one thread along {listed(axes)} runs {listed(serial)}, while the others wait",
-                f"bind a loop of {nest.unit.name} to {listed(axes)}",
+                f"bind a loop of {nest.stage.name} to {listed(axes)}",
             )

@@ -17,7 +17,7 @@ from treadle.explanation.owners import Site
 from treadle.explanation.reports import GuardReport, KernelReport, LoopReport, Loss, Traffic
 from treadle.explanation.text import launch_shape, loop_story, shared_memory
 from treadle.explanation.words import amount, figure, printable
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 
 _COLOURS = 8
 # Later nests have their code and their facts, but no pictures of elements.
@@ -122,9 +122,9 @@ def _traffic(traffic: Sequence[Traffic]) -> Element | None:
         each = commonest[key]
         cost, share = "depends on data", 0.0
         if each.cost is not None and each.least is not None:
-            unit = "bank turns" if each.is_shared else "sectors"
+            stage = "bank turns" if each.is_shared else "sectors"
             cost, share = (
-                f"{unit}: {figure(each.cost)}, at best {figure(each.least)}",
+                f"{stage}: {figure(each.cost)}, at best {figure(each.least)}",
                 each.least / each.cost,
             )
         what = [_code(each.buffer), " written" if each.writes else f" read for {each.stage}"]
@@ -150,32 +150,35 @@ def _kernel(kernel: KernelReport) -> Element:
 class _Writer:
     def __init__(self, findings: Findings, anchor: str | None) -> None:
         self._findings, self._study, self._anchor = findings, findings.study, anchor
-        self._numbers = {unit: at for at, unit in enumerate(findings.stages)}
-        self._by_name = {stage.name: unit for unit, stage in findings.stages.items()}
+        self._numbers = {stage: at for at, stage in enumerate(findings.stages)}
+        self._by_name = {report.name: stage for stage, report in findings.stages.items()}
         self._roots = self._find_roots()
         self._footprints = FootprintFinder(self._study)
 
-    def _find_roots(self) -> dict[Unit | None, Unit | None]:
+    def _find_roots(self) -> dict[LoweredStage | None, LoweredStage | None]:
         """For each stage, the one at the root whose code it is part of."""
-        layout, roots = self._study.layout, dict[Unit | None, Unit | None]({None: None})
-        readers: dict[object, Unit] = {}
-        for unit in reversed(layout.program.units) if layout else ():
-            nest = layout.regions.nests.get(unit) if layout else None
-            reader = next((readers[each] for each in unit.tensors if each in readers), None)
-            outer = reader if nest is None else nest.host.unit if nest.host else None
-            roots[unit] = unit if outer is None else roots[outer]
-            readers |= dict.fromkeys(unit.op.input_tensors, unit)
+        layout, roots = (
+            self._study.layout,
+            dict[LoweredStage | None, LoweredStage | None]({None: None}),
+        )
+        readers: dict[object, LoweredStage] = {}
+        for stage in reversed(layout.program.stages) if layout else ():
+            nest = layout.regions.nests.get(stage) if layout else None
+            reader = next((readers[each] for each in stage.tensors if each in readers), None)
+            outer = reader if nest is None else nest.host.stage if nest.host else None
+            roots[stage] = stage if outer is None else roots[outer]
+            readers |= dict.fromkeys(stage.op.input_tensors, stage)
         return roots
 
-    def _colour(self, unit: Unit | None) -> str:
+    def _colour(self, stage: LoweredStage | None) -> str:
         # The last stage, which is most often the result, always has the first colour.
-        return f"colour{(len(self._numbers) - 1 - self._numbers.get(unit, 0)) % _COLOURS}"
+        return f"colour{(len(self._numbers) - 1 - self._numbers.get(stage, 0)) % _COLOURS}"
 
-    def _id(self, unit: Unit | None) -> str | None:
-        return self._anchor and f"{self._anchor}s{self._numbers.get(unit, 0)}"
+    def _id(self, stage: LoweredStage | None) -> str | None:
+        return self._anchor and f"{self._anchor}s{self._numbers.get(stage, 0)}"
 
-    def _link(self, unit: Unit | None) -> str | None:
-        return self._anchor and f"#{self._id(unit)}"
+    def _link(self, stage: LoweredStage | None) -> str | None:
+        return self._anchor and f"#{self._id(stage)}"
 
     def article(self) -> Element:
         findings, study = self._findings, self._study
@@ -192,7 +195,7 @@ class _Writer:
         )
         caveats = [tag("div", "caveat", each) for each in findings.caveats]
         losses, left = tag("div", "card", tag("h3", "heading", "Lost speed"), self._losses()), []
-        if study.layout is not None and study.layout.program.units:
+        if study.layout is not None and study.layout.program.stages:
             drawing = drawings.stage_graph(findings, study.layout, self._colour, self._link)
             left.append(tag("div", "card", tag("h3", "heading", "Stages"), drawing))
         proof = _fields(*findings.proof.items())
@@ -202,13 +205,13 @@ class _Writer:
         return tag("article", "function", *parts, id=self._anchor)
 
     def _loss(self, loss: Loss) -> Element:
-        unit = self._by_name.get(loss.stage)
+        stage = self._by_name.get(loss.stage)
         return tag(
             "div",
             "loss",
             tag("b", "", loss.kind.capitalize()),
             " in ",
-            tag("a", f"stage code {self._colour(unit)}", loss.stage, href=self._link(unit)),
+            tag("a", f"stage code {self._colour(stage)}", loss.stage, href=self._link(stage)),
             tag("span", "factor", f"{figure(loss.factor)}x") if loss.factor else None,
             tag("div", "", loss.message),
             tag("div", "faint", f"Hint: {loss.hint}"),
@@ -223,8 +226,8 @@ class _Writer:
             ]
         return losses or tag("div", "faint", f"{self._findings.no_losses.capitalize()}.")
 
-    def _by_root(self, lines: Sequence[Line]) -> dict[Unit | None, list[Line]]:
-        groups: dict[Unit | None, list[Line]] = defaultdict(list)
+    def _by_root(self, lines: Sequence[Line]) -> dict[LoweredStage | None, list[Line]]:
+        groups: dict[LoweredStage | None, list[Line]] = defaultdict(list)
         root = self._roots[next(iter(self._findings.stages), None)]
         for line in lines:
             root = root if line.owner is None else self._roots[line.owner]
@@ -241,16 +244,16 @@ class _Writer:
     def _nests(self) -> Iterator[Element]:
         findings, study = self._findings, self._study
         lines, device_lines = map(self._by_root, (study.listing.rows, self._device_lines()))
-        members: dict[Unit | None, list[Unit | None]] = defaultdict(list)
-        sites: dict[Unit | None, list[Site]] = defaultdict(list)
-        kernels: dict[Unit | None, list[KernelReport]] = defaultdict(list)
-        for unit in findings.stages:
-            members[self._roots[unit]].append(unit)
+        members: dict[LoweredStage | None, list[LoweredStage | None]] = defaultdict(list)
+        sites: dict[LoweredStage | None, list[Site]] = defaultdict(list)
+        kernels: dict[LoweredStage | None, list[KernelReport]] = defaultdict(list)
+        for stage in findings.stages:
+            members[self._roots[stage]].append(stage)
         for site in study.sites:
             sites[self._roots[site.owner]].append(site)
         for kernel in findings.kernels:
             kernels[self._roots[self._by_name.get(kernel.stage)]].append(kernel)
-        for position, root in enumerate(unit for unit in findings.stages if unit in members):
+        for position, root in enumerate(stage for stage in findings.stages if stage in members):
             code = [tag("h3", "heading", "Loop nest of ", _code(findings.stages[root].name))]
             code.append(self._listing(lines[root]))
             if device_lines[root]:
@@ -295,29 +298,33 @@ class _Writer:
             tag("div", "small", found.remark) if found.remark else None,
         )
 
-    def _stage(self, unit: Unit | None) -> Element:
-        stage, layout, colour = self._findings.stages[unit], self._study.layout, self._colour(unit)
-        nest = layout.regions.nests.get(unit) if layout and unit else None
-        has_tree = nest is not None and nest.unit.plan.relations
+    def _stage(self, stage: LoweredStage | None) -> Element:
+        report, layout, colour = (
+            self._findings.stages[stage],
+            self._study.layout,
+            self._colour(stage),
+        )
+        nest = layout.regions.nests.get(stage) if layout and stage else None
+        has_tree = nest is not None and nest.stage.plan.relations
         fields = _fields(
-            ("formula", [_code(stage.formula)]),
-            ("computed", [stage.place, stage.work]),
-            ("region", [_code(stage.region)]),
-            ("because", stage.causes),
-            ("buffer", stage.buffers),
+            ("formula", [_code(report.formula)]),
+            ("computed", [report.place, report.work]),
+            ("region", [_code(report.region)]),
+            ("because", report.causes),
+            ("buffer", report.buffers),
             (
                 "axes",
                 [drawings.axis_tree(self._findings, nest, colour) if nest and has_tree else None],
             ),
-            ("loops", [_loops(stage.loops)]),
-            ("element", [_code(stage.element)]),
-            ("guards", list(map(_guard, stage.guards))),
-            ("barriers", stage.barriers),
+            ("loops", [_loops(report.loops)]),
+            ("element", [_code(report.element)]),
+            ("guards", list(map(_guard, report.guards))),
+            ("barriers", report.barriers),
         )
         title = tag(
             "h4",
             "heading",
-            tag("span", "stage code", stage.name),
-            tag("span", "source", str(stage.source)),
+            tag("span", "stage code", report.name),
+            tag("span", "source", str(report.source)),
         )
-        return tag("div", f"card edged {colour}", title, fields, id=self._id(unit))
+        return tag("div", f"card edged {colour}", title, fields, id=self._id(stage))

@@ -13,7 +13,7 @@ from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Block, For, If, OnDevice, Stmt, Store
 from treadle.ir.walk import bodies, expressions, pointers
 from treadle.lowering.record import Layout
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 from treadle.passes.reasons import Reason
 
 
@@ -22,7 +22,7 @@ class Site:
     """A statement in its place. `owner` is None in a function that is all written by hand."""
 
     stmt: Stmt
-    owner: Unit | None
+    owner: LoweredStage | None
     parent: Site | None
 
     def path(self) -> list[Site]:
@@ -41,26 +41,26 @@ def written_by(stmt: Stmt) -> list[Indexable]:
 
 class Owners:
     def __init__(self, layout: Layout | None) -> None:
-        self._known: dict[object, Unit] = {}
+        self._known: dict[object, LoweredStage] = {}
         # Passes name a buffer that they derive after the first, and give it the same source.
-        self._by_source: dict[int, list[tuple[str, Unit]]] = defaultdict(list)
-        for unit, nest in layout.regions.nests.items() if layout else ():
+        self._by_source: dict[int, list[tuple[str, LoweredStage]]] = defaultdict(list)
+        for stage, nest in layout.regions.nests.items() if layout else ():
             assert layout is not None
-            self._known |= dict.fromkeys([unit, *nest.offsets.values()], unit)
-            buffers = [layout.storage.buffers[tensor] for tensor in unit.tensors if not unit.home]
+            self._known |= dict.fromkeys([stage, *nest.offsets.values()], stage)
+            buffers = [layout.storage.buffers[tensor] for tensor in stage.tensors if not stage.home]
             buffers += [
                 layout.storage.deliveries[b] for b in buffers if b in layout.storage.deliveries
             ]
-            if not unit.tensors:
-                buffers += [layout.whole[tensor] for tensor in unit.declared.outputs]
-            self._known |= dict.fromkeys(buffers, unit)
-            self._by_source[id(unit.op.source)].append((unit.name, unit))
+            if not stage.tensors:
+                buffers += [layout.whole[tensor] for tensor in stage.declared.outputs]
+            self._known |= dict.fromkeys(buffers, stage)
+            self._by_source[id(stage.op.source)].append((stage.name, stage))
 
-    def of(self, thing: object) -> Unit | None:
+    def of(self, thing: object) -> LoweredStage | None:
         """The owner of a variable, a buffer or a reason."""
         if isinstance(thing, Reason):
             thing = thing.subject
-        if not isinstance(thing, Unit | Var | Buffer):
+        if not isinstance(thing, LoweredStage | Var | Buffer):
             return None
         if thing not in self._known and isinstance(thing, Buffer):
             return self.named(thing.name, thing.source)
@@ -73,11 +73,11 @@ class Owners:
                 if site.owner is not None and self.of(buffer) is None:
                     self._by_source[id(buffer.source)].append((buffer.name, site.owner))
 
-    def named(self, name: str, source: Source) -> Unit | None:
+    def named(self, name: str, source: Source) -> LoweredStage | None:
         found = [pair for pair in self._by_source.get(id(source), ()) if name.startswith(pair[0])]
         return max(found, key=lambda pair: len(pair[0]))[1] if found else None
 
-    def _own(self, stmt: Stmt, around: Unit | None) -> Unit | None:
+    def _own(self, stmt: Stmt, around: LoweredStage | None) -> LoweredStage | None:
         match stmt:
             case For() if (owner := self.of(stmt.var)) is not None:
                 return owner
@@ -91,13 +91,13 @@ class Owners:
                 return self._last_writer(stmt, around)
         return self._writer(stmt, around)
 
-    def _writer(self, stmt: Stmt, around: Unit | None) -> Unit | None:
+    def _writer(self, stmt: Stmt, around: LoweredStage | None) -> LoweredStage | None:
         owner = next(filter(None, map(self.of, written_by(stmt))), None)
         # The steps of a scan write straight into its result.
         is_a_step = around and around.home and owner and owner.declared is around.home.scan
         return around if is_a_step else owner
 
-    def _last_writer(self, root: Stmt, around: Unit | None) -> Unit | None:
+    def _last_writer(self, root: Stmt, around: LoweredStage | None) -> LoweredStage | None:
         """Consumers come last."""
         pending = [root]
         while pending:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.analysis.counting import Counter, DependsOnData, Part, Space, crossed
 from treadle.arith.indexing import to_index
-from treadle.explanation.counting import Counter, DependsOnData, Part, Space, crossed
 from treadle.explanation.owners import Site, written_by
 from treadle.explanation.reports import Loss
 from treadle.explanation.study import Study
@@ -21,7 +21,7 @@ from treadle.ir.stmt import For, If, OnDevice
 from treadle.ir.walk import loads, post_order, substitute
 from treadle.lowering.nest import Nest
 from treadle.lowering.record import Layout
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 from treadle.passes.remarks import Topic
 from treadle.tensor.indexed import axis_binding
 
@@ -53,9 +53,9 @@ class WorkTeller:
         self._study, self._layout = study, layout
         self._nests, self._counter = layout.regions.nests, Counter(study.sizes)
         self.losses: list[Loss] = []
-        self._frames: dict[Unit | None, Frame] = {}
+        self._frames: dict[LoweredStage | None, Frame] = {}
         self._find_frames(study.owners.sites(study.record.steps[-2][1]))
-        self._uses: dict[Indexable, list[tuple[Unit, Load]]] = defaultdict(list)
+        self._uses: dict[Indexable, list[tuple[LoweredStage, Load]]] = defaultdict(list)
         for reader, elements in layout.regions.inliner.elements.items():
             for element in elements:
                 self._uses[element.source].append((reader, element))
@@ -66,8 +66,8 @@ class WorkTeller:
             for loop in nest.loops
             if (axis := loop.options.launched) is not None
         }
-        self._common = set[tuple[Var, Unit | None]]()
-        for each in study.notes[Topic.COMMON]:
+        self._common = set[tuple[Var, LoweredStage | None]]()
+        for each in study.remarks[Topic.COMMON]:
             assert isinstance(each.subject, tuple)
             self._common.add((each.subject[0], study.owners.of(each.subject[1])))
         self._choices: dict[Nest, bool] = {}
@@ -84,19 +84,19 @@ class WorkTeller:
             if written_by(stmt):
                 self._frames.setdefault(site.owner, frames[site])
 
-    def tell(self, unit: Unit) -> tuple[float | None, str]:
+    def tell(self, stage: LoweredStage) -> tuple[float | None, str]:
         """The factor, and the words for it."""
-        nest = self._nests.get(unit)
-        if nest is not None and (nest.host is None or unit.home is not None):
+        nest = self._nests.get(stage)
+        if nest is not None and (nest.host is None or stage.home is not None):
             return 1.0, ""
-        if nest is None and not unit.inlined:
+        if nest is None and not stage.inlined:
             return None, ""
         try:
-            work = self._inlined(unit) if nest is None else self._attached(nest)
+            work = self._inlined(stage) if nest is None else self._attached(nest)
         except DependsOnData:
             return None, "how often each element is computed depends on data"
-        is_copy = all(isinstance(each, Load) for each in unit.op.body)
-        verb = "computed" if not is_copy else "read" if unit.inlined else "copied"
+        is_copy = all(isinstance(each, Load) for each in stage.op.body)
+        verb = "computed" if not is_copy else "read" if stage.inlined else "copied"
         about = "up to " if work.is_upper_bound else "" if work.is_exact else "about "
         if not work.computed:
             return work.repeats, f"no element is {verb}"
@@ -109,12 +109,12 @@ class WorkTeller:
         if (
             work.repeats >= _WORTH_TELLING
             and not is_copy
-            and any(map(_has_arithmetic, unit.op.body))
+            and any(map(_has_arithmetic, stage.op.body))
         ):
-            name = self._study.words.stage(unit)
+            name = self._study.words.stage(stage)
             hint = (
                 "store it, with compute_at or compute_root"
-                if unit.inlined
+                if stage.inlined
                 else "compute it at a loop further out, or use larger tiles"
             )
             self.losses.append(Loss("recomputation", name, text, hint, work.repeats))
@@ -122,13 +122,13 @@ class WorkTeller:
 
     def _attached(self, nest: Nest) -> Work:
         space, rename = self._space(nest, with_terms=False)
-        indices = [rename(nest.positions[axis]) for axis in nest.unit.op.axis]
+        indices = [rename(nest.positions[axis]) for axis in nest.stage.op.axis]
         return self._total([self._counter.parts(space, indices)], len(indices))
 
-    def _inlined(self, unit: Unit) -> Work:
+    def _inlined(self, stage: LoweredStage) -> Work:
         uses, is_conditional = [], False
         for reader, element in dict.fromkeys(
-            (r, Load(unit.tensors[0], e.indices)) for t in unit.tensors for r, e in self._uses[t]
+            (r, Load(stage.tensors[0], e.indices)) for t in stage.tensors for r, e in self._uses[t]
         ):
             nest, reduction = self._nests[reader], reader.op.reduction
             bounds = (
@@ -143,12 +143,12 @@ class WorkTeller:
             indices = [rename(bind(index)) for index in element.indices]
             inside = [
                 test
-                for index, size in zip(indices, map(to_index, unit.op.shape), strict=True)
+                for index, size in zip(indices, map(to_index, stage.op.shape), strict=True)
                 for test in (Binary(Op.GE, index, ZERO), Binary(Op.LT, index, size))
             ]
             uses.append(self._counter.parts(Space(space.loops, space.guards + inside), indices))
             is_conditional = is_conditional or self._has_choices(nest)
-        work = self._total(uses, len(unit.op.axis))
+        work = self._total(uses, len(stage.op.axis))
         return Work(work.computed, work.distinct, work.is_exact, is_conditional)
 
     def _has_choices(self, nest: Nest) -> bool:
@@ -163,22 +163,22 @@ class WorkTeller:
         return self._spaces[nest, with_terms]
 
     def _new_space(self, nest: Nest, with_terms: bool) -> tuple[Space, Rename]:
-        unit, own = nest.unit, set(nest.offsets.values())
+        stage, own = nest.stage, set(nest.offsets.values())
         # A stage that was found to have no elements is not in the code.
-        space = Space(guards=[] if unit in self._frames else [FALSE])
+        space = Space(guards=[] if stage in self._frames else [FALSE])
         # Along these axes the threads share out the work, so they do not repeat it.
         sharing = {axis for axis in Thread if nest.scope.spans(axis)} | nest.launched(reduces=True)
         indices: dict[Thread | None, Var] = {}
         # The loops that pick out one thread belong to no stage.
         choosing: dict[Var, Expr] = {}
-        for stmt in self._frames.get(unit, ()):
+        for stmt in self._frames.get(stage, ()):
             if isinstance(stmt, OnDevice):
                 extents = {axis: extent for axis, extent in stmt.extents if axis not in sharing}
                 indices = {axis: self._indices[axis] for axis in extents}
                 space.loops += zip(indices.values(), extents.values(), strict=True)
                 continue
             owner = self._study.owners.of(stmt.reason if isinstance(stmt, If) else stmt.var)
-            if owner is unit:
+            if owner is stage:
                 continue
             if isinstance(stmt, If):
                 is_outside = owner is not None or not stmt.condition.variables.isdisjoint(choosing)
@@ -186,9 +186,9 @@ class WorkTeller:
             elif stmt.thread in indices:
                 choosing |= {} if owner else {stmt.var: indices[stmt.thread]}
                 space.guards.append(Binary(Op.LT, stmt.var, stmt.extent))
-            elif owner and stmt.var not in self._bound and (stmt.var, unit) not in self._common:
+            elif owner and stmt.var not in self._bound and (stmt.var, stage) not in self._common:
                 space.loops.append((stmt.var, stmt.extent))
-        axes = nest.roots if with_terms else unit.op.axis
+        axes = nest.roots if with_terms else stage.op.axis
         space.loops += [(nest.offsets[axis], nest.extents[axis]) for axis in axes]
         space.guards += nest.domain_guards
         if with_terms and nest.reduction is not None:

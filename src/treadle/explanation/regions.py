@@ -14,7 +14,7 @@ from treadle.lowering.boxes import Reach
 from treadle.lowering.nest import Nest, Read
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.record import Layout
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 from treadle.tensor.extern import ExternOp
 from treadle.tensor.scan import ScanOp
 
@@ -28,43 +28,43 @@ class RegionTeller:
         self._nests = layout.regions.nests
         self._arguments = set(study.function.params)
         # The stages whose formulas, once inlining is done, compute each inlined tensor.
-        self._inliners: dict[Indexable, dict[Unit, None]] = defaultdict(dict)
+        self._inliners: dict[Indexable, dict[LoweredStage, None]] = defaultdict(dict)
         for reader, elements in layout.regions.inliner.elements.items():
             for element in elements:
                 self._inliners[element.source][reader] = None
-        self._root_copies = {u.declared: u for u in layout.program.units if u.whole and u.at_root}
+        self._root_copies = {u.declared: u for u in layout.program.stages if u.whole and u.at_root}
 
-    def place(self, unit: Unit) -> str:
-        words, nest = self._words, self._nests.get(unit)
-        if unit.inlined:
-            hosts = [words.stage(u) for t in unit.tensors for u in self._inliners[t]]
-            place = f"inlined into {listed(hosts) or 'nothing'} ({unit.plan.inlined_at})"
+    def place(self, stage: LoweredStage) -> str:
+        words, nest = self._words, self._nests.get(stage)
+        if stage.inlined:
+            hosts = [words.stage(u) for t in stage.tensors for u in self._inliners[t]]
+            place = f"inlined into {listed(hosts) or 'nothing'} ({stage.plan.inlined_at})"
         elif nest is None:
             return "nowhere: nothing reads it"
-        elif nest.host is None or unit.site is None:
-            place = "at the root" + (", as one kernel" if unit.is_persistent else "")
+        elif nest.host is None or stage.attach_point is None:
+            place = "at the root" + (", as one kernel" if stage.is_persistent else "")
         else:
-            place = f"{self._inside(nest, nest.host)} ({unit.site.source})"
-        if unit.written_through:
+            place = f"{self._inside(nest, nest.host)} ({stage.attach_point.source})"
+        if stage.written_through:
             return f"{place}; each tile is also copied to the caller's array"
-        if self._root_copies.get(unit.declared, unit) is not unit:
+        if self._root_copies.get(stage.declared, stage) is not stage:
             return f"{place}; the caller's array is computed apart, at the root"
         return place
 
     def _inside(self, nest: Nest, host: Nest) -> str:
-        name, level = self._words.stage(host.unit), nest.placement.level
+        name, level = self._words.stage(host.stage), nest.placement.level
         if not level:
             return f"inside {name}, ahead of its loops"
         loop = host.loops[level - 1]
         bound = f", which is {loop.thread}" if loop.thread else ""
         return f"in each step of {self._words.loop(loop.var)} of {name}{bound}"
 
-    def region(self, unit: Unit) -> str:
-        nest, name = self._nests.get(unit), self._words.stage(unit)
+    def region(self, stage: LoweredStage) -> str:
+        nest, name = self._nests.get(stage), self._words.stage(stage)
         if nest is None:
             return ""
-        if not unit.tensors:
-            return f"all of {listed(map(self._words.name, unit.declared.outputs))}"
+        if not stage.tensors:
+            return f"all of {listed(map(self._words.name, stage.declared.outputs))}"
         facts, count = nest.placement.facts, Linear.of(1)
         reach = _window(nest)
         for window in nest.windows:
@@ -88,25 +88,27 @@ class RegionTeller:
             spans.append(first if first and first == text(high) else first + gap + after)
         return f"{name}[{', '.join(spans) or '()'}]"
 
-    def causes(self, unit: Unit) -> list[str]:
-        nest = self._nests.get(unit)
+    def causes(self, stage: LoweredStage) -> list[str]:
+        nest = self._nests.get(stage)
         if nest is None:
             return []
-        if isinstance(unit.declared, ScanOp | ExternOp):
-            kind = "a scan" if isinstance(unit.declared, ScanOp) else "hand-written code"
+        if isinstance(stage.declared, ScanOp | ExternOp):
+            kind = "a scan" if isinstance(stage.declared, ScanOp) else "hand-written code"
             return [f"{kind} is always computed in full"]
-        if unit.home is not None:
-            rows = "the first rows" if unit.home.is_init else "one row at each step"
-            return [f"it fills {rows} of {unit.home.scan.name}"]
-        if (reaches := self._layout.regions.causes.get(unit)) is not None:
+        if stage.home is not None:
+            rows = "the first rows" if stage.home.is_init else "one row at each step"
+            return [f"it fills {rows} of {stage.home.scan.name}"]
+        if (reaches := self._layout.regions.causes.get(stage)) is not None:
             reads = [(self._read(read), reach) for read, reach in reaches.items()]
             return [*self._reads(nest, reads), *self._sharing(nest), *self._widening(nest)]
-        if unit.whole:
-            is_given = any(self._layout.storage.buffers[t] in self._arguments for t in unit.tensors)
+        if stage.whole:
+            is_given = any(
+                self._layout.storage.buffers[t] in self._arguments for t in stage.tensors
+            )
             why = "an argument" if is_given else "a result, or a scan or hand-written code takes it"
             return [f"all of it, because it is {why}"]
         reads = []
-        for need in reversed(self._layout.needs.reads.get(unit.declared, [])):
+        for need in reversed(self._layout.required.reads.get(stage.declared, [])):
             where = f" where {' and '.join(map(self._words.text, need.conditions))}"
             text = f"{need.reader.name} reads {self._words.text(simplify(need.load, Facts()))}"
             reads.append((text + where * bool(need.conditions), need.reach))
@@ -116,23 +118,22 @@ class RegionTeller:
         nest, words = read.nest, self._words
         facts = nest.facts_at(len(nest.loops))
         indices = [simplify(nest.expand(index), facts) for index in read.load.indices]
-        text = (
-            f"{words.stage(nest.unit)} reads {words.element(words.name(read.load.source), indices)}"
-        )
+        loaded = words.element(words.name(read.load.source), indices)
+        text = f"{words.stage(nest.stage)} reads {loaded}"
         through = [
             words.name(element.source)
-            for element in self._layout.regions.inliner.elements[nest.unit]
+            for element in self._layout.regions.inliner.elements[nest.stage]
             if read.load.source in self._layout.regions.inliner.inputs_of(element.source)
         ]
-        is_direct = read.load.source in nest.unit.op.input_tensors
+        is_direct = read.load.source in nest.stage.op.input_tensors
         return text + (
             f" through the inlined {listed(through)}" if through and not is_direct else ""
         )
 
     def _reads(self, nest: Nest, reads: Sequence[tuple[str, Reach]]) -> list[str]:
-        facts, name = nest.placement.facts, self._words.stage(nest.unit)
+        facts, name = nest.placement.facts, self._words.stage(nest.stage)
         roles: list[list[str]] = [[] for _ in reads]
-        for dimension, axis in enumerate(nest.unit.op.axis if len(reads) > 1 else ()):
+        for dimension, axis in enumerate(nest.stage.op.axis if len(reads) > 1 else ()):
             for side, end in enumerate(("start", "end")):
                 bounds = [reach[dimension][side] for _, reach in reads]
                 deciding = _deciding(bounds, bool(side), facts)
@@ -151,7 +152,7 @@ class RegionTeller:
 
     def _sharing(self, nest: Nest) -> Iterator[str]:
         place, words = nest.placement, self._words
-        reads = self._layout.regions.causes[nest.unit] if place.common_along else {}
+        reads = self._layout.regions.causes[nest.stage] if place.common_along else {}
         readers = {read.nest for read in reads}
         bound = {loop.thread for each in readers for loop in thread_loops(each, len(each.loops))}
         if common := [axis for axis in Thread if axis in place.common_along & bound]:
@@ -161,8 +162,8 @@ class RegionTeller:
             yield f"each thread along {axes} computes only what it will read"
 
     def _widening(self, nest: Nest) -> Iterator[str]:
-        facts, reaches = nest.placement.facts, self._layout.regions.causes[nest.unit].values()
-        for at, (axis, window) in enumerate(zip(nest.unit.op.axis, nest.windows, strict=True)):
+        facts, reaches = nest.placement.facts, self._layout.regions.causes[nest.stage].values()
+        for at, (axis, window) in enumerate(zip(nest.stage.op.axis, nest.windows, strict=True)):
             read, extent = window.clips[0].extent, self._words.text(window.extent)
             if any(end is None for reach in reaches for end in reach[at]):
                 why = "have no bound that is known in advance, so the region has all that is needed"

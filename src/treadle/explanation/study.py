@@ -12,8 +12,8 @@ from treadle.ir.expr import Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Function
 from treadle.lowered import LoweredFunction
-from treadle.lowering.stages import Unit
-from treadle.passes.remarks import Note, Topic
+from treadle.lowering.stages import LoweredStage
+from treadle.passes.remarks import Remark, Topic
 from treadle.target import Target
 
 # For counting, where no value is given: a size of a tensor, and any other whole number.
@@ -73,11 +73,11 @@ class Study:
         self.final_sites = [] if final is None else list(self.owners.sites(final.body))
         self.listing = Listing(self.function, self.sites, self.owners)
         self.words = Words(self.listing.first_names, self.layout, self.function.name)
-        self.notes: dict[Topic, list[Note]] = defaultdict(list)
-        for each in (*self.record.notes, *self.rehearsal.notes):
-            self.notes[each.topic].append(each)
+        self.remarks: dict[Topic, list[Remark]] = defaultdict(list)
+        for each in (*self.record.remarks, *self.rehearsal.remarks):
+            self.remarks[each.topic].append(each)
 
     @property
-    def units(self) -> list[Unit | None]:
+    def stages(self) -> list[LoweredStage | None]:
         """Producers first."""
-        return [None] if self.layout is None else list(self.layout.program.units)
+        return [None] if self.layout is None else list(self.layout.program.stages)

@@ -6,7 +6,7 @@ from treadle.explanation.reports import Size
 from treadle.ir.expr import Expr, Indexable, IntImm, Var
 from treadle.ir.printer import Printer
 from treadle.lowering.record import Layout
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 
 _LONGEST_FORMULA = 240
 
@@ -50,35 +50,35 @@ class Words:
 
     def __init__(self, listed_names: Mapping[int, str], layout: Layout | None, whole: str) -> None:
         self._listed, self._names = listed_names, dict(listed_names)
-        self._stages: dict[Unit | None, str] = {None: whole}
+        self._stages: dict[LoweredStage | None, str] = {None: whole}
         if layout is None:
             return
         for tensor, buffer in layout.storage.buffers.items():
             self._names[id(tensor)] = listed_names.get(id(buffer), buffer.name)
         taken = set(listed_names.values())
-        for unit in layout.program.units:
-            self._stages[unit] = self._stage_name(unit, layout, taken)
-            if len(unit.tensors) == 1:
-                self._names[id(unit.tensors[0])] = self._stages[unit]
+        for stage in layout.program.stages:
+            self._stages[stage] = self._stage_name(stage, layout, taken)
+            if len(stage.tensors) == 1:
+                self._names[id(stage.tensors[0])] = self._stages[stage]
         for nest in layout.regions.nests.values():
             bound = [loop for loop in nest.loops if loop.options.launched]
             self._names |= {id(loop.var): str(loop.thread) for loop in bound}
 
-    def _stage_name(self, unit: Unit, layout: Layout, taken: set[str]) -> str:
-        tensors = unit.tensors or unit.declared.outputs
-        if len(tensors) == 1 and unit.home is None and not unit.inlined:
+    def _stage_name(self, stage: LoweredStage, layout: Layout, taken: set[str]) -> str:
+        tensors = stage.tensors or stage.declared.outputs
+        if len(tensors) == 1 and stage.home is None and not stage.inlined:
             buffer = layout.storage.buffers.get(tensors[0])
             if id(buffer) in self._listed:
                 return self._listed[id(buffer)]
-        name, number = unit.name, 0
+        name, number = stage.name, 0
         while name in taken:
             number = max(number + 1, len(self._stages) if number > 8 else 0)
-            name = f"{unit.name}_{number}"
+            name = f"{stage.name}_{number}"
         taken.add(name)
         return name
 
-    def stage(self, unit: Unit | None) -> str:
-        return self._stages[unit]
+    def stage(self, stage: LoweredStage | None) -> str:
+        return self._stages[stage]
 
     def loop(self, var: Var) -> str:
         return self._listed.get(id(var), var.name)

@@ -15,7 +15,7 @@ from treadle.lowering.boxes import Box, Interval, Reach, union, whole_box
 from treadle.lowering.inline import Inliner
 from treadle.lowering.nest import Nest, Placement, Read, Window
 from treadle.lowering.placement import Placer, enclosing, is_inside, thread_loops
-from treadle.lowering.stages import Program, Site, Unit
+from treadle.lowering.stages import AttachPoint, LoweredStage, Program
 from treadle.tensor.extern import ExternOp
 from treadle.tensor.indexed import root_ranges
 from treadle.tensor.operation import Operation
@@ -29,74 +29,78 @@ class Regions:
     """The nest of every stage that is computed, in `nests`, consumers first."""
 
     def __init__(self, program: Program, needed: dict[Operation, Box], facts: Facts) -> None:
-        self.nests: dict[Unit, Nest] = {}
+        self.nests: dict[LoweredStage, Nest] = {}
         self.reads: dict[Indexable, list[Read]] = defaultdict(list)
         # For each stage whose window comes from its readers' loops: what each read reaches.
-        self.causes: dict[Unit, dict[Read, Reach]] = {}
+        self.causes: dict[LoweredStage, dict[Read, Reach]] = {}
         self._needed, self._facts = needed, facts
-        self._unit_of: dict[Indexable, Unit] = {t: u for u in program.units for t in u.tensors}
-        self._placer = Placer(program.units, facts)
-        self.inliner = inliner = Inliner(program.units, facts)
-        for unit in reversed(program.units):
-            reads = [read for tensor in unit.tensors for read in self.reads[tensor]]
-            if unit.inlined or not (reads or unit.whole or unit.home):
+        self._stage_of: dict[Indexable, LoweredStage] = {
+            t: u for u in program.stages for t in u.tensors
+        }
+        self._placer = Placer(program.stages, facts)
+        self.inliner = inliner = Inliner(program.stages, facts)
+        for stage in reversed(program.stages):
+            reads = [read for tensor in stage.tensors for read in self.reads[tensor]]
+            if stage.inlined or not (reads or stage.whole or stage.home):
                 continue
-            nest = self.nests[unit] = self._nest(unit, inliner.body_of(unit), reads)
+            nest = self.nests[stage] = self._nest(stage, inliner.body_of(stage), reads)
             for read in nest.reads():
                 self.reads[read.load.source].append(read)
 
     def _box(self, op: Operation) -> Box:
         return self._needed[op] if op in self._needed else whole_box(op.shape, self._facts)
 
-    def _nest(self, unit: Unit, body: list[Expr], reads: list[Read]) -> Nest:
+    def _nest(self, stage: LoweredStage, body: list[Expr], reads: list[Read]) -> Nest:
         host = None
-        if unit.home is not None:
+        if stage.home is not None:
             # Its rows are those that the scan asks for, whoever else reads them.
-            host = None if unit.site is None else self.nests[unit.site.host]
+            host = None if stage.attach_point is None else self.nests[stage.attach_point.host]
             reads = [read for read in reads if read.nest is host]
-        elif unit.site is not None:
-            host = self._checked_host(unit, unit.site, reads)
-        place, box = self._placer.place(unit, host, reads), self._box(unit.declared)
-        if isinstance(unit.declared, ScanOp | ExternOp):
-            windows = [Window(each.min, each.extent) for each in root_ranges(unit.op).values()]
-        elif not reads or (host is None and (unit.whole or unit.declared in self._needed)):
+        elif stage.attach_point is not None:
+            host = self._checked_host(stage, stage.attach_point, reads)
+        place, box = self._placer.place(stage, host, reads), self._box(stage.declared)
+        if isinstance(stage.declared, ScanOp | ExternOp):
+            windows = [Window(each.min, each.extent) for each in root_ranges(stage.op).values()]
+        elif not reads or (host is None and (stage.whole or stage.declared in self._needed)):
             windows = [Window(each.low.expr(), each.extent.expr()) for each in box]
         else:
             # An intrinsic needs a whole tile, even of a tensor that is smaller.
-            users = [unit, *(read.nest.unit for read in reads)]
+            users = [stage, *(read.nest.stage for read in reads)]
             is_tile = host is not None and any(each.is_tensorized for each in users)
-            self.causes[unit] = self._reaches(reads, place)
-            reach = zip(union(self.causes[unit].values(), place.facts), box, strict=True)
+            self.causes[stage] = self._reaches(reads, place)
+            reach = zip(union(self.causes[stage].values(), place.facts), box, strict=True)
             windows = [_window(*ends, each, place.facts, is_tile) for ends, each in reach]
-            if unit.home is not None:
+            if stage.home is not None:
                 windows[1:] = [Window(each.low.expr(), each.extent.expr()) for each in box[1:]]
-        if unit.written_through:
-            _check_apart(unit, windows, place.facts)
-        served, origin = [], unit.op.origin
+        if stage.written_through:
+            _check_apart(stage, windows, place.facts)
+        served, origin = [], stage.op.origin
         if origin is not None:
             shape = origin.op.output(origin.output).shape
             served = self._needed.get(origin.op) or whole_box(shape, self._facts)
-        return Nest(unit, body, windows, served, place)
+        return Nest(stage, body, windows, served, place)
 
-    def _checked_host(self, unit: Unit, site: Site, reads: list[Read]) -> Nest:
-        host = self.nests.get(site.host)
-        outside = [read for read in reads if not is_inside(read, host, site.position + 1)]
+    def _checked_host(
+        self, stage: LoweredStage, attach_point: AttachPoint, reads: list[Read]
+    ) -> Nest:
+        host = self.nests.get(attach_point.host)
+        outside = [read for read in reads if not is_inside(read, host, attach_point.position + 1)]
         if host is not None and not outside:
             return host
         choices = [
-            f"compute_at {loop.axis.name} of {nest.unit.name}"
+            f"compute_at {loop.axis.name} of {nest.stage.name}"
             for nest, depth in enclosing(reads[0].nest, reads[0].level)
             for level, loop in reversed(list(enumerate(nest.loops[:depth], 1)))
             if all(is_inside(read, nest, level) for read in reads)
         ]
-        reader = outside[0].nest.unit.name
+        reader = outside[0].nest.stage.name
         if outside[0].nest is host:
             reader = f"the bounds or the initial value of {reader}"
-        place = site.host.plan.leaves[max(site.position, 0)].name
+        place = attach_point.host.plan.leaves[max(attach_point.position, 0)].name
         raise ScheduleError(
-            f"{unit.name} cannot be computed at {place} of "
-            f"{site.host.name}: it is also read outside that loop, by {reader}",
-            source=site.source,
+            f"{stage.name} cannot be computed at {place} of "
+            f"{attach_point.host.name}: it is also read outside that loop, by {reader}",
+            source=attach_point.source,
             hint=f"use {' or '.join([*choices[:4], 'compute_root'])}",
         )
 
@@ -143,17 +147,19 @@ class Regions:
         """A bound that is safe to evaluate ahead of the reads, and outside their guards."""
         if bound is None or not any(atom.has_loads for atom in bound.terms):
             return bound
-        units = [self._unit_of.get(load.source) for load in loads(bound.terms)]
-        ready = all(u is None or (u.at_root and u.declared in self._needed) for u in units)
+        stages = [self._stage_of.get(load.source) for load in loads(bound.terms)]
+        ready = all(u is None or (u.at_root and u.declared in self._needed) for u in stages)
         if host is None or not ready:
             return None
         return Linear.of(load_rewriter(self.clipped_load)(bound.expr()))
 
     def clipped_load(self, load: Load) -> Expr:
         """The load where its tensor exists, and zero elsewhere."""
-        unit = self._unit_of.get(load.source)
+        stage = self._stage_of.get(load.source)
         box = (
-            whole_box(load.source.shape, self._facts) if unit is None else self._box(unit.declared)
+            whole_box(load.source.shape, self._facts)
+            if stage is None
+            else self._box(stage.declared)
         )
         inside = conjunction(
             Binary(op, index, bound.expr())
@@ -179,17 +185,22 @@ def _extents_between(nest: Nest, place: Placement) -> dict[Var, Expr]:
     return extents
 
 
-def _check_apart(unit: Unit, windows: Sequence[Window], facts: Facts) -> None:
+def _check_apart(stage: LoweredStage, windows: Sequence[Window], facts: Facts) -> None:
     for dimension, window in enumerate(windows):
         for atom, step in linear(window.start, facts).terms.items():
             overlaps = facts.proves(Linear.of(window.extent) - abs(step) - 1)
-            if overlaps and isinstance(atom, Var) and facts.depth(atom) and unit.site is not None:
+            if (
+                overlaps
+                and isinstance(atom, Var)
+                and facts.depth(atom)
+                and stage.attach_point is not None
+            ):
                 raise ScheduleError(
-                    f"the argument {unit.name} is computed inside {unit.site.host.name}, so a GPU "
-                    f"writes it tile by tile, and those tiles do not partition it: in dimension "
-                    f"{dimension} they are {window.extent} long and {abs(step)} apart",
-                    source=unit.site.source,
-                    hint=f"use compute_root and bind the loops of {unit.name}, or leave it out of "
+                    f"the argument {stage.name} is computed inside {stage.attach_point.host.name}, "
+                    "so a GPU writes it tile by tile, and those tiles do not partition it: in "
+                    f"dimension {dimension} they are {window.extent} long and {abs(step)} apart",
+                    source=stage.attach_point.source,
+                    hint=f"use compute_root and bind the loops of {stage.name}, or leave it out of "
                     "the arguments",
                 )
 

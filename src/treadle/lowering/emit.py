@@ -27,7 +27,7 @@ def _kernel_of(nest: Nest) -> Nest:
     """The stage whose kernel `nest` runs in."""
     around = [each for each, _ in enclosing(nest, 0)]
     kernels = [each for each in around if each.scope.sharing is Sharing.GRID]
-    return next((each for each in kernels if each.unit.is_persistent), [*kernels, around[-1]][0])
+    return next((each for each in kernels if each.stage.is_persistent), [*kernels, around[-1]][0])
 
 
 class Emitter:
@@ -59,7 +59,7 @@ class Emitter:
         return block([body], temporaries)
 
     def _statement(self, nest: Nest) -> Stmt:
-        op = nest.unit.declared
+        op = nest.stage.declared
         if not isinstance(op, ExternOp):
             lengths = self._blocks[_kernel_of(nest)] if self._blocks else {}
             stage = StageWriter(nest, self._regions, self._storage, self._attached, lengths)

@@ -46,7 +46,7 @@ from treadle.ir.walk import (
 )
 from treadle.lowering.views import BufferView, compact_strides
 from treadle.passes.effects import with_effects_first
-from treadle.passes.remarks import Topic, note
+from treadle.passes.remarks import Topic, remark
 from treadle.tensor.axis import AxisVar
 from treadle.tensor.buffers import DataVar, DeclaredBuffer, RawMemory
 from treadle.tensor.statements import SYNC
@@ -220,7 +220,7 @@ class _Adopter:
             body = self.statement(loop.body, inner)
         is_chained = loop.kind is LoopKind.VECTORIZED and _may_read_other_steps(body)
         if is_chained:
-            note(Topic.SCALAR, var, "one step may read what another writes")
+            remark(Topic.SCALAR, var, "one step may read what another writes")
         kind = LoopKind.SERIAL if is_chained else loop.kind
         return replace(loop, var=var, extent=extent, body=body, kind=kind)
 

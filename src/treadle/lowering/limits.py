@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from treadle.errors import LimitError
 from treadle.ir.expr import ONE, Expr
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 from treadle.schedule.relations import Fuse, Split, ends
 from treadle.tensor.axis import IterVar
 
@@ -13,40 +13,44 @@ MAX_LOOPS_PER_AXIS = 48
 MAX_RESPLITS = 12
 
 
-def check_nesting(units: Sequence[Unit]) -> None:
-    """`units` lists producers first."""
-    around: dict[Unit, int] = {}
-    for unit in reversed(units):
-        site = unit.site
-        around[unit] = 0 if site is None else around.get(site.host, 0) + site.position + 1
-        if site is not None and around[unit] + len(unit.plan.leaves) > MAX_NESTED_LOOPS:
+def check_nesting(stages: Sequence[LoweredStage]) -> None:
+    """`stages` lists producers first."""
+    around: dict[LoweredStage, int] = {}
+    for stage in reversed(stages):
+        attach_point = stage.attach_point
+        around[stage] = (
+            0
+            if attach_point is None
+            else around.get(attach_point.host, 0) + attach_point.position + 1
+        )
+        if attach_point is not None and around[stage] + len(stage.plan.leaves) > MAX_NESTED_LOOPS:
             raise LimitError(
-                f"computing {unit.name} inside {site.host.name} nests more than "
+                f"computing {stage.name} inside {attach_point.host.name} nests more than "
                 f"{MAX_NESTED_LOOPS:,} loops",
-                source=site.source,
+                source=attach_point.source,
                 hint="attach the stages to one loop of their last consumer, or use compute_inline "
                 "or compute_root for some",
             )
 
 
-def check_pieces(unit: Unit, axis: IterVar, extents: Mapping[IterVar, Expr]) -> None:
+def check_pieces(stage: LoweredStage, axis: IterVar, extents: Mapping[IterVar, Expr]) -> None:
     """`extents` has the loops that `axis` was split into. Those of one step cost nothing."""
     count = sum(extent is not ONE for extent in extents.values())
     if count > MAX_LOOPS_PER_AXIS:
         raise LimitError(
-            f"{axis.name} of {unit.name} is split into {count} loops, and the limit is "
+            f"{axis.name} of {stage.name} is split into {count} loops, and the limit is "
             f"{MAX_LOOPS_PER_AXIS}",
-            source=unit.plan.last_split,
+            source=stage.plan.last_split,
             hint="split it fewer times, by larger factors",
         )
 
 
-def check_resplits(unit: Unit) -> None:
+def check_resplits(stage: LoweredStage) -> None:
     """Each split of a fused loop nests the indices in one more division."""
     # For each axis: how often it comes from a split of a fused loop, and whether it is one.
     history: dict[IterVar, tuple[int, bool]] = {}
     parents: dict[tuple[IterVar, ...], IterVar] = {}
-    for relation in unit.plan.relations:
+    for relation in stage.plan.relations:
         consumed, made = ends(relation)
         count, is_fused = max([history.get(e, (0, False)) for e in consumed], default=(0, False))
         if isinstance(relation, Split):
@@ -59,8 +63,8 @@ def check_resplits(unit: Unit) -> None:
             is_fused = True
         if count > MAX_RESPLITS:
             raise LimitError(
-                f"a loop of {unit.name} is fused and split again more than {MAX_RESPLITS} times",
-                source=unit.plan.last_split,
+                f"a loop of {stage.name} is fused and split again more than {MAX_RESPLITS} times",
+                source=stage.plan.last_split,
                 hint="split and reorder the loops first, and fuse them last",
             )
         history |= dict.fromkeys(made, (count, is_fused))

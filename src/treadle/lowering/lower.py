@@ -17,11 +17,11 @@ from treadle.lowering.externs import lower_handwritten
 from treadle.lowering.handwritten import imports_of
 from treadle.lowering.program import program_of
 from treadle.lowering.record import Layout, Record
-from treadle.lowering.required_regions import Needs
+from treadle.lowering.required_regions import RequiredRegions
 from treadle.lowering.scans import rows_of
 from treadle.lowering.storage import Storage, at_least_empty
 from treadle.lowering.views import BufferView
-from treadle.passes.gpu.cooperative_fetch import release_producers
+from treadle.passes.gpu.cooperative_fetch import hoist_cooperative_fetches
 from treadle.passes.reasons import Reason
 from treadle.passes.simplify import facts_of_arguments, simplify_statement
 from treadle.schedule.plain import bind_plainly
@@ -129,30 +129,30 @@ def _body(
     program = program_of(schedule, buffers, stretched)
     whole = {*schedule.outputs, *(tensor.op for tensor in buffers)}
     whole |= {op.origin.op for op in whole if isinstance(op, ComputeOp) and op.origin}
-    rows = {u.declared: rows_of(u.home, u.op, facts) for u in program.units if u.home is not None}
+    rows = {u.declared: rows_of(u.home, u.op, facts) for u in program.stages if u.home is not None}
     declared = list(dict.fromkeys([*producers_first(schedule.outputs), *rows]))
-    needs = Needs(declared, whole, rows, facts)
-    regions = Regions(program, needs.boxes, facts)
+    required = RequiredRegions(declared, whole, rows, facts)
+    regions = Regions(program, required.boxes, facts)
     given = {program.delivered.get(tensor, tensor): buffer for tensor, buffer in buffers.items()}
     given |= {state: buffers[result] for state, result in states.items()}
     storage = Storage(regions.nests.values(), given, facts)
-    record.layout = Layout(program, needs, regions, storage, buffers)
+    record.layout = Layout(program, required, regions, storage, buffers)
     body = Emitter(regions, storage, buffers, facts).program(list(own.values()))
     record.after("writing out the stages", body)
     # Before any guard is used in a proof, since some producers will leave it.
-    body = release_producers(body, facts, storage.common_axes, storage.deliveries)
+    body = hoist_cooperative_fetches(body, facts, storage.common_axes, storage.deliveries)
     record.after("shaping the kernels", body)
     stand_ins = [
         If(
-            negation(conjunction(at_least_zero(form, facts) for form in unit.read_when)),
+            negation(conjunction(at_least_zero(form, facts) for form in stage.read_when)),
             plain,
             reason=Reason(
-                f"its readers are empty, but the caller must still get {unit.name}", unit
+                f"its readers are empty, but the caller must still get {stage.name}", stage
             ),
         )
-        for unit in program.units
-        if unit.read_when
-        for plain in [_plainly(unit.declared, buffers, stretched, facts)]
+        for stage in program.stages
+        if stage.read_when
+        for plain in [_plainly(stage.declared, buffers, stretched, facts)]
     ]
     return record.after("adding stand-ins", block([body, *stand_ins])) if stand_ins else body
 
@@ -178,7 +178,7 @@ def lower_function(function: PrimFunc, name: str, record: Record) -> Function:
     }
     body = lower_handwritten(function.body, views, facts, name, function.source)
     record.after("adopting the hand-written code", body)
-    body = record.after("shaping the kernels", release_producers(body, facts, {}, {}))
+    body = record.after("shaping the kernels", hoist_cooperative_fetches(body, facts, {}, {}))
     body = record.after("simplifying", simplify_statement(body, facts))
     outputs = frozenset(each for each in real.values() if each in written_buffers(body))
     return Function(name, params, outputs, body, tuple(imports_of(function.body)))

@@ -15,7 +15,7 @@ from treadle.ir.stmt import LoopKind
 from treadle.ir.walk import loads, substitution
 from treadle.lowering.boxes import Box, Interval
 from treadle.lowering.limits import check_pieces, check_resplits
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 from treadle.schedule.plan import LoopOptions, Tensorization
 from treadle.schedule.relations import (
     AxisMap,
@@ -91,15 +91,15 @@ class Nest:
 
     def __init__(
         self,
-        unit: Unit,
+        stage: LoweredStage,
         body: Sequence[Expr],
         windows: Sequence[Window],
         served: Box,
         placement: Placement,
     ) -> None:
-        self.unit, self.windows, self.placement = unit, windows, placement
+        self.stage, self.windows, self.placement = stage, windows, placement
         self.scope, self.host = placement.scope, placement.host
-        plan, op, outer_facts = unit.plan, unit.op, placement.facts
+        plan, op, outer_facts = stage.plan, stage.op, placement.facts
         self.leaves_under = leaves_under(plan.relations, plan.leaves)
         self.offsets = {axis: Var(axis.name, INDEX, op.source) for axis in self.leaves_under}
         self.roots = op.axis + op.reduce_axis
@@ -118,12 +118,14 @@ class Nest:
             facts = facts.within(self.offsets[axis], root_extents[axis], is_entered=False)
         bind = axis_binding(values)
         self.body, self.positions = [bind(each) for each in body], values
-        check_resplits(unit)
+        check_resplits(stage)
         self.extents = all_extents(plan.relations, root_extents, outer_facts)
         for axis in self.roots:
-            check_pieces(unit, axis, {leaf: self.extents[leaf] for leaf in self.leaves_under[axis]})
+            check_pieces(
+                stage, axis, {leaf: self.extents[leaf] for leaf in self.leaves_under[axis]}
+            )
 
-        clips = "what this step reads", f"the needed part of {unit.name}"
+        clips = "what this step reads", f"the needed part of {stage.name}"
         clipped = [
             (values[axis], clip, what)
             for axis, window in zip(op.axis, windows, strict=True)
@@ -146,7 +148,7 @@ class Nest:
 
     def _options(self, axis: IterVar) -> LoopOptions:
         """A binding shares out elements only among threads that see one buffer."""
-        options = self.unit.plan.options_of(axis)
+        options = self.stage.plan.options_of(axis)
         if options.thread is None or (thread := options.thread.thread) is None:
             return options
         if options.launched is not None if axis.reduces else self.scope.spans(thread):
@@ -181,14 +183,14 @@ class Nest:
 
     def fixed_axes(self, level: int) -> AxisMap:
         """The value of each axis that the first `level` loops decide."""
-        plan, fixed = self.unit.plan, self._wholly_within([e.axis for e in self.loops[:level]])
+        plan, fixed = self.stage.plan, self._wholly_within([e.axis for e in self.loops[:level]])
         known = {leaf: self.offsets[leaf] for leaf in plan.leaves}
         values = offsets_from_leaves(plan.relations, self.extents, known) | self.positions
         return {axis: self.expand(values[axis]) for axis in fixed}
 
     def expansion(self, known: Mapping[IterVar, Expr]) -> Callable[[Expr], Expr]:
         """A function that rewrites the offsets of the operation's axes in terms of `known`."""
-        offsets = offsets_from_leaves(self.unit.plan.relations, self.extents, known)
+        offsets = offsets_from_leaves(self.stage.plan.relations, self.extents, known)
         values = {self.offsets[axis]: offsets[axis] for axis in self.roots if axis not in known}
         # A ragged axis's pieces have extents that mention the axes before it.
         for _ in self.roots:
@@ -200,8 +202,8 @@ class Nest:
 
     def tail_guards(self, varying: Collection[IterVar] = ()) -> list[tuple[IterVar, Expr]]:
         """The guards of the splits, in terms of the loops, or of `running(varying)`."""
-        relations, whole = self.unit.plan.relations, self._wholly_within(varying)
-        known = {axis: self.offsets[axis] for axis in (*self.unit.plan.leaves, *whole)}
+        relations, whole = self.stage.plan.relations, self._wholly_within(varying)
+        known = {axis: self.offsets[axis] for axis in (*self.stage.plan.leaves, *whole)}
         offsets = offsets_from_leaves(relations, self.extents, known)
         expand = self.expansion(known)
         guards = tail_guards(relations, self.extents, offsets)
@@ -239,7 +241,7 @@ class Nest:
         An axis all of whose loops vary stands for them: its range is exact where theirs overshoot.
         """
         varying = self._wholly_within(leaves)
-        known = {axis: self.offsets[axis] for axis in (*self.unit.plan.leaves, *varying)}
+        known = {axis: self.offsets[axis] for axis in (*self.stage.plan.leaves, *varying)}
         expand = self.expansion(known)
         loops: dict[IterVar, Loop] = {}
         for root in self.roots:

@@ -9,7 +9,7 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Expr
 from treadle.ir.memory import BLOCK_AXES, GLOBAL, LOCAL, SHARED, THREAD_AXES, Scope, Sharing, Thread
 from treadle.lowering.nest import Loop, Nest, Placement, Read
-from treadle.lowering.stages import Unit
+from treadle.lowering.stages import LoweredStage
 
 
 def enclosing(nest: Nest, level: int) -> Iterator[tuple[Nest, int]]:
@@ -35,23 +35,25 @@ def thread_loops(host: Nest | None, level: int) -> list[Loop]:
 
 
 class Placer:
-    def __init__(self, units: Sequence[Unit], facts: Facts) -> None:
+    def __init__(self, stages: Sequence[LoweredStage], facts: Facts) -> None:
         self._facts = facts
-        self._on_gpu = any(unit.plan.launched for unit in units)
+        self._on_gpu = any(stage.plan.launched for stage in stages)
         self._has_threads = any(
-            options.thread is not None for unit in units for options in unit.plan.options.values()
+            options.thread is not None
+            for stage in stages
+            for options in stage.plan.options.values()
         )
 
-    def place(self, unit: Unit, host: Nest | None, reads: Sequence[Read]) -> Placement:
-        if host is None or unit.site is None:
-            return Placement(None, 0, self._root_scope(unit), self._facts)
-        level = unit.site.position + 1
+    def place(self, stage: LoweredStage, host: Nest | None, reads: Sequence[Read]) -> Placement:
+        if host is None or stage.attach_point is None:
+            return Placement(None, 0, self._root_scope(stage), self._facts)
+        level = stage.attach_point.position + 1
         facts = host.facts_at(level)
         if not self._has_threads:
-            return Placement(host, level, unit.plan.scope or GLOBAL, facts)
-        scope = GLOBAL if unit.home else self._scope(unit, host, level)
+            return Placement(host, level, stage.plan.scope or GLOBAL, facts)
+        scope = GLOBAL if stage.home else self._scope(stage, host, level)
         own = {thread for thread in Thread if scope.spans(thread)}
-        reducing = [unit.plan.options_of(leaf) for leaf in unit.plan.leaves if leaf.reduces]
+        reducing = [stage.plan.options_of(leaf) for leaf in stage.plan.leaves if leaf.reduces]
         own.update(each.launched for each in reducing if each.launched is not None)
         around, owners = thread_loops(host, level), []
         twins: dict[Loop, Loop] = {}
@@ -68,34 +70,34 @@ class Placer:
         common = own | (_needed_by_readers(host, reads) - {loop.thread for loop in owners})
         return Placement(host, level, scope, facts, frozenset(common), tuple(owners), twins)
 
-    def _root_scope(self, unit: Unit) -> Scope:
-        scope = unit.plan.scope or GLOBAL
-        if scope.sharing is not Sharing.GRID and unit.plan.launched:
-            reason = "the caller receives it" if unit.whole else "later kernels read it"
-            remedy = f'cache_write({unit.name}, "{scope.name}")' if unit.whole else "compute_at"
+    def _root_scope(self, stage: LoweredStage) -> Scope:
+        scope = stage.plan.scope or GLOBAL
+        if scope.sharing is not Sharing.GRID and stage.plan.launched:
+            reason = "the caller receives it" if stage.whole else "later kernels read it"
+            remedy = f'cache_write({stage.name}, "{scope.name}")' if stage.whole else "compute_at"
             raise ScheduleError(
-                f"{unit.name} cannot be in {scope.name} memory: {reason}, and that memory ends "
+                f"{stage.name} cannot be in {scope.name} memory: {reason}, and that memory ends "
                 "with the kernel",
-                source=unit.op.source,
+                source=stage.op.source,
                 hint=f'give it the scope "global", or use {remedy} to keep it inside one kernel',
             )
         return scope
 
-    def _scope(self, unit: Unit, host: Nest, level: int) -> Scope:
+    def _scope(self, stage: LoweredStage, host: Nest, level: int) -> Scope:
         threads = {loop.thread for loop in thread_loops(host, level)}
         in_kernel = self._on_gpu and (
             bool(threads - {Thread.VIRTUAL})
             or host.scope.sharing is not Sharing.GRID
-            or any(nest.unit.is_persistent for nest, _ in enclosing(host, 0))
+            or any(nest.stage.is_persistent for nest, _ in enclosing(host, 0))
         )
-        scope = unit.plan.scope
+        scope = stage.plan.scope
         if scope is None:
             if not threads and not in_kernel:
                 return GLOBAL
             return SHARED if all(thread and thread.is_block for thread in threads) else LOCAL
         if scope.sharing is Sharing.GRID and in_kernel:
             # Blocks cannot wait for each other, so each block or thread has a slice of its own.
-            is_private = threads.intersection(THREAD_AXES) and not unit.plan.launched
+            is_private = threads.intersection(THREAD_AXES) and not stage.plan.launched
             return Scope(scope.name, Sharing.THREAD if is_private else Sharing.BLOCK)
         return scope
 

@@ -23,7 +23,7 @@ _LINES_OF_A_VARYING_WINDOW = 4
 
 
 def prefetches_at(nest: Nest, level: int, regions: Regions, storage: Storage) -> Iterator[Stmt]:
-    plan = nest.unit.plan
+    plan = nest.stage.plan
     for request in plan.prefetches:
         producer = storage.nest_of.get(request.tensor)
         # A tensor that is computed nearby is already in the cache.

@@ -1,4 +1,4 @@
-"""From a schedule to its units: where each is attached, and how each argument is delivered."""
+"""From a schedule to its stages: where each is attached, and how each argument is delivered."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -13,7 +13,7 @@ from treadle.lowering.coverage import wholly_read
 from treadle.lowering.externs import binds_threads
 from treadle.lowering.limits import check_nesting
 from treadle.lowering.scans import ScanPlacer, timeline
-from treadle.lowering.stages import Program, Site, Unit
+from treadle.lowering.stages import AttachPoint, LoweredStage, Program
 from treadle.schedule.plan import Attachment, Plan
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage, check_inlinable
@@ -46,26 +46,26 @@ def _site(
     stage: Stage,
     attachment: Attachment | None,
     readers: list[Stage],
-    units: dict[Stage, Unit],
-) -> Site | None:
+    stages: dict[Stage, LoweredStage],
+) -> AttachPoint | None:
     plan = stage.plan
     if plan.inlined_at is not None and stage.op.reduction is not None:
         # To inline a reduction into a copy is to compute it in the copy's innermost loop.
         check_inlinable(stage, readers, plan.inlined_at)
         loops = len(readers[0].plan.leaves)
-        return Site(units[readers[0]], loops - 1, plan.inlined_at) if loops else None
+        return AttachPoint(stages[readers[0]], loops - 1, plan.inlined_at) if loops else None
     if attachment is None:
         return None
     host, axis, source = schedule[attachment.host], attachment.axis, attachment.source
     start = f"{stage.name} cannot be computed at {axis.name} of {host.name}"
-    if units[host].inlined:
+    if stages[host].inlined:
         raise ScheduleError(
             f"{start}, which has no loops: it was inlined at {host.plan.inlined_at}",
             source=source,
             hint=f"attach {stage.name} to a stage that reads {host.name}",
         )
     if any(axis is each for each in host.plan.env_threads):
-        return Site(units[host], -1, source)
+        return AttachPoint(stages[host], -1, source)
     position = host.plan.innermost_piece(axis)
     if position is None:
         raise ScheduleError(
@@ -73,54 +73,60 @@ def _site(
             source=source,
             hint="call compute_at afterwards, with one of the new loops",
         )
-    return Site(units[host], position, source)
+    return AttachPoint(stages[host], position, source)
 
 
-def _with_root_copies(units: list[Unit], arguments: Collection[Tensor]) -> Program:
+def _with_root_copies(stages: list[LoweredStage], arguments: Collection[Tensor]) -> Program:
     """Compute at the root each argument that is inlined or attached, and all it needs that is."""
-    unit_of = {tensor: unit for unit in units for tensor in unit.tensors}
-    given = {unit_of[tensor] for tensor in arguments if tensor in unit_of}
-    given = {unit for unit in given if not unit.written_through}
-    copied = {unit for unit in given if not unit.at_root}
-    for unit in reversed(units):
-        if unit in copied:
-            producers = [unit_of[each] for each in unit.op.input_tensors if each in unit_of]
+    stage_of = {tensor: stage for stage in stages for tensor in stage.tensors}
+    given = {stage_of[tensor] for tensor in arguments if tensor in stage_of}
+    given = {stage for stage in given if not stage.written_through}
+    copied = {stage for stage in given if not stage.at_root}
+    for stage in reversed(stages):
+        if stage in copied:
+            producers = [stage_of[each] for each in stage.op.input_tensors if each in stage_of]
             copied.update(each for each in producers if not each.at_root)
     copies: dict[Indexable, Indexable] = {}
     ordered = []
-    for unit in units:
-        if unit in copied:
+    for stage in stages:
+        if stage in copied:
             redirect = redirection(copies)
-            op = unit.op.with_body([redirect(each) for each in unit.op.body])
-            plan = replace(unit.plan, scope=None, prefetches=[])
-            inlined = unit.inlined and unit not in given
-            ordered.append(Unit(op, plan, op.outputs, unit.declared, None, inlined, unit in given))
-            copies.update(zip(unit.tensors, op.outputs, strict=True))
-        elif unit in given:
-            unit.whole = True
-        ordered.append(unit)
-    written = {tensor: copies.get(tensor, tensor) for tensor in arguments if tensor in unit_of}
+            op = stage.op.with_body([redirect(each) for each in stage.op.body])
+            plan = replace(stage.plan, scope=None, prefetches=[])
+            inlined = stage.inlined and stage not in given
+            ordered.append(
+                LoweredStage(op, plan, op.outputs, stage.declared, None, inlined, stage in given)
+            )
+            copies.update(zip(stage.tensors, op.outputs, strict=True))
+        elif stage in given:
+            stage.whole = True
+        ordered.append(stage)
+    written = {tensor: copies.get(tensor, tensor) for tensor in arguments if tensor in stage_of}
     return Program(ordered, {k: v for k, v in written.items() if isinstance(v, Tensor)})
 
 
 def _write_through(
-    unit: Unit, units: list[Unit], complete: Mapping[Operation, list[Linear]]
+    stage: LoweredStage, stages: list[LoweredStage], complete: Mapping[Operation, list[Linear]]
 ) -> None:
     """Deliver an attached or inlined argument from inside its consumer's kernel."""
-    source = unit.plan.inlined_at if unit.site is None else unit.site.source
-    how = "inlined" if unit.site is None else f"computed inside {unit.site.host.name}"
-    start = f"the argument {unit.name} is {how}, so a GPU writes it tile by tile"
-    hint = f"use compute_root and bind the loops of {unit.name}, or leave it out of the arguments"
-    if unit.declared not in complete:
+    source = stage.plan.inlined_at if stage.attach_point is None else stage.attach_point.source
+    how = (
+        "inlined"
+        if stage.attach_point is None
+        else f"computed inside {stage.attach_point.host.name}"
+    )
+    start = f"the argument {stage.name} is {how}, so a GPU writes it tile by tile"
+    hint = f"use compute_root and bind the loops of {stage.name}, or leave it out of the arguments"
+    if stage.declared not in complete:
         raise ScheduleError(
             f"{start}, and those tiles do not partition it: some of it may never be read",
             source=source,
             hint=hint,
         )
-    if unit.inlined:
+    if stage.inlined:
         assert source is not None
-        carried, hosts = set(unit.tensors), []
-        for other in units:
+        carried, hosts = set(stage.tensors), []
+        for other in stages:
             if not carried.isdisjoint(other.op.input_tensors):
                 carried.update(other.tensors if other.inlined else ())
                 hosts += [] if other.inlined else [other]
@@ -131,8 +137,11 @@ def _write_through(
                 source=source,
                 hint=hint,
             )
-        unit.inlined, unit.site = False, Site(hosts[0], len(hosts[0].plan.leaves) - 1, source)
-    unit.written_through, unit.read_when = True, tuple(complete[unit.declared])
+        stage.inlined, stage.attach_point = (
+            False,
+            AttachPoint(hosts[0], len(hosts[0].plan.leaves) - 1, source),
+        )
+    stage.written_through, stage.read_when = True, tuple(complete[stage.declared])
 
 
 def _broadcasting(op: ComputeOp, stretched: Collection[Tensor]) -> ComputeOp:
@@ -158,16 +167,16 @@ def _snapshot(plan: Plan) -> Plan:
     return replace(plan, **tables)
 
 
-def _unit(stage: Stage, is_read: bool, stretched: Collection[Tensor]) -> Unit:
+def _stage(stage: Stage, is_read: bool, stretched: Collection[Tensor]) -> LoweredStage:
     op, declared, plan = stage.op, stage.origin_op, _snapshot(stage.plan)
     if isinstance(op, ScanOp):
-        return Unit(timeline(op, op.update), plan, (), op, whole=True)
+        return LoweredStage(timeline(op, op.update), plan, (), op, whole=True)
     if isinstance(op, ExternOp):
         stand_in = ComputeOp(op.name, [], [ZERO], source=op.source, has_typed_indices=True)
-        return Unit(stand_in, plan, (), op, whole=True)
+        return LoweredStage(stand_in, plan, (), op, whole=True)
     inlined = bool(stage.plan.inlined_at and is_read) and op.reduction is None
     formula = _broadcasting(indexed(op), stretched)
-    return Unit(formula, plan, declared.outputs, declared, None, inlined)
+    return LoweredStage(formula, plan, declared.outputs, declared, None, inlined)
 
 
 def program_of(
@@ -179,37 +188,41 @@ def program_of(
     for stage in stages:
         for producer in dict.fromkeys(schedule.graph.producers(stage)):
             readers[producer].append(stage)
-    units = {stage: _unit(stage, bool(readers[stage]), stretched) for stage in stages}
+    lowered_stages = {stage: _stage(stage, bool(readers[stage]), stretched) for stage in stages}
     attachments = _attachments(schedule)
-    for stage, unit in units.items():
+    for stage, lowered in lowered_stages.items():
         if readers[stage]:
-            unit.site = _site(schedule, stage, attachments.get(stage), readers[stage], units)
-    check_nesting(list(units.values()))
+            lowered.attach_point = _site(
+                schedule, stage, attachments.get(stage), readers[stage], lowered_stages
+            )
+    check_nesting(list(lowered_stages.values()))
     on_gpu = any(
         binds_threads(stage.op.body) if isinstance(stage.op, ExternOp) else stage.plan.launched
         for stage in stages
     )
-    scans, ordered = ScanPlacer(schedule, units, readers, arguments, on_gpu), []
-    for stage, unit in units.items():
-        ordered += [*(scans.place(stage) if isinstance(stage.op, ScanOp) else ()), unit]
-    for unit in ordered:
-        unit.whole = unit.whole or (unit.at_root and unit.declared in schedule.outputs)
+    scans, ordered = ScanPlacer(schedule, lowered_stages, readers, arguments, on_gpu), []
+    for stage, lowered in lowered_stages.items():
+        ordered += [*(scans.place(stage) if isinstance(stage.op, ScanOp) else ()), lowered]
+    for lowered in ordered:
+        lowered.whole = lowered.whole or (lowered.at_root and lowered.declared in schedule.outputs)
     inner = [u for u in ordered if not u.at_root and any(t in arguments for t in u.tensors)]
     if on_gpu and inner:
         complete = wholly_read(producers_first(schedule.outputs), schedule.outputs)
-        for stage, unit in reversed(units.items()):
-            if unit in inner:
-                _check_not_handed_over(unit, readers[stage])
-                _write_through(unit, ordered, complete)
+        for stage, lowered in reversed(lowered_stages.items()):
+            if lowered in inner:
+                _check_not_handed_over(lowered, readers[stage])
+                _write_through(lowered, ordered, complete)
     return _with_root_copies(ordered, arguments)
 
 
-def _check_not_handed_over(unit: Unit, readers: list[Stage]) -> None:
+def _check_not_handed_over(stage: LoweredStage, readers: list[Stage]) -> None:
     for reader in readers:
         if isinstance(reader.op, ExternOp):
             raise ScheduleError(
-                f"{unit.name} must be a kernel of its own: {reader.name} is written by hand, and "
+                f"{stage.name} must be a kernel of its own: {reader.name} is written by hand, and "
                 "reads it whole",
-                source=unit.plan.inlined_at if unit.site is None else unit.site.source,
-                hint=f"use compute_root, and bind the loops of {unit.name}",
+                source=stage.plan.inlined_at
+                if stage.attach_point is None
+                else stage.attach_point.source,
+                hint=f"use compute_root, and bind the loops of {stage.name}",
             )

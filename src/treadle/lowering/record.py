@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Stmt
 from treadle.lowering.bounds import Regions
-from treadle.lowering.required_regions import Needs
+from treadle.lowering.required_regions import RequiredRegions
 from treadle.lowering.stages import Program
 from treadle.lowering.storage import Storage
-from treadle.passes.remarks import Note
+from treadle.passes.remarks import Remark
 from treadle.tensor.operation import Tensor
 
 
@@ -17,7 +17,7 @@ class Layout:
     """The stages of a schedule. Later primitives change none of it."""
 
     program: Program
-    needs: Needs
+    required: RequiredRegions
     regions: Regions
     storage: Storage
     # The arguments, and the tensors that scans and hand-written code need in full.
@@ -30,7 +30,7 @@ class Record:
     layout: Layout | None = None
     # The title of each step, and the body that it left. Only the last is simplified.
     steps: list[tuple[str, Stmt]] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
 
     def after(self, title: str, body: Stmt) -> Stmt:
         self.steps.append((title, body))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from treadle.errors import TreadleError, TreadleWarning
 from treadle.ir.stmt import Function
 from treadle.passes import pipeline
-from treadle.passes.remarks import Note, taking_notes
+from treadle.passes.remarks import Remark, collecting_remarks
 from treadle.target import Gpu, Processor
 
 
@@ -14,7 +14,7 @@ from treadle.target import Gpu, Processor
 class Rehearsal:
     # The title of each pass that finished, and the function that it left.
     steps: list[tuple[str, Function]]
-    notes: list[Note]
+    remarks: list[Remark]
     # What stopped the next pass.
     refusal: TreadleError | None = None
     # The function with its barriers, while its accesses still have dimensions.
@@ -32,7 +32,10 @@ def rehearse(function: Function, machine: Processor | Gpu) -> Rehearsal:
         steps.append((title, result))
 
     # The warnings are for the build to give.
-    with warnings.catch_warnings(action="ignore", category=TreadleWarning), taking_notes() as notes:
+    with (
+        warnings.catch_warnings(action="ignore", category=TreadleWarning),
+        collecting_remarks() as remarks,
+    ):
         try:
             if isinstance(machine, Gpu):
                 arranged = pipeline.arrange_for_gpu(function, machine, observe)
@@ -41,5 +44,5 @@ def rehearse(function: Function, machine: Processor | Gpu) -> Rehearsal:
                 arranged = pipeline.arrange_for_cpu(function, machine.vector_bytes, observe)
                 pipeline.finish_for_cpu(arranged, machine.vector_bytes, observe)
         except TreadleError as refusal:
-            return Rehearsal(steps, notes, refusal)
-    return Rehearsal(steps, notes, arranged=arranged)
+            return Rehearsal(steps, remarks, refusal)
+    return Rehearsal(steps, remarks, arranged=arranged)

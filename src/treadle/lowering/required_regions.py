@@ -85,7 +85,7 @@ def _bound(
 
 
 @dataclass(frozen=True, eq=False)
-class Need:
+class RequiredRead:
     """One load of the unscheduled program, in terms of its reader's axes."""
 
     reader: ComputeOp
@@ -94,7 +94,7 @@ class Need:
     reach: Reach
 
 
-class Needs:
+class RequiredRegions:
     """The needed part of each computed tensor, in `boxes`. `declared` lists producers first."""
 
     def __init__(
@@ -106,7 +106,7 @@ class Needs:
     ) -> None:
         self._facts = facts
         self.boxes: dict[Operation, Box] = {}
-        self.reads: dict[Operation, list[Need]] = {}
+        self.reads: dict[Operation, list[RequiredRead]] = {}
         for op in reversed(declared):
             if isinstance(op, ComputeOp):
                 self.boxes[op] = fixed.get(op) or (
@@ -153,4 +153,6 @@ class Needs:
                 form = linear(bind(index), facts)
                 low, high = (_bound(form, known, extents, inner, up) for up in (False, True))
                 reach.append((low, high))
-            self.reads.setdefault(load.source.op, []).append(Need(op, load, conditions, reach))
+            self.reads.setdefault(load.source.op, []).append(
+                RequiredRead(op, load, conditions, reach)
+            )

@@ -1,4 +1,4 @@
-"""A scan as units: a loop over time, with its update and all that reads the state attached to it.
+"""A scan as stages: a loop over time, with its update and all that reads the state attached to it.
 
 The init and the update write straight into the scan's result, which the state also stands for.
 """
@@ -13,7 +13,7 @@ from treadle.errors import ScheduleError
 from treadle.ir.expr import ZERO, Load
 from treadle.ir.memory import Sharing
 from treadle.lowering.boxes import Box, Interval, whole_box
-from treadle.lowering.stages import Home, Site, Unit
+from treadle.lowering.stages import AttachPoint, Home, LoweredStage
 from treadle.schedule.plain import bind_plainly
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage
@@ -41,41 +41,50 @@ class ScanPlacer:
     def __init__(
         self,
         schedule: Schedule,
-        units: Mapping[Stage, Unit],
+        stages: Mapping[Stage, LoweredStage],
         readers: Mapping[Stage, list[Stage]],
         arguments: Collection[Tensor],
         on_gpu: bool,
     ) -> None:
-        self._schedule, self._units, self._readers = schedule, units, readers
+        self._schedule, self._stages, self._readers = schedule, stages, readers
         self._arguments, self._on_gpu = arguments, on_gpu
 
-    def place(self, stage: Stage) -> list[Unit]:
+    def place(self, stage: Stage) -> list[LoweredStage]:
         """Attach the scan's cell. Returns the copies that must come just before it."""
-        op, host = stage.op, self._units[stage]
+        op, host = stage.op, self._stages[stage]
         host.is_persistent = self._on_gpu and bool(stage.plan.env_threads)
-        step = Site(host, len(stage.plan.leaves) - 1, op.source)
+        step = AttachPoint(host, len(stage.plan.leaves) - 1, op.source)
         cell = self._cell(stage)
-        copies: list[Unit] = []
+        copies: list[LoweredStage] = []
         rows: list[Tensor] = []
         for tensors, is_init in ((op.init, True), (op.update, False)):
             for tensor, result in zip(tensors, op.outputs, strict=True):
-                own = self._own_unit(tensor, tensors, stage, [] if is_init else cell)
-                unit = own or _copy(tensor, result, is_init, self._on_gpu)
-                copies += [] if own else [unit]
-                results = [op.outputs[tensors.index(e)] for e in unit.tensors] if own else [result]
-                unit.home = Home(op, tuple(results), is_init)
-                unit.plan, unit.inlined = replace(unit.plan, scope=None, alignments={}), False
-                unit.site = None if is_init else step
+                own = self._own_stage(tensor, tensors, stage, [] if is_init else cell)
+                lowered = own or _copy(tensor, result, is_init, self._on_gpu)
+                copies += [] if own else [lowered]
+                results = (
+                    [op.outputs[tensors.index(e)] for e in lowered.tensors] if own else [result]
+                )
+                lowered.home = Home(op, tuple(results), is_init)
+                lowered.plan, lowered.inlined = (
+                    replace(lowered.plan, scope=None, alignments={}),
+                    False,
+                )
+                lowered.attach_point = None if is_init else step
                 if is_init and own and host.is_persistent:
-                    unit.site = Site(host, -1, op.source)
-                rows += [] if is_init else [tensor if own else unit.tensors[0]]
+                    lowered.attach_point = AttachPoint(host, -1, op.source)
+                rows += [] if is_init else [tensor if own else lowered.tensors[0]]
         host.op = timeline(op, rows)
         for member in cell + (self._helpers(stage, cell) if host.is_persistent else []):
-            unit = self._units[member]
+            lowered = self._stages[member]
             # Ahead of the last loop over time, the rows that it reads are not all there.
-            is_early = member in cell and unit.site is not None and unit.site.host is host
-            if unit.at_root or is_early:
-                unit.site = step
+            is_early = (
+                member in cell
+                and lowered.attach_point is not None
+                and lowered.attach_point.host is host
+            )
+            if lowered.at_root or is_early:
+                lowered.attach_point = step
         return copies
 
     def _cell(self, scan: Stage) -> list[Stage]:
@@ -108,16 +117,16 @@ class ScanPlacer:
         found = []
         for stage in reversed(self._schedule.stages):
             readers, scope = self._readers[stage], stage.plan.scope
-            if stage in self._units and readers and inside.issuperset(readers):
+            if stage in self._stages and readers and inside.issuperset(readers):
                 is_short_lived = scope is not None and scope.sharing is not Sharing.GRID
                 found += [stage] if is_short_lived else []
-                inside.update([stage] if is_short_lived or not self._units[stage].at_root else [])
+                inside.update([stage] if is_short_lived or not self._stages[stage].at_root else [])
         return found
 
-    def _own_unit(
+    def _own_stage(
         self, tensor: Tensor, group: Sequence[Tensor], scan: Stage, cell: list[Stage]
-    ) -> Unit | None:
-        """The unit of an init or an update, if nothing else needs it stored elsewhere."""
+    ) -> LoweredStage | None:
+        """The stage of an init or an update, if nothing else needs it stored elsewhere."""
         stage = self._schedule[tensor]
         if not isinstance(stage.op, ComputeOp) or stage.origin_op in self._schedule.outputs:
             return None
@@ -129,10 +138,10 @@ class ScanPlacer:
         is_private = all(reader is scan or reader in cell for reader in self._readers[stage])
         # Only a stage of the cell reads nothing but rows that are finished.
         is_private = is_private and (stage in cell or self._readers[stage] == [scan])
-        return self._units[stage] if is_only_here and is_private else None
+        return self._stages[stage] if is_only_here and is_private else None
 
 
-def _copy(tensor: Tensor, result: Tensor, is_init: bool, on_gpu: bool) -> Unit:
+def _copy(tensor: Tensor, result: Tensor, is_init: bool, on_gpu: bool) -> LoweredStage:
     axes = [axis_over(f"ax{at}", AxisKind.SPATIAL, size) for at, size in enumerate(tensor.shape)]
     name = f"{result.name}.{'init' if is_init else 'update'}"
     body = [Load(tensor, [position_of(axis) for axis in axes])]
@@ -140,4 +149,4 @@ def _copy(tensor: Tensor, result: Tensor, is_init: bool, on_gpu: bool) -> Unit:
     stage = Schedule([op])[op]
     if on_gpu:
         bind_plainly(stage)
-    return Unit(op, stage.plan, op.outputs, op)
+    return LoweredStage(op, stage.plan, op.outputs, op)

@@ -36,7 +36,7 @@ from treadle.lowering.tensorize.tile import Tile, check_tile
 from treadle.lowering.totals import Precision, Totals, assign
 from treadle.lowering.writers import chosen_writer, on_one_thread
 from treadle.passes.reasons import Reason, under
-from treadle.passes.remarks import Topic, note
+from treadle.passes.remarks import Topic, remark
 from treadle.passes.unroll import mark_short_loops
 from treadle.schedule.relations import offsets_from_leaves
 from treadle.tensor.axis import AxisKind
@@ -87,14 +87,14 @@ class StageWriter:
         busy = nest.launched(reduces=False) | self._across
         self._calls = self._tile_calls()
         self._is_a_step = (
-            nest.host is not None and nest.host.unit.is_persistent and bool(nest.unit.home)
+            nest.host is not None and nest.host.stage.is_persistent and bool(nest.stage.home)
         )
         self._is_kernel = nest.scope.sharing is Sharing.GRID and bool(busy) and not self._is_a_step
         busy |= self._calls.threads if self._calls else set()
         # Along these axes, every thread would write the same elements.
         self._idle = [axis for axis in lengths if nest.scope.spans(axis) and axis not in busy]
         for axis in self._idle:
-            note(Topic.IDLE, (nest.unit, axis))
+            remark(Topic.IDLE, (nest.stage, axis))
         self._init_level = nest.init_level
         if self._calls is not None and not self._calls.is_one_call:
             self._init_level = min(nest.init_level, self._calls.level)
@@ -104,16 +104,16 @@ class StageWriter:
                 level
                 for level in range(len(nest.loops) + 1)
                 for producer, _ in attached.get((nest, level), ())
-                if producer.scope.sharing is Sharing.GRID and not nest.unit.is_persistent
+                if producer.scope.sharing is Sharing.GRID and not nest.stage.is_persistent
             ],
             default=None,
         )
         self._runs: dict[int, Load] = {}
-        if (declared := nest.unit.op.reduction) is not None:
+        if (declared := nest.stage.op.reduction) is not None:
             self._totals = Totals(declared, self._precision(on_gpu=bool(lengths)))
             self._running, self._at_ends = self._accumulators()
             for at in self._totals.long_sums:
-                tensor = nest.unit.tensors[at]
+                tensor = nest.stage.tensors[at]
                 dtype = FLOAT32.with_lanes(tensor.dtype.lanes)
                 self._runs[at] = self._private(f"{tensor.name}.run", dtype)
 
@@ -130,7 +130,7 @@ class StageWriter:
                 stmt = self._reduction(under(self._reducing.pop(level, []), stmt))
             if calls is not None and calls.is_one_call:
                 stmt = calls.whole(stmt)
-                if nest.unit.written_through:
+                if nest.stage.written_through:
                     delivery = self._sweep(level, self._delivery)
                     stmt = block([stmt, calls.on_one_thread(delivery)])
             stmt = block([*prefetches_at(nest, level, self._regions, self._storage), stmt])
@@ -142,9 +142,9 @@ class StageWriter:
                 stmt = self._loop(nest.loops[level - 1], stmt)
         if self._host_loops is None:
             stmt = self._launched(stmt)
-        if nest.unit.whole and nest.unit.op.origin is not None and nest.domain_guards:
+        if nest.stage.whole and nest.stage.op.origin is not None and nest.domain_guards:
             # A cache that the caller receives is written in full, padding included.
-            zeros = [const(0, tensor.dtype) for tensor in nest.unit.tensors]
+            zeros = [const(0, tensor.dtype) for tensor in nest.stage.tensors]
             stmt = block(
                 [self._launched(self._sweep(0, self._setting(zeros), clipped=False)), stmt]
             )
@@ -156,15 +156,17 @@ class StageWriter:
     def _launched(self, stmt: Stmt) -> Stmt:
         """`stmt` with one writer for each element, as a kernel if the stage is one."""
         nest = self._nest
-        if nest.unit.is_persistent:
-            return OnDevice(nest.unit.name, nest.unit.op.source, stmt, is_persistent=True)
+        if nest.stage.is_persistent:
+            return OnDevice(nest.stage.name, nest.stage.op.source, stmt, is_persistent=True)
         if self._is_a_step:
-            reason = Reason(f"later steps of the scan read what {nest.unit.name} wrote", nest.unit)
+            reason = Reason(
+                f"later steps of the scan read what {nest.stage.name} wrote", nest.stage
+            )
             return block([on_one_thread(stmt, self._idle, self._writer), Barrier(reason)])
         if stmt is NOTHING or (nest.scope.sharing is Sharing.GRID and not self._is_kernel):
             return stmt
         stmt = on_one_thread(stmt, self._idle, self._writer)
-        return OnDevice(nest.unit.name, nest.unit.op.source, stmt) if self._is_kernel else stmt
+        return OnDevice(nest.stage.name, nest.stage.op.source, stmt) if self._is_kernel else stmt
 
     def _lowered(self, expr: Expr) -> Expr:
         return self._in_buffers(self._nest.expand(expr))
@@ -193,12 +195,12 @@ class StageWriter:
         return spatial, reducing
 
     def _guard(self, condition: Expr, why: str) -> If:
-        return If(self._in_buffers(condition), NOTHING, reason=Reason(why, self._nest.unit))
+        return If(self._in_buffers(condition), NOTHING, reason=Reason(why, self._nest.stage))
 
     @property
     def _selection(self) -> str:
         """Why the update has a condition. rfactor adds the guards of the splits to it."""
-        is_declared = self._nest.unit.op.origin is None
+        is_declared = self._nest.stage.op.origin is None
         return "it is the reduction's where=" if is_declared else "the reduction has no term here"
 
     def _as_own(self, loop: Loop, body: Stmt) -> Stmt:
@@ -214,13 +216,13 @@ class StageWriter:
         return mark_short_loops(stmt, options.unroll_steps) if options.unroll_steps else stmt
 
     def _elements(self, expand: Expansion) -> list[Load]:
-        unit = self._nest.unit
-        offsets = [expand(self._nest.offsets[axis]) for axis in unit.op.axis]
-        if unit.home is not None:
+        stage = self._nest.stage
+        offsets = [expand(self._nest.offsets[axis]) for axis in stage.op.axis]
+        if stage.home is not None:
             pairs = zip(self._nest.windows, offsets, strict=True)
             offsets = [Binary(Op.ADD, window.start, offset) for window, offset in pairs]
         indices = list(map(self._in_buffers, offsets))
-        return [Load(self._storage.buffers[tensor], indices) for tensor in unit.tensors]
+        return [Load(self._storage.buffers[tensor], indices) for tensor in stage.tensors]
 
     def _setting(
         self, values: Sequence[Expr], places: Sequence[Load] = ()
@@ -246,7 +248,7 @@ class StageWriter:
 
     def _update(self) -> Stmt:
         nest, reduction = self._nest, self._nest.reduction
-        if not nest.unit.tensors:
+        if not nest.stage.tensors:
             return NOTHING
         if reduction is None:
             return block([self._setting(nest.body)(nest.expand), self._delivery(nest.expand)])
@@ -266,7 +268,7 @@ class StageWriter:
         start = self._setting(self._totals.start(reduction.init), apart)
         before = self._each_element(start, calls.reset if calls and not calls.is_one_call else None)
         finish = [self._each_element(self._rounding)] if apart else []
-        if nest.unit.written_through:
+        if nest.stage.written_through:
             finish += [self._each_element(self._delivery, calls.on_one_thread if calls else None)]
         after = block(finish)
         if self._spans_launches():
@@ -323,7 +325,7 @@ class StageWriter:
 
         Totals that fill a tile of registers have no room for more, and no time.
         """
-        nest, declared = self._nest, self._nest.unit.op.reduction
+        nest, declared = self._nest, self._nest.stage.op.reduction
         assert declared is not None
         if self._calls is not None:
             return Precision.ACCUMULATOR if self._calls.is_one_call else Precision.STORED
@@ -344,7 +346,7 @@ class StageWriter:
         return Precision.ACCUMULATOR if is_tile else Precision.COMPENSATED
 
     def _private(self, name: str, dtype: DType) -> Load:
-        return Load(Buffer(name, (), dtype, self._nest.unit.op.source, LOCAL), ())
+        return Load(Buffer(name, (), dtype, self._nest.stage.op.source, LOCAL), ())
 
     def _run_place(self) -> tuple[int, int]:
         """How many loops enclose the runs, and how many steps of the next make one: 0 for all."""
@@ -377,7 +379,7 @@ class StageWriter:
         cut: Stmt = For(run, ceil_divide(extent, Linear.of(steps), Facts()).expr(), each_run)
         if stmt.extent.has_loads:
             is_short = Binary(Op.LE, stmt.extent, index_constant(steps))
-            reason = Reason("most sparse rows are short enough to sum in one run", self._nest.unit)
+            reason = Reason("most sparse rows are short enough to sum in one run", self._nest.stage)
             cut = If(is_short, one_run, cut, reason)
         return block([cut], _buffers_of(runs))
 
@@ -387,7 +389,7 @@ class StageWriter:
 
     def _accumulators(self) -> tuple[list[Load], list[Load]]:
         """Where totals are kept apart from the output: in the update, and before and after it."""
-        nest, totals, unit = self._nest, self._totals, self._nest.unit
+        nest, totals, stage = self._nest, self._totals, self._nest.stage
         if self._across:
             self._check_across()
         elif totals.fit_the_outputs:
@@ -403,16 +405,16 @@ class StageWriter:
             tile = [loop for loop in nest.running(inside)[1] if not loop.axis.reduces]
         tile = tile if is_private else bound + tile
         shape = tuple(at_least_empty(loop.extent, nest.placement.facts).expr() for loop in tile)
-        names = [f"{each.name}.{'partial' if self._across else 'total'}" for each in unit.tensors]
+        names = [f"{each.name}.{'partial' if self._across else 'total'}" for each in stage.tensors]
         names += [
-            f"{unit.tensors[at].name}.error" for at in totals.long_sums if totals.is_compensated
+            f"{stage.tensors[at].name}.error" for at in totals.long_sums if totals.is_compensated
         ]
         buffers = [
-            Buffer(name, shape, dtype, unit.op.source, LOCAL if is_private else GLOBAL)
+            Buffer(name, shape, dtype, stage.op.source, LOCAL if is_private else GLOBAL)
             for name, dtype in zip(names, totals.dtypes, strict=True)
         ]
         leaves = {loop.axis: loop.var for loop in nest.loops}
-        offsets = offsets_from_leaves(unit.plan.relations, nest.extents, leaves)
+        offsets = offsets_from_leaves(stage.plan.relations, nest.extents, leaves)
         in_update = [self._lowered(offsets[loop.axis]) for loop in tile]
         at_ends = [loop.var for loop in tile]
         return [Load(b, in_update) for b in buffers], [Load(b, at_ends) for b in buffers]
@@ -420,7 +422,7 @@ class StageWriter:
     def _check_across(self) -> None:
         nest = self._nest
         crossing = next(e for e in nest.loops if e.axis.reduces and e.thread is not None)
-        start = f"{nest.unit.name} cannot be reduced across {crossing.thread}"
+        start = f"{nest.stage.name} cannot be reduced across {crossing.thread}"
         if nest.mixes_axes:
             raise ScheduleError(
                 f"{start}: another of its loops fuses a spatial axis with a reduction axis",
@@ -428,7 +430,7 @@ class StageWriter:
                 hint="keep spatial and reduction axes in loops of their own",
             )
         if self._host_loops is not None and self._spans_launches():
-            producer = self._attached[nest, self._host_loops][0][0].unit.name
+            producer = self._attached[nest, self._host_loops][0][0].stage.name
             raise ScheduleError(
                 f"{start}: each step of {nest.loops[nest.init_level].axis.name} is a launch of "
                 f"its own, because {producer} is computed inside it in global memory",
@@ -440,10 +442,10 @@ class StageWriter:
         """Every thread starts from the identity, so one that has no terms changes nothing."""
         nest, reduction, totals = self._nest, self._nest.reduction, self._totals
         assert reduction is not None
-        own = self._running[: len(nest.unit.tensors)]
+        own = self._running[: len(nest.stage.tensors)]
         others = [
             self._private(f"{tensor.name}.other", dtype)
-            for tensor, dtype in zip(nest.unit.tensors, totals.dtypes, strict=False)
+            for tensor, dtype in zip(nest.stage.tensors, totals.dtypes, strict=False)
         ]
         fold = totals.merge(own, others)
         merge = AllReduce(tuple(own), tuple(others), frozenset(self._across), fold)

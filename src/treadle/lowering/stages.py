@@ -12,17 +12,17 @@ from treadle.tensor.scan import ScanOp
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class AttachPoint:
     """The top of the loop at `position` in `host`. Position -1 is ahead of all its loops."""
 
-    host: Unit
+    host: LoweredStage
     position: int
     source: Source
 
 
 @dataclass(frozen=True, eq=False)
 class Home:
-    """The results of a scan that a unit's tensors are rows of."""
+    """The results of a scan that a stage's tensors are rows of."""
 
     scan: ScanOp
     results: tuple[Tensor, ...]
@@ -30,16 +30,16 @@ class Home:
 
 
 @dataclass(eq=False)
-class Unit:
+class LoweredStage:
     """One computation of one operation."""
 
     op: ComputeOp
     plan: Plan
-    # What the other units' formulas read. A scan and hand-written code have whole buffers instead.
+    # What the other stages' formulas read. A scan and hand-written code have whole buffers instead.
     tensors: tuple[Tensor, ...]
     # The operation as it first entered the schedule.
     declared: Operation
-    site: Site | None = None
+    attach_point: AttachPoint | None = None
     inlined: bool = False
     # Whether all of it is computed, because it is an argument or a result.
     whole: bool = False
@@ -61,12 +61,12 @@ class Unit:
 
     @property
     def at_root(self) -> bool:
-        return self.site is None and not self.inlined
+        return self.attach_point is None and not self.inlined
 
 
 @dataclass(frozen=True)
 class Program:
     # Producers first.
-    units: list[Unit]
+    stages: list[LoweredStage]
     # For each computed argument, the tensor that is written to it.
     delivered: dict[Tensor, Tensor]

@@ -57,14 +57,14 @@ class Storage:
         for nest in nests:
             for twin, owner in nest.placement.twins.items():
                 self.aliases[twin] |= {} if twin is owner else {owner.var: twin.var}
-            if (home := nest.unit.home) is not None:
+            if (home := nest.stage.home) is not None:
                 self.buffers |= zip(
-                    nest.unit.tensors, [arguments[e] for e in home.results], strict=True
+                    nest.stage.tensors, [arguments[e] for e in home.results], strict=True
                 )
                 continue
-            for tensor in nest.unit.tensors:
+            for tensor in nest.stage.tensors:
                 self.nest_of[tensor] = nest
-                if tensor in arguments and not nest.unit.written_through:
+                if tensor in arguments and not nest.stage.written_through:
                     continue
                 self.buffers[tensor] = self._temporary(tensor, nest)
                 self.temporaries[nest].append(self.buffers[tensor])
@@ -76,7 +76,7 @@ class Storage:
                 buffer.region = self._region(buffer, nest)
 
     def _region(self, buffer: Buffer, nest: Nest) -> Region | None:
-        op = nest.unit.op
+        op = nest.stage.op
         shape = tuple(at_least_empty(to_index(size), self._facts).expr() for size in op.shape)
         starts = tuple(self.in_buffers(window.start) for window in nest.windows)
         is_whole = all(a is b for a, b in zip(shape, buffer.shape, strict=True))
@@ -113,7 +113,7 @@ class Storage:
         """Forms of which one is negative where an element of a temporary is not computed."""
         for nest, buffers in self.temporaries.items():
             if element.source in buffers:
-                offsets = [nest.offsets[axis] for axis in nest.unit.op.axis]
+                offsets = [nest.offsets[axis] for axis in nest.stage.op.axis]
                 here = substitution(dict(zip(offsets, element.indices, strict=True)))
                 ends = [
                     Binary(Op.LT, at, w.extent) for at, w in zip(offsets, nest.windows, strict=True)
@@ -123,7 +123,7 @@ class Storage:
         return []
 
     def _temporary(self, tensor: Tensor, nest: Nest) -> Buffer:
-        plan, facts = nest.unit.plan, self._facts
+        plan, facts = nest.stage.plan, self._facts
         shape = [at_least_empty(each.extent, facts) for each in nest.windows]
         if nest.scope.holds_fragments and (tensorized := nest.tensorization) is not None:
             # A fragment that is only partly used is stored whole.
@@ -135,11 +135,11 @@ class Storage:
             tensor.name,
             tuple(size.expr() for size in shape),
             tensor.dtype,
-            nest.unit.op.source,
+            nest.stage.op.source,
             nest.scope,
             _strides(shape, plan.alignments, self._facts),
             plan.double_buffered,
-            has_fixed_writers=not nest.unit.is_tensorized,
+            has_fixed_writers=not nest.stage.is_tensorized,
         )
 
     def place(self, tensor: Indexable, indices: Sequence[Expr]) -> Place:

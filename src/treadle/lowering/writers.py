@@ -39,7 +39,7 @@ def on_one_thread(stmt: Stmt, axes: Collection[Thread], chosen: Mapping[Thread, 
 
 def chosen_writer(nest: Nest, lengths: Mapping[Thread, int]) -> dict[Thread, int]:
     """The first thread that the stage's store predicate admits. `lengths` are the block's."""
-    predicate = nest.unit.plan.store_predicate
+    predicate = nest.stage.plan.store_predicate
     if predicate is None:
         return {}
     own: dict[Var, Thread | None] = {loop.axis.var: loop.thread for loop in nest.loops}
@@ -92,7 +92,7 @@ def _check_holds(part: Expr, nest: Nest, predicate: StorePredicate) -> None:
     if not left.has_loads and all(map(facts.depth, left.variables)):
         raise _refusal(nest, predicate, f"{part} is false for some")
     warn(
-        f"{part} is ignored in the store predicate: every element of {nest.unit.name} is written",
+        f"{part} is ignored in the store predicate: every element of {nest.stage.name} is written",
         source=predicate.source,
         hint="to write a value only under a condition, use te.if_then_else in the formula",
     )
@@ -100,7 +100,7 @@ def _check_holds(part: Expr, nest: Nest, predicate: StorePredicate) -> None:
 
 def _refusal(nest: Nest, predicate: StorePredicate, reason: str) -> ScheduleError:
     return ScheduleError(
-        f"the store predicate {predicate.condition} would leave elements of {nest.unit.name} "
+        f"the store predicate {predicate.condition} would leave elements of {nest.stage.name} "
         f"unwritten: {reason}",
         source=predicate.source,
         hint="name a thread along an axis that shares out no elements, as in tx.var.equal(0)",

@@ -14,7 +14,7 @@ from treadle.ir.walk import (
     post_order,
     statements,
 )
-from treadle.passes.remarks import Topic, note
+from treadle.passes.remarks import Topic, remark
 
 
 def _obstacle(loop: For) -> str | None:
@@ -71,13 +71,13 @@ def settle_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
             source=loop.source,
             hint=hint,
         )
-        note(Topic.SERIAL, loop, f"it is inside the parallel loop {parallel.var.name}", hint)
+        remark(Topic.SERIAL, loop, f"it is inside the parallel loop {parallel.var.name}", hint)
         loop = replace(loop, kind=LoopKind.SERIAL)
     outermost = loop if loop.kind is LoopKind.PARALLEL else parallel
     loop = replace(loop, body=settle_loop_kinds(loop.body, outermost))
     obstacle = _obstacle(loop) if loop.kind is LoopKind.VECTORIZED else None
     if obstacle is not None:
-        note(Topic.SCALAR, loop, obstacle)
+        remark(Topic.SCALAR, loop, obstacle)
     if loop.thread is not None or obstacle is not None:
         return replace(loop, kind=LoopKind.SERIAL, thread=None)
     return loop

@@ -19,10 +19,10 @@ from treadle.passes.gpu.bind import bind_threads
 from treadle.passes.gpu.double_buffer import double_buffer
 from treadle.passes.gpu.host import map_kernels, settle_host
 from treadle.passes.gpu.launch import launch
-from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.ownership import check_block_ownership
 from treadle.passes.gpu.registers import unroll_only_over_registers, unroll_over_registers
-from treadle.passes.gpu.uniform_barriers import converge
+from treadle.passes.gpu.uniform_barriers import make_barriers_uniform
 from treadle.passes.gpu.vector_copies import strip_vectors
 from treadle.passes.gpu.vector_dtypes import split_vector_dtypes
 from treadle.passes.gpu.virtual_threads import interleave_virtual_threads
@@ -36,7 +36,7 @@ from treadle.passes.simplify import (
     simplify_statement,
     tighten,
 )
-from treadle.passes.spread_prefetches import trickle_prefetches
+from treadle.passes.spread_prefetches import spread_prefetches
 from treadle.passes.strip_mine import strip_mine
 from treadle.passes.unroll import check_unrolled_size, open_single_steps, unroll_loops
 from treadle.passes.vectorize import vectorize_loops
@@ -49,7 +49,7 @@ check_every_pass = False
 # Hears the title of each pass, and the function that it leaves.
 Observer = Callable[[str, Function], None]
 Pass = tuple[str, Callable[[Stmt], Stmt]]
-KernelPass = tuple[str, Callable[[Stmt, Team], Stmt]]
+KernelPass = tuple[str, Callable[[Stmt, LaunchConfig], Stmt]]
 
 
 def _after(title: str, function: Function, observe: Observer | None) -> Function:
@@ -98,7 +98,7 @@ def finish_for_cpu(
         ("flattening", lambda body: flatten_accesses(body, facts)),
         # On flat offsets, while a row is still one vector loop.
         ("prefetching", lambda body: insert_prefetches(body, host_caches())),
-        ("spreading prefetches", trickle_prefetches),
+        ("spreading prefetches", spread_prefetches),
         # On flat offsets, where adjacent lanes show as a stride of one.
         ("vectorizing", lambda body: vectorize_loops(body, vector_bytes)),
     ]
@@ -111,21 +111,21 @@ def prepare_for_cpu(
     return finish_for_cpu(arrange_for_cpu(function, vector_bytes, observe), vector_bytes, observe)
 
 
-def _simplified(run: Callable[[Stmt, Team], Stmt]) -> Callable[[Stmt, Team], Stmt]:
-    return lambda body, team: simplify_statement(run(body, team), team.facts)
+def _simplified(run: Callable[[Stmt, LaunchConfig], Stmt]) -> Callable[[Stmt, LaunchConfig], Stmt]:
+    return lambda body, config: simplify_statement(run(body, config), config.facts)
 
 
 _KERNEL_PASSES: list[KernelPass] = [
     ("binding threads", _simplified(bind_threads)),
     (
         "checking a scan",
-        lambda body, team: check_block_ownership(body, team) if team.is_persistent else body,
+        lambda body, config: check_block_ownership(body, config) if config.is_persistent else body,
     ),
     # Before anything copies a loop, while a virtual thread's buffers are still its own.
     ("interleaving virtual threads", lambda body, _: interleave_virtual_threads(body)),
-    ("strip-mining", _simplified(lambda body, team: strip_vectors(body, team.facts))),
+    ("strip-mining", _simplified(lambda body, config: strip_vectors(body, config.facts))),
     ("checking code size", lambda body, _: check_unrolled_size(body)),
-    ("merging guards", lambda body, team: drop_implied_guards(body, team.facts)),
+    ("merging guards", lambda body, config: drop_implied_guards(body, config.facts)),
     ("placing warp memory", place_warp_memory),
     ("reducing across threads", _simplified(expand_all_reduces)),
     # Before the barriers, which a total that is kept in registers does not need.
@@ -135,14 +135,14 @@ _KERNEL_PASSES: list[KernelPass] = [
     ("unrolling over registers", lambda body, _: unroll_over_registers(body)),
     (
         "partitioning",
-        lambda body, team: partition_kernel(
-            body, team.facts, team.blocks, team.threads, unroll_only_over_registers
+        lambda body, config: partition_kernel(
+            body, config.facts, config.blocks, config.threads, unroll_only_over_registers
         ),
     ),
     # Storage is settled now.
     ("placing barriers", place_barriers),
     # Nothing may move a statement under a guard after this.
-    ("converging", _simplified(converge)),
+    ("converging", _simplified(make_barriers_uniform)),
 ]
 
 
@@ -150,12 +150,14 @@ def arrange_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = Non
     """Kernels with their barriers, and accesses that still have dimensions, for the verifier."""
     function = _after("splitting vector dtypes", split_vector_dtypes(function), observe)
     function = settle_host(function)
-    teams: dict[OnDevice, Team] = {}
+    configs: dict[OnDevice, LaunchConfig] = {}
 
-    def apply(run: Callable[[Stmt, Team], Stmt], kernel: OnDevice, facts: Facts) -> Stmt:
-        team = teams.pop(kernel, None) or Team(kernel, facts, gpu)
-        kernel = replace(kernel, body=run(kernel.body, team), indices=tuple(team.indices.items()))
-        teams[kernel] = team
+    def apply(run: Callable[[Stmt, LaunchConfig], Stmt], kernel: OnDevice, facts: Facts) -> Stmt:
+        config = configs.pop(kernel, None) or LaunchConfig(kernel, facts, gpu)
+        kernel = replace(
+            kernel, body=run(kernel.body, config), indices=tuple(config.indices.items())
+        )
+        configs[kernel] = config
         return kernel
 
     for title, run in _KERNEL_PASSES:
@@ -168,9 +170,9 @@ def finish_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None
     numbers = itertools.count()
 
     def launched(kernel: OnDevice, facts: Facts) -> Stmt:
-        number, team = next(numbers), Team(kernel, facts, gpu)
+        number, config = next(numbers), LaunchConfig(kernel, facts, gpu)
         name = f"{function.name}_kernel" + (f"_{number}" if number else "")
-        return launch(flatten_accesses(forget_footprints(kernel.body), team.facts), name, team)
+        return launch(flatten_accesses(forget_footprints(kernel.body), config.facts), name, config)
 
     host = map_kernels(function, launched)
     host = replace(host, body=flatten_accesses(host.body, facts_of_arguments(host.params)))

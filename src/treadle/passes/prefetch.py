@@ -30,7 +30,7 @@ from treadle.passes.hints import (
     own_buffers,
     span_of,
 )
-from treadle.passes.prefetch_rows import overlap_sweeps
+from treadle.passes.prefetch_rows import prefetch_rows
 from treadle.target import CACHE_LINE, Caches
 
 # About as many misses as a core can have in flight.
@@ -52,7 +52,7 @@ def insert_prefetches(stmt: Stmt, caches: Caches, around: Sequence[For] = ()) ->
         return stmt
     if not is_innermost(stmt):
         body = insert_prefetches(stmt.body, caches, [*around, stmt])
-        return overlap_sweeps(replace(stmt, body=body), caches)
+        return prefetch_rows(replace(stmt, body=body), caches)
     hints = [*_picked_rows(stmt, caches), *_next_tiles(stmt, caches, around)]
     if len(hints) == 1 and isinstance(test := hints[0], If):
         # The test is made once, outside the loop.

@@ -75,7 +75,7 @@ def _fetching(sweep: For, streams: list[_Stream], caches: Caches) -> Stmt:
     return replace(sweep, body=block([fetch, sweep.body]))
 
 
-def overlap_sweeps(row: For, caches: Caches) -> For:
+def prefetch_rows(row: For, caches: Caches) -> For:
     inner = (each for each in statements(row.body) if isinstance(each, For))
     sweeps = [each for each in inner if each.kind is not LoopKind.VECTORIZED]
     if len(sweeps) < 2 or not all(map(is_innermost, sweeps)):

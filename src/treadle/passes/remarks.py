@@ -23,7 +23,7 @@ class Topic(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Note:
+class Remark:
     topic: Topic
     subject: object
     text: str = ""
@@ -31,20 +31,20 @@ class Note:
     count: int = 0
 
 
-_open: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
+_open: ContextVar[list[Remark] | None] = ContextVar("notes", default=None)
 
 
-def note(topic: Topic, subject: object, text: str = "", hint: str = "", count: int = 0) -> None:
+def remark(topic: Topic, subject: object, text: str = "", hint: str = "", count: int = 0) -> None:
     """Does nothing unless someone is taking notes."""
-    if (notes := _open.get()) is not None:
-        notes.append(Note(topic, subject, text, hint, count))
+    if (remarks := _open.get()) is not None:
+        remarks.append(Remark(topic, subject, text, hint, count))
 
 
 @contextlib.contextmanager
-def taking_notes() -> Iterator[list[Note]]:
-    notes: list[Note] = []
-    token = _open.set(notes)
+def collecting_remarks() -> Iterator[list[Remark]]:
+    remarks: list[Remark] = []
+    token = _open.set(remarks)
     try:
-        yield notes
+        yield remarks
     finally:
         _open.reset(token)

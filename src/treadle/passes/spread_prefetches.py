@@ -71,8 +71,8 @@ def _spread(window: list[For], hint: Prefetch, work: Stmt) -> Stmt | None:
     return visit(work)
 
 
-def trickle_prefetches(stmt: Stmt) -> Stmt:
-    stmt = map_bodies(stmt, trickle_prefetches)
+def spread_prefetches(stmt: Stmt) -> Stmt:
+    stmt = map_bodies(stmt, spread_prefetches)
     if isinstance(stmt, Block):
         for at, each in enumerate(stmt.stmts):
             burst = _burst(each)

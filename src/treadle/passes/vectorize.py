@@ -32,7 +32,7 @@ from treadle.ir.walk import (
     statements,
     substitute_in,
 )
-from treadle.passes.remarks import Topic, note
+from treadle.passes.remarks import Topic, remark
 
 # Lanes that share an inner loop give it independent totals, which hide the latency of each.
 _WIDEST_WITH_LOOPS = 64
@@ -60,7 +60,7 @@ def vectorize_loops(stmt: Stmt, vector_bytes: int) -> Stmt:
     assert isinstance(stmt.extent, IntImm)
     has_loops = any(isinstance(each, For) for each in statements(stmt.body))
     width = _WIDEST_WITH_LOOPS if has_loops else natural_lanes(stmt, vector_bytes)
-    note(Topic.VECTOR, stmt, count=next(_pieces(stmt.extent.value, width), (0, 0))[1])
+    remark(Topic.VECTOR, stmt, count=next(_pieces(stmt.extent.value, width), (0, 0))[1])
     return block(
         substitute_in(stmt.body, {stmt.var: index_constant(start)})
         if lanes == 1

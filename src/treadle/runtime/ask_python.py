@@ -15,8 +15,8 @@ from treadle.codegen.signature import Parameter
 from treadle.runtime import host_memory
 from treadle.runtime.backend import Bytes
 from treadle.runtime.device import cpu
+from treadle.runtime.execution_engine import python_extension
 from treadle.runtime.fast_call import NativeCall
-from treadle.runtime.jit import python_extension
 from treadle.runtime.libraries import mark_written
 from treadle.runtime.ndarray import NDArray, shared_view
 from treadle.runtime.python_calls import Window, serve

@@ -32,10 +32,10 @@ from treadle.runtime.backend import (
     Unavailable,
     describe_launch,
 )
+from treadle.runtime.caching_allocator import CachedMemory, CachingAllocator, FinalisedMemory
 from treadle.runtime.cuda_driver import Driver, driver
 from treadle.runtime.cuda_streams import Owner, Streams
 from treadle.runtime.libraries import LEGACY_STREAM, current_streams
-from treadle.runtime.recycling import FinalisedMemory, RecycledMemory, Recycler
 
 # NVRTC 13 compiles for nothing older.
 _OLDEST_CAPABILITY = (7, 5)
@@ -96,7 +96,7 @@ class Card(Backend):
             compute_version=f"{major}.{minor}",
         )
         capacity = driver.call("cuDeviceTotalMem", self._device)
-        self.recycler = Recycler(capacity, self._obtain, self._discard, driver.guard)
+        self.allocator = CachingAllocator(capacity, self._obtain, self._discard, driver.guard)
         self._index, self.streams = index, Streams(self.call, driver.api)
         self._has_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self._context: Any = None
@@ -149,7 +149,7 @@ class Card(Backend):
         try:
             return int(self.call(*request))
         except AllocationError:
-            if not self.recycler.drop_spare():
+            if not self.allocator.drop_spare():
                 raise
         return int(self.call(*request))
 
@@ -162,7 +162,7 @@ class Card(Backend):
         properties.location.id = self._index
         pool = self.call("cuMemPoolCreate", properties)
         kept = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        self.call("cuMemPoolSetAttribute", pool, kept, api.cuuint64_t(self.recycler.budget))
+        self.call("cuMemPoolSetAttribute", pool, kept, api.cuuint64_t(self.allocator.budget))
         return pool
 
     def borrow(self, span: range, owner: object, outlives_call: bool) -> Memory:
@@ -203,7 +203,7 @@ class Card(Backend):
 
     def sync(self) -> None:
         self.call("cuCtxSynchronize")
-        self.recycler.report()
+        self.allocator.report()
 
 
 class CardMemory(FinalisedMemory):
@@ -231,12 +231,12 @@ class CardMemory(FinalisedMemory):
         """Another library may now use it on any stream, and let go of it before that has ended."""
         if not self._is_lent and self._finaliser.detach():
             self._is_lent = True
-            self._end_with(self._card.recycler, self._card.after_all_work, *self._ending)
+            self._end_with(self._card.allocator, self._card.after_all_work, *self._ending)
 
 
-class _Recycled(CardMemory, RecycledMemory[int]):
+class _Recycled(CardMemory, CachedMemory[int]):
     def __init__(self, card: Card, size: int) -> None:
-        super().__init__(card.recycler, size)
+        super().__init__(card.allocator, size)
         self._card, self.address = card, self.block
 
 
@@ -248,7 +248,7 @@ class _StreamMemory(CardMemory):
     def __init__(self, card: Card, size: int) -> None:
         self._card, self.size, self.address = card, size, card.obtain_on_stream(size)
         owner = Owner(card.streams.current)
-        self._end_with(card.recycler, _free_on_stream, card, self.address, owner)
+        self._end_with(card.allocator, _free_on_stream, card, self.address, owner)
         card.streams.hold(self, owner)
 
 
@@ -259,7 +259,9 @@ class _Mapped(FinalisedMemory):
 
     def __init__(self, card: Card, size: int) -> None:
         self._card, self.size, self.address = card, size, int(card.call("cuMemAllocHost", size))
-        self._end_with(card.recycler, card.after_all_work, card.call, "cuMemFreeHost", self.address)
+        self._end_with(
+            card.allocator, card.after_all_work, card.call, "cuMemFreeHost", self.address
+        )
         self.host_view = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
         self.host_view[:] = 0
 
@@ -284,7 +286,7 @@ class _Borrowed(CardMemory):
 
     def __init__(self, card: Card, span: range, owner: object, outlives_call: bool) -> None:
         self._card, self.size, self.address = card, len(span), span.start if span else _NOWHERE
-        self._end_with(card.recycler, _give_up, card, owner, outlives_call)
+        self._end_with(card.allocator, _give_up, card, owner, outlives_call)
 
 
 class _Module:
@@ -292,7 +294,7 @@ class _Module:
 
     def __init__(self, card: Card, cubin: bytes) -> None:
         self.handle = card.call("cuModuleLoadData", cubin)
-        weakref.finalize(self, card.recycler.finalise, card.unload, self.handle).atexit = False
+        weakref.finalize(self, card.allocator.finalise, card.unload, self.handle).atexit = False
 
 
 class _Launcher:

@@ -18,7 +18,7 @@ from treadle.forking import safe_lock
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.runtime import libraries
 from treadle.runtime.device import CPU, CUDA, Device
-from treadle.runtime.jit import keep_forever
+from treadle.runtime.execution_engine import keep_forever
 from treadle.runtime.strided import Layout, compact_strides
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}

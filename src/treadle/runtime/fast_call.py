@@ -11,7 +11,7 @@ import numpy as np
 from treadle.codegen.signature import Parameter
 from treadle.ir.dtypes import DType
 from treadle.runtime.dlpack import type_code
-from treadle.runtime.jit import keep_forever, python_extension
+from treadle.runtime.execution_engine import keep_forever, python_extension
 from treadle.runtime.libraries import mark_written
 from treadle.runtime.ndarray import NDArray
 

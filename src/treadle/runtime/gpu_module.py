@@ -10,9 +10,9 @@ from treadle.runtime.backend import Backend, Memory
 from treadle.runtime.benchmark import BenchmarkResult, Timing, seconds_to
 from treadle.runtime.device import CPU, SIMULATOR, Device, backend_of
 from treadle.runtime.device_module import DeviceModule
+from treadle.runtime.execution_engine import LoadedCode
 from treadle.runtime.gpu_arguments import GpuArguments, devices_for
 from treadle.runtime.host_call import call_host
-from treadle.runtime.jit import LoadedCode
 from treadle.runtime.kernel import Kernel
 from treadle.runtime.launches import LoadedKernels
 from treadle.runtime.libraries import call_untraced

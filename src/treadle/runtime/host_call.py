@@ -11,8 +11,8 @@ import numpy as np
 from treadle.codegen.python_calls import PythonCall
 from treadle.errors import AllocationError
 from treadle.runtime.backend import Memory
+from treadle.runtime.execution_engine import python_extension
 from treadle.runtime.gpu_arguments import GpuArguments
-from treadle.runtime.jit import python_extension
 from treadle.runtime.launches import LoadedKernel
 from treadle.runtime.ndarray import DeviceArray, NDArray
 from treadle.runtime.python_calls import Window, serve

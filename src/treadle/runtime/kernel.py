@@ -11,8 +11,8 @@ from treadle.runtime import ask_python, thread_pool
 from treadle.runtime.arguments import CpuArguments
 from treadle.runtime.benchmark import BenchmarkResult, Timing
 from treadle.runtime.device import CPU, Device
+from treadle.runtime.execution_engine import LoadedCode
 from treadle.runtime.fast_call import BAD_THREAD_COUNT, NEEDS_CONVERSION, NativeCall, native_call
-from treadle.runtime.jit import LoadedCode
 from treadle.runtime.libraries import call_untraced
 
 

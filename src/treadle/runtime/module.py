@@ -12,7 +12,7 @@ from treadle.runtime import ask_python, files, thread_pool
 from treadle.runtime.benchmark import BenchmarkResult, Timing
 from treadle.runtime.device import Device, require
 from treadle.runtime.device_module import DeviceModule
-from treadle.runtime.jit import LoadedCode, compiler_routines
+from treadle.runtime.execution_engine import LoadedCode, compiler_routines
 from treadle.runtime.kernel import CpuKernel, Kernel
 from treadle.runtime.saved_code import SavedCode
 

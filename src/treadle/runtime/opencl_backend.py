@@ -31,9 +31,9 @@ from treadle.runtime.backend import (
     Unavailable,
     describe_launch,
 )
+from treadle.runtime.caching_allocator import CachedMemory, CachingAllocator
+from treadle.runtime.execution_engine import keep_forever
 from treadle.runtime.forks import ForkGuard
-from treadle.runtime.jit import keep_forever
-from treadle.runtime.recycling import RecycledMemory, Recycler
 from treadle.target import Target, gpu_of
 
 _INSTALL_DRIVER = (
@@ -102,7 +102,9 @@ class OpenCLDevice(Backend):
         )
         self._largest_buffer = device.max_mem_alloc_size
         # OpenCL itself keeps a buffer until the commands that use it have finished.
-        self.recycler = Recycler(device.global_mem_size, self._obtain, lambda _: None, guard)
+        self.allocator = CachingAllocator(
+            device.global_mem_size, self._obtain, lambda _: None, guard
+        )
         self._queue: Any = None
         self._starting = threading.Lock()
 
@@ -187,9 +189,9 @@ class OpenCLDevice(Backend):
             raise self.failure("finish its kernels", error) from None
 
 
-class _Memory(RecycledMemory[tuple[int, Any]]):
+class _Memory(CachedMemory[tuple[int, Any]]):
     def __init__(self, device: OpenCLDevice, size: int) -> None:
-        super().__init__(device.recycler, size)
+        super().__init__(device.allocator, size)
         self._device = device
         self.address, self.buffer = self.block
 

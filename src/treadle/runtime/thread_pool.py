@@ -7,7 +7,7 @@ from pathlib import Path
 
 from treadle.codegen.llvm.machine import plain_object
 from treadle.forking import safe_lock
-from treadle.runtime.jit import LoadedCode, keep_forever
+from treadle.runtime.execution_engine import LoadedCode, keep_forever
 
 EXPORTS = ("treadle_parallel_for", "treadle_pool_configure")
 _USABLE_CPUS = "treadle_usable_cpus"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import options
+from treadle.analysis.features import features_of
 from treadle.errors import ArgumentError, CheckError, DeviceError, TreadleError, TuningError
 from treadle.lowered import lower
 from treadle.runtime import registry
@@ -18,10 +19,10 @@ from treadle.runtime.gpu_module import GpuModule
 from treadle.runtime.module import Module
 from treadle.tune import pickling, samples
 from treadle.tune.config import ConfigEntity
-from treadle.tune.features import features_of
 from treadle.tune.fingerprints import fingerprint_of
 from treadle.tune.inputs import arguments, made_up
 from treadle.tune.job import Job, Outcome, Phase
+from treadle.tune.locks import turn
 from treadle.tune.machines import machine_of
 from treadle.tune.reference import ByCompiler, ByHand
 from treadle.tune.samples import Judge, Sample, Stand
@@ -30,7 +31,6 @@ from treadle.tune.space import ConfigSpace
 from treadle.tune.task import Program
 from treadle.tune.timing import costs_of, one_call
 from treadle.tune.trials import Fingerprint, MeasureErrorNo
-from treadle.tune.turns import turn
 
 _LONGEST_MESSAGE = 600
 # The unscheduled form of hand-written code may take this many times a candidate's limit.

@@ -1,7 +1,7 @@
 """Dask workers as sites.
 
-Each holds a `Crew` as the result of a task, so its processes end when the tuner's client goes away,
-however that happens. A candidate never runs in the Dask worker itself, so it cannot kill one.
+Each holds a `WorkerPool` as the result of a task, so its processes end when the tuner's client
+goes away. A candidate never runs in the Dask worker itself, so it cannot kill one.
 """
 
 import contextlib
@@ -15,12 +15,12 @@ import treadle
 from treadle.errors import TuningError
 from treadle.runtime.device import cpu
 from treadle.tune.config import ConfigEntity
-from treadle.tune.crew import Crew
 from treadle.tune.extras import imported
-from treadle.tune.farm import Farm, Site, SiteLost
+from treadle.tune.job_queue import JobQueue, Site, SiteLost
 from treadle.tune.machines import machine_of
 from treadle.tune.task import Task
 from treadle.tune.trials import Fingerprint
+from treadle.tune.worker_pool import WorkerPool
 
 _POLL_SECONDS = 0.25
 # A search starts without a worker that is busy for longer than this.
@@ -34,7 +34,7 @@ class NoWorkersError(TuningError):
 class _DaskSite(Site):
     def __init__(self, client: Any, address: str, slots: int, job: bytes) -> None:
         self._client, self.address, self.slots = client, address, slots
-        self._job, self._crew = job, None
+        self._job, self._pool = job, None
         self._closed = False
 
     def _submit(self, name: str, function: Any, *args: Any) -> Any:
@@ -44,10 +44,10 @@ class _DaskSite(Site):
     def call(self, method: str, *args: Any) -> Any:
         future = None
         try:
-            if self._crew is None:
+            if self._pool is None:
                 path = _Opaque([str(each) for each in sys.path])
-                self._crew = self._submit("crew", _crew, self._job, path, treadle.__version__)
-            future, done = self._submit(method, _call, self._crew, method, _Opaque(args)), Event()
+                self._pool = self._submit("pool", _pool, self._job, path, treadle.__version__)
+            future, done = self._submit(method, _call, self._pool, method, _Opaque(args)), Event()
             future.add_done_callback(lambda _: done.set())
             while not (self.is_lost or self._closed):
                 # A worker may also be lost between finishing and handing over its result.
@@ -67,8 +67,8 @@ class _DaskSite(Site):
     def close(self) -> None:
         self._closed = True
         with contextlib.suppress(Exception):
-            if self._crew is not None:
-                self._crew.release()
+            if self._pool is not None:
+                self._pool.release()
 
 
 class _Opaque:
@@ -78,12 +78,12 @@ class _Opaque:
         self.value = value
 
 
-def _crew(job: bytes, path: _Opaque, version: str) -> Crew:
-    return Crew(job, path.value, version)
+def _pool(job: bytes, path: _Opaque, version: str) -> WorkerPool:
+    return WorkerPool(job, path.value, version)
 
 
-def _call(crew: Crew, method: str, args: _Opaque) -> Any:
-    return crew.call(method, *args.value)
+def _call(pool: WorkerPool, method: str, args: _Opaque) -> Any:
+    return pool.call(method, *args.value)
 
 
 def _connected(address: str) -> Any:
@@ -102,7 +102,7 @@ def _connected(address: str) -> Any:
         ) from None
 
 
-class Cluster(Farm):
+class Cluster(JobQueue):
     """It follows the scheduler's list of workers, and greets each new one."""
 
     keeps_order = False

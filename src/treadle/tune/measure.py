@@ -14,8 +14,8 @@ from treadle.errors import TuningError, warn
 from treadle.runtime.thread_pool import usable_cpus
 from treadle.tune.cluster import Cluster
 from treadle.tune.config import ConfigEntity
-from treadle.tune.farm import Farm, LocalSite
 from treadle.tune.job import Outcome, packed_job
+from treadle.tune.job_queue import JobQueue, LocalSite
 from treadle.tune.settings import (
     BuildResult,
     LocalBuilder,
@@ -64,8 +64,8 @@ def checked_option(given: Any) -> MeasureOption:
 
 
 class Measurer:
-    def __init__(self, task: Task, option: MeasureOption, farm: Farm, folder: str) -> None:
-        self.farm, self._task, self._folder = farm, task, folder
+    def __init__(self, task: Task, option: MeasureOption, jobs: JobQueue, folder: str) -> None:
+        self.jobs, self._task, self._folder = jobs, task, folder
         self._runner = option["runner"]
 
     def _path(self, trial: MeasureInput) -> str:
@@ -74,8 +74,8 @@ class Measurer:
     def submit(self, machine: str | None, trial: MeasureInput, best: float) -> Future[Outcome]:
         config = trial.config.to_json_dict()
         if isinstance(self._runner, Runner):
-            return self.farm.submit(machine, "export", config, self._path(trial))
-        return self.farm.submit(machine, "trial", config, best)
+            return self.jobs.submit(machine, "export", config, self._path(trial))
+        return self.jobs.submit(machine, "trial", config, best)
 
     def result(self, machine: str | None, trial: MeasureInput, outcome: Outcome) -> MeasureResult:
         if isinstance(self._runner, Runner) and not outcome.error_no:
@@ -94,7 +94,7 @@ class Measurer:
     ) -> list[Any]:
         """A worker's answer for each item, or None if it hangs or crashes on that one."""
         groups = [items[at : at + size] for at in range(0, len(items), size)]
-        answers = [self.farm.submit(machine, method, group) for group in groups]
+        answers = [self.jobs.submit(machine, method, group) for group in groups]
         wait(answers)
         found = []
         for group, answer in zip(groups, answers, strict=True):
@@ -120,14 +120,14 @@ class Measurer:
         wait: Wait = futures.wait,
     ) -> list[Any]:
         """A row for each, or None if it is refused, or hangs or crashes."""
-        share = math.ceil(len(candidates) / max(self.farm.slots[machine], 1))
+        share = math.ceil(len(candidates) / max(self.jobs.slots[machine], 1))
         items = [(args, config.to_json_dict()) for args, config in candidates]
         size = min(max(share, _FEWEST_LOWERED), _MOST_LOWERED)
         return self._for_each(machine, "features", items, size, wait)
 
     def pass_on_complaints(self) -> None:
-        while not self.farm.complaints.empty():
-            warn(self.farm.complaints.get())
+        while not self.jobs.complaints.empty():
+            warn(self.jobs.complaints.get())
 
 
 @contextlib.contextmanager
@@ -144,17 +144,17 @@ def measuring(task: Task, option: MeasureOption, runs: bool = True) -> Iterator[
         if option["client"] is None:
             site = LocalSite(job, asked or min(usable_cpus(), most))
             stack.callback(site.close)
-            site.machine, farm = site.call("machine"), stack.enter_context(Farm())
+            site.machine, jobs = site.call("machine"), stack.enter_context(JobQueue())
             if (wanted or "") not in (site.machine or ""):
                 raise TuningError(f"this machine is a {site.machine!r}, not a {wanted!r}")
-            farm.add(site)
+            jobs.add(site)
         else:
             cluster = Cluster(
                 option["client"], task, job, asked or most, wanted, option["patience"]
             )
-            farm = stack.enter_context(cluster)
-            farm.start()
-        yield Measurer(task, option, farm, folder)
+            jobs = stack.enter_context(cluster)
+            jobs.start()
+        yield Measurer(task, option, jobs, folder)
 
 
 def create_measure_batch(
@@ -165,7 +165,7 @@ def create_measure_batch(
 
     def measure_batch(measure_inputs: Sequence[MeasureInput]) -> list[MeasureResult]:
         with measuring(task, checked) as measurer:
-            machine = measurer.farm.machines[0]
+            machine = measurer.jobs.machines[0]
             answers = [(x, measurer.submit(machine, x, math.inf)) for x in measure_inputs]
             return [measurer.result(machine, trial, each.result()) for trial, each in answers]
 

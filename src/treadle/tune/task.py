@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from treadle.analysis.flop import compute_flop
 from treadle.errors import TuningError
 from treadle.forking import cached_property
 from treadle.schedule.schedule import Schedule
@@ -11,7 +12,6 @@ from treadle.target import Target
 from treadle.tune.config import Config
 from treadle.tune.entities import InstantiationError
 from treadle.tune.fingerprints import edition_of, fingerprint_of
-from treadle.tune.flop import compute_flop
 from treadle.tune.plain import Workload, args_to_workload, deserialize_args, detached
 from treadle.tune.space import ConfigSpace
 from treadle.tune.templates import Template, template_named

@@ -43,7 +43,7 @@ def main(reading: int, writing: int, path: list[str]) -> None:
         replies.write(pickle.dumps((kind, value)))
         replies.flush()
 
-    with runpy.run_path(os.path.join(os.path.dirname(__file__), "turns.py"))["turn"](False):
+    with runpy.run_path(os.path.join(os.path.dirname(__file__), "locks.py"))["turn"](False):
         sys.path[:] = path
         from treadle.tune.bench import Bench
 

@@ -114,7 +114,7 @@ class TileCalls:
             cause = (
                 f"the reduction loop {outer[0].axis.name} is outside the tile"
                 if outer
-                else f"{nest.unit.name} has an init"
+                else f"{nest.stage.name} has an init"
             )
             raise self._tile.refusal(
                 f"{cause}, and the intrinsic can only overwrite its output",

@@ -249,7 +249,7 @@ class Pattern:
     def _labels(self) -> dict[Var, Var]:
         """For each loop in sight, a variable whose name also says its stage."""
         return {
-            var: Var(f"{nest.unit.name}:{var.name}", INDEX)
+            var: Var(f"{nest.stage.name}:{var.name}", INDEX)
             for nest, _ in enclosing(self._tile.nest, 0)
             for var in nest.offsets.values()
         }
@@ -267,7 +267,7 @@ class Pattern:
         given = [simplify(label(self._tile.expand(each)), Facts()) for each in terms]
         used = {var for expr in (*wanted, *given) for var in expr.variables}
         owners = ", ".join(
-            f"{labels[var].name} is the loop {var.name} of {owner.unit.name}"
+            f"{labels[var].name} is the loop {var.name} of {owner.stage.name}"
             for owner, _ in enclosing(nest, 0)
             for var in owner.offsets.values()
             if labels[var] in used
@@ -279,7 +279,7 @@ class Pattern:
         lines = [
             reason,
             f"  the intrinsic: {op.name}{list(op.axis)} = {results}",
-            f"  the stage:     {nest.unit.name} = {text}",
+            f"  the stage:     {nest.stage.name} = {text}",
             *([f"  {owners}"] if owners else []),
         ]
         return self._tile.refusal(

@@ -108,7 +108,7 @@ class PaddedTail:
             self._check_zeros(cuts, padding)
         if padding is None:
             warn(
-                f"the last steps of the reduction of {tile.nest.unit.name} run as ordinary loops: "
+                f"the last steps of the reduction of {tile.nest.stage.name} run as ordinary loops: "
                 f"no padding makes the extra terms of {self._intrinsic.name} neutral",
                 source=tile.request.source,
                 hint='leave out tail="pad", or give the intrinsic a symbolic length',

@@ -93,10 +93,10 @@ class Tile:
         values: dict[Var, tuple[Expr, str]] = {}
         for nest, depth in enclosing(self.nest, self.level):
             for axis, value in nest.fixed_axes(depth).items():
-                values.setdefault(axis.var, (self._storage.in_buffers(value), nest.unit.name))
+                values.setdefault(axis.var, (self._storage.in_buffers(value), nest.stage.name))
             for loop in (*nest.loops[:depth], *nest.placement.owners):
                 if loop.options.thread is not None:
-                    values.setdefault(loop.options.thread.var, (loop.var, nest.unit.name))
+                    values.setdefault(loop.options.thread.var, (loop.var, nest.stage.name))
         return values
 
     def refusal(self, reason: str, hint: str | None = None) -> ScheduleError:
@@ -119,8 +119,8 @@ def check_tile(nest: Nest, level: int, request: Tensorization, inner: Sequence[N
     first = nest.loops[level].axis.name
     for producer in inner:
         refuse(
-            f"{producer.unit.name} is computed inside the loops that it replaces",
-            f"compute {producer.unit.name} at a loop outside {first}, or inline it",
+            f"{producer.stage.name} is computed inside the loops that it replaces",
+            f"compute {producer.stage.name} at a loop outside {first}, or inline it",
         )
     for position, loop in enumerate(nest.loops):
         name, thread = loop.axis.name, loop.options.launched
@@ -149,7 +149,7 @@ def refusal(
 ) -> ScheduleError:
     intrinsic = request.intrinsic
     return ScheduleError(
-        f"{nest.unit.name} cannot be tensorized at {nest.loops[level].axis.name} with "
+        f"{nest.stage.name} cannot be tensorized at {nest.loops[level].axis.name} with "
         f"{intrinsic.name} (declared at {intrinsic.source}): {reason}",
         source=request.source,
         hint=hint,

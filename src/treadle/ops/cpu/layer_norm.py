@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine, power_of_two
+from treadle.ops.cpu.machine import Machine, floor_pow2
 from treadle.ops.cpu.rows import Rows
 from treadle.ops.problems import Choices, LayerNorm, Program, sums
 from treadle.target import Target
@@ -29,7 +29,7 @@ def plan(problem: LayerNorm, target: Target) -> Plan:
     if (problem.has_weight or problem.has_bias) and 4 * problem.length > machine.cache:
         # One row, in and out, would push the weight and the bias out of the cache.
         most = min(_MOST_ROWS_TOGETHER, problem.rows // (2 * machine.cores))
-        rows = replace(rows, together=power_of_two(most))
+        rows = replace(rows, together=floor_pow2(most))
     return Plan(replace(problem, rows=0, length=0), rows)
 
 

@@ -33,6 +33,6 @@ def ceil_divide(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def power_of_two(most: int) -> int:
+def floor_pow2(most: int) -> int:
     """The greatest that is at most `most`, and at least one. Rounding lets shapes share kernels."""
     return 1 << max(most.bit_length() - 1, 0)

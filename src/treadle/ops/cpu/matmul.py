@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine, power_of_two
+from treadle.ops.cpu.machine import Machine, floor_pow2
 from treadle.ops.cpu.product import Product, Tiles, choose_tiles, tile_choices
 from treadle.ops.problems import ACTIVATIONS, Choices, Matmul, Program
 from treadle.ops.stacks import Stacks
@@ -34,7 +34,7 @@ def _in_pieces(problem: Matmul, machine: Machine, tiles: Tiles) -> Tiles:
     spare = problem.batch * problem.columns // (machine.cores * tiles.columns)
     # Beside the packed piece, the cache holds the totals and the piece that is on its way.
     fitting = machine.cache // 4 // (depth - 1) // tiles.columns
-    panels = power_of_two(min(spare, fitting))
+    panels = floor_pow2(min(spare, fitting))
     pieces = replace(tiles, panels=panels, row_parts=1, depth=depth, is_packed=is_packed)
     return pieces if panels > tiles.panels else tiles
 

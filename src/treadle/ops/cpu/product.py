@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine, ceil_divide, power_of_two
+from treadle.ops.cpu.machine import Machine, ceil_divide, floor_pow2
 from treadle.ops.problems import Choices
 
 # With fewer tasks for each core, one that finishes early has none to take over.
@@ -40,7 +40,7 @@ def choose_tiles(machine: Machine, batch: int, rows: int, depth: int, columns: i
     vectors = 2 if columns > machine.lanes else 1
     width = vectors * machine.lanes
     # The totals, a row of the panel, and one value of the left operand fill the registers.
-    height = min((machine.registers - 4) // 2, 12, power_of_two(2 * rows - 1))
+    height = min((machine.registers - 4) // 2, 12, floor_pow2(2 * rows - 1))
     is_parallel = batch * rows * depth * columns >= _LEAST_PARALLEL_WORK
     cores, across = machine.cores if is_parallel else 1, ceil_divide(columns, width)
     panel = max(depth * width, 1)
@@ -56,9 +56,9 @@ def choose_tiles(machine: Machine, batch: int, rows: int, depth: int, columns: i
     # Each part of the rows packs the panels again, which only many rows can pay for.
     most_parts = rows // (16 * height)
     panels = min(fitting, _MOST_PANELS, 2 * across - 1, max(spare, _FEW_PANELS * (most_parts > 1)))
-    tasks = batch * ceil_divide(across, power_of_two(panels))
+    tasks = batch * ceil_divide(across, floor_pow2(panels))
     parts = 1 if tasks >= _TASKS_PER_CORE * cores else min(cores, most_parts)
-    return Tiles(height, width, power_of_two(panels), power_of_two(parts), is_parallel)
+    return Tiles(height, width, floor_pow2(panels), floor_pow2(parts), is_parallel)
 
 
 def tile_choices(machine: Machine) -> Choices:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine, power_of_two
+from treadle.ops.cpu.machine import Machine, floor_pow2
 from treadle.ops.problems import Choices
 
 # Enough independent totals to hide the latency of an addition.
@@ -38,7 +38,7 @@ class Rows:
     @staticmethod
     def chosen(machine: Machine, elements: int, length: int, steps: int = 0) -> "Rows":
         """`length` elements are adjacent. `steps` is given if each lane reduces a column."""
-        lanes = machine.lanes * min(_VECTORS, power_of_two(length // (4 * machine.lanes)))
+        lanes = machine.lanes * min(_VECTORS, floor_pow2(length // (4 * machine.lanes)))
         is_long = (steps or length // lanes) > _MOST_PLAIN_STEPS
         return Rows(lanes, elements >= _LEAST_PARALLEL_ELEMENTS, is_long=is_long)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine, ceil_divide, power_of_two
+from treadle.ops.cpu.machine import Machine, ceil_divide, floor_pow2
 from treadle.ops.cpu.sparse import is_parallel, matrix_of
 from treadle.ops.problems import Choices, Program, Sparse
 from treadle.target import Target
@@ -35,7 +35,7 @@ def plan(problem: Sparse, target: Target) -> Plan:
     machine, count, width = Machine.of(target, problem.dtype), problem.count, problem.width
     strip, packing = machine.lanes * machine.registers // 2, "none"
     uses, parts = problem.entries // count, ceil_divide(machine.cores, ceil_divide(width, strip))
-    fitting = power_of_two(machine.shared_cache // 2 // count)
+    fitting = floor_pow2(machine.shared_cache // 2 // count)
     # Out of line, such a row is two misses instead of one.
     is_one_far_line = width == machine.line and count * width > machine.shared_cache // 4
     is_better = fitting <= width // 3 or is_one_far_line

@@ -3,7 +3,7 @@
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.threads import WARP, lanes_of, pieces, power_of_two
+from treadle.ops.gpu.threads import WARP, ceil_pow2, lanes_of, pieces
 from treadle.ops.problems import Sparse
 
 BLOCK = 128
@@ -13,7 +13,7 @@ def group_for(problem: Sparse) -> tuple[int, int]:
     """Its threads, and the adjacent elements that each loads. A narrow row takes part of a warp."""
     widest = lanes_of(problem.dtype)
     lanes = widest if problem.width % widest == 0 else 1
-    return min(power_of_two(pieces(problem.width, lanes)), WARP), lanes
+    return min(ceil_pow2(pieces(problem.width, lanes)), WARP), lanes
 
 
 def halvings(most: int) -> list[int]:

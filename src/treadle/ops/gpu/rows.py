@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.threads import WARP, bind, cut, lanes_of, pieces, power_of_two
+from treadle.ops.gpu.threads import WARP, bind, ceil_pow2, cut, lanes_of, pieces
 from treadle.target import Target
 
 # With more threads than the largest, each has too few registers.
@@ -29,7 +29,7 @@ def team_for(dtype: str, length: int, target: Target) -> Team:
     widest = lanes_of(dtype)
     # Rows that are not aligned are best read one element to a thread.
     lanes = widest if length % widest == 0 else 1
-    vectors = power_of_two(pieces(length, widest))
+    vectors = ceil_pow2(pieces(length, widest))
     threads = max(min(vectors, WARP), vectors // _MOST_HELD_VECTORS)
     if threads > (most := min(target.max_num_threads, _LARGEST_BLOCK)):
         return Team(most, lanes, None)
@@ -42,7 +42,7 @@ def teams_for(dtype: str, length: int, target: Target) -> Iterator[tuple[int, in
     for threads in (WARP << power for power in range(5)):
         if threads <= target.max_num_threads:
             yield threads, lanes, None
-            held = power_of_two(pieces(length, threads * lanes))
+            held = ceil_pow2(pieces(length, threads * lanes))
             if held * lanes <= 2 * _MOST_HELD_VECTORS * lanes_of(dtype):
                 yield threads, lanes, held
 

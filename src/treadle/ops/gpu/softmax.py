@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle import te
 from treadle.ops.gpu.rows import Rows, Team, team_for, teams_for
-from treadle.ops.gpu.threads import WARP, bind, power_of_two, sizes
+from treadle.ops.gpu.threads import WARP, bind, ceil_pow2, sizes
 from treadle.ops.problems import Choices, Program, Softmax
 from treadle.target import Target
 
@@ -23,7 +23,7 @@ class Plan:
 
 def plan(problem: Softmax, target: Target) -> Plan:
     if problem.inner > 1:
-        return Plan(problem.dtype, None, min(power_of_two(problem.inner), WARP))
+        return Plan(problem.dtype, None, min(ceil_pow2(problem.inner), WARP))
     return Plan(problem.dtype, team_for(problem.dtype, problem.length, target), None)
 
 

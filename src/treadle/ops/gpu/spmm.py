@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle import te
 from treadle.ops.gpu.groups import BLOCK, group_for, halvings, matrix
-from treadle.ops.gpu.threads import bind, cut, pieces, power_of_two, sizes
+from treadle.ops.gpu.threads import bind, ceil_pow2, cut, pieces, sizes
 from treadle.ops.problems import Choices, Program, Sparse
 from treadle.target import Target
 
@@ -27,7 +27,7 @@ class Plan:
 def plan(problem: Sparse, target: Target) -> Plan:
     threads, lanes = group_for(problem)
     turns = problem.entries // (problem.rows * _UNROLLED)
-    groups = min(power_of_two(turns + 1) // 2 or 1, BLOCK // threads)
+    groups = min(ceil_pow2(turns + 1) // 2 or 1, BLOCK // threads)
     return Plan(problem.dtype, problem.index_dtype, problem.width, threads, lanes, groups)
 
 

@@ -15,7 +15,7 @@ def lanes_of(dtype: str) -> int:
     return _VECTOR_BYTES // np.dtype(dtype).itemsize
 
 
-def power_of_two(least: int) -> int:
+def ceil_pow2(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 

@@ -50,7 +50,7 @@ def with_facts(root: Stmt, facts: Facts) -> Iterator[tuple[Stmt, Facts]]:
 
 
 @dataclass(frozen=True, order=True)
-class Deal:
+class CyclicLayout:
     """Elements dealt out to `threads` threads in turn, `run` at a time, along one dimension.
 
     Dimension -1 is the position in compact rows.
@@ -81,7 +81,7 @@ def may_overrun(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> bool:
     return not facts.proves(Linear.of(buffer.shape[-1]) - 1 - Linear.of(indices[-1]))
 
 
-def deals(buffer: Buffer, indices: Sequence[Expr], thread: Var, facts: Facts) -> set[Deal]:
+def deals(buffer: Buffer, indices: Sequence[Expr], thread: Var, facts: Facts) -> set[CyclicLayout]:
     """The deals under which this access touches only the elements of the thread that makes it."""
     found, count = set(), facts.greatest(Linear.of(thread)) + 1
     is_flat = (
@@ -91,7 +91,7 @@ def deals(buffer: Buffer, indices: Sequence[Expr], thread: Var, facts: Facts) ->
     )
     for dimension in range(-1, 0 if is_flat else len(indices)):
         run = _coordinate(buffer, indices, dimension, facts).terms.get(thread, 0)
-        deal = Deal(dimension, run, count)
-        if run > 0 and deal.split(buffer, indices, facts)[0].expr() is thread:
-            found.add(deal)
+        layout = CyclicLayout(dimension, run, count)
+        if run > 0 and layout.split(buffer, indices, facts)[0].expr() is thread:
+            found.add(layout)
     return found

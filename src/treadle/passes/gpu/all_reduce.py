@@ -15,7 +15,7 @@ from treadle.ir.memory import SHARED, THREAD_AXES, Buffer
 from treadle.ir.ops import conjunction
 from treadle.ir.stmt import NOTHING, AllReduce, For, If, Let, Stmt, Store, block, guarded
 from treadle.ir.walk import map_bodies
-from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.launch_config import LaunchConfig
 
 # More warps than this merge their results by shuffles again, and fewer one by one.
 _FEW_WARPS = 4
@@ -26,11 +26,11 @@ _FIRST = "in a reduction across threads, one of each warp passes on its total"
 _FEWER = "in a reduction across threads, fewer of them merge the partial totals"
 
 
-def expand_all_reduces(stmt: Stmt, team: Team) -> Stmt:
+def expand_all_reduces(stmt: Stmt, config: LaunchConfig) -> Stmt:
     """The result has no barriers yet."""
     if not isinstance(stmt, AllReduce):
-        return map_bodies(stmt, lambda body: expand_all_reduces(body, team))
-    return _Reduction(stmt, team).statement()
+        return map_bodies(stmt, lambda body: expand_all_reduces(body, config))
+    return _Reduction(stmt, config).statement()
 
 
 def _set(place: Expr, value: Expr) -> Store:
@@ -43,15 +43,15 @@ def _doublings(limit: int) -> list[int]:
 
 
 class _Reduction:
-    def __init__(self, reduce: AllReduce, team: Team) -> None:
+    def __init__(self, reduce: AllReduce, config: LaunchConfig) -> None:
         self._totals, self._terms, self._fold = reduce.totals, reduce.terms, reduce.body
-        self._team, self._facts = team, team.facts
-        self._axes = [axis for axis in THREAD_AXES if axis in team.indices]
+        self._team, self._facts = config, config.facts
+        self._axes = [axis for axis in THREAD_AXES if axis in config.indices]
         self._across = [axis for axis in self._axes if axis in reduce.threads]
         # The threads that merge their totals are a group.
-        self._member, self._members = team.position(self._across)
-        self._group, self._groups = team.position(a for a in self._axes if a not in self._across)
-        self._thread = team.position(self._axes)[0]
+        self._member, self._members = config.position(self._across)
+        self._group, self._groups = config.position(a for a in self._axes if a not in self._across)
+        self._thread = config.position(self._axes)[0]
         self._warp, self._lane = self._divided(self._thread, WARP_SIZE)
 
     def _divided(self, number: Linear, divisor: int) -> tuple[Linear, Linear]:

@@ -10,8 +10,8 @@ from treadle.ir.expr import Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import NOTHING, Barrier, Block, For, If, Stmt, Store, While, block
 from treadle.ir.walk import bodies, calls, expressions, loaded_values, pointers
-from treadle.passes.gpu.accesses import Deal, deals, facts_in_bodies, with_bodies
-from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.accesses import CyclicLayout, deals, facts_in_bodies, with_bodies
+from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.reasons import Reason
 
 
@@ -20,7 +20,7 @@ class _Access:
     buffer: Buffer
     writes: bool
     # For each thread axis, the rules that say which thread makes it: a deal, or one index.
-    makers: tuple[frozenset[Deal | int], ...]
+    makers: tuple[frozenset[CyclicLayout | int], ...]
     # Which half of a double buffer: a sum of loop variables, and whether one is added.
     half: tuple[frozenset[tuple[Expr, int]], int] | None
     is_atomic: bool = False
@@ -82,9 +82,9 @@ def _barrier_between(earlier: Accesses, later: Accesses, what: str) -> Barrier |
     return Barrier(Reason(f"{what} {', and '.join(clauses)}", frozenset(named)))
 
 
-def place_barriers(body: Stmt, team: Team) -> Stmt:
+def place_barriers(body: Stmt, config: LaunchConfig) -> Stmt:
     """A barrier may be left under a guard that only some threads pass."""
-    return _Placer(team).visit(body, team.facts)[0] if team.threads else body
+    return _Placer(config).visit(body, config.facts)[0] if config.threads else body
 
 
 def _is_common(element: Load) -> bool:
@@ -92,13 +92,13 @@ def _is_common(element: Load) -> bool:
 
 
 class _Placer:
-    def __init__(self, team: Team) -> None:
-        self._threads = list(team.threads)
+    def __init__(self, config: LaunchConfig) -> None:
+        self._threads = list(config.threads)
 
     def _access(self, element: Load, writes: bool, facts: Facts) -> _Access:
         buffer, indices = element.source, element.indices
         assert isinstance(buffer, Buffer)
-        makers: list[frozenset[Deal | int]] = []
+        makers: list[frozenset[CyclicLayout | int]] = []
         for thread in self._threads:
             least, greatest = facts.range_of(Linear.of(thread))
             only = {least} if least == greatest else deals(buffer, indices, thread, facts)
@@ -129,7 +129,9 @@ class _Placer:
             if e.name == Builtin.ATOMIC_ADD and e.callee is Callee.BUILTIN
         }
         # A callee may touch any element.
-        anyone: tuple[frozenset[Deal | int], ...] = tuple(frozenset() for _ in self._threads)
+        anyone: tuple[frozenset[CyclicLayout | int], ...] = tuple(
+            frozenset() for _ in self._threads
+        )
         accesses += [
             replace(self._access(e.element, e.writes, facts), makers=anyone, is_atomic=e in atomic)
             for e in pointers(exprs)

@@ -8,8 +8,8 @@ from treadle.ir.memory import Thread
 from treadle.ir.stmt import NOTHING, For, If, LoopKind, Prefetch, Stmt
 from treadle.ir.walk import loads, map_bodies, map_expressions, rewrite, statements, substitution
 from treadle.passes.gpu.cooperative_fetch import bound_loop_reason
-from treadle.passes.gpu.launch_config import Team
-from treadle.passes.remarks import Topic, note
+from treadle.passes.gpu.launch_config import LaunchConfig
+from treadle.passes.remarks import Topic, remark
 
 
 def _refuse_unknown_size(body: Stmt, axis: Thread, stage: str) -> None:
@@ -35,7 +35,7 @@ def _aligned(node: Expr) -> Expr:
     return ZERO if isinstance(node, Address) else node
 
 
-def bind_threads(body: Stmt, team: Team) -> Stmt:
+def bind_threads(body: Stmt, config: LaunchConfig) -> Stmt:
     """Also drops what only a CPU uses: prefetches and parallel loops."""
 
     def visit(stmt: Stmt, indices: dict[Var, Expr]) -> Stmt:
@@ -45,15 +45,15 @@ def bind_threads(body: Stmt, team: Team) -> Stmt:
             return NOTHING
         if isinstance(stmt, For) and stmt.thread not in (None, Thread.VIRTUAL):
             assert stmt.thread is not None
-            if not team.is_launched(stmt.thread):
-                _refuse_unknown_size(body, stmt.thread, team.stage)
-            index = team.index(stmt.thread)
+            if not config.is_launched(stmt.thread):
+                _refuse_unknown_size(body, stmt.thread, config.stage)
+            index = config.index(stmt.thread)
             inner = visit(stmt.body, {**indices, stmt.var: index})
             return If(Binary(Op.LT, index, stmt.extent), inner, reason=bound_loop_reason(stmt))
         if isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
             why, hint = "parallel means the threads of a CPU", "bind it to blockIdx or threadIdx"
             warn(f"{stmt.var.name} runs serially, because {why}", source=stmt.source, hint=hint)
-            note(Topic.SERIAL, stmt, why, hint)
+            remark(Topic.SERIAL, stmt, why, hint)
             stmt = replace(stmt, kind=LoopKind.SERIAL)
         return map_bodies(stmt, lambda inner: visit(inner, indices))
 

@@ -25,7 +25,7 @@ from treadle.ir.walk import (
     rewrite,
     substitute_in,
 )
-from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.launch_config import LaunchConfig
 
 _ON_THE_HOST = {
     Callee.LLVM: "is an LLVM intrinsic, which only a CPU can run",
@@ -35,18 +35,18 @@ _ON_THE_HOST = {
 _CHOICE = "a call is made only in the arm that is chosen"
 
 
-def settle_calls(body: Stmt, team: Team) -> Stmt:
+def settle_calls(body: Stmt, config: LaunchConfig) -> Stmt:
     """`body` has flat accesses."""
     values = all_expressions(body)
     for call in calls(values):
         if call.callee in _ON_THE_HOST:
             raise TargetError(
-                f"the kernel of {team.stage} runs on a GPU, but {call.name}, which it calls with "
+                f"the kernel of {config.stage} runs on a GPU, but {call.name}, which it calls with "
                 f"{call.callee}, {_ON_THE_HOST[call.callee]}",
                 source=call.source,
                 hint='call a device function with tir.call_extern, or build for "llvm"',
             )
-    return _Lifter(team).visit(body) if any(each.has_calls for each in values) else body
+    return _Lifter(config).visit(body) if any(each.has_calls for each in values) else body
 
 
 def _needs_statement(node: Expr) -> bool:
@@ -82,8 +82,8 @@ def _next_to_lift(roots: list[Expr]) -> Expr | None:
 
 
 class _Lifter:
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, config: LaunchConfig) -> None:
+        self._team = config
 
     def visit(self, stmt: Stmt) -> Stmt:
         match stmt:

@@ -63,7 +63,7 @@ def largest_across(
     return Block((Store(most, (), Cast(INT64, extent)), merge), (most, other)), Cast(INDEX, total)
 
 
-def release_producers(
+def hoist_cooperative_fetches(
     stmt: Stmt, facts: Facts, common: Mapping[Indexable, Axes], deliveries: Mapping[Buffer, Buffer]
 ) -> Stmt:
     """`common` has the axes that each producer serves. Also gives each kernel its launch shape."""
@@ -75,7 +75,7 @@ def release_producers(
             shape = launch_shape(stmt.body, facts)
             loops = [each for each in statements(stmt) if isinstance(each, For)]
             virtual = [loop.var for loop in loops if loop.thread is Thread.VIRTUAL]
-            body = _Release(common, deliveries, shape, stmt.source, virtual).visit(stmt.body, [])
+            body = _Hoister(common, deliveries, shape, stmt.source, virtual).visit(stmt.body, [])
             return replace(stmt, body=body, extents=tuple(shape.items()))
         if isinstance(stmt, For):
             facts = facts.within(stmt.var, simplify(stmt.extent, facts))
@@ -84,7 +84,7 @@ def release_producers(
     return visit(stmt, facts)
 
 
-class _Release:
+class _Hoister:
     def __init__(
         self,
         common: Mapping[Indexable, Axes],

@@ -18,15 +18,15 @@ from treadle.ir.walk import (
     substitute_in,
     written_buffers,
 )
-from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.memory import bytes_of, is_shared
 from treadle.passes.reasons import Reason, under
-from treadle.passes.remarks import Topic, note
+from treadle.passes.remarks import Topic, remark
 
 _TWO = index_constant(2)
 
 
-def double_buffer(body: Stmt, team: Team) -> Stmt:
+def double_buffer(body: Stmt, config: LaunchConfig) -> Stmt:
     """A buffer stays single where two would not fit, or its window cannot be filled early."""
     shared = [buffer for buffer in declared_buffers(body) if is_shared(buffer)]
     asked = {
@@ -34,8 +34,8 @@ def double_buffer(body: Stmt, team: Team) -> Stmt:
     }
     if not asked:
         return body
-    sizes = [bytes_of(each, team.facts) * (1 + each.double_buffered) for each in shared]
-    fits = team.facts.greatest(sum(sizes, Linear.of(0))) <= team.gpu.shared_bytes
+    sizes = [bytes_of(each, config.facts) * (1 + each.double_buffered) for each in shared]
+    fits = config.facts.greatest(sum(sizes, Linear.of(0))) <= config.gpu.shared_bytes
 
     def visit(stmt: Stmt) -> Stmt:
         stmt = map_bodies(stmt, visit)
@@ -47,7 +47,7 @@ def double_buffer(body: Stmt, team: Team) -> Stmt:
     for buffer in asked.keys() & declared_buffers(body):
         cause = why if fits else "two copies would not fit in shared memory"
         hint = "attach it to a serial loop, in shared scope" if fits else "use smaller tiles"
-        note(Topic.SLOW_STORAGE, buffer, f"is not double-buffered: {cause}", hint)
+        remark(Topic.SLOW_STORAGE, buffer, f"is not double-buffered: {cause}", hint)
     # From here on, the flag means that the first dimension picks a half.
     return replace_buffers(body, asked)
 
@@ -73,7 +73,7 @@ def _pipelined(loop: For, asked: Collection[Buffer]) -> Stmt:
     if not halves:
         return loop
     for buffer in halves:
-        note(Topic.STORAGE, buffer, f"has two copies, one filled a step of {loop.var.name} ahead")
+        remark(Topic.STORAGE, buffer, f"has two copies, one filled a step of {loop.var.name} ahead")
     early = [each for buffer in halves for each in fills(buffer)]
 
     def in_its_half(stmts: list[Stmt], own: list[Buffer]) -> Stmt:

@@ -15,29 +15,29 @@ from treadle.ir.walk import (
     written_buffers,
 )
 from treadle.passes.gpu.calls import settle_calls
-from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.memory import SharedLayout, lay_out_shared, spill
 from treadle.passes.gpu.tensor_cores import place_fragments
 from treadle.passes.gpu.vector_copies import Vectorizer
 
 
-def launch(body: Stmt, name: str, team: Team) -> Stmt:
+def launch(body: Stmt, name: str, config: LaunchConfig) -> Stmt:
     """`body` has flat accesses."""
     if body is NOTHING:
         return NOTHING
-    body = place_fragments(settle_calls(body, team), team)
-    body, temporaries = spill(body, team)
-    shared = lay_out_shared(body, team)
+    body = place_fragments(settle_calls(body, config), config)
+    body, temporaries = spill(body, config)
+    shared = lay_out_shared(body, config)
     body = redeclare(body, dict.fromkeys(shared.buffers))
-    grid = _Grid(team)
+    grid = _Grid(config)
 
     def start(title: str, version: Stmt) -> Stmt:
-        return Launch(_kernel(title, substitute_in(version, grid.shifts), grid, shared, team))
+        return Launch(_kernel(title, substitute_in(version, grid.shifts), grid, shared, config))
 
-    hopeful = Vectorizer(team, temporaries, may_assume=True)
-    stmt = start(name, hopeful.visit(body, team.facts))
+    hopeful = Vectorizer(config, temporaries, may_assume=True)
+    stmt = start(name, hopeful.visit(body, config.facts))
     if hopeful.assumptions is not TRUE:
-        general = Vectorizer(team, temporaries, may_assume=False).visit(body, team.facts)
+        general = Vectorizer(config, temporaries, may_assume=False).visit(body, config.facts)
         reason = "vector accesses need these alignments, and a second kernel runs without them"
         stmt = If(hopeful.assumptions, stmt, start(f"{name}_unaligned", general), reason)
     return block([grid.repeated(stmt)], temporaries)
@@ -46,17 +46,17 @@ def launch(body: Stmt, name: str, team: Team) -> Stmt:
 class _Grid:
     """A grid that may be longer than one launch allows is launched in slices."""
 
-    def __init__(self, team: Team) -> None:
-        facts = team.host_facts
+    def __init__(self, config: LaunchConfig) -> None:
+        facts = config.host_facts
         self.extents: list[Expr] = []
         self.shifts: dict[Var, Expr] = {}
         self._slices: list[tuple[Var, Expr, Var, Expr]] = []
-        for axis, limit in zip(BLOCK_AXES, team.gpu.grid_limits, strict=True):
-            extent = Linear.of(team.extent(axis))
+        for axis, limit in zip(BLOCK_AXES, config.gpu.grid_limits, strict=True):
+            extent = Linear.of(config.extent(axis))
             if not facts.proves(-extent + limit):
-                step, index = Var(f"{axis}.slice", INDEX), team.indices[axis]
+                step, index = Var(f"{axis}.slice", INDEX), config.indices[axis]
                 dtype = INT32 if fits(extent, INT32, facts) else INT64
-                first = SizeVar(f"first block {axis[-1]}", dtype, team.source)
+                first = SizeVar(f"first block {axis[-1]}", dtype, config.source)
                 count = ceil_divide(extent, Linear.of(limit), facts).expr()
                 self._slices.append((step, count, first, (Linear.of(step) * limit).expr()))
                 self.shifts[index] = (Linear.of(Cast(INDEX, first)) + Linear.of(index)).expr()
@@ -69,21 +69,23 @@ class _Grid:
         return stmt
 
 
-def _kernel(name: str, body: Stmt, grid: _Grid, shared: SharedLayout, team: Team) -> DeviceKernel:
+def _kernel(
+    name: str, body: Stmt, grid: _Grid, shared: SharedLayout, config: LaunchConfig
+) -> DeviceKernel:
     whole = Block((body,), shared.buffers)
     buffers, written = outer_buffers(whole), written_buffers(body)
-    x, y, z = map(team.extent, THREAD_AXES)
+    x, y, z = map(config.extent, THREAD_AXES)
     used = {*outer_variables(whole), *(v for n in (*grid.extents, x, y, z) for v in n.variables)}
-    scalars = sorted(used - set(team.indices.values()), key=lambda var: var.serial)
+    scalars = sorted(used - set(config.indices.values()), key=lambda var: var.serial)
     return DeviceKernel(
         name,
-        team.stage,
-        team.source,
+        config.stage,
+        config.source,
         # Inputs first, as in the function's own arguments.
         tuple(sorted(buffers, key=lambda buffer: buffer in written)),
         frozenset(buffer for buffer in buffers if buffer in written),
         tuple(scalars),
-        team.indices,
+        config.indices,
         (grid.extents[0], grid.extents[1], grid.extents[2]),
         (x, y, z),
         shared.buffers,

@@ -15,7 +15,7 @@ from treadle.ir.walk import outer_variables, statements
 from treadle.target import Gpu
 
 
-class Team:
+class LaunchConfig:
     """Refuses a block that is too large. `facts` hold in every thread."""
 
     def __init__(self, kernel: OnDevice, host_facts: Facts, gpu: Gpu) -> None:

@@ -13,8 +13,8 @@ from treadle.ir.memory import BLOCK_AXES, GLOBAL, THREAD_AXES, Buffer, Sharing
 from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Block, Stmt
 from treadle.ir.walk import Place, all_expressions, pointers, redeclare, relocate, statements
-from treadle.passes.gpu.launch_config import Team
-from treadle.passes.remarks import Topic, note
+from treadle.passes.gpu.launch_config import LaunchConfig
+from treadle.passes.remarks import Topic, remark
 
 # Drivers keep private arrays on a stack, and set it aside for every thread that could run.
 _MOST_PRIVATE_BYTES = 32 << 10
@@ -36,19 +36,19 @@ def bytes_of(buffer: Buffer, facts: Facts, alignment: int = VECTOR_BYTES) -> Lin
     return ceil_divide(exact, Linear.of(alignment), facts) * alignment
 
 
-def spill(body: Stmt, team: Team) -> tuple[Stmt, list[Buffer]]:
+def spill(body: Stmt, config: LaunchConfig) -> tuple[Stmt, list[Buffer]]:
     """Give each block or thread a slice of a temporary, in place of a buffer that cannot stay.
 
     The accesses are flat. Returns the new body, and the temporaries for the host to allocate.
     """
-    per_block = team.position(THREAD_AXES)[1]
-    threads = min(team.facts.greatest(per_block), team.gpu.threads_per_block)
+    per_block = config.position(THREAD_AXES)[1]
+    threads = min(config.facts.greatest(per_block), config.gpu.threads_per_block)
     room = min(_MOST_PRIVATE_BYTES, _MOST_PRIVATE_BYTES_PER_BLOCK // max(threads, 1))
     moves: dict[Buffer, Callable[[tuple[Expr, ...]], Place]] = {}
     temporaries = []
     pointed_to = {each.element.source for each in pointers(all_expressions(body))}
     for buffer in declared_in_order(body):
-        count = linear(buffer.element_count, team.host_facts)
+        count = linear(buffer.element_count, config.host_facts)
         is_private = buffer.scope.sharing is Sharing.THREAD
         if not buffer.scope.is_device_memory:
             if not is_private:
@@ -58,8 +58,8 @@ def spill(body: Stmt, team: Team) -> tuple[Stmt, list[Buffer]]:
                 continue
             why = "its size is symbolic" if count.terms else "it is too large for one thread"
             hint = "compute it at a loop further in, where its region is small and fixed"
-            note(Topic.SLOW_STORAGE, buffer, f"is kept in device memory, because {why}", hint)
-        owner, owners = team.position((*THREAD_AXES, *BLOCK_AXES) if is_private else BLOCK_AXES)
+            remark(Topic.SLOW_STORAGE, buffer, f"is kept in device memory, because {why}", hint)
+        owner, owners = config.position((*THREAD_AXES, *BLOCK_AXES) if is_private else BLOCK_AXES)
         # The threads' slices are interleaved, so that a warp reads adjacent elements. But a callee
         # takes the elements behind a pointer to be adjacent.
         interleaves = is_private and buffer not in pointed_to
@@ -85,9 +85,9 @@ class SharedLayout:
     alignment: int
 
 
-def lay_out_shared(body: Stmt, team: Team) -> SharedLayout:
+def lay_out_shared(body: Stmt, config: LaunchConfig) -> SharedLayout:
     """Refuses more than a block can have."""
-    facts, declared = team.host_facts, declared_in_order(body)
+    facts, declared = config.host_facts, declared_in_order(body)
     buffers = [buffer for buffer in declared if is_shared(buffer)]
     has_tiles = any(isinstance(buffer, Fragments) for buffer in declared)
     alignment = TILE_ADDRESS_BYTES if has_tiles else VECTOR_BYTES
@@ -95,21 +95,21 @@ def lay_out_shared(body: Stmt, team: Team) -> SharedLayout:
     for buffer in buffers:
         offsets.append(total.expr())
         total += bytes_of(buffer, facts, alignment)
-    if (needed := facts.least(total)) > team.gpu.shared_bytes:
+    if (needed := facts.least(total)) > config.gpu.shared_bytes:
         ranked = sorted(buffers, key=lambda each: -facts.least(bytes_of(each, facts)))
         shares = ", ".join(
             f"{each.name} {format_shape(each.shape)} takes {facts.least(bytes_of(each, facts)):,}"
             for each in ranked[:4]
         )
         raise LimitError(
-            f"the kernel of {team.stage} needs {needed:,} bytes of shared memory, and a block can "
-            f"have {team.gpu.shared_bytes:,}: {shares}",
+            f"the kernel of {config.stage} needs {needed:,} bytes of shared memory, and a block "
+            f"can have {config.gpu.shared_bytes:,}: {shares}",
             source=ranked[0].source,
             hint=f"compute {ranked[0].name} at a loop further in, or use smaller tiles",
         )
     is_static = (
         all(isinstance(buffer.element_count, IntImm) for buffer in buffers)
-        and total.constant <= team.gpu.static_shared_bytes
+        and total.constant <= config.gpu.static_shared_bytes
         and all(buffer.scope.name != "shared.dyn" for buffer in buffers)
     )
     return SharedLayout(

@@ -9,14 +9,14 @@ from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import Stmt, Store
 from treadle.ir.walk import expressions, loads
 from treadle.passes.gpu.accesses import deals, with_facts
-from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.launch_config import LaunchConfig
 
 Access = tuple[Load, Facts]
 
 
-def check_block_ownership(body: Stmt, team: Team) -> Stmt:
+def check_block_ownership(body: Stmt, config: LaunchConfig) -> Stmt:
     """Blocks cannot wait for each other, so none may read what another writes."""
-    found = list(with_facts(body, team.facts))
+    found = list(with_facts(body, config.facts))
     stores = [(Load(s.buffer, s.indices), facts) for s, facts in found if isinstance(s, Store)]
     reads = [(load, facts) for stmt, facts in found for load in loads(expressions(stmt))]
     for buffer in dict.fromkeys(load.source for load, _ in stores):
@@ -25,14 +25,14 @@ def check_block_ownership(body: Stmt, team: Team) -> Stmt:
         if buffer.scope.sharing is not Sharing.GRID or not own_reads:
             continue
         writes = [each for each in stores if each[0].source is buffer]
-        for block in team.blocks:
+        for block in config.blocks:
             for read in own_reads:
                 if strangers := [w for w in writes if not _same_block(w, read, block, buffer)]:
                     raise ScheduleError(
-                        f"the scan {team.stage} cannot be one kernel: along {block.name}, a block "
-                        f"reads {read[0]}, which another may write as {strangers[0][0]}, and "
+                        f"the scan {config.stage} cannot be one kernel: along {block.name}, a "
+                        f"block reads {read[0]}, which another may write as {strangers[0][0]}, and "
                         "blocks cannot wait for each other",
-                        source=team.source,
+                        source=config.source,
                         hint="bind init and update to blocks alike, on an axis that the steps do "
                         "not read across; or leave out env_threads, to launch each step",
                     )

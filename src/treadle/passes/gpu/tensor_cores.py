@@ -34,7 +34,7 @@ from treadle.ir.walk import (
     statements,
 )
 from treadle.passes.gpu.accesses import map_with_facts
-from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.memory import declared_in_order, is_shared
 
 _SHAPES = ((16, 16, 16), (32, 8, 16), (8, 32, 16))
@@ -140,11 +140,11 @@ def _check_memory(call: Extern, fragments: Buffer, pointer: Expr) -> None:
         )
 
 
-def _check_device(call: _Call, team: Team) -> None:
-    capability, node = team.gpu.capability, call.node
+def _check_device(call: _Call, config: LaunchConfig) -> None:
+    capability, node = config.gpu.capability, call.node
     if capability is None:
         raise TargetError(
-            f"the kernel of {team.stage} calls {node.name}, but OpenCL has no tensor cores",
+            f"the kernel of {config.stage} calls {node.name}, but OpenCL has no tensor cores",
             source=node.source,
             hint='build for "cuda"',
         )
@@ -156,12 +156,12 @@ def _check_device(call: _Call, team: Team) -> None:
                 source=node.source,
                 hint='build for "cuda -arch=sm_80" or later',
             )
-    threads = team.position(THREAD_AXES)[1]
-    if not _is_multiple(threads, WARP_SIZE, team.host_facts):
+    threads = config.position(THREAD_AXES)[1]
+    if not _is_multiple(threads, WARP_SIZE, config.host_facts):
         raise _refusal(
             node,
-            f"needs whole warps of {WARP_SIZE} threads, but a block of the kernel of {team.stage} "
-            f"has {threads}",
+            f"needs whole warps of {WARP_SIZE} threads, but a block of the kernel of "
+            f"{config.stage} has {threads}",
             f"give threadIdx.x an extent of {WARP_SIZE}, or a multiple of it",
         )
 
@@ -212,7 +212,9 @@ def _layout(buffer: Buffer, found: list[_Call]) -> Layout:
     return next((call.layout for call in loading if call.layout), Layout.ROWS)
 
 
-def _as_fragments(buffer: Buffer, giver: _Call, found: list[_Call], team: Team) -> Fragments:
+def _as_fragments(
+    buffer: Buffer, giver: _Call, found: list[_Call], config: LaunchConfig
+) -> Fragments:
     role, call = Role(buffer.scope.name.partition(".")[2]), giver.node
     dtypes = _TOTALS if role is Role.ACCUMULATOR else _INPUTS
     if buffer.dtype not in dtypes:
@@ -222,7 +224,7 @@ def _as_fragments(buffer: Buffer, giver: _Call, found: list[_Call], team: Team) 
     layout = None if role is Role.ACCUMULATOR else _layout(buffer, found)
     fields = buffer.name, (), buffer.dtype, buffer.source, buffer.scope
     fragments = Fragments(*fields, role=role, mnk=(m, n, k), layout=layout)
-    count, tile = linear(buffer.element_count, team.host_facts), math.prod(fragments.tile)
+    count, tile = linear(buffer.element_count, config.host_facts), math.prod(fragments.tile)
     if count.terms or count.constant % tile:
         raise ScheduleError(
             f"{buffer.name} is in registers, so it must be a constant number of whole "
@@ -252,10 +254,13 @@ def _refuse_other_uses(body: Stmt, parsed: dict[Stmt, _Call], buffers: list[Buff
 
 
 class _Rewriter:
-    def __init__(self, parsed: dict[Stmt, _Call], twins: dict[Buffer, Fragments], team: Team):
+    def __init__(
+        self, parsed: dict[Stmt, _Call], twins: dict[Buffer, Fragments], config: LaunchConfig
+    ):
         self._parsed, self._twins = parsed, twins
         self._warp, warps = (
-            divide(each, Linear.of(WARP_SIZE), team.facts)[0] for each in team.position(THREAD_AXES)
+            divide(each, Linear.of(WARP_SIZE), config.facts)[0]
+            for each in config.position(THREAD_AXES)
         )
         sizes = [
             twin.lines(call.layout)[0] * twin.scratch_stride(call.layout) * twin.dtype.bytes
@@ -264,7 +269,7 @@ class _Rewriter:
         ]
         self._bytes_per_warp = max(sizes, default=0)
         shape = warps.expr(), index_constant(self._bytes_per_warp)
-        self.scratch = Buffer("wmma.scratch", shape, UINT8, team.source, SHARED)
+        self.scratch = Buffer("wmma.scratch", shape, UINT8, config.source, SHARED)
         self.uses_scratch = False
 
     def visit(self, stmt: Stmt, facts: Facts) -> Stmt:
@@ -311,7 +316,7 @@ def _picks_fragments(loop: For) -> bool:
     return any(isinstance(buffer, Fragments) and loop.var in at.variables for buffer, at in places)
 
 
-def place_fragments(body: Stmt, team: Team) -> Stmt:
+def place_fragments(body: Stmt, config: LaunchConfig) -> Stmt:
     """`body` has flat accesses, and a statement for each call."""
     parsed: dict[Stmt, _Call] = {}
     for stmt in statements(body):
@@ -319,7 +324,7 @@ def place_fragments(body: Stmt, team: Team) -> Stmt:
             if not isinstance(stmt, Evaluate):
                 raise _refusal(node, "has no result to use", "emit it as a statement")
             parsed[stmt] = _parse(node)
-            _check_device(parsed[stmt], team)
+            _check_device(parsed[stmt], config)
     buffers = [x for x in declared_in_order(body) if x.scope.holds_fragments]
     if not buffers and not parsed:
         return body
@@ -329,15 +334,17 @@ def place_fragments(body: Stmt, team: Team) -> Stmt:
     for call in found:
         for buffer in call.buffers:
             if buffer not in buffers:
-                complaint = f"uses {buffer.name}, which is made outside the kernel of {team.stage}"
+                complaint = (
+                    f"uses {buffer.name}, which is made outside the kernel of {config.stage}"
+                )
                 raise _refusal(call.node, complaint, "a fragment lasts only as long as its warp")
             if buffer not in givers:
                 complaint = f"uses {buffer.name}, but nothing fills or loads any of its operands"
                 raise _refusal(call.node, complaint, "use fill_fragment or load_matrix_sync first")
-    twins = {each: _as_fragments(each, giver, found, team) for each, giver in givers.items()}
+    twins = {each: _as_fragments(each, giver, found, config) for each, giver in givers.items()}
     for call in found:
         if call.node.name == Builtin.MMA:
             _check_product(call)
-    rewriter = _Rewriter(parsed, twins, team)
-    body = redeclare(rewriter.visit(body, team.facts), {x: twins.get(x) for x in buffers})
+    rewriter = _Rewriter(parsed, twins, config)
+    body = redeclare(rewriter.visit(body, config.facts), {x: twins.get(x) for x in buffers})
     return block([body], [rewriter.scratch] * rewriter.uses_scratch)

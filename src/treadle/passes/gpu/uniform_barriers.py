@@ -46,8 +46,8 @@ from treadle.passes.gpu.accesses import with_bodies
 from treadle.passes.gpu.all_reduce import expand_all_reduces
 from treadle.passes.gpu.barriers import place_barriers
 from treadle.passes.gpu.cooperative_fetch import Guard, behind, largest_across, uneven_loop_reason
-from treadle.passes.gpu.launch_config import Team
-from treadle.passes.remarks import Topic, note
+from treadle.passes.gpu.launch_config import LaunchConfig
+from treadle.passes.remarks import Topic, remark
 
 Axes = frozenset[Thread | Var]
 _NONE: Axes = frozenset()
@@ -71,17 +71,17 @@ def clamped(load: Load) -> Load:
     )
 
 
-def converge(body: Stmt, team: Team) -> Stmt:
-    if not team.threads:
+def make_barriers_uniform(body: Stmt, config: LaunchConfig) -> Stmt:
+    if not config.threads:
         return body
-    everyone = frozenset(axis for axis in THREAD_AXES if axis in team.indices)
-    if team.rows_are_whole_warps:
+    everyone = frozenset(axis for axis in THREAD_AXES if axis in config.indices)
+    if config.rows_are_whole_warps:
         # Each row may go its own way, unless the block has to agree on a loop's length.
-        by_rows = _Converger(team, everyone, frozenset({Thread.THREAD_X}))
-        converged = by_rows.visit(body, [], team.facts)
+        by_rows = _UniformBarriers(config, everyone, frozenset({Thread.THREAD_X}))
+        converged = by_rows.visit(body, [], config.facts)
         if not by_rows.has_searched:
             return converged
-    return _Converger(team, everyone, everyone).visit(body, [], team.facts)
+    return _UniformBarriers(config, everyone, everyone).visit(body, [], config.facts)
 
 
 def _protected(value: Expr, guards: Sequence[Guard]) -> Expr:
@@ -89,10 +89,12 @@ def _protected(value: Expr, guards: Sequence[Guard]) -> Expr:
     return value if test is TRUE else Select(test, value, const(0, value.dtype))
 
 
-class _Converger:
-    def __init__(self, team: Team, everyone: frozenset[Thread], in_a_warp: Axes) -> None:
-        self._team, self._everyone, self._in_a_warp = team, everyone, in_a_warp
-        self._varies: dict[Var, Axes] = {team.indices[axis]: frozenset({axis}) for axis in everyone}
+class _UniformBarriers:
+    def __init__(self, config: LaunchConfig, everyone: frozenset[Thread], in_a_warp: Axes) -> None:
+        self._team, self._everyone, self._in_a_warp = config, everyone, in_a_warp
+        self._varies: dict[Var, Axes] = {
+            config.indices[axis]: frozenset({axis}) for axis in everyone
+        }
         self._needs: dict[Stmt, Axes] = {}
         # What a thread may pass to a shuffle without ever having written it.
         self._offered_by_idle: set[Indexable] = set()
@@ -181,7 +183,7 @@ class _Converger:
         protecting = [] if self._is_safe(extent, facts) else guards
         axes = self._axes_of(extent, protecting)
         if loop.kind is LoopKind.VECTORIZED:
-            note(Topic.SCALAR, loop, "it holds a barrier or a shuffle")
+            remark(Topic.SCALAR, loop, "it holds a barrier or a shuffle")
             loop = replace(loop, kind=LoopKind.UNROLLED)
         if self._needed(loop).isdisjoint(axes):
             extent = _protected(extent, protecting)

@@ -42,9 +42,9 @@ from treadle.ir.walk import (
     used_buffers,
 )
 from treadle.passes.gpu.accesses import map_with_facts
-from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.reasons import Reason, under
-from treadle.passes.remarks import Topic, note
+from treadle.passes.remarks import Topic, remark
 from treadle.passes.strip_mine import strip_mine
 
 _NARROWEST_BYTES = 4
@@ -60,8 +60,8 @@ def strip_vectors(body: Stmt, facts: Facts) -> Stmt:
 class Vectorizer:
     """With `may_assume`, it relies on the conditions that it leaves in `assumptions`."""
 
-    def __init__(self, team: Team, aligned: Collection[Buffer], may_assume: bool) -> None:
-        self._team, self._aligned, self._may_assume = team, aligned, may_assume
+    def __init__(self, config: LaunchConfig, aligned: Collection[Buffer], may_assume: bool) -> None:
+        self._team, self._aligned, self._may_assume = config, aligned, may_assume
         # What must be a multiple of what. The host can evaluate each.
         self._multiples: dict[Expr, int] = {}
         # What keeps each access of the loop in hand from being a vector, and what would help.
@@ -96,17 +96,17 @@ class Vectorizer:
         full = [_in_every_lane(guard, stmt, facts) for guard in guards]
         tests = [test for test in full if test is not None]
         if not is_straight or not isinstance(stmt.extent, IntImm):
-            note(Topic.SCALAR, stmt, "it holds a loop, a branch, a buffer or a call")
+            remark(Topic.SCALAR, stmt, "it holds a loop, a branch, a buffer or a call")
             return scalar
         if len(tests) < len(guards) or any(test is FALSE for test in tests):
-            note(Topic.SCALAR, stmt, "a guard inside it is not settled for all its steps at once")
+            remark(Topic.SCALAR, stmt, "a guard inside it is not settled for all its steps at once")
             return scalar
         self._obstacles.clear()
         if (copied := self._by_arms(replace(scalar, body=body), stmt.extent.value)) is None:
             why = "; ".join(self._obstacles) or "its other accesses may depend on those in memory"
             touches_memory = any(e.scope.sharing is not Sharing.THREAD for e in used_buffers(stmt))
             hint = next(iter(self._obstacles.values()), "")
-            note(Topic.SCALAR, stmt, why if touches_memory else "", hint)
+            remark(Topic.SCALAR, stmt, why if touches_memory else "", hint)
             return scalar
         if all(test is guard for test, guard in zip(tests, guards, strict=True)):
             pairs = zip(tests, reasons, strict=True)
@@ -163,7 +163,7 @@ class Vectorizer:
         piece = Var(f"{loop.var.name}.piece", INDEX)
         assert isinstance(loop.extent, IntImm)
         pieces = loop.extent.value // width
-        note(Topic.VECTOR, loop, count=width)
+        remark(Topic.VECTOR, loop, count=width)
         first = Linear.of(piece) * width if pieces > 1 else Linear.of(0)
 
         def vector(access: Load) -> Load:

@@ -17,7 +17,7 @@ from treadle.ir.walk import (
     written_buffers,
 )
 from treadle.passes.reasons import under
-from treadle.passes.remarks import Topic, note
+from treadle.passes.remarks import Topic, remark
 
 
 def interleave_virtual_threads(stmt: Stmt) -> Stmt:
@@ -67,7 +67,7 @@ def _sink(loop: For, stmt: Stmt, guards: list[If], common: set[Buffer]) -> Stmt:
     is_common = not guards and common >= written and not has_other_effects
     if is_common and not any(loop.var in expr.variables for expr in all_expressions(stmt)):
         for buffer in written:
-            note(Topic.COMMON, (loop.var, buffer))
+            remark(Topic.COMMON, (loop.var, buffer))
         return stmt
     is_same = not any(loop.var in expr.variables for expr in expressions(stmt))
     # A load may need the guards around it, and a guard that loads may change with the body.

@@ -26,60 +26,62 @@ from treadle.ir.walk import (
     replace_buffers,
     statements,
 )
-from treadle.passes.gpu.accesses import Deal, deals, map_with_facts, with_facts
-from treadle.passes.gpu.launch_config import Team
+from treadle.passes.gpu.accesses import CyclicLayout, deals, map_with_facts, with_facts
+from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.memory import declared_in_order
 from treadle.passes.gpu.uniform_barriers import clamped, zero_filled
-from treadle.passes.remarks import Topic, note
+from treadle.passes.remarks import Topic, remark
 
 
 @dataclass(frozen=True)
 class _Pattern:
-    deal: Deal
+    layout: CyclicLayout
     registers: Buffer
 
     def place(self, buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> tuple[Expr, Load]:
         """Which thread of the row holds an element, and where."""
-        thread, slot = self.deal.split(buffer, indices, facts)
+        thread, slot = self.layout.split(buffer, indices, facts)
         own = [slot.expr()]
-        if (at := self.deal.dimension) >= 0:
+        if (at := self.layout.dimension) >= 0:
             own = [*indices[:at], *own, *indices[at + 1 :]]
         return thread.expr(), Load(self.registers, own)
 
 
-def place_warp_memory(body: Stmt, team: Team) -> Stmt:
+def place_warp_memory(body: Stmt, config: LaunchConfig) -> Stmt:
     buffers = [each for each in declared_in_order(body) if each.scope.sharing is Sharing.WARP]
     addressed = {each.element.source for each in pointers(all_expressions(body))}
     buffers = [b for b in buffers if not (b.scope.holds_fragments and b in addressed)]
     if not buffers:
         return body
-    if Thread.THREAD_X not in team.indices:
+    if Thread.THREAD_X not in config.indices:
         return replace_buffers(body, {buffer: replace(buffer, scope=LOCAL) for buffer in buffers})
     patterns = {
         buffer: found
         for buffer in buffers
-        if buffer not in addressed and (found := _pattern(buffer, body, team))
+        if buffer not in addressed and (found := _pattern(buffer, body, config))
     }
     for buffer in buffers:
         if buffer in patterns:
-            note(Topic.STORAGE, buffer, "is kept in the registers of its row, and read by shuffles")
+            remark(
+                Topic.STORAGE, buffer, "is kept in the registers of its row, and read by shuffles"
+            )
         else:
-            cause, hint = _obstacle(team, buffer in addressed)
-            note(Topic.SLOW_STORAGE, buffer, f"is kept in shared memory, because {cause}", hint)
-    body = _Shuffler(patterns, team).visit(body, team.facts)
-    rows = [axis for axis in THREAD_AXES[:0:-1] if axis in team.indices]
-    twins = {each: each.stacked([team.extent(axis) for axis in rows]) for each in buffers}
+            cause, hint = _obstacle(config, buffer in addressed)
+            remark(Topic.SLOW_STORAGE, buffer, f"is kept in shared memory, because {cause}", hint)
+    body = _Shuffler(patterns, config).visit(body, config.facts)
+    rows = [axis for axis in THREAD_AXES[:0:-1] if axis in config.indices]
+    twins = {each: each.stacked([config.extent(axis) for axis in rows]) for each in buffers}
     twins = {old: replace(new, scope=SHARED) for old, new in twins.items() if old not in patterns}
-    return replace_buffers(_reads_first(body, twins), twins, *map(team.index, rows))
+    return replace_buffers(_reads_first(body, twins), twins, *map(config.index, rows))
 
 
-def _obstacle(team: Team, is_addressed: bool) -> tuple[str, str]:
+def _obstacle(config: LaunchConfig, is_addressed: bool) -> tuple[str, str]:
     """Why a buffer has no lane pattern, and what would help."""
     if is_addressed:
         return "a call is given its address", "pass the call values, or use shared scope"
-    if not team.gpu.has_shuffles:
+    if not config.gpu.has_shuffles:
         return "the target has no shuffles", "use shared scope, or build for CUDA"
-    if not _rows_fit_warps(team):
+    if not _rows_fit_warps(config):
         return "a row of threads is not sure to lie within one warp", "bind 32 threads along x"
     return (
         "the threads of a row do not write regular shares of it and read the same register",
@@ -98,29 +100,29 @@ def _reads_first(stmt: Stmt, buffers: Collection[Buffer]) -> Stmt:
     return Let(value, stmt.value, replace(stmt, value=value))
 
 
-def _rows_fit_warps(team: Team) -> bool:
-    shape = team.block_shape
-    if not team.gpu.has_shuffles or shape is None:
+def _rows_fit_warps(config: LaunchConfig) -> bool:
+    shape = config.block_shape
+    if not config.gpu.has_shuffles or shape is None:
         return False
     return WARP_SIZE % shape[0] == 0 or shape[0] * shape[1] * shape[2] <= WARP_SIZE
 
 
-def _registers(buffer: Buffer, deal: Deal) -> Buffer | None:
+def _registers(buffer: Buffer, layout: CyclicLayout) -> Buffer | None:
     shape = list(buffer.shape)
-    if deal.dimension < 0:
+    if layout.dimension < 0:
         shape = [replace(buffer, strides=None).element_count]
-    size = shape[max(deal.dimension, 0)]
+    size = shape[max(layout.dimension, 0)]
     if not isinstance(size, IntImm) or not isinstance(buffer.element_count, IntImm):
         return None
-    turns = -(-size.value // (deal.run * deal.threads))
-    shape[max(deal.dimension, 0)] = index_constant(turns * deal.run)
+    turns = -(-size.value // (layout.run * layout.threads))
+    shape[max(layout.dimension, 0)] = index_constant(turns * layout.run)
     return replace(buffer, shape=tuple(shape), scope=LOCAL, strides=None)
 
 
-def _pattern(buffer: Buffer, body: Stmt, team: Team) -> _Pattern | None:
-    if not _rows_fit_warps(team):
+def _pattern(buffer: Buffer, body: Stmt, config: LaunchConfig) -> _Pattern | None:
+    if not _rows_fit_warps(config):
         return None
-    x, found = team.indices[Thread.THREAD_X], list(with_facts(body, team.facts))
+    x, found = config.indices[Thread.THREAD_X], list(with_facts(body, config.facts))
     writes = [
         deals(buffer, stmt.indices, x, facts)
         for stmt, facts in found
@@ -143,18 +145,18 @@ def _pattern(buffer: Buffer, body: Stmt, team: Team) -> _Pattern | None:
                     return False
         return True
 
-    for deal in sorted(set.intersection(*writes)) if writes else ():
-        if (registers := _registers(buffer, deal)) is not None:
-            pattern = _Pattern(deal, registers)
+    for layout in sorted(set.intersection(*writes)) if writes else ():
+        if (registers := _registers(buffer, layout)) is not None:
+            pattern = _Pattern(layout, registers)
             if all(can_read(pattern, stmt, facts) for stmt, facts in found):
                 return pattern
     return None
 
 
 class _Shuffler:
-    def __init__(self, patterns: dict[Buffer, _Pattern], team: Team) -> None:
-        self._patterns, self._x = patterns, team.indices[Thread.THREAD_X]
-        lane = divide(team.position(THREAD_AXES)[0], Linear.of(WARP_SIZE), team.facts)[1]
+    def __init__(self, patterns: dict[Buffer, _Pattern], config: LaunchConfig) -> None:
+        self._patterns, self._x = patterns, config.indices[Thread.THREAD_X]
+        lane = divide(config.position(THREAD_AXES)[0], Linear.of(WARP_SIZE), config.facts)[1]
         self._first_lane = (lane - Linear.of(self._x)).expr()
 
     def visit(self, stmt: Stmt, facts: Facts) -> Stmt:

@@ -17,8 +17,8 @@ from dataclasses import replace
 from treadle.errors import ArgumentError, TargetError
 from treadle.runtime import files
 from treadle.runtime.device_module import DeviceFile
+from treadle.runtime.execution_engine import compiler_routines
 from treadle.runtime.gpu_module import GpuModule
-from treadle.runtime.jit import compiler_routines
 from treadle.runtime.module import RUNTIME_SYMBOLS, Module
 from treadle.runtime.saved_code import SavedCode
 from treadle.runtime.shipping import elf, package

@@ -12,7 +12,7 @@ from treadle.ir.kernel import WARP_SIZE, DeviceKernel, is_warp_call
 from treadle.ir.stmt import Evaluate, For, Stmt, Store, While
 from treadle.ir.walk import bodies, expressions, loads, statements
 from treadle.runtime.backend import Backend, Launcher, LaunchShape, Memory, Properties
-from treadle.runtime.jit import LoadedCode
+from treadle.runtime.execution_engine import LoadedCode
 from treadle.runtime.simulator.launch import SimulatedLaunch, check_addresses
 from treadle.runtime.simulator.memory import SimulatedMemory
 from treadle.runtime.simulator.reports import report

@@ -24,7 +24,7 @@ from treadle.ir.expr import Expr, IntImm
 from treadle.ir.kernel import DeviceKernel
 from treadle.ir.memory import Buffer
 from treadle.runtime.backend import LaunchShape, Memory
-from treadle.runtime.jit import LoadedCode
+from treadle.runtime.execution_engine import LoadedCode
 from treadle.runtime.simulator.memory import WRITTEN, SimulatedMemory, zeros
 from treadle.target import host_processor
 

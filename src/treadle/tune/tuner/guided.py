@@ -9,13 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.tune.locks import turn
 from treadle.tune.record import records_in
 from treadle.tune.settings import checked_count
 from treadle.tune.task import Task
 from treadle.tune.tuner.base import Search
 from treadle.tune.tuner.crowding import Crowding
 from treadle.tune.tuner.model import XGBoostCostModel, speed_of
-from treadle.tune.turns import turn
 
 # For each candidate that is measured: how many trials may be parents, how many children each
 # generation has, and how many are lowered, with and without the advice of the first model.

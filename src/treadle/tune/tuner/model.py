@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from treadle.analysis.features import WIDTH
 from treadle.errors import TuningError
 from treadle.tune import standing
 from treadle.tune.config import ConfigEntity
 from treadle.tune.extras import imported
-from treadle.tune.features import WIDTH
 from treadle.tune.measure import Candidate, measuring
 from treadle.tune.settings import measure_option
 from treadle.tune.task import Task

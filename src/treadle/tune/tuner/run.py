@@ -140,7 +140,7 @@ class Run:
 
     def _fill(self, lane: _Lane) -> None:
         tuner, task = lane.tuner, lane.tuner.task
-        tuner.slots = max(self._measurer.farm.slots[tuner.machine], 1)
+        tuner.slots = max(self._measurer.jobs.slots[tuner.machine], 1)
         while tuner.is_streaming or not lane.pending:
             self._tell(lane)
             wanted = min(lane.room(), tuner.slots - len(lane.pending))
@@ -187,7 +187,7 @@ class Run:
 
     def _collect(self, awaited: Sequence[Future[Any]] = ()) -> None:
         """Wait for something to finish, and pass on what has."""
-        is_ordered = self._measurer.farm.keeps_order
+        is_ordered = self._measurer.jobs.keeps_order
         next_up = [x for lane in self._lanes for x in list(lane.pending)[: is_ordered or None]]
         futures.wait([*next_up, *awaited], 1, futures.FIRST_COMPLETED)
         self._measurer.pass_on_complaints()
@@ -230,7 +230,7 @@ class Run:
             self._measurer: Measurer = stack.enter_context(measuring(self._tuner.task, option))
             # The tuner that the user holds is for this machine, if the cluster has its like.
             here = machine_of(cpu())
-            for machine in sorted(self._measurer.farm.machines, key=lambda each: each != here):
+            for machine in sorted(self._measurer.jobs.machines, key=lambda each: each != here):
                 self._lanes.append(lane := self._lane(machine, logs))
                 stack.callback(setattr, lane.tuner, "featurize", None)
                 stack.callback(self._withdraw, lane)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.analysis.counting import DependsOnData, Numbers, steps_of
 from treadle.arith.evaluate import evaluate
-from treadle.explanation.counting import DependsOnData, Numbers, steps_of
 from treadle.ir.calls import Pointer
 from treadle.ir.expr import Address, Expr, Load, Ramp, Var
 from treadle.ir.kernel import WARP_SIZE, DeviceKernel, Launch

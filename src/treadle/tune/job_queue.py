@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import treadle
 from treadle.errors import TreadleError, user_source
-from treadle.tune.crew import Crew
 from treadle.tune.job import Outcome
 from treadle.tune.trials import MeasureErrorNo
+from treadle.tune.worker_pool import WorkerPool
 
 # A candidate that this many workers were lost with may be what kills them.
 _MOST_LOSSES = 5
@@ -41,13 +41,13 @@ class Site(ABC):
 
 class LocalSite(Site):
     def __init__(self, job: bytes, slots: int) -> None:
-        self._crew, self.slots = Crew(job, [], treadle.__version__), slots
+        self._pool, self.slots = WorkerPool(job, [], treadle.__version__), slots
 
     def call(self, method: str, *args: Any) -> Any:
-        return self._crew.call(method, *args)
+        return self._pool.call(method, *args)
 
     def close(self) -> None:
-        self._crew.close()
+        self._pool.close()
 
 
 @dataclass(order=True)
@@ -58,7 +58,7 @@ class _Request:
     losses: int = field(compare=False, default=0)
 
 
-class Farm:
+class JobQueue:
     """A thread for each slot of each site takes the requests for that site's kind of machine."""
 
     # Whether results are passed on in the order of their requests.

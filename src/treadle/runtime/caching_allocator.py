@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 
 from treadle.errors import AllocationError, TreadleError
 from treadle.runtime.backend import Memory
+from treadle.runtime.execution_engine import keep_forever
 from treadle.runtime.forks import ForkGuard
-from treadle.runtime.jit import keep_forever
 
 Block = TypeVar("Block")
 
@@ -22,7 +22,7 @@ _MOST_SPARE_BLOCKS = 64
 _SHARE = 16
 
 
-class Recycler(Generic[Block]):
+class CachingAllocator(Generic[Block]):
     """`obtain` raises `AllocationError`, and `discard` must allow for kernels that are queued."""
 
     def __init__(
@@ -115,9 +115,11 @@ class FinalisedMemory(Memory):
 
     _ending: tuple[Any, ...]
 
-    def _end_with(self, recycler: Recycler[Any], action: Callable[..., None], *args: Any) -> None:
+    def _end_with(
+        self, allocator: CachingAllocator[Any], action: Callable[..., None], *args: Any
+    ) -> None:
         self._ending = action, *args
-        self._finaliser = weakref.finalize(self, recycler.finalise, action, *args)
+        self._finaliser = weakref.finalize(self, allocator.finalise, action, *args)
         # At exit the driver may be gone already, and it frees everything itself.
         self._finaliser.atexit = False
 
@@ -127,9 +129,9 @@ class FinalisedMemory(Memory):
             action(*args)
 
 
-class RecycledMemory(FinalisedMemory, Generic[Block]):
-    def __init__(self, recycler: Recycler[Block], size: int) -> None:
+class CachedMemory(FinalisedMemory, Generic[Block]):
+    def __init__(self, allocator: CachingAllocator[Block], size: int) -> None:
         # Drivers refuse to allocate nothing.
         padded = max(-(-size // _GRANULE), 1) * _GRANULE
-        self.size, self.block = size, recycler.take(padded)
-        self._end_with(recycler, recycler.give_back, padded, self.block)
+        self.size, self.block = size, allocator.take(padded)
+        self._end_with(allocator, allocator.give_back, padded, self.block)

@@ -111,7 +111,7 @@ def _close_all(processes: set[_Process], owner: int) -> None:
         each.close()
 
 
-class Crew:
+class WorkerPool:
     """Each thread that calls it gets a process. They all end when it is closed or forgotten."""
 
     def __init__(self, job: bytes, path: Sequence[str], version: str) -> None:
@@ -128,7 +128,7 @@ class Crew:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Dask may spill it to disk."""
-        return Crew, self._recipe
+        return WorkerPool, self._recipe
 
     def _release(self, process: _Process) -> None:
         with self._lock:

@@ -1,0 +1,1 @@
+"""Counting the work and the memory traffic of a program."""
