@@ -14,7 +14,7 @@ from mock_cuda import compile_stub
 
 import treadle
 from treadle.passes import pipeline
-from treadle.target import Caches
+from treadle.target.cpu import Caches
 
 pipeline.check_every_pass = True
 
@@ -51,7 +51,7 @@ def rng():
 @pytest.fixture
 def tiny_caches(monkeypatch):
     """Makes the compiler treat small arrays as it treats those that overflow the caches."""
-    monkeypatch.setattr(pipeline, "host_caches", lambda: Caches(private=256, shared=2048))
+    monkeypatch.setattr(treadle.target.cpu, "host_caches", lambda: Caches(private=256, shared=2048))
 
 
 def _target_and_device(name):

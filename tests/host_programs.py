@@ -14,7 +14,8 @@ from treadle.ir.kernel import Launch
 from treadle.ir.memory import SHARED
 from treadle.ir.stmt import Barrier, Block, For, Function, If, Let
 from treadle.runtime.gpu_module import GpuModule
-from treadle.target import Target, host_processor
+from treadle.target import Target
+from treadle.target.cpu import host_processor
 
 DTYPES = [
     "bool",

@@ -1,12 +1,14 @@
 """Helpers that several test files share."""
 
 import inspect
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import treadle
 from treadle import te
+from treadle.driver.pipeline import run_pipeline
 
 
 def poisoned(like):
@@ -79,3 +81,9 @@ def sparse_product(matrix, width):
 
     product = te.compute((matrix.shape[0], width), cell, name="product")
     return te.create_schedule(product.op), [starts, columns, weights, features, product]
+
+
+def after_passes(s, args=None):
+    """The function that the code generator gets, for 32-byte vectors and with no checks."""
+    processor = replace(treadle.target.Target("llvm").processor, features=frozenset({"avx"}))
+    return run_pipeline(treadle.lower(s, args)._function, processor, verifies=False)

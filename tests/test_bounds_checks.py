@@ -13,7 +13,8 @@ from mock_scenarios import on_mock_driver
 from support import line, poisoned, sparse_product, whole
 
 import treadle
-from treadle import driver, te, tir
+from treadle import te, tir
+from treadle.driver import pipeline
 from treadle.errors import ArgumentError, CheckError, VerificationError
 from treadle.ir.stmt import Check, For, If, Store
 from treadle.ir.walk import bodies, statements
@@ -156,9 +157,11 @@ def test_sizes_are_tested_before_anything_is_written(machine, rng):
         assert len(sources) == 1, "the host's test leaves the kernel as it was"
 
 
-def secured_body(monkeypatch, *args):
-    found, secured = [], driver.secured
-    monkeypatch.setattr(driver, "secured", lambda *a: found.append(secured(*a)) or found[0])
+def instrumented_body(monkeypatch, *args):
+    found, instrument = [], pipeline.verify_and_instrument
+    monkeypatch.setattr(
+        pipeline, "verify_and_instrument", lambda *a: found.append(instrument(*a)) or found[0]
+    )
     treadle.build(*args)
     return found[0].body
 
@@ -169,7 +172,7 @@ def test_the_inner_loop_of_a_sparse_product_tests_only_its_column(monkeypatch):
     out = args[-1]
     s[out].reorder(out.op.reduce_axis[0], out.op.axis[1])
     s[out].vectorize(out.op.axis[1])
-    loops = [e for e in statements(secured_body(monkeypatch, s, args)) if isinstance(e, For)]
+    loops = [e for e in statements(instrumented_body(monkeypatch, s, args)) if isinstance(e, For)]
     (entries,) = [
         each
         for each in loops

@@ -20,7 +20,7 @@ from treadle.codegen.library import processor
 from treadle.codegen.library.writer import Unit
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.runtime.execution_engine import LoadedCode
-from treadle.target import host_processor
+from treadle.target.cpu import host_processor
 
 pytestmark = needs_compiler
 x86_only = pytest.mark.skipif(not processor.IS_X86, reason="only x86 code tests its processor")

@@ -25,7 +25,7 @@ from treadle.codegen.llvm import machine, standalone, trials
 from treadle.errors import DeviceError, Source, TreadleError
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Binary, Op, Var
-from treadle.target import Processor, host_processor
+from treadle.target.cpu import Processor, host_processor
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 

@@ -27,7 +27,7 @@ from treadle.codegen import nvrtc
 from treadle.errors import AllocationError, ArgumentError, DeviceError, LimitError, TargetError
 from treadle.runtime.cuda_backend import arch_for
 from treadle.runtime.device import default_arch
-from treadle.target import DEFAULT_ARCH
+from treadle.target.gpu import DEFAULT_ARCH
 
 CARD = treadle.cuda(0)
 

@@ -205,7 +205,7 @@ def totals(explanation):
 def final_code(explanation):
     """For a CPU, the last code that has no vectors."""
     study = explanation._findings.study
-    return study.rehearsal.final if study.on_gpu else study.rehearsal.arranged
+    return study.trace.final if study.on_gpu else study.trace.arranged
 
 
 def test_a_sample_of_the_warps_is_close_to_all_of_them(monkeypatch):

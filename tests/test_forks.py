@@ -71,7 +71,7 @@ def test_children_build_while_their_parent_does():
     """)
 
 
-@pytest.mark.parametrize("module", ["treadle.driver", "llvmlite.binding.module", "islpy"])
+@pytest.mark.parametrize("module", ["treadle.driver.build", "llvmlite.binding.module", "islpy"])
 def test_a_child_forked_while_a_first_build_imports_can_build(module):
     run_alone(f"""
         class Slow:

@@ -12,7 +12,7 @@ from support import elementwise, matmul, poisoned, run
 import treadle
 from treadle import te, tir
 from treadle.codegen.nvrtc import compile_cuda
-from treadle.target import host_processor
+from treadle.target.cpu import host_processor
 
 has_fma = pytest.mark.skipif("fma" not in host_processor().features, reason="there is no FMA unit")
 TARGETS = ["llvm", "llvm -mcpu=x86-64"] if "sse2" in host_processor().features else ["llvm"]

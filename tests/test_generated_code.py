@@ -6,21 +6,20 @@ from dataclasses import replace
 
 import pytest
 import scipy.sparse
-from support import matmul, sparse_product
+from support import after_passes, matmul, sparse_product
 
 import treadle
 from treadle import te
 from treadle.errors import InternalError
 from treadle.ir.check import check_well_formed
 from treadle.ir.printer import format_function
-from treadle.passes.pipeline import prepare_for_cpu
 
 AVX2 = "llvm -mcpu=core-avx2"
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
 
 
 def final_form(s, args):
-    return format_function(prepare_for_cpu(treadle.lower(s, args)._function, 32))
+    return format_function(after_passes(s, args))
 
 
 def innermost_loops(module):

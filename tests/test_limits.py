@@ -7,13 +7,12 @@ import re
 
 import numpy as np
 import pytest
-from support import check, line, whole
+from support import after_passes, check, line, whole
 
 import treadle
 from treadle import te, tir
 from treadle.errors import LimitError
 from treadle.ir.printer import format_function
-from treadle.passes.pipeline import prepare_for_cpu
 
 
 def chain(length, step, size=7):
@@ -100,7 +99,7 @@ def test_partitioning_counts_what_unrolling_will_repeat():
     out = te.compute(data.shape, lambda i, j: data[i, te.min(te.max(j - 1, 0), n - 2)], name="out")
     s = te.create_schedule(out.op)
     s[out].unroll(out.op.axis[0])
-    prepared = prepare_for_cpu(treadle.lower(s)._function, 32)
+    prepared = after_passes(s)
     assert format_function(prepared).count("for ") == 200
 
 

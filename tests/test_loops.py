@@ -6,12 +6,11 @@ import re
 import numpy as np
 import pytest
 import scipy.sparse
-from support import check, matmul, run, sparse_product, whole
+from support import after_passes, check, matmul, run, sparse_product, whole
 
 import treadle
 from treadle import te, tir
 from treadle.ir.printer import format_function
-from treadle.passes.pipeline import prepare_for_cpu
 
 
 def test_nested_uneven_splits_visit_each_point_once(rng):
@@ -196,7 +195,7 @@ def test_a_table_of_symbolic_size_gets_one_prefetch_for_each_line(rng, count, ti
     s[total].vectorize(lane)
     chosen, rows = rng.integers(0, count, 40).astype("int32"), whole(rng, count, 64)
     check(s, [picks, table, total], [chosen, rows], rows[chosen].sum(0))
-    text = format_function(prepare_for_cpu(treadle.lower(s)._function, 32))
+    text = format_function(after_passes(s))
     assert text.count("prefetch(") == 5 and text.count("if count * 64 >") == 1
     assert text.index("if count * 64 >") < text.index("for rv")
 
@@ -212,7 +211,7 @@ def test_rows_that_are_swept_twice_are_fetched_in_the_other_sweep(rng, size, tin
         s[each].vectorize(s[each].split(each.op.axis[1], 8)[1])
     values = whole(rng, 9, 24)
     check(s, [x, out], [values], -2 * values**2)
-    text = format_function(prepare_for_cpu(treadle.lower(s, [x, out])._function, 32))
+    text = format_function(after_passes(s, [x, out]))
     assert re.findall(r"prefetch\((\w+).*?(i \+ 1|\+ 24|\]\))", text) == [
         ("out", "])"),
         ("x", "+ 24" if isinstance(size, int) else "i + 1"),
@@ -256,6 +255,6 @@ def test_a_long_prefetch_is_spread_through_the_step(rng, rows):
     s[c].prefetch(b, piece, 1)
     x, y = whole(rng, rows, 70), whole(rng, 70, 160)
     check(s, [a, b, c], [x, y], x @ y)
-    text = format_function(prepare_for_cpu(treadle.lower(s, [a, b, c])._function, 32))
+    text = format_function(after_passes(s, [a, b, c]))
     assert text.count("prefetch(") == 1
     assert text.index("for k.inner") < text.index("prefetch(") < text.rindex("for j")

@@ -34,7 +34,7 @@ from random_programs.scan_cases import run_gpu_scan_case, run_scan_case
 from random_programs.tile_cases import run_gpu_tile_case, run_tile_case
 from random_programs.tiles import Side, Tiling
 
-from treadle import options, verification
+from treadle.driver import options, safety
 from treadle.proof.prove import prove
 
 CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "70"))
@@ -70,7 +70,7 @@ def check_sample(run, count):
     def check(case_seed):
         ran.append(run(case_seed).ran)
 
-    with mock.patch.object(verification, "prove", counted):
+    with mock.patch.object(safety, "prove", counted):
         check()
     assert sum(ran) >= LEAST_SHARE_RUN * len(ran), f"only {sum(ran)} of {len(ran)} cases were built"
     return obligations

@@ -15,7 +15,8 @@ from support import line, matmul, poisoned, run, whole
 import treadle
 from treadle import te
 from treadle.errors import AllocationError, ArgumentError, TargetError
-from treadle.target import Target, host_processor
+from treadle.target import Target
+from treadle.target.cpu import host_processor
 
 
 def mirrored_sum(dtype="float32", name="mirror"):

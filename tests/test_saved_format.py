@@ -17,12 +17,12 @@ from hand_kernels import run_on
 from support import poisoned, run, whole
 
 import treadle
-from treadle.codegen.library.processor import IS_X86
 from treadle.errors import ArgumentError, CheckError
 from treadle.ir.dtypes import FLOAT32
 from treadle.ir.expr import Binary, FloatImm, Op, Var
 from treadle.runtime import load_module
 from treadle.runtime.shipping import package, records
+from treadle.target.cpu import IS_X86
 
 FILES = sorted((Path(__file__).parent / "saved").glob("version*.tar.gz"))
 SIMULATOR = treadle.simulator()

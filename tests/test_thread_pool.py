@@ -20,7 +20,7 @@ import pytest
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.runtime import thread_pool
 from treadle.runtime.execution_engine import LoadedCode
-from treadle.target import host_processor
+from treadle.target.cpu import host_processor
 
 VARIABLE = "TREADLE_NUM_THREADS"
 PATIENCE = 30  # Seconds after which a wait counts as a hang.

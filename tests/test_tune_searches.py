@@ -15,11 +15,15 @@ from treadle.errors import TuningError
 
 TUNERS = [tune.GridSearchTuner, tune.RandomTuner, tune.GATuner, tune.XGBTuner]
 
+MACHINE = treadle.target.Target("llvm -num-cores=2").processor.capacities(1, 2)
+
 
 def lowered_here(task):
     def featurize(candidates):
         programs = [(task.instantiate(config), config.valid()) for _, config in candidates]
-        return [features_of(treadle.lower(*x)._function) if ok else None for x, ok in programs]
+        return [
+            features_of(treadle.lower(*x)._function, MACHINE) if ok else None for x, ok in programs
+        ]
 
     return featurize
 
@@ -98,7 +102,7 @@ def test_features_follow_the_order_of_loops():
         y = te.compute(x.shape, lambda i, j: x[i, j] + 1, name="y")
         s = te.create_schedule(y.op)
         s[y].reorder(*y.op.axis[:: -1 if is_by_column else 1])
-        row = features_of(treadle.lower(s, [x, y])._function)
+        row = features_of(treadle.lower(s, [x, y])._function, MACHINE)
         assert row.shape == (WIDTH,)
         return np.exp2(row.astype(float)) - 1
 

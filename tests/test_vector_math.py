@@ -16,7 +16,7 @@ from treadle.codegen.llvm import vector_math
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.errors import InternalError
 from treadle.runtime.execution_engine import LoadedCode
-from treadle.target import Target, processor_of
+from treadle.target import Target
 
 MAX_ULP = 4
 HOST, BASELINE = "llvm", "llvm -mcpu=x86-64"
@@ -76,7 +76,7 @@ def loop_module(name: str, dtype: str, lanes: int | None) -> ir.Module:
 def compiled(
     name: str, dtype: str, target: str, lanes: int | None = 8
 ) -> Callable[[np.ndarray], np.ndarray]:
-    native = NativeCode(str(loop_module(name, dtype, lanes)), processor_of(Target(target)))
+    native = NativeCode(str(loop_module(name, dtype, lanes)), Target(target).processor)
     loaded = LoadedCode(native.object_file, ["apply"])
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
@@ -212,7 +212,7 @@ def test_every_width_gives_the_same_bits(name: str, dtype: str) -> None:
 @each_dtype
 @each_function
 def test_baseline_code_calls_nothing(name: str, dtype: str) -> None:
-    native = NativeCode(str(loop_module(name, dtype, 4)), processor_of(Target(BASELINE)))
+    native = NativeCode(str(loop_module(name, dtype, 4)), Target(BASELINE).processor)
     assert "call" not in native.assembly()
 
 
@@ -220,9 +220,7 @@ def test_baseline_code_calls_nothing(name: str, dtype: str) -> None:
 @pytest.mark.parametrize(("processor", "lanes"), [("haswell", 8), ("skylake-avx512", 16)])
 def test_exp_clamps_with_min_and_max(processor: str, lanes: int) -> None:
     target = Target(f"llvm -mcpu={processor}")
-    assembly = NativeCode(
-        str(loop_module("exp", "float32", lanes)), processor_of(target)
-    ).assembly()
+    assembly = NativeCode(str(loop_module("exp", "float32", lanes)), target.processor).assembly()
     assert "vminps" in assembly
     assert "vmaxps" in assembly
     assert not re.search("vcmp|vblend", assembly)

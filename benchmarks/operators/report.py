@@ -12,7 +12,7 @@ from timing import in_turn, peak_bandwidth, peak_flops
 
 import treadle
 from treadle import ops
-from treadle.target import host_processor
+from treadle.target.cpu import host_processor
 
 
 def _as_numpy(result):

@@ -7,7 +7,7 @@ import numpy as np
 
 import treadle
 from treadle import te
-from treadle.target import host_processor
+from treadle.target.cpu import host_processor
 
 _BURST_SECONDS = 0.08
 

@@ -8,12 +8,12 @@ from treadle.errors import TreadleError, TreadleWarning
 
 if TYPE_CHECKING:
     from treadle import cache, intrinsics, nd, runtime, tune
-    from treadle.driver import build
+    from treadle.driver.build import build
+    from treadle.driver.lower import LoweredFunction, lower
+    from treadle.driver.verify import verify
     from treadle.explanation import Explanation, explain
-    from treadle.lowered import LoweredFunction, lower
     from treadle.runtime.device import cpu, cuda, device, opencl, simulator
     from treadle.runtime.registry import get_global_func, register_func
-    from treadle.verification import verify
 
 __version__ = "0.1.0"
 
@@ -47,10 +47,10 @@ __all__ = [
 # The compiler and LLVM load on first use, and so do these modules.
 _MODULES = "cache", "compat", "intrinsics", "nd", "ops", "runtime", "torch", "tune"
 _HOMES = {
-    "build": "driver",
-    "verify": "verification",
+    "build": "driver.build",
+    "verify": "driver.verify",
     **dict.fromkeys(("Explanation", "explain"), "explanation"),
-    **dict.fromkeys(("LoweredFunction", "lower"), "lowered"),
+    **dict.fromkeys(("LoweredFunction", "lower"), "driver.lower"),
     **dict.fromkeys(("cpu", "cuda", "device", "opencl", "simulator"), "runtime.device"),
     **dict.fromkeys(("get_global_func", "register_func"), "runtime.registry"),
 }

@@ -10,8 +10,8 @@ from unittest import mock
 import numpy as np
 
 from treadle.errors import ScheduleError, TreadleWarning
-from treadle.passes import pipeline
-from treadle.target import Caches, host_caches
+from treadle.target import cpu
+from treadle.target.cpu import Caches, host_caches
 
 from .declaration import declare
 from .guarded import guarded_input, guarded_output
@@ -77,7 +77,7 @@ def run_case(seed, log=None):
     """Check one case on the CPU."""
     # Every other case pretends that nothing fits the caches, which brings in prefetches.
     caches = Caches(private=0, shared=0) if seed % 2 else host_caches()
-    with recording(seed, log) as script, mock.patch.object(pipeline, "host_caches", lambda: caches):
+    with recording(seed, log) as script, mock.patch.object(cpu, "host_caches", lambda: caches):
         rng = random.Random(seed)
         case = scheduled_program(rng, script, draw_program(rng), draw_schedule)
         return Outcome(check_on_cpu(rng, script, *case), script.text)

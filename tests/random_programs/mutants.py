@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from unittest import mock
 
 import treadle
-from treadle import driver
+from treadle.driver import pipeline
+from treadle.driver.safety import verify_and_instrument
 from treadle.errors import ArgumentError, CheckError, DeviceError
 from treadle.ir.expr import ONE, Binary, IntImm, Load, Op, index_constant
 from treadle.ir.stmt import NOTHING, Barrier, Block, For, If, Let, Store, block
@@ -25,8 +26,7 @@ from treadle.ir.walk import (
     statements,
 )
 from treadle.proof.prove import prove
-from treadle.target import host_processor
-from treadle.verification import secured
+from treadle.target.cpu import host_processor
 
 
 def _replaced(root, old, new):
@@ -103,7 +103,9 @@ class Specimen:
 
 
 def _built(specimen, change):
-    with mock.patch.object(driver, "secured", lambda function, *_, **__: change(function)):
+    with mock.patch.object(
+        pipeline, "verify_and_instrument", lambda function, *_, **__: change(function)
+    ):
         return treadle.build(specimen.schedule, specimen.args, specimen.target)
 
 
@@ -114,7 +116,7 @@ def _call(kernel, specimen):
 
 def is_unsafe(specimen, mutant):
     def checked(_):
-        return secured(mutant, mutant, host_processor(), verifies=False, checked=True)
+        return verify_and_instrument(mutant, mutant, host_processor(), verifies=False, checked=True)
 
     kernel = _built(specimen, checked if specimen.target == "llvm" else lambda _: mutant)
     try:

@@ -17,8 +17,7 @@ from treadle.ir.expr import Expr, Load, Var
 from treadle.ir.memory import THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.stmt import Evaluate, For, Function, If, Let, LoopKind, Stmt, Store
 from treadle.ir.walk import bodies, declared_buffers, loads
-from treadle.runtime.thread_pool import usable_cpus
-from treadle.target import CACHE_LINE, host_processor
+from treadle.target.cpu import CACHE_LINE, Capacities
 
 _STATEMENTS, _LOOPS, _ACCESSES = 3, 6, 4
 _CACHES = 1 << 9, 1 << 12, 1 << 15, 1 << 19, 1 << 23
@@ -141,16 +140,16 @@ def _padded(rows: Sequence[Sequence[float]], count: int, width: int) -> list[flo
     return numbers + [0.0] * (count * width - len(numbers))
 
 
-def _described(site: _Site) -> list[float]:
+def _described(site: _Site, machine: Capacities) -> list[float]:
     stmt, depth = site.stmt, len(site.loops)
     stored = [Load(stmt.buffer, stmt.indices)] if isinstance(stmt, Store) else []
     touched = {each.serial: each for each in (*stored, *loads([stmt.value]))}.values()
     accesses = [_access(site, each) for each in touched]
     reduces = [not each for each in accesses[0].moves] if stored else [False] * depth
     summed = max((at for at in range(depth) if reduces[at]), default=-1)
-    lanes = max(host_processor().vector_bytes // max(stmt.value.dtype.bytes, 1), 1)
+    lanes = max(machine.lanes // max(stmt.value.dtype.bytes, 1), 1)
     vector, tasks = site.product(LoopKind.VECTORIZED), site.product(LoopKind.PARALLEL)
-    vectors, threads = -(-vector // lanes), usable_cpus()
+    vectors, threads = -(-vector // lanes), machine.cores
     kinds = list(LoopKind)
     loops = [
         (site.extents[at], kinds.index(site.loops[at].kind), reduces[at]) for at in range(depth)
@@ -187,13 +186,15 @@ def _described(site: _Site) -> list[float]:
     ]
 
 
-def features_of(function: Function) -> np.ndarray[Any, Any]:
-    """`WIDTH` numbers, as logarithms."""
+def features_of(function: Function, machine: Capacities) -> np.ndarray[Any, Any]:
+    """`WIDTH` numbers, as logarithms. `machine` is counted in bytes."""
     sites = sorted(_sites(function.body, [], {}), key=lambda site: -site.steps)
     buffers = declared_buffers(function.body)
     row = [
         sum(site.steps for site in sites),
         *(sum(_bytes(x) for x in buffers if x.scope.sharing is each) for each in Sharing),
-        *_padded([_described(x) for x in sites[:_STATEMENTS]], _STATEMENTS, _PER_STATEMENT),
+        *_padded(
+            [_described(x, machine) for x in sites[:_STATEMENTS]], _STATEMENTS, _PER_STATEMENT
+        ),
     ]
     return np.array(np.log2(1 + np.abs(np.array(row, np.float64))), np.float32)

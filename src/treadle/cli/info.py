@@ -14,7 +14,7 @@ from treadle.compat.about import libinfo
 from treadle.compat.contrib.clang import find_clang
 from treadle.errors import TreadleError
 from treadle.runtime.device import Device, require
-from treadle.target import host_processor
+from treadle.target.cpu import host_processor
 
 # What it is, whether it works, and the details or the way to get it.
 Row = tuple[str, bool, str]

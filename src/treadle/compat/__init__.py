@@ -2,9 +2,9 @@
 
 import sys
 
-from treadle import options
 from treadle.compat import devices, members
 from treadle.compat.importer import PACKAGES, Importer, is_ours
+from treadle.driver import options
 from treadle.errors import TreadleError
 
 __all__ = ["install"]

@@ -10,11 +10,10 @@ from treadle import te
 from treadle.compat import config, rules
 from treadle.compat.targets import Target
 from treadle.compat.unsupported import StandIn, refusal
+from treadle.driver.lower import LoweredFunction
 from treadle.errors import ArgumentError, TreadleError, warn
-from treadle.lowered import LoweredFunction
 from treadle.lowering.lower import states_of
 from treadle.runtime import Module
-from treadle.target import processor_of
 from treadle.tir import PrimFunc
 
 
@@ -148,7 +147,7 @@ def build(
         treadle.build, functions, args, runtime=runtime, name=name, binds=binds, **options
     )
     module = make(target=chosen)
-    if chosen.kind.is_cpu and (missing := processor_of(chosen).missing_on_host):
+    if chosen.kind.is_cpu and (missing := chosen.processor.missing_on_host):
         # A book names its author's processor, and its readers have others. Code that uses the
         # missing instructions by name cannot be built again, and refuses to be called.
         with contextlib.suppress(TreadleError):

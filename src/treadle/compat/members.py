@@ -15,13 +15,13 @@ from treadle.compat import pickling, rules, stages
 from treadle.compat.arrays import chosen_device
 from treadle.compat.shapes import ShapeAttribute
 from treadle.compat.unsupported import refusal
+from treadle.driver.lower import LoweredFunction
 from treadle.errors import ArgumentError
 from treadle.ir.calls import Extern
 from treadle.ir.expr import Broadcast, Call, Load, Operand, Ramp
 from treadle.ir.memory import Scope
 from treadle.ir.printer import format_function
 from treadle.ir.stmt import Block, For, Function, If, Stmt
-from treadle.lowered import LoweredFunction
 from treadle.runtime import Module, NDArray
 from treadle.te import Schedule, Stage
 from treadle.tensor.axis import IterVar

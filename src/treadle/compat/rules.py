@@ -7,12 +7,12 @@ from enum import IntEnum
 from typing import Any
 
 from treadle import tir
+from treadle.driver.lower import LoweredFunction
 from treadle.errors import ArgumentError, ExpressionError
 from treadle.ir.calls import Extern
 from treadle.ir.expr import Call, Expr
 from treadle.ir.ops import cast
 from treadle.ir.walk import deep_recursion, map_all_expressions, rewrite
-from treadle.lowered import LoweredFunction
 
 Rule = Callable[[Expr], Any]
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle import options
 from treadle.compat import settings
+from treadle.driver import options
+from treadle.driver.lower import LoweredFunction
 from treadle.errors import TreadleError
-from treadle.lowered import LoweredFunction
 from treadle.runtime import files
 from treadle.target import Target
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from treadle.driver.lower import LoweredFunction, lower
 from treadle.errors import ArgumentError, TreadleError
 from treadle.explanation import markup, text
 from treadle.explanation.findings import Findings, find
@@ -14,7 +15,6 @@ from treadle.explanation.reports import KernelReport, Loss, StageReport
 from treadle.explanation.study import Study
 from treadle.ir.expr import Var
 from treadle.ir.walk import deep_recursion
-from treadle.lowered import LoweredFunction, lower
 from treadle.schedule.schedule import Schedule
 from treadle.target import Target
 from treadle.tensor.operation import Tensor
@@ -33,7 +33,7 @@ class Explanation:
         self.kernels: tuple[KernelReport, ...] = tuple(findings.kernels)
         self.losses: tuple[Loss, ...] = tuple(findings.losses)
         # What the target's passes refused the function with, if they did.
-        self.refusal: TreadleError | None = findings.study.rehearsal.refusal
+        self.refusal: TreadleError | None = findings.study.trace.refusal
 
     def __repr__(self) -> str:
         return text.render(self._findings)

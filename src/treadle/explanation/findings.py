@@ -32,11 +32,11 @@ class Findings:
 
     @property
     def no_losses(self) -> str:
-        return "none found" + (" before the refusal" if self.study.rehearsal.refusal else "")
+        return "none found" + (" before the refusal" if self.study.trace.refusal else "")
 
 
 def _caveats(study: Study) -> Iterator[str]:
-    if (refusal := study.rehearsal.refusal) is not None:
+    if (refusal := study.trace.refusal) is not None:
         missing = (
             "barriers, shared bytes and the cost of accesses"
             if study.on_gpu

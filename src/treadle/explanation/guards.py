@@ -53,7 +53,7 @@ class GuardTeller:
             self._add(site, self._fates.get(_key(site), ""))
         for site in added:
             self._add(site, f"added for {study.target}")
-        for site in study.sites if study.rehearsal.refusal else study.final_sites:
+        for site in study.sites if study.trace.refusal else study.final_sites:
             if isinstance(site.stmt, Barrier):
                 self._add_barrier(site, site.stmt)
 
@@ -62,7 +62,7 @@ class GuardTeller:
         study, before, body = self._study, self._study.sites, self._study.function.body
         own = {_key(site) for site in _guards(before)}
         present, added = own, dict[Hashable, Site]()
-        for title, function in study.rehearsal.steps:
+        for title, function in study.trace.steps:
             if function.body is body:
                 continue
             body, after = function.body, list(study.owners.sites(function.body))

@@ -29,7 +29,7 @@ class KernelTeller:
         self.losses: list[Loss] = []
 
     def kernels(self) -> list[KernelReport]:
-        study, final = self._study, self._study.rehearsal.final
+        study, final = self._study, self._study.trace.final
         if final is None:
             planned = [(site.owner, site.stmt) for site in study.sites]
             return [

@@ -236,7 +236,7 @@ class _Writer:
 
     def _device_lines(self) -> list[Line]:
         """The kernels once their barriers are in, while accesses still have dimensions."""
-        study, function = self._study, self._study.rehearsal.arranged
+        study, function = self._study, self._study.trace.arranged
         if function is None or not study.on_gpu:
             return []
         return Listing(function, study.owners.sites(function.body), study.owners).rows

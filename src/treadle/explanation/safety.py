@@ -1,14 +1,14 @@
 """A few lines on what the verifier finds."""
 
+from treadle.driver.verify import verify
 from treadle.explanation.study import Study
-from treadle.verification import verify
 
 _MOST_LINES = 5
 _ALL_IS_WELL = "every access is in bounds, nothing races, and nothing is read before it is written"
 
 
 def summary(study: Study) -> dict[str, list[str]]:
-    if study.rehearsal.refusal is not None:
+    if study.trace.refusal is not None:
         return {"unknown": [f"there is no code for {study.target} to verify"]}
     report = verify(study.lowered, target=study.target)
     sections = {

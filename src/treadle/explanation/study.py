@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from numbers import Integral
 
+from treadle.driver.lower import LoweredFunction
+from treadle.driver.pipeline import resolve_target, trace_passes
 from treadle.errors import ArgumentError
 from treadle.explanation.listing import Listing
 from treadle.explanation.owners import Owners
@@ -11,7 +13,6 @@ from treadle.explanation.words import Words, listed
 from treadle.ir.expr import Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Function
-from treadle.lowered import LoweredFunction
 from treadle.lowering.stages import LoweredStage
 from treadle.passes.remarks import Remark, Topic
 from treadle.target import Target
@@ -62,19 +63,20 @@ class Study:
         self.source, self.history = lowered._source, lowered._history[: lowered._steps]
         self.later_steps = lowered._history[lowered._steps :]
         self.sizes = _sizes(self.function, sizes)
-        self.target, self.rehearsal = lowered._rehearse(target)
+        self.target, machine = resolve_target(target, self.function)
+        self.trace = trace_passes(self.function, machine)
         self.on_gpu = not self.target.kind.is_cpu
         self.layout = self.record.layout
         self.owners = Owners(self.layout)
         self.sites = list(self.owners.sites(self.function.body))
         self.owners.adopt(self.sites)
-        final = self.rehearsal.final
+        final = self.trace.final
         # Those of the code that the target runs. There are none if it refuses the function.
         self.final_sites = [] if final is None else list(self.owners.sites(final.body))
         self.listing = Listing(self.function, self.sites, self.owners)
         self.words = Words(self.listing.first_names, self.layout, self.function.name)
         self.remarks: dict[Topic, list[Remark]] = defaultdict(list)
-        for each in (*self.record.remarks, *self.rehearsal.remarks):
+        for each in (*self.record.remarks, *self.trace.remarks):
             self.remarks[each.topic].append(each)
 
     @property

@@ -7,7 +7,8 @@ from typing import Any
 
 from treadle import te, tir
 from treadle.errors import ArgumentError
-from treadle.target import Processor, Target, processor_of
+from treadle.target import Target
+from treadle.target.cpu import Processor
 from treadle.tir.ir_builder import IRBuilder
 
 # By the bytes in a vector: the rows of totals that leave registers for the operands.
@@ -22,7 +23,7 @@ _PORTABLE_LANES = 16
 
 
 def _processor(target: str | Target | None) -> Processor:
-    return processor_of(Target(target or Target.current() or "llvm"))
+    return Target(target or Target.current() or "llvm").processor
 
 
 def _count(given: object, what: str) -> int:

@@ -14,7 +14,7 @@ from treadle.lowering.nest import Nest, Placement
 from treadle.lowering.placement import is_inside
 from treadle.lowering.storage import Storage
 from treadle.schedule.plan import PrefetchRequest
-from treadle.target import CACHE_LINE
+from treadle.target.cpu import CACHE_LINE
 
 # Fetching more lines than this in one step would only evict what is in use.
 _MOST_PREFETCHED_LINES = 4096

@@ -17,7 +17,7 @@ from treadle.runtime import dlpack, libraries, ndarray
 from treadle.runtime.device import CPU, CUDA, Device, cpu
 from treadle.runtime.ndarray import DeviceArray, NDArray
 from treadle.runtime.strided import Layout
-from treadle.target import CACHE_LINE
+from treadle.target.cpu import CACHE_LINE
 
 HOST = cpu()
 Shape = tuple[int, ...]

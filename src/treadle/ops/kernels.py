@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from treadle.driver import build
+from treadle.driver.build import build
 from treadle.ops.problems import Program
 from treadle.runtime.kernel import CpuKernel
 from treadle.target import Target

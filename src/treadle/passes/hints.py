@@ -14,7 +14,7 @@ from treadle.ir.walk import (
     substitute,
     written_buffers,
 )
-from treadle.target import CACHE_LINE
+from treadle.target.cpu import CACHE_LINE
 
 
 def is_innermost(loop: For) -> bool:

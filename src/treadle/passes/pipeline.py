@@ -1,4 +1,8 @@
-"""The passes that take a lowered function to what a code generator accepts."""
+"""The passes that take a lowered function to what a code generator accepts, in order.
+
+They run in two halves. `arrange` moves accesses, deletes guards and places barriers. The verifier
+reads its result. `finish` then unrolls, flattens and vectorizes.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -8,8 +12,8 @@ from functools import partial
 from treadle.arith.facts import Facts
 from treadle.ir.check import check_well_formed
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Function, OnDevice, Stmt
-from treadle.ir.walk import outer_buffers
+from treadle.ir.stmt import NOTHING, Barrier, For, Function, LoopKind, OnDevice, Prefetch, Stmt
+from treadle.ir.walk import map_bodies, outer_buffers
 from treadle.passes.accumulators import promote_accumulators
 from treadle.passes.flatten import flatten_accesses
 from treadle.passes.footprints import forget_footprints
@@ -40,16 +44,42 @@ from treadle.passes.spread_prefetches import spread_prefetches
 from treadle.passes.strip_mine import strip_mine
 from treadle.passes.unroll import check_unrolled_size, open_single_steps, unroll_loops
 from treadle.passes.vectorize import vectorize_loops
-from treadle.target import Gpu, host_caches
+from treadle.target.cpu import Processor
+from treadle.target.gpu import Gpu
 
 # The tests turn this on, so that a malformed function names the pass that made it.
 check_every_pass = False
 
 
-# Hears the title of each pass, and the function that it leaves.
+class PortableC:
+    """Stands for the machine when the code is serial C, which any machine can run."""
+
+
+Machine = Processor | Gpu | PortableC
+# Called with the title of each pass, and the function that it leaves.
 Observer = Callable[[str, Function], None]
 Pass = tuple[str, Callable[[Stmt], Stmt]]
 KernelPass = tuple[str, Callable[[Stmt, LaunchConfig], Stmt]]
+
+
+def arrange(function: Function, machine: Machine, observe: Observer | None = None) -> Function:
+    """The result's accesses still have dimensions, and on a GPU its kernels have their barriers."""
+    if isinstance(machine, Processor):
+        return _arrange_for_cpu(function, machine, observe)
+    if isinstance(machine, Gpu):
+        return _arrange_for_gpu(function, machine, observe)
+    function, facts = split_vector_dtypes(function), facts_of_arguments(function.params)
+    return _run(function, [("serialising", lambda body: tighten(_serial(body), facts))], observe)
+
+
+def finish(function: Function, machine: Machine, observe: Observer | None = None) -> Function:
+    """On a GPU the result is host code, whose launches hold the final kernels."""
+    if isinstance(machine, Processor):
+        return _finish_for_cpu(function, machine, observe)
+    if isinstance(machine, Gpu):
+        return _finish_for_gpu(function, machine, observe)
+    facts = facts_of_arguments(function.params)
+    return _run(function, [("flattening", lambda body: flatten_accesses(body, facts))], observe)
 
 
 def _after(title: str, function: Function, observe: Observer | None) -> Function:
@@ -66,10 +96,10 @@ def _run(function: Function, passes: list[Pass], observe: Observer | None) -> Fu
     return function
 
 
-def arrange_for_cpu(
-    function: Function, vector_bytes: int, observe: Observer | None = None
+def _arrange_for_cpu(
+    function: Function, processor: Processor, observe: Observer | None
 ) -> Function:
-    """The passes that move accesses and delete guards. The verifier reads their result."""
+    vector_bytes = processor.vector_bytes
     facts = facts_of_arguments(function.params)
     arguments = {each for each in function.params if isinstance(each, Buffer)}
     passes: list[Pass] = [
@@ -87,9 +117,7 @@ def arrange_for_cpu(
     return _run(function, passes, observe)
 
 
-def finish_for_cpu(
-    function: Function, vector_bytes: int, observe: Observer | None = None
-) -> Function:
+def _finish_for_cpu(function: Function, processor: Processor, observe: Observer | None) -> Function:
     facts = facts_of_arguments(function.params)
     passes: list[Pass] = [
         ("opening single steps", lambda body: open_single_steps(body, facts)),
@@ -97,18 +125,21 @@ def finish_for_cpu(
         # The last pass to see dimensions. Nothing is simplified after it.
         ("flattening", lambda body: flatten_accesses(body, facts)),
         # On flat offsets, while a row is still one vector loop.
-        ("prefetching", lambda body: insert_prefetches(body, host_caches())),
+        ("prefetching", lambda body: insert_prefetches(body, processor.caches)),
         ("spreading prefetches", spread_prefetches),
         # On flat offsets, where adjacent lanes show as a stride of one.
-        ("vectorizing", lambda body: vectorize_loops(body, vector_bytes)),
+        ("vectorizing", lambda body: vectorize_loops(body, processor.vector_bytes)),
     ]
     return _run(function, passes, observe)
 
 
-def prepare_for_cpu(
-    function: Function, vector_bytes: int, observe: Observer | None = None
-) -> Function:
-    return finish_for_cpu(arrange_for_cpu(function, vector_bytes, observe), vector_bytes, observe)
+def _serial(stmt: Stmt) -> Stmt:
+    if isinstance(stmt, Prefetch | Barrier):
+        return NOTHING
+    if isinstance(stmt, OnDevice):
+        return _serial(stmt.body)
+    stmt = map_bodies(stmt, _serial)
+    return replace(stmt, kind=LoopKind.SERIAL, thread=None) if isinstance(stmt, For) else stmt
 
 
 def _simplified(run: Callable[[Stmt, LaunchConfig], Stmt]) -> Callable[[Stmt, LaunchConfig], Stmt]:
@@ -146,8 +177,7 @@ _KERNEL_PASSES: list[KernelPass] = [
 ]
 
 
-def arrange_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None) -> Function:
-    """Kernels with their barriers, and accesses that still have dimensions, for the verifier."""
+def _arrange_for_gpu(function: Function, gpu: Gpu, observe: Observer | None) -> Function:
     function = _after("splitting vector dtypes", split_vector_dtypes(function), observe)
     function = settle_host(function)
     configs: dict[OnDevice, LaunchConfig] = {}
@@ -165,8 +195,7 @@ def arrange_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = Non
     return function
 
 
-def finish_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None) -> Function:
-    """Host code whose launches hold the final kernels."""
+def _finish_for_gpu(function: Function, gpu: Gpu, observe: Observer | None) -> Function:
     numbers = itertools.count()
 
     def launched(kernel: OnDevice, facts: Facts) -> Stmt:
@@ -179,7 +208,3 @@ def finish_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None
     if observe is not None:
         observe("flattening and launching", host)
     return host
-
-
-def prepare_for_gpu(function: Function, gpu: Gpu, observe: Observer | None = None) -> Function:
-    return finish_for_gpu(arrange_for_gpu(function, gpu, observe), gpu, observe)

@@ -31,7 +31,7 @@ from treadle.passes.hints import (
     span_of,
 )
 from treadle.passes.prefetch_rows import prefetch_rows
-from treadle.target import CACHE_LINE, Caches
+from treadle.target.cpu import CACHE_LINE, Caches
 
 # About as many misses as a core can have in flight.
 _LINES_AHEAD = 32

@@ -23,7 +23,7 @@ from treadle.ir.walk import (
     statements,
 )
 from treadle.passes.hints import exceeds, is_innermost, later, span_of
-from treadle.target import CACHE_LINE, Caches
+from treadle.target.cpu import CACHE_LINE, Caches
 
 # An exponential, say, in operations.
 _COST_OF_A_CALL = 12

@@ -1,7 +1,7 @@
 """Modules for the target "c"."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from treadle.codegen.c.functions import c_source
 from treadle.codegen.llvm.entry import CompiledModule
@@ -18,14 +18,14 @@ class CModule(Module):
 
     type_key = "c"
 
-    def __init__(self, compiled: CompiledModule, functions: Sequence[Function]) -> None:
-        """`functions` are as `lower` left them."""
+    def __init__(self, compiled: CompiledModule, functions: Callable[[], list[Function]]) -> None:
+        """`functions` runs the pipeline for C. Few modules are ever asked for their text."""
         super().__init__(compiled)
         self._functions = functions
 
     @cached_property
     def _c_source(self) -> str:
-        return c_source(self._functions)
+        return c_source(self._functions())
 
     def get_source(self, fmt: str = "") -> str:
         """The C text ("c", the default), or the LLVM IR ("ll") or assembly ("asm") that runs."""

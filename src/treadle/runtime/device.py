@@ -12,7 +12,9 @@ from treadle.forking import safe_lock
 from treadle.runtime import cuda_backend, opencl_backend
 from treadle.runtime.backend import Backend, Properties, Unavailable
 from treadle.runtime.reports import raise_failures
-from treadle.target import DEFAULT_ARCH, Target, host_processor
+from treadle.target import Target
+from treadle.target.cpu import host_processor
+from treadle.target.gpu import DEFAULT_ARCH
 
 # DLPack's numbers. The simulator takes the one that is reserved for extensions. Those from 102 on
 # are targets that we lack. Each has a number of its own, so a script that loops over them skips it.

@@ -10,7 +10,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from treadle.codegen.llvm.machine import NativeCode, initialise
-from treadle.target import host_processor
+from treadle.target.cpu import host_processor
 
 _LIBRARIES_PER_ENGINE = 16
 _serials = itertools.count()

@@ -7,7 +7,7 @@ import mmap
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.target import CACHE_LINE
+from treadle.target.cpu import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
 # From here on, a kernel that sweeps an array in small pages keeps missing the TLB.

@@ -18,7 +18,7 @@ from treadle.ir.kernel import DeviceKernel
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES
 from treadle.runtime.backend import Backend, Launcher, LaunchShape
 from treadle.runtime.device import SIMULATOR, Device, backend_of
-from treadle.target import Target, gpu_of
+from treadle.target import Target
 
 # The shape, the addresses of the buffers, and the scalars.
 Decoded = tuple[LaunchShape, tuple[int, ...], tuple[np.generic, ...]]
@@ -62,7 +62,7 @@ class LoadedKernels:
 
 class _Decoder:
     def __init__(self, kernel: DeviceKernel, device: Device, target: Target) -> None:
-        gpu, limits = gpu_of(target), backend_of(device).properties
+        gpu, limits = target.gpu, backend_of(device).properties
         if device.device_type == SIMULATOR and "arch" in target.attrs:
             # It stands in for the card that the module was built for.
             limits = replace(limits, max_shared_memory_per_block=gpu.shared_bytes)

@@ -34,7 +34,7 @@ from treadle.runtime.backend import (
 from treadle.runtime.caching_allocator import CachedMemory, CachingAllocator
 from treadle.runtime.execution_engine import keep_forever
 from treadle.runtime.forks import ForkGuard
-from treadle.target import Target, gpu_of
+from treadle.target import Target
 
 _INSTALL_DRIVER = (
     'install your GPU\'s OpenCL driver, or one for the CPU: pip install "pyopencl[pocl]"'
@@ -89,7 +89,7 @@ class OpenCLDevice(Backend):
         self.is_gpu = bool(device.type & cl.device_type.GPU)
         self._is_pocl = device.platform.name == "Portable Computing Language"
         # A CPU's driver may allow more threads than a build assumes when it sizes shared memory.
-        assumed = gpu_of(Target("opencl"))
+        assumed = Target("opencl").gpu
         x, y, z = map(min, device.max_work_item_sizes, assumed.block_limits)
         version = re.search(r"[0-9]+\.[0-9]+", device.version)
         self.properties = Properties(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from treadle.codegen.llvm.machine import NativeCode
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 
 class SavedCode(NativeCode):

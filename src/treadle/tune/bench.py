@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle import options
 from treadle.analysis.features import features_of
+from treadle.driver import options
+from treadle.driver.lower import lower
 from treadle.errors import ArgumentError, CheckError, DeviceError, TreadleError, TuningError
-from treadle.lowered import lower
 from treadle.runtime import registry
 from treadle.runtime.device import CPU, CUDA, SIMULATOR, Device, backend_of, cpu, require
 from treadle.runtime.gpu_module import GpuModule
 from treadle.runtime.module import Module
+from treadle.runtime.thread_pool import usable_cpus
 from treadle.tune import pickling, samples
 from treadle.tune.config import ConfigEntity
 from treadle.tune.fingerprints import fingerprint_of
@@ -293,5 +294,6 @@ class Bench:
             limit = self._job.builder.timeout
             with self._turn(Phase.BUILDING, limit), contextlib.suppress(Exception, SystemExit):
                 program = task.accepted(ConfigEntity.from_json_dict(config))
-                found[-1] = features_of(lower(*program)._function)
+                machine = task.target.processor.capacities(1, usable_cpus())
+                found[-1] = features_of(lower(*program)._function, machine)
         return found

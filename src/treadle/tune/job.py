@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from treadle import options
+from treadle.driver import options
 from treadle.errors import TuningError
 from treadle.runtime import registry
 from treadle.runtime.device import Device

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from treadle.runtime.device import CPU, Device
 from treadle.runtime.thread_pool import usable_cpus
-from treadle.target import host_processor
+from treadle.target.cpu import host_processor
 
 
 @functools.cache

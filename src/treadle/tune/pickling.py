@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from treadle import options
+from treadle.driver import options
 from treadle.errors import TreadleError, TuningError
 from treadle.forking import safe_lock
 from treadle.tune.templates import Template

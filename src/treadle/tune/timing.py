@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.runtime.device import SIMULATOR, Device
 from treadle.runtime.module import Module
-from treadle.target import host_caches
+from treadle.target.cpu import host_caches
 from treadle.tune.settings import LocalRunner
 
 # A first call is slowed by cold caches and sleeping threads, so it is judged leniently.

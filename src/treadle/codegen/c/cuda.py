@@ -10,7 +10,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.expr import Op
 from treadle.ir.kernel import TILE_ADDRESS_BYTES
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
-from treadle.target import cuda, gpu_of
+from treadle.target import cuda
 
 _HEADERS = {"float16": "cuda_fp16.h", "bfloat16": "cuda_bf16.h"}
 _VECTOR_STEMS = {"float32": "float", "float64": "double", "int32": "int"}
@@ -95,7 +95,7 @@ class Cuda(GpuDialect):
         return str(thread)
 
     def largest_extent(self, thread: Thread) -> int:
-        gpu = gpu_of(cuda())
+        gpu = cuda().gpu
         return (*gpu.grid_limits, *gpu.block_limits)[(*BLOCK_AXES, *THREAD_AXES).index(thread)]
 
     def vector_copy(self, destination: Code, source: Code, dtype: DType) -> str:

@@ -4,8 +4,8 @@ import ctypes
 import ctypes.util
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
+from treadle.arith.facts import negation
 from treadle.codegen.c.casts import Casts, is_half
 from treadle.codegen.c.expressions import Symbols
 from treadle.codegen.c.names import Names, kernel_symbol
@@ -21,45 +21,40 @@ from treadle.ir.dtypes import FLOAT32, HANDLE, DType
 from treadle.ir.expr import IntImm, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import (
-    NOTHING,
-    Barrier,
     Block,
-    For,
+    Check,
     Function,
-    LoopKind,
-    OnDevice,
-    Prefetch,
     Stmt,
 )
-from treadle.ir.walk import all_expressions, calls, deep_recursion, map_bodies
-from treadle.passes.flatten import flatten_accesses
-from treadle.passes.gpu.vector_dtypes import split_vector_dtypes
-from treadle.passes.simplify import facts_of_arguments, tighten
+from treadle.ir.walk import all_expressions, calls, deep_recursion
+from treadle.passes.simplify import facts_of_arguments
 
 _MOST_STACK_BYTES = 16 << 10
 _ALIGNMENT = 64
 _COMMENT = """\
 // Arrays are compact, and no output may overlap another argument. Sizes that the shapes imply come
-// last. The result is 0, or 1 if a temporary could not be allocated."""
+// last. The result is 0; or 1 if a temporary could not be allocated; or 2 if an index was out of
+// bounds, or a size was too large."""
 _C_LINKAGE = '#ifdef __cplusplus\nextern "C" {\n#endif', "#ifdef __cplusplus\n}\n#endif"
-
-
-def _serial(stmt: Stmt) -> Stmt:
-    if isinstance(stmt, Prefetch | Barrier):
-        return NOTHING
-    if isinstance(stmt, OnDevice):
-        return _serial(stmt.body)
-    stmt = map_bodies(stmt, _serial)
-    return replace(stmt, kind=LoopKind.SERIAL, thread=None) if isinstance(stmt, For) else stmt
 
 
 class _Statements(Statements):
     """Large temporaries, and those of symbolic size, are on the heap."""
 
+    def __init__(self, casts: Casts, symbols: Symbols, body: Stmt) -> None:
+        super().__init__(casts, symbols, body)
+        self.status = symbols.names.declare("status")
+        self._allocated: list[str] = []
+
     status = ""
 
     def emit(self, stmt: Stmt, ranges: Ranges, is_last: bool = True) -> None:
-        if not isinstance(stmt, Block) or not stmt.buffers:
+        if isinstance(stmt, Check):
+            with self._braces(f"if ({self.values(ranges, negation(stmt.condition))[0].text})"):
+                for memory in self._allocated:
+                    self.line(f"free({memory});")
+                self.line("return 2;")
+        elif not isinstance(stmt, Block) or not stmt.buffers:
             super().emit(stmt, ranges, is_last)
         elif not is_last:
             with self._braces(""):
@@ -81,17 +76,17 @@ class _Statements(Statements):
         with self._braces(f"if ({memory})"):
             start = f"{memory} + (0 - (uintptr_t){memory}) % {_ALIGNMENT}"
             self.line(f"{element}* const {name} = ({element}*)({start});")
+            self._allocated.append(memory)
             self.emit(body, ranges)
-            self.line(f"free({memory});")
+            self.line(f"free({self._allocated.pop()});")
         self.lines.pop()
         with self._braces("} else"):
             self.line(f"{self.status} = 1;")
 
 
 def _definition(function: Function, symbol: str, casts: Casts) -> str:
-    function = split_vector_dtypes(function)
     facts = facts_of_arguments(function.params)
-    body = flatten_accesses(tighten(_serial(function.body), facts), facts)
+    body = function.body
     symbols, parameters = Symbols(Names(casts.dialect.keywords)), []
     for each in (*function.params, *size_sources(function)):
         name = symbols.names.declare(each.name)
@@ -103,7 +98,6 @@ def _definition(function: Function, symbol: str, casts: Casts) -> str:
             pointer = f"{'const ' * (each not in function.outputs)}{casts.stored_type(each.dtype)}*"
             parameters.append(f"{pointer} {casts.dialect.restrict} {name}")
     printed = _Statements(casts, symbols, body)
-    printed.status = symbols.names.declare("status")
     printed.line(f"int {printed.status} = 0;")
     printed.emit(body, Ranges(facts))
     printed.line(f"return {printed.status};")

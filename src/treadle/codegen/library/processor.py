@@ -1,6 +1,5 @@
 """Which features of a processor compiled code may use, and testing for them without Python."""
 
-import platform
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,9 +10,8 @@ from treadle.codegen.library.abi import Status
 from treadle.codegen.library.writer import Record, Unit, Writer, i32
 from treadle.codegen.llvm.builder import I32, I64, POINTER, Value, constant
 from treadle.codegen.llvm.machine import NativeCode
-from treadle.target import Processor, host_processor
+from treadle.target.cpu import IS_X86, Processor, host_processor
 
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 # The code that does the testing must itself run anywhere.
 BASELINE = Processor("x86-64" if IS_X86 else "generic", frozenset(), frozenset())
 

@@ -6,7 +6,7 @@ from treadle.codegen.llvm import vector_math
 from treadle.codegen.llvm.builder import F32, I1, Builder, Value, constant, element_of, like
 from treadle.ir.dtypes import DType, Kind
 from treadle.ir.expr import COMPARISONS, Op
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 _FLOAT_INTRINSICS = {
     "abs": "fabs",

@@ -19,7 +19,7 @@ from treadle.codegen.llvm.builder import (
     shaped_like,
 )
 from treadle.ir.dtypes import FLOAT32, DType, Kind
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 _SIGN, _MAGNITUDE, _INFINITY = 0x8000_0000, 0x7FFF_FFFF, 0x7F80_0000
 # The exponent biases of float32 and float16 differ by this, and their fractions by 13 bits.

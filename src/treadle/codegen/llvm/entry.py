@@ -28,7 +28,7 @@ from treadle.ir.kernel import DeviceKernel
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Deferred, For, Function, LoopKind
 from treadle.ir.walk import statements
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 # data, device type, device id, rank, dtype, shape, strides, byte offset
 _DL_TENSOR = ir.LiteralStructType([POINTER, I32, I32, I32, I32, POINTER, POINTER, I64])
@@ -121,7 +121,7 @@ def _describe(kernel: KernelState, entry: Value, is_parallel: bool) -> EntryPoin
 
 
 def compile_functions(functions: Sequence[Function], processor: Processor) -> CompiledModule:
-    """Machine code for functions that `prepare_for_cpu` has been through."""
+    """Machine code for functions that have been through the CPU passes."""
     state, entries = ModuleState(processor), []
     state.link(functions)
     for function in functions:
@@ -140,7 +140,7 @@ def compile_functions(functions: Sequence[Function], processor: Processor) -> Co
 def compile_host(
     functions: Sequence[Function], processor: Processor
 ) -> tuple[CompiledModule, tuple[DeviceKernel, ...]]:
-    """Host code for functions that `prepare_for_gpu` has been through.
+    """Host code for functions that have been through the GPU passes.
 
     It launches each kernel by its position in the tuple.
     """

@@ -40,7 +40,7 @@ from treadle.ir.expr import (
 from treadle.ir.memory import Buffer
 from treadle.ir.ops import fold
 from treadle.ir.walk import post_order
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 # The lanes' distances from the first must fit 32 bits with room to spare.
 _NARROW = 1 << 20

@@ -13,7 +13,7 @@ from treadle.codegen.llvm.machine import Attachment
 from treadle.codegen.llvm.trials import Job, attempt
 from treadle.errors import ArgumentError, ExpressionError, Source, TargetError
 from treadle.ir.calls import Extern
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 _RTLD_DL_SYMENT, _STT_OBJECT = 1, 1
 _LOAD_HINT = "load its library first, with ctypes.CDLL(path, ctypes.RTLD_GLOBAL)"

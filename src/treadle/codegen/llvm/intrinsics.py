@@ -16,7 +16,7 @@ from treadle.errors import ExpressionError, TargetError, TreadleError
 from treadle.ir.calls import Extern
 from treadle.ir.dtypes import HANDLE, INT32
 from treadle.ir.expr import Expr, IntImm
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 # Every processor has these, for operands and a result of one type. Each has its count of operands.
 _ON_FLOATS = {

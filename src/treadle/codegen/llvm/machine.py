@@ -12,7 +12,7 @@ from treadle import cache
 from treadle.codegen.llvm import standalone
 from treadle.errors import ArgumentError, InternalError, Source
 from treadle.forking import safe_lock
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 # A target machine is not safe to use from two threads at once.
 _lock = safe_lock()

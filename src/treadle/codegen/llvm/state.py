@@ -16,7 +16,7 @@ from treadle.codegen.signature import Failure
 from treadle.ir.calls import Callee, Extern
 from treadle.ir.stmt import Function, Stmt
 from treadle.ir.walk import all_expressions, calls
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 
 def calls_to(callee: Callee, *stmts: Stmt) -> list[Extern]:

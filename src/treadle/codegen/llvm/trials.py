@@ -15,7 +15,7 @@ from treadle import cache
 from treadle.codegen.llvm import standalone
 from treadle.codegen.llvm.machine import compiler_key, feature_string
 from treadle.errors import TargetError
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 # The name of a job in `standalone.py`, and its arguments.
 Job = tuple[Hashable, ...]

@@ -12,7 +12,7 @@ from treadle.ir.expr import Binary, Expr, Load, Op, Select, Var
 from treadle.ir.kernel import numbers_in
 from treadle.ir.memory import Buffer
 from treadle.ir.walk import certain_loads, loads, post_order
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 _ALWAYS = constant(I1, 1)
 

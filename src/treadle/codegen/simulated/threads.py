@@ -48,7 +48,7 @@ from treadle.ir.kernel import WARP_SIZE, DeviceKernel, Fragments, is_warp_call, 
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer
 from treadle.ir.stmt import Barrier, Block, Evaluate, For, If, Let, LoopKind, Stmt, Store, While
 from treadle.ir.walk import bodies, deep_recursion, statements, written_buffers
-from treadle.target import Processor
+from treadle.target.cpu import Processor
 
 THREAD_SYMBOL = "treadle_thread"
 # A loop that holds no other, and has no more steps than this, need not look out for Ctrl-C.

@@ -12,7 +12,7 @@ from treadle.compat.contrib import nvcc
 from treadle.compat.testing.checks import load_pytest
 from treadle.errors import TargetError
 from treadle.runtime.device import Device
-from treadle.target import host_processor
+from treadle.target.cpu import host_processor
 
 _DEFAULT_TARGETS = "llvm;cuda;opencl"
 _ABSENT = """

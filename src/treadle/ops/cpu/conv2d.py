@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine
 from treadle.ops.cpu.product import Product, Tiles, choose_tiles, tile_choices
+from treadle.ops.cpu.sizes import capacities_of
 from treadle.ops.problems import ACTIVATIONS, Choices, Conv2d, Program
 from treadle.target import Target
 
@@ -20,13 +20,13 @@ class Plan:
 
 def plan(problem: Conv2d, target: Target) -> Plan:
     depth, pixels = problem.channels * math.prod(problem.window), math.prod(problem.output_size)
-    machine = Machine.of(target, problem.dtype)
+    machine = capacities_of(target, problem.dtype)
     tiles = choose_tiles(machine, problem.batch, problem.filters, depth, pixels)
     return Plan(replace(problem, batch=0, channels=0, filters=0), tiles)
 
 
 def choices(problem: Conv2d, target: Target) -> Choices:
-    return tile_choices(Machine.of(target, problem.dtype))
+    return tile_choices(capacities_of(target, problem.dtype))
 
 
 def program(plan: Plan) -> Program:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine, floor_pow2
 from treadle.ops.cpu.rows import Rows
+from treadle.ops.cpu.sizes import capacities_of, floor_pow2
 from treadle.ops.problems import Choices, LayerNorm, Program, sums
 from treadle.target import Target
 
@@ -24,7 +24,7 @@ class Plan:
 
 
 def plan(problem: LayerNorm, target: Target) -> Plan:
-    machine, elements = Machine.of(target, problem.dtype), problem.rows * problem.length
+    machine, elements = capacities_of(target, problem.dtype), problem.rows * problem.length
     rows = Rows.chosen(machine, elements, problem.length)
     if (problem.has_weight or problem.has_bias) and 4 * problem.length > machine.cache:
         # One row, in and out, would push the weight and the bias out of the cache.
@@ -34,7 +34,7 @@ def plan(problem: LayerNorm, target: Target) -> Plan:
 
 
 def choices(problem: LayerNorm, target: Target) -> Choices:
-    return {**Rows.choices(Machine.of(target, problem.dtype)), "rows.together": [1, 2, 4, 8]}
+    return {**Rows.choices(capacities_of(target, problem.dtype)), "rows.together": [1, 2, 4, 8]}
 
 
 def program(plan: Plan) -> Program:

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine, floor_pow2
 from treadle.ops.cpu.product import Product, Tiles, choose_tiles, tile_choices
+from treadle.ops.cpu.sizes import capacities_of, floor_pow2
 from treadle.ops.problems import ACTIVATIONS, Choices, Matmul, Program
 from treadle.ops.stacks import Stacks
 from treadle.target import Target
+from treadle.target.cpu import Capacities
 
 # Each row of a panel lies in another page, where the processor does not look by itself.
 _ROWS_AHEAD = 8
@@ -27,7 +28,7 @@ class Plan:
     tiles: Tiles
 
 
-def _in_pieces(problem: Matmul, machine: Machine, tiles: Tiles) -> Tiles:
+def _in_pieces(problem: Matmul, machine: Capacities, tiles: Tiles) -> Tiles:
     """With few rows, reading b takes much of the time, and long pieces of its rows go fastest."""
     is_packed = problem.rows > tiles.rows
     depth = _PACKED_PIECE if is_packed else _UNPACKED_PIECE
@@ -40,7 +41,7 @@ def _in_pieces(problem: Matmul, machine: Machine, tiles: Tiles) -> Tiles:
 
 
 def plan(problem: Matmul, target: Target) -> Plan:
-    machine = Machine.of(target, problem.dtype)
+    machine = capacities_of(target, problem.dtype)
     tiles = choose_tiles(machine, problem.batch, problem.rows, problem.depth, problem.columns)
     is_far = problem.depth * problem.columns > 4 * machine.cache
     if is_far and problem.rows <= _FEW_ROWS and not problem.b_is_transposed:
@@ -53,7 +54,7 @@ def plan(problem: Matmul, target: Target) -> Plan:
 
 def choices(problem: Matmul, target: Target) -> Choices:
     depths = [0, _UNPACKED_PIECE, 33, _PACKED_PIECE, 129, 257, _LONG_PIECE]
-    tiles = tile_choices(Machine.of(target, problem.dtype))
+    tiles = tile_choices(capacities_of(target, problem.dtype))
     return {**tiles, "tiles.depth": depths, "tiles.is_packed": [True, False]}
 
 

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine, ceil_divide, floor_pow2
+from treadle.ops.cpu.sizes import ceil_divide, floor_pow2
 from treadle.ops.problems import Choices
+from treadle.target.cpu import Capacities
 
 # With fewer tasks for each core, one that finishes early has none to take over.
 _TASKS_PER_CORE = 4
@@ -36,7 +37,7 @@ class Tiles:
     is_packed: bool = True
 
 
-def choose_tiles(machine: Machine, batch: int, rows: int, depth: int, columns: int) -> Tiles:
+def choose_tiles(machine: Capacities, batch: int, rows: int, depth: int, columns: int) -> Tiles:
     vectors = 2 if columns > machine.lanes else 1
     width = vectors * machine.lanes
     # The totals, a row of the panel, and one value of the left operand fill the registers.
@@ -61,7 +62,7 @@ def choose_tiles(machine: Machine, batch: int, rows: int, depth: int, columns: i
     return Tiles(height, width, floor_pow2(panels), floor_pow2(parts), is_parallel)
 
 
-def tile_choices(machine: Machine) -> Choices:
+def tile_choices(machine: Capacities) -> Choices:
     return {
         "tiles.rows": range(1, machine.registers - 1),
         "tiles.columns": [machine.lanes * vectors for vectors in range(1, 7)],

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine, floor_pow2
+from treadle.ops.cpu.sizes import floor_pow2
 from treadle.ops.problems import Choices
+from treadle.target.cpu import Capacities
 
 # Enough independent totals to hide the latency of an addition.
 _VECTORS = 4
@@ -36,14 +37,14 @@ class Rows:
     is_long: bool = False
 
     @staticmethod
-    def chosen(machine: Machine, elements: int, length: int, steps: int = 0) -> "Rows":
+    def chosen(machine: Capacities, elements: int, length: int, steps: int = 0) -> "Rows":
         """`length` elements are adjacent. `steps` is given if each lane reduces a column."""
         lanes = machine.lanes * min(_VECTORS, floor_pow2(length // (4 * machine.lanes)))
         is_long = (steps or length // lanes) > _MOST_PLAIN_STEPS
         return Rows(lanes, elements >= _LEAST_PARALLEL_ELEMENTS, is_long=is_long)
 
     @staticmethod
-    def choices(machine: Machine) -> Choices:
+    def choices(machine: Capacities) -> Choices:
         lanes = [machine.lanes << power for power in range(4)]
         return {"rows.lanes": lanes, "rows.is_parallel": [True, False]}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle import te, tir
 from treadle.errors import ArgumentError
-from treadle.ops.cpu.machine import Machine
+from treadle.ops.cpu.sizes import capacities_of
 from treadle.ops.cpu.sparse import is_parallel, matrix_of
 from treadle.ops.problems import Choices, Program, Sparse
 from treadle.target import Target
@@ -33,7 +33,7 @@ class Plan:
 
 
 def plan(problem: Sparse, target: Target) -> Plan:
-    lanes = 2 * Machine.of(target, problem.dtype).lanes
+    lanes = 2 * capacities_of(target, problem.dtype).lanes
     return Plan(problem.dtype, problem.index_dtype, problem.width, lanes, is_parallel(problem))
 
 
@@ -67,7 +67,7 @@ def _dot(ib: Any, term: Any, plan: Plan) -> Any:
 
 
 def choices(problem: Sparse, target: Target) -> Choices:
-    lanes = Machine.of(target, problem.dtype).lanes
+    lanes = capacities_of(target, problem.dtype).lanes
     return {"lanes": [lanes // 2, lanes, 2 * lanes, 4 * lanes], "is_parallel": [True, False]}
 
 

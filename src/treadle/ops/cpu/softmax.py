@@ -6,8 +6,8 @@ from typing import Any
 
 from treadle import te
 from treadle.ops.cpu.decay import decay
-from treadle.ops.cpu.machine import Machine
 from treadle.ops.cpu.rows import Rows, in_lanes
+from treadle.ops.cpu.sizes import capacities_of
 from treadle.ops.problems import Choices, Program, Softmax
 from treadle.target import Target
 
@@ -27,12 +27,12 @@ class Plan:
 def plan(problem: Softmax, target: Target) -> Plan:
     elements, has_inner = problem.rows * problem.length * problem.inner, problem.inner > 1
     adjacent = problem.inner if has_inner else problem.length
-    machine, steps = Machine.of(target, problem.dtype), problem.length if has_inner else 0
+    machine, steps = capacities_of(target, problem.dtype), problem.length if has_inner else 0
     return Plan(problem.dtype, has_inner, Rows.chosen(machine, elements, adjacent, steps))
 
 
 def choices(problem: Softmax, target: Target) -> Choices:
-    return Rows.choices(Machine.of(target, problem.dtype))
+    return Rows.choices(capacities_of(target, problem.dtype))
 
 
 def program(plan: Plan) -> Program:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.machine import Machine, ceil_divide, floor_pow2
+from treadle.ops.cpu.sizes import capacities_of, ceil_divide, floor_pow2
 from treadle.ops.cpu.sparse import is_parallel, matrix_of
 from treadle.ops.problems import Choices, Program, Sparse
 from treadle.target import Target
@@ -32,7 +32,7 @@ class Plan:
 
 
 def plan(problem: Sparse, target: Target) -> Plan:
-    machine, count, width = Machine.of(target, problem.dtype), problem.count, problem.width
+    machine, count, width = capacities_of(target, problem.dtype), problem.count, problem.width
     strip, packing = machine.lanes * machine.registers // 2, "none"
     uses, parts = problem.entries // count, ceil_divide(machine.cores, ceil_divide(width, strip))
     fitting = floor_pow2(machine.shared_cache // 2 // count)
@@ -48,7 +48,7 @@ def plan(problem: Sparse, target: Target) -> Plan:
 
 
 def choices(problem: Sparse, target: Target) -> Choices:
-    lanes = Machine.of(target, problem.dtype).lanes
+    lanes = capacities_of(target, problem.dtype).lanes
     return {
         "strip": [min(lanes * count, problem.width) for count in (1, 2, 3, 4, 6, 8, 12, 16, 24)],
         "packing": ["none", "shared", "private"],

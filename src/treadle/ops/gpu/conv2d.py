@@ -23,7 +23,9 @@ class Plan:
 def plan(problem: Conv2d, target: Target) -> Plan:
     height, width = problem.output_size
     depth = problem.channels * problem.window[0] * problem.window[1]
-    tiles = tiles_for(problem.dtype, problem.batch, problem.filters, height * width, depth)
+    tiles = tiles_for(
+        target.gpu, problem.dtype, problem.batch, problem.filters, height * width, depth
+    )
     return Plan(replace(problem, batch=0, channels=0, filters=0), tiles)
 
 

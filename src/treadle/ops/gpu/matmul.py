@@ -26,7 +26,9 @@ class Plan:
 def plan(problem: Matmul, target: Target) -> Plan:
     return Plan(
         problem.dtype,
-        tiles_for(problem.dtype, problem.batch, problem.rows, problem.columns, problem.depth),
+        tiles_for(
+            target.gpu, problem.dtype, problem.batch, problem.rows, problem.columns, problem.depth
+        ),
         problem.dimensions,
         problem.a_is_transposed,
         problem.b_is_transposed,

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from treadle import te
 from treadle.ops.gpu.threads import bind, cut, lanes_of, pieces
 from treadle.ops.problems import Choices
+from treadle.target.gpu import Gpu
 
 _SIDE = 16
-# Enough for every multiprocessor of a large card to have one.
-_ENOUGH_BLOCKS = 128
 # A sector of float32: what one row gives to a warp that fetches along the depth.
 _RUN = 8
 # A depth beyond the first is summed in pieces of the second, so that no term is swamped.
@@ -32,12 +31,12 @@ class Tiles:
     is_in_pieces: bool = False
 
 
-def tiles_for(dtype: str, batch: int, rows: int, columns: int, depth: int) -> Tiles:
+def tiles_for(gpu: Gpu, dtype: str, batch: int, rows: int, columns: int, depth: int) -> Tiles:
     """Large tiles load least for each product, and small ones keep a card busy with less."""
     small = _SIDE * lanes_of(dtype)
     large = 2 * small
     blocks = batch * pieces(rows, large) * pieces(columns, large)
-    if min(rows, columns) > small and blocks >= _ENOUGH_BLOCKS:
+    if min(rows, columns) > small and blocks >= gpu.multiprocessors:
         # A second copy would take them past 128 registers, and leave room for only one block.
         return Tiles(large, large, 16, is_double_buffered=False)
     return Tiles(small, small, 16, is_double_buffered=True, is_in_pieces=depth > _DEEP)

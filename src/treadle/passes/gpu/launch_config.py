@@ -12,7 +12,7 @@ from treadle.ir.kernel import WARP_SIZE
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
 from treadle.ir.stmt import For, OnDevice
 from treadle.ir.walk import outer_variables, statements
-from treadle.target import Gpu
+from treadle.target.gpu import Gpu
 
 
 class LaunchConfig:

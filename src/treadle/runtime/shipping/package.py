@@ -20,7 +20,8 @@ from treadle.errors import TreadleError
 from treadle.runtime.saved_code import SavedCode
 from treadle.runtime.shipping import records
 from treadle.runtime.shipping.elf import Unreadable
-from treadle.target import Processor, Target, host_processor
+from treadle.target import Target
+from treadle.target.cpu import Processor, host_processor
 
 FORMAT_VERSION = 2
 SECTION = b".treadle"

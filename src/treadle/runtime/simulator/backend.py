@@ -16,10 +16,11 @@ from treadle.runtime.execution_engine import LoadedCode
 from treadle.runtime.simulator.launch import SimulatedLaunch, check_addresses
 from treadle.runtime.simulator.memory import SimulatedMemory
 from treadle.runtime.simulator.reports import report
-from treadle.target import cuda, gpu_of, host_processor
+from treadle.target import cuda
+from treadle.target.cpu import host_processor
 
 # It has the limits of sm_80, but for the most shared memory that any card has.
-_GPU = gpu_of(cuda("sm_90"))
+_GPU = cuda("sm_90").gpu
 STORES_WORTH_OPTIMISING = 20_000_000
 _TYPICAL_EXTENT, _TILE_ELEMENTS_PER_LANE = 100, 8
 # LLVM takes far more than linear time to optimise a function with many checks.

@@ -26,7 +26,7 @@ from treadle.ir.memory import Buffer
 from treadle.runtime.backend import LaunchShape, Memory
 from treadle.runtime.execution_engine import LoadedCode
 from treadle.runtime.simulator.memory import WRITTEN, SimulatedMemory, zeros
-from treadle.target import host_processor
+from treadle.target.cpu import host_processor
 
 REPORT_IT = "no schedule should cause this, so please report it with your program"
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from treadle.driver.pipeline import resolve_target, trace_passes
 from treadle.errors import ArgumentError, ScheduleError, user_source, warn
 from treadle.ir.check import check_well_formed
 from treadle.ir.dtypes import HANDLE
@@ -11,16 +12,13 @@ from treadle.ir.expr import Var
 from treadle.ir.printer import format_function
 from treadle.ir.stmt import Function
 from treadle.ir.walk import deep_recursion
-from treadle.lowering.externs import binds_threads
 from treadle.lowering.lower import lower_function, lower_schedule, states_of
 from treadle.lowering.record import Record
-from treadle.lowering.rehearsal import Rehearsal, rehearse
 from treadle.passes import pipeline
 from treadle.passes.remarks import collecting_remarks
-from treadle.runtime.device import default_arch
 from treadle.schedule.plan import Step
 from treadle.schedule.schedule import Schedule
-from treadle.target import Target, gpu_of, processor_of
+from treadle.target import Target
 from treadle.tensor.axis import AxisVar
 from treadle.tensor.buffers import DeclaredBuffer
 from treadle.tensor.extern import ExternOp, check_fits
@@ -69,27 +67,19 @@ class LoweredFunction:
                     hint="call lower after the last bind, or give build the schedule itself",
                 )
 
-    def _rehearse(self, target: str | Target | None) -> tuple[Target, Rehearsal]:
-        """What a target's passes do. Without one, a function that binds threads is for CUDA."""
-        default = "cuda" if binds_threads(self._function.body) else "llvm"
-        chosen = Target(target or Target.current() or default)
-        if not chosen.kind.is_cpu:
-            arch = default_arch() if chosen.kind.name == "cuda" else ""
-            return chosen, rehearse(self._function, gpu_of(chosen, arch))
-        return chosen, rehearse(self._function, processor_of(chosen))
-
     def _trace(self, target: str | Target | None) -> Iterator[str]:
         """The text of the function after each step and each pass that changed it."""
-        chosen, rehearsal = self._rehearse(target)
+        chosen, machine = resolve_target(target, self._function)
+        trace = trace_passes(self._function, machine)
         own = [(title, replace(self._function, body=body)) for title, body in self._record.steps]
-        passes = [(f"{title}, for {chosen}", function) for title, function in rehearsal.steps]
+        passes = [(f"{title}, for {chosen}", function) for title, function in trace.steps]
         last = None
         for title, function in own + passes:
             if (text := format_function(function)) != last:
                 yield f"# After {title}\n{text}\n"
             last = text
-        if rehearsal.refusal is not None:
-            lines = f"The passes for {chosen} stop here.\n{rehearsal.refusal}".splitlines()
+        if trace.refusal is not None:
+            lines = f"The passes for {chosen} stop here.\n{trace.refusal}".splitlines()
             yield "".join(f"# {line}\n" for line in lines)
 
     def __repr__(self) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from treadle.lowered import LoweredFunction
+from treadle.driver.lower import LoweredFunction
 from treadle.target import Target
 
 

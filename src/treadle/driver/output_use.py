@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from treadle.codegen.llvm.entry import CompiledModule, EntryPoint
 from treadle.codegen.signature import Parameter
+from treadle.driver.lower import LoweredFunction
 from treadle.ir.expr import Load, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Block, Function, Store
@@ -20,7 +21,6 @@ from treadle.ir.walk import (
     replace_buffers,
     statements,
 )
-from treadle.lowered import LoweredFunction
 from treadle.proof.prove import prove
 from treadle.proof.report import Kind
 

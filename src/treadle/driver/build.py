@@ -1,32 +1,31 @@
-"""`build`."""
+"""`build`: lower, run the pipeline, generate code, and load it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle import options
 from treadle.codegen.c.source import device_code
 from treadle.codegen.llvm.entry import compile_functions, compile_host
+from treadle.driver import options
+from treadle.driver.lower import LoweredFunction, lower
+from treadle.driver.output_use import with_output_use
+from treadle.driver.pipeline import resolve_target, run_pipeline
 from treadle.errors import ArgumentError, TargetError
 from treadle.ir.expr import Var
 from treadle.ir.stmt import Function
 from treadle.ir.walk import deep_recursion
-from treadle.lowered import LoweredFunction, lower
-from treadle.output_use import with_output_use
-from treadle.passes import pipeline
+from treadle.passes.pipeline import PortableC
 from treadle.runtime.c_module import CModule
 from treadle.runtime.device_calls import check_device_calls
 from treadle.runtime.gpu_module import GpuModule
 from treadle.runtime.module import Module
 from treadle.runtime.source_callbacks import apply_callbacks
 from treadle.schedule.schedule import Schedule
-from treadle.target import Gpu, Processor, Target, processor_of
+from treadle.target import Target
+from treadle.target.cpu import Processor
 from treadle.tensor.operation import Tensor
 from treadle.tir.prim_func import PrimFunc
-from treadle.verification import arrange, gpu_for, secured
 
 __all__ = ["build"]
-
-Securing = Callable[[Function, Processor | Gpu], Function]
 
 
 def _functions(inputs: Any, args: Any, name: str, binds: Any) -> list[LoweredFunction]:
@@ -71,7 +70,7 @@ def build(
     """
     if isinstance(args, str | Target) and target is None:
         args, target = None, args
-    chosen = Target(target or Target.current() or "llvm", target_host)
+    chosen, machine = resolve_target(target, host=target_host)
     if runtime is not None:
         raise ArgumentError("runtime is not supported: kernels run in this process")
     functions = _functions(inputs, args, name, binds)
@@ -80,36 +79,30 @@ def build(
     verifies = options.defaults.verify if verify is None else bool(verify)
     checks = options.defaults.checked if checked is None else bool(checked)
 
-    def secure(function: Function, machine: Processor | Gpu) -> Function:
-        return secured(arrange(function, machine, checks), function, machine, verifies, checks)
+    host = machine if isinstance(machine, Processor) else _host_of(chosen)
+    for each in () if chosen.kind.is_cpu else functions:
+        each._refuse_late_bind()
+
+    def in_c() -> list[Function]:
+        with deep_recursion():
+            return [run_pipeline(e._function, PortableC(), verifies or checks) for e in functions]
 
     with deep_recursion():
-        module = (_for_cpu if chosen.kind.is_cpu else _for_gpu)(functions, chosen, secure, verifies)
+        finished = [run_pipeline(each._function, machine, verifies, checks) for each in functions]
+        if chosen.kind.is_cpu:
+            compiled = with_output_use(compile_functions(finished, host), functions, verifies)
+            module = CModule(compiled, in_c) if chosen.kind.name == "c" else Module(compiled)
+        else:
+            compiled, kernels = compile_host(finished, host)
+            code = apply_callbacks(device_code(kernels, chosen))
+            check_device_calls(code)
+            module = GpuModule(with_output_use(compiled, functions, verifies), code)
     for each in functions:
         each._warn_of_surprises()
     return module
 
 
-def _for_cpu(
-    functions: list[LoweredFunction], target: Target, secure: Securing, verifies: bool
-) -> Module:
-    processor, plain = processor_of(target), [each._function for each in functions]
-    width = processor.vector_bytes
-    prepared = [pipeline.finish_for_cpu(secure(each, processor), width) for each in plain]
-    compiled = with_output_use(compile_functions(prepared, processor), functions, verifies)
-    return CModule(compiled, plain) if target.kind.name == "c" else Module(compiled)
-
-
-def _for_gpu(
-    functions: list[LoweredFunction], target: Target, secure: Securing, verifies: bool
-) -> Module:
+def _host_of(target: Target) -> Processor:
     if target.host is not None and not target.host.kind.is_cpu:
         raise TargetError(f"the host of a GPU must be a CPU, not {target.host}", hint='use "llvm"')
-    processor, gpu = processor_of(target.host or Target("llvm")), gpu_for(target)
-    for each in functions:
-        each._refuse_late_bind()
-    arranged = [secure(each._function, gpu) for each in functions]
-    host, kernels = compile_host([pipeline.finish_for_gpu(e, gpu) for e in arranged], processor)
-    code = apply_callbacks(device_code(kernels, target))
-    check_device_calls(code)
-    return GpuModule(with_output_use(host, functions, verifies), code)
+    return (target.host or Target("llvm")).processor

@@ -1,0 +1,1 @@
+"""`lower`, `verify` and `build`. `pipeline` holds the steps that they share."""
