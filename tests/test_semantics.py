@@ -9,7 +9,7 @@ from treadle import te
 
 PAGE = (Path(__file__).parent.parent / "docs" / "semantics.md").read_text("utf-8")
 SECTIONS = dict(re.findall(r"^### (\w+)\n(.*?)(?=^##|\Z)", PAGE, re.DOTALL | re.MULTILINE))
-NOT_PRIMITIVES = {"computation", "position", "record", "rewrite", "normalize"}
+NOT_PRIMITIVES = {"computation", "position", "script", "rewrite", "normalize"}
 METHODS = {
     name
     for kind in (te.Stage, te.Schedule)

@@ -16,7 +16,7 @@ from treadle.lowering.lower import lower_function, lower_schedule, states_of
 from treadle.lowering.record import Record
 from treadle.passes import pipeline
 from treadle.passes.remarks import collecting_remarks
-from treadle.schedule.plan import Step
+from treadle.schedule.history import Step
 from treadle.schedule.schedule import Schedule
 from treadle.target import Target
 from treadle.tensor.axis import AxisVar

@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle import te, tir
 from treadle.errors import ArgumentError
+from treadle.intrinsics.recipes import with_recipe
 from treadle.target import Target
 from treadle.target.cpu import Processor
 from treadle.tir.ir_builder import IRBuilder
@@ -40,6 +41,7 @@ def _anywhere(tensor: te.Tensor, last_is_compact: bool = True) -> tir.Buffer:
     )
 
 
+@with_recipe
 def fma_tile(
     rows: int | None = None, columns: int | None = None, target: str | Target | None = None
 ) -> te.TensorIntrin:
@@ -86,6 +88,7 @@ def fma_tile(
     return te.decl_tensor_intrin(c.op, code, "fma_tile", binds)
 
 
+@with_recipe
 def int8_dot(
     columns: int = 4, x_dtype: str = "int8", target: str | Target | None = None
 ) -> te.TensorIntrin:

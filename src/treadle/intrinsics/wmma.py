@@ -4,6 +4,7 @@ from typing import Any
 
 from treadle import te, tir
 from treadle.errors import ArgumentError
+from treadle.intrinsics.recipes import with_recipe
 
 _SIDE = 16
 _TILE = (_SIDE, _SIDE)
@@ -33,6 +34,7 @@ def _copy(dtype: str) -> tuple[te.Tensor, te.Tensor]:
     return source, te.compute(_TILE, lambda i, j: source[i, j], name="copy")
 
 
+@with_recipe
 def wmma_load(operand: str, dtype: str = "float16", transposed: bool = False) -> te.TensorIntrin:
     """Copies a tile of the operand "a" or "b" to the scope wmma.matrix_a or wmma.matrix_b.
 
@@ -51,6 +53,7 @@ def wmma_load(operand: str, dtype: str = "float16", transposed: bool = False) ->
     return te.decl_tensor_intrin(copy.op, code, "wmma_load", binds)
 
 
+@with_recipe
 def wmma_fill(dtype: str = "float32") -> te.TensorIntrin:
     """Sets a tile of wmma.accumulator to any one value."""
     value = te.var("value", dtype)
@@ -63,6 +66,7 @@ def wmma_fill(dtype: str = "float32") -> te.TensorIntrin:
     )
 
 
+@with_recipe
 def wmma_multiply(
     dtype: str = "float16",
     total_dtype: str = "float32",
@@ -89,6 +93,7 @@ def wmma_multiply(
     return te.decl_tensor_intrin(c.op, code, "wmma_multiply", binds)
 
 
+@with_recipe
 def wmma_store(dtype: str = "float32") -> te.TensorIntrin:
     """Copies a tile of wmma.accumulator to shared or global memory."""
     source, copy = _copy(dtype)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Any, Generic, Protocol, TypeVar
 
 from treadle.errors import ScheduleError
-from treadle.schedule.plan import Step
+from treadle.schedule.history import Step
 from treadle.tensor.operation import Operation, Tensor
 
-if TYPE_CHECKING:
-    from treadle.schedule.stage import Stage
+
+class _Node(Protocol):
+    origin_op: Operation
+    op: Any
 
 
-class StageGraph:
+Stage = TypeVar("Stage", bound=_Node)
+
+
+class StageGraph(Generic[Stage]):
     """The stages of one schedule, producers first, and the calls that shaped them."""
 
     def __init__(self) -> None:

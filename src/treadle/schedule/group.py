@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from treadle.errors import ScheduleError, Source, user_source
+from treadle.errors import ScheduleError, user_source
 from treadle.schedule.graph import StageGraph
-from treadle.schedule.plan import Attachment, Step
+from treadle.schedule.history import Step
+from treadle.schedule.plan import Attachment
 from treadle.schedule.stage import Stage
 from treadle.tensor.axis import IterVar
 from treadle.tensor.operation import ComputeOp
@@ -15,7 +16,7 @@ class Group:
 
     def __init__(
         self,
-        graph: StageGraph,
+        graph: StageGraph[Stage],
         outputs: Sequence[Stage],
         inputs: Sequence[Stage],
         with_inputs: bool,
@@ -50,15 +51,16 @@ class Group:
                 f"{self.name} needs a stage of its schedule outside it, not {parent!r}"
             )
         parent.position(scope, "compute_at")
-        self.attachment = Attachment(parent.origin_op, scope, self._record("compute_at"))
+        source = user_source()
+        step = Step(
+            "compute_at", self.name, source, self, (parent, scope), host=parent, op=parent.op
+        )
+        self._graph.history.append(step)
+        self.attachment = Attachment(parent.origin_op, scope, source)
 
     def compute_root(self) -> None:
         self.attachment = None
-        self._record("compute_root")
-
-    def _record(self, primitive: str) -> Source:
-        self._graph.history.append(Step(primitive, self.name, user_source()))
-        return self._graph.history[-1].source
+        self._graph.history.append(Step("compute_root", self.name, user_source(), self))
 
     def __repr__(self) -> str:
         return f"Group({[each.name for each in self.stages]})"

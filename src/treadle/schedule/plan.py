@@ -12,15 +12,6 @@ from treadle.tensor.intrinsic import TensorIntrin
 from treadle.tensor.operation import Operation, Tensor
 
 
-@dataclass(frozen=True)
-class Step:
-    """One call of a primitive."""
-
-    primitive: str
-    stage: str
-    source: Source
-
-
 @dataclass(frozen=True, eq=False)
 class Attachment:
     # The operation that the host stage first had.

@@ -6,12 +6,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.errors import ScheduleError
+from treadle.errors import ScheduleError, Source, user_source
 from treadle.ir.memory import Scope
 from treadle.ir.walk import deep_recursion, redirection
 from treadle.schedule.graph import StageGraph
 from treadle.schedule.group import Group
+from treadle.schedule.history import Step
 from treadle.schedule.rewrites import factor_reduction, read_cache, write_cache
+from treadle.schedule.script import script_of
 from treadle.schedule.stage import Stage
 from treadle.tensor.axis import IterVar
 from treadle.tensor.operation import ComputeOp, Operation, Tensor, producers_first
@@ -26,7 +28,7 @@ class Schedule:
 
     def __init__(self, outputs: Sequence[Operation]) -> None:
         self.outputs = list(dict.fromkeys(outputs))
-        self.graph = StageGraph()
+        self.graph = StageGraph[Stage]()
         self.groups: list[Group] = []
         self.graph.stages = [Stage(op, self.graph) for op in producers_first(self.outputs)]
 
@@ -45,11 +47,25 @@ class Schedule:
         """This schedule. Its loops always count from zero, so there is nothing to do."""
         return self
 
+    def script(self) -> str:
+        """Python that makes this schedule again, as `s`. Its first line says what it needs."""
+        return script_of(self.outputs, self.graph.history)
+
+    def _record(self, primitive: str, stage: Stage, result: object, *arguments: object) -> Source:
+        """Call it before `stage` gets a new operation."""
+        step = Step(
+            primitive, stage.name, user_source(), None, arguments, {}, result, stage, stage.op
+        )
+        self.graph.history.append(step)
+        return step.source
+
     def create_group(self, outputs: Any, inputs: Any, include_inputs: bool = False) -> Group:
         """The stages between `inputs` and `outputs`, for one `compute_at` to place them all."""
         last, first = ([self[each] for each in _as_list(ends)] for ends in (outputs, inputs))
-        self.groups.append(Group(self.graph, last, first, include_inputs))
-        return self.groups[-1]
+        self.groups.append(group := Group(self.graph, last, first, include_inputs))
+        ends = ([each.origin_op for each in stages] for stages in (last, first))
+        self._record("create_group", last[0], group, *ends, bool(include_inputs))
+        return group
 
     def _insert(self, op: ComputeOp, beside: Stage, after: bool, scope: Scope | None) -> Stage:
         stage = Stage(op, self.graph)
@@ -76,7 +92,9 @@ class Schedule:
         redirect = redirection({tensor: cache.output(0)})
         for stage in stages:
             stage.rewrite(stage.op.with_body([redirect(each) for each in stage.op.body]))
-        self._insert(cache, self[tensor], True, memory).record("cache_read")
+        inserted = self._insert(cache, self[tensor], True, memory)
+        ops = [each.origin_op for each in stages]
+        self._record("cache_read", inserted, cache.output(0), tensor, scope, ops)
         return cache.output(0)
 
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
@@ -92,13 +110,16 @@ class Schedule:
         stage.computation("cache_write")
         with deep_recursion():
             cache, copy = write_cache(stage, f"{stage.name}.{memory.name}")
-        source = stage.record("cache_write")
+        caches = [cache.output(each.value_index) for each in tensors]
+        given, result = (
+            (tensors, caches) if isinstance(tensor, tuple | list) else (*tensors, *caches)
+        )
+        source = self._record("cache_write", stage, result, given, scope)
         stage.rewrite(copy, f"was discarded when cache_write reset the loops at {source}")
         for axis in cache.reduce_axis:
             stage.plan.fates[axis] = f"was moved to {cache.name} by cache_write at {source}"
         self._insert(cache, stage, False, memory)
-        caches = [cache.output(each.value_index) for each in tensors]
-        return caches if isinstance(tensor, tuple | list) else caches[0]
+        return list(caches) if isinstance(tensor, tuple | list) else result
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
         """Partial results, with the reduction loop `axis` as their dimension `factor_axis`.
@@ -119,13 +140,12 @@ class Schedule:
                 f"factor_axis for {stage.name} must be from {-rank} to {rank - 1}, "
                 f"not {factor_axis!r}"
             )
+        dimension = operator.index(factor_axis) % rank
         with deep_recursion():
-            partial, order, total = factor_reduction(
-                stage, axis, operator.index(factor_axis) % rank
-            )
-        stage.rewrite(
-            total, f"was replaced when rfactor reset the loops at {stage.record('rfactor')}"
-        )
+            partial, order, total = factor_reduction(stage, axis, dimension)
+        result = partial.output(0) if partial.num_outputs == 1 else partial.outputs
+        source = self._record("rfactor", stage, result, stage.origin_op, axis, dimension)
+        stage.rewrite(total, f"was replaced when rfactor reset the loops at {source}")
         self._insert(partial, stage, False, None).plan.leaves = partial.axis + order
         return partial.output(0) if partial.num_outputs == 1 else list(partial.outputs)
 

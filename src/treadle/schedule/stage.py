@@ -15,13 +15,13 @@ from treadle.ir.memory import Scope
 from treadle.ir.ops import as_condition, as_expr
 from treadle.ir.stmt import LoopKind
 from treadle.schedule.graph import StageGraph
+from treadle.schedule.history import Step
 from treadle.schedule.legality import check_binding, check_reduction_order, misplaced_loop
 from treadle.schedule.plan import (
     Attachment,
     LoopOptions,
     Plan,
     PrefetchRequest,
-    Step,
     StorePredicate,
     Tensorization,
 )
@@ -68,7 +68,7 @@ def check_inlinable(stage: Stage, readers: list[Stage], source: Source | None = 
 class Stage:
     """How one operation is computed. A primitive that is refused changes nothing."""
 
-    def __init__(self, op: Operation, graph: StageGraph) -> None:
+    def __init__(self, op: Operation, graph: StageGraph[Stage]) -> None:
         self.origin_op = op
         self._graph = graph
         self.plan = Plan()
@@ -98,9 +98,18 @@ class Stage:
     def __repr__(self) -> str:
         return f"Stage({self.name!r}, loops={self.plan.leaves})"
 
-    def record(self, primitive: str) -> Source:
-        source = user_source()
-        self._graph.history.append(Step(primitive, self.name, source))
+    def _record(
+        self,
+        primitive: str,
+        *arguments: object,
+        result: object = None,
+        host: Stage | None = None,
+        **keywords: object,
+    ) -> Source:
+        """`host` is the stage whose loop is an argument, if that is another one."""
+        source, host = user_source(), host or self
+        call = self, arguments, keywords, result, host, host.op
+        self._graph.history.append(Step(primitive, self.name, source, *call))
         return source
 
     def computation(self, primitive: str) -> ComputeOp:
@@ -221,8 +230,10 @@ class Stage:
     ) -> tuple[IterVar, IterVar]:
         """Split a loop into (outer, inner): `factor` steps inside, or `nparts` steps outside."""
         size = self._split_size(parent, factor, nparts, "split")
-        self.record("split")
-        return self._split(parent, size, nparts is None)
+        loops = self._split(parent, size, nparts is None)
+        given = {"factor": factor} if nparts is None else {"nparts": nparts}
+        self._record("split", parent, result=loops, **given)
+        return loops
 
     def tile(
         self, x_parent: IterVar, y_parent: IterVar, x_factor: Any, y_factor: Any
@@ -246,8 +257,9 @@ class Stage:
         except ScheduleError:
             self.plan = saved
             raise
-        self.record("tile")
-        return x_outer, y_outer, x_inner, y_inner
+        loops = x_outer, y_outer, x_inner, y_inner
+        self._record("tile", x_parent, y_parent, x_factor, y_factor, result=loops)
+        return loops
 
     def _check_distinct(self, axes: tuple[IterVar, ...], primitive: str) -> None:
         for position, axis in enumerate(axes):
@@ -263,7 +275,7 @@ class Stage:
             unit = IterVar("unit", AxisKind.SPATIAL)
             plan.relations.append(UnitLoop(unit))
             plan.leaves.insert(0, unit)
-            self.record("fuse")
+            self._record("fuse", result=unit)
             return unit
         first, last = positions[0], positions[-1]
         run = plan.leaves[first : last + 1]
@@ -291,7 +303,7 @@ class Stage:
         if options is not None and fused is not run[0]:
             self._set_options(fused, options)
         plan.leaves, plan.relations = leaves, relations
-        fate = f"was fused into {fused.name} at {self.record('fuse')}"
+        fate = f"was fused into {fused.name} at {self._record('fuse', *axes, result=fused)}"
         plan.fates.update((axis, fate) for axis in run if axis is not fused)
         return fused
 
@@ -314,7 +326,7 @@ class Stage:
     def reorder(self, *axes: IterVar) -> None:
         """Put these loops in this order, in the positions that they hold among the others."""
         self._reorder(axes)
-        self.record("reorder")
+        self._record("reorder", *axes)
 
     def rebase(self, axis: IterVar) -> IterVar:
         """The same loop, counted from zero."""
@@ -322,7 +334,8 @@ class Stage:
         rebased = IterVar(axis.name, axis.kind, dtype=axis.dtype)
         plan.relations.append(Rebase(axis, rebased))
         plan.leaves[at] = rebased
-        plan.fates[axis] = f"was replaced by what rebase returned at {self.record('rebase')}"
+        source = self._record("rebase", axis, result=rebased)
+        plan.fates[axis] = f"was replaced by what rebase returned at {source}"
         if axis in plan.options:
             plan.options[rebased] = plan.options.pop(axis)
         return rebased
@@ -344,25 +357,26 @@ class Stage:
             )
         if all(scope is not axis for axis in parent.plan.env_threads):
             parent.position(scope, "compute_at")
-        self.plan.attachment = Attachment(parent.origin_op, scope, self.record("compute_at"))
+        source = self._record("compute_at", parent, scope, host=parent)
+        self.plan.attachment = Attachment(parent.origin_op, scope, source)
         self.plan.inlined_at = None
 
     def compute_inline(self) -> None:
         """Store nothing: put the formula in the place of each read."""
         if self.computation("compute_inline").reduction is not None:
             check_inlinable(self, self._graph.readers(self))
-        self.plan.attachment, self.plan.inlined_at = None, self.record("compute_inline")
+        self.plan.attachment, self.plan.inlined_at = None, self._record("compute_inline")
 
     def compute_root(self) -> None:
         """Compute all that is needed of the tensor before its consumers start. The default."""
         self.plan.attachment = self.plan.inlined_at = None
-        self.record("compute_root")
+        self._record("compute_root")
 
     def set_scope(self, scope: str) -> None:
         """Choose the memory that holds the tensor. On a CPU all scopes are ordinary memory."""
         self.computation("set_scope")
         self.plan.scope = None if scope == "" else Scope.named(scope)
-        self.record("set_scope")
+        self._record("set_scope", scope)
 
     def storage_align(self, axis: IterVar, factor: int, offset: int) -> None:
         """Pad the stride of a dimension until stride % factor == offset."""
@@ -376,13 +390,13 @@ class Stage:
         modulus = self._constant(factor, "the factor of storage_align")
         remainder = self._constant(offset, "the offset of storage_align", 0)
         self.plan.alignments[dimension] = modulus, remainder % modulus
-        self.record("storage_align")
+        self._record("storage_align", axis, modulus, remainder)
 
     def double_buffer(self) -> None:
         """Allow the next window to be filled while this one is read. A CPU needs no second copy."""
         self.computation("double_buffer")
         self.plan.double_buffered = True
-        self.record("double_buffer")
+        self._record("double_buffer")
 
     def _set_options(self, axis: IterVar, options: LoopOptions) -> None:
         thread = None if options.thread is None else options.thread.thread
@@ -412,7 +426,7 @@ class Stage:
             self.plan.options_of(axis), kind=kind, thread=thread, source=user_source()
         )
         self._set_options(axis, options)
-        self.record(primitive)
+        self._record(primitive, axis, *([] if thread is None else [thread]))
 
     def vectorize(self, var: IterVar) -> None:
         """Run a loop on vector instructions, at any extent."""
@@ -450,7 +464,8 @@ class Stage:
             )
         if tail not in ("loops", "pad"):
             raise ScheduleError(f"unknown tail {tail!r}", hint='use "loops" or "pad"')
-        request = Tensorization(tensor_intrin, tail == "pad", self.record("tensorize"))
+        source = self._record("tensorize", var, tensor_intrin, tail=tail)
+        request = Tensorization(tensor_intrin, tail == "pad", source)
         self.plan.options[var] = replace(self.plan.options_of(var), tensorization=request)
 
     def env_threads(self, threads: IterVar | Sequence[IterVar]) -> None:
@@ -464,20 +479,22 @@ class Stage:
         if not all(isinstance(axis, IterVar) and axis.thread is not None for axis in axes):
             raise ScheduleError(f"env_threads needs thread axes, not {threads!r}")
         self.plan.env_threads = axes
-        self.record("env_threads")
+        self._record("env_threads", axes)
 
     def set_store_predicate(self, predicate: Any) -> None:
         """Choose which thread stores, of those that hold the same result, as in `tx.var == 0`."""
         self.computation("set_store_predicate")
         condition = as_condition(predicate)
-        self.plan.store_predicate = StorePredicate(condition, self.record("set_store_predicate"))
+        source = self._record("set_store_predicate", condition)
+        self.plan.store_predicate = StorePredicate(condition, source)
 
     def prefetch(self, tensor: Tensor, var: IterVar, offset: Any) -> None:
         """In each step of a loop, start fetching what is read of `tensor` `offset` steps later."""
         self.position(var, "prefetch")
         ahead = self._count(offset, "the offset of prefetch", None)
-        self.plan.prefetches.append(PrefetchRequest(self._graph.canonical(tensor), var, ahead))
-        self.record("prefetch")
+        tensor = self._graph.canonical(tensor)
+        self.plan.prefetches.append(PrefetchRequest(tensor, var, ahead))
+        self._record("prefetch", tensor, var, offset)
 
     def pragma(self, var: IterVar, pragma_type: str, pragma_value: Any = None) -> None:
         """Annotate a loop: "unroll", "vectorize", "auto_unroll_max_step" or "import_llvm"."""
@@ -496,4 +513,4 @@ class Stage:
             self.plan.imports.append((os.fspath(pragma_value), user_source()))
         elif pragma_type not in _IGNORED_PRAGMAS:
             warn(f"the pragma {pragma_type!r} on {var.name} of {self.name} is unknown, and ignored")
-        self.record("pragma")
+        self._record("pragma", var, pragma_type, pragma_value)

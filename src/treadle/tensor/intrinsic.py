@@ -32,6 +32,8 @@ class TensorIntrin(Declared):
     reduce_init: Stmt | None
     reduce_update: Stmt | None
     source: Source
+    # For a ready intrinsic: the function of `treadle.intrinsics` that made it, and its arguments.
+    recipe: tuple[str, dict[str, object]] | None = None
 
     @property
     def shape(self) -> tuple[Expr | int, ...]:
