@@ -17,7 +17,7 @@ needs_compilers = pytest.mark.skipif(not shutil.which("g++"), reason="there is n
 STRICT = ["-Wall", "-Werror", "-pedantic"]
 
 
-def run_text(module, folder, inputs, like, sizes=(), more=()):
+def run_text(module, folder, inputs, like, sizes=(), more=(), status=0):
     """What the module's text gives, once it has passed as strict C99 and as C++."""
     source, library = folder / "kernel.c", folder / "kernel.so"
     module.save(source)
@@ -27,7 +27,7 @@ def run_text(module, folder, inputs, like, sizes=(), more=()):
     subprocess.run(command, check=True)
     outputs = [poisoned(each) for each in like]
     pointers = [ctypes.c_void_p(each.ctypes.data) for each in (*inputs, *outputs)]
-    assert ctypes.CDLL(library).default_function_kernel(*pointers, *sizes) == 0
+    assert ctypes.CDLL(library).default_function_kernel(*pointers, *sizes) == status
     return outputs
 
 
@@ -123,3 +123,20 @@ def test_a_call_of_python_runs_but_has_no_text(rng):
     with pytest.raises(TargetError, match="cannot be written in C"):
         module.get_source()
     assert "define" in module.get_source("ll")
+
+
+@needs_compilers
+def test_the_text_checks_the_bounds_that_are_not_proved(rng, tmp_path):
+    n, m = te.var("n"), te.var("m")
+    x, picks = te.placeholder((n,), name="x"), te.placeholder((m,), "int32", name="picks")
+    doubled = te.compute((n,), lambda i: x[i] * 2, name="doubled")
+    y = te.compute((m,), lambda i: doubled[picks[i]] + x[i], name="y")
+    module = treadle.build(te.create_schedule(y.op), [x, picks, y], "c")
+    values, good = whole(rng, 9), rng.integers(0, 9, 5, "int32")
+    expected = 2 * values[good] + values[:5]
+    (found,) = run_text(module, tmp_path, [values, good], [expected], (9, 5))
+    np.testing.assert_array_equal(found, expected)
+    for bad in -1, 9:
+        picked = np.int32([0, 1, bad, 2, 3])
+        run_text(module, tmp_path, [values, picked], [expected], (9, 5), status=2)
+    run_text(module, tmp_path, [values[:4], good % 4], [expected], (4, 5), status=2)

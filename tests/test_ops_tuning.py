@@ -109,3 +109,24 @@ def test_a_trial_of_another_releases_program_gives_way(rng):
 def test_a_workload_that_is_no_problem_is_refused(args, message):
     with pytest.raises(TuningError, match=message):
         tune.create(ops.matmul.template, args)
+
+
+CPU_TILES = "tiles.rows tiles.columns tiles.panels tiles.row_parts tiles.is_parallel"
+GPU_TILES = "tiles.rows tiles.columns tiles.depth tiles.is_double_buffered"
+
+
+@pytest.mark.parametrize(
+    ("name", "on_cpu", "on_gpu"),
+    [
+        ("matmul", f"{CPU_TILES} tiles.depth tiles.is_packed", GPU_TILES),
+        ("conv2d", CPU_TILES, GPU_TILES),
+        ("softmax", "rows.lanes rows.is_parallel", "team"),
+        ("layer_norm", "rows.lanes rows.is_parallel rows.together", "team"),
+        ("spmm", "strip packing rows_per_task row_parts is_parallel", "threads groups"),
+        ("sddmm", "lanes is_parallel", "threads"),
+    ],
+)
+def test_the_knobs_keep_the_names_that_released_logs_hold(name, on_cpu, on_gpu):
+    for target, knobs in ("llvm", on_cpu), ("cuda", on_gpu):
+        task = tune.create(getattr(ops, name).template, WORKLOADS[name], target)
+        assert set(knobs.split()) <= task.config_space.space_map.keys()

@@ -1,6 +1,7 @@
 """What earlier releases saved must load and run. Never change the files of saved/ to pass this."""
 
 import dataclasses
+import functools
 import hashlib
 import io
 import json
@@ -20,12 +21,14 @@ import treadle
 from treadle.errors import ArgumentError, CheckError
 from treadle.ir.dtypes import FLOAT32
 from treadle.ir.expr import Binary, FloatImm, Op, Var
+from treadle.ir.memory import Scope, Sharing
 from treadle.runtime import load_module
-from treadle.runtime.shipping import package, records
+from treadle.runtime.shipping import package, records, saved_names
 from treadle.target.cpu import IS_X86
 
 FILES = sorted((Path(__file__).parent / "saved").glob("version*.tar.gz"))
 SIMULATOR = treadle.simulator()
+ONLY_FOR_MESSAGES = "reason", "region"
 _BUFFER = "name shape dtype source scope strides double_buffered has_fixed_writers"
 # The fields of each kind of record, or the members of an enum, that a file of version 1 may name.
 VOCABULARY = {
@@ -157,15 +160,31 @@ def test_the_layout_is_as_the_manual_says(module, tmp_path):
 
 
 def test_every_old_name_is_still_read_and_every_new_field_has_a_default():
-    kinds = {kind.__name__: kind for kind in records._KINDS}
     for name, words in VOCABULARY.items():
-        kind, old = kinds[name], set(words.split())
-        if issubclass(kind, Enum):
-            assert old <= kind.__members__.keys(), name
+        (cls, names), old = saved_names.KINDS[name], set(words.split())
+        assert old <= names.keys(), name
+        if issubclass(cls, Enum):
+            assert cls.__members__.keys() == set(names.values()), name
             continue
-        fields = dataclasses.fields(kind)
+        fields = [each for each in dataclasses.fields(cls) if each.name not in ONLY_FOR_MESSAGES]
+        assert {each.name for each in fields} == set(names.values()), name
         needed = {f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING}
-        assert needed <= old <= {each.name for each in fields}, name
+        assert needed <= {names[each] for each in old}, name
+
+
+def test_renaming_a_class_and_its_fields_changes_no_file(monkeypatch):
+    @dataclasses.dataclass
+    class Memory:
+        label: str
+        owners: Sharing
+
+    text = records.dump(Scope("shared", Sharing.BLOCK))
+    kind = saved_names.saved_as(Memory, "name=label sharing=owners")
+    monkeypatch.setitem(saved_names.KINDS, "Scope", kind)
+    monkeypatch.setitem(records._NAME_OF, Memory, "Scope")
+    monkeypatch.setitem(records._MAKERS, "Scope", functools.partial(records._make, kind))
+    assert records.load(text) == Memory("shared", Sharing.BLOCK)
+    assert records.dump(Memory("shared", Sharing.BLOCK)) == text
 
 
 def test_records_keep_sharing_odd_floats_and_any_depth():

@@ -24,7 +24,7 @@ sums = te.comm_reducer(
     lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda *kinds: [te.const(0, e) for e in kinds], "sums"
 )
 
-# For fields of a plan, by their dotted names, the values that tuning may try.
+# For each knob of `ops.tuning`, the values that a search may try.
 Choices = dict[str, Iterable[Any]]
 
 

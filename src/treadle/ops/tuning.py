@@ -1,14 +1,14 @@
 """The operators' schedules as tuning templates.
 
-A template's arguments are the fields of a problem. Its knobs are fields of the plan, which each
-schedule lists in `choices`. The first value of each is the untuned one.
+A template's arguments are the fields of a problem. Its knobs set fields of the plan, and each
+schedule lists its own in `choices`. The first value of each is the untuned one.
 """
 
 import dataclasses
-import functools
 import importlib
 import inspect
 import math
+import operator
 from typing import Any
 
 from treadle import tune
@@ -22,6 +22,16 @@ _KNOWN: dict[str, Any] = {
     "index_dtype": ("int32", "int64"),
     "activation": ACTIVATIONS,
 }
+# Tuning logs hold these names, so none may change. Each leads to a field of the plan.
+_KNOBS = {
+    name: name
+    for name in (
+        *("tiles.rows", "tiles.columns", "tiles.depth", "tiles.panels", "tiles.row_parts"),
+        *("tiles.is_parallel", "tiles.is_packed", "tiles.is_double_buffered"),
+        *("rows.lanes", "rows.is_parallel", "rows.together", "lanes", "is_parallel", "strip"),
+        *("packing", "rows_per_task", "row_parts", "threads", "groups", "columns"),
+    )
+} | {"team": "row_group"}
 
 
 def schedules_of(name: str, is_cpu: bool) -> Any:
@@ -49,10 +59,10 @@ def _changed(plan: Any, path: str, value: Any) -> Any:
 
 def _knobs(schedules: Any, problem: Any, target: Target) -> tuple[Any, dict[str, list[Any]]]:
     plan, knobs = schedules.plan(problem, target), {}
-    for path, values in schedules.choices(problem, target).items():
-        own: Any = functools.reduce(getattr, path.split("."), plan)
+    for knob, values in schedules.choices(problem, target).items():
+        own = operator.attrgetter(_KNOBS[knob])(plan)
         first = dataclasses.astuple(own) if hasattr(own, "__dataclass_fields__") else own
-        knobs[path] = list(dict.fromkeys([first, *values]))
+        knobs[knob] = list(dict.fromkeys([first, *values]))
     return plan, knobs
 
 
@@ -66,13 +76,13 @@ def planned(name: str, problem: Any, target: Target) -> Any:
     if config is None:
         return schedules.plan(problem, target)
     plan, knobs = _knobs(schedules, problem, target)
-    for path, values in knobs.items():
-        value = getattr(config[path], "val", None) if path in config else values[0]
+    for knob, values in knobs.items():
+        value = getattr(config[knob], "val", None) if knob in config else values[0]
         if value in values:
-            plan = _changed(plan, path, values[values.index(value)])
+            plan = _changed(plan, _KNOBS[knob], values[values.index(value)])
         else:
             warn(
-                f"the tuned {path} of {name} is {value!r}, which is no choice here, so it is "
+                f"the tuned {knob} of {name} is {value!r}, which is no choice here, so it is "
                 f"{values[0]!r}",
                 hint="tune it again on this machine",
             )
@@ -128,9 +138,9 @@ def template_of(name: str, kind: Any) -> tune.Template:
         target, config = Target.current() or Target("llvm"), tune.get_config()
         schedules = schedules_of(name, target.kind.is_cpu)
         plan, knobs = _knobs(schedules, problem := _stated(kind, args), target)
-        for path, values in knobs.items():
-            config.define_knob(path, values)
-            plan = _changed(plan, path, config[path].val)
+        for knob, values in knobs.items():
+            config.define_knob(knob, values)
+            plan = _changed(plan, _KNOBS[knob], config[knob].val)
         config.add_flop(problem.flop)
         program: Program = schedules.program(plan)
         return program

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.rows import Rows, Team, team_for, teams_for
+from treadle.ops.gpu.rows import RowGroup, Rows, row_group_for, row_groups_for
 from treadle.ops.gpu.threads import sizes
 from treadle.ops.problems import Choices, LayerNorm, Program, sums
 from treadle.target import Target
@@ -17,18 +17,18 @@ from treadle.target import Target
 @dataclass(frozen=True)
 class Plan:
     dtype: str
-    team: Team
+    row_group: RowGroup
     has_weight: bool
     has_bias: bool
 
 
 def plan(problem: LayerNorm, target: Target) -> Plan:
-    team = team_for(problem.dtype, problem.length, target)
-    return Plan(problem.dtype, team, problem.has_weight, problem.has_bias)
+    row_group = row_group_for(problem.dtype, problem.length, target)
+    return Plan(problem.dtype, row_group, problem.has_weight, problem.has_bias)
 
 
 def choices(problem: LayerNorm, target: Target) -> Choices:
-    return {"team": teams_for(problem.dtype, problem.length, target)}
+    return {"team": row_groups_for(problem.dtype, problem.length, target)}
 
 
 def program(plan: Plan) -> Program:
@@ -36,7 +36,7 @@ def program(plan: Plan) -> Program:
     x = te.placeholder((count, length), plan.dtype, name="x")
     weight, bias = (te.placeholder((length,), plan.dtype, name=n) for n in ("weight", "bias"))
     eps, terms = te.var("eps", plan.dtype), length.astype(plan.dtype)
-    rows = Rows(plan.team, count, length)
+    rows = Rows(plan.row_group, count, length)
     held = rows.read(x, 0)
     first: Any = te.compute((count,), lambda i: x[i, 0], name="first")
 

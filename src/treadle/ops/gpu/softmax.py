@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.rows import Rows, Team, team_for, teams_for
+from treadle.ops.gpu.rows import RowGroup, Rows, row_group_for, row_groups_for
 from treadle.ops.gpu.threads import WARP, bind, ceil_pow2, sizes
 from treadle.ops.problems import Choices, Program, Softmax
 from treadle.target import Target
@@ -17,28 +17,28 @@ _BLOCK = 256
 class Plan:
     dtype: str
     # Along the last axis there is a team. Along any other, a block takes some adjacent columns.
-    team: Team | None
+    row_group: RowGroup | None
     columns: int | None
 
 
 def plan(problem: Softmax, target: Target) -> Plan:
     if problem.inner > 1:
         return Plan(problem.dtype, None, min(ceil_pow2(problem.inner), WARP))
-    return Plan(problem.dtype, team_for(problem.dtype, problem.length, target), None)
+    return Plan(problem.dtype, row_group_for(problem.dtype, problem.length, target), None)
 
 
 def choices(problem: Softmax, target: Target) -> Choices:
     if problem.inner > 1:
         return {"columns": [WARP >> power for power in range(4)]}
-    return {"team": teams_for(problem.dtype, problem.length, target)}
+    return {"team": row_groups_for(problem.dtype, problem.length, target)}
 
 
 def program(plan: Plan) -> Program:
-    if plan.team is None:
+    if plan.row_group is None:
         return _down_columns(plan.dtype, plan.columns or WARP)
     count, length = sizes("rows length")
     x = te.placeholder((count, length), plan.dtype, name="x")
-    rows = Rows(plan.team, count, length)
+    rows = Rows(plan.row_group, count, length)
     held = rows.read(x, -math.inf)
     peak = rows.reduce("peak", te.max, lambda at: held[at])
     powers = rows.each("powers", lambda at: te.exp(held[at] - peak[at[0]]))

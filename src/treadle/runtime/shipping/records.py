@@ -1,15 +1,14 @@
-"""Signatures and GPU kernels as JSON. Reading builds only the types that are listed here.
+"""Signatures and GPU kernels as JSON. Reading builds only the types of `saved_names`.
 
 The text is a list of records, each `[kind, {field: value}]`, of which the last is the whole. A
 value is a JSON scalar, a list for a tuple, `{"list" | "set" | "map": [...]}`, or `{"record": n}`
 for an earlier record. A field that has its default is left out.
-
-The names of kinds, fields and enum members are part of the file format. A new field needs a
-default, no default may change, and whatever is renamed must still be read under its old name.
 """
 
 import dataclasses
+import functools
 import json
+import operator
 import os
 from collections.abc import Callable, Iterator
 from enum import Enum
@@ -17,41 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.codegen.llvm.entry import EntryPoint
-from treadle.codegen.python_calls import PythonCall, ViewOperand
-from treadle.codegen.signature import Failure, Fault, Parameter
 from treadle.errors import InternalError, Source
-from treadle.ir import expr, stmt
-from treadle.ir.calls import Builtin, Callee, Extern, Pointer, Text
+from treadle.ir import expr
 from treadle.ir.dtypes import HANDLE, INDEX, DType, as_dtype
-from treadle.ir.kernel import DeviceKernel, Fragments, Layout, Role
-from treadle.ir.memory import Buffer, Scope, Sharing, Thread
+from treadle.runtime.shipping.saved_names import KINDS, SavedKind
 
-_ENUMS = Fault, Builtin, Callee, Role, Layout, Sharing, Thread, expr.Op, stmt.LoopKind
-_DATACLASSES = (
-    *(EntryPoint, Parameter, Failure, PythonCall, ViewOperand, Source),
-    *(DeviceKernel, Buffer, Fragments, Scope),
-    *(stmt.Store, stmt.For, stmt.If, stmt.While, stmt.Evaluate, stmt.Let, stmt.Block, stmt.Barrier),
-)
-# The attributes that each constructor takes, in order.
-_EXPRESSIONS: dict[type, tuple[str, ...]] = {
-    expr.IntImm: ("dtype", "value"),
-    expr.FloatImm: ("dtype", "value"),
-    expr.Var: ("name", "dtype", "source"),
-    expr.SizeVar: ("name", "dtype", "source"),
-    expr.Cast: ("dtype", "value"),
-    expr.Binary: ("op", "a", "b"),
-    expr.Select: ("condition", "true_value", "false_value"),
-    expr.Call: ("dtype", "name", "operands"),
-    expr.Load: ("source", "indices", "speculative"),
-    expr.Broadcast: ("value", "lanes"),
-    expr.Ramp: ("base", "stride", "lanes"),
-    expr.Shuffle: ("value", "lane"),
-    Text: ("value",),
-    Pointer: ("element", "reads", "writes"),
-    Extern: ("dtype", "callee", "name", "operands", "source", "identity"),
-}
-_ONLY_FOR_MESSAGES = "reason", "region"
+_NAME_OF = {kind.cls: name for name, kind in KINDS.items()}
 _CONTAINERS: dict[str, Any] = {"list": list, "set": frozenset, "map": dict}
 
 
@@ -59,17 +29,16 @@ def _dtype(scalar: str, lanes: int) -> DType:
     return ({"index": INDEX, "handle": HANDLE}.get(scalar) or as_dtype(scalar)).with_lanes(lanes)
 
 
-def _maker(kind: Any) -> Callable[..., Any]:
-    if issubclass(kind, Enum):
-        return lambda name: kind[name]
-    if kind in _EXPRESSIONS:
-        return lambda **fields: kind(*(fields[name] for name in _EXPRESSIONS[kind]))
-    return kind  # type: ignore[no-any-return]
+def _make(kind: SavedKind, /, **fields: Any) -> Any:
+    if issubclass(kind.cls, Enum):
+        return kind.cls[kind.names[fields["name"]]]
+    if issubclass(kind.cls, expr.Expr):
+        return kind.cls(*(fields[name] for name in kind.names))
+    return kind.cls(**{kind.names[name]: value for name, value in fields.items()})
 
 
-_KINDS = frozenset({*_ENUMS, *_DATACLASSES, *_EXPRESSIONS})
 _MAKERS: dict[str, Callable[..., Any]] = {
-    **{kind.__name__: _maker(kind) for kind in _KINDS},
+    **{name: functools.partial(_make, kind) for name, kind in KINDS.items()},
     "DType": _dtype,
     "Float": lambda text: float.fromhex(text),  # noqa: PLW0108  It takes no keywords.
     "Identity": object,
@@ -84,7 +53,7 @@ class _Identity:
 
 def _is_plain(value: object) -> bool:
     is_simple = value is None or isinstance(value, int | str | np.integer | np.bool_)
-    return is_simple and not isinstance(value, (DType, *_ENUMS))
+    return is_simple and not isinstance(value, DType) and type(value) not in _NAME_OF
 
 
 def _is_default(value: object, default: object) -> bool:
@@ -100,20 +69,20 @@ def _describe(node: Any) -> tuple[str, dict[str, Any]]:
         return "Identity", {}
     if isinstance(node, Source):
         # The folders of the machine that built it are nobody else's business.
-        return "Source", {"file": os.path.basename(node.file), "line": node.line}
-    kind: Any = next((each for each in type(node).__mro__ if each in _KINDS), None)
-    if kind is None:
+        node = Source(os.path.basename(node.file), node.line)
+    name = next((_NAME_OF[each] for each in type(node).__mro__ if each in _NAME_OF), None)
+    if name is None:
         raise InternalError(f"a {type(node).__name__} cannot be saved")
+    cls, names = KINDS[name]
     if isinstance(node, Enum):
-        return kind.__name__, {"name": node.name}
-    if kind not in _EXPRESSIONS:
-        kept = [f for f in dataclasses.fields(kind) if f.name not in _ONLY_FOR_MESSAGES]
-        given = ((f, getattr(node, f.name)) for f in kept)
-        return kind.__name__, {f.name: v for f, v in given if not _is_default(v, f.default)}
-    fields = {n: getattr(node.dtype if n == "lanes" else node, n) for n in _EXPRESSIONS[kind]}
+        return name, {"name": next(saved for saved, ours in names.items() if ours == node.name)}
+    fields = {saved: operator.attrgetter(ours)(node) for saved, ours in names.items()}
     if fields.get("identity") is not None:
         fields["identity"] = _Identity()
-    return kind.__name__, fields
+    if isinstance(node, expr.Expr):
+        return name, fields
+    defaults = {each.name: each.default for each in dataclasses.fields(cls)}
+    return name, {n: v for n, v in fields.items() if not _is_default(v, defaults[names[n]])}
 
 
 def _nodes_in(value: Any) -> Iterator[Any]:
