@@ -379,3 +379,17 @@ def test_a_cuda_call_does_not_wait_and_the_next_call_says_what_is_known(mock, rn
     kernel(*arrays)
     with pytest.raises(CheckError, match="table"):
         arrays[2].numpy()
+
+
+@pytest.mark.parametrize(("target", "device"), [CPU, SIMULATOR])
+def test_a_call_in_the_index_of_a_while_is_made_once_in_each_iteration(target, device):
+    text, cursor = np.int32([4, 9, 2, 0, 5]), np.zeros(2, "int32")
+    params = buffers(text=text, cursor=cursor)
+    ib = launched(threadIdx_x=1)[0] if target == "cuda" else tir.ir_builder.create()
+    letters, counts = map(ib.buffer_ptr, params)
+    with ib.while_loop(letters[tir.atomic_add(tir.address_of(counts[0]), 1)] != 0):
+        counts[1] += 1
+    kernel = treadle.build(function_of(ib, params), target)
+    assert run_on(device, kernel, text, cursor)[1].tolist() == [4, 3]
+    with pytest.raises(CheckError, match=r"text\[5\]"):
+        run_on(device, kernel, text + 1, cursor)

@@ -20,12 +20,13 @@ from support import line, run
 import treadle
 from treadle import te, tir
 from treadle.codegen import nvrtc
+from treadle.codegen.library.processor import needed_features
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.errors import ArgumentError, DeviceError, TargetError, TreadleWarning
 from treadle.runtime import load_module
 from treadle.runtime.shipping import package
 from treadle.runtime.shipping.linker import create_shared
-from treadle.target.cpu import IS_X86, Processor, host_processor, needed_features
+from treadle.target.cpu import IS_X86, Processor, host_processor
 
 pytestmark = needs_compiler
 x86_only = pytest.mark.skipif(not IS_X86, reason="names x86 processors")

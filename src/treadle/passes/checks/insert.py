@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from treadle.errors import Source
 from treadle.ir.calls import Pointer
+from treadle.ir.dtypes import BOOL
 from treadle.ir.expr import TRUE, Expr, Load, Op, Select, Var
-from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer
+from treadle.ir.memory import BLOCK_AXES, LOCAL, THREAD_AXES, Buffer
 from treadle.ir.ops import binary, const
 from treadle.ir.stmt import (
     Block,
@@ -21,7 +22,7 @@ from treadle.ir.stmt import (
     While,
     block,
 )
-from treadle.ir.walk import all_expressions, map_bodies, map_expressions, rewrite
+from treadle.ir.walk import all_expressions, calls, map_bodies, map_expressions, rewrite
 from treadle.passes.checks.hoist import Hoister, Test
 from treadle.passes.checks.plan import Plan, Site
 from treadle.passes.checks.races import Claims
@@ -53,13 +54,25 @@ def insert_checks(function: Function, plan: Plan, on_gpu: bool, hoists: bool) ->
 def with_plain_indices(function: Function, unknown: Sequence[Result]) -> Function:
     """A test computes an index a second time, so a call with effects must first be given a name."""
     at_risk = {each.accesses[0].stmt for each in unknown if each.accesses}
-    lifted = {old: new for old in at_risk if (new := with_effects_first(old)) is not old}
+    lifted = {old: new for old in at_risk if (new := _with_named_calls(old)) is not old}
 
     def visit(stmt: Stmt) -> Stmt:
         done = map_bodies(stmt, visit)
-        return with_effects_first(done) if stmt in lifted else done
+        return _with_named_calls(done) if stmt in lifted else done
 
     return replace(function, body=visit(function.body)) if lifted else function
+
+
+def _with_named_calls(stmt: Stmt) -> Stmt:
+    if not isinstance(stmt, While):
+        return with_effects_first(stmt)
+    repeated = calls(e for each in touches_of(stmt) for e in (each.element, each.condition))
+    if (call := next((each for each in repeated if not each.is_pure), None)) is None:
+        return stmt
+    # The condition's calls are made again in each iteration, so a flag holds its value.
+    flag = Buffer("goes_on", (), BOOL, call.source, LOCAL)
+    first, again = (with_effects_first(Store(flag, (), stmt.condition)) for _ in range(2))
+    return block([first, While(Load(flag, ()), block([stmt.body, again]))], [flag])
 
 
 def _only_if(condition: Expr, stmts: Sequence[Stmt]) -> list[Stmt]:
