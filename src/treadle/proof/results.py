@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from treadle.ir.dtypes import INDEX
+from treadle.ir.calls import Pointer
 from treadle.ir.expr import ONE, Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.ops import fold
 from treadle.ir.printer import format_expr
@@ -47,7 +48,13 @@ def abridged(expr: Expr) -> str:
     """Its text, without the indices of its loads."""
 
     names = {each.source: Var(f"{each.source.name}[...]", each.dtype) for each in loads([expr])}
-    return format_expr(rewrite(expr, before=lambda e: names[e.source] if type(e) is Load else None))
+
+    def named(node: Expr) -> Expr | None:
+        if isinstance(node, Pointer):
+            return Var(f"address({names[node.element.source].name})", node.dtype)
+        return names[node.source] if type(node) is Load else None
+
+    return format_expr(rewrite(expr, before=named))
 
 
 def spelt(access: Access) -> str:
