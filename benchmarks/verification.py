@@ -11,29 +11,43 @@ import statistics
 import time
 
 import numpy as np
-from schedules import best_time, parse_work
+from schedules import parse_work
 
 import treadle
 from treadle import te
 
 
-def build_time(declare, verify):
-    schedule, arguments, *_ = declare()
-    start = time.perf_counter()
-    treadle.build(schedule, arguments, verify=verify)
-    return time.perf_counter() - start
+def build_times(declare):
+    times = []
+    for verify in (False, True):
+        schedule, arguments, *_ = declare()
+        start = time.perf_counter()
+        treadle.build(schedule, arguments, verify=verify)
+        times.append(time.perf_counter() - start)
+    return times
 
 
 def call_timer(declare):
     schedule, arguments, inputs, library = declare()
-    expected, calls = library(), {}
-    for checked in (False, True):
-        kernel = treadle.build(schedule, arguments, verify=checked)
-        arrays = [treadle.nd.array(each) for each in (*inputs, expected * np.nan)]
+    expected = library()
+    arrays = [treadle.nd.array(each) for each in (*inputs, expected)]
+    kernels = [treadle.build(schedule, arguments, verify=verify) for verify in (False, True)]
+    for kernel in kernels:
+        arrays[-1].copyfrom(expected * np.nan)
         kernel(*arrays)
         np.testing.assert_allclose(arrays[-1].numpy(), expected, atol=1e-5 * abs(expected).max())
-        calls[checked] = functools.partial(kernel, *arrays)
-    return lambda checked: best_time(calls[checked])
+
+    def best_times():
+        """The calls alternate, so both meet the same load."""
+        best, deadline = [np.inf, np.inf], time.perf_counter() + 0.3
+        while time.perf_counter() < deadline:
+            for at, kernel in enumerate(kernels):
+                start = time.perf_counter()
+                kernel(*arrays)
+                best[at] = min(best[at], time.perf_counter() - start)
+        return best
+
+    return best_times
 
 
 def gather(size=1 << 20):
@@ -53,7 +67,7 @@ def flat_index():
 
 
 def compare(name, measure, runs):
-    pairs = [(measure(False), measure(True)) for _ in range(runs)]
+    pairs = [measure() for _ in range(runs)]
     without, with_it = (statistics.median(each) * 1e3 for each in zip(*pairs, strict=True))
     ratios = [second / first for first, second in pairs]
     figures = f"{without:10.2f}{with_it:10.2f}{statistics.median(ratios):8.2f}"
@@ -65,7 +79,7 @@ def main():
     work, runs = parse_work(__doc__, runs=9)
     print(f"{'Build, ms':26}{'plain':>10}{'verified':>10}{'ratio':>8}  range")
     for name, declare in work.items():
-        compare(name, functools.partial(build_time, declare), runs)
+        compare(name, functools.partial(build_times, declare), runs)
     print(f"\n{'Call, ms':26}{'plain':>10}{'checked':>10}{'ratio':>8}  range")
     for name, declare in work.items():
         if name.startswith("spmm"):

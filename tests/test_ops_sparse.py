@@ -198,3 +198,17 @@ def test_a_plan_whose_totals_cannot_be_halved_is_refused(rng):
     plan = ops.sddmm.plan(ragged(rng, [1], 2), *normal(rng, (1, 16), (2, 16)))
     with pytest.raises(ArgumentError, match="power of two"):
         dataclasses.replace(plan, lanes=12)
+
+
+@pytest.mark.parametrize("width", [1, 7, 65, 131, 300])
+@pytest.mark.parametrize("longest", [3, 700])
+def test_the_cpu_kernels_stay_in_bounds_given_valid_indices(rng, width, longest):
+    """The operators build them without checks, so build them here with."""
+    matrix = ragged(rng, [0, 1, longest, 0, 7, 2], 23)
+    left, right = normal(rng, (6, width), (23, width))
+    parts = matrix.indptr, matrix.indices, matrix.data
+    product, values = np.full_like(left, np.nan), np.full_like(matrix.data, np.nan)
+    treadle.build(*ops.spmm.program(matrix, right))(*parts, right, product)
+    treadle.build(*ops.sddmm.program(matrix, left, right))(*parts, left, right, values)
+    close(product, dense(matrix) @ right)
+    close(values, sampled(matrix, left, right))

@@ -13,7 +13,7 @@ from treadle.errors import ArgumentError
 from treadle.ops import arrays, tuning
 from treadle.ops.arrays import Array, Form, Shape
 from treadle.ops.kernels import Launch, compiled
-from treadle.ops.problems import Program
+from treadle.ops.problems import Program, Sparse
 from treadle.runtime.arguments import why_read_only
 from treadle.runtime.device import CPU, CUDA, Device, backend_of
 from treadle.runtime.libraries import mark_written
@@ -220,7 +220,8 @@ class Operator(ABC):
             target = _target_for(device)
             program = tuning.schedules_of(self._name, target.kind.is_cpu).program
             plan = tuning.planned(self._name, problem, target)
-            launch = compiled(self._name, program, plan, target)
+            is_validated = isinstance(problem, Sparse) and target.kind.is_cpu
+            launch = compiled(self._name, program, plan, target, is_validated)
         inputs = [_argument(each, forms, device) for each in sources]
         return _Call(launch, inputs, output_shape, result_shape, np.dtype(dtype.name), device)
 

@@ -41,13 +41,19 @@ def _direct(kernel: CpuKernel) -> Launch:
 
 
 def compiled(
-    name: str, program: Callable[[Any], Program], plan: Hashable, target: Target
+    name: str,
+    program: Callable[[Any], Program],
+    plan: Hashable,
+    target: Target,
+    is_validated: bool = False,
 ) -> Launch:
+    """`is_validated` says that each call checks its indices first, so the kernel need not."""
     key = program, plan, str(target)
     if key not in _launches:
         with _building:
             if key not in _launches:
-                kernel = build(*program(plan), target, name=name)[name]
+                verify = False if is_validated else None
+                kernel = build(*program(plan), target, name=name, verify=verify)[name]
                 _launches[key] = (
                     _direct(kernel) if isinstance(kernel, CpuKernel) else Launch(kernel)
                 )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from treadle.ir.dtypes import INDEX
 from treadle.ir.calls import Pointer
+from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import ONE, Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.ops import fold
 from treadle.ir.printer import format_expr
