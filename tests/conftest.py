@@ -6,11 +6,11 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
-import mock_scenarios
 import numpy as np
 import pytest
-from host_cuda import host_device
-from mock_cuda import compile_stub
+from support import mock_scenarios
+from support.host_cuda import host_device
+from support.mock_cuda import compile_stub
 
 import treadle
 from treadle.passes import pipeline
@@ -96,4 +96,4 @@ def mock_process(driver_stub):
 
 def pytest_collection_modifyitems(items):
     """The longest tests start first, so that no process is left with them at the end."""
-    items.sort(key=lambda item: item.path.name != "test_random_schedules.py")
+    items.sort(key=lambda item: item.path.parent.name != "fuzz")

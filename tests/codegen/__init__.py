@@ -1,0 +1,1 @@
+"""Tests of the code generators and the GPU simulator."""

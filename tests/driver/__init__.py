@@ -1,0 +1,1 @@
+"""Tests of whole builds: the pass trace, the disk cache and forking."""

@@ -1,0 +1,1 @@
+"""Tests of expressions, dtypes and the walkers of the IR."""

@@ -1,0 +1,1 @@
+"""Tests of lowering schedules to loop IR."""

@@ -1,0 +1,131 @@
+"""The operators as templates: every configuration gives the answer, and calls use the best."""
+
+import random
+
+import numpy as np
+import pytest
+from support.operators import close, dense, normal, ragged, wide
+
+import treadle
+from treadle import nd, ops, tune
+from treadle.errors import TreadleWarning, TuningError
+
+WORKLOADS = {
+    "matmul": ("float32", 2, 13, 70, 37, True, False, False, False, True, "gelu"),
+    "conv2d": ("float32", 1, 3, 9, 7, 5, (3, 2), (2, 1), (1, 0), (1, 2), True, "relu"),
+    "softmax": ("float32", 5, 131),
+    "layer_norm": ("float64", 5, 131, True, True),
+    "spmm": ("float32", "int32", 37, 11, 150, 41),
+    "sddmm": ("float32", "int64", 37, 11, 150, 41),
+}
+
+
+def check_configuration(name, args, target, index):
+    template, device = (
+        getattr(ops, name).template,
+        treadle.device(target.replace("cuda", "simulator")),
+    )
+    task, inputs = tune.create(template, args, target), template.inputs(*args)
+    expected = template.reference(inputs, *args)
+    config = task.config_space.get(index % len(task.config_space))
+    out = nd.array(np.full(expected.shape, np.nan, args[0]), device)
+    given = [nd.array(each, device) if np.ndim(each) else each for each in inputs]
+    treadle.build(*task.instantiate(config), target)(*given, out)
+    close(out.numpy(), expected)
+
+
+@pytest.mark.parametrize("target", ["llvm", "cuda"])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_random_configuration_gives_numpys_answer(name, target):
+    check_configuration(name, WORKLOADS[name], target, random.Random(name).getrandbits(60))
+
+
+def chosen(task, **knobs):
+    """A log of one trial, which differs from the untuned configuration in these knobs."""
+    space, positions = task.config_space, [0] * len(task.config_space.dims)
+    for at, (name, knob) in enumerate(space.space_map.items()):
+        if (field := name.rpartition(".")[2]) in knobs:
+            positions[at] = [knob.at(n).val for n in range(knob.count)].index(knobs[field])
+    trial = tune.MeasureInput(task.target, task, space.get(space.knob2point(positions)))
+    return [(trial, tune.MeasureResult((1e-3,), 0, 1.0, 0.0))]
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [{"depth": 33, "rows": 4, "panels": 2}, {"depth": 8, "is_packed": False, "row_parts": 2}],
+    ids=str,
+)
+def test_a_product_whose_depth_is_in_pieces(rng, knobs):
+    a, b = normal(rng, (7, 70), (70, 101))
+    untuned = ops.matmul.plan(a, b)
+    with tune.apply_history_best(chosen(ops.matmul.task(a, b), **knobs)):
+        assert {key: getattr(ops.matmul.plan(a, b).tiles, key) for key in knobs} == knobs
+        assert ops.matmul.plan(a[1:], b) == untuned
+        close(ops.matmul(a, b), np.matmul(*wide(a, b)))
+    assert ops.matmul.plan(a, b) == untuned
+
+
+@pytest.mark.parametrize("packing", ["shared", "private"])
+def test_a_call_that_was_made_before_takes_up_the_tuned_kernel(rng, packing, monkeypatch):
+    matrix, (x,) = ragged(rng, [0, 9, 300, 0, 2] * 9, 23), normal(rng, (23, 131))
+    ops.spmm(matrix, x), ops.spmm(matrix, x)
+    built, compiled = [], ops.calls.compiled
+    monkeypatch.setattr(ops.calls, "compiled", lambda *a: built.append(a[2]) or compiled(*a))
+    with tune.apply_history_best(chosen(ops.spmm.task(matrix, x), packing=packing, row_parts=4)):
+        close(ops.spmm(matrix, x), dense(matrix) @ x)
+    assert [each.packing for each in built] == [packing]
+
+
+def test_a_logged_value_that_is_no_choice_is_left_out(rng):
+    (x,) = normal(rng, (3, 5000))
+    log = chosen(ops.softmax.task(x, target="cuda"))
+    log[0][0].config["team"] = tune.space.OtherOptionEntity((32, 4, 1))
+    untuned = ops.softmax.plan(x, target="cuda")
+    for context in (tune.apply_history_best(log), tune.ApplyConfig(log[0][0].config)):
+        with context, pytest.warns(TreadleWarning, match=r"softmax.*\(32, 4, 1\)"):
+            assert ops.softmax.plan(x, target="cuda") == untuned
+
+
+def test_a_trial_of_another_releases_program_gives_way(rng):
+    a, b = normal(rng, (7, 70), (70, 101))
+    old, new = (
+        tune.record.encode(*chosen(ops.matmul.task(a, b), depth=depth)[0]) for depth in (33, 8)
+    )
+    old = old.replace('"formula": "', '"formula": "0').replace("0.001", "0.0001")
+    with tune.apply_history_best([tune.record.decode(each) for each in (old, new)]):
+        assert ops.matmul.plan(a, b).tiles.depth == 8
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (("int8", 1, 2, 2, 2), "dtype"),
+        (("float32", 1, 0, 2, 2), "rows"),
+        (("float32", 4, 2, 2, 2), "a_is_batched"),
+        ((), "dtype"),
+    ],
+)
+def test_a_workload_that_is_no_problem_is_refused(args, message):
+    with pytest.raises(TuningError, match=message):
+        tune.create(ops.matmul.template, args)
+
+
+CPU_TILES = "tiles.rows tiles.columns tiles.panels tiles.row_parts tiles.is_parallel"
+GPU_TILES = "tiles.rows tiles.columns tiles.depth tiles.is_double_buffered"
+
+
+@pytest.mark.parametrize(
+    ("name", "on_cpu", "on_gpu"),
+    [
+        ("matmul", f"{CPU_TILES} tiles.depth tiles.is_packed", GPU_TILES),
+        ("conv2d", CPU_TILES, GPU_TILES),
+        ("softmax", "rows.lanes rows.is_parallel", "team"),
+        ("layer_norm", "rows.lanes rows.is_parallel rows.together", "team"),
+        ("spmm", "strip packing rows_per_task row_parts is_parallel", "threads groups"),
+        ("sddmm", "lanes is_parallel", "threads"),
+    ],
+)
+def test_the_knobs_keep_the_names_that_released_logs_hold(name, on_cpu, on_gpu):
+    for target, knobs in ("llvm", on_cpu), ("cuda", on_gpu):
+        task = tune.create(getattr(ops, name).template, WORKLOADS[name], target)
+        assert set(knobs.split()) <= task.config_space.space_map.keys()

@@ -1,0 +1,127 @@
+"""An operator allocates its outputs, so its kernel must not depend on what they held."""
+
+import numpy as np
+import pytest
+from support.handwritten import launched
+
+import treadle
+from treadle import te, tir
+from treadle.errors import ArgumentError
+
+torch = pytest.importorskip("torch")
+
+
+def adds(ib, n, x, picks, out):
+    with ib.for_range(0, n) as i:
+        out[i] += x[i]
+
+
+def adds_where_positive(ib, n, x, picks, out):
+    with ib.for_range(0, n) as i, ib.if_scope(x[i] > 0):
+        out[i] += x[i]
+
+
+def counts(ib, n, x, picks, out):
+    with ib.for_range(0, n) as i:
+        out[picks[i]] += x[i]
+
+
+def clears_half_and_adds(ib, n, x, picks, out):
+    with ib.for_range(0, n // 2) as i:
+        out[i] = 0.0
+    adds(ib, n, x, picks, out)
+
+
+def reads_ahead(ib, n, x, picks, out):
+    with ib.for_range(0, n - 1) as i:
+        out[i] = out[i + 1] + x[i]
+
+
+def clears_and_counts(ib, n, x, picks, out):
+    with ib.for_range(0, n) as i:
+        out[i] = 0.0
+    counts(ib, n, x, picks, out)
+
+
+def running_total(ib, n, x, picks, out):
+    with ib.for_range(0, n) as i:
+        out[i] = te.if_then_else(i > 0, out[i - 1], 0.0) + x[i]
+
+
+def scatters(ib, n, x, picks, out):
+    with ib.for_range(0, n) as i:
+        out[picks[i]] = 1.0
+
+
+def writes_half(ib, n, x, picks, out):
+    with ib.for_range(0, n // 2) as i:
+        out[i] = x[i]
+
+
+@pytest.fixture(params=["built", "loaded"])
+def kernel_of(request, tmp_path):
+    def make(write):
+        n = 64 if request.param == "built" else te.var("n")
+        x, picks = te.placeholder((n,), name="x"), te.placeholder((n,), "int64", name="picks")
+
+        def body(ins, outs):
+            ib = tir.ir_builder.create()
+            write(ib, n, *map(ib.buffer_ptr, [*ins, *outs]))
+            return ib.get()
+
+        out = te.extern((n,), [x, picks], body, dtype="float32", name="out")
+        module = treadle.build(te.create_schedule(out.op), [x, picks, out])
+        if request.param == "built":
+            return module
+        module.export_library(tmp_path / "kernel.o")
+        return treadle.runtime.load_module(tmp_path / "kernel.o")
+
+    return make
+
+
+@pytest.fixture
+def poisoned_allocations():
+    """In this mode PyTorch fills what `torch.empty` gives with NaN."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    "write", [adds, adds_where_positive, counts, clears_half_and_adds, reads_ahead]
+)
+def test_a_kernel_that_reads_its_output_first_is_refused(kernel_of, write):
+    with pytest.raises(ArgumentError, match=r"(?s)reads its output out before.*clear out"):
+        treadle.torch.custom_op(kernel_of(write))
+
+
+def test_a_gpu_kernel_that_reads_its_output_first_is_refused():
+    x, out = (tir.decl_buffer((32,), "float32", name) for name in ("x", "out"))
+    ib, thread = launched(threadIdx_x=32)
+    ib.buffer_ptr(out)[thread] += ib.buffer_ptr(x)[thread]
+    with pytest.raises(ArgumentError, match="reads its output out"):
+        treadle.torch.custom_op(treadle.build(tir.PrimFunc([x, out], ib.get()), "cuda"))
+
+
+@pytest.mark.usefixtures("poisoned_allocations")
+@pytest.mark.parametrize(
+    ("write", "reference"),
+    [
+        (clears_and_counts, lambda x, picks: np.bincount(picks, x, 64)),
+        (running_total, lambda x, picks: np.cumsum(x)),
+        (scatters, lambda x, picks: np.isin(np.arange(64), picks)),
+        (writes_half, lambda x, picks: np.where(np.arange(64) < 32, x, 0)),
+    ],
+)
+def test_what_a_kernel_leaves_unwritten_is_zero(kernel_of, write, reference, rng):
+    x, picks = rng.integers(-9, 9, 64).astype("float32"), rng.integers(0, 64, 64)
+    result = treadle.torch.custom_op(kernel_of(write))(*map(torch.from_numpy, (x, picks)))
+    np.testing.assert_array_equal(result, reference(x, picks))
+
+
+def test_the_output_of_a_formula_is_not_cleared_first(monkeypatch):
+    x, k = te.placeholder((3, 5), name="x"), te.reduce_axis((0, 5), name="k")
+    y = te.compute((3,), lambda i: te.sum(x[i, k], axis=k), name="y")
+    operator = treadle.torch.custom_op(treadle.build(te.create_schedule(y.op), [x, y]))
+    monkeypatch.setattr(torch, "zeros", None)
+    assert operator(torch.ones(3, 5)).tolist() == [5, 5, 5]

@@ -1,0 +1,1 @@
+"""Tests of arrays, devices, calls and saved modules."""

@@ -1,0 +1,1 @@
+"""Helpers and mocks that the tests share. No test module imports another."""

@@ -1,0 +1,150 @@
+"""Array libraries on a mock card, which use streams and DLPack as PyTorch, CuPy and JAX do.
+
+Their work is queued and checked for races like any other. Each frees memory in stream order: once
+an array has gone, the library overwrites it on the stream that it was made on.
+"""
+
+import contextlib
+import ctypes
+import sys
+import weakref
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from support.mock_cuda import LEGACY_STREAM
+
+CPU, CUDA, MANAGED = 1, 2, 13
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _fields(capsule):
+    """The device type, the device, the rank and the dtype of its DLTensor, as in dlpack.h."""
+    is_versioned = "versioned" in repr(capsule)
+    start = _pointer(capsule, b"dltensor_versioned" if is_versioned else b"dltensor")
+    return (ctypes.c_int32 * 4).from_address(start + 32 * is_versioned + 8)
+
+
+class Array:
+    """`data` lies in the mock card's memory."""
+
+    requires_grad, is_cuda = False, True
+
+    def __init__(self, library, data, device):
+        self.library, self.data, self.device = library, data, device
+
+    def is_neg(self):
+        return False
+
+    def view(self, change):
+        return type(self)(self.library, change(self.data), self.device)
+
+    def _queue(self, writes, run):
+        spans = [(*byte_bounds(self.data), writes)] if self.data.size else []
+        self.library.mock.cards[self.device].enqueue(self.library.stream, spans, run)
+
+    def fill(self, values):
+        # A queued command does not keep an array alive.
+        data = np.asarray(SimpleNamespace(__array_interface__=self._bits.__array_interface__))
+        bits = np.array(values, self.data.dtype).view(data.dtype)
+        self._queue(True, lambda: np.copyto(data, bits))
+        return self
+
+    def read(self):
+        self._queue(False, lambda: None)
+        self.library.mock.cards[self.device].wait_for(self.library.stream)
+        return self.data.copy()
+
+    @property
+    def _bits(self):
+        return self.data.view("uint16") if self.data.dtype == "bfloat16" else self.data
+
+    def __dlpack_device__(self):
+        return self.library.device_type, self.device
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        library = self.library
+        assert stream != 0, "DLPack forbids this number"
+        if library.current_card not in (None, self.device):
+            raise BufferError("Can't export tensors on a different CUDA device index")
+        if stream != -1:
+            card = library.mock.cards[self.device]
+            card.learn(stream or LEGACY_STREAM, card.clock(library.stream))
+        capsule = self._bits.__dlpack__(max_version=max_version if library.has_flags else None)
+        fields = _fields(capsule)
+        fields[:2] = self.__dlpack_device__()
+        fields[3] += 3 * (self.data.dtype == "bfloat16")
+        return capsule
+
+
+class Library:
+    """One that Treadle does not know. It works on a stream of its own."""
+
+    has_flags, current_card, device_type = True, None, CUDA
+
+    def __init__(self, mock):
+        self.mock, self.stream = mock, mock.new_stream()
+        self.array_type = type("Array", (Array,), {})
+
+    def array(self, values, device=0, skew=0):
+        """`skew` is how many bytes after an aligned address it starts."""
+        card = self.mock.cards[device]
+        memory, stream = card.allocate(values.nbytes + skew + 1), self.stream
+        span = memory.address, memory.address + memory.size, True
+        raw = np.asarray(SimpleNamespace(__array_interface__=memory.data.__array_interface__))
+        weakref.finalize(raw, self._reuse, card, stream, span, memory)
+        data = np.ndarray(values.shape, values.dtype, raw, skew)
+        return self.array_type(self, data, device).fill(values)
+
+    def _reuse(self, card, stream, span, memory):
+        card.enqueue(stream, [span], lambda: memory.data.fill(0xEE))
+
+    def from_dlpack(self, exporter, **options):
+        capsule = exporter
+        if hasattr(exporter, "__dlpack__"):
+            capsule = exporter.__dlpack__(stream=self.stream, max_version=(1, 0), **options)
+        fields = _fields(capsule)
+        (device_type, device), is_bfloat = fields[:2], fields[3] & 0xFF == 4
+        assert device_type == CUDA
+        fields[:2], fields[3] = (CPU, 0), fields[3] - 3 * is_bfloat
+        data = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **options: capsule))
+        data = data.view("bfloat16") if is_bfloat else data
+        # NumPy makes what comes from an older capsule read-only.
+        return self.array_type(self, data, device)
+
+    @contextlib.contextmanager
+    def using(self, stream):
+        with patch.object(self, "stream", stream):
+            yield stream
+
+    def _handle(self):
+        return 0 if self.stream == LEGACY_STREAM else self.stream
+
+
+@contextlib.contextmanager
+def libraries(mock):
+    """PyTorch, CuPy and JAX as loaded modules, and one more library."""
+    torch, cupy, jax, other = (Library(mock) for _ in range(4))
+    torch.stream = cupy.stream = LEGACY_STREAM
+    torch.current_card, jax.has_flags = 0, False
+    torch_cuda = SimpleNamespace(
+        is_initialized=lambda: True,
+        current_stream=lambda card: SimpleNamespace(cuda_stream=torch._handle()),
+        device=lambda card: patch.object(torch, "current_card", card),
+    )
+    cupy_cuda = SimpleNamespace(get_current_stream=lambda card: SimpleNamespace(ptr=cupy._handle()))
+    modules = {
+        "torch": SimpleNamespace(Tensor=torch.array_type, cuda=torch_cuda),
+        "cupy": SimpleNamespace(ndarray=cupy.array_type, cuda=cupy_cuda),
+        "jax": SimpleNamespace(Array=jax.array_type),
+    }
+    sys.modules.update(modules)
+    try:
+        yield torch, cupy, jax, other
+    finally:
+        for name in modules:
+            del sys.modules[name]
