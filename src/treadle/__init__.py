@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from treadle import errors, target, te, tir
 from treadle.errors import TreadleError, TreadleWarning
+from treadle.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from treadle import cache, intrinsics, nd, runtime, tune
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
     from treadle.explanation import Explanation, explain
     from treadle.runtime.device import cpu, cuda, device, opencl, simulator
     from treadle.runtime.registry import get_global_func, register_func
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Explanation",

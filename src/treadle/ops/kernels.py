@@ -1,11 +1,10 @@
 """The kernels that this process has compiled, each kept under its plan."""
 
-import os
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from treadle.driver.build import build
+from treadle.forking import safe_lock
 from treadle.ops.problems import Program
 from treadle.runtime.kernel import CpuKernel
 from treadle.target import Target
@@ -18,15 +17,7 @@ class Launch(NamedTuple):
 
 
 _launches: dict[Hashable, Launch] = {}
-_building = threading.Lock()
-
-
-def _forget_other_threads() -> None:
-    global _building  # noqa: PLW0603  Whoever held it does not exist in a forked child.
-    _building = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_other_threads)
+_building = safe_lock()
 
 
 def _direct(kernel: CpuKernel) -> Launch:

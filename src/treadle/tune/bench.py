@@ -20,7 +20,7 @@ from treadle.runtime.module import Module
 from treadle.runtime.thread_pool import usable_cpus
 from treadle.tune import pickling, samples
 from treadle.tune.config import ConfigEntity
-from treadle.tune.fingerprints import fingerprint_of
+from treadle.tune.fingerprints import Fingerprint, fingerprint_of
 from treadle.tune.inputs import arguments, made_up
 from treadle.tune.job import Job, Outcome, Phase
 from treadle.tune.locks import turn
@@ -31,7 +31,7 @@ from treadle.tune.settings import LocalRunner
 from treadle.tune.space import ConfigSpace
 from treadle.tune.task import Program
 from treadle.tune.timing import costs_of, one_call
-from treadle.tune.trials import Fingerprint, MeasureErrorNo
+from treadle.tune.trials import MeasureErrorNo
 
 _LONGEST_MESSAGE = 600
 # The unscheduled form of hand-written code may take this many times a candidate's limit.

@@ -1,26 +1,23 @@
 """Callbacks. Each gets (tuner, inputs, results) as results arrive."""
 
-from __future__ import annotations
-
 import datetime
 import os
 import sys
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from treadle.errors import TuningError
 from treadle.runtime import files
 from treadle.tune import record
+from treadle.tune.strategy import Strategy
 from treadle.tune.trials import MeasureInput, MeasureResult, Record
-
-if TYPE_CHECKING:
-    from treadle.tune.tuner.base import Tuner
 
 __all__ = ["Monitor", "log_to_file", "progress_bar"]
 
+Callback = Callable[[Any, Sequence[MeasureInput], Sequence[MeasureResult]], object]
 _PREFIXES = {"": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15}
 
 
@@ -81,11 +78,11 @@ class Listener:
     """A callback that also hears when a search begins and ends, and keeps count."""
 
     def __init__(self) -> None:
-        self.tuners: Sequence[Tuner] = ()
+        self.tuners: Sequence[Strategy] = ()
         self.total = self.done = self._resumed = 0
         self._start = time.monotonic()
 
-    def begin(self, tuners: Sequence[Tuner]) -> None:
+    def begin(self, tuners: Sequence[Strategy]) -> None:
         """There is one tuner for each kind of machine."""
         self.tuners, self._start = tuners, time.monotonic()
         self.done = self._resumed = sum(each.n_trial - each.ttl for each in tuners)
@@ -120,7 +117,7 @@ class _ProgressLine(Listener):
         self.total, self._width = total or 0, 0
         in_units(0, si_prefix)
 
-    def begin(self, tuners: Sequence[Tuner]) -> None:
+    def begin(self, tuners: Sequence[Strategy]) -> None:
         super().begin(tuners)
         self.total = self.total if self._stated is None else self._stated * len(tuners)
 

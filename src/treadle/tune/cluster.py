@@ -11,16 +11,16 @@ import uuid
 from threading import Event, Thread
 from typing import Any
 
-import treadle
 from treadle.errors import TuningError
 from treadle.runtime.device import cpu
 from treadle.tune.config import ConfigEntity
 from treadle.tune.extras import imported
+from treadle.tune.fingerprints import Fingerprint
 from treadle.tune.job_queue import JobQueue, Site, SiteLost
 from treadle.tune.machines import machine_of
 from treadle.tune.task import Task
-from treadle.tune.trials import Fingerprint
 from treadle.tune.worker_pool import WorkerPool
+from treadle.version import __version__
 
 _POLL_SECONDS = 0.25
 # A search starts without a worker that is busy for longer than this.
@@ -46,7 +46,7 @@ class _DaskSite(Site):
         try:
             if self._pool is None:
                 path = _Opaque([str(each) for each in sys.path])
-                self._pool = self._submit("pool", _pool, self._job, path, treadle.__version__)
+                self._pool = self._submit("pool", _pool, self._job, path, __version__)
             future, done = self._submit(method, _call, self._pool, method, _Opaque(args)), Event()
             future.add_done_callback(lambda _: done.set())
             while not (self.is_lost or self._closed):

@@ -8,9 +8,8 @@ from treadle.errors import warn
 from treadle.forking import safe_lock
 from treadle.target import Target
 from treadle.tune.config import Config
-from treadle.tune.plain import Workload, plain_value
+from treadle.tune.plain import Workload, kind_of, plain_value
 from treadle.tune.space import FallbackConfigEntity
-from treadle.tune.trials import kind_of
 
 Key = tuple[str, Workload]
 

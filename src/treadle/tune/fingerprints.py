@@ -8,7 +8,7 @@ variable or a class, and nothing from lowering. A sample in tests/saved pins the
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.errors import InternalError
 from treadle.ir.calls import Extern, Pointer, Text, View
@@ -37,7 +37,6 @@ from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor
 from treadle.tensor.reduction import Reduce
 from treadle.tensor.scan import ScanOp
 from treadle.tune.space import ConfigSpace
-from treadle.tune.trials import Fingerprint
 
 # How many of a knob's values go into an edition.
 _SAMPLED_VALUES = 32
@@ -54,6 +53,13 @@ _OPERATORS: dict[type[Expr], str] = {
     Broadcast: "broadcast",
     View: "view",
 }
+
+
+class Fingerprint(NamedTuple):
+    """Hashes of what a template declares for one configuration."""
+
+    formula: str
+    schedule: str
 
 
 def digest(*parts: Any) -> str:

@@ -11,10 +11,11 @@ from treadle.errors import TuningError
 from treadle.runtime import registry
 from treadle.runtime.device import Device
 from treadle.tune import pickling
+from treadle.tune.fingerprints import Fingerprint
 from treadle.tune.inputs import Given, portable
 from treadle.tune.settings import LocalBuilder, LocalRunner, MeasureOption, Runner
 from treadle.tune.task import Task
-from treadle.tune.trials import Fingerprint, MeasureErrorNo
+from treadle.tune.trials import MeasureErrorNo
 
 
 class Phase(enum.StrEnum):

@@ -10,11 +10,11 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import treadle
 from treadle.errors import TreadleError, user_source
 from treadle.tune.job import Outcome
 from treadle.tune.trials import MeasureErrorNo
 from treadle.tune.worker_pool import WorkerPool
+from treadle.version import __version__
 
 # A candidate that this many workers were lost with may be what kills them.
 _MOST_LOSSES = 5
@@ -41,7 +41,7 @@ class Site(ABC):
 
 class LocalSite(Site):
     def __init__(self, job: bytes, slots: int) -> None:
-        self._pool, self.slots = WorkerPool(job, [], treadle.__version__), slots
+        self._pool, self.slots = WorkerPool(job, [], __version__), slots
 
     def call(self, method: str, *args: Any) -> Any:
         return self._pool.call(method, *args)

@@ -14,6 +14,7 @@ from treadle.errors import TuningError, warn
 from treadle.runtime.thread_pool import usable_cpus
 from treadle.tune.cluster import Cluster
 from treadle.tune.config import ConfigEntity
+from treadle.tune.fingerprints import Fingerprint
 from treadle.tune.job import Outcome, packed_job
 from treadle.tune.job_queue import JobQueue, LocalSite
 from treadle.tune.settings import (
@@ -25,13 +26,7 @@ from treadle.tune.settings import (
     measure_option,
 )
 from treadle.tune.task import Task
-from treadle.tune.trials import (
-    FAILED_COST,
-    Fingerprint,
-    MeasureErrorNo,
-    MeasureInput,
-    MeasureResult,
-)
+from treadle.tune.trials import FAILED_COST, Candidate, MeasureErrorNo, MeasureInput, MeasureResult
 
 __all__ = [
     "BuildResult",
@@ -52,8 +47,6 @@ _FEWEST_LOWERED, _MOST_LOWERED = 8, 16
 # How many one request only declares, which is much quicker.
 _MOST_DECLARED = 64
 
-# A template's arguments, or None for the task's own, and a configuration.
-Candidate = tuple[Any, ConfigEntity]
 Wait = Callable[[list[Future[Any]]], object]
 
 

@@ -79,6 +79,11 @@ def deserialize_args(args: Iterable[Any]) -> list[Any]:
     return [restored(each) for each in args]
 
 
+def kind_of(target: object) -> str:
+    """A target's kind, which is its first word. Logs spell one target in many ways."""
+    return (str(target).split() or [""])[0]
+
+
 def args_to_workload(args: Iterable[Any], task_name: str | None = None) -> Workload:
     """The key of a template's results: its name, and then its arguments."""
     return (*([] if task_name is None else [task_name]), *serialize_args(args))

@@ -17,15 +17,10 @@ from treadle.runtime import files
 from treadle.target import Target
 from treadle.tune.choosing import Chooser, Rivals
 from treadle.tune.config import ConfigEntity
+from treadle.tune.fingerprints import Fingerprint
+from treadle.tune.plain import kind_of
 from treadle.tune.task import Task
-from treadle.tune.trials import (
-    FAILED_COST,
-    Fingerprint,
-    MeasureInput,
-    MeasureResult,
-    Record,
-    kind_of,
-)
+from treadle.tune.trials import FAILED_COST, MeasureInput, MeasureResult, Record
 
 __all__ = [
     "LOG_VERSION",

@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-import treadle
 from treadle.errors import TuningError
 from treadle.runtime.benchmark import Timing
 from treadle.runtime.device import Device, device
+from treadle.runtime.module import Module
 from treadle.target import Target
 from treadle.tune.task import Program, Task
 from treadle.tune.trials import MeasureInput, MeasureResult
@@ -56,8 +56,10 @@ class LocalBuilder:
         self.n_parallel = None if n_parallel is None else checked_count(n_parallel, "n_parallel")
         self.build_kwargs = dict(build_kwargs or {})
 
-    def build(self, program: Program, target: Target | str) -> "treadle.runtime.Module":
-        return treadle.build(*program, target, **self.build_kwargs)
+    def build(self, program: Program, target: Target | str) -> Module:
+        from treadle.driver.build import build  # Reading a log must not load the compiler.
+
+        return build(*program, target, **self.build_kwargs)
 
 
 class BuildResult(NamedTuple):

@@ -4,8 +4,9 @@ import enum
 from collections.abc import Callable, Iterable, Sequence
 
 from treadle.tune.config import ConfigEntity
+from treadle.tune.fingerprints import Fingerprint
 from treadle.tune.space import ConfigSpace
-from treadle.tune.trials import Fingerprint, MeasureErrorNo, MeasureInput, MeasureResult, Record
+from treadle.tune.trials import MeasureErrorNo, MeasureInput, MeasureResult, Record
 
 # What the template declares now for each configuration. None if it raises or declines.
 Declarer = Callable[[Sequence[ConfigEntity]], Iterable[Fingerprint | None]]

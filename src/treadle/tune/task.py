@@ -11,11 +11,10 @@ from treadle.schedule.schedule import Schedule
 from treadle.target import Target
 from treadle.tune.config import Config
 from treadle.tune.entities import InstantiationError
-from treadle.tune.fingerprints import edition_of, fingerprint_of
+from treadle.tune.fingerprints import Fingerprint, edition_of, fingerprint_of
 from treadle.tune.plain import Workload, args_to_workload, deserialize_args, detached
 from treadle.tune.space import ConfigSpace
 from treadle.tune.templates import Template, template_named
-from treadle.tune.trials import Fingerprint
 
 __all__ = ["Task", "create"]
 
@@ -107,7 +106,7 @@ class Task:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        from treadle.tune import pickling
+        from treadle.tune import pickling  # Reading a log must not load cloudpickle.
 
         derived = "config_space", "_definition"
         state = {name: each for name, each in vars(self).items() if name not in derived}

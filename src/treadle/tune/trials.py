@@ -1,17 +1,15 @@
 """A trial: what was tried, and what came of it."""
 
-from __future__ import annotations
-
 import enum
 import math
 import statistics
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-if TYPE_CHECKING:
-    from treadle.target import Target
-    from treadle.tune.config import ConfigEntity
-    from treadle.tune.task import Task
+from treadle.target import Target
+from treadle.tune.config import ConfigEntity
+from treadle.tune.fingerprints import Fingerprint
+from treadle.tune.task import Task
 
 # What AutoTVM logs as the cost of a failure.
 FAILED_COST = 1e9
@@ -34,13 +32,6 @@ class MeasureInput(NamedTuple):
     target: Target | str
     task: Task
     config: ConfigEntity
-
-
-class Fingerprint(NamedTuple):
-    """Digests of what a template declares for one configuration."""
-
-    formula: str
-    schedule: str
 
 
 class _Figures(NamedTuple):
@@ -88,6 +79,5 @@ class MeasureResult(_Figures):
 Record = tuple[MeasureInput, MeasureResult]
 
 
-def kind_of(target: object) -> str:
-    """Logs spell one target in many ways, so its first word stands for it."""
-    return (str(target).split() or [""])[0]
+# A template's arguments, or None for the task's own, and a configuration.
+Candidate = tuple[Any, ConfigEntity]

@@ -15,10 +15,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import treadle
 from treadle.errors import TuningError
 from treadle.tune.job import Outcome, Phase
 from treadle.tune.trials import MeasureErrorNo
+from treadle.version import __version__
 
 # LLVM never gives back all the memory of a module.
 _REQUESTS_PER_PROCESS = 1000
@@ -115,8 +115,8 @@ class WorkerPool:
     """Each thread that calls it gets a process. They all end when it is closed or forgotten."""
 
     def __init__(self, job: bytes, path: Sequence[str], version: str) -> None:
-        if version != treadle.__version__:
-            raise TuningError(f"it has Treadle {treadle.__version__}, and the tuner has {version}")
+        if version != __version__:
+            raise TuningError(f"it has Treadle {__version__}, and the tuner has {version}")
         self._recipe = job, path, version
         self._job, self._path = job, list(dict.fromkeys([*map(str, sys.path), *path]))
         self._processes: set[_Process] = set()

@@ -16,10 +16,11 @@ from treadle.errors import TuningError
 from treadle.tune import standing
 from treadle.tune.config import ConfigEntity
 from treadle.tune.extras import imported
-from treadle.tune.measure import Candidate, measuring
+from treadle.tune.measure import measuring
+from treadle.tune.plain import kind_of
 from treadle.tune.settings import measure_option
 from treadle.tune.task import Task
-from treadle.tune.trials import Record, kind_of
+from treadle.tune.trials import Candidate, Record
 
 Rows = np.ndarray[Any, Any]
 

@@ -1,7 +1,5 @@
 """One call of `tune`: it keeps the workers busy, and passes each result on as it arrives."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging
@@ -10,22 +8,20 @@ from collections.abc import Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.errors import warn
 from treadle.runtime import files
 from treadle.runtime.device import cpu
 from treadle.tune import standing
-from treadle.tune.callback import Listener, LogWriter, in_units
+from treadle.tune.callback import Callback, Listener, LogWriter, in_units
 from treadle.tune.cluster import NoWorkersError
 from treadle.tune.job import Outcome
 from treadle.tune.machines import machine_of
 from treadle.tune.measure import Measurer, measuring
 from treadle.tune.settings import MeasureOption
+from treadle.tune.strategy import Strategy
 from treadle.tune.trials import MeasureInput, MeasureResult, Record
-
-if TYPE_CHECKING:
-    from treadle.tune.tuner.base import Callback, Tuner
 
 logger = logging.getLogger("treadle.tune")
 
@@ -34,7 +30,7 @@ logger = logging.getLogger("treadle.tune")
 class _Lane:
     """The search on one kind of machine."""
 
-    tuner: Tuner
+    tuner: Strategy
     # Trials so far, and how many of them came from the log.
     count: int = 0
     resumed: int = 0
@@ -69,7 +65,7 @@ class _Lane:
 class Run:
     def __init__(
         self,
-        tuner: Tuner,
+        tuner: Strategy,
         trials: int,
         early_stopping: int | None,
         callbacks: Sequence[Callback],
@@ -89,7 +85,7 @@ class Run:
         in_units(0, si_prefix)
         self._lanes: list[_Lane] = []
 
-    def _earlier(self, records: Sequence[Record], tuner: Tuner) -> dict[int, Record]:
+    def _earlier(self, records: Sequence[Record], tuner: Strategy) -> dict[int, Record]:
         """The trials of a tuner's task and machine that still hold, by their present numbers."""
         task = tuner.task
         ours = task.workload, str(task.target), tuner.machine
