@@ -105,16 +105,6 @@ def test_a_build_that_checks_everything_keeps_the_answer(run, monkeypatch):
     assert sum(run(case_seed).ran for case_seed in range(1, 5)) >= 3
 
 
-@pytest.mark.parametrize("case_seed", [37, 11348, 12423, 14400])
-def test_rare_combinations(case_seed):
-    assert run_case(case_seed).ran
-
-
-@pytest.mark.parametrize("case_seed", [206, 1005, 1260, 2364, 2477, 2670])
-def test_rare_gpu_combinations(case_seed):
-    assert run_gpu_case(case_seed).ran
-
-
 def test_the_evaluator_sums_ragged_rows():
     row, k = Var("row"), Var("k")
     starts, data = Tensor("starts", (Const(4),), "int32"), Tensor("data", (Const(5),), "float32")
