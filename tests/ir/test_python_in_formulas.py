@@ -1,4 +1,4 @@
-"""Python, NumPy and PyTorch cannot compute with what only the kernel knows, and say so."""
+"""Python and NumPy functions refuse symbolic values, and the error says what to write instead."""
 
 import copy
 import functools
@@ -9,7 +9,6 @@ import types
 import numpy as np
 import pytest
 import scipy.special
-import torch
 from support.common import check, whole
 
 import treadle
@@ -22,7 +21,7 @@ top, low = te.placeholder((), name="top"), te.placeholder((), name="low")
 k, p = te.reduce_axis((0, n), name="k"), te.reduce_axis((0, n), name="p")
 EDGES, WEIGHTS = {0, 3}, {(0, 0): 2.0}
 settings = types.SimpleNamespace(weights={0: 9.0})
-table, tensor = np.arange(12.0).reshape(3, 4), torch.ones(4)
+table = np.arange(12.0).reshape(3, 4)
 
 
 def assert_refused(formula, advice):
@@ -186,13 +185,6 @@ def test_two_scalar_tensors_are_compared_by_value_in_a_formula():
         (lambda i, j: min(x[i], 0), "use te.min(a, b)"),
         (lambda i, j: max(x, labels)[i], "use te.max(a, b)"),
         (lambda i, j: sum(x[each] for each in range(n)), "te.reduce_axis"),
-        (lambda i, j: torch.exp(x[i]), "te.exp(x)"),
-        (lambda i, j: torch.clamp(x[i], min=0), "te.min(te.max("),
-        (lambda i, j: torch.nn.functional.relu(x[i]), "te.max(x, 0)"),
-        (lambda i, j: torch.tensor(x[i]), "te's own functions"),
-        (lambda i, j: tensor[i], "te.placeholder"),
-        (lambda i, j: tensor[0] * x[i], "te.placeholder"),
-        (lambda i, j: x[i] * tensor[0], ".item()"),
     ],
 )
 def test_a_function_that_is_not_ours_names_what_to_write(formula, advice):
@@ -218,8 +210,8 @@ def test_numpy_may_hold_expressions(rng):
     assert np.prod((n, m)) is n * m and np.shape(x) == (n,) and np.ndim(x[0]) == 0
 
 
-def test_the_libraries_take_a_constant_size_as_a_number():
+def test_numpy_takes_a_constant_size_as_a_number():
     shape = te.placeholder((2, 4)).shape
-    assert np.zeros(shape).shape == torch.zeros(shape).shape == (2, 4) and np.prod(shape) == 8
+    assert np.zeros(shape).shape == (2, 4) and np.prod(shape) == 8
     assert np.sqrt(shape[1]) == math.sqrt(shape[1]) == table[0, shape[0]] == 2
-    assert np.repeat(table, shape[0]).size == 24 and tensor.view(shape[0], -1).shape == (2, 2)
+    assert np.repeat(table, shape[0]).size == 24
