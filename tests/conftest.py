@@ -18,7 +18,7 @@ from treadle.target.cpu import Caches
 
 pipeline.check_every_pass = True
 
-DEVICES = ["simulator", "opencl", pytest.param("card", marks=pytest.mark.gpu)]
+DEVICES = ["simulator", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def pytest_configure(config):
@@ -39,7 +39,7 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def own_locks(tmp_path, monkeypatch):
-    """A lock of its own for a search's workers, or all the test processes would take turns."""
+    """A lock of its own for a search's workers, or all the test processes would share one."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
 
 
@@ -60,7 +60,7 @@ def _target_and_device(name):
     if name == "simulator":
         return "cuda", treadle.simulator()
     if not treadle.cuda(0).exist:
-        pytest.skip("there is no CUDA card")
+        pytest.skip("there is no CUDA GPU")
     return "cuda", treadle.cuda(0)
 
 

@@ -49,19 +49,19 @@ class OnCard:
     """Arrays that a C program would have from cudaMalloc."""
 
     def __init__(self, mock, index=0):
-        self.card, self._index, self.queue = mock.cards[index], index, c_void_p(STREAM)
+        self.gpu, self._index, self.queue = mock.gpus[index], index, c_void_p(STREAM)
 
     def put(self, array, **changes):
         memory = Simulator().allocate(array.nbytes)
         memory.upload(np.frombuffer(array.tobytes(), np.uint8))
-        self.card.memories[memory.address] = memory
+        self.gpu.memories[memory.address] = memory
         place = {"data": memory.address, "device_type": 2, "device_id": self._index}
         return tensor(array, **place | changes)
 
     def get(self, given):
-        self.card.wait_for(STREAM)
+        self.gpu.wait_for(STREAM)
         array = np.empty_like(given.array)
-        self.card.memories[given[0].data].download(array.view(np.uint8))
+        self.gpu.memories[given[0].data].download(array.view(np.uint8))
         return array
 
 
@@ -164,7 +164,7 @@ def test_cuda_kernels_run_on_the_callers_stream(mock, folder, rng):
     lib = mock.begin(build(sample_functions(), "cuda -arch=sm_80"), folder)
     assert not mock.calls
     check_samples(lib, OnCard(mock), rng, long=20_000)
-    assert set(mock.cards[0].clocks) == {STREAM} and "cuStreamSynchronize" not in mock.calls
+    assert set(mock.gpus[0].clocks) == {STREAM} and "cuStreamSynchronize" not in mock.calls
     assert mock.calls.count("cuInit") == mock.calls.count("cuModuleLoadData") == 1
     later = OnCard(mock, 1)
     status, text = call(lib.treadle_mirror, output(later, 4), output(later, 4), None)
@@ -175,14 +175,14 @@ def test_cuda_kernels_run_on_the_callers_stream(mock, folder, rng):
 @apart
 def test_each_card_gets_its_own_cubin_once(mock, folder, rng):
     lib = mock.begin(scaled_sum(target="cuda"), folder)
-    mock.cards[2].capability = (12, 1)
-    for card in mock.cards:
-        card.has_pools = False
+    mock.gpus[2].capability = (12, 1)
+    for gpu in mock.gpus:
+        gpu.has_pools = False
     for index in 0, 1, 2, 0:
         place = OnCard(mock, index)
-        before = len(place.card.memories)
+        before = len(place.gpu.memories)
         assert check_sum(lib, place, rng) == (Status.OK, "")
-        assert len(place.card.memories) == before + 3, "the temporary is left"
+        assert len(place.gpu.memories) == before + 3, "the temporary is left"
     assert [name[:-1] for name in mock.loaded] == ["sm_8", "sm_9", "sm_12"]
     with ThreadPoolExecutor(3) as pool:
         places = [OnCard(mock, index) for index in range(3)]
@@ -236,11 +236,11 @@ def test_a_failure_of_the_driver_is_returned_and_the_next_call_works(mock, folde
             r"\(701\), for scaled",
         ),
     ]:
-        mock.failures, before = {name: code}, len(place.card.memories)
+        mock.failures, before = {name: code}, len(place.gpu.memories)
         found = check_sum(lib, place, rng)
-        place.card.wait_for(STREAM)
+        place.gpu.wait_for(STREAM)
         assert found[0] == status and re.search(text, found[1]), found
-        assert not mock.contexts and len(place.card.memories) == before + 3
+        assert not mock.contexts and len(place.gpu.memories) == before + 3
     mock.failures = {}
     assert check_sum(lib, place, rng)[0] == Status.OK and len(mock.loaded) == 1
 

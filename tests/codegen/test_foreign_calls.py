@@ -192,7 +192,7 @@ def test_many_choices_around_a_call_do_not_explode():
             value = tir.Select(x > step, value + 1, 0) + tir.Select(x < -step, value * 2, 1)
         return root + value if is_always_called else value
 
-    # Of the last step only 0 + 1 is left.
+    # Of the last iteration only 0 + 1 is left.
     assert elementwise(lambda x: formula(x, True), np.ones(4, "float32")).tolist() == [2] * 4
     with pytest.raises(LimitError, match="cbrtf"):
         elementwise(formula, np.ones(4, "float32"))
@@ -694,7 +694,7 @@ def test_arrays_share_the_callers_memory_and_inputs_are_read_only(rng, register)
         kernel(given)
 
 
-def test_strided_windows_from_a_parallel_loop(rng, register, four_threads):
+def test_strided_regions_from_a_parallel_loop(rng, register, four_threads):
     name = register(lambda source, result: result.copyfrom(-source.numpy()))
 
     def negated(shape):

@@ -1,4 +1,4 @@
-"""A stage's element has one value: only what a formula itself multiplies and adds is fused."""
+"""Multiply-adds are fused only within one formula, so inlining a stage never changes rounding."""
 
 import ctypes
 import shutil
@@ -77,7 +77,7 @@ def test_a_c_compiler_fuses_only_what_the_text_does(rng, tmp_path):
     assert not arrays[-1].any()
 
 
-def test_an_inlined_product_is_not_fused_with_a_total(rng):
+def test_an_inlined_product_is_not_fused_with_an_accumulator(rng):
     x, y, z = (te.placeholder((1009,), name=name) for name in "xyz")
     product, k = te.compute(x.shape, lambda i: x[i] * y[i], name="product"), te.reduce_axis((0, 1))
     out = te.compute(x.shape, lambda i: te.sum(product[i + k], axis=k, init=-z[i]), name="out")

@@ -101,7 +101,7 @@ def test_a_while_loop_whose_barrier_some_threads_leave_is_reported():
 
 
 def histogram(keys, weights, name):
-    """Through a private total, then the block's bins, then the global ones."""
+    """Through a private accumulator, then the block's bins, then the global ones."""
     dtype = str(weights.dtype)
     params = buffers(keys=keys, weights=weights, bins=weights[:8], before=weights)
     ib, group, t = launched(blockIdx_x=3, threadIdx_x=40)

@@ -1,4 +1,4 @@
-"""The host code of GPU modules: what it asks of a device, and how it leaves."""
+"""The host code of GPU modules: its allocations and launches, and its clean-up after a failure."""
 
 import ctypes
 import gc

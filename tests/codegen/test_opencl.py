@@ -1,4 +1,4 @@
-"""Barriers in loops and under conditions, which PoCL cannot be left to compile by itself."""
+"""Barriers in loops and under conditions, which PoCL miscompiles unless they are rewritten."""
 
 import numpy as np
 import pytest

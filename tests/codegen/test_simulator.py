@@ -1,4 +1,4 @@
-"""The simulator passes the kernels that the compiler builds, and reports them once damaged."""
+"""The simulator accepts the kernels that the compiler builds, and reports faults put into them."""
 
 import itertools
 import re

@@ -523,7 +523,7 @@ def test_allocation():
         (loop(i, tx // 20 + 1, Barrier()), "0 to 19 finished; threads 20 to 39 stopped"),
     ],
 )
-def test_a_barrier_needs_the_whole_block_at_one_place_and_step(body, words):
+def test_a_barrier_needs_the_whole_block_at_one_place_and_iteration(body, words):
     message = Kernel([], If(bx > 0, body)).fault(grid=(2,), block=(40,))
     assert "only some threads of block 1 reach a barrier" in message and words in message
 
@@ -540,7 +540,7 @@ def test_a_barrier_needs_the_whole_block_at_one_place_and_step(body, words):
         ),
     ],
 )
-def test_a_shuffle_needs_the_whole_warp_at_one_place_and_step(body, words):
+def test_a_shuffle_needs_the_whole_warp_at_one_place_and_iteration(body, words):
     message = Kernel([], body).fault(block=(40,))
     assert "only some threads of warp 1 of block 0 reach a shuffle" in message and words in message
 

@@ -1,4 +1,4 @@
-"""`treadle.compat.install`, and the edges of the modules that it serves."""
+"""`treadle.compat.install`, and edge cases of the `tvm` modules that it provides."""
 
 import importlib
 import inspect

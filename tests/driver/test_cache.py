@@ -230,7 +230,7 @@ def test_a_trial_that_was_killed_is_tried_again(monkeypatch):
         assert trials.attempt([("intrinsic", "")], host_processor())[0].value == expected
 
 
-def test_a_damaged_entry_is_compiled_again_and_mended(compilations):
+def test_a_damaged_entry_is_compiled_again_and_replaced(compilations):
     check_scaling(2)
     (other,) = entries()
     check_scaling(3)
@@ -335,7 +335,7 @@ def test_a_full_disk_or_one_without_locks(compilations, monkeypatch):
     assert len(compilations) == 2 and len(list(cache.status().folder.iterdir())) == 2
 
 
-def test_a_read_only_folder_still_serves(compilations, common_folder):
+def test_a_read_only_folder_still_gives_hits(compilations, common_folder):
     # Permissions do not bind root.
     with as_nobody() if os.geteuid() == 0 else contextlib.nullcontext():
         check_scaling(2)

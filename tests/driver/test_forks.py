@@ -1,4 +1,4 @@
-"""Forking while another thread is at work in Treadle, and what builds leave in memory."""
+"""Forking while another thread builds or holds a lock, and memory leaks of builds."""
 
 import os
 import subprocess

@@ -12,7 +12,7 @@ from fuzz.random_programs.schedules_only import FAMILIES, draw_scheduled
 from support.common import matmul
 from support.explanations import losses, transposition
 from support.gpu import bind
-from support.thread_interpreter import OutOfReach, Stepper, bank_turns, sectors
+from support.thread_interpreter import OutOfReach, ThreadInterpreter, bank_cycles, sectors
 
 import treadle
 from treadle import te, tir
@@ -155,7 +155,7 @@ def test_the_banks_of_a_transposition(padding, dtype):
     explanation = explain(*transposition(64, dtype, padding))
     size = np.dtype(dtype).itemsize
     columns = [[row * (32 + padding) + column for row in range(32)] for column in range(32)]
-    cost, least = np.mean([bank_turns(lanes(each, size)) for each in columns], axis=0)
+    cost, least = np.mean([bank_cycles(lanes(each, size)) for each in columns], axis=0)
     (read,) = [e for e in explanation.kernels[0].traffic if e.is_shared and not e.writes]
     assert (read.cost, read.least) == (cost, least)
     factors = [loss.factor for loss in losses(explanation, "bank conflict")]
@@ -212,7 +212,7 @@ def test_a_sample_of_the_warps_is_close_to_all_of_them(monkeypatch):
     monkeypatch.setattr(warps, "_MOST_VISITS", 64)
     explanation = explain(*transposition(75, padding=2))
     assert not any(each.is_exact for each in explanation.kernels[0].traffic)
-    for key, expected in Stepper(final_code(explanation), {}).traffic().items():
+    for key, expected in ThreadInterpreter(final_code(explanation), {}).traffic().items():
         assert totals(explanation)[key] == pytest.approx(expected, rel=0.15)
 
 
@@ -239,20 +239,23 @@ def check_random_case(seed, family, on_gpu, checked):
             sites = explanation._findings.study.final_sites
             assert all(site.stmt.reason for site in sites if isinstance(site.stmt, If | Barrier))
         try:
-            stepper = Stepper(final_code(explanation), sizes, fuel=40_000)
+            interpreter = ThreadInterpreter(final_code(explanation), sizes, fuel=40_000)
         except OutOfReach:
             return
         for name, stage in explanation.stages.items():
             if re.search(r"_\d+$", name) or f"{name}_1" in explanation.stages:
-                continue  # The stepper cannot tell namesakes apart.
+                continue  # The interpreter cannot tell namesakes apart.
             is_plain = " over " not in stage.formula and not re.search(
                 "caller|inlined", stage.place
             )
             if is_plain and "times for" in stage.work and "warp" not in "".join(stage.buffers):
-                assert times_computed(stage) == stepper.stores[name] + stepper.stores[f"{name}.v0"]
+                assert (
+                    times_computed(stage)
+                    == interpreter.stores[name] + interpreter.stores[f"{name}.v0"]
+                )
                 checked["stages"] += 1
         if on_gpu and all(e.is_exact for k in explanation.kernels for e in k.traffic):
-            expected = stepper.traffic()
+            expected = interpreter.traffic()
             assert totals(explanation) == {key: pytest.approx(e) for key, e in expected.items()}
             checked["kernels"] += len(explanation.kernels)
 

@@ -1,4 +1,4 @@
-"""The page: it stands alone, keeps names as text, and draws what is true."""
+"""The HTML page of an explanation is self-contained, escapes names, and draws the right regions."""
 
 import re
 from html.parser import HTMLParser
@@ -118,7 +118,7 @@ def test_the_elements_of_a_block_and_of_a_thread():
     assert drained[0].all() and (drained[1] == filled[1].T).all()
 
 
-def test_the_elements_of_a_step_on_a_cpu():
+def test_the_elements_of_an_iteration_on_a_cpu():
     s, (a, b, c) = matmul(12, 10, 15)
     s[c].parallel(s[c].tile(*c.op.axis, 4, 5)[0])
     written, _, of_a, of_b = pictures(explain(s, [a, b, c]))

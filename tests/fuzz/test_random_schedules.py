@@ -121,7 +121,7 @@ def test_the_evaluator_sums_ragged_rows():
 
 
 @pytest.mark.parametrize(("shift", "pads", "count"), [(0, False, 2), (-1, False, 1), (0, True, 3)])
-def test_a_tile_counts_if_it_is_full_or_padded_and_its_window_fits(shift, pads, count):
+def test_a_tile_counts_if_it_is_full_or_padded_and_its_region_fits(shift, pads, count):
     data, axis = Tensor("data", (Const(11),), "int32"), Axis(Var("i"), Const(11))
     stage = Stage("copy", (data,), (axis,), (Load(data, (axis.var + shift,)),))
     side = Side(axis, reduces=False, length=4, block=None, extent=Const(4))

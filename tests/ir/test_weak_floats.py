@@ -1,4 +1,4 @@
-"""What is made of Python floats and integers takes the float dtype that it meets."""
+"""Weak typing: an expression of Python floats and integers takes the float dtype that it meets."""
 
 import pickle
 

@@ -112,13 +112,13 @@ def test_a_16_bit_sum_rounds_once_on_a_gpu(rng, gpu, schedule):
     np.testing.assert_array_equal(on_device(gpu, s, [x, y], values, expected), expected)
 
 
-def test_a_16_bit_total_may_leave_its_range_on_the_way():
+def test_a_16_bit_accumulator_may_leave_its_range_on_the_way():
     values = np.float16([[60000, 60000, -60000]])
     s, x, y = row_sums(values.shape, "float16")
     assert run(treadle.build(s, [x, y]), [values], values[:, 0]) == 60000
 
 
-def test_custom_reducers_that_round_have_float32_totals(rng):
+def test_custom_reducers_that_round_have_float32_accumulators(rng):
     product = te.comm_reducer(lambda a, b: a * b, lambda t: tir.const(1, t))
     values = rng.uniform(0.98, 1.02, (3, 3000)).astype("float16")
     s, x, y = row_sums(values.shape, "float16", product)
@@ -242,7 +242,7 @@ def test_a_16_bit_pattern_on_partial_sums_is_told_what_to_write():
 
 
 @pytest.mark.parametrize("layer", ["softmax", "log_softmax"])
-def test_a_16_bit_softmax_of_a_row_whose_total_overflows(layer):
+def test_a_16_bit_softmax_of_a_row_whose_sum_overflows(layer):
     values = np.zeros((1, 70_001), "float16")
     x = te.placeholder(values.shape, "float16", "x")
     y = getattr(nn, layer)(x)
@@ -252,7 +252,7 @@ def test_a_16_bit_softmax_of_a_row_whose_total_overflows(layer):
 
 
 @pytest.mark.parametrize("place", ["cpu", "opencl"])
-def test_the_operators_total_long_rows(rng, place):
+def test_the_operators_sum_long_rows(rng, place):
     def call(operator, *arrays, **options):
         device = getattr(treadle, place)(0)
         return operator(*(treadle.nd.array(each, device) for each in arrays), **options).numpy()
@@ -270,7 +270,7 @@ def test_the_operators_total_long_rows(rng, place):
 
 
 def test_a_cache_of_a_cache_whose_split_overshoots(rng):
-    """The extra step of the last split stands for a real element, which no guard rules out."""
+    """The extra iteration of the last split stands for a real element, which no guard rules out."""
     values = rng.integers(0, 9, (19, 5)).astype("float32")
     s, x, y = row_sums(values.shape)
     s[y].split(y.op.axis[0], 3)

@@ -239,7 +239,7 @@ def test_each_lane_may_have_its_own_row_length(rng):
     check(s, args, [matrix.indptr, matrix.indices, matrix.data, x], matrix @ x)
 
 
-def test_prefetch_names_what_a_later_step_reads(rng):
+def test_prefetch_names_what_a_later_iteration_reads(rng):
     s, (a, b, c) = matmul(9, 40, 3)
     s[c].prefetch(a, c.op.axis[0], 2)
     assert "prefetch(a[i + 2, a.ahead1 * 16])" in str(treadle.lower(s, [a, b, c]))
@@ -248,7 +248,7 @@ def test_prefetch_names_what_a_later_step_reads(rng):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 7, 40])
-def test_a_long_prefetch_is_spread_through_the_step(rng, rows):
+def test_a_long_prefetch_is_spread_through_the_iteration(rng, rows):
     s, (a, b, c) = matmul(te.var("rows"), 70, 160)
     piece, k = s[c].split(c.op.reduce_axis[0], 10)
     s[c].reorder(piece, c.op.axis[0], k, c.op.axis[1])

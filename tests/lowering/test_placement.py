@@ -179,7 +179,7 @@ def test_storage_align_pads_a_stride(rng):
     check(s, [a, b, c], [x, y], x @ y)
 
 
-def test_a_window_may_start_at_a_loaded_index(rng):
+def test_a_region_may_start_at_a_loaded_index(rng):
     data, picks = te.placeholder((50, 4), name="data"), te.placeholder((9,), "int32", name="picks")
     doubled = te.compute((50, 4), lambda i, j: data[i, j] * 2, name="doubled")
     out = te.compute((9, 4), lambda i, j: doubled[picks[i], j], name="out")

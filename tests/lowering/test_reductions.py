@@ -189,7 +189,7 @@ def test_rfactor_needs_a_true_identity():
         te.create_schedule(total.op).rfactor(total, k)
 
 
-def test_a_tuple_reducer_reads_all_old_totals_first(rng):
+def test_a_tuple_reducer_reads_all_old_accumulators_first(rng):
     step = te.comm_reducer(lambda t, x: (t[1] + x[0], t[0] - x[1]), lambda a, b: (0, 1))
     data, k = te.placeholder((6,), "int32", name="data"), te.reduce_axis((0, 6), name="k")
     second = te.compute((), lambda: step((data[k], k), axis=k)[1], name="second")

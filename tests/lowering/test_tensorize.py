@@ -1,4 +1,4 @@
-"""Intrinsics match by meaning, and leave the answer as it was at any size."""
+"""`tensorize` matches equivalent formulas, and keeps the answer at any size."""
 
 import re
 
@@ -14,7 +14,7 @@ from treadle.errors import ExpressionError, ScheduleError, TreadleWarning
 
 
 def anywhere(*tensors, **options):
-    """Buffers that accept any window."""
+    """Buffers that accept any region."""
     return {
         t: tir.decl_buffer(
             t.shape,
@@ -312,7 +312,7 @@ def test_a_tile_of_another_shape_is_refused(factor):
         ({"strides": [te.var("s"), 1], "offset_factor": 1, "scope": "shared"}, "in shared memory"),
     ],
 )
-def test_a_window_that_breaks_the_declaration_is_refused(options, complaint):
+def test_a_region_that_breaks_the_declaration_is_refused(options, complaint):
     a, b, c = matmul(2, 4, 3)[1]
     binds = anywhere(a, c) | {b: tir.decl_buffer(b.shape, name="right", **options)}
     intrinsic = te.decl_tensor_intrin(c.op, lambda ins, outs: tir.stmt_seq(), binds=binds)
@@ -405,7 +405,7 @@ def picked_row_sums(rows, columns, length):
 
 
 def test_a_table_is_not_taken_for_padded(rng):
-    """Its rows go on past the reduction, so a whole window fits but holds real data."""
+    """Its rows go on past the reduction, so a whole region fits but holds real data."""
     table, picks, y = picked_row_sums(6, 8, 6)
     s, log = te.create_schedule(y.op), []
     _, i = s[y].split(y.op.axis[0], 4)

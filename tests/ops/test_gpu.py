@@ -1,4 +1,4 @@
-"""What the GPU schedules must achieve, as far as that can be seen without a card."""
+"""What the GPU schedules must achieve, as far as that can be seen without a GPU."""
 
 import importlib
 import re
@@ -27,7 +27,7 @@ HEAVIEST = {
 
 @pytest.mark.parametrize("name", HEAVIEST)
 def test_no_registers_spill(name):
-    """The log is that of the ptxas inside NVRTC, which makes the code that a card runs."""
+    """The log is that of the ptxas inside NVRTC, which makes the code that a GPU runs."""
     schedules = importlib.import_module(f"treadle.ops.gpu.{name}")
     program = schedules.program(schedules.plan(HEAVIEST[name], Target("cuda")))
     source = treadle.build(*program, "cuda", verify=False).imported_modules[0].get_source()

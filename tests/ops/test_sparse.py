@@ -179,7 +179,7 @@ def test_a_result_in_out_survives_the_sorting_of_either_matrix(rng, is_canonical
     close(abs(result).toarray(), abs(expected))
 
 
-def test_a_plan_whose_totals_cannot_be_halved_is_refused(rng):
+def test_a_plan_whose_accumulators_cannot_be_halved_is_refused(rng):
     plan = ops.sddmm.plan(ragged(rng, [1], 2), *normal(rng, (1, 16), (2, 16)))
     with pytest.raises(ArgumentError, match="power of two"):
         dataclasses.replace(plan, lanes=12)

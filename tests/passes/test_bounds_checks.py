@@ -1,4 +1,4 @@
-"""A default build tests every bound that it has not proved."""
+"""A default build checks at run time every bound that it has not proved."""
 
 import os
 import random
@@ -23,11 +23,11 @@ CPU = "llvm", treadle.cpu()
 SIMULATOR = "cuda", treadle.simulator()
 
 
-@pytest.fixture(params=["cpu", "simulator", "opencl", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "simulator", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
 def machine(request):
-    if request.param == "card" and not treadle.cuda(0).exist:
-        pytest.skip("there is no CUDA card")
-    others = {"opencl": ("opencl", treadle.opencl()), "card": ("cuda", treadle.cuda())}
+    if request.param == "cuda" and not treadle.cuda(0).exist:
+        pytest.skip("there is no CUDA GPU")
+    others = {"opencl": ("opencl", treadle.opencl()), "cuda": ("cuda", treadle.cuda())}
     return {"cpu": CPU, "simulator": SIMULATOR, **others}[request.param]
 
 
@@ -138,7 +138,7 @@ def random_case(seed, machine):
             yield "computed"
 
 
-def test_sizes_are_tested_before_anything_is_written(machine, rng):
+def test_sizes_are_checked_before_anything_is_written(machine, rng):
     n, rows, columns = map(te.var, ["n", "rows", "columns"])
     x = te.placeholder((n,), name="x")
     y = te.compute((rows, columns), lambda i, j: x[i * columns + j], name="y")
@@ -166,7 +166,7 @@ def instrumented_body(monkeypatch, *args):
     return found[0].body
 
 
-def test_the_inner_loop_of_a_sparse_product_tests_only_its_column(monkeypatch):
+def test_the_inner_loop_of_a_sparse_product_checks_only_its_column(monkeypatch):
     matrix = scipy.sparse.random(41, 43, 0.1, "csr", "float32", random_state=3)
     s, args = sparse_product(matrix, 16)
     out = args[-1]
@@ -308,7 +308,7 @@ def test_a_test_does_not_overtake_the_store_that_it_depends_on():
     assert out.tolist() == [1, 1, 1, 1, 0, 0]
 
 
-def test_a_tile_for_a_tensor_core_is_tested_whole(rng):
+def test_a_tile_for_a_tensor_core_is_checked_whole(rng):
     params = buffers(
         x=np.zeros(512, "float32"), at=np.zeros(1, "int32"), y=np.zeros(256, "float32")
     )
@@ -372,7 +372,7 @@ def test_a_cuda_call_does_not_wait_and_the_next_call_says_what_is_known(mock, rn
     kernel(*arrays)
     assert mock.calls.count("cuLaunchKernel") == 2
     assert not [name for name in mock.calls if "Synchronize" in name or "Memcpy" in name]
-    mock.cards[0].wait_for(*mock.streams)  # As PyTorch would, without Treadle.
+    mock.gpus[0].wait_for(*mock.streams)  # As PyTorch would, without Treadle.
     with pytest.raises(CheckError, match="table"):
         kernel(*arrays)
     np.testing.assert_array_equal(arrays[2].numpy(), expected)

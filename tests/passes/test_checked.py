@@ -1,4 +1,4 @@
-"""Checked builds test at run time what was not proved."""
+"""`checked=True` checks at run time what the verifier has not proved."""
 
 import contextlib
 import warnings
@@ -17,11 +17,11 @@ from treadle.errors import CheckError, DeviceError
 CPU = "llvm", treadle.cpu()
 
 
-@pytest.fixture(params=["cpu", "simulator", "opencl", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "simulator", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
 def machine(request):
-    if request.param == "card" and not treadle.cuda(0).exist:
-        pytest.skip("there is no CUDA card")
-    devices = {"simulator": treadle.simulator, "opencl": treadle.opencl, "card": treadle.cuda}
+    if request.param == "cuda" and not treadle.cuda(0).exist:
+        pytest.skip("there is no CUDA GPU")
+    devices = {"simulator": treadle.simulator, "opencl": treadle.opencl, "cuda": treadle.cuda}
     target = "opencl" if request.param == "opencl" else "cuda"
     return CPU if request.param == "cpu" else (target, devices[request.param]())
 
@@ -57,7 +57,7 @@ def test_a_sparse_product_names_a_bad_column_and_then_still_works(machine, rng):
 
 
 @pytest.mark.parametrize("verify", [True, False])
-def test_a_read_is_tested_only_where_it_is_made(machine, rng, verify):
+def test_a_read_is_checked_only_where_it_is_made(machine, rng, verify):
     rows, size = te.var("rows"), te.var("size")
     x, picks = te.placeholder((size,), name="x"), te.placeholder((rows, 6), "int32", name="picks")
     y = te.compute(picks.shape, lambda i, j: te.if_then_else(picks[i, j] >= 0, x[picks[i, j]], 0.0))
@@ -88,7 +88,7 @@ def test_threads_that_fail_together_give_one_whole_report(machine):
             )
 
 
-def steps_of(machine, count):
+def parallel_loop(machine, count):
     """A builder, and a context that gives each of `count` threads its number."""
     if machine is CPU:
         ib = tir.ir_builder.create()
@@ -99,9 +99,9 @@ def steps_of(machine, count):
 
 def scatter(machine, is_atomic):
     params = buffers(x=np.zeros(8, "float32"), to=np.zeros(8, "int32"), y=np.zeros(8, "float32"))
-    ib, steps = steps_of(machine, 8)
+    ib, loop = parallel_loop(machine, 8)
     x, to, y = map(ib.buffer_ptr, params)
-    with steps as i:
+    with loop as i:
         if is_atomic:
             ib.emit(tir.atomic_add(tir.address_of(y[to[i]]), x[i]))
         else:
@@ -136,9 +136,9 @@ def test_a_race_is_found_unless_the_values_agree(machine):
 @pytest.mark.parametrize("scope", ["local", "global"])
 def test_a_read_of_what_nothing_stored(machine, rng, scope):
     params = buffers(x=np.zeros(8, "float32"), at=np.zeros(8, "int32"), y=np.zeros(8, "float32"))
-    ib, steps = steps_of(machine, 8)
+    ib, loop = parallel_loop(machine, 8)
     x, at, y = map(ib.buffer_ptr, params)
-    with steps as i, ib.for_range(0, 2) as turn:
+    with loop as i, ib.for_range(0, 2) as turn:
         own = ib.allocate("float32", 4, name="own", scope=scope)
         own[turn] = x[i]
         own[3] = x[i] * 2
@@ -177,9 +177,9 @@ def test_a_staged_table_on_a_gpu(gpu, rng, scope):
 
 def test_a_search_that_runs_off_its_array_ends(machine):
     params = buffers(x=np.zeros(6, "int32"), found=np.zeros(4, "int32"))
-    ib, steps = steps_of(machine, 4)
+    ib, loop = parallel_loop(machine, 4)
     x, found = map(ib.buffer_ptr, params)
-    with steps as i:
+    with loop as i:
         found[i] = 0
         with ib.while_loop(x[found[i]] != i + 1):
             found[i] = found[i] + 1
@@ -204,7 +204,7 @@ def test_what_is_proved_costs_nothing():
     assert plain == checked
 
 
-def test_what_cannot_be_tested_is_named():
+def test_what_cannot_be_checked_is_named():
     x = te.placeholder((8,), name="x")
     y = te.extern((8,), [x], lambda i, o: tir.call_packed("fill", i[0], o[0]), name="y")
     with pytest.warns(treadle.TreadleWarning, match="cannot test.*by fill"):

@@ -1,4 +1,4 @@
-"""The printed loop nest, and the form of the code that makes kernels fast."""
+"""The printed loop nest, and the optimisations that the generated code must show."""
 
 import platform
 import re

@@ -28,7 +28,7 @@ def test_shared_stage_binds_more_threads_than_its_consumer(runner, rng):
 
 
 def test_two_kernels_reuse_thread_axis_objects_with_different_extents(runner, rng):
-    """One thread_axis object can serve two kernels whose launch shapes differ."""
+    """One thread_axis object can be used in two kernels whose launch configurations differ."""
     table = te.placeholder((12, 5), name="table")
     r = te.reduce_axis((0, 12), name="r")
     peak = te.compute((5,), lambda j: te.max(table[r, j], axis=r), name="peak")
@@ -178,7 +178,7 @@ def test_a_private_stage_outside_the_bound_loops_holds_only_its_threads_reads(ru
     check(runner, s, [x, y], [values], 2 * (values[:, :-1] + values[:, 1:]))
 
 
-def test_a_global_stage_inside_a_serial_loop_is_launched_at_each_step(runner, rng):
+def test_a_global_stage_inside_a_serial_loop_is_launched_in_each_iteration(runner, rng):
     x = te.placeholder((te.var("n"), 20), name="x")
     square = te.compute(x.shape, lambda r, j: x[r, j] * x[r, j], name="square")
     r = te.reduce_axis((0, x.shape[0]), name="r")

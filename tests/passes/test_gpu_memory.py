@@ -203,7 +203,7 @@ def chunked_product(depth, chunk_size, double_buffer):
     return source_of(treadle.build(s, [mat, vec, y], "cuda"))
 
 
-def test_a_double_buffer_needs_one_barrier_in_each_step():
+def test_a_double_buffer_needs_one_barrier_in_each_iteration():
     single, double = (chunked_product(64, 8, flag).partition("for (")[2] for flag in (False, True))
     assert (single.count("__syncthreads"), double.count("__syncthreads")) == (2, 1)
     assert "vec_shared[16]" in chunked_product(64, 8, True)

@@ -74,7 +74,7 @@ def test_a_witness_is_a_run_that_really_fails(factor):
     assert witness.shape == (witness.sizes["n"], 5)
 
 
-def test_a_step_into_the_next_row_is_out_of_bounds():
+def test_an_index_into_the_next_row_is_out_of_bounds():
     x = te.placeholder((4, 4), name="x")
     y = te.compute((3, 4), lambda i, j: x[i, j + 1], name="y")
     assert treadle.verify(*plain(x, y)).refuted[0].witness.index == (0, 4)
@@ -336,7 +336,7 @@ def test_a_temporary_is_written_before_it_is_read(stop, back, is_safe):
         assert report.refuted[0].witness.index == ((1,) if back == 2 else (7,))
 
 
-def test_a_temporary_does_not_outlive_its_step():
+def test_a_temporary_does_not_outlive_its_iteration():
     def write(ib, y):
         with ib.for_range(0, 3, name="i") as i:
             last = ib.allocate("float32", 1, name="last")
@@ -407,7 +407,7 @@ def test_atomics_race_only_with_plain_accesses(also_reads, expected):
     ("barriers", "reach", "expected"),
     [(2, 4, "proved"), (1, 4, "refuted"), (0, 4, "refuted"), (2, 8, "refuted")],
 )
-def test_a_barrier_parts_the_threads_of_one_block(barriers, reach, expected):
+def test_a_barrier_separates_the_threads_of_one_block(barriers, reach, expected):
     def write(ib, block, thread, y, z):
         me = block * 4 + thread
         with ib.for_range(0, 3) as step:

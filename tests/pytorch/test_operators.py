@@ -326,18 +326,18 @@ def test_the_graph_network_learns(torch, capsys):
 
 
 @pytest.fixture
-def card(torch):
+def cuda(torch):
     if not (torch.cuda.is_available() and treadle.cuda().exist):
-        pytest.skip("there is no CUDA card that PyTorch can use")
+        pytest.skip("there is no CUDA GPU that PyTorch can use")
     return torch.device("cuda")
 
 
 @pytest.mark.gpu
-def test_a_kernel_takes_its_turn_on_a_busy_stream(torch, card):
+def test_a_kernel_runs_in_order_on_a_busy_stream(torch, cuda):
     kernel, x = reversal(target="cuda"), torch.randn(301, 203)
     for view in (lambda t: t, lambda t: t[1:], lambda t: t.T, lambda t: t[3:, ::2]):
         with torch.cuda.stream(torch.cuda.Stream()):
-            values, given, out = x.to(card), *torch.full((2, *x.shape), 91.0, device=card)
+            values, given, out = x.to(cuda), *torch.full((2, *x.shape), 91.0, device=cuda)
             torch.cuda._sleep(10**8)
             given.copy_(values)
             kernel(view(given), view(out))
@@ -349,20 +349,20 @@ def test_a_kernel_takes_its_turn_on_a_busy_stream(torch, card):
 
 
 @pytest.mark.gpu
-def test_an_operator_on_a_card(torch, card):
+def test_an_operator_on_a_gpu(torch, cuda):
     (on_cpu, *for_cpu), (on_card, *for_card) = product(), product("cuda")
     op = custom_op([on_cpu, on_card], for_cpu + for_card)
-    a, b = random(torch, 3, 5, device=card), random(torch, 5, 4, device=card)
+    a, b = random(torch, 3, 5, device=cuda), random(torch, 5, 4, device=cuda)
     torch.testing.assert_close(op(a, b, 0.5), 0.5 * a @ b)
     assert torch.autograd.gradcheck(op, (a, b, 0.5))
     torch.library.opcheck(op, (a, b, 0.5))
 
 
 @pytest.mark.gpu
-def test_cupy_and_pytorch_in_one_call(torch, card):
+def test_cupy_and_pytorch_in_one_call(torch, cuda):
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True), torch.cuda.stream(torch.cuda.Stream()):
-        x, out = torch.randn(301, 203, device=card), cupy.full((301, 203), 91, "float32")
+        x, out = torch.randn(301, 203, device=cuda), cupy.full((301, 203), 91, "float32")
         torch.cuda._sleep(10**8)
         reversal(target="cuda")(x + 1, out[::-1])
         np.testing.assert_array_equal(out.get(), (x + 1).cpu())

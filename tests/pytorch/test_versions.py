@@ -1,4 +1,4 @@
-"""Autograd must learn of every write to a tensor, or it gives wrong gradients."""
+"""Every write bumps a tensor's version counter, or autograd would give wrong gradients."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Capsules that serve once, masked arrays, and outputs whose elements share memory."""
+"""Unsafe arguments: reused DLPack capsules, masked arrays, and outputs that overlap themselves."""
 
 import ctypes
 import gc

@@ -1,4 +1,4 @@
-"""What is left on the disk when an export is killed."""
+"""Exports are atomic: one that is killed leaves the old file and nothing else."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""The CUDA backend, through the real cuda-bindings and NVRTC, on the driver of `mock_cuda.py`."""
+"""The CUDA backend, through the real cuda-bindings and NVRTC, on the mock driver."""
 
 import gc
 import os
@@ -29,7 +29,7 @@ from treadle.runtime.cuda_backend import arch_for
 from treadle.runtime.device import default_arch
 from treadle.target.gpu import DEFAULT_ARCH
 
-CARD = treadle.cuda(0)
+GPU = treadle.cuda(0)
 
 
 def sample(target="cuda"):
@@ -39,8 +39,8 @@ def sample(target="cuda"):
 @on_mock_driver
 def test_cards_describe_themselves_without_a_context(mock, rng):
     assert [treadle.cuda(at).exist for at in range(-1, 4)] == [False, True, True, False, False]
-    assert (CARD.device_name, CARD.compute_version, CARD.warp_size) == ("Mock card 0", "8.6", 32)
-    assert (CARD.max_threads_per_block, CARD.max_thread_dimensions) == (1024, [1024, 1024, 64])
+    assert (GPU.device_name, GPU.compute_version, GPU.warp_size) == ("Mock GPU 0", "8.6", 32)
+    assert (GPU.max_threads_per_block, GPU.max_thread_dimensions) == (1024, [1024, 1024, 64])
     assert treadle.cuda(1).max_shared_memory_per_block == 227 << 10
     assert default_arch() == "sm_86" and treadle.runtime.enabled("cuda -arch=sm_80")
     assert not treadle.runtime.enabled("nvptx") and not treadle.device("nvptx").exist
@@ -52,8 +52,8 @@ def test_cards_describe_themselves_without_a_context(mock, rng):
 def test_an_absent_card_says_why(mock, rng):
     for index, settings, reason in [
         (3, {}, "no such card, as the driver sees 3"),
-        (2, {}, r"Mock card 2 has compute capability 7\.0"),
-        (0, {"cards": []}, r"cuInit failed with CUDA_ERROR_NO_DEVICE \(mock no_device\)"),
+        (2, {}, r"Mock GPU 2 has compute capability 7\.0"),
+        (0, {"gpus": []}, r"cuInit failed with CUDA_ERROR_NO_DEVICE \(mock no_device\)"),
         (0, {"version": 12040}, r"driver is for CUDA 12\.4"),
     ]:
         mock.reset()
@@ -68,19 +68,19 @@ def test_an_absent_card_says_why(mock, rng):
 def test_one_module_runs_on_two_cards_and_the_simulator(mock, rng):
     module = sample()
     assert mock.calls == []
-    for device in [CARD, treadle.cuda(1), treadle.simulator()] * 2:
+    for device in [GPU, treadle.cuda(1), treadle.simulator()] * 2:
         for size in (0, 1, 37):
             check_mirror(module, device, rng, size)
         check_echo(module, device)
     assert mock.loaded == ["sm_86", "sm_90"]
-    x = treadle.nd.array(rng.random(5, "float32"), CARD)
-    moved = x.copyto(CARD).copyto(treadle.cuda(1))
+    x = treadle.nd.array(rng.random(5, "float32"), GPU)
+    moved = x.copyto(GPU).copyto(treadle.cuda(1))
     np.testing.assert_array_equal(moved.copyfrom(moved).numpy(), x.numpy())
     with pytest.raises(ArgumentError, match=r"\(out\).* on cuda\(1\), but data is on cuda\(0\)"):
         module(x, moved)
     del module
     gc.collect()
-    assert not any(card.modules for card in mock.cards)
+    assert not any(gpu.modules for gpu in mock.gpus)
 
 
 @on_mock_driver
@@ -97,7 +97,7 @@ def test_a_loaded_module_needs_nvrtc_only_for_another_architecture(mock, rng):
         sample("cuda -arch=sm_80").save(f"{folder}/sample.o")
         module = treadle.runtime.load_module(f"{folder}/sample.o")
     with patch.object(nvrtc, "compile_cuda", None):
-        check_mirror(module, CARD, rng)
+        check_mirror(module, GPU, rng)
     check_mirror(module, treadle.cuda(1), rng)
     assert mock.loaded == ["sm_80", "sm_90"]
 
@@ -120,10 +120,10 @@ def test_which_cubins_a_card_runs(wanted, capability, chosen):
 @on_mock_driver
 def test_shared_memory_up_to_the_limit_of_each_card(mock, rng):
     module, most = sample(), (99 << 10) // 4
-    check_reverse(module, CARD, rng, most)
+    check_reverse(module, GPU, rng, most)
     check_reverse(module, treadle.cuda(1), rng, most + 1)
     with pytest.raises(LimitError, match=r"101,380 bytes .* staged, but cuda\(0\) allows 101,376"):
-        check_reverse(module, CARD, rng, most + 1)
+        check_reverse(module, GPU, rng, most + 1)
 
 
 @on_mock_driver
@@ -134,7 +134,7 @@ def test_each_thread_gets_its_own_context_back(mock, rng):
         theirs = [0x1001] * (size % 2)
         mock.contexts[:] = theirs
         for _ in range(5):
-            check_mirror(module, CARD, np.random.default_rng(size), size)
+            check_mirror(module, GPU, np.random.default_rng(size), size)
         return mock.contexts == theirs
 
     with ThreadPoolExecutor(4) as pool:
@@ -146,8 +146,8 @@ def test_each_thread_gets_its_own_context_back(mock, rng):
 def test_a_repeated_call_neither_allocates_nor_waits(mock, rng):
     module, x = sample(), rng.random(37, "float32")
     given, outs = (
-        [treadle.nd.array(x * k, CARD) for k in (1, 2)],
-        [poisoned_on(CARD, 37) for _ in "ab"],
+        [treadle.nd.array(x * k, GPU) for k in (1, 2)],
+        [poisoned_on(GPU, 37) for _ in "ab"],
     )
     module(given[0], outs[0])
     mock.calls.clear()
@@ -159,12 +159,12 @@ def test_a_repeated_call_neither_allocates_nor_waits(mock, rng):
 
 @on_mock_driver
 def test_memory_and_modules_outlive_the_kernels_that_use_them(mock, rng):
-    mock.cards[0].capacity = 16 << 10
-    x, out = rng.random(1000, "float32"), poisoned_on(CARD, 1000)
+    mock.gpus[0].capacity = 16 << 10
+    x, out = rng.random(1000, "float32"), poisoned_on(GPU, 1000)
     module = sample()
-    module(treadle.nd.array(x, CARD), out)
-    assert list(mock.cards[0].memories) == [out.memory.address]
-    module["pair"](poisoned_on(CARD, 3, "int32"), poisoned_on(CARD, 3, "int32"))
+    module(treadle.nd.array(x, GPU), out)
+    assert list(mock.gpus[0].memories) == [out.memory.address]
+    module["pair"](poisoned_on(GPU, 3, "int32"), poisoned_on(GPU, 3, "int32"))
     del module
     gc.collect()
     assert "cuModuleUnload" in mock.calls
@@ -173,18 +173,18 @@ def test_memory_and_modules_outlive_the_kernels_that_use_them(mock, rng):
 
 @on_mock_driver
 def test_spare_memory_is_bounded_and_given_up_when_the_card_is_full(mock, rng):
-    card = mock.cards[0]
+    gpu = mock.gpus[0]
     for size in [*range(256, 40_000, 256), *range(1 << 20, 5 << 20, 1 << 19)]:
-        treadle.nd.empty(size, "uint8", CARD)
-        assert len(card.memories) <= 64
-        assert sum(each.size for each in card.memories.values()) <= card.capacity // 16
-    assert card.memories
-    everything = treadle.nd.empty(card.capacity, "uint8", CARD)
+        treadle.nd.empty(size, "uint8", GPU)
+        assert len(gpu.memories) <= 64
+        assert sum(each.size for each in gpu.memories.values()) <= gpu.capacity // 16
+    assert gpu.memories
+    everything = treadle.nd.empty(gpu.capacity, "uint8", GPU)
     with pytest.raises(AllocationError, match=r"12 bytes on cuda\(0\)"):
-        treadle.nd.empty(3, "float32", CARD)
+        treadle.nd.empty(3, "float32", GPU)
     del everything
-    x = poisoned_on(CARD, card.capacity // 8)
-    out = x.copyto(CARD)
+    x = poisoned_on(GPU, gpu.capacity // 8)
+    out = x.copyto(GPU)
     with pytest.raises(AllocationError, match="33,554,432 bytes for twice"):
         sample()(x, out)
     with pytest.raises(AllocationError, match=r"copy of argument 1 \(data\)"):
@@ -197,15 +197,15 @@ def test_every_call_of_the_driver_is_checked(mock, rng):
     modules = [build([functions[0], functions[2]], "cuda")]
 
     def program():
-        mock.cards[0].capacity = 8 << 10
+        mock.gpus[0].capacity = 8 << 10
         # Only the device's half is loaded anew, since the host code is slow to build.
         modules[0]._device_kernels._loaded.clear()
-        x = treadle.nd.array(np.ones(200, "float32"), CARD)
+        x = treadle.nd.array(np.ones(200, "float32"), GPU)
         modules[0](x, x)
         x.numpy()
         del x
         modules[0]._device_kernels._loaded.clear()
-        CARD.sync()
+        GPU.sync()
 
     program()
     calls = list(mock.calls)
@@ -224,8 +224,8 @@ def test_every_call_of_the_driver_is_checked(mock, rng):
 
 @on_mock_driver
 def test_failures_come_with_their_stage_and_a_way_out(mock, rng):
-    module, x = sample(), poisoned_on(CARD, 20)
-    out = x.copyto(CARD)
+    module, x = sample(), poisoned_on(GPU, 20)
+    out = x.copyto(GPU)
     for status, message in [
         (Code.LAUNCH_OUT_OF_RESOURCES, r"(?s)twice \(declared at .*3 x 1 x 1 blocks of 8.*fewer"),
         (801, r"CUDA_ERROR_NOT_SUPPORTED \(status 801\)"),
@@ -235,17 +235,17 @@ def test_failures_come_with_their_stage_and_a_way_out(mock, rng):
         with pytest.raises(DeviceError, match=message):
             module(x, out)
     mock.failures.clear()
-    check_mirror(module, CARD, rng)
-    mock.cards[0].fault = Code.ILLEGAL_ADDRESS
-    for wait in (CARD.sync, out.numpy):
+    check_mirror(module, GPU, rng)
+    mock.gpus[0].fault = Code.ILLEGAL_ADDRESS
+    for wait in (GPU.sync, out.numpy):
         with pytest.raises(DeviceError, match=r"(?s)ILLEGAL_ADDRESS.*treadle\.simulator\(\)"):
             wait()
 
 
 @on_mock_driver
 def test_timing_waits_for_the_card(mock, rng):
-    module, x, out = sample(), poisoned_on(CARD, 5), poisoned_on(CARD, 5)
-    result = module.time_evaluator("mirror", CARD, number=3, repeat=2)(x, out)
+    module, x, out = sample(), poisoned_on(GPU, 5), poisoned_on(GPU, 5)
+    result = module.time_evaluator("mirror", GPU, number=3, repeat=2)(x, out)
     steps = [name[2] for name in mock.calls if name in ("cuLaunchKernel", "cuCtxSynchronize")]
     assert "".join(steps) == "LLC" + "LLLLLLC" * 2 and len(result.results) == 2
     with pytest.raises(ArgumentError, match=r"given cuda\(1\), but .* on cuda\(0\)"):
@@ -254,13 +254,13 @@ def test_timing_waits_for_the_card(mock, rng):
 
 @on_mock_driver
 def test_a_forked_child_leaves_the_driver_alone(mock, rng):
-    module, large = sample(), treadle.nd.empty(32 << 20, "uint8", CARD)
-    check_mirror(module, CARD, rng)
+    module, large = sample(), treadle.nd.empty(32 << 20, "uint8", GPU)
+    check_mirror(module, GPU, rng)
     if (child := os.fork()) == 0:
         status = 1
         try:
             mock.calls.clear()
-            assert not CARD.exist
+            assert not GPU.exist
             with pytest.raises(DeviceError, match=r"(?s)forked.*spawn"):
                 large.numpy()
             check_mirror(module, treadle.simulator(), rng)

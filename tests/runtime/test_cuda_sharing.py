@@ -1,4 +1,4 @@
-"""Other libraries' arrays and streams on a card. The mock driver reports every race."""
+"""Other libraries' arrays and streams on a GPU. The mock driver reports every race."""
 
 import gc
 import sys
@@ -19,7 +19,7 @@ import treadle
 from treadle import nd, ops, te, tir
 from treadle.errors import AllocationError, ArgumentError, CheckError, DeviceError
 
-CARD = treadle.cuda(0)
+GPU = treadle.cuda(0)
 
 
 def mirror():
@@ -66,7 +66,7 @@ def test_a_kernel_runs_on_the_callers_stream_without_a_copy(mock, rng, torch, cu
                 assert mock.launches[-1][2][::2] == [address(given), address(out)]
                 assert streams_used(mock) == {stream}
                 assert not [call for call in mock.calls if "Event" in call or "Memcpy" in call]
-                assert WAITS.isdisjoint(mock.calls) and not mock.cards[0].pooled
+                assert WAITS.isdisjoint(mock.calls) and not mock.gpus[0].pooled
                 del given
                 np.testing.assert_array_equal(out.read(), mirrored(x))
 
@@ -80,7 +80,7 @@ def test_streams_share_no_temporary_and_do_not_wait(mock, rng, torch, cupy, jax,
             x = whole(rng, 37)
             pending.append((stream, x, out := torch.array(poisoned(x))))
             kernel(torch.array(x), out)
-    assert all(set(mock.cards[0].clock(stream)) == {stream} for stream in streams)
+    assert all(set(mock.gpus[0].clock(stream)) == {stream} for stream in streams)
     for stream, x, out in pending:
         with torch.using(stream):
             np.testing.assert_array_equal(out.read(), mirrored(x))
@@ -89,10 +89,10 @@ def test_streams_share_no_temporary_and_do_not_wait(mock, rng, torch, cupy, jax,
 @with_libraries
 def test_any_two_kinds_of_array_in_one_call(mock, rng, torch, cupy, jax, other):
     kernel = mirror()
-    own = type("Own", (), {"array": lambda x: nd.array(x, CARD)})
+    own = type("Own", (), {"array": lambda x: nd.array(x, GPU)})
     for has_pools in (True, False):
         device = int(not has_pools)
-        mock.cards[device].has_pools = has_pools
+        mock.gpus[device].has_pools = has_pools
         with torch.using(mock.new_stream()), cupy.using(mock.new_stream()):
             for source in (torch, cupy, jax, other, own):
                 for target in (torch, cupy, other, own):
@@ -114,31 +114,31 @@ def test_any_two_kinds_of_array_in_one_call(mock, rng, torch, cupy, jax, other):
 @with_libraries
 def test_memory_is_not_reused_while_another_stream_has_it(mock, rng, torch, cupy, jax, other):
     kernel, x = mirror(), whole(rng, 37)
-    given = nd.array(x, CARD)
+    given = nd.array(x, GPU)
     with torch.using(mock.new_stream()):
         out = torch.array(poisoned(x))
         kernel(given, out)
         side = torch.stream
     block = given.memory.address
     del given
-    assert poisoned_on(CARD, 37).memory.address == block
-    shared = other.from_dlpack(nd.array(x, CARD)).fill(x + 1)
+    assert poisoned_on(GPU, 37).memory.address == block
+    shared = other.from_dlpack(nd.array(x, GPU)).fill(x + 1)
     assert address(shared) == block
     del shared
-    assert poisoned_on(CARD, 37).memory.address == block
+    assert poisoned_on(GPU, 37).memory.address == block
     with torch.using(side):
         kernel(out, again := torch.array(poisoned(x)))
         del kernel
         gc.collect()
-        assert not mock.cards[0].modules
+        assert not mock.gpus[0].modules
         np.testing.assert_array_equal(again.read(), mirrored(mirrored(x)))
 
 
 @with_libraries
 def test_each_thread_keeps_to_its_own_stream(mock, rng, torch, cupy, jax, other):
     kernel, x = mirror(), whole(rng, 9)
-    kernel(nd.array(x, CARD), out := poisoned_on(CARD, 9))
-    streams = treadle.runtime.device.backend_of(CARD).streams
+    kernel(nd.array(x, GPU), out := poisoned_on(GPU, 9))
+    streams = treadle.runtime.device.backend_of(GPU).streams
     with streams.on(mock.new_stream(), [], waits=False), ThreadPoolExecutor(1) as pool:
         pool.submit(kernel, out, out).result()
     assert streams_used(mock) == {LEGACY_STREAM}
@@ -178,7 +178,7 @@ def test_capsules_and_shared_arrays_follow_the_callers_stream(mock, rng, torch, 
         np.testing.assert_array_equal(ours.numpy(), x + 1)
         ours[:] = x + 2
         np.testing.assert_array_equal(given.read(), x + 2)
-    kernel(nd.from_dlpack(jax.array(x)), ours := poisoned_on(CARD, 13))
+    kernel(nd.from_dlpack(jax.array(x)), ours := poisoned_on(GPU, 13))
     with torch.using(stream):
         np.testing.assert_array_equal(torch.from_dlpack(ours.to_dlpack()).read(), mirrored(x))
 
@@ -186,7 +186,7 @@ def test_capsules_and_shared_arrays_follow_the_callers_stream(mock, rng, torch, 
 @with_libraries
 def test_the_options_of_an_export(mock, rng, torch, cupy, jax, other):
     x = whole(rng, 3, 4)
-    ours = nd.empty(3, "float32x4", CARD).copyfrom(x)
+    ours = nd.empty(3, "float32x4", GPU).copyfrom(x)
     assert ours.__dlpack_device__() == (2, 0)
     other.from_dlpack(ours, copy=True).fill(0 * x).read()
     np.testing.assert_array_equal(other.from_dlpack(ours, dl_device=(2, 0)).read(), x)
@@ -227,17 +227,17 @@ def test_strided_and_misaligned_views_give_numpys_answer(mock, rng, torch, cupy,
             mock.calls.clear()
             flip("float32", 2)(given.view(view), out.view(view))
             assert WAITS.isdisjoint(mock.calls) and "cuEventRecord" not in mock.calls
-            assert streams_used(mock) <= {stream} and not mock.cards[0].pooled
+            assert streams_used(mock) <= {stream} and not mock.gpus[0].pooled
             view(y)[...] = view(x)[::-1]
             np.testing.assert_array_equal(out.read(), y)
 
             ours = nd.from_dlpack(out.view(view))
             np.testing.assert_array_equal(ours.numpy(), view(y))
-            for values in (view(x) + 1, nd.array(view(x) + 1, CARD), given.fill(x + 1).view(view)):
+            for values in (view(x) + 1, nd.array(view(x) + 1, GPU), given.fill(x + 1).view(view)):
                 ours[:], view(y)[...] = 0 * view(x), view(x) + 1
                 ours[:] = values
                 np.testing.assert_array_equal(out.read(), y)
-            for twin in (cupy.from_dlpack(ours), cupy.from_dlpack(nd.array(ours, CARD))):
+            for twin in (cupy.from_dlpack(ours), cupy.from_dlpack(nd.array(ours, GPU))):
                 np.testing.assert_array_equal(twin.read(), view(y))
         row = cupy.array(x[0]).view(lambda a: np.broadcast_to(a, (5, 7)))
         flip("float32", 2)(row, out)
@@ -292,7 +292,7 @@ def test_views_that_overlap(mock, rng, torch, cupy, jax, other):
                     pair(up, down)
                     y[source], y[target] = np.arange(10), -np.arange(10)
                 np.testing.assert_array_equal(array.read(), y)
-        ours = nd.array(x, CARD)
+        ours = nd.array(x, GPU)
         kernel(torch.from_dlpack(ours), ours)
         np.testing.assert_array_equal(ours.numpy(), x[::-1])
 
@@ -352,10 +352,10 @@ def test_a_python_function_may_use_and_keep_a_streams_arrays(mock, rng, torch, c
         outer(torch.array(values), out := torch.array(poisoned(values)))
         np.testing.assert_array_equal(out.read(), (mirrored(values * 2) + 1) * 3)
         mock.streams.remove(torch.stream)
-    kernel(kept.pop(), out := poisoned_on(CARD, 9))
+    kernel(kept.pop(), out := poisoned_on(GPU, 9))
     np.testing.assert_array_equal(out.numpy(), mirrored(values * 2))
-    CARD.sync()
-    assert not mock.cards[0].pooled
+    GPU.sync()
+    assert not mock.gpus[0].pooled
 
 
 @with_libraries
@@ -376,31 +376,31 @@ def test_a_checked_build_reads_its_report_from_the_stream(mock, rng, torch, cupy
 
 @with_libraries
 def test_a_full_card_and_a_failed_call_leave_nothing_behind(mock, rng, torch, cupy, jax, other):
-    kernel, x, card = mirror(), whole(rng, 500), mock.cards[0]
-    poisoned_on(CARD, 1000)
+    kernel, x, gpu = mirror(), whole(rng, 500), mock.gpus[0]
+    poisoned_on(GPU, 1000)
     with torch.using(mock.new_stream()):
         given, out = torch.array(x), torch.array(poisoned(x))
-        card.capacity = sum(each.size for each in card.memories.values())
+        gpu.capacity = sum(each.size for each in gpu.memories.values())
         kernel(given, out)
         np.testing.assert_array_equal(out.read(), mirrored(x))
-        card.capacity = sum(each.size for each in card.memories.values())
+        gpu.capacity = sum(each.size for each in gpu.memories.values())
         with pytest.raises(AllocationError, match="2,000 bytes for twice"):
             kernel(given, out)
         with pytest.raises(AllocationError, match="copy of argument 1"):
             kernel(given, given)
-        card.capacity *= 4
+        gpu.capacity *= 4
         mock.failures["cuLaunchKernel"] = Code.UNKNOWN
         with pytest.raises(DeviceError, match="cannot launch"):
             kernel(given, given)
     mock.failures.clear()
     gc.collect()
-    assert not card.pooled
-    kernel(nd.array(x, CARD), poisoned_on(CARD, 500))
+    assert not gpu.pooled
+    kernel(nd.array(x, GPU), poisoned_on(GPU, 500))
     assert mock.launches[-1][0] == LEGACY_STREAM
 
 
 @with_libraries
-def test_autograd_hears_of_each_write_to_a_tensor(mock, rng, torch, *_):
+def test_each_write_bumps_a_tensors_version(mock, rng, torch, *_):
     bumped, x = [], whole(rng, 6)
     graph = SimpleNamespace(increment_version=bumped.append)
     sys.modules["torch"].autograd, torch.array_type.is_cpu = SimpleNamespace(graph=graph), False

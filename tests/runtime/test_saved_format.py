@@ -136,7 +136,7 @@ def test_hand_written_kernels(module, rng):
 
 
 @needs_compiler
-def test_todays_c_interface_serves_the_old_kernels(module, tmp_path, rng):
+def test_todays_c_interface_calls_the_old_kernels(module, tmp_path, rng):
     lib, (a, b, c) = library(module, tmp_path), whole(rng, 3, 100)
     assert call(lib.treadle_add, a, b, c)[0] == Status.OK and (c == a + 2 * b).all()
     status, text = call(lib.treadle_gather, a, np.array([5, -4321], "int32"), c[:2])

@@ -1,4 +1,4 @@
-"""Helpers that several test files share."""
+"""Building a kernel for the CPU and checking its outputs, and a few common programs."""
 
 import inspect
 from dataclasses import replace

@@ -26,7 +26,7 @@ RUNNERS = ["host", "simulator", "opencl", pytest.param("cuda", marks=pytest.mark
 
 def backend_named(name):
     if name == "cuda" and not treadle.cuda().exist:
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a CUDA GPU")
     return HOST if name == "host" else backend_of(treadle.device(name))
 
 

@@ -1,4 +1,4 @@
-"""A CUDA driver for machines without a card, which sits below the real cuda-bindings.
+"""A CUDA driver for machines without a GPU, which sits below the real cuda-bindings.
 
 It is stricter than NVIDIA's. It reads each kernel's architecture and parameter sizes from the
 cubin, runs a launch (on the simulator) only when somebody waits for it, and notes as a violation
@@ -137,7 +137,7 @@ def _sizes(attributes):
 
 
 @dataclass
-class MockCard:
+class MockGpu:
     capability: tuple[int, int]
     shared_bytes: int = 99 << 10
     capacity: int = 64 << 20
@@ -221,20 +221,20 @@ class MockDriver:
         self._lock, self._handles = threading.RLock(), iter(range(0x10000, 1 << 60, 16))
         self._thread, load = threading.local(), cuda_backend.Card.load
 
-        def load_and_tell(card, code):
+        def load_and_tell(gpu, code):
             self._thread.code = code  # The simulator runs this, since it cannot run a cubin.
-            return load(card, code)
+            return load(gpu, code)
 
         cuda_backend.Card.load = load_and_tell
         self.reset()
 
     def reset(self):
         """Be a driver that nothing has started, and make Treadle forget the last one."""
-        self.cards = [MockCard((8, 6)), MockCard((9, 0), 227 << 10), MockCard((7, 0))]
+        self.gpus = [MockGpu((8, 6)), MockGpu((9, 0), 227 << 10), MockGpu((7, 0))]
         self.version, self.is_started = 13000, False
         self.calls, self.violations, self.loaded = [], [], []
-        for card in self.cards:
-            card.races = self.violations
+        for gpu in self.gpus:
+            gpu.races = self.violations
         # Each launch's stream, kernel and buffers.
         self.streams, self.launches = {LEGACY_STREAM}, []
         # The status that a call with this number or name returns, instead of doing anything.
@@ -249,9 +249,9 @@ class MockDriver:
         return self._thread.__dict__.setdefault("contexts", [])
 
     @property
-    def card(self):
+    def gpu(self):
         need(self.contexts, Code.INVALID_CONTEXT)
-        return self.cards[self.contexts[-1] - _FIRST_CONTEXT]
+        return self.gpus[self.contexts[-1] - _FIRST_CONTEXT]
 
     def new_stream(self):
         self.streams.add(handle := next(self._handles))
@@ -281,7 +281,7 @@ class MockDriver:
         return entry
 
     def cuInit(self, flags):
-        need(self.cards, Code.NO_DEVICE)
+        need(self.gpus, Code.NO_DEVICE)
         self.is_started = True
 
     def cuGetErrorName(self, status, out):
@@ -296,32 +296,32 @@ class MockDriver:
         out[0] = self.version
 
     def cuDeviceGetCount(self, out):
-        out[0] = len(self.cards)
+        out[0] = len(self.gpus)
 
     def cuDeviceGet(self, out, index):
-        need(0 <= index < len(self.cards), Code.INVALID_DEVICE)
+        need(0 <= index < len(self.gpus), Code.INVALID_DEVICE)
         out[0] = index
 
     def cuDeviceGetName(self, out, length, index):
-        name = f"Mock card {index}\0".encode()
+        name = f"Mock GPU {index}\0".encode()
         ctypes.memmove(out, name.ljust(length, b"?"), length)
 
     def cuDeviceGetAttribute(self, out, attribute, index):
-        card = self.cards[index]
+        gpu = self.gpus[index]
         # The numbers of CUdevice_attribute in cuda.h.
-        limits = {1: 1024, 2: 1024, 3: 1024, 4: 64, 8: 48 << 10, 10: 32, 97: card.shared_bytes}
-        out[0] = (limits | {75: card.capability[0], 76: card.capability[1], 115: card.has_pools})[
+        limits = {1: 1024, 2: 1024, 3: 1024, 4: 64, 8: 48 << 10, 10: 32, 97: gpu.shared_bytes}
+        out[0] = (limits | {75: gpu.capability[0], 76: gpu.capability[1], 115: gpu.has_pools})[
             attribute
         ]
 
     def cuDeviceTotalMem(self, out, index):
-        out[0] = self.cards[index].capacity
+        out[0] = self.gpus[index].capacity
 
     def cuDevicePrimaryCtxRetain(self, out, index):
         out[0] = _FIRST_CONTEXT + index
 
     def cuCtxPushCurrent(self, context):
-        need(0 <= context - _FIRST_CONTEXT < len(self.cards), Code.INVALID_CONTEXT)
+        need(0 <= context - _FIRST_CONTEXT < len(self.gpus), Code.INVALID_CONTEXT)
         self.contexts.append(context)
 
     def cuCtxPopCurrent(self, out):
@@ -329,32 +329,32 @@ class MockDriver:
         out[0] = self.contexts.pop()
 
     def cuCtxSynchronize(self):
-        self.card.wait_for(*self.streams)
+        self.gpu.wait_for(*self.streams)
 
     def cuStreamSynchronize(self, stream):
-        self.card.wait_for(self._stream(stream))
+        self.gpu.wait_for(self._stream(stream))
 
     def cuEventCreate(self, out, flags):
         out[0] = handle = next(self._handles)
-        self.card.events[handle] = Counter()
+        self.gpu.events[handle] = Counter()
 
     def cuEventRecord(self, event, stream):
-        need(event in self.card.events, Code.INVALID_HANDLE)
-        self.card.events[event] = self.card.clock(self._stream(stream))
+        need(event in self.gpu.events, Code.INVALID_HANDLE)
+        self.gpu.events[event] = self.gpu.clock(self._stream(stream))
 
     def cuStreamWaitEvent(self, stream, event, flags):
-        self.card.learn(self._stream(stream), self.card.events[event])
+        self.gpu.learn(self._stream(stream), self.gpu.events[event])
 
     def cuEventDestroy(self, event):
-        del self.card.events[event]
+        del self.gpu.events[event]
 
     def cuMemAlloc(self, out, size):
-        out[0] = self.card.allocate(size).address
+        out[0] = self.gpu.allocate(size).address
 
     def cuMemFree(self, address):
-        card = self.card
-        span = address, address + card.memories.pop(address).size, True
-        card.check_order(card.finished, [span], "freeing")
+        gpu = self.gpu
+        span = address, address + gpu.memories.pop(address).size, True
+        gpu.check_order(gpu.finished, [span], "freeing")
 
     def cuMemAllocHost(self, out, size):
         self.cuMemAlloc(out, size)  # The host can reach all the memory of a mock.
@@ -365,37 +365,37 @@ class MockDriver:
     def cuMemPoolCreate(self, out, properties):
         pinned, no_handles, on_a_device = 1, 0, 1
         wanted = [pinned, no_handles, on_a_device, self.contexts[-1] - _FIRST_CONTEXT]
-        need(self.card.has_pools and properties[:4] == wanted, Code.INVALID_VALUE)
+        need(self.gpu.has_pools and properties[:4] == wanted, Code.INVALID_VALUE)
         out[0] = handle = next(self._handles)
-        self.card.pools.add(handle)
+        self.gpu.pools.add(handle)
 
     def cuMemPoolSetAttribute(self, pool, attribute, value):
         release_threshold = 4
-        need(pool in self.card.pools and attribute == release_threshold, Code.INVALID_VALUE)
+        need(pool in self.gpu.pools and attribute == release_threshold, Code.INVALID_VALUE)
         assert value[0], "the pool keeps nothing"
 
     def cuMemAllocFromPoolAsync(self, out, size, pool, stream):
-        need(pool in self.card.pools, Code.INVALID_VALUE)
+        need(pool in self.gpu.pools, Code.INVALID_VALUE)
         self.cuMemAllocAsync(out, size, stream)
 
     def cuMemAllocAsync(self, out, size, stream):
-        card = self.card
-        need(card.has_pools, Code.INVALID_VALUE)
-        out[0] = address = card.allocate(size).address
-        card.pooled.add(address)
-        card.enqueue(self._stream(stream), [(address, address + size, True)])
+        gpu = self.gpu
+        need(gpu.has_pools, Code.INVALID_VALUE)
+        out[0] = address = gpu.allocate(size).address
+        gpu.pooled.add(address)
+        gpu.enqueue(self._stream(stream), [(address, address + size, True)])
 
     def cuMemFreeAsync(self, address, stream):
-        card = self.card
-        card.pooled.remove(address)
-        end = address + (memory := card.memories.pop(address)).size
-        card.enqueue(self._stream(stream), [(address, end, True)], lambda: memory.data.fill(0xEE))
-        card.accesses = [each for each in card.accesses if not address <= each[0] < end]
+        gpu = self.gpu
+        gpu.pooled.remove(address)
+        end = address + (memory := gpu.memories.pop(address)).size
+        gpu.enqueue(self._stream(stream), [(address, end, True)], lambda: memory.data.fill(0xEE))
+        gpu.accesses = [each for each in gpu.accesses if not address <= each[0] < end]
 
     def _copy(self, target, source, size, stream, *spans):
-        kept = [self.card.view(start, size) for start, _ in spans]
+        kept = [self.gpu.view(start, size) for start, _ in spans]
         spans = [(start, start + size, writes) for start, writes in spans]
-        self.card.enqueue(
+        self.gpu.enqueue(
             self._stream(stream), spans, lambda: kept and ctypes.memmove(target, source, size)
         )
 
@@ -404,7 +404,7 @@ class MockDriver:
 
     def cuMemcpyDtoH(self, target, source, size):
         self.cuMemcpyDtoHAsync(target, source, size, LEGACY_STREAM)
-        self.card.wait_for(LEGACY_STREAM)
+        self.gpu.wait_for(LEGACY_STREAM)
 
     def cuMemcpyDtoHAsync(self, target, source, size, stream):
         self._copy(target, source, size, stream, (source, False))
@@ -414,43 +414,43 @@ class MockDriver:
         self._copy(target, source, size, stream, (target, True), (source, False))
 
     def cuModuleLoadData(self, out, image):
-        card, code = self.card, self._thread.code
+        gpu, code = self.gpu, self._thread.code
         (major, minor), sizes = read_cubin(image)
-        need(major == card.capability[0] and minor <= card.capability[1], Code.NO_BINARY_FOR_GPU)
+        need(major == gpu.capability[0] and minor <= gpu.capability[1], Code.NO_BINARY_FOR_GPU)
         self.loaded.append(f"sm_{major}{minor}")
         parts = zip(code.symbols, code.kernels, Simulator().load(code), strict=True)
         out[0] = handle = next(self._handles)
-        card.modules[handle] = {name: (kernel, run, sizes[name]) for name, kernel, run in parts}
+        gpu.modules[handle] = {name: (kernel, run, sizes[name]) for name, kernel, run in parts}
 
     def cuModuleUnload(self, module):
-        self.card.check_order(self.card.finished, [(module, module + 1, True)], "unloading")
-        del self.card.modules[module]
+        self.gpu.check_order(self.gpu.finished, [(module, module + 1, True)], "unloading")
+        del self.gpu.modules[module]
 
     def cuModuleGetFunction(self, out, module, name):
-        need(module in self.card.modules, Code.INVALID_HANDLE)
-        need(name.decode() in self.card.modules[module], Code.NOT_FOUND)
+        need(module in self.gpu.modules, Code.INVALID_HANDLE)
+        need(name.decode() in self.gpu.modules[module], Code.NOT_FOUND)
         out[0] = handle = next(self._handles)
-        self.card.functions[handle] = {"module": module, "name": name.decode(), "most": 48 << 10}
+        self.gpu.functions[handle] = {"module": module, "name": name.decode(), "most": 48 << 10}
 
     def cuFuncGetAttribute(self, out, attribute, function):
-        need(function in self.card.functions, Code.INVALID_HANDLE)
+        need(function in self.gpu.functions, Code.INVALID_HANDLE)
         static_shared_bytes = 1
         out[0] = {static_shared_bytes: 0}[attribute]
 
     def cuFuncSetAttribute(self, function, attribute, value):
         max_dynamic_shared_bytes = 8
         need(attribute == max_dynamic_shared_bytes, Code.INVALID_VALUE)
-        need(0 <= value <= self.card.shared_bytes, Code.INVALID_VALUE)
-        self.card.functions[function]["most"] = value
+        need(0 <= value <= self.gpu.shared_bytes, Code.INVALID_VALUE)
+        self.gpu.functions[function]["most"] = value
 
     def cuLaunchKernel(self, handle, *args):
-        card, (*extents, shared_bytes, stream, pointers, extra) = self.card, args
-        need(handle in card.functions, Code.INVALID_HANDLE)
-        function = card.functions[handle]
+        gpu, (*extents, shared_bytes, stream, pointers, extra) = self.gpu, args
+        need(handle in gpu.functions, Code.INVALID_HANDLE)
+        function = gpu.functions[handle]
         need(
             min(extents) > 0 and shared_bytes <= function["most"] and not extra, Code.INVALID_VALUE
         )
-        kernel, run, sizes = card.modules[function["module"]][function["name"]]
+        kernel, run, sizes = gpu.modules[function["module"]][function["name"]]
         types = [np.dtype(np.uint64)] * len(kernel.buffers) + [
             v.dtype.numpy for v in kernel.scalars
         ]
@@ -469,11 +469,11 @@ class MockDriver:
             assert address % buffer.dtype.bytes == 0, f"{buffer.name} is misaligned"
             (count,) = evaluate([buffer.element_count], lambda var: known[var.serial])
             size = int(np.ravel(count)[0]) * buffer.dtype.bytes
-            memories.append(card.view(address, size) if size else Simulator().allocate(0))
+            memories.append(gpu.view(address, size) if size else Simulator().allocate(0))
             spans.append((address, address + size, buffer in kernel.written))
         for (start, end, writes), (other, other_end, also) in itertools.combinations(spans, 2):
             assert not ((writes or also) and start < other_end and other < end), "buffers overlap"
-        card.enqueue(self._stream(stream), spans, lambda: run(shape, memories, scalars))
+        gpu.enqueue(self._stream(stream), spans, lambda: run(shape, memories, scalars))
         self.launches.append((stream, kernel.name, addresses))
 
 

@@ -1,4 +1,4 @@
-"""Array libraries on a mock card, which use streams and DLPack as PyTorch, CuPy and JAX do.
+"""Array libraries on a mock GPU, which use streams and DLPack as PyTorch, CuPy and JAX do.
 
 Their work is queued and checked for races like any other. Each frees memory in stream order: once
 an array has gone, the library overwrites it on the stream that it was made on.
@@ -30,7 +30,7 @@ def _fields(capsule):
 
 
 class Array:
-    """`data` lies in the mock card's memory."""
+    """`data` lies in the mock GPU's memory."""
 
     requires_grad, is_cuda = False, True
 
@@ -45,7 +45,7 @@ class Array:
 
     def _queue(self, writes, run):
         spans = [(*byte_bounds(self.data), writes)] if self.data.size else []
-        self.library.mock.cards[self.device].enqueue(self.library.stream, spans, run)
+        self.library.mock.gpus[self.device].enqueue(self.library.stream, spans, run)
 
     def fill(self, values):
         # A queued command does not keep an array alive.
@@ -56,7 +56,7 @@ class Array:
 
     def read(self):
         self._queue(False, lambda: None)
-        self.library.mock.cards[self.device].wait_for(self.library.stream)
+        self.library.mock.gpus[self.device].wait_for(self.library.stream)
         return self.data.copy()
 
     @property
@@ -69,11 +69,11 @@ class Array:
     def __dlpack__(self, *, stream=None, max_version=None):
         library = self.library
         assert stream != 0, "DLPack forbids this number"
-        if library.current_card not in (None, self.device):
+        if library.current_gpu not in (None, self.device):
             raise BufferError("Can't export tensors on a different CUDA device index")
         if stream != -1:
-            card = library.mock.cards[self.device]
-            card.learn(stream or LEGACY_STREAM, card.clock(library.stream))
+            gpu = library.mock.gpus[self.device]
+            gpu.learn(stream or LEGACY_STREAM, gpu.clock(library.stream))
         capsule = self._bits.__dlpack__(max_version=max_version if library.has_flags else None)
         fields = _fields(capsule)
         fields[:2] = self.__dlpack_device__()
@@ -84,7 +84,7 @@ class Array:
 class Library:
     """One that Treadle does not know. It works on a stream of its own."""
 
-    has_flags, current_card, device_type = True, None, CUDA
+    has_flags, current_gpu, device_type = True, None, CUDA
 
     def __init__(self, mock):
         self.mock, self.stream = mock, mock.new_stream()
@@ -92,16 +92,16 @@ class Library:
 
     def array(self, values, device=0, skew=0):
         """`skew` is how many bytes after an aligned address it starts."""
-        card = self.mock.cards[device]
-        memory, stream = card.allocate(values.nbytes + skew + 1), self.stream
+        gpu = self.mock.gpus[device]
+        memory, stream = gpu.allocate(values.nbytes + skew + 1), self.stream
         span = memory.address, memory.address + memory.size, True
         raw = np.asarray(SimpleNamespace(__array_interface__=memory.data.__array_interface__))
-        weakref.finalize(raw, self._reuse, card, stream, span, memory)
+        weakref.finalize(raw, self._reuse, gpu, stream, span, memory)
         data = np.ndarray(values.shape, values.dtype, raw, skew)
         return self.array_type(self, data, device).fill(values)
 
-    def _reuse(self, card, stream, span, memory):
-        card.enqueue(stream, [span], lambda: memory.data.fill(0xEE))
+    def _reuse(self, gpu, stream, span, memory):
+        gpu.enqueue(stream, [span], lambda: memory.data.fill(0xEE))
 
     def from_dlpack(self, exporter, **options):
         capsule = exporter
@@ -130,13 +130,13 @@ def libraries(mock):
     """PyTorch, CuPy and JAX as loaded modules, and one more library."""
     torch, cupy, jax, other = (Library(mock) for _ in range(4))
     torch.stream = cupy.stream = LEGACY_STREAM
-    torch.current_card, jax.has_flags = 0, False
+    torch.current_gpu, jax.has_flags = 0, False
     torch_cuda = SimpleNamespace(
         is_initialized=lambda: True,
-        current_stream=lambda card: SimpleNamespace(cuda_stream=torch._handle()),
-        device=lambda card: patch.object(torch, "current_card", card),
+        current_stream=lambda gpu: SimpleNamespace(cuda_stream=torch._handle()),
+        device=lambda gpu: patch.object(torch, "current_gpu", gpu),
     )
-    cupy_cuda = SimpleNamespace(get_current_stream=lambda card: SimpleNamespace(ptr=cupy._handle()))
+    cupy_cuda = SimpleNamespace(get_current_stream=lambda gpu: SimpleNamespace(ptr=cupy._handle()))
     modules = {
         "torch": SimpleNamespace(Tensor=torch.array_type, cuda=torch_cuda),
         "cupy": SimpleNamespace(ndarray=cupy.array_type, cuda=cupy_cuda),

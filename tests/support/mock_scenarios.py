@@ -1,4 +1,4 @@
-"""Tests that run in the one process that has the mock CUDA driver."""
+"""Decorators that run a test in the worker process that has loaded the mock CUDA driver."""
 
 import gc
 import importlib
@@ -46,7 +46,7 @@ def with_libraries(scenario):
     def play(mock, rng):
         with libraries(mock) as loaded:
             scenario(mock, rng, *loaded)
-        assert not any(card.events for card in mock.cards)
+        assert not any(gpu.events for gpu in mock.gpus)
 
     return play
 

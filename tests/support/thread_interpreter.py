@@ -1,4 +1,4 @@
-"""Brute force for the explanation's figures: every thread steps through the code, one at a time."""
+"""An interpreter that counts stores and memory traffic thread by thread, to check explanations."""
 
 import itertools
 import math
@@ -30,7 +30,7 @@ _OPERATIONS = {
 
 
 class OutOfReach(Exception):
-    """The code is too long to step through, or data steers it."""
+    """The code is too long to interpret, or its control flow depends on data."""
 
 
 def _number(expr, values):
@@ -50,7 +50,7 @@ def _number(expr, values):
     raise OutOfReach
 
 
-class Stepper:
+class ThreadInterpreter:
     """`stores` counts the elements stored in each buffer, by name."""
 
     def __init__(self, function, sizes, fuel=300_000):
@@ -129,7 +129,7 @@ class Stepper:
         totals = defaultdict(lambda: [0, 0, 0])
         for (buffer, writes, _, _), lanes in self._requests.items():
             is_shared = buffer.scope.name.startswith("shared")
-            for at, part in enumerate((1, *(bank_turns if is_shared else sectors)(lanes))):
+            for at, part in enumerate((1, *(bank_cycles if is_shared else sectors)(lanes))):
                 totals[is_shared, writes][at] += part
         return dict(totals)
 
@@ -139,10 +139,10 @@ def sectors(lanes):
     return len({byte // 32 for byte in touched}), math.ceil(len(touched) / 32)
 
 
-def bank_turns(lanes):
-    """128 bytes' worth of lanes go together, and a bank gives them one word at a turn."""
+def bank_cycles(lanes):
+    """128 bytes' worth of lanes go together, and a bank gives them one word a cycle."""
     groups = defaultdict(set)
     for lane, span in lanes.items():
         groups[lane * max(len(span), 4) // 128].update(byte // 4 for byte in span)
-    turns = [max(Counter(word % 32 for word in words).values()) for words in groups.values()]
-    return sum(turns), len(turns)
+    cycles = [max(Counter(word % 32 for word in words).values()) for words in groups.values()]
+    return sum(cycles), len(cycles)

@@ -361,7 +361,7 @@ def test_a_named_value_wraps_also_as_an_index(rng):
     check(*written((9,), [te.placeholder((1000,))], write), [values], values[slots])
 
 
-def test_a_vector_loop_whose_steps_depend_on_each_other_runs_in_order(rng):
+def test_a_vector_loop_whose_iterations_depend_on_each_other_runs_in_order(rng):
     def write(ib, x, out):
         out[0] = x[0]
         with ib.for_range(1, 40, kind="vectorize") as i:

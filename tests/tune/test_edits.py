@@ -194,7 +194,7 @@ def test_a_search_repeats_just_the_trials_that_no_longer_hold(log, edit, again):
     assert measured(edition(**edit), log) == []
 
 
-def test_a_failure_counts_until_the_template_is_mended(tmp_path):
+def test_a_failure_counts_until_the_template_is_fixed(tmp_path):
     def failing(x, factor):
         return x * {2: 2, 4: 2 + tir.call_extern("float32", "abort")}[factor]
 

@@ -1,4 +1,4 @@
-"""Candidates in real worker processes."""
+"""Building and timing candidates in a real worker pool."""
 
 import importlib
 import math

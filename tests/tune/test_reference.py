@@ -1,4 +1,4 @@
-"""The tuner passes every answer that rounding can explain, and no other."""
+"""The tuner's check of a candidate's output accepts rounding errors, and no other difference."""
 
 import numpy as np
 import pytest

@@ -25,6 +25,8 @@ scans           random recurrences, and `draw_scan`
 scan_cases      their schedules, `run_scan_case(seed)` and `run_gpu_scan_case(seed)`
 rounding_cases  16-bit sums, and products that must round before the next stage adds them
 schedules_only  the schedules of all those cases, neither built nor run
+proofs          how much of those cases the verifier proves
+mutants         kernels broken on purpose, which the verifier must refute
 survey          many cases, with the failures grouped by cause
 
 From `tests/`, `python -m fuzz.random_programs SEED` reruns and prints one case, and with

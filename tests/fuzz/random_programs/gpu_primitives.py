@@ -91,7 +91,9 @@ class GpuScheduler(Scheduler):
         for nest in pipeline.computed:
             if is_kernel(nest) and not is_launchable(nest):
                 found.append(f"{nest.name} has no binding")
-            if nest.host and (doubt := pipeline.attachment_doubt(nest, nest.host, nest.site)):
+            if nest.host and (
+                doubt := pipeline.attachment_doubt(nest, nest.host, nest.attach_point)
+            ):
                 found.append(doubt)
         for doubt in found:
             if doubt not in self.doubts:
@@ -103,7 +105,7 @@ class GpuScheduler(Scheduler):
         stages, nests = self.program.stages, self.pipeline.computed
         sizes = [size for x in stages for size in x.declared_shape]
         sizes += [size for tensor in self.program.inputs for size in tensor.shape]
-        # A window into a tensor of symbolic size can be larger than the tensor turns out to be.
+        # A region of a tensor of symbolic size can be larger than the tensor turns out to be.
         is_symbolic = bool(self.factors) or not all(isinstance(size, Const) for size in sizes)
         limits = []
         loose = [x for x in self._axis_of if x.annotation in THREADS and not x.is_fixed]

@@ -20,7 +20,7 @@ from .kernels import (
 )
 from .nests import BLOCKS, THREADS, VIRTUAL
 from .primitives import Skipped
-from .schedules import legal_sites, maybe_annotate, pick, plain
+from .schedules import legal_attach_points, maybe_annotate, pick, plain
 
 X, Y, Z = THREADS
 USUAL_COUNTS = (2, 4, 4, 8, 8, 16, 32, 32, 64)
@@ -57,8 +57,8 @@ def thread_count(plan, nest, tag, counts=None):
     return plan.rng.choice([n for n in counts if n <= plan.room_along(nest, tag)] or [1])
 
 
-def deal_out(plan, nest, leaf, tag, counts=None):
-    """Split a loop over threads, usually with neighbours on adjacent steps. Gives both pieces."""
+def distribute(plan, nest, leaf, tag, counts=None):
+    """Split a loop over threads, usually adjacent ones on adjacent iterations. Gives both loops."""
     count = thread_count(plan, nest, tag, counts)
     if plan.chance(0.8):
         rest, thread = plan.split(nest, leaf, factor=count)
@@ -105,32 +105,34 @@ def limit_stores(plan, nest):
 # Stages that a recipe makes
 
 
-def attach(plan, nest, host, site):
-    if site not in legal_sites(plan, nest, host) or plan.doubt_about(nest, host=host, site=site):
+def attach(plan, nest, host, attach_point):
+    if attach_point not in legal_attach_points(plan, nest, host) or plan.doubt_about(
+        nest, host=host, attach_point=attach_point
+    ):
         raise Skipped
-    plan.compute_at(nest, host, site)
+    plan.compute_at(nest, host, attach_point)
     plan.placed.add(nest)
 
 
-def cache_inputs(plan, nest, site, scope, fill, register_site=None):
-    """Copy some of what `nest` reads at `site`, and from there perhaps into registers."""
+def cache_inputs(plan, nest, attach_point, scope, fill, register_attach_point=None):
+    """Copy some of what `nest` reads at `attach_point`, and from there perhaps into registers."""
     for source, tensor in plan.tensors_read(nest):
         if len(plan.pipeline.computed) >= MOST_STAGES or plan.chance(0.25):
             continue
         with suppress(Skipped):
             cache = plan.cache_read(source, tensor, scope, [nest])
-            if register_site and plan.chance(0.5):
+            if register_attach_point and plan.chance(0.5):
                 copy = plan.cache_read(cache, cache.name, "local", [nest])
-                attach(plan, copy, nest, register_site)
+                attach(plan, copy, nest, register_attach_point)
                 maybe(plan, 0.3, moves.vectorize, copy)
-            attach(plan, cache, nest, site)
+            attach(plan, cache, nest, attach_point)
             maybe(plan, 0.95, fill, cache)
             arrange_storage(plan, cache)
 
 
-def cache_in_shared(plan, nest, site, register_site=None):
+def cache_in_shared(plan, nest, attach_point, register_attach_point=None):
     scope = "shared.dyn" if plan.chance(0.1) else "shared"
-    cache_inputs(plan, nest, site, scope, plan.weighted(FETCHES), register_site)
+    cache_inputs(plan, nest, attach_point, scope, plan.weighted(FETCHES), register_attach_point)
 
 
 def arrange_storage(plan, nest):
@@ -161,7 +163,7 @@ def fetched_flat(plan, nest):
     if plan.chance(0.35):
         rest = peel_vector(plan, nest, rest)
     for tag in thread_tags(plan, nest):
-        rest, _ = deal_out(plan, nest, rest, tag)
+        rest, _ = distribute(plan, nest, rest, tag)
     if rest.extent <= 8:
         maybe_annotate(plan, 0.3, nest, rest, "unroll")
 
@@ -174,12 +176,12 @@ def fetched_by_axes(plan, nest):
         if leaf.extent <= plan.room_along(nest, tag) and plan.chance(0.4):
             plan.bind(nest, leaf, tag)
         else:
-            deal_out(plan, nest, leaf, tag)
+            distribute(plan, nest, leaf, tag)
 
 
 def fetched_by_lanes(plan, nest):
     leaf = flatten(plan, nest) if plan.chance(0.5) else pick(plan, nest.spatial_leaves[-1:])
-    deal_out(plan, nest, leaf, X, WARP_LANES)
+    distribute(plan, nest, leaf, X, WARP_LANES)
 
 
 def serial(plan, nest):
@@ -201,12 +203,12 @@ def reduce_across(plan, nest, tags):
         partial = plan.rfactor(nest, pieces[by_factor], plan.one_of(0, len(nest.axes)))
         leaf = nest.reduce_axes[0]
     for tag in tags[:-1]:
-        leaf, _ = deal_out(plan, nest, leaf, tag, counts)
+        leaf, _ = distribute(plan, nest, leaf, tag, counts)
     fits = leaf.extent <= plan.room_along(nest, tags[-1]) and not leaf.is_ragged
     if fits and plan.chance(0.9 if partial else 0.4):
         plan.bind(nest, leaf, tags[-1])
     else:
-        deal_out(plan, nest, leaf, tags[-1], counts)
+        distribute(plan, nest, leaf, tags[-1], counts)
     return partial
 
 
@@ -218,7 +220,7 @@ def reduced_across_threads(plan, nest):
     if rows and plan.chance(0.6 if is_kernel(nest) else 0.3):
         if plan.chance(0.3):
             rows = [flatten(plan, nest)]
-        rows[-1], _ = deal_out(plan, nest, rows[-1], unused(nest, THREADS)[0], (2, 3, 4, 8))
+        rows[-1], _ = distribute(plan, nest, rows[-1], unused(nest, THREADS)[0], (2, 3, 4, 8))
     if is_kernel(nest):
         bind_blocks(plan, nest, rows)
     if partial and plan.chance(0.85):
@@ -233,14 +235,16 @@ def spread(plan, nest):
     leaves = [flatten(plan, nest)] if plan.chance(0.6) or not nest.axes else nest.spatial_leaves
     if plan.chance(0.3):
         leaves[-1] = peel_vector(plan, nest, leaves[-1])
-    leaves[-1], thread = deal_out(plan, nest, leaves[-1], X)
+    leaves[-1], thread = distribute(plan, nest, leaves[-1], X)
     if plan.chance(0.2):  # A grid of fixed size strides over the rest.
         _, leaves[-1] = plan.split(nest, leaves[-1], factor=plan.one_of(1, 2, 3, 8))
     bind_blocks(plan, nest, leaves)
     if plan.chance(0.4):
         is_chunked = nest.is_reduction and plan.chance(0.7)
-        site = split_reduction(plan, nest)[0] if is_chunked else plan.one_of(leaves[-1], thread)
-        cache_in_shared(plan, nest, site)
+        attach_point = (
+            split_reduction(plan, nest)[0] if is_chunked else plan.one_of(leaves[-1], thread)
+        )
+        cache_in_shared(plan, nest, attach_point)
 
 
 def split_into_levels(plan, nest):
@@ -275,13 +279,13 @@ def split_into_levels(plan, nest):
 
 def tiled(plan, nest):
     block, thread, inner = split_into_levels(plan, nest)
-    site = plan.one_of(block, thread)
+    attach_point = plan.one_of(block, thread)
     if nest.is_reduction and plan.chance(0.6):
-        site, _ = split_reduction(plan, nest)
+        attach_point, _ = split_reduction(plan, nest)
         maybe(plan, 0.6, moves.sink, nest, inner)
     maybe_annotate(plan, 0.4, nest, inner[-1], plan.one_of("vectorize", "unroll"))
     if plan.chance(0.7):
-        cache_in_shared(plan, nest, site, thread if site is block else None)
+        cache_in_shared(plan, nest, attach_point, thread if attach_point is block else None)
 
 
 def tiled_with_accumulator(plan, nest):
@@ -305,15 +309,17 @@ def tiled_with_accumulator(plan, nest):
 
 def in_warps(plan, nest):
     *rows, last = nest.spatial_leaves or [plan.fuse(nest, [])]
-    outer, lane = deal_out(plan, nest, last, X, WARP_LANES)
+    outer, lane = distribute(plan, nest, last, X, WARP_LANES)
     if rows and plan.chance(0.5):
-        rows[-1], _ = deal_out(plan, nest, rows[-1], Y, (2, 2, 3, 4))
+        rows[-1], _ = distribute(plan, nest, rows[-1], Y, (2, 2, 3, 4))
     bind_blocks(plan, nest, [*rows, outer])
-    site = plan.one_of(outer, lane)
+    attach_point = plan.one_of(outer, lane)
     if nest.is_reduction and plan.chance(0.7):
         leaf = pick(plan, nest.reduce_leaves)
-        site, _ = plan.split(nest, leaf, factor=plan.one_of(lane.extent, lane.extent, 4, 32))
-    cache_inputs(plan, nest, site, "warp", fetched_by_lanes)
+        attach_point, _ = plan.split(
+            nest, leaf, factor=plan.one_of(lane.extent, lane.extent, 4, 32)
+        )
+    cache_inputs(plan, nest, attach_point, "warp", fetched_by_lanes)
 
 
 # The wild recipe, for either
@@ -345,7 +351,7 @@ def bind_anything(plan, nest):
     )
     tag = pick(plan, family if VIRTUAL in family or plan.chance(0.05) else unused(nest, family))
     if tag in THREADS and (leaf.extent > plan.room_along(nest, tag) or plan.chance(0.5)):
-        deal_out(plan, nest, leaf, tag, plan.one_of(ODD_COUNTS, USUAL_COUNTS))
+        distribute(plan, nest, leaf, tag, plan.one_of(ODD_COUNTS, USUAL_COUNTS))
         return
     if tag == VIRTUAL and (leaf.extent > 4 or plan.chance(0.5)):
         by_factor, count = plan.chance(0.4), plan.one_of(1, 2, 2, 3, 4)
@@ -385,10 +391,12 @@ def recipes_for(nest):
 
 
 def appeal(placed):
-    """The weight of a site. Few would make the stage a kernel of its own, so those get more."""
+    """The weight of an attach point. Few make the stage a kernel of its own, so those get more."""
     if is_kernel(placed):
         return 10
-    return 0.2 if placed.site.annotation == "vectorize" else 1 + placed.site.is_bound
+    return (
+        0.2 if placed.attach_point.annotation == "vectorize" else 1 + placed.attach_point.is_bound
+    )
 
 
 def place(plan, nest):
@@ -403,18 +411,23 @@ def place(plan, nest):
     scope = None if nest.is_argument else nest.scope or plan.weighted(SCOPES)
     with supposing(nest, scope=scope):
         legal = [
-            (x, at) for x in plan.pipeline.downstream(nest) for at in legal_sites(plan, nest, x)
+            (x, at)
+            for x in plan.pipeline.downstream(nest)
+            for at in legal_attach_points(plan, nest, x)
         ]
-    sites = {
-        (host, site): appeal(replace(nest, host=host, site=site, scope=scope))
-        for host, site in legal
-        if nest.is_argument or not plan.doubt_about(nest, host=host, site=site, scope=scope)
+    attach_points = {
+        (host, attach_point): appeal(
+            replace(nest, host=host, attach_point=attach_point, scope=scope)
+        )
+        for host, attach_point in legal
+        if nest.is_argument
+        or not plan.doubt_about(nest, host=host, attach_point=attach_point, scope=scope)
     }
-    if not sites or plan.chance(0.1 if nest.scope else 0.2):
+    if not attach_points or plan.chance(0.1 if nest.scope else 0.2):
         raise Skipped
     if scope != nest.scope:
         plan.set_scope(nest, scope)
-    plan.compute_at(nest, *plan.weighted(sites))
+    plan.compute_at(nest, *plan.weighted(attach_points))
 
 
 def make_launchable(plan, nest):

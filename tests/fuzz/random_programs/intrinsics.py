@@ -7,7 +7,7 @@ from .draft import Dice
 from .evaluator import REDUCERS
 from .language import Apply, Cast, Choice, Const, Load, loaded_tensors, walk, with_children
 
-# How each reducer's totals `a` take in the terms `b`.
+# How each reducer's accumulators `a` take in the terms `b`.
 _PICK = "[tir.Select({wins}, new, old) for old, new in zip(a, b)]"
 COMBINE = {
     "sum": "[a[0] + b[0]]",
@@ -25,9 +25,9 @@ def any_view(x):
 CPU_PRELUDE = """\
 ticks = []
 treadle.register_func("random_tick", lambda: ticks.append(1), override=True)
-def copy_window(target, source):
+def copy_region(target, source):
     target.copyfrom(source.numpy())
-treadle.register_func("random_copy", copy_window, override=True)"""
+treadle.register_func("random_copy", copy_region, override=True)"""
 TICK = 'ib.emit(tir.call_packed("random_tick"))'
 # A kernel cannot count, but the simulator reports this store unless the argument `trap` is zero.
 TRAP = 'ib.allocate("int32", 1, name="tripwire")[trap] = 0'
@@ -50,7 +50,7 @@ class IntrinsicText(Dice):
         self._style = self.weighted(styles | {"vectors": 8 * self._suits_vectors()})
 
     @property
-    def reads_whole_windows(self):
+    def reads_whole_regions(self):
         return self._style in ("copies", "callback")
 
     def _draw_parts(self, tiling):
@@ -128,11 +128,11 @@ class IntrinsicText(Dice):
         return "\n".join(self._lines)
 
     def _input(self, tensor):
-        """A copy reads the whole window, whatever the formula's conditions."""
+        """A copy reads the whole region, whatever the formula's conditions."""
         name, given = tensor.name, f'ins[names.index("{tensor.name}")]'
         is_small = all(isinstance(x, Const) for x in tensor.shape)
         is_small &= tensor not in self._pattern.tables
-        if not self.reads_whole_windows or not is_small:
+        if not self.reads_whole_regions or not is_small:
             self._line(f"{name} = ib.buffer_ptr({given})")
             return
         self._line(

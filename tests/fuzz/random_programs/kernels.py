@@ -9,13 +9,17 @@ MOST_THREADS_ALONG_Z = 64
 MOST_LAUNCHES = 200  # This one only keeps runs quick.
 
 
-def sites_around(nest):
+def attach_points_around(nest):
     """Each stage that `nest` runs inside and the loop at which it does, outermost first."""
-    return [*sites_around(nest.host), (nest.host, nest.site)] if nest.host else []
+    return [*attach_points_around(nest.host), (nest.host, nest.attach_point)] if nest.host else []
 
 
 def loops_around(nest):
-    return [leaf for host, site in sites_around(nest) for leaf in host.leaves_down_to(site)]
+    return [
+        leaf
+        for host, attach_point in attach_points_around(nest)
+        for leaf in host.leaves_down_to(attach_point)
+    ]
 
 
 def tags_of(leaves):
@@ -96,13 +100,15 @@ class GpuPipeline(Pipeline):
             return
         if scope_of(nest) != "global":
             yield f"{nest.name} is at the root, but not in global memory"
-        for host, site in sites_around(nest):
-            outside = host.leaves_down_to(site)
+        for host, attach_point in attach_points_around(nest):
+            outside = host.leaves_down_to(attach_point)
             if any(is_loaded(host, leaf) for leaf in outside):
                 yield f"{nest.name} is launched in a loop whose extent is read from memory"
             if reducing_threads(host) and any(leaf.reduces for leaf in outside):
                 yield f"{nest.name} is launched inside a reduction across threads"
-            if any(x.site in outside and scope_of(x) != "global" for x in self.guests(host)):
+            if any(
+                x.attach_point in outside and scope_of(x) != "global" for x in self.guests(host)
+            ):
                 yield f"a stage that is not in global memory would outlive a launch of {nest.name}"
 
     def _thread_doubts(self, nest):

@@ -1,4 +1,4 @@
-"""Breaking good kernels where the verifier reads them, and judging each by running it.
+"""Mutation testing of the verifier: break a kernel, and compare the verdict with a run.
 
 The judge is the simulator on a GPU. On the CPU it is a checked build that was told nothing.
 """

@@ -70,8 +70,8 @@ class Nest:
     scope: str | None = None
     is_inlined: bool = False
     host: "Nest | None" = None
-    site: Leaf | None = None
-    site_was_split: bool = False
+    attach_point: Leaf | None = None
+    attach_point_was_split: bool = False
 
     @property
     def name(self):
@@ -89,8 +89,12 @@ class Nest:
     def has_mixed_leaf(self):
         return any(leaf.is_spatial for leaf in self.reduce_leaves)
 
-    def leaves_down_to(self, site):
-        return self.leaves[: self.leaves.index(site) + 1] if site in self.leaves else self.leaves
+    def leaves_down_to(self, attach_point):
+        return (
+            self.leaves[: self.leaves.index(attach_point) + 1]
+            if attach_point in self.leaves
+            else self.leaves
+        )
 
 
 def iterations(leaves):
@@ -131,10 +135,10 @@ class Pipeline:
                 found.append(other)
         return found[1:]
 
-    def attachment_doubt(self, nest, host, site):
-        if host.is_inlined or site not in host.leaves:
+    def attachment_doubt(self, nest, host, attach_point):
+        if host.is_inlined or attach_point not in host.leaves:
             return f"{nest.name} is attached to a loop that is gone"
-        return self._outside_read(nest, host, host.leaves_down_to(site))
+        return self._outside_read(nest, host, host.leaves_down_to(attach_point))
 
     def _outside_read(self, nest, host, enclosing):
         for reader in self.consumers(nest):
@@ -152,7 +156,7 @@ class Pipeline:
         """Whether the stage stays cheap even if every visit computes the whole of it."""
         work, copies = iterations(nest.leaves), math.prod(leaf.copies for leaf in nest.leaves)
         while nest.host:
-            enclosing = nest.host.leaves_down_to(nest.site)
+            enclosing = nest.host.leaves_down_to(nest.attach_point)
             copies *= math.prod(leaf.copies for leaf in enclosing)
             if nest.host is not nest.owner:
                 work *= iterations(enclosing)
@@ -168,6 +172,6 @@ def _runs_only_inside(nest, host, enclosing):
     # An argument is also computed at the root, wherever it is attached.
     while nest.host and not nest.is_argument:
         if nest.host is host:
-            return nest.site in host.leaves[len(enclosing) - 1 :]
+            return nest.attach_point in host.leaves[len(enclosing) - 1 :]
         nest = nest.host
     return False

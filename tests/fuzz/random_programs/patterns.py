@@ -36,7 +36,7 @@ class Pattern(Dice):
         self._tiling, own = tiling, tiling.stage
         self._loads = [node for node in walk(*own.expressions) if isinstance(node, Load)]
         self._axes = [*own.axes, *own.reduce_axes]
-        self._stand_ins, self._windows = {}, {}
+        self._stand_ins, self._regions = {}, {}
         self._is_certain = not any(isinstance(node, Choice) for node in walk(*own.expressions))
         self._is_certain &= not (own.reduction and own.reduction.where)
         self.inputs, self.tables, self.doubts = [], [], []
@@ -101,10 +101,10 @@ class Pattern(Dice):
                 return Apply(MIRRORED.get(name, name), operands[::-1], expr.dtype)
         return expr
 
-    # Windows
+    # Regions
 
     def _family(self, load):
-        """What is the same for all the loads that one window can serve."""
+        """What is the same for all the loads that can share one region."""
         forms = map(self._tiling.affine, load.indices)
         return load.tensor, *(
             index if form is None else frozenset(x for x in form.items() if x[0] is not None)
@@ -112,11 +112,11 @@ class Pattern(Dice):
         )
 
     def _load(self, load):
-        if load not in self._windows:
-            self._add_window([x for x in self._loads if self._family(x) == self._family(load)])
-        return self._windows[load]
+        if load not in self._regions:
+            self._add_region([x for x in self._loads if self._family(x) == self._family(load)])
+        return self._regions[load]
 
-    def _add_window(self, loads):
+    def _add_region(self, loads):
         """One placeholder that just holds what `loads` read in a tile."""
         source = loads[0].tensor
         dimensions = [
@@ -129,7 +129,7 @@ class Pattern(Dice):
         is_plain = all(used.count(var) < 2 for var in self._tiling.sides)
         # Only a dimension with an axis of its own shows where it lies.
         if not is_plain:
-            self.doubts.append("one axis moves two dimensions of a window")
+            self.doubts.append("one axis moves two dimensions of a region")
         is_plain &= all(x in moving or x[0] == Const(1) for x in dimensions)
         if is_plain and self.chance(0.7):
             dimensions = self.shuffled(moving) if self.chance(0.25) else moving
@@ -139,10 +139,10 @@ class Pattern(Dice):
         if any(self._tiling.affine(index) is None for index in loads[0].indices):
             self.tables.append(tensor)
         for at, load in enumerate(loads):
-            self._windows[load] = Load(tensor, tuple(indices[at] for _, indices in dimensions))
+            self._regions[load] = Load(tensor, tuple(indices[at] for _, indices in dimensions))
 
     def _dimension(self, indices, size):
-        """A window's size, and the place in it of indices that differ by constants."""
+        """A region's size, and the place in it of indices that differ by constants."""
         sides, forms = self._tiling.sides, list(map(self._tiling.affine, indices))
         if forms[0] is None:
             if not isinstance(indices[0], Load):
@@ -153,7 +153,7 @@ class Pattern(Dice):
         shifts = [form.get(None, 0) for form in forms]
         factors = {var: factor for var, factor in forms[0].items() if var in sides}
         if len(factors) == 1 and len(set(shifts)) == 1 and self.chance(0.5):
-            factors = dict.fromkeys(factors, 1)  # The view takes on the step.
+            factors = dict.fromkeys(factors, 1)  # The view takes on the stride.
         place, extent = Const(0), Const(max(shifts) - min(shifts) + 1)
         for var, factor in factors.items():
             last = sides[var].extent - 1

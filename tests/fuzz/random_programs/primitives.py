@@ -134,10 +134,10 @@ class Scheduler(Dice):
 
     # Placement and storage
 
-    def compute_at(self, nest, host, site):
+    def compute_at(self, nest, host, attach_point):
         """Whether the attachment is legal is settled only at the end, as it is in Treadle."""
-        self._call(f"s[{nest.name}].compute_at(s[{host.name}], {site.name})")
-        self._place(nest, host=host, site=site)
+        self._call(f"s[{nest.name}].compute_at(s[{host.name}], {attach_point.name})")
+        self._place(nest, host=host, attach_point=attach_point)
 
     def compute_root(self, nest):
         self._call(f"s[{nest.name}].compute_root()")
@@ -243,7 +243,7 @@ class Scheduler(Dice):
         return "an annotated loop is changed" if any(x.annotation for x in leaves) else None
 
     def _guest_doubt(self, nest, leaves):
-        if any(guest.site in leaves for guest in self.pipeline.guests(nest)):
+        if any(guest.attach_point in leaves for guest in self.pipeline.guests(nest)):
             return "a loop is replaced while a stage is attached to it"
         return None
 
@@ -379,18 +379,23 @@ class Scheduler(Dice):
         start = nest.leaves.index(old[0]) if old else 0
         nest.leaves = [*nest.leaves[:start], *new, *nest.leaves[start + len(old) :]]
         for guest in self.pipeline.guests(nest):
-            if guest.site in old:
-                guest.site, guest.site_was_split = new[-1], True
+            if guest.attach_point in old:
+                guest.attach_point, guest.attach_point_was_split = new[-1], True
 
     def _set_order(self, nest, leaves):
         nest.leaves = leaves
         self._check_leaves(nest)
         for guest in self.pipeline.guests(nest):
-            if guest.site_was_split:
-                guest.site = None  # Which piece is the innermost one is no longer clear.
+            if guest.attach_point_was_split:
+                guest.attach_point = None  # Which piece is the innermost one is no longer clear.
 
-    def _place(self, nest, *, host=None, site=None, is_inlined=False):
-        nest.host, nest.site, nest.is_inlined, nest.site_was_split = host, site, is_inlined, False
+    def _place(self, nest, *, host=None, attach_point=None, is_inlined=False):
+        nest.host, nest.attach_point, nest.is_inlined, nest.attach_point_was_split = (
+            host,
+            attach_point,
+            is_inlined,
+            False,
+        )
 
 
 def _names(items):

@@ -199,7 +199,7 @@ def add_reduction(draft, kind, axes, reduce_axes, term, reducers=("sum",), tests
     reducer = draft.rng.choice(reducers)
     term = numeric(term) if reducer == "sum" else term
     tests, init = list(tests), None
-    # A test of the term would load it, ahead of the tests that keep it in bounds.
+    # A condition on the term would load it, ahead of the checks that keep it in bounds.
     if not tests and draft.chance(0.2):
         tests.append(draft.condition([*axes, *reduce_axes], term))
     if draft.chance(0.2):

@@ -36,7 +36,7 @@ def _scheduled(rng, script, on_gpu):
 class ScanPlan(ScriptedPlan):
     def __init__(self, rng, scan, script, on_gpu):
         super().__init__(rng, scan.program, script, on_gpu)
-        self._scan, self._sites = scan, {}
+        self._scan, self._attach_points = scan, {}
         self._is_one_kernel = on_gpu and self.chance(0.55)
         # Blocks cannot wait for each other, so only independent columns may go to several.
         self._blocks = self.one_of(1, 2, 3) if not scan.mixes_columns or self.chance(0.1) else 1
@@ -63,8 +63,8 @@ class ScanPlan(ScriptedPlan):
         loops = self.axes_of("reader", len(self._scan.reader.axes))
         is_private = set(self._scan.results).isdisjoint(self.program.arguments)
         if not self.on_gpu and is_private and self.chance(0.5):
-            site, _ = self.split("reader", self.one_of(*loops), self.one_of(2, 3, 4))
-            self.script.run(f"s[{result}].compute_at(s[reader], {site})")
+            attach_point, _ = self.split("reader", self.one_of(*loops), self.one_of(2, 3, 4))
+            self.script.run(f"s[{result}].compute_at(s[reader], {attach_point})")
         else:
             self.spread("reader", loops)
 
@@ -74,11 +74,13 @@ class ScanPlan(ScriptedPlan):
         if not stage.reduction and self.chance(0.25):
             self.script.run(f"s[{stage.name}].compute_inline()")
             return True
-        sites = self._sites.get(readers[0].name) if len(readers) == 1 else None
+        attach_points = self._attach_points.get(readers[0].name) if len(readers) == 1 else None
         is_sized = not self.on_gpu or not self.program.variables or not self._scan.mixes_columns
-        if not sites or not is_sized or self.chance(0.4):
+        if not attach_points or not is_sized or self.chance(0.4):
             return False
-        self.script.run(f"s[{stage.name}].compute_at(s[{readers[0].name}], {self.one_of(*sites)})")
+        self.script.run(
+            f"s[{stage.name}].compute_at(s[{readers[0].name}], {self.one_of(*attach_points)})"
+        )
         return True
 
     def _share_out(self, stage):
@@ -86,14 +88,14 @@ class ScanPlan(ScriptedPlan):
         time, *columns = self.axes_of(name, len(stage.axes))
         if self.on_gpu:
             in_kernel = self._in_the_kernel if self._is_one_kernel else self.spread
-            self._sites[name] = in_kernel(name, columns)[-1:]
+            self._attach_points[name] = in_kernel(name, columns)[-1:]
         elif columns and self.chance(0.6):
             outer, inner = self.split(name, columns.pop(), self.one_of(2, 3, 4, 8))
             if self.chance(0.5):
                 self.script.run(f"s[{name}].vectorize({inner})")
-            self._sites[name] = [time, *self.spread(name, [*columns, outer])]
+            self._attach_points[name] = [time, *self.spread(name, [*columns, outer])]
         else:
-            self._sites[name] = [time, *columns]
+            self._attach_points[name] = [time, *columns]
 
     def _in_the_kernel(self, name, columns):
         loop = columns[0] if len(columns) == 1 else self.fuse(name, columns)

@@ -48,13 +48,13 @@ def sink(plan, nest, leaves):
         plan.reorder(nest, order)
 
 
-def legal_sites(plan, nest, host):
+def legal_attach_points(plan, nest, host):
     pipeline = plan.pipeline
     return [
-        site
-        for site in host.leaves
-        if not pipeline.attachment_doubt(nest, host, site)
-        and pipeline.is_affordable(replace(nest, host=host, site=site))
+        attach_point
+        for attach_point in host.leaves
+        if not pipeline.attachment_doubt(nest, host, attach_point)
+        and pipeline.is_affordable(replace(nest, host=host, attach_point=attach_point))
     ]
 
 
@@ -124,11 +124,19 @@ def prefetch(plan, nest):
 
 
 def attach(plan, nest):
-    sites = {host: legal_sites(plan, nest, host) for host in plan.pipeline.downstream(nest)}
-    host = pick(plan, [host for host, legal in sites.items() if legal])
-    # Inside a vector loop is legal, but would crowd out the sites that people choose.
-    usual = [site for site in sites[host] if site.annotation != "vectorize"]
-    plan.compute_at(nest, host, pick(plan, usual if usual and plan.chance(0.85) else sites[host]))
+    attach_points = {
+        host: legal_attach_points(plan, nest, host) for host in plan.pipeline.downstream(nest)
+    }
+    host = pick(plan, [host for host, legal in attach_points.items() if legal])
+    # Inside a vector loop is legal, but would crowd out the attach points that people choose.
+    usual = [
+        attach_point
+        for attach_point in attach_points[host]
+        if attach_point.annotation != "vectorize"
+    ]
+    plan.compute_at(
+        nest, host, pick(plan, usual if usual and plan.chance(0.85) else attach_points[host])
+    )
 
 
 def attach_blindly(plan, nest):
@@ -321,7 +329,7 @@ REDUCTION_RECIPES = RECIPES | {tiled_with_accumulator: 8, reduced_in_lanes: 4, r
 
 def follow_recipes(plan):
     """Consumers go first, so that their producers have loops to attach to."""
-    # A producer with several consumers has a legal site only if they are all attached too.
+    # A producer with several consumers has a legal attach point only if they are all attached too.
     attached_share = plan.one_of(0.5, 0.8, 1, 1)
     for nest in plan.pipeline.computed[::-1]:
         if not nest.is_reduction and plan.pipeline.consumers(nest) and plan.chance(0.25):
@@ -351,7 +359,7 @@ def settle_attachments(plan):
     for nest in pipeline.computed[::-1]:
         if not nest.host:
             continue
-        doubt = pipeline.attachment_doubt(nest, nest.host, nest.site)
+        doubt = pipeline.attachment_doubt(nest, nest.host, nest.attach_point)
         if not pipeline.is_affordable(nest) or (doubt and plan.chance(0.85)):
             try:
                 attach(plan, nest)

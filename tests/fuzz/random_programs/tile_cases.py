@@ -55,7 +55,7 @@ def _scheduled(rng, script, on_gpu):
 
     def draw_schedule(*_):
         script.run('trap = te.var("trap")' if on_gpu else CPU_PRELUDE)
-        # A window can fit a temporary and hold gaps, which the simulator lets nothing read.
+        # A region can fit a temporary and hold gaps, which the simulator lets nothing read.
         may_copy = not on_gpu or _reads_only_inputs(program, tiling.stage)
         intrinsic = IntrinsicText(rng, tiling, pattern, TRAP if on_gpu else TICK, may_copy)
         for text in intrinsic.statements():
@@ -63,16 +63,16 @@ def _scheduled(rng, script, on_gpu):
         plan = TilePlan(rng, program, script, on_gpu, tiling)
         plan.doubts += pattern.doubts
         plan.factors |= {"trap": [0 for _ in program.calls]} if on_gpu else {}
-        plan.write(may_cache=not (on_gpu and intrinsic.reads_whole_windows))
+        plan.write(may_cache=not (on_gpu and intrinsic.reads_whole_regions))
         return plan
 
     case = scheduled_program(rng, script, program, draw_schedule)
-    if _may_keep_less_than_a_window(case[0], tiling.stage):
+    if _may_keep_less_than_a_region(case[0], tiling.stage):
         return case, [0 for _ in program.calls]
     return case, [tiling.least_calls(values, pattern.cut_by) for values in program.calls]
 
 
-def _may_keep_less_than_a_window(plan, stage):
+def _may_keep_less_than_a_region(plan, stage):
     """A computed operand that is read under a condition is kept only where that can hold."""
     has_choice = any(isinstance(node, Choice) for node in walk(*stage.expressions))
     is_conditional = has_choice or (stage.reduction and stage.reduction.where)

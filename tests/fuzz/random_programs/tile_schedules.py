@@ -20,10 +20,12 @@ class TilePlan(ScriptedPlan):
         getattr(self, f"_place_{self._tiling.placement}")()
         copies = self._cache_reads() if may_cache else []
         self._unscheduled.pop(self._name, None)
-        sites, first = self._cut()
+        attach_points, first = self._cut()
         for name in [*copies, *self._private_producers()]:
-            if sites and self.chance(0.85):
-                self.script.run(f"s[{name}].compute_at(s[{self._name}], {self.one_of(*sites)})")
+            if attach_points and self.chance(0.85):
+                self.script.run(
+                    f"s[{name}].compute_at(s[{self._name}], {self.one_of(*attach_points)})"
+                )
                 del self._unscheduled[name]
             elif name in copies:
                 self.script.run(f's[{name}].set_scope("global")')
@@ -60,8 +62,8 @@ class TilePlan(ScriptedPlan):
                 inner.append(within)
             outer.append(blocks if side else loop)
         self.reorder(host, [*outer, *inner])
-        site = self.spread(host, outer)[-1]
-        self.script.run(f"s[{self._name}].compute_at(s[{host}], {site})")
+        attach_point = self.spread(host, outer)[-1]
+        self.script.run(f"s[{self._name}].compute_at(s[{host}], {attach_point})")
         self._is_attached = True
         del self._unscheduled[host]
 
@@ -121,8 +123,8 @@ class TilePlan(ScriptedPlan):
         seam = len(outer) if is_ragged or self.chance(0.7) else self.rng.randint(0, len(outer))
         self.reorder(name, [*outer[:seam], *outer_steps, *outer[seam:], *inner])
         front = outer[:seam] if self._is_attached else self.spread(name, outer[:seam])
-        sites = front[-1:] if self.on_gpu else front
-        return [*sites, *outer_steps, *outer[seam:]], inner[0]
+        attach_points = front[-1:] if self.on_gpu else front
+        return [*attach_points, *outer_steps, *outer[seam:]], inner[0]
 
     def _cut_side(self, side, loop):
         """The loop over tiles, if there is one, and the loop within a tile."""

@@ -101,7 +101,7 @@ class Tiling:
             elif side.length:
                 block, within = np.divmod(step, side.block or side.length)
                 keys += [block, within // side.length]
-                # A `where` is tested over the longest that a tile can be.
+                # A `where` is evaluated over the longest that a tile can be.
                 if cut_by or (isinstance(side.extent, Const) and (side.reduces or not pads)):
                     somewhere.append(within % side.length == side.length - 1)
         for index, size in indices:
