@@ -1,9 +1,5 @@
 """Expressions that hold calls and pointers."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from llvmlite import ir
 
 from treadle.codegen.llvm import memory
@@ -11,7 +7,6 @@ from treadle.codegen.llvm.atomics import atomic_add
 from treadle.codegen.llvm.builder import (
     I1,
     I64,
-    Builder,
     Value,
     constant,
     lanes_of,
@@ -21,6 +16,7 @@ from treadle.codegen.llvm.builder import (
 )
 from treadle.codegen.llvm.c_calls import Argument, CCalls, as_pointer
 from treadle.codegen.llvm.expressions import Expressions
+from treadle.codegen.llvm.function import FunctionBuilder
 from treadle.codegen.python_calls import PythonCall, ViewOperand, word_count
 from treadle.codegen.signature import Failure, Fault
 from treadle.errors import ExpressionError, LimitError, TargetError
@@ -28,9 +24,6 @@ from treadle.ir.calls import Builtin, Callee, Extern, Pointer, Text, View
 from treadle.ir.dtypes import HANDLE, DType
 from treadle.ir.expr import Binary, Expr, Op, Select
 from treadle.ir.walk import calls, post_order
-
-if TYPE_CHECKING:
-    from treadle.codegen.llvm.frame import Frame
 
 _MOST_COPIES = 256
 
@@ -44,9 +37,9 @@ def _is_branch(node: Expr) -> bool:
 class CallingExpressions(Expressions):
     """A handle is held as an integer, and is a pointer only as it goes to a call."""
 
-    def __init__(self, frame: Frame, builder: Builder, spare_slot: Value) -> None:
-        super().__init__(builder, frame.state.processor, spare_slot)
-        self._frame, self._c = frame, CCalls(builder, self._casts)
+    def __init__(self, function: FunctionBuilder, spare_slot: Value) -> None:
+        super().__init__(function.builder, function.state.processor, spare_slot)
+        self._function, self._c = function, CCalls(self._b, self._casts)
         # Several arms may hold one call, so each has slots for "it was made" and for its result.
         self._made: dict[int, tuple[Value, Value]] = {}
         self._copies: dict[int, int] = {}
@@ -63,9 +56,9 @@ class CallingExpressions(Expressions):
         calling = [root for root in roots if root.has_calls]
         if any(map(_is_branch, post_order(calling, lambda x: x.operands * x.has_calls))):
             for call in calls(calling):
-                flag = self._frame.stack_slot(I1)
+                flag = self._function.stack_slot(I1)
                 self._b.store(constant(I1, 0), flag)
-                self._made[call.serial] = flag, self._frame.stack_slot(register_type(call.dtype))
+                self._made[call.serial] = flag, self._function.stack_slot(register_type(call.dtype))
 
     def _emits_own_operands(self, node: Expr) -> bool:
         return node.is_foreign or _is_branch(node) or super()._emits_own_operands(node)
@@ -135,7 +128,7 @@ class CallingExpressions(Expressions):
         b = self._b
         match handle:
             case Text(value):
-                return self._frame.state.text(value)
+                return self._function.state.text(value)
             case View(pointer):
                 return self._pointer(pointer)
             case Pointer(element):
@@ -153,7 +146,7 @@ class CallingExpressions(Expressions):
         ]
 
     def _extern(self, call: Extern) -> Value:
-        state = self._frame.state
+        state = self._function.state
         if call.callee is Callee.PYTHON:
             return self._python(call)
         if call.callee is Callee.LLVM:
@@ -161,7 +154,7 @@ class CallingExpressions(Expressions):
             arguments = self._arguments(intrinsic.operands)
             return self._c.to_definition(call, arguments, intrinsic.definition)
         if call.callee is Callee.C:
-            definition = state.libraries[self._frame.kernel.function].find(call)
+            definition = state.libraries[self._function.kernel.function].find(call)
             if definition is None:
                 return self._c.to_process(call, self._arguments(call.operands))
             return self._c.to_definition(call, self._arguments(call.operands), definition)
@@ -191,13 +184,13 @@ class CallingExpressions(Expressions):
     def _python_operand(self, operand: Expr) -> ViewOperand | DType | str:
         if not isinstance(operand, View):
             return str.__str__(operand.value) if isinstance(operand, Text) else operand.dtype
-        buffer, params = operand.pointer.element.source, self._frame.kernel.function.params
+        buffer, params = operand.pointer.element.source, self._function.kernel.function.params
         argument = next((at for at, each in enumerate(params) if each is buffer), None)
         rank, writes = len(operand.shape), operand.pointer.writes
         return ViewOperand(buffer.name, buffer.dtype, rank, writes, argument)
 
     def _python(self, call: Extern) -> Value:
-        b, frame = self._b, self._frame
+        b, function = self._b, self._function
         values: list[tuple[DType, Value]] = []
         for operand in call.operands:
             if isinstance(operand, View):
@@ -207,17 +200,17 @@ class CallingExpressions(Expressions):
             elif not isinstance(operand, Text):
                 values.append((operand.dtype, self._emit(operand)))
         count = max(sum(word_count(dtype) for dtype, _ in values), word_count(call.dtype))
-        words, position, zero = frame.stack_slot(I64, count, "words"), 0, constant(I64, 0)
+        words, position, zero = function.stack_slot(I64, count, "words"), 0, constant(I64, 0)
         for dtype, value in values:
             memory.store(b, memory.Access(b.element(words, I64, position), dtype, zero), value)
             position += word_count(dtype)
         result = None if call.dtype is HANDLE or call is self._ignored else call.dtype
         operands = tuple(map(self._python_operand, call.operands))
-        known = frame.kernel.python_calls
+        known = function.kernel.python_calls
         known.append(PythonCall(call.name, call.source, operands, result))
-        status = frame.ask_python(b, len(known) - 1, words)
-        failure = frame.state.status_of(Failure(Fault.PYTHON, call.name, source=call.source))
-        frame.leave_if(b.icmp_unsigned("!=", status, like(status, 0)), failure)
+        status = function.ask_python(b, len(known) - 1, words)
+        failure = function.state.status_of(Failure(Fault.PYTHON, call.name, source=call.source))
+        function.leave_if(b.icmp_unsigned("!=", status, like(status, 0)), failure)
         if result is None:
             return ir.Constant(register_type(call.dtype), None)
         return memory.load(b, memory.Access(words, result, zero))

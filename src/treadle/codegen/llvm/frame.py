@@ -1,4 +1,4 @@
-"""One LLVM function in the making: its temporaries, and its single way out."""
+"""The frame of one LLVM function: its temporaries on the stack and the heap, and its checks."""
 
 import mmap
 
@@ -22,9 +22,9 @@ from treadle.codegen.llvm.builder import (
 )
 from treadle.codegen.llvm.calls import CallingExpressions
 from treadle.codegen.llvm.expressions import Expressions
+from treadle.codegen.llvm.function import FunctionBuilder
 from treadle.codegen.llvm.state import KernelState
 from treadle.codegen.signature import Failure, Fault
-from treadle.errors import InternalError
 from treadle.ir.expr import IntImm
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import CHECK_STATUS, FIRST_VALUE, Check, Stmt
@@ -51,23 +51,17 @@ def fits_on_stack(buffer: Buffer) -> bool:
     return isinstance(count, IntImm) and count.value * buffer.dtype.bytes <= _LARGEST_STACK_BUFFER
 
 
-class Frame:
-    """The function returns a status. Its last parameter receives the detail of a failure.
+class Frame(FunctionBuilder):
+    """However the function exits, it frees what it has allocated."""
 
-    Whichever way it leaves, it frees what it has allocated.
-    """
+    _expressions_type = CallingExpressions
 
     def __init__(self, kernel: KernelState, function: Value, body: Stmt) -> None:
-        self.kernel, self.state, self.detail = kernel, kernel.shared, function.args[-1]
-        self._entry, self._prologue, self.builder, self._exit = (
-            Builder(function.append_basic_block(name))
-            for name in ("entry", "prologue", "body", "exit")
-        )
+        super().__init__(kernel, function)
         self._first_blocks = self._prologue.block, self.builder.block
-        self._status = self._exit.phi(I32, "status")
         spare = self.stack_slot(I64, name="spare")
         self._entry.store(constant(I64, 0), spare)
-        self.expressions = self._new_expressions(spare)
+        self.expressions = self._expressions_type(self, spare)
         self._early = Expressions(self._prologue, self.state.processor, spare)
         self._early.variables = self.expressions.variables
         self._most_buffers, self._stack_left = len(declared_buffers(body)), _STACK_BUDGET
@@ -75,21 +69,8 @@ class Frame:
         self._heap_table: Value | None = None
         self._heap_slots: dict[Buffer, int] = {}
 
-    def _new_expressions(self, spare: Value) -> CallingExpressions:
-        return CallingExpressions(self, self.builder, spare)
-
-    def ask_python(self, b: Builder, request: int, words: Value) -> Value:
-        """A status that is zero unless Python has raised."""
-        raise InternalError("this frame was not made for calls to Python")
-
     def _may_be_on_stack(self, buffer: Buffer) -> bool:
         return True
-
-    def stack_slot(self, of_type: Value, count: int = 1, name: str = "") -> Value:
-        return self._entry.stack_slot(of_type, count, name)
-
-    def leave_if(self, condition: Value, status: Value, detail: Value | None = None) -> None:
-        self._leave_if(self.builder, condition, status, detail)
 
     def check(self, check: Check) -> None:
         """Of threads that fail together, only the first describes its failure."""
@@ -109,16 +90,7 @@ class Frame:
                     value = expressions.value(each)
                     value = value if lanes_of(value) == 1 else _first_lane(b, value, lanes)
                     b.store(value, b.element(self.detail, I64, position))
-            status = b.trunc(b.select(is_first, own, b.extract_value(claim, 0)), I32)
-            self._status.add_incoming(status, b.block)
-            b.branch(self._exit.block)
-
-    def _leave_if(self, b: Builder, condition: Value, status: Value, detail: Value | None) -> None:
-        with b.when(condition):
-            if detail is not None:
-                b.store(detail, self.detail)
-            self._status.add_incoming(status, b.block)
-            b.branch(self._exit.block)
+            self._leave(b, b.trunc(b.select(is_first, own, b.extract_value(claim, 0)), I32))
 
     def allocate(self, buffer: Buffer, once: bool) -> None:
         """Give `buffer` an address. Unless it is used just `once`, it outlives all loops."""
@@ -145,12 +117,12 @@ class Frame:
             estimate = b.fmul(estimate, b.uitofp(expressions.value(size), F64))
         status = self.state.status_of(Failure(Fault.ALLOCATION, buffer.name, source=buffer.source))
         is_absurd = b.fcmp_ordered(">", estimate, like(estimate, _LARGEST_ALLOCATION))
-        self._leave_if(b, is_absurd, status, constant(I64, -1))
+        self.leave_if(is_absurd, status, constant(I64, -1), b)
         count = expressions.value(buffer.element_count)
         size = b.mul(count, like(count, buffer.dtype.bytes))
         address = self._obtain(b, size)
         address.name = plain_name(buffer.name)
-        self._leave_if(b, b.icmp_unsigned("==", address, NULL), status, size)
+        self.leave_if(b.icmp_unsigned("==", address, NULL), status, size, b)
         b.store(address, self._heap_slot(b, buffer))
         return address
 
@@ -186,8 +158,7 @@ class Frame:
 
     def finish(self) -> None:
         self._prologue.branch(self._first_blocks[1])
-        self._status.add_incoming(constant(I32, 0), self.builder.block)
-        self.builder.branch(self._exit.block)
+        self._leave(self.builder, constant(I32, 0))
         b = self._exit
         if self._heap_table is not None:
             with b.counting(constant(I64, 0), constant(I64, len(self._heap_slots)), "slot") as slot:

@@ -139,8 +139,7 @@ def _needs_device_memory(call: Extern, what: str, element: Load) -> ScheduleErro
 class HostFrame(Frame):
     """A frame whose heap is the device's memory."""
 
-    def _new_expressions(self, spare: Value) -> CallingExpressions:
-        return _HostExpressions(self, self.builder, spare)
+    _expressions_type = _HostExpressions
 
     def ask_python(self, b: Builder, request: int, words: Value) -> Value:
         return _call_device(b, "call", constant(I32, request), words)
