@@ -100,12 +100,6 @@ def _headers_key(directories: tuple[str, ...]) -> str:
     return hashlib.sha256(ascii(list(map(_stamp, sorted(paths)))).encode()).hexdigest()
 
 
-def _check_architecture(arch: str) -> None:
-    match = re.fullmatch(r"sm_([0-9]+)[af]?", arch)
-    if match is None or int(match[1]) not in architectures():
-        raise _unknown_architecture(arch)
-
-
 def _unknown_architecture(arch: str) -> TargetError:
     major, minor = version()
     return TargetError(
@@ -117,7 +111,9 @@ def _unknown_architecture(arch: str) -> TargetError:
 @functools.lru_cache(maxsize=256)
 def compile_cuda(source: str, arch: str, more_options: tuple[str, ...] = ()) -> CudaBinary:
     """Machine code for an architecture such as "sm_80", and the PTX that it was made from."""
-    _check_architecture(arch)
+    match = re.fullmatch(r"sm_([0-9]+)[af]?", arch)
+    if match is None or int(match[1]) not in architectures():
+        raise _unknown_architecture(arch)
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=--verbose"]
     # The text calls fma wherever a product is fused, and an element has only that one value.
     options += [] if any("-fmad" in each for each in more_options) else ["--fmad=false"]

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from treadle.codegen.size_formulas import size_formulas
+from treadle.codegen.size_formulas import array_shape, size_formulas
 from treadle.errors import ArgumentError, Source
-from treadle.ir.dtypes import INDEX, DType
+from treadle.ir.dtypes import INDEX, DType, Kind
 from treadle.ir.expr import Cast, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.printer import format_shape
-from treadle.ir.stmt import Block, Complaint, Function, Let
-from treadle.ir.walk import all_expressions, statements
+from treadle.ir.stmt import Complaint, Function, Let
+from treadle.ir.walk import all_expressions, declared_buffers, statements
 
 
 @dataclass(frozen=True)
@@ -75,19 +75,19 @@ class Failure:
         return Failure(fault, source=complaint.source, parts=complaint.parts, hint=complaint.hint)
 
 
-def parameters(function: Function) -> list[Parameter]:
-    def shape(buffer: Buffer) -> str:
-        lanes = [buffer.dtype.lanes] if buffer.dtype.lanes > 1 else []
-        return format_shape([*buffer.shape, *lanes])
+def type_code(dtype: DType) -> int:
+    """DLPack's number for the kind of a dtype."""
+    codes = {Kind.INT: 0, Kind.UINT: 1, Kind.FLOAT: 2, Kind.BOOL: 6}
+    return 4 if dtype.scalar == "bfloat16" else codes[dtype.kind]
 
-    return [
-        Parameter(each.name, each.dtype, None, False)
-        if isinstance(each, Var)
-        else Parameter(
-            each.name, each.dtype, shape(each), each in function.outputs, len(sizes), sizes
-        )
-        for each, sizes in zip(function.params, size_formulas(function), strict=True)
-    ]
+
+def parameters(function: Function) -> list[Parameter]:
+    found = []
+    for each, sizes in zip(function.params, size_formulas(function), strict=True):
+        shape = None if isinstance(each, Var) else format_shape(array_shape(each))
+        is_output = isinstance(each, Buffer) and each in function.outputs
+        found.append(Parameter(each.name, each.dtype, shape, is_output, len(sizes), sizes))
+    return found
 
 
 def size_sources(function: Function) -> dict[Var, tuple[int, int]]:
@@ -100,8 +100,7 @@ def size_sources(function: Function) -> dict[Var, tuple[int, int]]:
             if isinstance(size, Cast) and isinstance(size.value, Var) and size.value not in scalars:
                 sources.setdefault(size.value, (argument, dimension))
 
-    stmts = list(statements(function.body))
-    declared = [buffer for each in stmts if isinstance(each, Block) for buffer in each.buffers]
+    stmts, declared = statements(function.body), declared_buffers(function.body)
     sizes = [size for buffer in [*dict(buffers).values(), *declared] for size in buffer.shape]
     used = {var for expr in [*sizes, *all_expressions(function.body)] for var in expr.variables}
     known = {*scalars, *sources, *(each.var for each in stmts if isinstance(each, Let))}

@@ -14,8 +14,13 @@ SCALAR, SIZE, SELECT, UNKNOWN = "scalar", "size", "select", "?"
 _MOST_WORDS = 256
 
 
+def array_shape(buffer: Buffer) -> list[Expr]:
+    """The shape of the caller's array, where a vector dtype's lanes are one more dimension."""
+    return [*buffer.shape, *[index_constant(buffer.dtype.lanes)] * (buffer.dtype.lanes > 1)]
+
+
 def size_formulas(function: Function) -> list[tuple[str, ...]]:
-    """For each argument, the formula of each dimension. A vector's lanes are the last."""
+    """For each argument, the formula of each dimension."""
     params = function.params
     names = {each: f"{SCALAR}{at}" for at, each in enumerate(params) if isinstance(each, Var)}
     scalar_count = len(names)
@@ -41,8 +46,4 @@ def size_formulas(function: Function) -> list[tuple[str, ...]]:
             pending += node.operands
         return UNKNOWN if pending or UNKNOWN in backwards else " ".join(reversed(backwards))
 
-    def shape(buffer: Buffer) -> tuple[str, ...]:
-        lanes = [index_constant(buffer.dtype.lanes)] * (buffer.dtype.lanes > 1)
-        return tuple(map(formula, [*buffer.shape, *lanes]))
-
-    return [shape(each) if isinstance(each, Buffer) else () for each in params]
+    return [tuple(map(formula, array_shape(x))) if isinstance(x, Buffer) else () for x in params]

@@ -1,5 +1,6 @@
 """Running a CPU kernel that calls Python, through `ask_python.ll`."""
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Sequence
@@ -14,17 +15,14 @@ from treadle.codegen.python_calls import ALLOCATE, FREE, PythonCall
 from treadle.codegen.signature import Parameter
 from treadle.runtime import host_memory
 from treadle.runtime.backend import Bytes
-from treadle.runtime.device import cpu
+from treadle.runtime.device import CPU, Device
 from treadle.runtime.execution_engine import python_extension
 from treadle.runtime.fast_call import NativeCall
 from treadle.runtime.libraries import mark_written
 from treadle.runtime.ndarray import NDArray, shared_view
 from treadle.runtime.python_calls import Window, serve
 
-__all__ = ["ASK_PYTHON", "CONTEXT_PARAMETER", "serving", "symbols"]
-
 CONTEXT_PARAMETER = Parameter(CONTEXT.name, CONTEXT.dtype, None, False)
-_HOST = cpu()
 
 
 @functools.cache
@@ -74,15 +72,13 @@ class _Server:
         if 0 in shape and min(shape) == 0:
             data = np.empty(shape, dtype.numpy)
         elif owner.size and min(shape, default=0) >= 0:
-            try:
+            with contextlib.suppress(TypeError, ValueError):
                 data = np.ndarray(shape, dtype.numpy, owner, window.byte_offset, strides)
-            except (TypeError, ValueError):
-                data = None
         if data is None:
             raise window.refusal("it does not fit", "declare a buffer that lies inside the tensor")
         if not operand.writes:
             data.flags.writeable = False
-        return NDArray(data, dtype, _HOST)
+        return NDArray(data, dtype, Device(CPU))
 
 
 def serving(native: NativeCall, entry: EntryPoint) -> NativeCall:

@@ -53,12 +53,16 @@ class CachingAllocator(Generic[Block]):
                         return self._spare.pop(position)[1]
             finally:
                 self._lock.release()
+        return self.retrying(lambda: self._obtain(size))
+
+    def retrying(self, allocate: Callable[[], Block]) -> Block:
+        """If the device is full, discard the spare blocks and try once more."""
         try:
-            return self._obtain(size)
+            return allocate()
         except AllocationError:
-            if not self.drop_spare():
+            if not self._trim(most_blocks=0):
                 raise
-        return self._obtain(size)
+        return allocate()
 
     def give_back(self, size: int, block: Block) -> None:
         if size > self.budget or not self._lock.acquire(blocking=False):
@@ -72,10 +76,6 @@ class CachingAllocator(Generic[Block]):
         if len(self._spare) > _MOST_SPARE_BLOCKS or self._spare_bytes > self.budget:
             # Discarding may wait for the device, so it is done seldom, and for many blocks.
             self._trim(_MOST_SPARE_BLOCKS // 2)
-
-    def drop_spare(self) -> bool:
-        """Make room on the device, and say whether there was any to make."""
-        return self._trim(most_blocks=0)
 
     def _trim(self, most_blocks: int) -> bool:
         """Discard the oldest blocks, and say whether there were any."""

@@ -20,7 +20,7 @@ import numpy as np
 
 from treadle.codegen import nvrtc
 from treadle.codegen.device_code import DeviceCode
-from treadle.errors import AllocationError, DeviceError
+from treadle.errors import DeviceError
 from treadle.ir.kernel import DeviceKernel
 from treadle.runtime.backend import (
     Backend,
@@ -146,12 +146,7 @@ class Card(Backend):
         with self._starting:
             self._pool = self._pool or self._new_pool()
         request = "cuMemAllocFromPoolAsync", max(size, 1), self._pool, self.streams.current
-        try:
-            return int(self.call(*request))
-        except AllocationError:
-            if not self.allocator.drop_spare():
-                raise
-        return int(self.call(*request))
+        return self.allocator.retrying(lambda: int(self.call(*request)))
 
     def _new_pool(self) -> Any:
         """The card's default pool would give up all its spare memory at every wait."""
@@ -164,10 +159,6 @@ class Card(Backend):
         kept = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         self.call("cuMemPoolSetAttribute", pool, kept, api.cuuint64_t(self.allocator.budget))
         return pool
-
-    def borrow(self, span: range, owner: object, outlives_call: bool) -> Memory:
-        """Another library's memory, which is valid for as long as `owner` lives."""
-        return _Borrowed(self, span, owner, outlives_call)
 
     def ordered(
         self, streams: Sequence[int] = (), uses_own: bool = True, waits: bool = False
@@ -197,9 +188,6 @@ class Card(Backend):
             _Launcher(self, module, kernel, symbol)
             for kernel, symbol in zip(code.kernels, code.symbols, strict=True)
         ]
-
-    def unload(self, module: Any) -> None:
-        self.after_all_work(self.call, "cuModuleUnload", module)
 
     def sync(self) -> None:
         self.call("cuCtxSynchronize")
@@ -281,7 +269,9 @@ def _give_up(card: Card, owner: object, waits: bool) -> None:
         card.call("cuStreamSynchronize", LEGACY_STREAM)
 
 
-class _Borrowed(CardMemory):
+class BorrowedMemory(CardMemory):
+    """Another library's memory, which is valid for as long as `owner` lives."""
+
     is_borrowed = True
 
     def __init__(self, card: Card, span: range, owner: object, outlives_call: bool) -> None:
@@ -294,7 +284,8 @@ class _Module:
 
     def __init__(self, card: Card, cubin: bytes) -> None:
         self.handle = card.call("cuModuleLoadData", cubin)
-        weakref.finalize(self, card.allocator.finalise, card.unload, self.handle).atexit = False
+        unload = card.after_all_work, card.call, "cuModuleUnload", self.handle
+        weakref.finalize(self, card.allocator.finalise, *unload).atexit = False
 
 
 class _Launcher:
@@ -306,10 +297,8 @@ class _Launcher:
         # A word for each parameter, and then the pointers to those words that the driver takes.
         self._count = len(kernel.buffers) + len(kernel.scalars)
         layout = f"{len(kernel.buffers)}Q{'8s' * len(kernel.scalars)}{self._count}Q"
-        self._pack, self._words = (
-            struct.Struct(layout).pack_into,
-            ctypes.c_uint64 * (2 * self._count),
-        )
+        self._pack = struct.Struct(layout).pack_into
+        self._words = ctypes.c_uint64 * (2 * self._count)
 
     def _allow_all_shared_memory(self) -> None:
         """A launch gets more than 48 KB only if its function has opted in."""

@@ -98,9 +98,8 @@ class Device:
         return self._properties.compute_version
 
     def __repr__(self) -> str:
-        return (
-            f"{_NAMES.get(self.device_type, f'device type {self.device_type}')}({self.device_id})"
-        )
+        kind = _NAMES.get(self.device_type, f"device type {self.device_type}")
+        return f"{kind}({self.device_id})"
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.codegen.signature import type_code
 from treadle.errors import ArgumentError, ExpressionError
 from treadle.forking import safe_lock
 from treadle.ir.dtypes import DType, as_dtype
@@ -22,8 +23,6 @@ from treadle.runtime.execution_engine import keep_forever
 from treadle.runtime.strided import Layout, compact_strides
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_CODES = {kind: code for code, kind in _KINDS.items()}
-_BFLOAT = 4
 # Pinned memory is the CPU's, and managed memory a card's.
 _HOMES = {3: CPU, 13: CUDA}
 # As a stream: the producer need not order anything.
@@ -55,10 +54,6 @@ class _Tensor(ctypes.Structure):
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
-
-
-def type_code(dtype: DType) -> int:
-    return _BFLOAT if dtype.scalar == "bfloat16" else _CODES[dtype.kind]
 
 
 class Described:
@@ -223,9 +218,8 @@ def borrow(exporter: object, device: Device, what: str, **options: int) -> Borro
         owner = _Consumed(capsule, managed)
     # Writing to a copy would lose the result, and so would writing twice to one place.
     is_fixed = flags & (_READ_ONLY | _IS_A_COPY) or overlaps_itself(layout)
-    return Borrowed(
-        owner, device, layout, dtype, not (is_fixed or libraries.is_immutable(exporter))
-    )
+    is_writeable = not (is_fixed or libraries.is_immutable(exporter))
+    return Borrowed(owner, device, layout, dtype, is_writeable)
 
 
 def _require_on(wanted: Device, device: Device, what: str) -> None:
@@ -289,7 +283,7 @@ def export(array: NDArray[Any], **options: Any) -> object:
     if array.dtype.name != "bfloat16":
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
-    _open(capsule, "the array").tensor.code = _BFLOAT
+    _open(capsule, "the array").tensor.code = type_code(as_dtype(array.dtype))
     return capsule
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from treadle.codegen.llvm.imports import symbol_address
 from treadle.codegen.llvm.machine import NativeCode, initialise
 from treadle.target.cpu import host_processor
 
@@ -42,6 +43,10 @@ class LoadedCode:
         return int(self._library[name])
 
 
+def _addresses(names: Iterable[str], library: ctypes.CDLL) -> dict[str, int]:
+    return {name: address for name in names if (address := symbol_address(name, library))}
+
+
 def compiler_routines(object_file: bytes) -> dict[str, int]:
     """Those such as `__powisf2` that LLVM may have called. It is itself linked against them."""
     try:
@@ -49,11 +54,7 @@ def compiler_routines(object_file: bytes) -> dict[str, int]:
     except OSError:
         return {}
     names = {each.decode() for each in re.findall(rb"(__[a-z]+[0-9]?)\0", object_file)}
-    return {
-        name: ctypes.addressof(ctypes.c_char.in_dll(library, name))
-        for name in names
-        if hasattr(library, name)
-    }
+    return _addresses(names, library)
 
 
 def keep_forever(thing: object) -> None:
@@ -63,10 +64,7 @@ def keep_forever(thing: object) -> None:
 
 def python_extension(source: str, name: str) -> int:
     """The address of a function in LLVM IR that may use CPython's API."""
-    imports = {
-        symbol: ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, symbol))
-        for symbol in re.findall(r"@(_?Py\w+)", source)
-    }
+    imports = _addresses(re.findall(r"@(_?Py\w+)", source), ctypes.pythonapi)
     code = LoadedCode(NativeCode(source, host_processor()).object_file, [name], imports)
     keep_forever(code)
     return code.address(name)

@@ -8,9 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.codegen.signature import Parameter
-from treadle.ir.dtypes import DType
-from treadle.runtime.dlpack import type_code
+from treadle.codegen.signature import Parameter, type_code
 from treadle.runtime.execution_engine import keep_forever, python_extension
 from treadle.runtime.libraries import mark_written
 from treadle.runtime.ndarray import NDArray
@@ -49,7 +47,7 @@ def _method() -> _MethodDef:
 
 
 def _expected(parameter: Parameter) -> bytes:
-    dtype: DType = parameter.dtype
+    dtype = parameter.dtype
     flags = _C_CONTIGUOUS | (_WRITEABLE if parameter.is_output else 0)
     # NumPy keeps one descriptor for each of these dtypes, so its address identifies the dtype.
     descriptor, size = id(dtype.numpy), dtype.scalar.bytes

@@ -47,8 +47,8 @@ class GpuKernel(Kernel):
     def _run(self, arguments: GpuArguments) -> None:
         if not self._can_run:
             self._refuse_to_run()
-        kernels = self._kernels.on(arguments.device, arguments.backend)
         backend = arguments.backend
+        kernels = self._kernels.on(arguments.device, backend)
 
         def report(first_status: int) -> Memory:
             if backend not in self._reports:

@@ -16,6 +16,7 @@ from treadle.runtime.gpu_arguments import GpuArguments
 from treadle.runtime.launches import LoadedKernel
 from treadle.runtime.ndarray import DeviceArray, NDArray
 from treadle.runtime.python_calls import Window, serve
+from treadle.runtime.strided import compact_strides
 
 Outcome = tuple[int, bytes] | None
 
@@ -77,15 +78,10 @@ class _Context:
         return memory.address
 
     def _array(self, window: Window) -> NDArray:
-        memory, dtype, shape = (
-            self.memories[window.buffer_address],
-            window.operand.dtype,
-            window.shape,
-        )
-        is_compact = all(
-            size == 1 or stride == math.prod(shape[at + 1 :])
-            for at, (size, stride) in enumerate(zip(shape, window.strides, strict=True))
-        )
+        memory = self.memories[window.buffer_address]
+        dtype, shape = window.operand.dtype, window.shape
+        compact = zip(shape, window.strides, compact_strides(shape, 1), strict=True)
+        is_compact = all(size == 1 or stride == wanted for size, stride, wanted in compact)
         is_whole = math.prod(shape) * dtype.bytes == memory.size and min(shape, default=0) >= 0
         if not is_whole or (memory.size and not is_compact):
             raise window.refusal("it is on a device", "pass the whole buffer")

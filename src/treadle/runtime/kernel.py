@@ -42,11 +42,10 @@ class Kernel(ABC):
             hint='build for "llvm", which means this machine',
         )
 
-    def __copy__(self) -> Self:
+    def __deepcopy__(self, memo: object = None) -> Self:
         return self
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+    __copy__ = __deepcopy__
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError(

@@ -51,12 +51,11 @@ class LoadedKernels:
 
     def _load(self, device: Device, backend: Backend) -> list[LoadedKernel]:
         kernels = self.code.kernels
+        launchers = backend.load(self.code) if kernels else ()
         remember = functools.lru_cache(_REMEMBERED_LAUNCHES)
         return [
             LoadedKernel(launcher, remember(_Decoder(kernel, device, self.code.target).decode))
-            for kernel, launcher in zip(
-                kernels, backend.load(self.code) if kernels else (), strict=True
-            )
+            for kernel, launcher in zip(kernels, launchers, strict=True)
         ]
 
 

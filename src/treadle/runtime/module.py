@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self
 
 from treadle.codegen.device_code import DeviceCode
 from treadle.codegen.llvm.entry import CompiledModule, EntryPoint
+from treadle.codegen.llvm.python_frame import ASK_PYTHON
 from treadle.errors import ArgumentError, TargetError
 from treadle.runtime import ask_python, files, thread_pool
 from treadle.runtime.benchmark import BenchmarkResult, Timing
@@ -17,7 +18,7 @@ from treadle.runtime.kernel import CpuKernel, Kernel
 from treadle.runtime.saved_code import SavedCode
 
 # What loading a module supplies to its code.
-RUNTIME_SYMBOLS = (*thread_pool.EXPORTS, ask_python.ASK_PYTHON)
+RUNTIME_SYMBOLS = (*thread_pool.EXPORTS, ASK_PYTHON)
 
 
 class Module:
@@ -174,7 +175,7 @@ class Module:
         timing = Timing(number, repeat, min_repeat_ms)
         return lambda *args: kernel._benchmark(args, dev, timing)
 
-    def __copy__(self) -> Self:
+    def __deepcopy__(self, memo: object = None) -> Self:
         """The code is shared, but what one copy imports does not reach the other."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
@@ -182,8 +183,7 @@ class Module:
         twin.imported_modules = list(self.imported_modules)
         return twin
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self.__copy__()
+    __copy__ = __deepcopy__
 
     def __reduce__(self) -> NoReturn:
         self._entry.__reduce__()

@@ -14,7 +14,7 @@ from treadle.errors import AllocationError, ArgumentError, ExpressionError
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.runtime import dlpack, host_memory, libraries, strided
 from treadle.runtime.backend import Backend, Memory
-from treadle.runtime.cuda_backend import Card, CardMemory
+from treadle.runtime.cuda_backend import BorrowedMemory, Card, CardMemory
 from treadle.runtime.device import CPU, CUDA, Device, backend_of, cpu, require
 from treadle.runtime.reports import raise_failures
 
@@ -90,10 +90,8 @@ class NDArray(_Storage):
         )
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (
-            self.device.device_type,
-            0 if self.device.device_type == CPU else self.device.device_id,
-        )
+        kind = self.device.device_type
+        return kind, 0 if kind == CPU else self.device.device_id
 
     def to_dlpack(self) -> object:
         """A DLPack capsule that shares this array's memory."""
@@ -280,7 +278,8 @@ def borrow_from_card(
     card = backend_of(device)
     assert isinstance(card, Card)
     owner, _, layout, dtype, is_writeable = dlpack.borrow(exporter, device, what, stream=stream)
-    array = DeviceArray(layout.shape, dtype, device, card.borrow(layout.span, owner, outlives_call))
+    memory = BorrowedMemory(card, layout.span, owner, outlives_call)
+    array = DeviceArray(layout.shape, dtype, device, memory)
     array.is_writeable, array.spread = is_writeable, None if layout.is_plain else layout
     array.exporter = exporter
     return array
@@ -329,8 +328,7 @@ def empty(shape: Any, dtype: object = "float32", device: Device = _HOST) -> NDAr
     if any(size < 0 for size in sizes):
         raise ArgumentError(f"the shape of an array cannot be negative, as {tuple(sizes)} is")
     count = math.prod(sizes) * element.bytes
-    lanes = [element.lanes] if element.lanes > 1 else []
-    whole_shape = (*sizes, *lanes)
+    whole_shape = (*sizes, element.lanes) if element.lanes > 1 else tuple(sizes)
     try:
         if device.device_type == CPU:
             data = np.ndarray(whole_shape, element.numpy, host_memory.allocate(count))

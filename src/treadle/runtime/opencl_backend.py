@@ -11,7 +11,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -126,6 +126,13 @@ class OpenCLDevice(Backend):
         with contextlib.suppress(TreadleError):
             self.sync()
 
+    @contextlib.contextmanager
+    def _doing(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except self.cl.Error as error:
+            raise self.failure(action, error) from None
+
     def failure(self, doing: str, error: Any, hint: str | None = None) -> TreadleError:
         """What to raise for one of pyopencl's errors."""
         codes = self.cl.status_code
@@ -139,28 +146,22 @@ class OpenCLDevice(Backend):
             raise AllocationError(
                 f"a buffer on {self.properties.name} holds at most {self._largest_buffer:,} bytes"
             )
-        try:
+        with self._doing(f"allocate {size:,} bytes"):
             flags = self.cl.mem_flags.READ_WRITE
             return next(_handles), self.cl.Buffer(self.queue.context, flags, size)
-        except self.cl.Error as error:
-            raise self.failure(f"allocate {size:,} bytes", error) from None
 
     def allocate(self, size: int) -> Memory:
         return _Memory(self, size)
 
     def allocate_report(self, size: int) -> Memory:
         memory = _Memory(self, size)
-        try:
+        with self._doing("clear an array"):
             self.cl.enqueue_fill_buffer(self.queue, memory.buffer, np.uint8(0), 0, size)
-        except self.cl.Error as error:
-            raise self.failure("clear an array", error) from None
         return memory
 
     def copy(self, target: Any, source: Any, **options: Any) -> None:
-        try:
+        with self._doing("copy an array"):
             self.cl.enqueue_copy(self.queue, target, source, **options)
-        except self.cl.Error as error:
-            raise self.failure("copy an array", error) from None
 
     def load(self, code: DeviceCode) -> Sequence[Launcher]:
         cl, options = self.cl, ["-w"]
@@ -183,10 +184,8 @@ class OpenCLDevice(Backend):
             raise self.failure("build the kernels", error, hint) from None
 
     def sync(self) -> None:
-        try:
+        with self._doing("finish its kernels"):
             self.queue.finish()
-        except self.cl.Error as error:
-            raise self.failure("finish its kernels", error) from None
 
 
 class _Memory(CachedMemory[tuple[int, Any]]):

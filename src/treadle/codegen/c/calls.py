@@ -10,6 +10,7 @@ from treadle.codegen.c.syntax import Binding, Code, call, prefix
 from treadle.errors import ExpressionError
 from treadle.ir.calls import Builtin, Callee, Extern, Pointer, Text
 from treadle.ir.dtypes import FLOAT32, HANDLE, INT32, INT64
+from treadle.ir.expr import Indexable
 from treadle.ir.kernel import DeviceKernel, Fragments, Layout, place_of
 from treadle.ir.walk import all_expressions, calls
 
@@ -71,7 +72,7 @@ def whole_call(
     casts: Casts,
     node: Extern,
     numbers: Sequence[Code],
-    element: Callable[[Pointer, Code], str],
+    element: Callable[[Indexable, Code], str],
     is_used: bool,
 ) -> Code:
     """A call that has a statement to itself, given the text of its `numbers_in`."""
@@ -79,7 +80,7 @@ def whole_call(
     for operand in node.operands:
         if isinstance(operand, Pointer):
             address_of = "" if isinstance(operand.element.source, Fragments) else "&"
-            text = address_of + element(operand, next(remaining))
+            text = address_of + element(operand.element.source, next(remaining))
             operands.append(Code(text, HANDLE, Binding.PREFIX))
         else:
             operands.append(_string(operand.value) if type(operand) is Text else next(remaining))

@@ -4,8 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
 from treadle.codegen.c.dialect import SHARED_MEMORY, Feature, GpuDialect
-from treadle.codegen.c.names import RESERVED
-from treadle.codegen.c.syntax import Binding, Code, call
+from treadle.codegen.c.syntax import Code, call
 from treadle.ir.dtypes import DType
 from treadle.ir.expr import Op
 from treadle.ir.kernel import TILE_ADDRESS_BYTES
@@ -35,9 +34,6 @@ class Cuda(GpuDialect):
         # Whatever pointer a call returns.
         "handle": "auto",
     }
-    keywords = RESERVED
-    long_suffix = "LL"
-    single_suffix = "f"
     helper_qualifiers = "static __device__ __forceinline__"
     conversions: ClassVar[Mapping[tuple[str, str], str]] = {
         ("float16", "float32"): "__half2float",
@@ -98,11 +94,10 @@ class Cuda(GpuDialect):
         gpu = cuda().gpu
         return (*gpu.grid_limits, *gpu.block_limits)[(*BLOCK_AXES, *THREAD_AXES).index(thread)]
 
-    def vector_copy(self, destination: Code, source: Code, dtype: DType) -> str:
+    def vector_copy(self, destination: str, source: str, dtype: DType) -> str:
         stem = _VECTOR_STEMS.get(dtype.scalar)
         vector = f"{stem}{dtype.lanes}" if stem else _WORDS[dtype.bytes]
-        to, of = (pointer.at_least(Binding.PREFIX) for pointer in (destination, source))
-        return f"*({vector}*){to} = *(const {vector}*){of};"
+        return f"*({vector}*)&{destination} = *(const {vector}*)&{source};"
 
     def shuffle(self, mask: Code, value: Code, lane: Code) -> Code:
         return call("__shfl_sync", value.dtype, mask, value, lane)

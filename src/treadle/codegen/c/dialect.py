@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import ClassVar
 
+from treadle.codegen.c.names import RESERVED
 from treadle.codegen.c.syntax import Code
 from treadle.errors import InternalError
 from treadle.ir.dtypes import DType
@@ -26,30 +27,30 @@ class Dialect(ABC):
     """Spellings. What the values are is decided elsewhere, once for all dialects."""
 
     types: ClassVar[Mapping[str, str]]
-    keywords: ClassVar[frozenset[str]]
-    long_suffix: ClassVar[str]
+    keywords: ClassVar[frozenset[str]] = RESERVED
+    long_suffix: ClassVar[str] = "LL"
     # Ends the name of a math function on float32.
-    single_suffix: ClassVar[str]
-    helper_qualifiers: ClassVar[str]
+    single_suffix: ClassVar[str] = "f"
+    helper_qualifiers: ClassVar[str] = "static inline"
     # Built-in functions, by the dtypes that they convert from and to.
-    conversions: ClassVar[Mapping[tuple[str, str], str]]
+    conversions: ClassVar[Mapping[tuple[str, str], str]] = {}
     # Built-in functions between a float and its bits. A dtype that is held as bits has none.
-    to_bits: ClassVar[Mapping[str, str]]
-    from_bits: ClassVar[Mapping[str, str]]
+    to_bits: ClassVar[Mapping[str, str]] = {"float32": "as_uint", "float64": "as_ulong"}
+    from_bits: ClassVar[Mapping[str, str]] = {"float32": "as_float", "float64": "as_double"}
     # Built-in functions on 16-bit floats that round once, and are never contracted.
     half_operators: ClassVar[Mapping[Op, str]] = {}
     # By the width of the operand.
     popcounts: ClassVar[Mapping[int, str]]
     # By dtype, where there is a built-in function.
     atomic_adds: ClassVar[Mapping[str, str]]
-    has_half_types: ClassVar[bool]
+    has_half_types: ClassVar[bool] = False
     # For every integer type.
     has_min_and_max: ClassVar[bool] = True
     # Whether every processor that runs the text has a fused multiply-add.
     has_fast_fma: ClassVar[bool] = True
     restrict: ClassVar[str]
     # To be formatted with a number of bytes.
-    aligned: ClassVar[str]
+    aligned: ClassVar[str] = "__attribute__((aligned({}))) "
 
     @abstractmethod
     def preamble(self, dtypes: Collection[DType], features: Collection[Feature]) -> list[str]:
@@ -80,8 +81,8 @@ class GpuDialect(Dialect):
         """No launch goes beyond it."""
 
     @abstractmethod
-    def vector_copy(self, destination: Code, source: Code, dtype: DType) -> str:
-        """The statement that copies one vector between two pointers."""
+    def vector_copy(self, destination: str, source: str, dtype: DType) -> str:
+        """The statement that copies one vector, given the first element on each side."""
 
     def shuffle(self, mask: Code, value: Code, lane: Code) -> Code:
         raise InternalError(f"{type(self).__name__} has no shuffle")

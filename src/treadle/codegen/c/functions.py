@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from treadle.arith.facts import negation
 from treadle.codegen.c.casts import Casts, is_half
 from treadle.codegen.c.expressions import Symbols
-from treadle.codegen.c.names import Names, kernel_symbol
+from treadle.codegen.c.names import Names, kernel_symbols
 from treadle.codegen.c.plain_c import PlainC, built_ins_used
 from treadle.codegen.c.ranges import Ranges
 from treadle.codegen.c.source import joined
@@ -20,12 +20,7 @@ from treadle.ir.calls import Callee, Extern
 from treadle.ir.dtypes import FLOAT32, HANDLE, DType
 from treadle.ir.expr import IntImm, Var
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import (
-    Block,
-    Check,
-    Function,
-    Stmt,
-)
+from treadle.ir.stmt import Block, Check, Function, Stmt
 from treadle.ir.walk import all_expressions, calls, deep_recursion
 from treadle.passes.simplify import facts_of_arguments
 
@@ -45,8 +40,6 @@ class _Statements(Statements):
         super().__init__(casts, symbols, body)
         self.status = symbols.names.declare("status")
         self._allocated: list[str] = []
-
-    status = ""
 
     def emit(self, stmt: Stmt, ranges: Ranges, is_last: bool = True) -> None:
         if isinstance(stmt, Check):
@@ -85,8 +78,6 @@ class _Statements(Statements):
 
 
 def _definition(function: Function, symbol: str, casts: Casts) -> str:
-    facts = facts_of_arguments(function.params)
-    body = function.body
     symbols, parameters = Symbols(Names(casts.dialect.keywords)), []
     for each in (*function.params, *size_sources(function)):
         name = symbols.names.declare(each.name)
@@ -97,9 +88,9 @@ def _definition(function: Function, symbol: str, casts: Casts) -> str:
             symbols.buffers[each] = name
             pointer = f"{'const ' * (each not in function.outputs)}{casts.stored_type(each.dtype)}*"
             parameters.append(f"{pointer} {casts.dialect.restrict} {name}")
-    printed = _Statements(casts, symbols, body)
+    printed = _Statements(casts, symbols, function.body)
     printed.line(f"int {printed.status} = 0;")
-    printed.emit(body, Ranges(facts))
+    printed.emit(function.body, Ranges(facts_of_arguments(function.params)))
     printed.line(f"return {printed.status};")
     return "\n".join([f"int {symbol}({', '.join(parameters) or 'void'}) {{", *printed.lines, "}"])
 
@@ -129,9 +120,7 @@ def c_source(functions: Sequence[Function]) -> str:
             )
     foreign = {call.name: call for call in made if call.callee is Callee.C}
     casts = Casts(PlainC(), foreign)
-    symbols: list[str] = []
-    for each in functions:
-        symbols.append(kernel_symbol(each.name, casts.dialect.keywords.union(symbols, foreign)))
+    symbols = kernel_symbols((x.name for x in functions), casts.dialect.keywords.union(foreign))
     with deep_recursion():
         definitions = [_definition(*each, casts) for each in zip(functions, symbols, strict=True)]
     # The headers declare the functions of the C library.

@@ -15,10 +15,14 @@ from treadle.ir.dtypes import BOOL, INDEX, INT32, INT64, as_dtype
 from treadle.ir.expr import IntImm, Shuffle
 from treadle.ir.kernel import WARP_SIZE, DeviceKernel
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
-from treadle.ir.stmt import Barrier, Let
+from treadle.ir.stmt import Barrier, Let, Stmt
 from treadle.ir.walk import all_expressions, calls, statements
 
 _WIDEST_LINE = 100
+
+
+def has_barrier(root: Stmt) -> bool:
+    return any(isinstance(stmt, Barrier) for stmt in statements(root))
 
 
 class KernelPrinter:
@@ -52,16 +56,16 @@ class KernelPrinter:
 
     def _parameters(self) -> list[str]:
         kernel, casts, dialect = self._kernel, self._casts, self._dialect
-        has_barrier = any(isinstance(stmt, Barrier) for stmt in statements(kernel.body))
         # A call may be a fence of some kind, or hold one.
-        has_barrier |= any(not each.is_pure for each in calls(all_expressions(kernel.body)))
+        has_effects = any(not each.is_pure for each in calls(all_expressions(kernel.body)))
+        may_fence = has_effects or has_barrier(kernel.body)
         parameters = []
         for buffer in kernel.buffers:
             name = self._symbols.buffers[buffer] = self._names.declare(buffer.name)
             is_written = buffer in kernel.written
             pointer = f"{'const ' * (not is_written)}{casts.stored_type(buffer.dtype)}*"
             # A compiler may move the accesses of a restricted pointer across a barrier.
-            restrict = "" if is_written and has_barrier else f" {dialect.restrict}"
+            restrict = "" if is_written and may_fence else f" {dialect.restrict}"
             parameters.append(f"{dialect.global_pointer}{pointer}{restrict} {name}")
         for var in kernel.scalars:
             name, dtype = self._names.declare(var.name), INT64 if var.dtype is INDEX else var.dtype

@@ -11,13 +11,13 @@ A name could clash with three things, and only the first needs a list.
 import contextlib
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 _LONGEST = 48
 _MARK = "`"
 _WORD = re.compile(r"(?<![.\w])\w+")
 _COMMENT = re.compile("//.*")
-_LIKE_A_MACRO = re.compile(r"(?!(block|thread)Idx_).+[A-Z]|cl(es)?_|pocl_|atom(ic)?_")
+LIKE_A_MACRO = re.compile(r"(?!(block|thread)Idx_).+[A-Z]|cl(es)?_|pocl_|atom(ic)?_")
 
 _C_KEYWORDS = """
     alignas alignof asm auto bool break case char const constexpr continue default defined do double
@@ -63,15 +63,14 @@ def unused(word: str, taken: Collection[str]) -> str:
     return name
 
 
-def kernel_symbol(name: str, taken: Collection[str]) -> str:
-    """It keeps or gains "_kernel", which sets it apart from the functions of the headers."""
-    match = re.fullmatch(r"(?s)(.*)_kernel((?:_[a-z0-9]{1,16}){0,2})", name)
-    stem, variant = match.groups() if match else (name, "")
-    return unused(f"{identifier(stem)}_kernel{variant}", taken)
-
-
-def is_like_a_macro(name: str) -> bool:
-    return _LIKE_A_MACRO.match(name) is not None
+def kernel_symbols(names: Iterable[str], taken: Collection[str]) -> list[str]:
+    """Distinct symbols. Each keeps or gains "_kernel", so that no header's function clashes."""
+    symbols: list[str] = []
+    for name in names:
+        match = re.fullmatch(r"(?s)(.*)_kernel((?:_[a-z0-9]{1,16}){0,2})", name)
+        stem, variant = match.groups() if match else (name, "")
+        symbols.append(unused(f"{identifier(stem)}_kernel{variant}", {*taken, *symbols}))
+    return symbols
 
 
 class Names:

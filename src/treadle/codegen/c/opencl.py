@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from treadle.codegen.c.dialect import SHARED_MEMORY, Feature, GpuDialect
 from treadle.codegen.c.names import RESERVED
-from treadle.codegen.c.syntax import Code
 from treadle.ir.dtypes import FLOAT64, INT32, DType
 from treadle.ir.memory import Thread
 
@@ -45,22 +44,16 @@ class OpenCl(GpuDialect):
     keywords = RESERVED.union(_QUALIFIERS.split(), _OTHER_WORDS.split(), _IMAGES, _TYPES)
     long_suffix = "L"
     single_suffix = ""
-    helper_qualifiers = "static inline"
-    conversions: ClassVar[Mapping[tuple[str, str], str]] = {}
-    to_bits: ClassVar[Mapping[str, str]] = {"float32": "as_uint", "float64": "as_ulong"}
-    from_bits: ClassVar[Mapping[str, str]] = {"float32": "as_float", "float64": "as_double"}
     popcounts: ClassVar[Mapping[int, str]] = {32: "popcount", 64: "popcount"}
     atomic_adds: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("int32", "uint32"), "atomic_add"),
         **dict.fromkeys(("int64", "uint64"), "atom_add"),
     }
-    has_half_types = False
 
     bool_parameter = "uchar"
     global_pointer = "__global "
     restrict = "restrict"
     shared_array = shared_pointer = "__local "
-    aligned = "__attribute__((aligned({}))) "
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
     shared_memory_parameter = f"__local uchar* {SHARED_MEMORY}"
 
@@ -81,5 +74,5 @@ class OpenCl(GpuDialect):
     def largest_extent(self, thread: Thread) -> int:
         return INT32.limits[1] if thread.is_block else 1 << 16
 
-    def vector_copy(self, destination: Code, source: Code, dtype: DType) -> str:
-        return f"vstore{dtype.lanes}(vload{dtype.lanes}(0, {source.text}), 0, {destination.text});"
+    def vector_copy(self, destination: str, source: str, dtype: DType) -> str:
+        return f"vstore{dtype.lanes}(vload{dtype.lanes}(0, &{source}), 0, &{destination});"

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from typing import ClassVar
 
 from treadle.codegen.c.dialect import Dialect, Feature
-from treadle.codegen.c.names import RESERVED
 from treadle.ir.dtypes import DType
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -98,22 +97,14 @@ def built_ins_used(text: str) -> list[str]:
 
 class PlainC(Dialect):
     types: ClassVar[Mapping[str, str]] = _TYPES
-    keywords = RESERVED
-    long_suffix = "LL"
-    single_suffix = "f"
-    helper_qualifiers = "static inline"
     conversions: ClassVar[Mapping[tuple[str, str], str]] = {
         **{(half, "float32"): f"from_{half}" for half in _HALVES},
         **{("float32", half): f"to_{half}" for half in _HALVES},
     }
-    to_bits: ClassVar[Mapping[str, str]] = {"float32": "as_uint", "float64": "as_ulong"}
-    from_bits: ClassVar[Mapping[str, str]] = {"float32": "as_float", "float64": "as_double"}
     popcounts: ClassVar[Mapping[int, str]] = {32: "__builtin_popcount", 64: "__builtin_popcountll"}
     atomic_adds: ClassVar[Mapping[str, str]] = {dtype: f"fetch_add_{dtype}" for dtype in _TYPES}
-    has_half_types = False
     has_min_and_max = False
     has_fast_fma = False
-    aligned = "__attribute__((aligned({}))) "
     restrict = "__restrict"
 
     def preamble(self, dtypes: Collection[DType], features: Collection[Feature]) -> list[str]:

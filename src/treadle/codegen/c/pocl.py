@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from treadle.codegen.c.casts import Casts
 from treadle.codegen.c.expressions import Symbols
-from treadle.codegen.c.kernels import KernelPrinter
+from treadle.codegen.c.kernels import KernelPrinter, has_barrier
 from treadle.codegen.c.names import Names
 from treadle.codegen.c.ranges import Ranges
 from treadle.codegen.c.source import device_code
@@ -31,13 +31,9 @@ from treadle.ir.walk import outer_buffers, outer_variables, statements
 
 def for_pocl(code: DeviceCode) -> DeviceCode:
     """The same kernels, under the same symbols."""
-    if not any(_has_barrier(kernel.body) for kernel in code.kernels):
+    if not any(has_barrier(kernel.body) for kernel in code.kernels):
         return code
     return device_code(code.kernels, code.target, _Printer)
-
-
-def _has_barrier(root: Stmt) -> bool:
-    return any(isinstance(stmt, Barrier) for stmt in statements(root))
 
 
 class _Printer(KernelPrinter):
@@ -49,7 +45,7 @@ class _Printer(KernelPrinter):
 
     def _print_body(self, ranges: Ranges) -> None:
         body, symbols = self._kernel.body, self._symbols
-        if not _has_barrier(body):
+        if not has_barrier(body):
             super()._print_body(ranges)
             return
         types = {symbols.buffers[each]: self._pointer_to(each) for each in outer_buffers(body)}
@@ -97,7 +93,7 @@ class _Resumable(Statements):
         self._field_names = Names(casts.dialect.keywords)
         self._arrays: dict[Buffer, str] = {}
         lets = (stmt for stmt in statements(body) if isinstance(stmt, Let))
-        self._lasting = {let.var for let in lets if _has_barrier(let)}
+        self._lasting = {let.var for let in lets if has_barrier(let)}
         self._places = itertools.count(1)
 
     def function_body(self, body: Stmt, ranges: Ranges) -> None:
@@ -107,7 +103,7 @@ class _Resumable(Statements):
         self.line("state->resume_at = 0;")
 
     def emit(self, stmt: Stmt, ranges: Ranges, is_last: bool = True) -> None:
-        match stmt if _has_barrier(stmt) else NOTHING:
+        match stmt if has_barrier(stmt) else NOTHING:
             case Barrier():
                 place = next(self._places)
                 self.line(f"state->resume_at = {place}; return; case {place}:;")

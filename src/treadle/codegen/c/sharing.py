@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from treadle.ir.expr import Binary, Expr, Op, Select
-from treadle.ir.walk import post_order
+from treadle.ir.expr import Expr
+from treadle.ir.walk import evaluated_operands, post_order
 
 # A repeated part with no more nodes than this reads better where it is used.
 _LARGEST_REPEAT = 16
@@ -35,8 +35,7 @@ def named_parts(roots: Sequence[Expr]) -> list[Expr]:
 def always_evaluated(roots: Sequence[Expr]) -> set[int]:
     """The serials of the nodes that are evaluated whichever way the conditions go."""
 
-    def strict_operands(node: Expr) -> tuple[Expr, ...]:
-        is_logic = isinstance(node, Binary) and node.op in (Op.AND, Op.OR) and node.dtype.is_bool
-        return node.operands[:1] if is_logic or isinstance(node, Select) else node.operands
+    def strict_operands(node: Expr) -> list[Expr]:
+        return [operand for operand, guard in evaluated_operands(node) if guard is None]
 
     return {node.serial for node in post_order(roots, strict_operands)}

@@ -7,7 +7,7 @@ from treadle.codegen.c.casts import Casts
 from treadle.codegen.c.cuda import Cuda
 from treadle.codegen.c.dialect import Dialect
 from treadle.codegen.c.kernels import KernelPrinter
-from treadle.codegen.c.names import is_like_a_macro, kernel_symbol, resolve
+from treadle.codegen.c.names import LIKE_A_MACRO, kernel_symbols, resolve
 from treadle.codegen.c.opencl import OpenCl
 from treadle.codegen.device_code import DeviceCode
 from treadle.ir.kernel import DeviceKernel
@@ -24,9 +24,7 @@ def device_code(
     dialect = _DIALECTS[target.kind.name]
     callees = {call.name for call in foreign_calls(kernels)}
     casts = Casts(dialect, callees)
-    symbols: list[str] = []
-    for kernel in kernels:
-        symbols.append(kernel_symbol(kernel.name, dialect.keywords.union(symbols, callees)))
+    symbols = kernel_symbols((each.name for each in kernels), dialect.keywords | callees)
     with deep_recursion():
         printed = [printer(*each, casts) for each in zip(kernels, symbols, strict=True)]
     source = joined(casts, [each.text for each in printed], symbols)
@@ -39,7 +37,7 @@ def joined(
     """A whole file: the functions that are called `symbols`, after all that they need."""
     dialect = casts.dialect
     functions, names = resolve("\n\n".join(texts), dialect.keywords)
-    undefined = [f"#undef {name}" for name in sorted({*names, *symbols}) if is_like_a_macro(name)]
+    undefined = [f"#undef {x}" for x in sorted({*names, *symbols}) if LIKE_A_MACRO.match(x)]
     if undefined:
         undefined.insert(0, "// The program's own names, in case a header has taken one.")
     sections = [

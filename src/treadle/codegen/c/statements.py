@@ -10,9 +10,9 @@ from treadle.codegen.c.casts import Casts
 from treadle.codegen.c.expressions import Expressions, Symbols
 from treadle.codegen.c.ranges import Ranges
 from treadle.codegen.c.sharing import named_parts
-from treadle.codegen.c.syntax import Binding, Code, infix
+from treadle.codegen.c.syntax import Code, infix
 from treadle.errors import InternalError
-from treadle.ir.calls import Extern, Pointer
+from treadle.ir.calls import Extern
 from treadle.ir.dtypes import BOOL, HANDLE, INDEX, INT32, INT64
 from treadle.ir.expr import Expr, Indexable, IntImm, Load, Ramp, Var, index_constant
 from treadle.ir.kernel import VECTOR_BYTES, Fragments, numbers_in
@@ -110,21 +110,18 @@ class Statements:
         match store:
             case Store(buffer, (Ramp(to),), Load(source, (Ramp(of),)) as load):
                 first, second = self.values(ranges, to, of)
-                pointers = self._pointer(buffer, first), self._pointer(source, second)
-                self.line(self._casts.gpu.vector_copy(*pointers, load.dtype))
+                elements = self._element(buffer, first), self._element(source, second)
+                self.line(self._casts.gpu.vector_copy(*elements, load.dtype))
             case _:
                 offset, value = self.values(ranges, *store.indices, store.value)
-                self.line(f"{self._symbols.buffers[store.buffer]}[{offset.text}] = {value.text};")
+                self.line(f"{self._element(store.buffer, offset)} = {value.text};")
 
-    def _pointer(self, buffer: Indexable, offset: Code) -> Code:
-        return Code(f"&{self._symbols.buffers[buffer]}[{offset.text}]", INT64, Binding.PREFIX)
+    def _element(self, buffer: Indexable, offset: Code) -> str:
+        return f"{self._symbols.buffers[buffer]}[{offset.text}]"
 
     def _call(self, call: Extern, ranges: Ranges, is_used: bool) -> Code:
-        def element(pointer: Pointer, offset: Code) -> str:
-            return f"{self._symbols.buffers[pointer.element.source]}[{offset.text}]"
-
         numbers = self.values(ranges, *numbers_in(call))
-        return whole_call(self._casts, call, numbers, element, is_used)
+        return whole_call(self._casts, call, numbers, self._element, is_used)
 
     def _while(self, loop: While, ranges: Ranges) -> None:
         if not named_parts([loop.condition]):

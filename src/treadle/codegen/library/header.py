@@ -4,6 +4,8 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 
+from treadle.codegen.c.casts import as_value, is_half
+from treadle.codegen.c.plain_c import PlainC
 from treadle.codegen.library.abi import MEANINGS, MESSAGE_BYTES, c_names, identifiers
 from treadle.codegen.llvm.entry import EntryPoint
 from treadle.codegen.signature import Parameter
@@ -68,9 +70,7 @@ def _comment(text: str) -> str:
 def _c_type(parameter: Parameter) -> str:
     if parameter.shape is not None:
         return "const DLTensor *"
-    dtype = parameter.dtype.scalar
-    others = {"bool": "bool", "float32": "float", "float64": "double"}
-    name = others.get(dtype, "uint16_t" if dtype.is_float else f"{dtype.kind}{dtype.bits}_t")
+    name = PlainC.types[as_value(parameter.dtype.scalar)]
     return f"{name} " if parameter.dtype.lanes == 1 else f"const {name} *"
 
 
@@ -78,7 +78,7 @@ def _meaning(parameter: Parameter) -> str:
     dtype = parameter.dtype
     if parameter.shape is not None:
         return f"{dtype.scalar} {parameter.shape}"
-    return f"{dtype}, as its bits" if dtype.is_float and dtype.bits == 16 else str(dtype)
+    return f"{dtype}, as its bits" if is_half(dtype) else str(dtype)
 
 
 def declarations(entries: Sequence[EntryPoint], target_kind: str) -> Iterator[str]:

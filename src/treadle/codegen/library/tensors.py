@@ -6,7 +6,7 @@ from treadle.codegen.library.abi import Status
 from treadle.codegen.library.writer import Operand, Record, Unit, Writer, i32
 from treadle.codegen.llvm.builder import I8, I16, I32, I64, POINTER, Value, constant
 from treadle.codegen.llvm.entry import EntryPoint
-from treadle.ir.dtypes import DType, Kind
+from treadle.codegen.signature import type_code
 
 TENSOR = Record(
     data=POINTER,
@@ -52,16 +52,11 @@ class Placement:
 ON_CPU = Placement("the CPU (kDLCPU)", (1, 3))
 
 
-def _type_code(dtype: DType) -> int:
-    codes = {Kind.INT: 0, Kind.UINT: 1, Kind.FLOAT: 2, Kind.BOOL: 6}
-    return 4 if dtype.scalar == "bfloat16" else codes[dtype.kind]
-
-
 def parameter_table(unit: Unit, entry: EntryPoint) -> Value:
     rows: list[list[Operand]] = []
     for at, each in enumerate(entry.parameters):
         dtype, label = each.dtype, f"argument {at + 1} ({each.name}) of {entry.name}"
-        numbers = each.rank, _type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes, each.is_output
+        numbers = each.rank, type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes, each.is_output
         rows.append([label, str(dtype), each.shape, *map(i32, numbers)])
     return unit.table(PARAMETER, rows)
 

@@ -7,17 +7,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from treadle.codegen.library.abi import MESSAGE_BYTES, Status
-from treadle.codegen.llvm.builder import (
-    I8,
-    I32,
-    I64,
-    NULL,
-    POINTER,
-    Builder,
-    Type,
-    Value,
-    constant,
-)
+from treadle.codegen.llvm.builder import I8, I32, I64, NULL, POINTER, Builder, Type, Value, constant
 
 # A Python int is 64 bits wide, a string is a C string, and None is a null pointer.
 Operand = Value | int | str | None

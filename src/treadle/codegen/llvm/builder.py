@@ -126,6 +126,13 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         slot.type = POINTER
         return slot
 
+    def zero_fill(self, address: Value, size: int) -> None:
+        operands = address, constant(I8, 0), constant(I64, size), constant(I1, 0)
+        self.intrinsic("memset", VOID, *operands, overloads=[POINTER, I64])
+
+    def is_nonzero(self, value: Value) -> Value:
+        return self.icmp_unsigned("!=", value, like(value, 0))
+
     def element(self, base: Value, of_type: Type, offset: Value | int) -> Value:
         offset = constant(I64, offset) if isinstance(offset, int) else offset
         address = self.gep(base, [offset], source_etype=of_type)
@@ -190,6 +197,16 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         if not self.block.is_terminated:
             self.branch(after)
         self.position_at_end(after)
+
+    def value_or_zero(self, condition: Value, emit: Callable[[], Value]) -> Value:
+        """What `emit` computes, in a block that runs only if `condition` holds."""
+        before = self.block
+        with self.when(condition):
+            inner, inside = emit(), self.block
+        value = self.phi(inner.type)
+        value.add_incoming(ir.Constant(inner.type, None), before)
+        value.add_incoming(inner, inside)
+        return value
 
     @contextlib.contextmanager
     def repeating(self, condition: Callable[[], Value]) -> Iterator[None]:

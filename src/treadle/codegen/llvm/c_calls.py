@@ -92,11 +92,8 @@ class CCalls:
                 source=call.source,
                 hint="make it take pointers",
             )
-        if (
-            any(each is None for each in (*types, result))
-            or spare < 0
-            or spare * (not to.is_variadic)
-        ):
+        is_miscounted = spare < 0 or (spare > 0 and not to.is_variadic)
+        if is_miscounted or any(each is None for each in (*types, result)):
             raise ExpressionError(
                 f"{call.name} is called as ({', '.join(each.dtype for each in arguments)}) -> "
                 f"{call.dtype}, but its imported definition is "

@@ -39,7 +39,7 @@ class CallingExpressions(Expressions):
 
     def __init__(self, function: FunctionBuilder, spare_slot: Value) -> None:
         super().__init__(function.builder, function.state.processor, spare_slot)
-        self._function, self._c = function, CCalls(self._b, self._casts)
+        self._function, self._c = function, CCalls(self._b, self.casts)
         # Several arms may hold one call, so each has slots for "it was made" and for its result.
         self._made: dict[int, tuple[Value, Value]] = {}
         self._copies: dict[int, int] = {}
@@ -87,13 +87,8 @@ class CallingExpressions(Expressions):
             return self._emit(arm)
         b, known = self._b, len(self._values)
         is_wanted = test if lanes_of(test) == 1 else b.any_lane(test)
-        before = b.block
-        with b.when(b.freeze(is_wanted)):
-            inner, inside = self._emit(arm), b.block
+        value = b.value_or_zero(b.freeze(is_wanted), lambda: self._emit(arm))
         self._forget(known)
-        value = b.phi(inner.type)
-        value.add_incoming(ir.Constant(inner.type, None), before)
-        value.add_incoming(inner, inside)
         return value
 
     def _has_call_to_make(self, root: Expr) -> bool:
@@ -175,11 +170,11 @@ class CallingExpressions(Expressions):
             raise ExpressionError(
                 f"atomic_add cannot add {dtype} values", source=call.source, hint="count in int32"
             )
-        value = self.converted(self._emit(term), term.dtype, dtype)
-        old = atomic_add(self._b, self._casts, self._pointer(place), value, dtype)
+        value = self.casts.convert(self._emit(term), term.dtype, dtype)
+        old = atomic_add(self._b, self.casts, self._pointer(place), value, dtype)
         if call.dtype is HANDLE or call is self._ignored:
             return ir.Constant(register_type(call.dtype), None)
-        return self.converted(old, dtype, call.dtype)
+        return self.casts.convert(old, dtype, call.dtype)
 
     def _python_operand(self, operand: Expr) -> ViewOperand | DType | str:
         if not isinstance(operand, View):
@@ -210,7 +205,7 @@ class CallingExpressions(Expressions):
         known.append(PythonCall(call.name, call.source, operands, result))
         status = function.ask_python(b, len(known) - 1, words)
         failure = function.state.status_of(Failure(Fault.PYTHON, call.name, source=call.source))
-        function.leave_if(b.icmp_unsigned("!=", status, like(status, 0)), failure)
+        function.leave_if(b.is_nonzero(status), failure)
         if result is None:
             return ir.Constant(register_type(call.dtype), None)
         return memory.load(b, memory.Access(words, result, zero))

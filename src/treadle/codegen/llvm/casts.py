@@ -7,7 +7,6 @@ a machine without a C compiler does not have.
 from treadle.codegen.llvm.builder import (
     F16,
     F32,
-    F64,
     I16,
     I32,
     Builder,
@@ -34,14 +33,13 @@ class Casts:
         b, result = self._b, register_type(wanted)
         if source is wanted:
             return value
+        single = FLOAT32.with_lanes(source.lanes)
         if is_half(source):
-            return self.convert(self.widen(value, source), FLOAT32.with_lanes(source.lanes), wanted)
+            return self.convert(self.widen(value, source), single, wanted)
         if is_half(wanted):
             if source.is_float and source.bits == 64:
                 return self.narrow(self._round_to_odd(value), wanted)
-            return self.narrow(
-                self.convert(value, source, FLOAT32.with_lanes(source.lanes)), wanted
-            )
+            return self.narrow(self.convert(value, source, single), wanted)
         if wanted.is_bool:
             compare = b.fcmp_unordered if source.is_float else b.icmp_unsigned
             return compare("!=", value, like(value, 0))
@@ -71,13 +69,10 @@ class Casts:
         """A float32 that rounds to 16 bits just as `double` would have directly."""
         b = self._b
         single = b.fptrunc(double, shaped_like(F32, double))
-        back, bits = (
-            b.fpext(single, shaped_like(F64, double)),
-            b.bitcast(single, shaped_like(I32, double)),
-        )
-        grew = b.fcmp_ordered(
-            ">", *(b.intrinsic("fabs", double.type, each) for each in (back, double))
-        )
+        back = b.fpext(single, double.type)
+        bits = b.bitcast(single, shaped_like(I32, double))
+        magnitudes = [b.intrinsic("fabs", double.type, each) for each in (back, double)]
+        grew = b.fcmp_ordered(">", *magnitudes)
         inexact = b.fcmp_ordered("!=", back, double)
         towards_zero = b.sub(bits, b.zext(grew, bits.type))
         return b.bitcast(b.or_(towards_zero, b.zext(inexact, bits.type)), single.type)

@@ -17,13 +17,14 @@ from treadle.codegen.llvm.builder import I32, I64, POINTER, Value, constant, lik
 from treadle.codegen.llvm.frame import Frame
 from treadle.codegen.llvm.host import HostFrame, HostStatements
 from treadle.codegen.llvm.machine import NativeCode
-from treadle.codegen.llvm.python_frame import CONTEXT, calls_python, frame_for
+from treadle.codegen.llvm.python_frame import CONTEXT, PythonFrame, frame_for
 from treadle.codegen.llvm.state import KernelState, ModuleState
 from treadle.codegen.llvm.statements import Statements, new_function
 from treadle.codegen.python_calls import PythonCall
 from treadle.codegen.signature import Failure, Fault, Parameter, parameters, size_sources
+from treadle.codegen.size_formulas import array_shape
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import Expr, SizeVar, Var, index_constant
+from treadle.ir.expr import SizeVar, Var
 from treadle.ir.kernel import DeviceKernel
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Deferred, For, Function, LoopKind
@@ -56,11 +57,8 @@ class CompiledModule:
 class _Arguments:
     def __init__(self, frame: Frame, function: Function) -> None:
         self._frame, self._b, self._function = frame, frame.builder, function
-        self._shapes: dict[int, list[Expr]] = {
-            at: [*each.shape, *[index_constant(each.dtype.lanes)] * (each.dtype.lanes > 1)]
-            for at, each in enumerate(function.params)
-            if isinstance(each, Buffer)
-        }
+        params = enumerate(function.params)
+        self._shapes = {at: array_shape(each) for at, each in params if isinstance(each, Buffer)}
 
     def _field(self, argument: int, position: int) -> Value:
         b = self._b
@@ -73,12 +71,11 @@ class _Arguments:
     def _refuse(self, condition: Value, failure: Failure, detail: Value | None = None) -> None:
         self._frame.leave_if(condition, self._frame.state.status_of(failure), detail)
 
-    def unpack_context(self) -> None:
-        data = self._field(len(self._function.params), _DATA)
-        self._frame.expressions.variables[CONTEXT] = self._b.load(data, typ=I64)
-
     def unpack(self) -> None:
         b, expressions = self._b, self._frame.expressions
+        if isinstance(self._frame, PythonFrame):
+            context = self._field(len(self._function.params), _DATA)
+            expressions.variables[CONTEXT] = b.load(context, typ=I64)
         for at, param in enumerate(self._function.params):
             data = self._field(at, _DATA)
             if isinstance(param, Var):
@@ -97,7 +94,7 @@ class _Arguments:
             size = self._size(at, dimension)
             overflows = b.icmp_unsigned(">", size, like(size, var.dtype.limits[1]))
             self._refuse(overflows, Failure(Fault.SIZE_OVERFLOW, var.name, at, dimension))
-            expressions.variables[var] = expressions.converted(size, INDEX, var.dtype)
+            expressions.variables[var] = expressions.casts.convert(size, INDEX, var.dtype)
             origins[var] = (
                 f"{var.name} is dimension {dimension} of {self._function.params[at].name}"
             )
@@ -127,8 +124,6 @@ def compile_functions(functions: Sequence[Function], processor: Processor) -> Co
     for function in functions:
         entry, kernel = _new_entry(state, function, pointers=2), KernelState(state, function)
         frame = frame_for(kernel, entry, function.body)
-        if calls_python(function.body):
-            _Arguments(frame, function).unpack_context()
         _Arguments(frame, function).unpack()
         Statements(frame).emit_program(function.body)
         frame.finish()

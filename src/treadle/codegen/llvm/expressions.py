@@ -19,7 +19,7 @@ from treadle.codegen.llvm.builder import (
 )
 from treadle.codegen.llvm.casts import Casts
 from treadle.errors import InternalError
-from treadle.ir.dtypes import INDEX, DType, Kind
+from treadle.ir.dtypes import INDEX, Kind
 from treadle.ir.expr import (
     COMPARISONS,
     Address,
@@ -61,7 +61,7 @@ class Expressions:
     """Emits expressions at a builder's position, under the lane mask in `mask`."""
 
     def __init__(self, builder: Builder, processor: Processor, spare_slot: Value) -> None:
-        self._b, self._casts, self._processor = builder, Casts(builder, processor), processor
+        self._b, self.casts, self._processor = builder, Casts(builder, processor), processor
         self._spare_slot = spare_slot
         self.variables: dict[Var, Value] = {}
         self.addresses: dict[Indexable, Value] = {}
@@ -109,7 +109,7 @@ class Expressions:
             case Address(buffer):
                 return b.ptrtoint(self.addresses[buffer], I64)
             case Cast(value):
-                return self._casts.convert(operands[0], value.dtype, node.dtype)
+                return self.casts.convert(operands[0], value.dtype, node.dtype)
             case Binary():
                 return self._binary(node, *operands)
             case Select():
@@ -120,17 +120,16 @@ class Expressions:
                 return b.splat(operands[0], node.dtype.lanes)
             case Ramp():
                 base, stride = (b.splat(each, node.dtype.lanes) for each in operands)
-                return b.add(
-                    base, b.mul(stride, constant(base.type, list(range(node.dtype.lanes))))
-                )
+                lanes = constant(base.type, list(range(node.dtype.lanes)))
+                return b.add(base, b.mul(stride, lanes))
         raise InternalError(f"no CPU code for {node}")
 
     def _binary(self, node: Binary, x: Value, y: Value) -> Value:
         b, dtype = self._b, node.a.dtype
         if is_half(dtype):
-            x, y = self._casts.widen(x, dtype), self._casts.widen(y, dtype)
+            x, y = self.casts.widen(x, dtype), self.casts.widen(y, dtype)
             result = arithmetic.float_binary(b, node.op, x, y)
-            return result if node.op in COMPARISONS else self._casts.narrow(result, dtype)
+            return result if node.op in COMPARISONS else self.casts.narrow(result, dtype)
         if dtype.is_float:
             return arithmetic.float_binary(b, node.op, x, y)
         divisor = node.b.value if isinstance(node.b, Broadcast) else node.b
@@ -148,13 +147,13 @@ class Expressions:
         if not dtype.is_float:
             return arithmetic.integer_function(self._b, node.name, operands[0])
         if is_half(dtype):
-            operands = [self._casts.widen(each, dtype) for each in operands]
+            operands = [self.casts.widen(each, dtype) for each in operands]
         exponent = _literal(node.operands[1]) if node.name == "power" else None
         result = arithmetic.simple_power(self._b, operands[0], exponent)
         if result is None:
             may_fuse = arithmetic.has_fma(self._processor)
             result = arithmetic.float_function(self._b, node.name, operands, may_fuse)
-        return self._casts.narrow(result, dtype) if is_half(node.dtype) else result
+        return self.casts.narrow(result, dtype) if is_half(node.dtype) else result
 
     def _compare_lanes(self, op: Op, stride: int, gap: Expr, lanes: int) -> Value:
         """`lane * stride op gap`, in 32 bits, so that a mask costs one narrow comparison."""
@@ -262,9 +261,6 @@ class Expressions:
         """The lanes that are on now and meet `condition`."""
         assert lanes_of(condition) > 1
         return condition if self.mask is None else self._b.and_(self.mask, condition)
-
-    def converted(self, value: Value, source: DType, wanted: DType) -> Value:
-        return self._casts.convert(value, source, wanted)
 
 
 def _lane_gap(node: Expr) -> tuple[int, Expr] | None:

@@ -144,9 +144,8 @@ class Frame(FunctionBuilder):
 
     def _heap_slot(self, b: Builder, buffer: Buffer) -> Value:
         if self._heap_table is None:
-            table = self._heap_table = self.stack_slot(POINTER, self._most_buffers, "heap")
-            empty = table, constant(I8, 0), constant(I64, 8 * self._most_buffers), constant(I1, 0)
-            self._entry.intrinsic("memset", VOID, *empty, overloads=[POINTER, I64])
+            self._heap_table = self.stack_slot(POINTER, self._most_buffers, "heap")
+            self._entry.zero_fill(self._heap_table, 8 * self._most_buffers)
         position = self._heap_slots.setdefault(buffer, len(self._heap_slots))
         return b.element(self._heap_table, POINTER, position)
 

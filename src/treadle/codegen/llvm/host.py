@@ -49,7 +49,8 @@ from treadle.codegen.llvm.builder import (
 )
 from treadle.codegen.llvm.calls import CallingExpressions
 from treadle.codegen.llvm.frame import Frame
-from treadle.codegen.llvm.pieces import mentioned_buffers
+from treadle.codegen.llvm.pieces import lifetimes
+from treadle.codegen.llvm.statements import Statements
 from treadle.codegen.signature import Failure, Fault
 from treadle.errors import InternalError, ScheduleError
 from treadle.ir.calls import Callee, Extern, Pointer, View
@@ -75,6 +76,7 @@ from treadle.ir.walk import post_order
 
 # The words of a launch that come before its buffers.
 SHAPE_WORDS = 7
+_REPORT_BYTES = constant(I64, 8 * DETAIL_WORDS)
 # In the table's order, after the context.
 _FUNCTIONS = {
     "allocate": ir.FunctionType(POINTER, [POINTER, I64]),
@@ -144,8 +146,8 @@ class HostFrame(Frame):
     def ask_python(self, b: Builder, request: int, words: Value) -> Value:
         return _call_device(b, "call", constant(I32, request), words)
 
-    def allocate_on_device(self, buffer: Buffer) -> None:
-        self.expressions.addresses[buffer] = self._from_heap(buffer, self.builder, self.expressions)
+    def _may_be_on_stack(self, buffer: Buffer) -> bool:
+        return False
 
     def _obtain(self, b: Builder, size: Value) -> Value:
         return _call_device(b, "allocate", size)
@@ -155,11 +157,11 @@ class HostFrame(Frame):
             _call_device(b, "free", address)
 
 
-class HostStatements:
+class HostStatements(Statements):
     """Emits host statements into a frame, and numbers in `kernels` those that they launch."""
 
     def __init__(self, frame: HostFrame, kernels: dict[DeviceKernel, int]) -> None:
-        self._frame, self._b, self._expressions = frame, frame.builder, frame.expressions
+        super().__init__(frame)
         self._kernels = kernels
 
     def emit(self, stmt: Stmt) -> None:
@@ -167,19 +169,14 @@ class HostStatements:
         match stmt:
             case Launch(kernel):
                 self._launch(kernel)
-            case Check():
-                self._frame.check(stmt)
+            case Check() | Evaluate() | Let() | While():
+                super().emit(stmt)
             case Collect():
                 self._collect(stmt)
             case Deferred():
                 self._deferred(stmt)
             case Block():
                 self._block(stmt)
-            case Evaluate(value):
-                expressions.evaluate(value)
-            case Let(var, value, body):
-                expressions.variables[var] = expressions.value(value)
-                self.emit(body)
             case If(condition, body, otherwise):
                 holds = expressions.value(condition)
                 with b.when(holds):
@@ -187,9 +184,6 @@ class HostStatements:
                 if otherwise is not None:
                     with b.when(b.not_(holds)):
                         self.emit(otherwise)
-            case While(condition, body):
-                with b.repeating(lambda: expressions.value(condition)):
-                    self.emit(body)
             case For(var, extent, body):
                 end = expressions.value(extent)
                 with b.counting(constant(I64, 0), end, plain_name(var.name)) as step:
@@ -200,51 +194,39 @@ class HostStatements:
 
     def _block(self, block: Block) -> None:
         """A temporary lives from the first statement that uses it to the last."""
-        own = set(block.buffers)
-        uses = [
-            [each for each in mentioned_buffers(stmt) if each in own] if own else []
-            for stmt in block.stmts
-        ]
-        last_use = {buffer: position for position, used in enumerate(uses) for buffer in used}
-        for position, (stmt, used) in enumerate(zip(block.stmts, uses, strict=True)):
-            for buffer in used:
-                if buffer in own:
-                    self._frame.allocate_on_device(buffer)
-                    own.remove(buffer)
+        for stmt, starting, ending in lifetimes(block.stmts, block.buffers):
+            for buffer in starting:
+                self._frame.allocate(buffer, once=True)
             self.emit(stmt)
-            for buffer in used:
-                if last_use[buffer] == position:
-                    self._frame.release(buffer)
+            for buffer in ending:
+                self._frame.release(buffer)
 
     def _collect(self, stmt: Collect) -> None:
         b, frame, report = self._b, self._frame, stmt.report
-        source, size = self._expressions.addresses[report], constant(I64, 8 * DETAIL_WORDS)
-        status = _call_device(b, "read", source, frame.detail, size)
+        source = self._expressions.addresses[report]
+        status = _call_device(b, "read", source, frame.detail, _REPORT_BYTES)
         self._leave_if_refused(status, Failure(Fault.LAUNCH, report.name, source=report.source))
         statuses = [frame.state.status_of(Failure.of(each)) for each in stmt.complaints]
         number = b.trunc(b.load(b.element(frame.detail, I64, CHECK_STATUS), typ=I64), I32)
         status = b.add(statuses[0], b.sub(number, like(number, 1)))
-        frame.leave_if(b.icmp_unsigned("!=", number, like(number, 0)), status)
+        frame.leave_if(b.is_nonzero(number), status)
 
     def _deferred(self, stmt: Deferred) -> None:
         b, frame, report = self._b, self._frame, stmt.report
         statuses = [frame.state.status_of(Failure.of(each)) for each in stmt.complaints]
         address = self._expressions.addresses[report] = _call_device(b, "report", statuses[0])
         status = frame.state.status_of(Failure(Fault.ALLOCATION, report.name, source=report.source))
-        frame.leave_if(
-            b.icmp_unsigned("==", address, NULL), status, constant(I64, 8 * DETAIL_WORDS)
-        )
+        frame.leave_if(b.icmp_unsigned("==", address, NULL), status, _REPORT_BYTES)
         self.emit(stmt.body)
 
     def _leave_if_refused(self, status: Value, failure: Failure) -> None:
         b, frame = self._b, self._frame
-        failed = b.icmp_unsigned("!=", status, like(status, 0))
-        frame.leave_if(failed, frame.state.status_of(failure), b.sext(status, I64))
+        frame.leave_if(b.is_nonzero(status), frame.state.status_of(failure), b.sext(status, I64))
 
     def _launch(self, kernel: DeviceKernel) -> None:
         b, expressions = self._b, self._expressions
         shape = [
-            expressions.converted(expressions.value(each), each.dtype, INDEX)
+            expressions.casts.convert(expressions.value(each), each.dtype, INDEX)
             for each in (*kernel.grid, *kernel.block, kernel.shared_bytes)
         ]
         positive = [b.icmp_signed(">", extent, like(extent, 0)) for extent in shape[:-1]]

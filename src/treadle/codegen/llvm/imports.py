@@ -44,7 +44,7 @@ class Library:
         """The imported function, or None for one of this process."""
         if call.name in self.definitions:
             return self.definitions[call.name]
-        if (address := _process_address(call.name)) is None:
+        if (address := symbol_address(call.name)) is None:
             similar = difflib.get_close_matches(call.name, self.names, 3, 0.0)
             raise ExpressionError(
                 f"unknown symbol {call.name!r}: neither an import_llvm pragma nor this process "
@@ -62,11 +62,12 @@ class Library:
         return None
 
 
-def _process_address(name: str) -> int | None:
+def symbol_address(name: str, library: ctypes.CDLL | None = None) -> int | None:
+    """Where `library`, or by default this process, defines a symbol."""
     if not name.isprintable():
         return None
     try:
-        return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(None), name))
+        return ctypes.addressof(ctypes.c_char.in_dll(library or ctypes.CDLL(None), name))
     except ValueError:
         return None
 
@@ -142,7 +143,7 @@ def load_library(
         )
     text, names, kept, needed = built.value
     for name in needed:
-        if _process_address(name.removeprefix("\1")) is None:
+        if symbol_address(name.removeprefix("\1")) is None:
             raise ExpressionError(
                 f"unknown symbol {name!r}: imported code uses it, but nothing defines it",
                 source=next(

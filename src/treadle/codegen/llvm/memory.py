@@ -78,12 +78,7 @@ def _load_raw(b: Builder, access: Access) -> Value:
     if mask is None:
         value = b.load(address, typ=wanted, align=1)
     elif mask.type == I1:
-        before = b.block
-        with b.when(mask):
-            loaded, inside = b.load(address, typ=wanted, align=1), b.block
-        value = b.phi(wanted)
-        value.add_incoming(zero, before)
-        value.add_incoming(loaded, inside)
+        value = b.value_or_zero(mask, lambda: b.load(address, typ=wanted, align=1))
     else:
         mask = _reversed(b, mask) if stride < 0 else mask
         value = b.intrinsic("masked.load", wanted, address, mask, zero, overloads=[wanted, POINTER])

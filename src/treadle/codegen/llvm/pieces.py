@@ -5,6 +5,7 @@ its loops.
 """
 
 from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 
 from treadle.codegen.llvm.frame import fits_on_stack
 from treadle.ir.expr import Address, Indexable
@@ -26,6 +27,18 @@ def mentioned_buffers(stmt: Stmt) -> list[Buffer]:
     ]
     named = dict.fromkeys([*used_buffers(stmt), *tested])
     return [each for each in named if isinstance(each, Buffer)]
+
+
+def lifetimes(
+    stmts: Sequence[Stmt], buffers: Collection[Buffer]
+) -> Iterator[tuple[Stmt, list[Buffer], list[Buffer]]]:
+    """Each statement, with those of `buffers` that it is the first to use, and the last to use."""
+    own = set(buffers)
+    uses = [[each for each in mentioned_buffers(x) if each in own] if own else [] for x in stmts]
+    last = {buffer: position for position, used in enumerate(uses) for buffer in used}
+    for position, (stmt, used) in enumerate(zip(stmts, uses, strict=True)):
+        yield stmt, [x for x in used if x in own], [x for x in used if last[x] == position]
+        own.difference_update(used)
 
 
 class Cutter:

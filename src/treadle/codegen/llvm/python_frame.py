@@ -5,7 +5,7 @@ Its entry point takes one more argument, `CONTEXT`, which it hands to
 Python has raised. `codegen/python_calls.py` describes the requests.
 """
 
-from treadle.codegen.llvm.builder import I32, I64, NULL, POINTER, Builder, Value, constant, like
+from treadle.codegen.llvm.builder import I32, I64, NULL, POINTER, Builder, Value, constant
 from treadle.codegen.llvm.frame import Frame
 from treadle.codegen.llvm.state import KernelState, calls_to
 from treadle.codegen.python_calls import ALLOCATE, FREE
@@ -38,8 +38,7 @@ class PythonFrame(Frame):
     def _obtain(self, b: Builder, size: Value) -> Value:
         word = self.stack_slot(I64)
         b.store(size, word)
-        status = self.ask_python(b, ALLOCATE, word)
-        has_raised = b.icmp_unsigned("!=", status, like(status, 0))
+        has_raised = b.is_nonzero(self.ask_python(b, ALLOCATE, word))
         return b.select(has_raised, NULL, b.load(word, typ=POINTER))
 
     def _free(self, b: Builder, address: Value) -> None:

@@ -1,7 +1,5 @@
 """What the LLVM functions of one kernel share, and what all those of a module do."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +8,7 @@ from llvmlite import ir
 from treadle.codegen.llvm.builder import I8, I32, POINTER, Value, constant
 from treadle.codegen.llvm.imports import Library, load_library
 from treadle.codegen.llvm.intrinsics import Intrinsic, resolve_intrinsics
-from treadle.codegen.llvm.machine import Attachment, NativeCode
+from treadle.codegen.llvm.machine import NativeCode
 from treadle.codegen.python_calls import PythonCall
 from treadle.codegen.signature import Failure
 from treadle.ir.calls import Callee, Extern
@@ -59,8 +57,7 @@ class ModuleState:
     def compile(self) -> NativeCode:
         found = [each.attachment for each in self.libraries.values() if each.attachment]
         found += [each.attachment for each in self.intrinsics.values()]
-        distinct: list[Attachment] = list(dict.fromkeys(found))
-        return NativeCode(str(self.module), self.processor, distinct)
+        return NativeCode(str(self.module), self.processor, list(dict.fromkeys(found)))
 
 
 @dataclass

@@ -22,7 +22,7 @@ from treadle.codegen.llvm.builder import (
     register_type,
 )
 from treadle.codegen.llvm.frame import Frame
-from treadle.codegen.llvm.pieces import Cutter, mentioned_buffers
+from treadle.codegen.llvm.pieces import Cutter, lifetimes, mentioned_buffers
 from treadle.codegen.llvm.python_frame import CONTEXT, calls_python, frame_for
 from treadle.codegen.llvm.state import ModuleState
 from treadle.errors import InternalError
@@ -92,20 +92,16 @@ class Statements:
 
     def emit_program(self, body: Stmt) -> None:
         """The top level, where a temporary lives from the first nest that uses it to the last."""
-        nests, temporaries = _nests(body), set(body.buffers if isinstance(body, Block) else ())
-        uses = [[each for each in mentioned_buffers(nest) if each in temporaries] for nest in nests]
-        last_use = {buffer: position for position, used in enumerate(uses) for buffer in used}
-        for position, (nest, used) in enumerate(zip(nests, uses, strict=True)):
-            for buffer in used:
-                if buffer not in self._expressions.addresses:
-                    self._frame.allocate(buffer, once=True)
+        temporaries = body.buffers if isinstance(body, Block) else ()
+        for nest, starting, ending in lifetimes(_nests(body), temporaries):
+            for buffer in starting:
+                self._frame.allocate(buffer, once=True)
             if isinstance(nest, For) and nest.kind is LoopKind.PARALLEL:
                 self._parallel(nest)
             else:
                 self._call_outlined(nest)
-            for buffer in used:
-                if last_use[buffer] == position:
-                    self._frame.release(buffer)
+            for buffer in ending:
+                self._frame.release(buffer)
 
     def emit(self, stmt: Stmt) -> None:
         expressions = self._expressions
@@ -205,16 +201,14 @@ class Statements:
         addresses = [self._expressions.addresses[buffer] for buffer in captures.buffers]
         return addresses + [self._expressions.variables[var] for var in captures.variables]
 
-    def _pass_on(self, status: Value) -> None:
-        self._frame.leave_if(self._b.icmp_unsigned("!=", status, like(status, 0)), status)
-
     def _call_outlined(self, nest: Stmt) -> None:
         captures = _Captures.of(nest)
         frame = self._outline(nest, captures, f"compute.{_label(nest)}", [])
         Statements(frame).emit(nest)
         frame.finish()
         arguments = [*self._captured(captures), self._frame.detail]
-        self._pass_on(self._b.call(frame.builder.function, arguments))
+        status = self._b.call(frame.builder.function, arguments)
+        self._frame.leave_if(self._b.is_nonzero(status), status)
 
     def _parallel(self, loop: For) -> None:
         b, captures = self._b, _Captures.of(loop)
@@ -237,7 +231,8 @@ class Statements:
         ]
         unpacker.ret(unpacker.call(steps, [*fields[:-1], *task.args[1:], fields[-1]]))
         count = self._expressions.value(loop.extent)
-        self._pass_on(b.external("treadle_parallel_for", I32, task, closure, count))
+        status = b.external("treadle_parallel_for", I32, task, closure, count)
+        self._frame.leave_if(b.is_nonzero(status), status)
 
 
 def _label(nest: Stmt) -> str:

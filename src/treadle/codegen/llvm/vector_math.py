@@ -12,11 +12,8 @@ from typing import Any
 from llvmlite import ir
 
 from treadle.codegen.llvm import polynomials
+from treadle.codegen.llvm.builder import Value
 from treadle.errors import InternalError
-
-__all__ = ["FUNCTIONS", "emit"]
-
-Value = Any  # An `ir.Value`; llvmlite is untyped.
 
 # More digits than a double holds, because `_Floats.split` keeps the excess.
 _LN_2 = Decimal("0.6931471805599453094172321214581765680755")

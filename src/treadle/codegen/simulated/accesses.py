@@ -104,7 +104,7 @@ class Accesses:
         records = self._records(access.buffer, offset)
         symbol = races.check_symbol(kind, is_shared=storage.marks is None)
         verdict = b.external(symbol, I64, self._launch, records, *more)
-        self._fail_if(b.icmp_unsigned("!=", verdict, word(0)), verdict, access, offset)
+        self._fail_if(b.is_nonzero(verdict), verdict, access, offset)
 
     def _mark(self, marks: Marks, offset: Value) -> tuple[Value, Value]:
         """Where an element's mark is, and what it holds once the element is written."""
@@ -115,13 +115,10 @@ class Accesses:
         first = self._b.mul(offset, word(buffer.dtype.lanes)) if buffer.dtype.lanes > 1 else offset
         return memory.Access(self.storage[buffer].data, buffer.dtype, first)
 
-    def _leaves_remainder(self, value: Value, divisor: int) -> Value:
-        return self._b.icmp_unsigned("!=", self._b.urem(value, word(divisor)), word(0))
-
     def _is_misaligned(self, buffer: Buffer, offset: Value, alignment: int) -> Value:
         b, start = self._b, self.storage[buffer].start
         byte = b.add(b.mul(offset, word(buffer.dtype.bytes)), word(0) if start is None else start)
-        return self._leaves_remainder(byte, alignment)
+        return b.is_nonzero(b.urem(byte, word(alignment)))
 
     def check_alignment(self, access: Access, offset: Value) -> None:
         size = access.buffer.dtype.bytes * access.lanes
@@ -131,7 +128,8 @@ class Accesses:
     def check_tile(self, access: Access, offset: Value, stride: Value, length: int) -> None:
         """That tensor cores can reach runs of `length` elements here directly."""
         b, buffer = self._b, access.buffer
-        is_odd = self._leaves_remainder(b.mul(stride, word(buffer.dtype.bytes)), TILE_STRIDE_BYTES)
+        stride_bytes = b.mul(stride, word(buffer.dtype.bytes))
+        is_odd = b.is_nonzero(b.urem(stride_bytes, word(TILE_STRIDE_BYTES)))
         is_unfit = b.or_(is_odd, b.icmp_signed("<", stride, word(length)))
         is_unfit = b.or_(is_unfit, self._is_misaligned(buffer, offset, TILE_ADDRESS_BYTES))
         self._fail_if(is_unfit, word(Fault.MISALIGNED), access, offset)

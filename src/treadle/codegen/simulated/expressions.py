@@ -1,17 +1,15 @@
 """The CPU's expressions, with a check on each load that a GPU would really make."""
 
-from collections.abc import Iterator
-
 from treadle.codegen.llvm.builder import I1, NULL, Builder, Value, constant, register_type
 from treadle.codegen.llvm.expressions import Expressions
 from treadle.codegen.simulated.accesses import Accesses
 from treadle.codegen.simulated.calls import Calls
 from treadle.ir.calls import Extern
 from treadle.ir.dtypes import BOOL
-from treadle.ir.expr import Binary, Expr, Load, Op, Select, Var
+from treadle.ir.expr import Expr, Load, Var
 from treadle.ir.kernel import numbers_in
 from treadle.ir.memory import Buffer
-from treadle.ir.walk import certain_loads, loads, post_order
+from treadle.ir.walk import certain_loads, evaluated_operands, loads, post_order
 from treadle.target.cpu import Processor
 
 _ALWAYS = constant(I1, 1)
@@ -26,7 +24,7 @@ class CheckedExpressions(Expressions):
     def __init__(self, builder: Builder, processor: Processor, accesses: Accesses) -> None:
         super().__init__(builder, processor, NULL)
         self._accesses, self._is_peeking = accesses, False
-        self._calls = Calls(builder, self._casts, accesses)
+        self._calls = Calls(builder, self.casts, accesses)
         # Where the variables that outlive a barrier or a shuffle lie in the frame.
         self.saved: dict[Var, Value] = {}
 
@@ -61,7 +59,13 @@ class CheckedExpressions(Expressions):
         needed = {root.serial: _ALWAYS}
         for node in reversed(nodes):
             b.limit_block_length()
-            for operand, need in self._needs(node, needed[node.serial]):
+            for operand, guard in evaluated_operands(node):
+                if not operand.has_loads:
+                    continue
+                need = needed[node.serial]
+                if guard is not None and guard[0].dtype is BOOL:
+                    holds = self._values[guard[0].serial]
+                    need = b.and_(need, holds if guard[1] else b.not_(holds))
                 earlier = needed.get(operand.serial)
                 needed[operand.serial] = need if earlier is None else b.or_(earlier, need)
         for node in nodes:
@@ -69,19 +73,3 @@ class CheckedExpressions(Expressions):
                 assert isinstance(node.source, Buffer)
                 with b.when(_ALWAYS if node.serial in certain else needed[node.serial]):
                     self._accesses.check_load(node.source, self._values[node.indices[0].serial])
-
-    def _needs(self, node: Expr, is_needed: Value) -> Iterator[tuple[Expr, Value]]:
-        """Each operand that holds a load, and whether `node` has it evaluated."""
-        b = self._b
-        # For each operand that is lazy, the value of the first operand that asks for it.
-        asked_by: dict[int, bool] = {}
-        if isinstance(node, Select) and node.condition.dtype is BOOL:
-            asked_by = {1: True, 2: False}
-        elif isinstance(node, Binary) and node.op in (Op.AND, Op.OR) and node.dtype is BOOL:
-            asked_by = {1: node.op is Op.AND}
-        for position, operand in enumerate(node.operands):
-            if operand.has_loads and position in asked_by:
-                test = self._values[node.operands[0].serial]
-                yield operand, b.and_(is_needed, test if asked_by[position] else b.not_(test))
-            elif operand.has_loads:
-                yield operand, is_needed

@@ -1,6 +1,5 @@
 """The CUDA device functions that the simulator knows. The fast ones are as exact as the others."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -69,10 +68,6 @@ def _reciprocal(b: Builder, x: Value) -> Value:
     return b.fdiv(like(x, 1.0), x)
 
 
-def _root(b: Builder, x: Value) -> Value:
-    return b.intrinsic("sqrt", x.type, x)
-
-
 def _intrinsic(name: str) -> Emitter:
     return lambda b, *arguments: b.intrinsic(name, arguments[0].type, *arguments)
 
@@ -81,7 +76,7 @@ def _math(real: DType) -> Iterator[tuple[str, Overload]]:
     """As in C++, a name without the suffix has both precisions."""
     suffix, codes = "f" * (real is FLOAT32), {"F": real, "i": INT32, "l": INT64}
     one, two, prefix = (real,), (real, real), "__f" if real is FLOAT32 else "__d"
-    found = {"rsqrt": Overload(real, one, lambda b, x: _reciprocal(b, _root(b, x)))}
+    found = {"rsqrt": Overload(real, one, lambda b, x: _reciprocal(b, _intrinsic("sqrt")(b, x)))}
     for signature, names in _C_LIBRARY.items():
         result, parameters, outputs = (
             tuple(map(codes.__getitem__, x)) for x in signature.split(":")
@@ -188,15 +183,7 @@ def _others() -> Iterator[tuple[str, Overload]]:
         yield name, Overload(None, (), lambda b: None)
 
 
-def _table() -> dict[str, list[Overload]]:
-    table: dict[str, list[Overload]] = {}
-    groups = _integers(), _math(FLOAT64), _math(FLOAT32), _halves(), _others()
-    for name, overload in itertools.chain(*groups):
-        table.setdefault(name, []).append(overload)
-    return table
-
-
-_FUNCTIONS = _table()
+_OVERLOADS = [*_integers(), *_math(FLOAT64), *_math(FLOAT32), *_halves(), *_others()]
 
 
 def _promoted(dtype: DType) -> DType:
@@ -218,7 +205,8 @@ def find_overload(name: str, dtypes: Sequence[DType], outputs: Sequence[DType]) 
     """The function that takes numbers of these dtypes, and then pointers to those."""
     fitting = [
         each
-        for each in _FUNCTIONS.get(name, ())
+        for own_name, each in _OVERLOADS
+        if own_name == name
         if len(each.parameters) == len(dtypes) and each.outputs == tuple(outputs)
         # CUDA has these for other dtypes too, which must not be rounded as float16.
         if FLOAT16 not in each.parameters or each.parameters == tuple(dtypes)

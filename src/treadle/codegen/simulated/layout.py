@@ -130,7 +130,7 @@ class Words:
     def is_raised(self, position: int) -> Value:
         """Whether a flag is set, which another thread of the process may do at any time."""
         flag = self._b.load_atomic(self.address(position), "monotonic", WORD_BYTES, typ=I64)
-        return self._b.icmp_unsigned("!=", flag, word(0))
+        return self._b.is_nonzero(flag)
 
 
 def define(module: ir.Module, name: str, signature: Type) -> Builder:

@@ -10,7 +10,6 @@ earlier block left in global memory: nothing can ever be ordered after that, so 
 A buffer that has atomics keeps a third record for those, in a table of its own.
 """
 
-from dataclasses import dataclass
 from enum import StrEnum
 
 from llvmlite import ir
@@ -31,15 +30,9 @@ FLAGS = (1 << _SECOND_SHIFT) - 1
 _VARIED_IN_PHASE, _VARIED_IN_LAUNCH = 1, 2
 
 
-@dataclass(frozen=True)
-class Record:
-    phase_start: int
-    threads: tuple[int, int]
-
-    @staticmethod
-    def decode(bits: int) -> "Record":
-        first, second = (bits & _FIRST) >> _FIRST_SHIFT, (bits & _SECOND) >> _SECOND_SHIFT
-        return Record(bits & -ONE_PHASE, (first, second))
+def decode_record(bits: int) -> tuple[int, int, int]:
+    """The start of its phase, and its two threads."""
+    return bits & -ONE_PHASE, (bits & _FIRST) >> _FIRST_SHIFT, (bits & _SECOND) >> _SECOND_SHIFT
 
 
 def record_of(b: Builder, phase_start: Value, thread: Value) -> Value:
@@ -91,15 +84,12 @@ class _Check:
         if self._is_shared:
             return ir.Constant(I1, 0)
         is_earlier = b.icmp_unsigned("<", record, self._block_start)
-        return b.and_(is_earlier, b.icmp_unsigned("!=", record, word(0)))
+        return b.and_(is_earlier, b.is_nonzero(record))
 
     def _has_rival(self, record: Value) -> Value:
         b = self._b
         has_other = b.icmp_unsigned("!=", b.and_(record, word(~FLAGS)), self._running)
         return b.or_(self._is_foreign(record), b.and_(self._is_current(record), has_other))
-
-    def _has_bits(self, record: Value, bits: Value) -> Value:
-        return self._b.icmp_unsigned("!=", self._b.and_(record, bits), word(0))
 
     def _fail_if(self, condition: Value, fault: Fault, record: Value) -> None:
         b = self._b
@@ -111,7 +101,7 @@ class _Check:
         b = self._b
         difference = b.xor(record, self._running)
         as_second = b.or_(b.xor(record, b.and_(difference, word(_SECOND))), word(_CROWDED))
-        current = b.select(self._has_bits(difference, word(_FIRST)), as_second, record)
+        current = b.select(b.is_nonzero(b.and_(difference, word(_FIRST))), as_second, record)
         older = b.select(self._is_foreign(record), record, self._running)
         return b.select(self._is_current(record), current, older)
 
@@ -143,12 +133,12 @@ class _Check:
         b, stores, changes = self._b, self._stores, self._b.function.args[2]
         self._fail_if(self._has_rival(self._loads), Fault.RACE_WITH_LOAD, self._loads)
         varied = b.select(self._is_foreign(stores), word(_VARIED_IN_LAUNCH), word(_VARIED_IN_PHASE))
-        differs = b.or_(changes, self._has_bits(stores, varied))
+        differs = b.or_(changes, b.is_nonzero(b.and_(stores, varied)))
         self._fail_if(b.and_(self._has_rival(stores), differs), Fault.RACE_WITH_STORE, stores)
 
         both = word(_VARIED_IN_PHASE | _VARIED_IN_LAUNCH)
         raised = b.select(self._is_current(stores), both, word(_VARIED_IN_LAUNCH))
-        overwrites = b.and_(changes, b.icmp_unsigned("!=", stores, word(0)))
+        overwrites = b.and_(changes, b.is_nonzero(stores))
         flags = b.select(overwrites, raised, b.and_(stores, word(_VARIED_IN_LAUNCH)))
         self._records.set(STORES, b.or_(self._joined(stores), flags))
         b.ret(word(0))

@@ -13,17 +13,13 @@ from llvmlite import ir
 
 from treadle.codegen.llvm import memory
 from treadle.codegen.llvm.builder import (
-    I1,
     I8,
     I64,
     POINTER,
-    VOID,
     Value,
-    constant,
     plain_name,
     register_type,
 )
-from treadle.codegen.llvm.casts import Casts
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.codegen.simulated.accesses import Access, Accesses, Marks, Storage
 from treadle.codegen.simulated.calls import atomic_buffers
@@ -98,7 +94,7 @@ class _Thread:
         self._launch, self._frame = Words(b, launch), Words(b, frame)
         self._accesses = Accesses(b, launch, frame)
         self._expressions = CheckedExpressions(b, processor, self._accesses)
-        self._warp_calls = WarpCalls(b, Casts(b, processor), self._accesses)
+        self._warp_calls = WarpCalls(b, self._expressions.casts, self._accesses)
         self._waiting = _waiting_depths(kernel.body)
         self._position_words = 1 + self._waiting.get(kernel.body, 0)
         self._frame_end = self._frame_bytes = (FrameWord.SITE + self._position_words) * WORD_BYTES
@@ -245,17 +241,14 @@ class _Thread:
             math.prod(buffer.tile) * HELD_BYTES if type(buffer) is Fragments else buffer.dtype.bytes
         )
         data, marks = self._reserve(max(count, 1) * size), self._reserve(count)
-        blank = marks, constant(I8, 0), word(count), constant(I1, 0)
-        self._b.intrinsic("memset", VOID, *blank, overloads=[POINTER, I64])
+        self._b.zero_fill(marks, count)
         self._accesses.storage[buffer] = Storage(data, word(count), Marks(marks, word(1), 1))
 
     def _copy_vector(self, copy: Store) -> None:
         b, accesses, load = self._b, self._accesses, copy.value
         assert isinstance(load, Load) and isinstance(load.source, Buffer)
-        source, target = (
-            self._vector_start(Access(load.source, False, load.dtype.lanes), *load.indices),
-            self._vector_start(Access(copy.buffer, True, load.dtype.lanes), *copy.indices),
-        )
+        source = self._vector_start(Access(load.source, False, load.dtype.lanes), *load.indices)
+        target = self._vector_start(Access(copy.buffer, True, load.dtype.lanes), *copy.indices)
         # Two aligned vectors coincide or lie apart, so no lane overwrites what a later one reads.
         with b.counting(word(0), word(load.dtype.lanes), "lane") as lane:
             value = accesses.load(load.source, b.add(source, lane))
@@ -298,14 +291,9 @@ class _Thread:
 
     @contextlib.contextmanager
     def _repeating(self, goes_on: Callable[[], Value]) -> Iterator[None]:
-        b = self._b
-        head = b.append_basic_block("while")
-        b.branch(head)
-        b.position_at_end(head)
-        with b.when(goes_on()):
+        with self._b.repeating(goes_on):
             self._poll()
             yield
-            b.branch(head)
 
     def _poll(self) -> None:
         self._accesses.give_up_if(self._launch.is_raised(LaunchWord.IS_CANCELLED))
@@ -346,7 +334,8 @@ class _Thread:
     def _shuffle(self, shuffle: Shuffle) -> Value:
         frame, expressions, lane = self._frame, self._expressions, shuffle.lane
         frame.set(FrameWord.OFFERED, expressions.value(shuffle.value))
-        frame.set(FrameWord.LANE, expressions.converted(expressions.value(lane), lane.dtype, INDEX))
+        index = expressions.casts.convert(expressions.value(lane), lane.dtype, INDEX)
+        frame.set(FrameWord.LANE, index)
         self._wait(Stop.SHUFFLE)
         return frame.get(FrameWord.RECEIVED, register_type(shuffle.dtype))
 

@@ -14,6 +14,7 @@ import tarfile
 import zlib
 from dataclasses import replace
 
+from treadle.codegen.llvm.imports import symbol_address
 from treadle.errors import ArgumentError, TargetError
 from treadle.runtime import files
 from treadle.runtime.device_module import DeviceFile
@@ -82,17 +83,14 @@ def _open_afresh(name: str) -> ctypes.CDLL:
 
 def _imports(object_file: bytes, name: str, is_library: bool) -> dict[str, int]:
     """The C functions that kernels call come from the process, or were linked into the library."""
-    process, found = ctypes.CDLL(None), compiler_routines(object_file)
-    missing = [
-        symbol
-        for symbol in Elf(object_file).needed()
-        if symbol not in (*RUNTIME_SYMBOLS, *found) and _address(process, symbol) is None
-    ]
+    found = compiler_routines(object_file)
+    known = *RUNTIME_SYMBOLS, *found
+    missing = [x for x in Elf(object_file).needed() if x not in known and not symbol_address(x)]
     if not missing:
         return found
     try:
-        library = _open_afresh(name) if is_library else process
-        addresses = {each: at for each in missing if (at := _address(library, each)) is not None}
+        library = _open_afresh(name) if is_library else None
+        addresses = {each: at for each in missing if (at := symbol_address(each, library))}
         if len(addresses) == len(missing):
             return found | addresses
         reason = "this process does not define it"
@@ -103,13 +101,6 @@ def _imports(object_file: bytes, name: str, is_library: bool) -> dict[str, int]:
         hint="load what defines it first, with ctypes.CDLL(path, ctypes.RTLD_GLOBAL), or link "
         "that into a .so with export_library's addons or options",
     )
-
-
-def _address(library: ctypes.CDLL, symbol: str) -> int | None:
-    try:
-        return ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
-    except ValueError:
-        return None
 
 
 def _module(name: str, data: bytes) -> Module:

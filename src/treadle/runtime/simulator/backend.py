@@ -15,7 +15,7 @@ from treadle.runtime.backend import Backend, Launcher, LaunchShape, Memory, Prop
 from treadle.runtime.execution_engine import LoadedCode
 from treadle.runtime.simulator.launch import SimulatedLaunch, check_addresses
 from treadle.runtime.simulator.memory import SimulatedMemory
-from treadle.runtime.simulator.reports import report
+from treadle.runtime.simulator.reports import FaultReport
 from treadle.target import cuda
 from treadle.target.cpu import host_processor
 
@@ -72,7 +72,7 @@ class _Launcher:
         code, loaded = self._code_for(shape)
         launch = SimulatedLaunch(self._kernel, code, shape, memories, scalars)
         if not launch.run(loaded.address(THREAD_SYMBOL)):
-            raise report(launch)
+            raise FaultReport(launch).error()
 
 
 class Simulator(Backend):

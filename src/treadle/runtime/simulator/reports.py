@@ -48,7 +48,7 @@ def _coordinates(number: int, extents: Sequence[int]) -> str:
     return parts[0] if rank == 1 else f"({', '.join(parts)})"
 
 
-class _Report:
+class FaultReport:
     def __init__(self, launch: SimulatedLaunch) -> None:
         self._launch, self._kernel = launch, launch.kernel
         self._block = int(launch.words[LaunchWord.BLOCK])
@@ -96,10 +96,8 @@ class _Report:
             lanes = min(WARP_SIZE, len(self._frames) - thread // WARP_SIZE * WARP_SIZE)
             asked = f"{who} shuffles from lane {frame[FrameWord.LANE]}"
             return f"{asked}, which does not exist: its warp has lanes 0 to {lanes - 1}", REPORT_IT
-        access, offset = (
-            self._launch.code.accesses[frame[FrameWord.ACCESS]],
-            frame[FrameWord.OFFSET],
-        )
+        access = self._launch.code.accesses[frame[FrameWord.ACCESS]]
+        offset = frame[FrameWord.OFFSET]
         buffer, verb = access.buffer, "writes" if access.is_store else "reads"
         if access.call is not None:
             if is_warp_call(access.call):
@@ -170,10 +168,9 @@ class _Report:
         return int(records[races.STORES]) if records[races.STORES] >= phase else 0
 
     def _race(self, deed: str, thread: int, bits: int, other_deed: str) -> tuple[str, str]:
-        launch, record = self._launch, races.Record.decode(bits)
+        launch, (phase_start, first, second) = self._launch, races.decode_record(bits)
         starts = launch.block_starts[: launch.words[LaunchWord.BLOCK] + 1]
-        block = int(np.searchsorted(starts, record.phase_start, "right")) - 1
-        first, second = record.threads
+        block = int(np.searchsorted(starts, phase_start, "right")) - 1
         rival = self._thread_name(second if first == thread else first, block)
         if block == self._block:
             return (
@@ -260,7 +257,3 @@ class _Report:
         if site.call is not None:
             place = f"stopped at {_call_name(site.call)}"
         return f"{place} with {loops}" if loops else place
-
-
-def report(launch: SimulatedLaunch) -> DeviceError:
-    return _Report(launch).error()
