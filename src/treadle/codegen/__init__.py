@@ -1,1 +1,1 @@
-"""Code generation."""
+"""Code generation: LLVM IR, CUDA, OpenCL and C from lowered functions."""

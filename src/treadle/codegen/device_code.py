@@ -1,4 +1,4 @@
-"""The kernels of one GPU module."""
+"""The device code of one GPU module: its kernels, their source and any saved binaries."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +14,6 @@ class DeviceCode:
     # CUDA C++ or OpenCL C, and what each kernel is called in it.
     source: str
     symbols: tuple[str, ...]
-    # What NVRTC made of the source when it was saved: cubins by architecture, and the first's PTX.
+    # NVRTC's output when the module was saved: cubins by architecture, and the PTX of the first.
     cubins: Mapping[str, bytes] = field(default_factory=dict)
     ptx: str = ""

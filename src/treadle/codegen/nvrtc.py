@@ -1,4 +1,4 @@
-"""Compiling CUDA source with NVRTC, which needs neither a card nor a driver."""
+"""Compiling CUDA source with NVRTC, which needs neither a GPU nor a driver."""
 
 import functools
 import hashlib
@@ -50,7 +50,7 @@ def version() -> tuple[int, int]:
 
 
 def architectures() -> list[int]:
-    """Those that it compiles for, such as 80 for sm_80."""
+    """The architectures that NVRTC compiles for, such as 80 for sm_80."""
     return list(_call("nvrtcGetSupportedArchs")[0])
 
 
@@ -86,7 +86,7 @@ def _stamp(path: str) -> tuple[str, int, int]:
 
 @functools.cache
 def _compiler_key() -> tuple[object, ...]:
-    """NVRTC gives only its major and minor version, so its file tells the rest."""
+    """NVRTC gives only its major and minor version, so the key includes its file's stamp."""
     from cuda import pathfinder
 
     library = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
@@ -115,7 +115,7 @@ def compile_cuda(source: str, arch: str, more_options: tuple[str, ...] = ()) -> 
     if match is None or int(match[1]) not in architectures():
         raise _unknown_architecture(arch)
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=--verbose"]
-    # The text calls fma wherever a product is fused, and an element has only that one value.
+    # The source calls fma explicitly. Further fusing could give one element two different values.
     options += [] if any("-fmad" in each for each in more_options) else ["--fmad=false"]
     directories = _header_directories() if "#include" in source else ()
     options += [f"--include-path={directory}" for directory in directories]

@@ -2,7 +2,7 @@
 
 It fills an array of 64-bit words, and makes a request that is the position of a `PythonCall` in its
 entry point's list. The result comes back in the first words. A value lies in the first bytes of as
-many words as it needs, a text takes none, and a view takes its buffer's address, its own address,
+many words as it needs, a string takes none, and a view takes its buffer's address, its own address,
 its shape and its strides.
 """
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from treadle.errors import Source
 from treadle.ir.dtypes import DType
 
-# Two more requests on the CPU. The one word is a size that becomes an address, or an address.
+# CPU-only requests, of one word. ALLOCATE replaces a size by an address, and FREE takes an address.
 ALLOCATE, FREE = -1, -2
 
 
@@ -35,7 +35,7 @@ def word_count(operand: ViewOperand | DType | str) -> int:
 class PythonCall:
     name: str
     source: Source
-    # A string that is no dtype is a text.
+    # A plain `str` is a string literal.
     operands: tuple[ViewOperand | DType | str, ...]
     # None if the result is not used.
     result: DType | None

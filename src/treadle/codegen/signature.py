@@ -25,9 +25,8 @@ class Parameter:
     rank: int = 0
     # Its dimensions, as `size_formulas.py` writes them.
     sizes: tuple[str, ...] = ()
-    # Of an output: that it is known to be written in full, or known to be read before it is
-    # written. Of hand-written code neither may be known. Kernels that differ in these are still
-    # called alike.
+    # For an output: whether it is known to be written in full, or known to be read before it is
+    # written. For hand-written code, neither may be known. Neither affects how it is called.
     is_overwritten: bool = field(default=False, compare=False, repr=False)
     is_read_first: bool = field(default=False, compare=False, repr=False)
 
@@ -39,7 +38,7 @@ class Fault(Enum):
     # A dimension is too large for the variable that it gives a value to.
     SIZE_OVERFLOW = auto()
     NEGATIVE_SIZE = auto()
-    # A temporary of as many bytes as the detail says cannot be had.
+    # A temporary cannot be allocated. The detail is its size in bytes.
     ALLOCATION = auto()
     # The device did not start a kernel. The detail is the device's own status.
     LAUNCH = auto()

@@ -1,4 +1,4 @@
-"""The shapes of a function's arguments as text, from which a caller can work out its outputs'.
+"""Argument shapes as formulas in text, from which a caller can infer the outputs' shapes.
 
 A formula is in postfix order, as in "size0 1 + 2 //". A word is a whole number, an `Op`, "select",
 "scalar3" for the value of the argument at that position, "size0" for a symbolic size, or "?" for
@@ -10,7 +10,7 @@ from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Function
 
 SCALAR, SIZE, SELECT, UNKNOWN = "scalar", "size", "select", "?"
-# Shared parts are written out each time.
+# A limit is needed because common subexpressions are written out each time.
 _MOST_WORDS = 256
 
 

@@ -1,4 +1,4 @@
-"""Checking what a caller passes, and turning it into the arrays that a kernel takes."""
+"""Checks a call's arguments, and converts them to the arrays that a kernel takes."""
 
 import functools
 import numbers
@@ -31,7 +31,7 @@ def _plain_scalars(dtype: DType) -> tuple[type[Any], np.dtype[Any], float, float
 
 
 def why_read_only(array: Array | DeviceArray) -> str | None:
-    """The words for an array that cannot be an output."""
+    """Why an array cannot be an output, as part of a message. None if it can."""
     if isinstance(array, DeviceArray):
         layout = array.spread
     elif array.flags.forc:
@@ -151,7 +151,7 @@ class Arguments(ABC):
 
 
 class CpuArguments(Arguments):
-    """Its arrays are NumPy's."""
+    """The arguments of a CPU kernel, as NumPy arrays."""
 
     def __init__(self, kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> None:
         super().__init__(kernel, parameters, given)
@@ -201,7 +201,7 @@ class CpuArguments(Arguments):
             libraries.mark_written(array)
 
     def mark_written(self) -> None:
-        """After a kernel has stopped part of the way through."""
+        """Tell autograd that the outputs have changed, after a kernel has failed part way."""
         for array, parameter in zip(self.arrays, self._parameters, strict=True):
             if parameter.is_output:
                 libraries.mark_written(array)

@@ -1,6 +1,6 @@
 ; Lets a CPU kernel call Python, from any thread.
 ;
-; The context is a pair: what to call, and a list for its exceptions. They are caught here, because
+; The context is a pair: the handler to call, and a list for its exceptions. They are caught here, because
 ; Python code could itself be interrupted while it catches one.
 
 @request_and_words = private constant [3 x i8] c"iK\00"

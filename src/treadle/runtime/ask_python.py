@@ -1,4 +1,4 @@
-"""Running a CPU kernel that calls Python, through `ask_python.ll`."""
+"""Lets a CPU kernel call back into Python, through `ask_python.ll`."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,7 @@ from treadle.runtime.execution_engine import python_extension
 from treadle.runtime.fast_call import NativeCall
 from treadle.runtime.libraries import mark_written
 from treadle.runtime.ndarray import NDArray, shared_view
-from treadle.runtime.python_calls import Window, serve
+from treadle.runtime.python_calls import BufferView, call_registered
 
 CONTEXT_PARAMETER = Parameter(CONTEXT.name, CONTEXT.dtype, None, False)
 
@@ -31,21 +31,21 @@ def symbols() -> dict[str, int]:
     return {ASK_PYTHON: python_extension(source, ASK_PYTHON)}
 
 
-class _Server:
-    """Answers the requests of one call of a kernel."""
+class _RequestHandler:
+    """Handles the callbacks and allocations of one call of a kernel."""
 
     def __init__(self, calls: Sequence[PythonCall], arguments: Sequence[Any]) -> None:
         self._calls, self._arguments = calls, arguments
         self.temporaries: dict[int, Bytes] = {}
 
-    def answer(self, request: int, words: int) -> None:
+    def handle(self, request: int, words: int) -> None:
         if request == ALLOCATE:
             word = ctypes.c_uint64.from_address(words)
             word.value = self._allocate(word.value)
         elif request == FREE:
             del self.temporaries[ctypes.c_uint64.from_address(words).value]
         else:
-            serve(self._calls[request], words, self._array)
+            call_registered(self._calls[request], words, self._array)
 
     def _allocate(self, size: int) -> int:
         try:
@@ -57,36 +57,36 @@ class _Server:
         self.temporaries[address] = memory
         return address
 
-    def _array(self, window: Window) -> NDArray:
-        operand, dtype = window.operand, window.operand.dtype
+    def _array(self, view: BufferView) -> NDArray:
+        operand, dtype = view.operand, view.operand.dtype
         if operand.argument is None:
-            owner = self.temporaries[window.buffer_address]
+            owner = self.temporaries[view.buffer_address]
         else:
             given = shared_view(self._arguments[operand.argument], operand.buffer)
             assert given is not None
             owner = given.reshape(-1).view(np.uint8)
-        strides = [each * dtype.bytes for each in window.strides]
-        strides += [dtype.scalar.bytes] * len(window.lanes)
-        shape = window.shape + window.lanes
+        strides = [each * dtype.bytes for each in view.strides]
+        strides += [dtype.scalar.bytes] * len(view.lanes)
+        shape = view.shape + view.lanes
         data: Any = None
         if 0 in shape and min(shape) == 0:
             data = np.empty(shape, dtype.numpy)
         elif owner.size and min(shape, default=0) >= 0:
             with contextlib.suppress(TypeError, ValueError):
-                data = np.ndarray(shape, dtype.numpy, owner, window.byte_offset, strides)
+                data = np.ndarray(shape, dtype.numpy, owner, view.byte_offset, strides)
         if data is None:
-            raise window.refusal("it does not fit", "declare a buffer that lies inside the tensor")
+            raise view.refusal("it does not fit", "declare a buffer that lies inside the tensor")
         if not operand.writes:
             data.flags.writeable = False
         return NDArray(data, dtype, Device(CPU))
 
 
-def serving(native: NativeCall, entry: EntryPoint) -> NativeCall:
-    """`native` without its last parameter, the context. It raises what the functions raise."""
+def with_callbacks(native: NativeCall, entry: EntryPoint) -> NativeCall:
+    """Wrap `native` to supply its last parameter, the context, and to re-raise exceptions."""
 
     def call(*arguments: Any) -> tuple[int, bytes] | None:
-        server, exceptions = _Server(entry.python_calls, arguments), list[BaseException]()
-        context = server.answer, exceptions
+        handler, exceptions = _RequestHandler(entry.python_calls, arguments), list[BaseException]()
+        context = handler.handle, exceptions
         try:
             failure = native(*arguments, np.array([id(context)], np.uint64))
             if exceptions:
@@ -97,7 +97,7 @@ def serving(native: NativeCall, entry: EntryPoint) -> NativeCall:
             return failure
         finally:
             # A traceback would otherwise keep the temporaries, and its own exception.
-            server.temporaries.clear()
+            handler.temporaries.clear()
             exceptions.clear()
 
     return call

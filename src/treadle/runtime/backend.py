@@ -1,4 +1,4 @@
-"""What a CUDA card, an OpenCL device and the simulator each provide to arrays and modules."""
+"""The interface that CUDA, OpenCL and the simulator each implement for arrays and modules."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class Backend(ABC):
         """Memory that nothing has written. `size` may be zero. Raises `AllocationError`."""
 
     def allocate_report(self, size: int) -> Memory:
-        """Zeroed memory that kernels seldom write. A device with a queue must not wait for it."""
+        """Zeroed memory for the report of a failed check. It must not wait for queued kernels."""
         memory = self.allocate(size)
         memory.upload(np.zeros(size, np.uint8))
         return memory
@@ -111,9 +111,9 @@ class Backend(ABC):
     def ordered(
         self, streams: Sequence[int] = (), uses_own: bool = True, waits: bool = False
     ) -> contextlib.AbstractContextManager[None]:
-        """Work that is queued inside takes its turn among the caller's own.
+        """A context whose queued work is ordered with the caller's work on its own streams.
 
         `streams` are those of the libraries whose arrays it uses, and `uses_own` says whether it
-        uses any other array. With `waits` it has finished at the end. Only a card has streams.
+        uses any other array. With `waits` it has finished at the end. Only CUDA has streams.
         """
         return contextlib.nullcontext()

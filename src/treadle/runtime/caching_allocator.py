@@ -1,7 +1,7 @@
-"""Using freed device memory again, so that a call's temporaries cost no wait for the device.
+"""A caching allocator for device memory, so that a call's temporaries need no device sync.
 
 A device has one queue, which runs in order. So whoever gets a block next touches it only after the
-kernels that are using it now. `cuda_streams.py` keeps that true of a card with several streams.
+kernels that are using it now. `cuda_streams.py` keeps that true of a GPU with several streams.
 """
 
 import threading
@@ -95,7 +95,7 @@ class CachingAllocator(Generic[Block]):
         return bool(oldest)
 
     def finalise(self, action: Callable[..., None], *args: object) -> None:
-        """Do what a finaliser must. It cannot raise, so a failure waits for `report`."""
+        """Run `action` from a finaliser. That cannot raise, so `report` raises a failure later."""
         if self._guard.is_inherited:
             keep_forever(args)
             return
@@ -111,7 +111,7 @@ class CachingAllocator(Generic[Block]):
 
 
 class FinalisedMemory(Memory):
-    """Memory that is given up at `release`, or else when the object goes."""
+    """Memory that is freed at `release`, or else when the object is collected."""
 
     _ending: tuple[Any, ...]
 

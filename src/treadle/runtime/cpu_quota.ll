@@ -1,4 +1,4 @@
-; The CPU quota that Linux's control groups put on this process, as in a container.
+; Reads the CPU quota that Linux's control groups put on this process, as in a container.
 ; It is part of the thread pool, and is not in Python because an exported library needs it too.
 ;
 ; /proc/self/cgroup names the process's group in each hierarchy, and /proc/self/mountinfo says

@@ -1,6 +1,6 @@
-"""CUDA cards.
+"""The CUDA backend: a GPU's memory, modules and launches.
 
-All work goes to a card's primary context, which is the context that PyTorch and the CUDA runtime
+All work goes to a GPU's primary context, which is the context that PyTorch and the CUDA runtime
 use too, and to the stream that the caller is using there.
 """
 
@@ -44,13 +44,13 @@ _LONGEST_NAME = 256
 _NOWHERE = 256
 
 
-def open_card(index: int) -> Backend:
+def open_device(index: int) -> Backend:
     driver().guard.check()
-    return _card(index)
+    return _gpu(index)
 
 
 @functools.cache
-def _card(index: int) -> Card:
+def _gpu(index: int) -> Card:
     count = driver().call("cuDeviceGetCount")
     if not 0 <= index < count:
         raise Unavailable(
@@ -61,9 +61,9 @@ def _card(index: int) -> Card:
 
 
 def arch_for(wanted: str | None, major: int, minor: int) -> str:
-    """`wanted`, if a card of this compute capability runs its cubins, or else the card's own."""
+    """`wanted`, if a GPU of this compute capability runs its cubins, or else the GPU's own."""
     if match := re.fullmatch(r"sm_([0-9]+)([0-9])([af]?)", wanted or ""):
-        # Cubins move only between desktop cards, and those with an "a" not at all.
+        # Cubins are portable only between desktop GPUs, and those with an "a" not at all.
         is_embedded = (8, 7) in ((major, minor), (int(match[1]), int(match[2])))
         is_portable = match[3] != "a" and not is_embedded
         fits = int(match[2]) <= minor if is_portable else int(match[2]) == minor
@@ -108,7 +108,7 @@ class Card(Backend):
         return int(self.driver.call("cuDeviceGetAttribute", attribute, self._device))
 
     def call(self, name: str, *args: Any) -> Any:
-        """Call the driver in the card's context, and leave this thread's context as it was."""
+        """Call the driver in the GPU's context, and leave this thread's context as it was."""
         call = self.driver.call
         if self._context is None:
             # On first use, since a context takes hundreds of megabytes. It is never released.
@@ -136,7 +136,7 @@ class Card(Backend):
 
     def allocate(self, size: int) -> Memory:
         is_default = self.streams.current == LEGACY_STREAM
-        return _Recycled(self, size) if is_default else _StreamMemory(self, size)
+        return _DefaultStreamMemory(self, size) if is_default else _StreamMemory(self, size)
 
     def allocate_report(self, size: int) -> Memory:
         return _Mapped(self, size)
@@ -149,7 +149,7 @@ class Card(Backend):
         return self.allocator.retrying(lambda: int(self.call(*request)))
 
     def _new_pool(self) -> Any:
-        """The card's default pool would give up all its spare memory at every wait."""
+        """The GPU's default pool would release all its spare memory at every synchronisation."""
         api = self.driver.api
         properties = api.CUmemPoolProps()
         properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -180,7 +180,7 @@ class Card(Backend):
 
     def load(self, code: DeviceCode) -> Sequence[Launcher]:
         arch = arch_for(code.target.attrs.get("arch"), *self._capability)
-        # A module from a file brings cubins, and with one that suits the card it needs no NVRTC.
+        # A module from a file brings cubins, and with one that suits the GPU it needs no NVRTC.
         suitable = [each for each in code.cubins if arch_for(each, *self._capability) == each]
         saved = code.cubins.get(arch) or (code.cubins[max(suitable)] if suitable else None)
         module = _Module(self, saved or nvrtc.compile_cuda(code.source, arch).cubin)
@@ -194,50 +194,50 @@ class Card(Backend):
         self.allocator.report()
 
 
-class CardMemory(FinalisedMemory):
-    _card: Card
+class CudaMemory(FinalisedMemory):
+    _gpu: Card
     _is_lent = False
 
     def _queue(self, copy: str, target: int, source: int) -> None:
-        self._card.call(copy, target, source, self.size, self._card.streams.current)
+        self._gpu.call(copy, target, source, self.size, self._gpu.streams.current)
 
     def upload(self, data: Bytes) -> None:
         if self.size:
             self._queue("cuMemcpyHtoDAsync", self.address, data.ctypes.data)
-            self._card.streams.wait()
+            self._gpu.streams.wait()
 
     def download(self, into: Bytes) -> None:
         if self.size:
             self._queue("cuMemcpyDtoHAsync", into.ctypes.data, self.address)
-            self._card.streams.wait()
+            self._gpu.streams.wait()
 
-    def copy_from(self, other: CardMemory) -> None:
+    def copy_from(self, other: CudaMemory) -> None:
         if self.size:
             self._queue("cuMemcpyDtoDAsync", self.address, other.address)
 
     def lend(self) -> None:
-        """Another library may now use it on any stream, and let go of it before that has ended."""
+        """Mark it as exported. Any stream may use it now, so freeing must wait for the GPU."""
         if not self._is_lent and self._finaliser.detach():
             self._is_lent = True
-            self._end_with(self._card.allocator, self._card.after_all_work, *self._ending)
+            self._end_with(self._gpu.allocator, self._gpu.after_all_work, *self._ending)
 
 
-class _Recycled(CardMemory, CachedMemory[int]):
-    def __init__(self, card: Card, size: int) -> None:
-        super().__init__(card.allocator, size)
-        self._card, self.address = card, self.block
+class _DefaultStreamMemory(CudaMemory, CachedMemory[int]):
+    def __init__(self, gpu: Card, size: int) -> None:
+        super().__init__(gpu.allocator, size)
+        self._gpu, self.address = gpu, self.block
 
 
-def _free_on_stream(card: Card, address: int, owner: Owner) -> None:
-    card.call("cuMemFreeAsync", address, owner.stream)
+def _free_on_stream(gpu: Card, address: int, owner: Owner) -> None:
+    gpu.call("cuMemFreeAsync", address, owner.stream)
 
 
-class _StreamMemory(CardMemory):
-    def __init__(self, card: Card, size: int) -> None:
-        self._card, self.size, self.address = card, size, card.obtain_on_stream(size)
-        owner = Owner(card.streams.current)
-        self._end_with(card.allocator, _free_on_stream, card, self.address, owner)
-        card.streams.hold(self, owner)
+class _StreamMemory(CudaMemory):
+    def __init__(self, gpu: Card, size: int) -> None:
+        self._gpu, self.size, self.address = gpu, size, gpu.obtain_on_stream(size)
+        owner = Owner(gpu.streams.current)
+        self._end_with(gpu.allocator, _free_on_stream, gpu, self.address, owner)
+        gpu.streams.hold(self, owner)
 
 
 class _Mapped(FinalisedMemory):
@@ -245,53 +245,51 @@ class _Mapped(FinalisedMemory):
 
     host_view: Bytes
 
-    def __init__(self, card: Card, size: int) -> None:
-        self._card, self.size, self.address = card, size, int(card.call("cuMemAllocHost", size))
-        self._end_with(
-            card.allocator, card.after_all_work, card.call, "cuMemFreeHost", self.address
-        )
+    def __init__(self, gpu: Card, size: int) -> None:
+        self._gpu, self.size, self.address = gpu, size, int(gpu.call("cuMemAllocHost", size))
+        self._end_with(gpu.allocator, gpu.after_all_work, gpu.call, "cuMemFreeHost", self.address)
         self.host_view = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
         self.host_view[:] = 0
 
     def upload(self, data: Bytes) -> None:
-        self._card.after_all_work(np.copyto, self.host_view, data)
+        self._gpu.after_all_work(np.copyto, self.host_view, data)
 
     def download(self, into: Bytes) -> None:
-        self._card.after_all_work(np.copyto, into, self.host_view)
+        self._gpu.after_all_work(np.copyto, into, self.host_view)
 
     def copy_from(self, other: Memory) -> None:
         other.download(self.host_view)
 
 
-def _give_up(card: Card, owner: object, waits: bool) -> None:
-    """Once `owner` goes, its library may use the memory for something else, on any stream."""
+def _return_to_owner(gpu: Card, owner: object, waits: bool) -> None:
+    """Once `owner` is dropped, its library may use the memory for something else, on any stream."""
     if waits:
-        card.call("cuStreamSynchronize", LEGACY_STREAM)
+        gpu.call("cuStreamSynchronize", LEGACY_STREAM)
 
 
-class BorrowedMemory(CardMemory):
+class BorrowedMemory(CudaMemory):
     """Another library's memory, which is valid for as long as `owner` lives."""
 
     is_borrowed = True
 
-    def __init__(self, card: Card, span: range, owner: object, outlives_call: bool) -> None:
-        self._card, self.size, self.address = card, len(span), span.start if span else _NOWHERE
-        self._end_with(card.allocator, _give_up, card, owner, outlives_call)
+    def __init__(self, gpu: Card, span: range, owner: object, outlives_call: bool) -> None:
+        self._gpu, self.size, self.address = gpu, len(span), span.start if span else _NOWHERE
+        self._end_with(gpu.allocator, _return_to_owner, gpu, owner, outlives_call)
 
 
 class _Module:
-    """A cubin on a card, which is unloaded with this object."""
+    """A cubin on a GPU, which is unloaded with this object."""
 
-    def __init__(self, card: Card, cubin: bytes) -> None:
-        self.handle = card.call("cuModuleLoadData", cubin)
-        unload = card.after_all_work, card.call, "cuModuleUnload", self.handle
-        weakref.finalize(self, card.allocator.finalise, *unload).atexit = False
+    def __init__(self, gpu: Card, cubin: bytes) -> None:
+        self.handle = gpu.call("cuModuleLoadData", cubin)
+        unload = gpu.after_all_work, gpu.call, "cuModuleUnload", self.handle
+        weakref.finalize(self, gpu.allocator.finalise, *unload).atexit = False
 
 
 class _Launcher:
-    def __init__(self, card: Card, module: _Module, kernel: DeviceKernel, symbol: str) -> None:
-        self._card, self._module, self._kernel = card, module, kernel
-        self._function = card.call("cuModuleGetFunction", module.handle, symbol.encode())
+    def __init__(self, gpu: Card, module: _Module, kernel: DeviceKernel, symbol: str) -> None:
+        self._gpu, self._module, self._kernel = gpu, module, kernel
+        self._function = gpu.call("cuModuleGetFunction", module.handle, symbol.encode())
         if kernel.dynamic_offsets is not None:
             self._allow_all_shared_memory()
         # A word for each parameter, and then the pointers to those words that the driver takes.
@@ -302,13 +300,13 @@ class _Launcher:
 
     def _allow_all_shared_memory(self) -> None:
         """A launch gets more than 48 KB only if its function has opted in."""
-        card, names = self._card, self._card.driver.api.CUfunction_attribute
-        static = card.call(
+        gpu, names = self._gpu, self._gpu.driver.api.CUfunction_attribute
+        static = gpu.call(
             "cuFuncGetAttribute", names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function
         )
-        most = card.properties.max_shared_memory_per_block - static
+        most = gpu.properties.max_shared_memory_per_block - static
         limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        card.call("cuFuncSetAttribute", self._function, limit, most)
+        gpu.call("cuFuncSetAttribute", self._function, limit, most)
 
     def __call__(
         self, shape: LaunchShape, buffers: Sequence[Memory], scalars: Sequence[np.generic]
@@ -320,8 +318,8 @@ class _Launcher:
         self._pack(words, 0, *values[0], *values[1], *range(start, pointers, 8))
         sizes = *shape.grid, *shape.block, shape.dynamic_shared_bytes
         try:
-            stream = self._card.streams.current
-            self._card.call("cuLaunchKernel", self._function, *sizes, stream, pointers, 0)
+            stream = self._gpu.streams.current
+            self._gpu.call("cuLaunchKernel", self._function, *sizes, stream, pointers, 0)
         except DeviceError as error:
             raise DeviceError(
                 f"cannot launch {describe_launch(self._kernel, shape)}: {error.message}",

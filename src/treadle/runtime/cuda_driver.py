@@ -1,4 +1,4 @@
-"""Starting the CUDA driver through cuda-bindings, and checking every call of it."""
+"""Initialises the CUDA driver through cuda-bindings, and checks the status of every call."""
 
 import functools
 import importlib

@@ -1,8 +1,8 @@
-"""Which stream of a card this thread's work goes to, and how streams wait for each other.
+"""Tracks the CUDA stream that this thread's work goes to, and orders streams with events.
 
 Memory that outlives a call belongs to the default stream. Another stream that uses it waits for
-the default one first, and the default one waits for it afterwards. So to the recycler a card still
-has one queue. Memory that a call takes on another stream belongs to that one until the call ends.
+the default one first, and the default one waits for it afterwards. So the caching allocator still
+sees one queue. Memory that a call takes on another stream belongs to that one until the call ends.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ class Owner:
 
 
 class Streams(threading.local):
-    """`call` calls the driver in the card's context."""
+    """`call` calls the driver in the GPU's context."""
 
     def __init__(self, call: Callable[..., Any], api: Any) -> None:
         self._call, self._event_flags = call, int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
@@ -52,7 +52,7 @@ class Streams(threading.local):
 
     @contextlib.contextmanager
     def on(self, stream: int, others: Sequence[int], waits: bool) -> Iterator[None]:
-        """Work on `stream`, in such a way that it could as well have been on any of `others`."""
+        """Work on `stream`, after what `others` have queued and before what they queue next."""
         outer = self.current, self._held
         # A kernel may call Python, which may call another kernel.
         enclosing = [] if self._held is None else [self.current]

@@ -113,7 +113,7 @@ def _open_simulator(index: int) -> Backend:
 
 # Each gives the same object whenever it is asked for the same index.
 _OPENERS: dict[int, Callable[[int], Backend]] = {
-    CUDA: cuda_backend.open_card,
+    CUDA: cuda_backend.open_device,
     OPENCL: opencl_backend.open_device,
     SIMULATOR: _open_simulator,
 }
@@ -192,6 +192,6 @@ def enabled(target: str | Target) -> bool:
 
 
 def default_arch() -> str:
-    """The architecture of the first card, such as "sm_90", or a common one if there is no card."""
-    card = cuda(0)
-    return f"sm_{card.compute_version.replace('.', '')}" if card.exist else DEFAULT_ARCH
+    """The architecture of the first GPU, such as "sm_90", or a common one if there is no GPU."""
+    gpu = cuda(0)
+    return f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else DEFAULT_ARCH

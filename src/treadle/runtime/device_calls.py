@@ -1,4 +1,4 @@
-"""Asking a device's compiler, at build, whether it knows the functions that the kernels call."""
+"""Checks at build time that the device's compiler knows the functions that kernels call."""
 
 import re
 
@@ -28,7 +28,7 @@ def check_device_calls(code: DeviceCode) -> None:
     except TargetError:
         return
     except DeviceError as error:
-        # What comes before the first complaint is about the build as a whole.
+        # What comes before the first error is about the build as a whole.
         log = error.message.partition("\n")[2]
         start = re.search(r"(?im)^.*\b(error|cannot find)\b", log)
         log = log[start.start() :] if start else log

@@ -1,4 +1,4 @@
-"""The device's half of a GPU module, for people to read and to save."""
+"""The device code of a GPU module as `imported_modules[0]`, for reading and saving."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from treadle.runtime.device import default_arch
 
 
 class DeviceModule:
-    """What `imported_modules[0]` is."""
+    """The CUDA or OpenCL source of a module's kernels."""
 
     def __init__(self, code: DeviceCode) -> None:
         self._code = code

@@ -23,8 +23,8 @@ from treadle.runtime.execution_engine import keep_forever
 from treadle.runtime.strided import Layout, compact_strides
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-# Pinned memory is the CPU's, and managed memory a card's.
-_HOMES = {3: CPU, 13: CUDA}
+# Pinned memory is the CPU's, and managed memory a GPU's.
+_OWNING_DEVICES = {3: CPU, 13: CUDA}
 # As a stream: the producer need not order anything.
 NO_STREAM = -1
 _READ_ONLY, _IS_A_COPY = 1, 2
@@ -152,8 +152,8 @@ class Borrowed(NamedTuple):
 
 
 def _device(device_type: int, device_id: int) -> Device:
-    home = _HOMES.get(device_type, int(device_type))
-    return Device(home, 0 if home == CPU else int(device_id))
+    kind = _OWNING_DEVICES.get(device_type, int(device_type))
+    return Device(kind, 0 if kind == CPU else int(device_id))
 
 
 def _not_shared(what: str, error: Exception) -> ArgumentError:
@@ -197,8 +197,8 @@ def _layout_of(tensor: _Tensor, dtype: DType, what: str) -> Layout:
     lanes = [tensor.lanes] if tensor.lanes > 1 else []
     shape = (*tensor.shape[: tensor.ndim], *lanes)
     if tensor.strides:
-        steps = [step * tensor.lanes for step in tensor.strides[: tensor.ndim]] + [1] * len(lanes)
-        strides = tuple(step * dtype.bytes for step in steps)
+        outer = (each * tensor.lanes * dtype.bytes for each in tensor.strides[: tensor.ndim])
+        strides = (*outer, *[dtype.bytes] * len(lanes))
     else:
         strides = compact_strides(shape, dtype.bytes)
     if not tensor.data and 0 not in shape:
@@ -231,7 +231,7 @@ def _require_on(wanted: Device, device: Device, what: str) -> None:
 
 
 class _Interface:
-    """Lends NumPy memory that lasts as long as `owner`."""
+    """An `__array_interface__` for memory that lasts as long as `owner`."""
 
     def __init__(
         self, owner: object, layout: Layout, is_writeable: bool, exporter: object = None

@@ -1,4 +1,4 @@
-"""Unfinished files and temporary folders that do not outlast this process, even if it is killed."""
+"""Atomic file writes and temporary folders, which leave nothing even if the process is killed."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from treadle.forking import safe_lock
 
-# Its input ends without a line only if this process has died.
+# The cleaner's input reaches its end only if this process has died.
 _CLEANER = 'read -r line || command -p rm -rf -- "$1"'
 
 
@@ -75,7 +75,7 @@ def _give_name(stream: BinaryIO, name: str) -> bool:
 
 
 def replace(name: str, data: bytes, mode: int) -> None:
-    """Put a whole file at `name` in one step. It has the old file's mode, if there was one."""
+    """Put a whole file at `name` atomically. It has the old file's mode, if there was one."""
     folder = os.path.dirname(name)
     with _unnamed(folder, mode) or contextlib.nullcontext() as unnamed:
         if unnamed is not None:

@@ -48,7 +48,7 @@ def _addresses(names: Iterable[str], library: ctypes.CDLL) -> dict[str, int]:
 
 
 def compiler_routines(object_file: bytes) -> dict[str, int]:
-    """Those such as `__powisf2` that LLVM may have called. It is itself linked against them."""
+    """The libgcc routines, such as `__powisf2`, that the code may call. LLVM links libgcc too."""
     try:
         library = ctypes.CDLL("libgcc_s.so.1")
     except OSError:

@@ -1,4 +1,4 @@
-; Calls a kernel from Python, on arrays that need no conversion.
+; The fast path for calling a kernel from Python, on arrays that need no conversion.
 ; It reads the arrays' own fields, because asking Python for them costs more than a small kernel.
 
 ; fast_call.py fills these in.
@@ -133,7 +133,7 @@ done:
   ret i1 %more
 }
 
-; What lends a NumPy array its memory, or null if that is NumPy's own.
+; The object that owns a NumPy array's memory, or null if NumPy itself does.
 define private ptr @lender_of(ptr %array, ptr %array_type) {
 entry:
   br label %climb

@@ -1,4 +1,4 @@
-"""Making a kernel a built-in Python function, through `fast_call.ll`."""
+"""Wraps a CPU kernel as a built-in Python function, through `fast_call.ll`."""
 
 import ctypes
 import functools

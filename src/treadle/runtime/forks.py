@@ -1,4 +1,4 @@
-"""GPU drivers do not survive a fork."""
+"""Detects the use of a GPU driver in a forked child, where it cannot work."""
 
 import os
 

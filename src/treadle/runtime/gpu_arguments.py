@@ -14,7 +14,7 @@ from treadle.runtime import dlpack, libraries
 from treadle.runtime.arguments import Arguments
 from treadle.runtime.backend import Memory
 from treadle.runtime.device import CUDA, Device, backend_of, device
-from treadle.runtime.ndarray import DeviceArray, NDArray, borrow_from_card
+from treadle.runtime.ndarray import DeviceArray, NDArray, borrow_from_gpu
 
 
 def devices_for(target_kind: str) -> str:
@@ -23,13 +23,13 @@ def devices_for(target_kind: str) -> str:
 
 
 class GpuArguments(Arguments):
-    """A context, inside which all the device's work for these arguments must be queued.
+    """A context manager. All device work for these arguments must be queued inside it.
 
     There, `tensors` are the DLTensors for the host code, and `memories` what they point to.
     """
 
     tensors: bytes
-    _turn: AbstractContextManager[None]
+    _ordering: AbstractContextManager[None]
 
     def __init__(
         self, kernel: str, parameters: Sequence[Parameter], given: Sequence[Any], target_kind: str
@@ -56,8 +56,8 @@ class GpuArguments(Arguments):
 
     def __enter__(self) -> Self:
         copied = self._to_be_copied() if self._may_need_copies else ()
-        self._turn = self.backend.ordered(self._streams, self._uses_own, self.waits)
-        self._turn.__enter__()
+        self._ordering = self.backend.ordered(self._streams, self._uses_own, self.waits)
+        self._ordering.__enter__()
         try:
             self._copy(copied)
         except BaseException:
@@ -86,10 +86,10 @@ class GpuArguments(Arguments):
             array.fill_from(copy)
 
     def _leave(self) -> None:
-        # The copies must go while their stream is still the current one.
+        # The copies must be freed while their stream is still the current one.
         self.memories.clear()
         self._copied_outputs.clear()
-        self._turn.__exit__(None, None, None)
+        self._ordering.__exit__(None, None, None)
 
     def _scalar_tensor(self, position: int) -> bytes:
         # Much quicker than asking NumPy for an address.
@@ -128,10 +128,10 @@ class GpuArguments(Arguments):
             raise self._misplaced(position, value)
         if (stream := libraries.stream_of(value, place.device_id)) is not None:
             self._streams.append(stream)
-            return borrow_from_card(value, place, label, dlpack.NO_STREAM, outlives_call=False)
+            return borrow_from_gpu(value, place, label, dlpack.NO_STREAM, outlives_call=False)
         # Its library cannot be told when the kernel has finished with the array.
         self._uses_own = self.waits = True
-        return borrow_from_card(value, place, label, libraries.LEGACY_STREAM, outlives_call=False)
+        return borrow_from_gpu(value, place, label, libraries.LEGACY_STREAM, outlives_call=False)
 
     def _choose_device(self, position: int, array: DeviceArray) -> None:
         if array.backend.target_kind != self._target_kind:

@@ -54,7 +54,7 @@ class GpuKernel(Kernel):
             if backend not in self._reports:
                 made = Report(backend, self.name, self._failures[first_status - 1 :])
                 self._reports.setdefault(backend, made)
-            # PyTorch's waits are not ours, so the next call also says what is known by then.
+            # We cannot see PyTorch synchronise, so each call also raises a failure known by then.
             self._reports[backend].raise_if_known()
             return self._reports[backend].memory
 

@@ -1,4 +1,4 @@
-"""Running host code with a backend as its device, through `host_call.ll`."""
+"""Runs a GPU module's host code against a Python backend, through `host_call.ll`."""
 
 import ctypes
 import functools
@@ -15,7 +15,7 @@ from treadle.runtime.execution_engine import python_extension
 from treadle.runtime.gpu_arguments import GpuArguments
 from treadle.runtime.launches import LoadedKernel
 from treadle.runtime.ndarray import DeviceArray, NDArray
-from treadle.runtime.python_calls import Window, serve
+from treadle.runtime.python_calls import BufferView, call_registered
 from treadle.runtime.strided import compact_strides
 
 Outcome = tuple[int, bytes] | None
@@ -66,7 +66,7 @@ class _Context:
         launcher(shape, [memories[address] for address in addresses], scalars)
 
     def call(self, request: int, words: int) -> None:
-        serve(self.calls[request], words, self._array)
+        call_registered(self.calls[request], words, self._array)
 
     def read(self, address: int, into: int) -> None:
         memory = self.memories[address]
@@ -77,17 +77,17 @@ class _Context:
         self.memories[memory.address] = memory
         return memory.address
 
-    def _array(self, window: Window) -> NDArray:
-        memory = self.memories[window.buffer_address]
-        dtype, shape = window.operand.dtype, window.shape
-        compact = zip(shape, window.strides, compact_strides(shape, 1), strict=True)
+    def _array(self, view: BufferView) -> NDArray:
+        memory = self.memories[view.buffer_address]
+        dtype, shape = view.operand.dtype, view.shape
+        compact = zip(shape, view.strides, compact_strides(shape, 1), strict=True)
         is_compact = all(size == 1 or stride == wanted for size, stride, wanted in compact)
         is_whole = math.prod(shape) * dtype.bytes == memory.size and min(shape, default=0) >= 0
         if not is_whole or (memory.size and not is_compact):
-            raise window.refusal("it is on a device", "pass the whole buffer")
+            raise view.refusal("it is on a device", "pass the whole buffer")
         self.lent.add(memory.address)
-        array = DeviceArray(shape + window.lanes, dtype, self.device, memory)
-        array.is_writeable = window.operand.writes
+        array = DeviceArray(shape + view.lanes, dtype, self.device, memory)
+        array.is_writeable = view.operand.writes
         return array
 
 

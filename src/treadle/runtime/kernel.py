@@ -64,7 +64,7 @@ class CpuKernel(Kernel):
         taken = entry.parameters + [ask_python.CONTEXT_PARAMETER] * bool(entry.python_calls)
         self._native: NativeCall = native_call(code.address(entry.symbol), taken, configure)
         if entry.python_calls:
-            self._native = ask_python.serving(self._native, entry)
+            self._native = ask_python.with_callbacks(self._native, entry)
         self._takes_scalars = any(each.shape is None for each in entry.parameters)
         if self._processor.missing_on_host:
             self._native = self._refuse_to_run

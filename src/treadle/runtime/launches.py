@@ -63,7 +63,7 @@ class _Decoder:
     def __init__(self, kernel: DeviceKernel, device: Device, target: Target) -> None:
         gpu, limits = target.gpu, backend_of(device).properties
         if device.device_type == SIMULATOR and "arch" in target.attrs:
-            # It stands in for the card that the module was built for.
+            # It stands in for the GPU that the module was built for.
             limits = replace(limits, max_shared_memory_per_block=gpu.shared_bytes)
         self._kernel, self._device = kernel, device
         self._properties, self._grid_limits = limits, gpu.grid_limits

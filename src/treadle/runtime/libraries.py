@@ -1,4 +1,4 @@
-"""What DLPack does not tell about masked arrays, and those of PyTorch, CuPy and JAX.
+"""Special cases beyond DLPack for PyTorch, CuPy, JAX and masked arrays: streams, autograd, masks.
 
 No such library is imported here: whoever has one of their arrays has loaded it already.
 """
@@ -21,31 +21,31 @@ def _library_of(value: object, module: str, array_type: str) -> Any:
     return library if isinstance(value, getattr(library, array_type, ())) else None
 
 
-def _torch_stream(torch: Any, card: int) -> int:
-    return int(torch.cuda.current_stream(card).cuda_stream) or LEGACY_STREAM
+def _torch_stream(torch: Any, gpu: int) -> int:
+    return int(torch.cuda.current_stream(gpu).cuda_stream) or LEGACY_STREAM
 
 
-def _cupy_stream(cupy: Any, card: int) -> int:
-    return int(cupy.cuda.get_current_stream(card).ptr) or LEGACY_STREAM
+def _cupy_stream(cupy: Any, gpu: int) -> int:
+    return int(cupy.cuda.get_current_stream(gpu).ptr) or LEGACY_STREAM
 
 
-def stream_of(array: object, card: int) -> int | None:
+def stream_of(array: object, gpu: int) -> int | None:
     """The stream that the array's library is using in this thread, if it has such a thing."""
     if torch := _library_of(array, "torch", "Tensor"):
-        return _torch_stream(torch, card)
+        return _torch_stream(torch, gpu)
     if cupy := _library_of(array, "cupy", "ndarray"):
-        return _cupy_stream(cupy, card)
+        return _cupy_stream(cupy, gpu)
     return None
 
 
-def current_streams(card: int) -> list[int]:
+def current_streams(gpu: int) -> list[int]:
     """The streams that this thread has chosen in any library, and then the default one."""
     streams, torch, cupy = [], sys.modules.get("torch"), sys.modules.get("cupy")
     # Asking PyTorch for a stream would start its CUDA half, which it may not even have.
     if torch is not None and hasattr(torch, "cuda") and torch.cuda.is_initialized():
-        streams.append(_torch_stream(torch, card))
+        streams.append(_torch_stream(torch, gpu))
     if hasattr(cupy, "cuda"):
-        streams.append(_cupy_stream(cupy, card))
+        streams.append(_cupy_stream(cupy, gpu))
     return [*(each for each in streams if each != LEGACY_STREAM), LEGACY_STREAM]
 
 
@@ -55,7 +55,7 @@ def is_immutable(array: object) -> bool:
 
 
 def refuse_masked(array: Any, what: str) -> None:
-    """One in which no element is masked is as good as a plain array."""
+    """Refuse a masked array, unless none of its elements is masked."""
     if _library_of(array, "numpy.ma", "MaskedArray") and np.any(array.recordmask):
         raise ArgumentError(
             f"{what} is a masked array, and its mask would be ignored",
@@ -66,7 +66,7 @@ def refuse_masked(array: Any, what: str) -> None:
 def mark_written(array: object) -> None:
     """If `array` is on the memory of a PyTorch tensor, tell autograd that the tensor has changed.
 
-    Or else a backward pass that saved the tensor would use the new values without a word.
+    Otherwise a backward pass that saved the tensor would silently use the new values.
     """
     while isinstance(array, np.ndarray):
         array = array.base
@@ -77,7 +77,7 @@ def mark_written(array: object) -> None:
 
 @contextlib.contextmanager
 def exporting(array: Any, what: str) -> Iterator[Any]:
-    """What to ask for a capsule in place of `array`."""
+    """The object to export through DLPack in place of `array`."""
     if (torch := _library_of(array, "torch", "Tensor")) is None:
         yield array
         return
@@ -93,7 +93,7 @@ def exporting(array: Any, what: str) -> Iterator[Any]:
             f"{what} is a lazily negated view, so its memory holds other values than it does",
             hint="pass its .resolve_neg()",
         )
-    # PyTorch exports only from its current card.
+    # PyTorch exports only from its current GPU.
     with torch.cuda.device(array.device) if array.is_cuda else contextlib.nullcontext():
         yield array
 

@@ -1,4 +1,4 @@
-"""`load_module`."""
+"""`load_module`, which imports the reader of saved modules only when it is called."""
 
 from typing import Any
 

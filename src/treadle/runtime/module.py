@@ -1,4 +1,4 @@
-"""Built modules."""
+"""`Module`: built kernels, and the methods to call, time, inspect and save them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Module:
             entry.name: self._new_kernel(compiled, entry, loaded) for entry in compiled.entries
         }
         self._entry = self._kernels[compiled.entries[0].name]
-        # What each of the builds behind this module made.
+        # The code of this module's own build, and of each module that it has imported.
         self._parts: list[tuple[CompiledModule, DeviceCode | None]] = [(compiled, None)]
         self.imported_modules: list[DeviceModule | Module] = []
 

@@ -14,7 +14,7 @@ from treadle.errors import AllocationError, ArgumentError, ExpressionError
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.runtime import dlpack, host_memory, libraries, strided
 from treadle.runtime.backend import Backend, Memory
-from treadle.runtime.cuda_backend import BorrowedMemory, Card, CardMemory
+from treadle.runtime.cuda_backend import BorrowedMemory, Card, CudaMemory
 from treadle.runtime.device import CPU, CUDA, Device, backend_of, cpu, require
 from treadle.runtime.reports import raise_failures
 
@@ -107,7 +107,7 @@ class NDArray(_Storage):
 class DeviceArray(NDArray):
     """An array on a GPU or the simulator. It has no `_data`.
 
-    `fast_call.ll` opens only objects whose type is exactly `NDArray`, so it turns this one away.
+    `fast_call.ll` unwraps only objects whose type is exactly `NDArray`, so it rejects this one.
     """
 
     __slots__ = ("backend", "described", "exporter", "is_writeable", "memory", "spread")
@@ -120,7 +120,7 @@ class DeviceArray(NDArray):
         self.backend: Backend = backend_of(device)
         self.memory = memory or self.backend.allocate(math.prod(shape) * dtype.scalar.bytes)
         self.described = dlpack.Described(self.memory.address, device, shape, dtype.scalar)
-        # Set if it is another library's, and lies in `memory` in a way that no kernel takes.
+        # Its layout, if it is another library's and is strided or misaligned. No kernel takes that.
         self.spread: strided.Layout | None = None
         # The other library's array, for `libraries.mark_written`.
         self.exporter: object = None
@@ -133,7 +133,7 @@ class DeviceArray(NDArray):
 
     def may_overlap(self, other: DeviceArray) -> bool:
         first, second = self.memory, other.memory
-        if not (first.size and second.size and isinstance(first, CardMemory)):
+        if not (first.size and second.size and isinstance(first, CudaMemory)):
             return first is second and first.size > 0  # Other devices have only whole arrays.
         return -second.size < second.address - first.address < first.size
 
@@ -183,7 +183,7 @@ class DeviceArray(NDArray):
     def copyfrom(self, source_array: Any) -> NDArray:
         if not self.is_writeable:
             raise ArgumentError(_READ_ONLY)
-        source_array = _if_on_card(source_array) or source_array
+        source_array = _if_on_gpu(source_array) or source_array
         if (
             isinstance(source_array, DeviceArray)
             and source_array.backend is self.backend
@@ -229,7 +229,7 @@ class DeviceArray(NDArray):
         if stream is not None and (not isinstance(stream, int) or stream < dlpack.NO_STREAM):
             raise _NotShared(f"{stream!r} is not a CUDA stream", hint="pass its handle, an integer")
         array = self.copyto(self.device) if copy else self
-        assert isinstance(array, DeviceArray) and isinstance(array.memory, CardMemory)
+        assert isinstance(array, DeviceArray) and isinstance(array.memory, CudaMemory)
         lent = dlpack.Borrowed(
             array.memory, self.device, array.layout, self.dtype.scalar, array.is_writeable
         )
@@ -271,36 +271,36 @@ def shared_view(value: object, what: str) -> npt.NDArray[Any] | None:
     return dlpack.view(value, what) if dlpack.is_exporter(value) else None
 
 
-def borrow_from_card(
+def borrow_from_gpu(
     exporter: object, device: Device, what: str, stream: int, outlives_call: bool
 ) -> DeviceArray:
     """`stream` is the one that the exporter must make wait for its own work on the array."""
-    card = backend_of(device)
-    assert isinstance(card, Card)
+    gpu = backend_of(device)
+    assert isinstance(gpu, Card)
     owner, _, layout, dtype, is_writeable = dlpack.borrow(exporter, device, what, stream=stream)
-    memory = BorrowedMemory(card, layout.span, owner, outlives_call)
+    memory = BorrowedMemory(gpu, layout.span, owner, outlives_call)
     array = DeviceArray(layout.shape, dtype, device, memory)
     array.is_writeable, array.spread = is_writeable, None if layout.is_plain else layout
     array.exporter = exporter
     return array
 
 
-def _if_on_card(value: object) -> DeviceArray | None:
-    """An array that shares the memory of `value`, if that is another library's on a CUDA card."""
+def _if_on_gpu(value: object) -> DeviceArray | None:
+    """An array that shares the memory of `value`, if that is another library's on a CUDA GPU."""
     if isinstance(value, NDArray | np.ndarray) or not dlpack.is_exporter(value):
         return None
     device = dlpack.device_of(value, "the array")
     if device.device_type != CUDA:
         return None
-    array = borrow_from_card(value, device, "the array", libraries.LEGACY_STREAM, True)
+    array = borrow_from_gpu(value, device, "the array", libraries.LEGACY_STREAM, True)
     if not hasattr(value, "__dlpack__"):
         assert isinstance(array.backend, Card)
-        array.backend.hand_over(libraries.LEGACY_STREAM)  # A capsule cannot be told to.
+        array.backend.hand_over(libraries.LEGACY_STREAM)  # A capsule takes no stream to order.
     return array
 
 
 def _host_array(value: Any) -> npt.NDArray[Any]:
-    value = _if_on_card(value) or value
+    value = _if_on_gpu(value) or value
     if isinstance(value, DeviceArray):
         return value.numpy()
     array = shared_view(value, "the array")
@@ -346,7 +346,7 @@ def empty(shape: Any, dtype: object = "float32", device: Device = _HOST) -> NDAr
 
 def array(arr: Any, device: Device = _HOST) -> NDArray:
     """A copy of `arr` on a device, with the dtype that NumPy gives it."""
-    arr = _if_on_card(arr) or arr
+    arr = _if_on_gpu(arr) or arr
     if isinstance(arr, NDArray):
         return arr.copyto(require(device))
     source = _host_array(arr)
@@ -354,8 +354,8 @@ def array(arr: Any, device: Device = _HOST) -> NDArray:
 
 
 def from_dlpack(dltensor: object) -> NDArray:
-    """An array that shares the memory of a DLPack array or capsule, on the CPU or on a card."""
-    if isinstance(on_device := _if_on_card(dltensor) or dltensor, DeviceArray):
+    """An array that shares the memory of a DLPack array or capsule, on the CPU or on a GPU."""
+    if isinstance(on_device := _if_on_gpu(dltensor) or dltensor, DeviceArray):
         return on_device
     data = shared_view(dltensor, "the array")
     if data is None:

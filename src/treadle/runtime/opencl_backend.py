@@ -1,4 +1,4 @@
-"""OpenCL devices, through pyopencl."""
+"""The OpenCL backend, through pyopencl."""
 
 from __future__ import annotations
 

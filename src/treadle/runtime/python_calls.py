@@ -1,4 +1,4 @@
-"""Serving a kernel's call to a registered function, as `codegen/python_calls.py` describes."""
+"""Makes a kernel's call to a registered Python function, as `codegen/python_calls.py` describes."""
 
 import contextlib
 import ctypes
@@ -15,8 +15,8 @@ from treadle.runtime.ndarray import NDArray
 from treadle.runtime.registry import get_global_func
 
 
-class Window(NamedTuple):
-    """A view, with the values that it has in one call."""
+class BufferView(NamedTuple):
+    """A view of a buffer, with the address, shape and strides that it has in one call."""
 
     call: PythonCall
     operand: ViewOperand
@@ -40,7 +40,9 @@ class Window(NamedTuple):
         )
 
 
-def serve(call: PythonCall, words: int, array_of: Callable[[Window], NDArray]) -> None:
+def call_registered(
+    call: PythonCall, words: int, array_of: Callable[[BufferView], NDArray]
+) -> None:
     """Call the function on the words at this address, and leave its result there."""
     function = get_global_func(call.name, allow_missing=True)
     if function is None:
@@ -57,7 +59,8 @@ def serve(call: PythonCall, words: int, array_of: Callable[[Window], NDArray]) -
         if isinstance(operand, ViewOperand):
             base, first, *sizes = struct.unpack(f"2Q{2 * operand.rank}q", data)
             shape, strides = tuple(sizes[: operand.rank]), tuple(sizes[operand.rank :])
-            arguments.append(array_of(Window(call, operand, base, first - base, shape, strides)))
+            view = BufferView(call, operand, base, first - base, shape, strides)
+            arguments.append(array_of(view))
         else:
             arguments.append(_value(data, operand) if isinstance(operand, DType) else operand)
     result = function(*arguments)

@@ -1,4 +1,4 @@
-"""Failed checks of GPU kernels, which are raised at the next wait so that a call need not wait."""
+"""Failed checks of GPU kernels, raised at the next synchronisation so that calls stay async."""
 
 import weakref
 from collections.abc import Sequence
@@ -30,12 +30,12 @@ class Report:
                 _visible.add(self)
 
     def expect(self) -> None:
-        """Call it once the kernels are queued, so that the wait that takes it comes after them."""
+        """Have the next wait read this report. Call it only once the kernels are queued."""
         with _lock:
             _pending.setdefault(self._backend, {})[self] = None
 
     def raise_if_known(self) -> None:
-        """It waits only if there is a failure."""
+        """Raise a failure that the host can already see. It waits only if there is one."""
         if self.memory.host_view is not None and self.memory.host_view.any():
             self.raise_if_failed()
 

@@ -1,4 +1,4 @@
-"""Machine code that is on its way to a file, or that came from one."""
+"""Machine code without its LLVM source, as a saved module holds it."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from treadle.target.cpu import Processor
 
 
 class SavedCode(NativeCode):
-    """It has no source. Its processor has just the features that the code may use."""
+    """Its processor has just the features that the code may use."""
 
     def __init__(
         self, object_file: bytes, processor: Processor, imports: Mapping[str, int] | None = None

@@ -1,4 +1,4 @@
-"""The registered functions that see a module's CUDA text at `build`."""
+"""Runs TVM's `tvm_callback_cuda_postproc` and `_compile` hooks on CUDA source, at `build`."""
 
 import contextlib
 import inspect
@@ -47,7 +47,7 @@ def apply_callbacks(code: DeviceCode) -> DeviceCode:
             )
         code = replace(code, source=source)
     if compiler := get_global_func(_COMPILE, allow_missing=True):
-        # A card gets NVRTC's cubin all the same, since a driver refuses PTX newer than itself. And
+        # A GPU gets NVRTC's cubin all the same, since a driver refuses PTX newer than itself. And
         # building needs no compiler, so it is no error that the callback finds none.
         with contextlib.suppress(TargetError):
             _call(compiler, code)

@@ -1,8 +1,8 @@
 ; The thread pool behind parallel loops. It needs the C library and pthreads, and nothing else.
 ;
-; A launch cuts [0, count) into one contiguous share for each thread and invites the workers. A
-; thread runs its own share chunk by chunk, then helps with the others. So the caller can finish
-; alone, and it waits only for the workers that accepted their invitation.
+; A launch splits [0, count) into one contiguous share for each thread, and invites the workers to
+; join. A thread runs its own share chunk by chunk, then steals chunks from the others. So the
+; caller can finish alone, and it waits only for the workers that accepted their invitation.
 ;
 ; thread_pool.py appends what differs between systems: @clock_monotonic, @sc_nprocessors_onln,
 ; @relax, @on_fork_in_child, @current_cpu, @read_affinity, @write_affinity, @read_quota,
@@ -146,7 +146,7 @@ define i32 @treadle_pool_configure() {
   %status = zext i1 %is_malformed to i32
   %max_threads = load i64, ptr @max_threads
   %threads = call i64 @llvm.smin.i64(i64 %requested, i64 %max_threads)
-  ; With more threads than CPUs, one that spins keeps out one that has work.
+  ; With more threads than CPUs, one that spins takes the CPU from one that has work.
   %is_crowded = icmp sgt i64 %threads, %cpus
   %full_spin_ns = load i64, ptr @full_spin_ns
   %spin_ns = select i1 %is_crowded, i64 0, i64 %full_spin_ns
@@ -313,7 +313,7 @@ done:
 ;
 ; A chunk is a fixed fraction of its distance from the nearer end of its share. So chunks grow from
 ; one iteration and shrink back to one: heavy iterations at either end go to different threads, a
-; short share goes singly, and the number of chunks is logarithmic in the length of a long one.
+; short share runs one iteration at a time, and a long one takes a logarithmic number of chunks.
 ; Claims need no ordering, because the states publish both the launch and the results.
 define internal void @run_shares(ptr %self) {
 entry:
@@ -324,7 +324,7 @@ entry:
   %closure = load ptr, ptr %closure_at
   %threads = load i64, ptr %threads_at
   %slots_end = getelementptr %Slot, ptr @slots, i64 %threads
-  ; More threads need finer chunks to share a heavy stretch: a quarter for two, down to a sixteenth.
+  ; More threads need finer chunks to balance heavy iterations: a quarter for two, down to a sixteenth.
   %uncapped_divisor = add i64 %threads, 2
   %divisor = call i64 @llvm.umin.i64(i64 %uncapped_divisor, i64 16)
   br label %open_share
@@ -467,7 +467,7 @@ enrol:
   br label %count
 
 back_off:
-  ; A refusal is too slow to repeat at every launch, but the shortage may pass.
+  ; A failed pthread_create is too slow to repeat at every launch, but the shortage may pass.
   %retry_after_ns = load i64, ptr @retry_after_ns
   %retry_ns = add i64 %now_ns, %retry_after_ns
   store i64 %retry_ns, ptr @next_start_ns

@@ -1,4 +1,4 @@
-"""Loading the thread pool, whose logic is in `thread_pool.ll`."""
+"""Compiles and loads the thread pool in `thread_pool.ll`, with its platform-specific parts."""
 
 import ctypes
 import functools
@@ -148,7 +148,7 @@ def _source(for_library: bool) -> str:
 
 def object_file(for_library: bool = False) -> bytes:
     """The pool as position-independent code for any processor of this architecture."""
-    # Optimising would make this five times slower, and a launch's time goes on cache misses anyway.
+    # Optimising would compile five times slower, and cache misses dominate a launch anyway.
     return plain_object(_source(for_library))
 
 

@@ -1,1 +1,1 @@
-"""Source in the C family: one printer, and a thin dialect for each language."""
+"""CUDA, OpenCL and C source: one printer, and a thin dialect for each language."""

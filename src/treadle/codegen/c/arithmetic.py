@@ -1,4 +1,4 @@
-"""Operators and math functions, with the values that they have on the CPU. None is undefined."""
+"""Prints operators and math functions. They match the CPU's results, with no undefined case."""
 
 from dataclasses import replace
 
@@ -51,7 +51,7 @@ def _float_binary(casts: Casts, op: Op, x: Code, y: Code, dtype: DType) -> Code:
 
 
 def in_common_type(casts: Casts, x: Code, y: Code, dtype: DType) -> tuple[Code, Code]:
-    """Operands that C will combine in `dtype`, for which it is enough that one has it."""
+    """Operands that C will combine in `dtype`. Casting one of them is enough."""
     if dtype is x.dtype or dtype is y.dtype:
         return x, y
     if y.constant is not None and y.constant >= 0:
@@ -60,7 +60,7 @@ def in_common_type(casts: Casts, x: Code, y: Code, dtype: DType) -> tuple[Code, 
 
 
 def _wrapping(casts: Casts, op: Op, x: Code, y: Code, dtype: DType) -> Code:
-    """Signed overflow is undefined, so a whole run of such operations is done unsigned."""
+    """Signed overflow is undefined, so a chain of `+`, `-` and `*` is computed unsigned."""
     unsigned = unsigned_for(dtype)
     x, y = (casts.retype(x, unsigned), y) if op is Op.SHL else in_common_type(casts, x, y, unsigned)
     return replace(infix(op, x, y, unsigned), wraps_to=None if dtype is unsigned else dtype)

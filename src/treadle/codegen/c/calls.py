@@ -1,4 +1,4 @@
-"""Calls as text: to the device's own functions, to atomics and to tensor cores."""
+"""Prints calls to device functions, atomics and tensor-core intrinsics."""
 
 import re
 import string
@@ -15,7 +15,7 @@ from treadle.ir.kernel import DeviceKernel, Fragments, Layout, place_of
 from treadle.ir.walk import all_expressions, calls
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-# Like keywords, these are no functions, however many underscores are around them.
+# Like keywords, these are not functions, however many underscores are around them.
 _OPERATORS = frozenset({"pragma", "attribute", "declspec"})
 _PLAIN_CHARACTERS = frozenset(string.ascii_letters + string.digits + " !%&'()*+,-.:;<=>[]^_{|}~")
 
@@ -38,14 +38,14 @@ def _checked_name(node: Extern, casts: Casts) -> str:
 
 
 def _string(text: str) -> Code:
-    """Nothing in it can end the literal, or pass for a comment or the mark of a name."""
+    """A string literal, escaped so that nothing ends it or looks like a comment or a name mark."""
     characters = map(chr, text.encode(errors="surrogatepass"))
     spelt = (c if c in _PLAIN_CHARACTERS else f"\\{ord(c):03o}" for c in characters)
     return Code(f'"{"".join(spelt)}"', HANDLE)
 
 
 def foreign_call(casts: Casts, node: Extern, operands: Sequence[Code], is_used: bool) -> Code:
-    """Each argument has exactly its dtype, which picks among overloads."""
+    """A call to a user-named function. Each argument is cast to its dtype, to pick the overload."""
     has_halves = casts.dialect.has_half_types
     arguments = []
     for operand, code in zip(node.operands, operands, strict=True):
@@ -68,14 +68,14 @@ def fragment_type(casts: Casts, fragments: Fragments) -> str:
     return f"wmma::fragment<{', '.join(parts)}>"
 
 
-def whole_call(
+def statement_call(
     casts: Casts,
     node: Extern,
     numbers: Sequence[Code],
     element: Callable[[Indexable, Code], str],
     is_used: bool,
 ) -> Code:
-    """A call that has a statement to itself, given the text of its `numbers_in`."""
+    """A call that is a statement, or a let's value. `numbers` is the text of its `numbers_in`."""
     remaining, operands = iter(numbers), []
     for operand in node.operands:
         if isinstance(operand, Pointer):

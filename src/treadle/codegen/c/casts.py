@@ -1,4 +1,4 @@
-"""Types, literals, and conversions between dtypes.
+"""Prints types, literals, and conversions between dtypes.
 
 An integer or a bool narrower than 32 bits may be held in an `int`, since C promotes it anyway.
 """
@@ -42,13 +42,13 @@ def as_value(dtype: DType) -> DType:
 class Casts:
     def __init__(self, dialect: Dialect, callees: Collection[str]) -> None:
         self.dialect, self.helpers = dialect, Helpers(dialect, callees)
-        # Some need a header or an extension.
+        # These decide which headers and extensions the source needs.
         self.dtypes_used: set[DType] = set()
         self.features: set[Feature] = set()
 
     @property
     def gpu(self) -> GpuDialect:
-        """The dialect, for what only a kernel holds."""
+        """The dialect, when printing a construct that only GPU kernels have."""
         assert isinstance(self.dialect, GpuDialect)
         return self.dialect
 
@@ -90,7 +90,7 @@ class Casts:
         return f"{'-' * (math.copysign(1, value) < 0)}{helper}()"
 
     def retype(self, code: Code, dtype: DType) -> Code:
-        """C's own conversion."""
+        """A plain C cast."""
         if code.dtype is dtype:
             return code
         if code.constant is not None and code.dtype.is_integer and dtype.is_integer:
@@ -98,7 +98,7 @@ class Casts:
         return prefix(f"({self.type(dtype)})", code, dtype)
 
     def settled(self, code: Code) -> Code:
-        """The true value of what may be unsigned arithmetic in progress."""
+        """`code` cast back to its own dtype, if it was computed unsigned in order to wrap."""
         return code if code.wraps_to is None else self.retype(code, code.wraps_to)
 
     def convert(self, code: Code, source: DType, wanted: DType) -> Code:

@@ -1,4 +1,4 @@
-"""CUDA C++."""
+"""The CUDA C++ dialect."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
@@ -74,7 +74,7 @@ class Cuda(GpuDialect):
     aligned = "__align__({}) "
     barrier = "__syncthreads();"
     shared_memory_declaration = (
-        # All the kernels of a source declare the same array, so it suits the most demanding.
+        # All the kernels of a source declare the same array, so it has the strictest alignment.
         f"extern __shared__ {aligned.format(TILE_ADDRESS_BYTES)}unsigned char {SHARED_MEMORY}[];"
     )
 

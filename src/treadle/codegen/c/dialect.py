@@ -1,4 +1,4 @@
-"""What differs between the languages of the C family."""
+"""The interface of a dialect: what differs between CUDA, OpenCL and C."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +12,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.expr import Op
 from treadle.ir.memory import Thread
 
-# The bytes that a launch asks for, which hold the shared buffers that have dynamic offsets.
+# The name of dynamic shared memory, which holds the shared buffers that have dynamic offsets.
 SHARED_MEMORY = "shared_memory"
 
 
@@ -24,7 +24,7 @@ class Feature(Enum):
 
 
 class Dialect(ABC):
-    """Spellings. What the values are is decided elsewhere, once for all dialects."""
+    """Syntax only. The semantics are decided elsewhere, once for all dialects."""
 
     types: ClassVar[Mapping[str, str]]
     keywords: ClassVar[frozenset[str]] = RESERVED
@@ -44,7 +44,7 @@ class Dialect(ABC):
     # By dtype, where there is a built-in function.
     atomic_adds: ClassVar[Mapping[str, str]]
     has_half_types: ClassVar[bool] = False
-    # For every integer type.
+    # Whether `min` and `max` are built in for every integer type.
     has_min_and_max: ClassVar[bool] = True
     # Whether every processor that runs the text has a fused multiply-add.
     has_fast_fma: ClassVar[bool] = True
@@ -58,14 +58,14 @@ class Dialect(ABC):
 
 
 class GpuDialect(Dialect):
-    """The spellings that only a kernel has."""
+    """The syntax that only GPU kernels have."""
 
     bool_parameter: ClassVar[str]
     global_pointer: ClassVar[str]
     shared_array: ClassVar[str]
     shared_pointer: ClassVar[str]
     barrier: ClassVar[str]
-    # How a kernel comes by `SHARED_MEMORY`: one or the other.
+    # A kernel gets `SHARED_MEMORY` either as a parameter or from a declaration.
     shared_memory_parameter: ClassVar[str | None] = None
     shared_memory_declaration: ClassVar[str | None] = None
 
@@ -78,7 +78,7 @@ class GpuDialect(Dialect):
 
     @abstractmethod
     def largest_extent(self, thread: Thread) -> int:
-        """No launch goes beyond it."""
+        """The largest extent that any launch can have along this axis."""
 
     @abstractmethod
     def vector_copy(self, destination: str, source: str, dtype: DType) -> str:

@@ -1,4 +1,4 @@
-"""From the expressions of one statement to text."""
+"""Prints the expressions of one statement."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from treadle.codegen.c.casts import Casts, as_value, promoted
 from treadle.codegen.c.helpers import unsigned_for
 from treadle.codegen.c.names import Names
 from treadle.codegen.c.ranges import Ranges
-from treadle.codegen.c.sharing import always_evaluated, named_parts
+from treadle.codegen.c.subexpressions import always_evaluated, to_hoist
 from treadle.codegen.c.syntax import Code, choice, infix
 from treadle.errors import InternalError
 from treadle.ir.calls import Extern
@@ -36,21 +36,21 @@ from treadle.ir.memory import Buffer
 
 @dataclass
 class Symbols:
-    """What the variables and buffers of a kernel are called."""
+    """The symbol table of a kernel: the C names of its variables and buffers."""
 
     names: Names
     variables: dict[Var, Code] = field(default_factory=dict)
     buffers: dict[Indexable, str] = field(default_factory=dict)
-    # The lanes that a thread's warp has, in a kernel that shuffles.
+    # The mask of the lanes that exist in a thread's warp, in a kernel that shuffles.
     warp_mask: Code | None = None
 
 
 class Expressions:
     """`values` is the text of each root, which `definitions` must precede.
 
-    C's `?:`, `&&` and `||` are lazy, so a load that stays in its place needs no care. A part that
-    is named ahead of the statement may be *speculative*: it is evaluated even if its conditions
-    fail, so its loads test their own offsets.
+    C's `?:`, `&&` and `||` are lazy, so a load that stays in its place needs no care. A
+    subexpression that is hoisted ahead of the statement may be *speculative*: it is evaluated even
+    if its conditions fail, so its loads check their own offsets.
     """
 
     def __init__(
@@ -60,10 +60,10 @@ class Expressions:
         self.definitions: list[str] = []
         self._named: dict[int, Code] = {}
         self._printed: dict[tuple[int, bool], Code] = {}
-        parts = named_parts(roots)
-        self._certain = always_evaluated(roots) if parts else set()
-        for part in parts:
-            self._named[part.serial] = self._define(part, self._value(part, True))
+        hoisted = to_hoist(roots)
+        self._certain = always_evaluated(roots) if hoisted else set()
+        for node in hoisted:
+            self._named[node.serial] = self._define(node, self._value(node, True))
         self.values = [self._value(root, False) for root in roots]
 
     def _define(self, node: Expr, code: Code) -> Code:
@@ -87,7 +87,7 @@ class Expressions:
     def _print(self, node: Expr, speculative: bool) -> Code:
         casts = self._casts
         if node.dtype.lanes > 1:
-            raise InternalError(f"the vector {node} is no part of a copy")
+            raise InternalError(f"the vector {node} is not part of a vector copy")
         if isinstance(node, Binary):
             x, y = self._code(node.a, speculative), self._code(node.b, speculative)
             if node.a.dtype is INDEX:
@@ -108,10 +108,10 @@ class Expressions:
             case Cast(value):
                 return self._cast(node, operands[0], value.dtype)
             case Select():
-                test, yes, no = operands
+                condition, yes, no = operands
                 is_alike = yes.dtype is no.dtype
                 wider = promoted(max(yes.dtype, no.dtype, key=lambda dtype: dtype.bits))
-                return choice(test, yes, no, yes.dtype if is_alike else wider)
+                return choice(condition, yes, no, yes.dtype if is_alike else wider)
             case Call(name):
                 source, result = as_value(node.operands[0].dtype), as_value(node.dtype)
                 return arithmetic.function(casts, name, operands, source, result)
@@ -142,13 +142,13 @@ class Expressions:
             x, y = arithmetic.in_common_type(casts, x, y, INT64)
         if op in arithmetic.DIVISIONS:
             return self._index_division(node, x, y, width)
-        # Only an index that the program asks for is sure to fit 64 bits.
+        # A speculative index may overflow 64 bits, unlike one that the program really uses.
         if op in arithmetic.RING and not (speculative and ranges.may_overflow(node)):
             return infix(op, x, y, width)
         return arithmetic.binary(casts, op, x, y, width)
 
     def _index_division(self, node: Binary, x: Code, y: Code, width: DType) -> Code:
-        """The less is known of the signs, the more it costs."""
+        """The cheapest form of division that the known signs of the operands allow."""
         op, at_least = node.op, self._ranges.is_at_least
         if at_least(node.b, 1) and (op in (Op.TRUNCDIV, Op.TRUNCMOD) or at_least(node.a, 0)):
             return infix(arithmetic.DIVISIONS[op], x, y, width)

@@ -1,4 +1,4 @@
-"""Whole functions as portable C, for the target "c". Every loop is serial."""
+"""Prints whole functions as portable C, for the target "c". Every loop is serial."""
 
 import ctypes
 import ctypes.util
@@ -109,7 +109,7 @@ def _prototype(call: Extern, casts: Casts) -> str:
 
 
 def c_source(functions: Sequence[Function]) -> str:
-    """One file. Each function is called as its kernel is, with "_kernel" after the name."""
+    """One file. Each C function has its kernel's name, followed by "_kernel"."""
     made = calls([expr for each in functions for expr in all_expressions(each.body)])
     for call in made:
         if call.callee in (Callee.LLVM, Callee.PYTHON):

@@ -1,7 +1,7 @@
-"""Small functions for what C leaves undefined, or defines otherwise than Treadle does.
+"""C helper functions, for operations that C leaves undefined or defines unlike Treadle.
 
 In a template, `$T` is the type that it is made for, `$U` the unsigned type to compute that in,
-and `$f` the ending of a math function's name.
+and `$f` the suffix of a math function's name.
 """
 
 import textwrap
@@ -102,7 +102,7 @@ _TEMPLATES = {
         $T $name($T* total, $T term) {
           return ($T)atomicAdd(($U*)total, ($U)term);
         }""",
-    # The lanes of a warp agree on this, as they do on its operands.
+    # The result is uniform across a warp, as the operands are.
     "suits_tensor_cores": """
         template <class T>
         bool $name(const T* tile, long long stride, int length) {
@@ -146,7 +146,7 @@ _TEMPLATES = {
           wmma::store_matrix_sync((T*)scratch, fragment, STRIDE, layout);
           $copy<LINES, LENGTH>(tile, stride, (const T*)scratch, STRIDE);
         }""",
-    # The rest are for OpenCL. It has no atomics on floats, and compares their bits for NaN's sake.
+    # The rest are for OpenCL. It has no atomics on floats, and NaN needs a bitwise compare.
     "atomic_add_by_swapping": """
         $T $name(volatile $space $T* total, $T term) {
           $U old, seen = as_$U(*total);
@@ -156,7 +156,7 @@ _TEMPLATES = {
           } while (seen != old);
           return as_$T(old);
         }""",
-    # It converts to and from float16 only through memory.
+    # OpenCL converts to and from float16 only through memory.
     "float16_to_float32": """
         float $name(ushort bits) {
           return vload_half(0, (const half*)&bits);
@@ -187,7 +187,7 @@ _TEMPLATES = {
 
 
 def unsigned_for(dtype: DType) -> DType:
-    """Anything narrower would be promoted to a signed int, which must not overflow."""
+    """At least 32 bits: C promotes anything narrower to a signed int, which must not overflow."""
     return as_dtype(f"uint{max(dtype.bits, 32)}")
 
 
@@ -200,7 +200,7 @@ class Helpers:
         self.definitions: dict[str, str] = {}
 
     def use(self, template: str, dtype: DType, name: str | None = None, **fields: str) -> str:
-        """The name of the function, which is the template's and the dtype's unless one is given."""
+        """Define the helper once, and give its name. By default that is `{template}_{dtype}`."""
         dialect, name = self._dialect, unused(name or f"{template}_{dtype}", self._callees)
         if name not in self.definitions:
             text = Template(textwrap.dedent(_TEMPLATES[template]).strip()).substitute(

@@ -1,4 +1,4 @@
-"""One kernel as a function: its parameters, its thread indices, its shared memory and its body."""
+"""Prints one GPU kernel: its parameters, thread indices, shared memory and body."""
 
 import math
 
@@ -26,7 +26,7 @@ def has_barrier(root: Stmt) -> bool:
 
 
 class KernelPrinter:
-    """`text` is the function, with the user's names still between their marks."""
+    """`text` is the function, with the user's names still marked. See `names.py`."""
 
     def __init__(self, kernel: DeviceKernel, symbol: str, casts: Casts) -> None:
         self._kernel, self._casts, self._dialect = kernel, casts, casts.gpu
@@ -56,7 +56,7 @@ class KernelPrinter:
 
     def _parameters(self) -> list[str]:
         kernel, casts, dialect = self._kernel, self._casts, self._dialect
-        # A call may be a fence of some kind, or hold one.
+        # An impure call may be a memory fence, or contain one.
         has_effects = any(not each.is_pure for each in calls(all_expressions(kernel.body)))
         may_fence = has_effects or has_barrier(kernel.body)
         parameters = []

@@ -1,11 +1,12 @@
-"""The user's names as identifiers.
+"""Turns the user's names into C identifiers that clash with nothing.
 
 A name could clash with three things, and only the first needs a list.
 
 - A keyword, or one of the few macros that look like plain words. It is numbered, as a duplicate is.
 - A function, type or variable of the headers. A local may shadow any that the kernels do not
-  mention. So names are printed between marks, and `resolve` numbers those that also stand unmarked.
-- A macro. Every other name that is spelt as macros are is undefined ahead of the kernels.
+  mention. So the user's names are marked with backticks, and `resolve` numbers those that also
+  appear unmarked.
+- A macro. Every other name that looks like a macro gets an `#undef` ahead of the kernels.
 """
 
 import contextlib
@@ -49,7 +50,7 @@ def _spelling(character: str) -> str:
 
 
 def identifier(name: str, fallback: str = "unnamed") -> str:
-    """The nearest ASCII identifier. C keeps leading and doubled underscores for itself."""
+    """The nearest ASCII identifier. C reserves leading and doubled underscores."""
     spelt = "".join(map(_spelling, unicodedata.normalize("NFKD", name[: 4 * _LONGEST])))
     word = re.sub("_+", "_", spelt).lstrip("_")[:_LONGEST].rstrip("_") or fallback
     return f"v{word}" if word[0].isdigit() else word
@@ -74,19 +75,19 @@ def kernel_symbols(names: Iterable[str], taken: Collection[str]) -> list[str]:
 
 
 class Names:
-    """The identifiers of one kernel. Each differs from all the others that are in sight."""
+    """The identifiers of one kernel. Each differs from all the others that are in scope."""
 
     def __init__(self, keywords: Collection[str]) -> None:
-        self._in_sight = set(keywords)
+        self._in_scope = set(keywords)
         self._declared: list[str] = []
         self._counts: dict[str, int] = {}
 
     def declare(self, wanted: str) -> str:
         name = word = identifier(wanted)
-        while name in self._in_sight:
+        while name in self._in_scope:
             self._counts[word] = self._counts.get(word, 0) + 1
             name = f"{word}_{self._counts[word]}"
-        self._in_sight.add(name)
+        self._in_scope.add(name)
         self._declared.append(name)
         return f"{_MARK}{name}{_MARK}"
 
@@ -94,7 +95,7 @@ class Names:
     def scope(self) -> Iterator[None]:
         outside, counts = len(self._declared), dict(self._counts)
         yield
-        self._in_sight.difference_update(self._declared[outside:])
+        self._in_scope.difference_update(self._declared[outside:])
         del self._declared[outside:]
         self._counts = counts
 

@@ -1,4 +1,4 @@
-"""OpenCL C 1.2, with extensions only for 64-bit dtypes. The 16-bit floats are held as bits."""
+"""The OpenCL C 1.2 dialect. Only 64-bit dtypes need extensions. 16-bit floats are held as bits."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar

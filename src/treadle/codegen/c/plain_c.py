@@ -1,4 +1,4 @@
-"""C99, which is also C++. The 16-bit floats are held as bits."""
+"""The C99 dialect, which also compiles as C++. The 16-bit floats are held as bits."""
 
 import re
 import textwrap
@@ -38,16 +38,16 @@ def _same_bits(name: str, result: str, source: str) -> str:
 
 
 def _fetch_add(dtype: str) -> str:
-    """The text has one thread, so a plain sum is atomic."""
-    element, total = _TYPES[dtype], "old + term"
+    """The C code is single-threaded, so a plain addition is atomic."""
+    element, result = _TYPES[dtype], "old + term"
     if dtype in _HALVES:
-        total = f"to_{dtype}(from_{dtype}(old) + from_{dtype}(term))"
+        result = f"to_{dtype}(from_{dtype}(old) + from_{dtype}(term))"
     elif dtype in _INTEGERS:
-        total = f"({element})((uint64_t)old + (uint64_t)term)"
+        result = f"({element})((uint64_t)old + (uint64_t)term)"
     return f"""
         {element} fetch_add_{dtype}({element}* total, {element} term) {{
           const {element} old = *total;
-          *total = {total};
+          *total = {result};
           return old;
         }}"""
 

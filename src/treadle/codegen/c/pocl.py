@@ -1,4 +1,4 @@
-"""OpenCL C in a form that PoCL compiles correctly.
+"""Prints OpenCL kernels as coroutines, to work around PoCL's handling of barriers.
 
 PoCL runs a block as loops over its threads, which it makes by cutting the kernel at its barriers.
 Where those lie in loops or under conditions, it copies the code that follows for each way of
@@ -49,7 +49,7 @@ class _Printer(KernelPrinter):
             super()._print_body(ranges)
             return
         types = {symbols.buffers[each]: self._pointer_to(each) for each in outer_buffers(body)}
-        # A shape may mention a size that the kernel has no use for, and is not given.
+        # A shape may mention a size that the kernel neither uses nor receives.
         known = (symbols.variables.get(var) for var in outer_variables(body))
         types |= {code.text: self._casts.type(code.dtype) for code in known if code is not None}
         parameters = [f"{self._state}* restrict state", *(f"{t} {n}" for n, t in types.items())]
@@ -85,7 +85,7 @@ class _Printer(KernelPrinter):
 
 
 class _Resumable(Statements):
-    """Whatever outlives a barrier is among the `fields` of the thread's state."""
+    """Prints the coroutine. Values that are live across a barrier are `fields` of its state."""
 
     def __init__(self, casts: Casts, symbols: Symbols, body: Stmt) -> None:
         super().__init__(casts, symbols, body)
@@ -93,8 +93,8 @@ class _Resumable(Statements):
         self._field_names = Names(casts.dialect.keywords)
         self._arrays: dict[Buffer, str] = {}
         lets = (stmt for stmt in statements(body) if isinstance(stmt, Let))
-        self._lasting = {let.var for let in lets if has_barrier(let)}
-        self._places = itertools.count(1)
+        self._live_across_barriers = {let.var for let in lets if has_barrier(let)}
+        self._resume_points = itertools.count(1)
 
     def function_body(self, body: Stmt, ranges: Ranges) -> None:
         with self._braces("switch (state->resume_at)"):
@@ -105,26 +105,26 @@ class _Resumable(Statements):
     def emit(self, stmt: Stmt, ranges: Ranges, is_last: bool = True) -> None:
         match stmt if has_barrier(stmt) else NOTHING:
             case Barrier():
-                place = next(self._places)
-                self.line(f"state->resume_at = {place}; return; case {place}:;")
+                point = next(self._resume_points)
+                self.line(f"state->resume_at = {point}; return; case {point}:;")
             case Block(stmts, buffers) if buffers:
                 for buffer in buffers:
                     self._keep_array(buffer)
                 self.emit(Block(stmts), ranges, is_last)
             case For(var, extent, body):
                 (count,) = self.values(ranges, extent)
-                steps = self._keep(f"{var.name}_extent", count, ranges.width(extent))
-                step = self._field(var.name, self._casts.type(steps.dtype))
+                limit = self._keep(f"{var.name}_extent", count, ranges.width(extent))
+                counter = self._field(var.name, self._casts.type(limit.dtype))
                 facts = ranges.facts.within(var, index_constant(ranges.of(extent)[1]))
-                head = f"for ({step} = 0; {step} < {steps.text}; ++{step})"
-                with self._braces(head), self._naming(var, Code(step, steps.dtype)):
+                head = f"for ({counter} = 0; {counter} < {limit.text}; ++{counter})"
+                with self._braces(head), self._naming(var, Code(counter, limit.dtype)):
                     self.emit(body, Ranges(facts))
             case _:
                 super().emit(stmt, ranges, is_last)
 
     @contextlib.contextmanager
     def _naming(self, var: Var, code: Code) -> Iterator[None]:
-        if var in self._lasting:
+        if var in self._live_across_barriers:
             code = self._keep(var.name, code, code.dtype)
         with super()._naming(var, code):
             yield

@@ -1,4 +1,4 @@
-"""The values that indices can take at one place, which decide how many bits they need."""
+"""Value ranges of indices at one point of a kernel, which choose 32-bit or 64-bit arithmetic."""
 
 from treadle.arith.facts import Facts, Range
 from treadle.arith.linear import Linear

@@ -1,4 +1,4 @@
-"""The kernels of a module as one source."""
+"""Joins the kernels of a module into one source file."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,7 @@ def device_code(
 def joined(
     casts: Casts, texts: Sequence[str], symbols: Sequence[str], built_ins: Sequence[str] = ()
 ) -> str:
-    """A whole file: the functions that are called `symbols`, after all that they need."""
+    """A whole file: the preamble and helpers, and then the functions named `symbols`."""
     dialect = casts.dialect
     functions, names = resolve("\n\n".join(texts), dialect.keywords)
     undefined = [f"#undef {x}" for x in sorted({*names, *symbols}) if LIKE_A_MACRO.match(x)]

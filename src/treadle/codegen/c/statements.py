@@ -1,15 +1,15 @@
-"""From statements to lines of text."""
+"""Prints statements as lines of C."""
 
 import contextlib
 from collections.abc import Iterator
 
 from treadle.arith.facts import Facts, negation
 from treadle.arith.linear import Linear
-from treadle.codegen.c.calls import fragment_type, whole_call
+from treadle.codegen.c.calls import fragment_type, statement_call
 from treadle.codegen.c.casts import Casts
 from treadle.codegen.c.expressions import Expressions, Symbols
 from treadle.codegen.c.ranges import Ranges
-from treadle.codegen.c.sharing import named_parts
+from treadle.codegen.c.subexpressions import to_hoist
 from treadle.codegen.c.syntax import Code, infix
 from treadle.errors import InternalError
 from treadle.ir.calls import Extern
@@ -20,8 +20,8 @@ from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Barrier, Block, Evaluate, For, If, Let, LoopKind, Stmt, Store, While
 from treadle.ir.walk import loads, statements, written_buffers
 
-# An unrolled loop that is longer, or of unknown length, is repeated a few steps at a time.
-_LONGEST_UNROLLED, _STEPS_AT_A_TIME = 1024, 4
+# A loop that is longer, or of unknown length, is only partly unrolled, by this factor.
+_LONGEST_UNROLLED, _UNROLL_FACTOR = 1024, 4
 _MOST_JOINED_GUARDS = 64
 
 
@@ -44,7 +44,7 @@ class Statements:
         self.lines.append("  " * self._depth + text)
 
     def values(self, ranges: Ranges, *roots: Expr) -> list[Code]:
-        """The text of each root, once the parts that it names are printed."""
+        """The text of each root, after printing the subexpressions that it hoists."""
         printed = Expressions(roots, self._casts, self._symbols, ranges)
         for definition in printed.definitions:
             self.line(definition)
@@ -121,14 +121,14 @@ class Statements:
 
     def _call(self, call: Extern, ranges: Ranges, is_used: bool) -> Code:
         numbers = self.values(ranges, *numbers_in(call))
-        return whole_call(self._casts, call, numbers, self._element, is_used)
+        return statement_call(self._casts, call, numbers, self._element, is_used)
 
     def _while(self, loop: While, ranges: Ranges) -> None:
-        if not named_parts([loop.condition]):
+        if not to_hoist([loop.condition]):
             with self._braces(f"while ({self.values(ranges, loop.condition)[0].text})"):
                 self.emit(loop.body, ranges)
             return
-        # The parts must be computed again at each step.
+        # The hoisted subexpressions must be computed again in each iteration.
         with self._braces("while (true)"):
             self.line(f"if ({self.values(ranges, negation(loop.condition))[0].text}) break;")
             self.emit(loop.body, ranges)
@@ -145,20 +145,21 @@ class Statements:
             extent = Code(name, width)
         if loop.kind is LoopKind.UNROLLED:
             is_short = extent.constant is not None and extent.constant <= _LONGEST_UNROLLED
-            self.line("#pragma unroll" if is_short else f"#pragma unroll {_STEPS_AT_A_TIME}")
+            self.line("#pragma unroll" if is_short else f"#pragma unroll {_UNROLL_FACTOR}")
         with names.scope():
-            step = Code(names.declare(loop.var.name), counter)
-            test = infix("<", step, extent, BOOL).text
-            head = f"for ({casts.type(counter)} {step.text} = 0; {test}; ++{step.text})"
-            with self._braces(head), self._naming(loop.var, step):
-                bound = loop.extent if _is_steady(loop.extent, loop.body) else index_constant(most)
+            index = Code(names.declare(loop.var.name), counter)
+            condition = infix("<", index, extent, BOOL).text
+            head = f"for ({casts.type(counter)} {index.text} = 0; {condition}; ++{index.text})"
+            with self._braces(head), self._naming(loop.var, index):
+                is_invariant = _is_invariant(loop.extent, loop.body)
+                bound = loop.extent if is_invariant else index_constant(most)
                 self.emit(loop.body, Ranges(ranges.facts.within(loop.var, bound)))
 
     def _guard(self, guard: If, ranges: Ranges) -> None:
         (condition,) = self.values(ranges, guard.condition)
         body, inside = guard.body, _assuming(ranges, guard.condition, guard.body)
         for _ in range(_MOST_JOINED_GUARDS if guard.otherwise is None else 0):
-            if not isinstance(body, If) or body.otherwise or named_parts([body.condition]):
+            if not isinstance(body, If) or body.otherwise or to_hoist([body.condition]):
                 break
             condition = infix("&&", condition, self.values(inside, body.condition)[0], BOOL)
             inside = _assuming(inside, body.condition, body.body)
@@ -191,12 +192,12 @@ def bounded(facts: Facts, var: Var, least: int, greatest: int) -> Facts:
     return facts.given([Linear.of(var) - least, -Linear.of(var) + greatest])
 
 
-def _is_steady(expr: Expr, body: Stmt) -> bool:
-    """Whether `expr` keeps its value throughout `body`, as the prover takes it to."""
+def _is_invariant(expr: Expr, body: Stmt) -> bool:
+    """Whether `expr` keeps its value throughout `body`, as the prover assumes."""
     read = {load.source for load in loads([expr])}
     return not read or read.isdisjoint(written_buffers(body))
 
 
 def _assuming(ranges: Ranges, condition: Expr, body: Stmt) -> Ranges:
-    facts = ranges.facts.assuming(condition) if _is_steady(condition, body) else ranges.facts
+    facts = ranges.facts.assuming(condition) if _is_invariant(condition, body) else ranges.facts
     return ranges if facts is ranges.facts else Ranges(facts)

@@ -1,4 +1,4 @@
-"""Expressions as text, with the parentheses that C needs and those that a reader does."""
+"""C expressions as text, parenthesised where precedence or readability needs it."""
 
 from dataclasses import dataclass
 from enum import IntEnum, auto
@@ -7,7 +7,7 @@ from treadle.ir.dtypes import DType
 
 
 class Binding(IntEnum):
-    """How tightly the outermost operator of an expression holds its operands."""
+    """The precedence of an expression's outermost operator, lowest first."""
 
     CHOICE = auto()
     OR = auto()
@@ -43,7 +43,7 @@ class Code:
     binding: Binding = Binding.ATOM
     # The value of a literal.
     constant: float | None = None
-    # Unsigned arithmetic whose low bits are a value of this other dtype.
+    # Set if the text is computed unsigned in order to wrap, and must be cast back to this dtype.
     wraps_to: DType | None = None
 
     def at_least(self, binding: int) -> str:

@@ -1,1 +1,1 @@
-"""What turns compiled kernels into a C library that needs no Python."""
+"""Wraps compiled kernels in a C library that needs no Python."""

@@ -47,7 +47,7 @@ MEANINGS = {
 
 
 def identifiers(names: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
-    """Distinct C names. Those that need no change get none."""
+    """Distinct C identifiers. Names that are already valid have the first choice."""
     chosen: dict[int, str] = {}
     used = set(taken)
     plain = [re.sub(r"[^A-Za-z0-9_]", "_", name) for name in names]
@@ -62,7 +62,7 @@ def identifiers(names: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
 
 
 def c_names(entries: Sequence[EntryPoint]) -> list[str]:
-    """That of each function, and then that of the wait of each function that has one.
+    """The C name of each function, and then of each `_wait` function for deferred checks.
 
     The prefix keeps a function called "main" or "exp" from replacing the program's own.
     """

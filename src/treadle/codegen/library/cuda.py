@@ -1,4 +1,4 @@
-"""Launching CUDA kernels from a library, which finds the driver when it is first called."""
+"""Emits an exported library's CUDA launch code, which loads the driver at the first call."""
 
 from collections.abc import Sequence
 
@@ -25,20 +25,20 @@ _OUT_OF_MEMORY = 2
 # Attributes of a device, and then of a function.
 _MOST_SHARED_BYTES, _HAS_MEMORY_POOLS = 97, 115
 _STATIC_SHARED_BYTES, _MOST_DYNAMIC_SHARED_BYTES = 1, 8
-_MOST_CARDS, _LONGEST_EXTENT = 64, 2**31 - 1
+_MOST_GPUS, _LONGEST_EXTENT = 64, 2**31 - 1
 _KERNEL = Record(symbol=POINTER, is_dynamic=I32)
 _IMAGE = Record(contents=POINTER)
 
 
 class CudaDriver(Driver):
-    """It works in each card's primary context, as the CUDA runtime does."""
+    """It works in each GPU's primary context, as the CUDA runtime does."""
 
     placement = Placement("a CUDA card", (2, 13), is_aligned=True)
 
     def __init__(self, unit: Unit, code: DeviceCode, has_reports: bool) -> None:
         names = *_FUNCTIONS, *["cuMemAllocHost"] * has_reports
         super().__init__(unit, "libcuda.so.1", names, has_reports)
-        # The driver takes a cubin only on a card that it suits. The PTX is for later cards.
+        # The driver takes a cubin only on a compatible GPU. The PTX is for later GPUs.
         images = [*code.cubins.values(), *[code.ptx.encode() + b"\0"] * bool(code.ptx)]
         self.data = {f"own.image{at}": each for at, each in enumerate(images)}
         self._images = unit.table(_IMAGE, [[unit.foreign(name)] for name in self.data])
@@ -47,7 +47,7 @@ class CudaDriver(Driver):
             _KERNEL, [(symbol, i32(each.dynamic_offsets is not None)) for symbol, each in pairs]
         )
         self._code = code
-        self._card = Record(
+        self._gpu = Record(
             context=POINTER,
             module=POINTER,
             is_ready=I32,
@@ -73,49 +73,49 @@ class CudaDriver(Driver):
             b.fail_if(is_missing, Status.NO_DRIVER, too_old, "lacks ", name)
         status = self._call(b, "cuInit", i32(0))
         with b.when(b.test(status, "!=", 0)):
-            self._blame(b, "cuInit", status)
+            self._say_failure(b, "cuInit", status)
             b.ret(i32(Status.NO_DRIVER))
 
     def _prepare(self, b: Writer, session: Value, device_id: Value) -> None:
         number = b.slot(I32)
         is_unknown = b.or_(
-            b.icmp_unsigned(">=", device_id, i32(_MOST_CARDS)),
+            b.icmp_unsigned(">=", device_id, i32(_MOST_GPUS)),
             b.test(self._call(b, "cuDeviceGet", number, device_id), "!=", 0),
         )
         b.fail_if(is_unknown, Status.WRONG_DEVICE, "there is no CUDA card with the id ", device_id)
-        cards = self._unit.variable("cards", self._card.type, _MOST_CARDS)
-        card, device = b.row(cards, self._card, b.sext(device_id, I64)), b.load(number, typ=I32)
-        b.put(session, SESSION, loaded=card)
-        with b.when(b.test(b.get(card, self._card, "context"), "==", None)):
-            self._must(b, "cuDevicePrimaryCtxRetain", b.place(card, self._card, "context"), device)
-        self._must(b, "cuCtxPushCurrent", b.get(card, self._card, "context"))
-        with b.when(b.test(b.get(card, self._card, "is_ready"), "==", 0)):
-            status = b.run(self._define_loading(), card, device, b.message)
+        gpus = self._unit.variable("cards", self._gpu.type, _MOST_GPUS)
+        gpu, device = b.row(gpus, self._gpu, b.sext(device_id, I64)), b.load(number, typ=I32)
+        b.put(session, SESSION, loaded=gpu)
+        with b.when(b.test(b.get(gpu, self._gpu, "context"), "==", None)):
+            self._must(b, "cuDevicePrimaryCtxRetain", b.place(gpu, self._gpu, "context"), device)
+        self._must(b, "cuCtxPushCurrent", b.get(gpu, self._gpu, "context"))
+        with b.when(b.test(b.get(gpu, self._gpu, "is_ready"), "==", 0)):
+            status = b.run(self._define_loading(), gpu, device, b.message)
             with b.when(b.test(status, "!=", 0)):
                 self.close(b)
                 b.ret(status)
-            b.put(card, self._card, is_ready=i32(1))
+            b.put(gpu, self._gpu, is_ready=i32(1))
 
     def close(self, b: Writer) -> None:
         self._call(b, "cuCtxPopCurrent", b.slot(POINTER))
 
-    def _function(self, b: Writer, card: Value, kernel: Value) -> Value:
-        return b.element(b.place(card, self._card, "functions"), POINTER, kernel)
+    def _function(self, b: Writer, gpu: Value, kernel: Value) -> Value:
+        return b.element(b.place(gpu, self._gpu, "functions"), POINTER, kernel)
 
     def _define_loading(self) -> Writer:
         b = self._unit.function("load", POINTER, I32, POINTER)
-        card, device, _ = b.args
+        gpu, device, _ = b.args
         most, static = b.slot(I32), b.slot(I32)
-        pools = b.place(card, self._card, "has_pools")
+        pools = b.place(gpu, self._gpu, "has_pools")
         self._must(b, "cuDeviceGetAttribute", pools, i32(_HAS_MEMORY_POOLS), device)
         self._must(b, "cuDeviceGetAttribute", most, i32(_MOST_SHARED_BYTES), device)
         if not self._code.kernels:
             return b.succeed()
-        with b.when(b.test(b.get(card, self._card, "module"), "==", None)):
-            b.put(card, self._card, module=self._load_module(b))
+        with b.when(b.test(b.get(gpu, self._gpu, "module"), "==", None)):
+            b.put(gpu, self._gpu, module=self._load_module(b))
         with b.counting(constant(I64, 0), constant(I64, len(self._code.kernels)), "kernel") as at:
-            row, place = b.row(self._kernels, _KERNEL, at), self._function(b, card, at)
-            module, symbol = b.get(card, self._card, "module"), b.get(row, _KERNEL, "symbol")
+            row, place = b.row(self._kernels, _KERNEL, at), self._function(b, gpu, at)
+            module, symbol = b.get(gpu, self._gpu, "module"), b.get(row, _KERNEL, "symbol")
             self._must(b, "cuModuleGetFunction", place, module, symbol)
             # A launch gets more than 48 KB only if its function has opted in.
             with b.when(b.test(b.get(row, _KERNEL, "is_dynamic"), "!=", 0)):
@@ -135,7 +135,7 @@ class CudaDriver(Driver):
         status = b.load(last, typ=I32)
         with b.when(b.test(status, "!=", 0)):
             if self.data:
-                self._blame(b, "cuModuleLoadData", status)
+                self._say_failure(b, "cuModuleLoadData", status)
                 held = f"; the library has code for {', '.join(self._code.cubins)}"
             else:
                 held = "the library was saved without NVRTC, so it has no code for any card"
@@ -143,7 +143,7 @@ class CudaDriver(Driver):
         return b.load(module, typ=POINTER)
 
     def _has_pools(self, b: Writer, session: Value) -> Value:
-        return b.test(b.get(b.get(session, SESSION, "loaded"), self._card, "has_pools"), "!=", 0)
+        return b.test(b.get(b.get(session, SESSION, "loaded"), self._gpu, "has_pools"), "!=", 0)
 
     def _allocate(self, b: Writer, session: Value, size: Value) -> None:
         address, size = b.slot(POINTER), b.intrinsic("smax", I64, size, constant(I64, 1))
@@ -151,7 +151,7 @@ class CudaDriver(Driver):
         def obtain(name: str, *stream: Value) -> None:
             status = self._call(b, name, address, size, *stream)
             with b.when(b.and_(b.test(status, "!=", 0), b.test(status, "!=", _OUT_OF_MEMORY))):
-                self._blame(b, name, status)
+                self._say_failure(b, name, status)
             b.ret(b.select(b.test(status, "==", 0), b.load(address, typ=POINTER), NULL))
 
         with b.when(self._has_pools(b, session)):

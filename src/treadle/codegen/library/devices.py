@@ -1,4 +1,4 @@
-"""What the CUDA and the OpenCL side of a library have in common."""
+"""The driver code that an exported library shares between CUDA and OpenCL."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -10,7 +10,8 @@ from treadle.codegen.library.writer import Operand, Record, Unit, Writer
 from treadle.codegen.llvm.builder import I32, I64, NULL, POINTER, VOID, Type, Value
 from treadle.ir.stmt import DETAIL_WORDS
 
-# The table of `codegen/llvm/host.py`, followed by what its functions need. It is its own context.
+# The state of one call: the device table of `codegen/llvm/host.py`, and then what the table's
+# functions need. Its `context` points to itself.
 SESSION = Record(
     context=POINTER,
     allocate=POINTER,
@@ -24,7 +25,7 @@ SESSION = Record(
     # What is kept for the device from call to call.
     loaded=POINTER,
 )
-# The report of one function on one device. They form a list, which only ever grows.
+# Where one function's failed checks are reported on one device. This linked list only grows.
 REPORT = Record(next=POINTER, loaded=POINTER, memory=POINTER, first=I32)
 REPORT_BYTES = 8 * DETAIL_WORDS
 _RTLD_NOW, _MUTEX_WORDS = 2, 16
@@ -54,19 +55,20 @@ class Driver(ABC):
     def _describe(self, b: Writer, status: Value) -> Sequence[Value | str]:
         """A status of the driver's, as parts of a message."""
 
-    def _blame(self, b: Writer, name: str, status: Value) -> None:
+    def _say_failure(self, b: Writer, name: str, status: Value) -> None:
         b.say(f"{name} failed with ", *self._describe(b, status))
 
     def _check(self, b: Writer, name: str, status: Value) -> None:
         with b.when(b.test(status, "!=", 0)):
-            self._blame(b, name, status)
+            self._say_failure(b, name, status)
             b.ret(I32(int(Status.DRIVER_ERROR)))
 
     def _must(self, b: Writer, name: str, *operands: Operand) -> None:
+        """Call the driver, and return from the generated function if that fails."""
         self._check(b, name, self._call(b, name, *operands))
 
     def _open_library(self, b: Writer, missing: str) -> Value:
-        """It is never closed, since it may have threads of its own."""
+        """The driver's library is never closed, since it may have threads of its own."""
         library = b.c("dlopen", POINTER, self._library, I32(_RTLD_NOW))
         with b.when(b.test(library, "==", None)):
             b.fail(Status.NO_DRIVER, f"{missing}: ", b.c("dlerror", POINTER))
@@ -106,7 +108,7 @@ class Driver(ABC):
 
     @abstractmethod
     def wait(self, b: Writer, session: Value) -> None:
-        """This and the next two return a failure of the driver, or else go on."""
+        """This and the next two emit code that returns early if the driver fails."""
 
     @abstractmethod
     def read_report(self, b: Writer, session: Value, memory: Value, into: Value) -> None: ...
@@ -116,7 +118,7 @@ class Driver(ABC):
 
     @contextlib.contextmanager
     def each_report(self, b: Writer, session: Value) -> Iterator[Value]:
-        """A loop over those of the session's device."""
+        """A loop over the reports of the session's device."""
         cursor = b.holding(b.load_atomic(self._reports, "acquire", 8, typ=POINTER))
         with b.repeating(lambda: b.test(b.load(cursor, typ=POINTER), "!=", None)):
             report = b.load(cursor, typ=POINTER)

@@ -1,4 +1,4 @@
-"""Turning what an entry point reports into a status and a message."""
+"""Emits the code that turns an entry point's failure into a C status and a message."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from treadle.codegen.llvm.builder import I8, I32, I64, POINTER, Value, constant
 from treadle.codegen.signature import Failure, Fault
 from treadle.ir.stmt import FIRST_VALUE
 
-# `text` is one more C string than there are `values`, each straight after the last.
+# `text` is `values + 1` consecutive C strings. A value is printed between each two.
 _ROW = Record(fault=I32, argument=I64, dimension=I64, text=POINTER, values=I64)
 
 

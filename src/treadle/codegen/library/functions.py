@@ -1,4 +1,4 @@
-"""The C functions of a library, each of which checks its arguments and calls an entry point."""
+"""Emits a library's public C functions. Each checks its arguments and calls an entry point."""
 
 from dataclasses import dataclass
 
@@ -45,14 +45,14 @@ class _Functions:
             self._open = self.driver.define_opening()
         placement = self.driver.placement if self.driver else tensors.ON_CPU
         cpu, entries = compiled.code.processor, compiled.entries
-        self._test_processor = processor.define_test(unit, cpu.name, cpu.features)
-        self._accept = tensors.define_acceptance(unit, placement)
-        self._separate = tensors.define_separation(unit, placement)
+        self._check_processor = processor.define_test(unit, cpu.name, cpu.features)
+        self._check_tensor = tensors.define_tensor_check(unit, placement)
+        self._check_overlaps = tensors.define_overlap_check(unit, placement)
         self._explain = define_explanation(unit, compiled.failures)
         self._most = max(len(each.parameters) for each in entries) + 1
         self._stride = max((p.rank for each in entries for p in each.parameters), default=0) + 1
         self._invoke = self._define_invocation()
-        for helper in (self._test_processor, self._accept, self._explain, self._invoke):
+        for helper in (self._check_processor, self._check_tensor, self._explain, self._invoke):
             helper.function.attributes.add("noinline")
         names = c_names(entries)
         for name, entry in zip(names, entries, strict=False):
@@ -79,7 +79,7 @@ class _Functions:
             callee = entry.python_calls[0].name
             b.fail(Status.NEEDS_PYTHON, f"{entry.name} calls the Python function {callee}")
             return
-        b.require(self._test_processor)
+        b.require(self._check_processor)
         if entry.is_parallel:
             is_malformed = b.test(b.c(POOL_CONFIGURE, I32), "!=", 0)
             complaint = "TREADLE_NUM_THREADS must be a whole number of at least 1"
@@ -101,7 +101,7 @@ class _Functions:
         entry, parameters, given, count, stream, _ = b.args
         packed, spans = b.slot(TENSOR.type, self._most), b.slot(SPAN.type, self._most)
         device_id = self._pack(b, parameters, given, count, packed, spans)
-        b.require(self._separate, parameters, spans, count)
+        b.require(self._check_overlaps, parameters, spans, count)
         detail = b.slot(I64, DETAIL_WORDS)
         for at in range(FIRST_VALUE):
             b.store(constant(I64, 0), b.element(detail, I64, at))
@@ -136,27 +136,26 @@ class _Functions:
             b.put(span, SPAN, start=0, bytes=0)
             with b.when(b.test(b.get(declared, PARAMETER, "shape"), "!=", None)):
                 own_sizes = b.element(sizes, I64, b.mul(at, constant(I64, self._stride)))
-                b.require(self._accept, value, declared, tensor, own_sizes, span)
+                b.require(self._check_tensor, value, declared, tensor, own_sizes, span)
                 if self.driver is not None:
-                    self._agree(b, label, b.get(value, TENSOR, "device_id"), first, device_id)
+                    own_id = b.get(value, TENSOR, "device_id")
+                    _check_same_device(b, label, own_id, first, device_id)
         return b.load(device_id, typ=I32)
 
-    @staticmethod
-    def _agree(b: Writer, label: Value, own_id: Value, first: Value, device_id: Value) -> None:
-        with b.when(b.test(b.load(first, typ=POINTER), "==", None)):
-            b.store(label, first)
-            b.store(own_id, device_id)
-        chosen = b.load(device_id, typ=I32)
-        b.fail_if(
-            b.test(own_id, "!=", chosen),
-            Status.WRONG_DEVICE,
-            *(label, " is on device ", own_id, ", but "),
-            *(b.load(first, typ=POINTER), " is on device ", chosen),
-        )
+
+def _check_same_device(b: Writer, label: Value, own: Value, first: Value, device_id: Value) -> None:
+    """`first` and `device_id` hold the label and the device of the first tensor."""
+    with b.when(b.test(b.load(first, typ=POINTER), "==", None)):
+        b.store(label, first)
+        b.store(own, device_id)
+    chosen = b.load(device_id, typ=I32)
+    differs, other = b.test(own, "!=", chosen), b.load(first, typ=POINTER)
+    parts = label, " is on device ", own, ", but ", other, " is on device ", chosen
+    b.fail_if(differs, Status.WRONG_DEVICE, *parts)
 
 
 def compile_interface(compiled: CompiledModule, code: DeviceCode | None) -> Interface:
-    """The features of `compiled`'s processor are those that every call tests for."""
+    """Every call checks that the machine has the features of `compiled`'s processor."""
     made = _Functions(compiled, code)
     native = NativeCode(str(made.unit.module), processor.BASELINE)
     return Interface(native.object_file, made.driver.data if made.driver else {})

@@ -1,4 +1,4 @@
-"""The C header of a saved module."""
+"""Writes the C header of a saved module."""
 
 import hashlib
 import re
@@ -62,7 +62,7 @@ _STREAMS = {
 
 
 def _comment(text: str) -> str:
-    """Nothing in it can open or close a comment, or be a trigraph."""
+    """`text` altered so that nothing in it opens or closes a comment, or is a trigraph."""
     text = "".join(each if each.isprintable() else " " for each in text)
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", text)
 

@@ -1,4 +1,4 @@
-"""Launching OpenCL kernels from a library, on its caller's command queue."""
+"""Emits an exported library's OpenCL launch code, which uses the caller's command queue."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ _FUNCTIONS = (
     *("clCreateBuffer", "clReleaseMemObject", "clEnqueueReadBuffer", "clEnqueueWriteBuffer"),
     "clFinish",
 )
-# The numbers of cl.h.
+# Constants from cl.h.
 _PLATFORM_NAME, _DEVICE_TYPE, _FLOAT_ABILITIES, _DEVICE_PLATFORM = 0x902, 0x1000, 0x101B, 0x1031
 _QUEUE_CONTEXT, _QUEUE_DEVICE, _QUEUE_PROPERTIES, _MEMORY_SIZE = 0x1090, 0x1091, 0x1093, 0x1102
 _IS_GPU, _ROUNDS_DIVISION, _IS_OUT_OF_ORDER, _READ_WRITE = 1 << 2, 1 << 7, 1, 1
@@ -139,7 +139,7 @@ class OpenClDriver(Driver):
         self._call(b, "clReleaseMemObject", address)
 
     def _launch(self, b: Writer, session: Value, kernel: Value, words: Value, count: Value) -> None:
-        """Arguments are state of a kernel object, so each launch has one to itself."""
+        """Arguments are state of a kernel object, so each launch creates its own."""
         row = b.row(self._kernels, _KERNEL, b.sext(kernel, I64))
         program = b.get(b.get(session, SESSION, "loaded"), _BUILT, "program")
         made = self._create(b, "clCreateKernel", program, b.get(row, _KERNEL, "symbol"))

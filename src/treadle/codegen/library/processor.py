@@ -1,4 +1,4 @@
-"""Which features of a processor compiled code may use, and testing for them without Python."""
+"""The CPU features that compiled code needs, and a library's CPUID check for them."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from treadle.codegen.llvm.builder import I32, I64, POINTER, Value, constant
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.target.cpu import IS_X86, Processor, host_processor
 
-# The code that does the testing must itself run anywhere.
+# The code that does the checking must itself run anywhere.
 BASELINE = Processor("x86-64" if IS_X86 else "generic", frozenset(), frozenset())
 
 _EAX, _EBX, _ECX, _EDX = range(4)
@@ -66,7 +66,7 @@ _ROW = Record(name=POINTER, **dict.fromkeys(_Probe._fields, I32))
 
 
 def _implied(processor: Processor) -> set[str]:
-    """The features that LLVM reads into the processor's name.
+    """The features that LLVM infers from the processor's name.
 
     llvmlite cannot list them, but LLVM inlines a function only into one that has all its features.
     """
@@ -82,7 +82,7 @@ def _implied(processor: Processor) -> set[str]:
 
 
 def needed_features(code: NativeCode) -> frozenset[str]:
-    """Leaving out those that only an operating system uses, in which like machines differ."""
+    """The features that `code` may use. System-only ones vary between like CPUs, so are omitted."""
     processor = code.processor
     if not IS_X86:
         return processor.features

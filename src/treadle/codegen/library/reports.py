@@ -1,4 +1,4 @@
-"""The failed checks that a library's kernels leave behind, and the wait that returns them."""
+"""Emits a library's `_wait` function, which returns the checks that failed in GPU kernels."""
 
 from treadle.codegen.library.abi import Status
 from treadle.codegen.library.devices import REPORT, SESSION, Driver

@@ -1,4 +1,4 @@
-"""Checking the DLTensors of a C caller, for whom nothing is copied or converted."""
+"""Emits the checks of a C caller's DLTensors. Nothing is copied or converted."""
 
 from dataclasses import dataclass
 
@@ -45,7 +45,7 @@ class Placement:
     device_types: tuple[int, ...]
     # Whether an address must be a multiple of the element's size.
     is_aligned: bool = False
-    # Whether `data` is a handle, and no address.
+    # Whether `data` is a handle rather than an address.
     is_opaque: bool = False
 
 
@@ -61,7 +61,7 @@ def parameter_table(unit: Unit, entry: EntryPoint) -> Value:
     return unit.table(PARAMETER, rows)
 
 
-class _Acceptance:
+class _TensorCheck:
     def __init__(self, unit: Unit, placement: Placement) -> None:
         self.b = b = unit.function("accept", *[POINTER] * 6)
         self._given, self._declared, self._packed, self._sizes, self._span, _ = b.args
@@ -127,23 +127,23 @@ class _Acceptance:
             overflows, exact = b.extract_value(product, 1), b.extract_value(product, 0)
             b.store(b.select(overflows, constant(I64, -1), exact), total)
         size = b.load(total, typ=I64)
-        is_absurd = b.icmp_unsigned(">", size, constant(I64, _MOST_BYTES))
-        self._refuse(is_absurd, Status.WRONG_SHAPE, " has more elements than any machine holds")
+        is_too_large = b.icmp_unsigned(">", size, constant(I64, _MOST_BYTES))
+        self._refuse(is_too_large, Status.WRONG_SHAPE, " has more elements than any machine holds")
         return size
 
     def _check_strides(self, rank: Value, size: Value) -> None:
-        b, strides, step = self.b, self._has("strides"), self.b.holding(1)
+        b, strides, stride = self.b, self._has("strides"), self.b.holding(1)
         has_strides = b.and_(b.test(strides, "!=", None), b.test(size, "!=", 0))
         with b.when(has_strides), b.counting(constant(I64, 0), rank, "back") as back:
             at = b.sub(b.sub(rank, constant(I64, 1)), back)
-            extent, found, compact = b.word(self._sizes, at), b.word(strides, at), b.word(step, 0)
+            extent, found, compact = b.word(self._sizes, at), b.word(strides, at), b.word(stride, 0)
             self._refuse(
                 b.and_(b.test(extent, "!=", 1), b.test(found, "!=", compact)),
                 Status.WRONG_LAYOUT,
                 *(" must be compact and row-major: the stride of dimension ", at),
                 *(" must be ", compact, " elements, not ", found),
             )
-            b.store(b.mul(compact, extent), step)
+            b.store(b.mul(compact, extent), stride)
 
     def _locate(self, size: Value, element_bytes: Value) -> None:
         b, placement, offset = self.b, self._placement, self._has("byte_offset")
@@ -164,15 +164,15 @@ class _Acceptance:
         b.put(self._span, SPAN, start=start, bytes=size)
 
 
-def define_acceptance(unit: Unit, placement: Placement) -> Writer:
+def define_tensor_check(unit: Unit, placement: Placement) -> Writer:
     """`status accept(given, declared, packed, sizes, span, message)`.
 
     It fills `packed` as an entry point takes it, with its shape in `sizes`, which has a spare word.
     """
-    return _Acceptance(unit, placement).b
+    return _TensorCheck(unit, placement).b
 
 
-def define_separation(unit: Unit, placement: Placement) -> Writer:
+def define_overlap_check(unit: Unit, placement: Placement) -> Writer:
     """`status separate(parameters, spans, count, message)`, which refuses overlaps with outputs."""
     b = unit.function("separate", POINTER, POINTER, I64, POINTER)
     parameters, spans, count, _ = b.args

@@ -1,4 +1,4 @@
-"""Writing the small C-like functions of a library as LLVM IR."""
+"""A builder for writing a library's small C-like functions as LLVM IR."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class Unit:
 
 
 class Writer(Builder):
-    """A function in the making. Unless it is changed, its last parameter is the message."""
+    """Builds one function. `message` is the error buffer, by default its last parameter."""
 
     def __init__(self, unit: Unit, function: Value) -> None:
         super().__init__(function.append_basic_block("entry"))
@@ -144,7 +144,7 @@ class Writer(Builder):
             self.ret(status)
 
     def say(self, *parts: Value | str) -> None:
-        """Add texts, C strings and integers to the message."""
+        """Append Python strings, C strings and integers to the error message."""
         pattern, values = "", []
         for part in parts:
             value = self.unit.value(part)

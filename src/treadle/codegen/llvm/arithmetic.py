@@ -1,4 +1,4 @@
-"""Operators and math functions on scalars and vectors. None of them can trap or give poison."""
+"""Emits operators and math functions on scalars and vectors. None can trap or give poison."""
 
 import math
 
@@ -10,11 +10,10 @@ from treadle.target.cpu import Processor
 
 _FLOAT_INTRINSICS = {
     "abs": "fabs",
-    "nearbyint": "nearbyint",
-    **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "round")},
+    **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "round", "nearbyint")},
 }
 _C_NAMES = {"power": "pow"}
-_FLOAT_TESTS = {"isinf": "==", "isfinite": "<"}
+_FLOAT_PREDICATES = {"isinf": "==", "isfinite": "<"}
 
 
 def float_binary(b: Builder, op: Op, x: Value, y: Value) -> Value:
@@ -22,7 +21,7 @@ def float_binary(b: Builder, op: Op, x: Value, y: Value) -> Value:
     if op in COMPARISONS:
         return (b.fcmp_unordered if op is Op.NE else b.fcmp_ordered)(str(op), x, y)
     if op is Op.MIN or op is Op.MAX:
-        # This order keeps the test for NaN off a reduction's critical path, which runs through x.
+        # This order keeps the check for NaN off a reduction's critical path, which runs through x.
         winner = b.select(b.fcmp_ordered("<" if op is Op.MIN else ">", y, x), y, x)
         return b.select(b.fcmp_unordered("uno", y, y), y, winner)
     return {Op.ADD: b.fadd, Op.SUB: b.fsub, Op.MUL: b.fmul, Op.DIV: b.fdiv}[op](x, y)
@@ -100,7 +99,7 @@ def integer_function(b: Builder, name: str, x: Value) -> Value:
 
 def is_in_the_c_library(name: str) -> bool:
     """Whether this function of floats is called once for each lane."""
-    own = *vector_math.FUNCTIONS, *_FLOAT_INTRINSICS, *_FLOAT_TESTS
+    own = *vector_math.FUNCTIONS, *_FLOAT_INTRINSICS, *_FLOAT_PREDICATES
     return name not in (*own, "fma", "isnan", "negative", "reinterpret")
 
 
@@ -121,8 +120,9 @@ def float_function(b: Builder, name: str, operands: list[Value], may_fuse: bool 
         return vector_math.emit(b, name, x, may_fuse)
     if name in _FLOAT_INTRINSICS:
         return b.intrinsic(_FLOAT_INTRINSICS[name], x.type, x)
-    if name in _FLOAT_TESTS:
-        return b.fcmp_ordered(_FLOAT_TESTS[name], b.intrinsic("fabs", x.type, x), like(x, math.inf))
+    if name in _FLOAT_PREDICATES:
+        magnitude = b.intrinsic("fabs", x.type, x)
+        return b.fcmp_ordered(_FLOAT_PREDICATES[name], magnitude, like(x, math.inf))
     if name == "isnan":
         return b.fcmp_unordered("uno", x, x)
     if name == "negative":

@@ -1,4 +1,4 @@
-"""Atomic addition."""
+"""Emits atomic addition on the CPU."""
 
 from llvmlite import ir
 
@@ -24,8 +24,8 @@ def atomic_add(b: Builder, casts: Casts, address: Value, value: Value, dtype: DT
     b.branch(again)
     b.position_at_end(again)
     old = b.phi(I16)
-    total = casts.narrow(b.fadd(casts.widen(old, dtype), casts.widen(value, dtype)), dtype)
-    attempt = b.cmpxchg(address, old, total, "monotonic")
+    new = casts.narrow(b.fadd(casts.widen(old, dtype), casts.widen(value, dtype)), dtype)
+    attempt = b.cmpxchg(address, old, new, "monotonic")
     old.add_incoming(first, start)
     old.add_incoming(b.extract_value(attempt, 0), b.block)
     b.cbranch(b.extract_value(attempt, 1), done, again)

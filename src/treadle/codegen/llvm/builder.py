@@ -143,7 +143,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return self.gep(base, [constant(I32, 0), constant(I32, position)], source_etype=record)
 
     def freeze(self, value: Value) -> Value:
-        """Pin down a value that may have come from memory which nothing wrote."""
+        """LLVM's `freeze`, for a value that may have come from uninitialised memory."""
         if isinstance(value, ir.Constant):
             return value
         frozen = ir.Instruction(self.block, value.type, "freeze", [value])
@@ -210,13 +210,13 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def repeating(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """A loop whose test is what `condition` emits."""
-        test = self.append_basic_block("while")
-        self.branch(test)
-        self.position_at_end(test)
+        """A while loop, whose condition is what `condition` emits."""
+        head = self.append_basic_block("while")
+        self.branch(head)
+        self.position_at_end(head)
         with self.when(condition()):
             yield
-            self.branch(test)
+            self.branch(head)
 
     @contextlib.contextmanager
     def counting(
@@ -227,11 +227,11 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             before, body = self.block, self.append_basic_block(f"for.{name}")
             self.branch(body)
             self.position_at_end(body)
-            step = self.phi(I64, name)
-            step.add_incoming(begin, before)
-            yield step
-            following = self.add(step, constant(I64, 1), flags=["nsw"])
-            step.add_incoming(following, self.block)
+            index = self.phi(I64, name)
+            index.add_incoming(begin, before)
+            yield index
+            following = self.add(index, constant(I64, 1), flags=["nsw"])
+            index.add_incoming(following, self.block)
             done = self.append_basic_block("done")
             latch = self.cbranch(self.icmp_signed("<", following, end), body, done)
             if not unrolls:

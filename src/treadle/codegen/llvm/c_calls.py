@@ -1,4 +1,4 @@
-"""Calls by the C convention."""
+"""Emits calls to C functions: argument types, extensions and variadic promotion."""
 
 import sys
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from treadle.ir.dtypes import FLOAT64, HANDLE, INDEX, INT32, DType, Kind
 
 # How many arguments come before those that C promotes.
 _VARIADIC = {"printf": 1, "dprintf": 2, "fprintf": 2, "sprintf": 2, "snprintf": 3}
-# A name that starts so is the symbol itself. That keeps it apart from generated code's own names.
+# LLVM does not mangle a name with this prefix. It keeps the symbol apart from our own names.
 _LITERAL = "\1_" if sys.platform == "darwin" else "\1"
 _EXTENSIONS = frozenset({"signext", "zeroext"})
 _BY_COPY = frozenset({"byval", "sret", "inalloca", "inreg"})
@@ -73,7 +73,7 @@ class CCalls:
         self._b, self._casts = builder, casts
 
     def to_process(self, call: Extern, arguments: Sequence[Argument]) -> Value:
-        """Nothing tells its signature, so the call is made to suit a variadic function too."""
+        """Call a symbol of this process. Its signature is unknown, so it is treated as variadic."""
         fixed = arguments[: _VARIADIC.get(call.name)]
         types = [foreign_type(each.dtype) for each in fixed]
         signature = ir.FunctionType(foreign_type(call.dtype), types, var_arg=True)

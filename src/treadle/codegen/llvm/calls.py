@@ -1,4 +1,4 @@
-"""Expressions that hold calls and pointers."""
+"""Emits expressions that contain pointers, or calls to C, LLVM intrinsics and Python."""
 
 from llvmlite import ir
 
@@ -35,12 +35,12 @@ def _is_branch(node: Expr) -> bool:
 
 
 class CallingExpressions(Expressions):
-    """A handle is held as an integer, and is a pointer only as it goes to a call."""
+    """A handle is held as an integer, and becomes a pointer only when passed to a call."""
 
     def __init__(self, function: FunctionBuilder, spare_slot: Value) -> None:
         super().__init__(function.builder, function.state.processor, spare_slot)
         self._function, self._c = function, CCalls(self._b, self.casts)
-        # Several arms may hold one call, so each has slots for "it was made" and for its result.
+        # One call may appear in several branches, so each call has a "done" flag and a result slot.
         self._made: dict[int, tuple[Value, Value]] = {}
         self._copies: dict[int, int] = {}
         self._ignored: Expr | None = None
@@ -71,22 +71,22 @@ class CallingExpressions(Expressions):
         return self._branch(node) if _is_branch(node) else super()._node(node)
 
     def _branch(self, node: Expr) -> Value:
-        b, test = self._b, self._emit(node.operands[0])
-        opposite = b.xor(test, like(test, 1))
+        b, condition = self._b, self._emit(node.operands[0])
+        opposite = b.xor(condition, like(condition, 1))
         if isinstance(node, Select):
-            yes = self._only_if(test, node.true_value)
-            return b.select(test, yes, self._only_if(opposite, node.false_value))
+            yes = self._only_if(condition, node.true_value)
+            return b.select(condition, yes, self._only_if(opposite, node.false_value))
         assert isinstance(node, Binary)
         if node.op is Op.AND:
-            return b.and_(test, self._only_if(test, node.b))
-        return b.or_(test, self._only_if(opposite, node.b))
+            return b.and_(condition, self._only_if(condition, node.b))
+        return b.or_(condition, self._only_if(opposite, node.b))
 
-    def _only_if(self, test: Value, arm: Expr) -> Value:
-        """The value of `arm`, or maybe zero if no lane of `test` is on."""
+    def _only_if(self, condition: Value, arm: Expr) -> Value:
+        """The value of `arm`, or maybe zero if no lane of `condition` is true."""
         if not self._has_call_to_make(arm):
             return self._emit(arm)
         b, known = self._b, len(self._values)
-        is_wanted = test if lanes_of(test) == 1 else b.any_lane(test)
+        is_wanted = condition if lanes_of(condition) == 1 else b.any_lane(condition)
         value = b.value_or_zero(b.freeze(is_wanted), lambda: self._emit(arm))
         self._forget(known)
         return value

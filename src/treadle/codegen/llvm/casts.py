@@ -1,4 +1,4 @@
-"""Conversions between dtypes.
+"""Emits conversions between dtypes.
 
 The 16-bit floats are converted here rather than by LLVM, which would call a runtime library that
 a machine without a C compiler does not have.

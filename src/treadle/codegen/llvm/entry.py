@@ -2,7 +2,7 @@
 
 In C it is `int32_t entry(DLTensor *arguments, int64_t *detail)`. A scalar is a tensor of rank 0.
 `detail` has room for `DETAIL_WORDS` words, of which the first two are zero.
-The caller vouches for the dtypes, for compact rows, and that no output overlaps another argument.
+The caller guarantees the dtypes, compact rows, and that no output overlaps another argument.
 The entry point of a GPU module also takes a device, as `host.py` describes. That of a CPU kernel
 which calls Python has one more tensor, as `python_frame.py` describes.
 """

@@ -1,4 +1,4 @@
-"""From expressions to LLVM values."""
+"""Emits expressions as LLVM values."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -65,7 +65,7 @@ class Expressions:
         self._spare_slot = spare_slot
         self.variables: dict[Var, Value] = {}
         self.addresses: dict[Indexable, Value] = {}
-        # Stack buffers that no other thread sees, where lanes that are off may be touched too.
+        # Stack buffers that no other thread sees, where masked-off lanes may be accessed too.
         self.private: set[Indexable] = set()
         self.mask: Value | None = None
         self._values: dict[int, Value] = {}
@@ -160,8 +160,8 @@ class Expressions:
         b, limit = self._b, self._emit(gap)
         limit = b.intrinsic("smin", I64, limit, like(limit, _NARROW))
         limit = b.trunc(b.intrinsic("smax", I64, limit, like(limit, -_NARROW)), I32)
-        steps = constant(vector_of(I32, lanes), [lane * stride for lane in range(lanes)])
-        return b.icmp_signed(str(op), steps, b.splat(limit, lanes))
+        offsets = constant(vector_of(I32, lanes), [lane * stride for lane in range(lanes)])
+        return b.icmp_signed(str(op), offsets, b.splat(limit, lanes))
 
     def _access(self, buffer: Buffer, offset: Expr, strides: Collection[int]) -> memory.Access:
         """`strides` are those that can be done without a gather or a scatter."""
@@ -207,7 +207,7 @@ class Expressions:
         return replace(access, mask=inside if access.mask is None else b.and_(inside, access.mask))
 
     def _adjacent_lanes(self, access: memory.Access, count: Value) -> Value:
-        """A load that may point anywhere. Only at the ends of its buffer does it need a mask."""
+        """A speculative contiguous load. It needs a mask only at the ends of its buffer."""
         b, lanes = self._b, access.dtype.lanes
         first = b.freeze(access.offset)
         room = b.sub(count, like(count, lanes))
@@ -219,9 +219,9 @@ class Expressions:
             b.position_at_end(arm)
             made = replace(access, mask=None)
             if arm is part:
-                steps = constant(vector_of(I64, lanes), list(range(lanes)))
+                offsets = constant(vector_of(I64, lanes), list(range(lanes)))
                 made = self._supported(
-                    self._inside(access, b.add(b.splat(first, lanes), steps), count)
+                    self._inside(access, b.add(b.splat(first, lanes), offsets), count)
                 )
             arms.append((memory.load(b, made), b.block))
             b.branch(after)
@@ -258,13 +258,13 @@ class Expressions:
         memory.prefetch(self._b, self._access(buffer, offset, ()), is_transient)
 
     def masked(self, condition: Value) -> Value:
-        """The lanes that are on now and meet `condition`."""
+        """The current mask, narrowed to the lanes that meet `condition`."""
         assert lanes_of(condition) > 1
         return condition if self.mask is None else self._b.and_(self.mask, condition)
 
 
 def _lane_gap(node: Expr) -> tuple[int, Expr] | None:
-    """For a comparison of evenly spaced indices: it is `lane * stride op gap`."""
+    """The stride and gap, if `node` compares ramps of indices as `lane * stride op gap`."""
     if node.dtype.lanes == 1 or not isinstance(node, Binary) or node.op not in COMPARISONS:
         return None
     sides = []

@@ -39,7 +39,7 @@ _LARGEST_ALLOCATION = 2.0**56
 
 
 def _first_lane(b: Builder, vector: Value, mask: Value | None) -> Value:
-    """The first lane that is on."""
+    """The value of the first active lane."""
     if mask is None:
         return b.extract_element(vector, constant(I32, 0))
     bits = b.bitcast(mask, ir.IntType(lanes_of(mask)))
@@ -62,8 +62,8 @@ class Frame(FunctionBuilder):
         spare = self.stack_slot(I64, name="spare")
         self._entry.store(constant(I64, 0), spare)
         self.expressions = self._expressions_type(self, spare)
-        self._early = Expressions(self._prologue, self.state.processor, spare)
-        self._early.variables = self.expressions.variables
+        self._in_prologue = Expressions(self._prologue, self.state.processor, spare)
+        self._in_prologue.variables = self.expressions.variables
         self._most_buffers, self._stack_left = len(declared_buffers(body)), _STACK_BUDGET
         self._hoisted: dict[Buffer, Value] = {}
         self._heap_table: Value | None = None
@@ -73,7 +73,7 @@ class Frame(FunctionBuilder):
         return True
 
     def check(self, check: Check) -> None:
-        """Of threads that fail together, only the first describes its failure."""
+        """Emit a run-time check. If several threads fail it, only the first writes the details."""
         b, expressions = self.builder, self.expressions
         holds = expressions.value(check.condition)
         fails = b.xor(holds, like(holds, 1))
@@ -93,7 +93,7 @@ class Frame(FunctionBuilder):
             self._leave(b, b.trunc(b.select(is_first, own, b.extract_value(claim, 0)), I32))
 
     def allocate(self, buffer: Buffer, once: bool) -> None:
-        """Give `buffer` an address. Unless it is used just `once`, it outlives all loops."""
+        """Give `buffer` an address. A heap buffer is hoisted out of loops unless `once`."""
         count = buffer.element_count
         size = count.value * buffer.dtype.bytes if isinstance(count, IntImm) else None
         room = min(_LARGEST_STACK_BUFFER, self._stack_left)
@@ -107,7 +107,7 @@ class Frame(FunctionBuilder):
             address = self._from_heap(buffer, self.builder, self.expressions)
         else:
             if buffer not in self._hoisted:
-                self._hoisted[buffer] = self._from_heap(buffer, self._prologue, self._early)
+                self._hoisted[buffer] = self._from_heap(buffer, self._prologue, self._in_prologue)
             address = self._hoisted[buffer]
         self.expressions.addresses[buffer] = address
 
@@ -116,8 +116,8 @@ class Frame(FunctionBuilder):
         for size in buffer.shape:
             estimate = b.fmul(estimate, b.uitofp(expressions.value(size), F64))
         status = self.state.status_of(Failure(Fault.ALLOCATION, buffer.name, source=buffer.source))
-        is_absurd = b.fcmp_ordered(">", estimate, like(estimate, _LARGEST_ALLOCATION))
-        self.leave_if(is_absurd, status, constant(I64, -1), b)
+        is_too_large = b.fcmp_ordered(">", estimate, like(estimate, _LARGEST_ALLOCATION))
+        self.leave_if(is_too_large, status, constant(I64, -1), b)
         count = expressions.value(buffer.element_count)
         size = b.mul(count, like(count, buffer.dtype.bytes))
         address = self._obtain(b, size)

@@ -49,7 +49,7 @@ from treadle.codegen.llvm.builder import (
 )
 from treadle.codegen.llvm.calls import CallingExpressions
 from treadle.codegen.llvm.frame import Frame
-from treadle.codegen.llvm.pieces import lifetimes
+from treadle.codegen.llvm.outlining import lifetimes
 from treadle.codegen.llvm.statements import Statements
 from treadle.codegen.signature import Failure, Fault
 from treadle.errors import InternalError, ScheduleError
@@ -186,8 +186,8 @@ class HostStatements(Statements):
                         self.emit(otherwise)
             case For(var, extent, body):
                 end = expressions.value(extent)
-                with b.counting(constant(I64, 0), end, plain_name(var.name)) as step:
-                    expressions.variables[var] = step
+                with b.counting(constant(I64, 0), end, plain_name(var.name)) as index:
+                    expressions.variables[var] = index
                     self.emit(body)
             case _:
                 raise InternalError(f"no host code for {type(stmt).__name__}")

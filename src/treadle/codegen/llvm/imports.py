@@ -1,4 +1,4 @@
-"""Where the C symbols that a function calls come from: its imports, or else this process."""
+"""Resolves the C symbols that a function calls, in its `import_llvm` code or in this process."""
 
 import codecs
 import ctypes
@@ -33,11 +33,11 @@ class Definition:
 
 @dataclass(frozen=True)
 class Library:
-    """What the imports of one function give."""
+    """The definitions that one function's `import_llvm` pragmas provide."""
 
     attachment: Attachment | None = None
     definitions: dict[str, Definition] = field(default_factory=dict)
-    # Those that are not called too.
+    # Every function that they define, called or not.
     names: Sequence[str] = ()
 
     def find(self, call: Extern) -> Definition | None:
@@ -73,7 +73,7 @@ def symbol_address(name: str, library: ctypes.CDLL | None = None) -> int | None:
 
 
 def _is_data(address: int) -> bool:
-    """Only glibc can tell."""
+    """Whether the symbol at `address` is a variable. Only glibc can tell."""
     describe = getattr(ctypes.CDLL(None), "dladdr1", None)
     info, entry = (ctypes.c_void_p * 4)(), ctypes.POINTER(ctypes.c_uint8)()
     if describe is not None:
@@ -122,7 +122,7 @@ def load_library(
     for position, outcome in enumerate(reads):
         if not outcome.succeeded and position < len(parts):
             raise ArgumentError(
-                f"import_llvm cannot use this code: {outcome.complaint}",
+                f"import_llvm cannot use this code: {outcome.diagnostic}",
                 source=lines[position],
                 hint="give it LLVM text for this machine, as from clang -O2 -S -emit-llvm, or the "
                 "path of a .ll or .bc file",
@@ -131,13 +131,13 @@ def load_library(
             earlier = dict.fromkeys(map(str, lines[: position - len(parts)]))
             raise ArgumentError(
                 f"this code clashes with what was imported at {', '.join(earlier)}: "
-                f"{outcome.complaint}",
+                f"{outcome.diagnostic}",
                 source=lines[position - len(parts)],
                 hint="rename one of the definitions, or import the very same text",
             )
     if not built.succeeded:
         raise TargetError(
-            f"the imported code cannot be compiled for {processor.name}: {built.complaint}",
+            f"the imported code cannot be compiled for {processor.name}: {built.diagnostic}",
             source=lines[0],
             hint="use only instructions that the target has, or choose another with -mcpu",
         )

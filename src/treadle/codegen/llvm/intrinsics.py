@@ -1,6 +1,6 @@
-"""Users' calls to LLVM intrinsics.
+"""Resolves users' calls to LLVM intrinsics.
 
-Each becomes a small function around the call, which is proved to compile and is then inlined.
+Each becomes a small function around the call, which is test-compiled and then inlined.
 """
 
 import hashlib
@@ -39,11 +39,11 @@ _X86_PRODUCTS = {
     "llvm.x86.avx2.pmadd.ub.sw": ("avx2", "<16 x i16>", "<32 x i8>"),
     "llvm.x86.avx512.pmaddubs.w.512": (_AVX512, "<32 x i16>", "<64 x i8>"),
 }
-# LLVM compiles some of these for any processor, which would then stop at the instruction.
+# LLVM compiles some of these for any processor, which would then trap at the instruction.
 _X86_FAMILIES = {
     r"avx\.": "avx",
     r"avx2\.": "avx2",
-    # The products also come without the rest of AVX-512.
+    # The dot products also come without the rest of AVX-512.
     r"avx512\.(?!vpdp|vpmadd52)": "avx512f",
     r"(rd|wr)pkru": "pku",
 }
@@ -53,13 +53,13 @@ _X86_FAMILIES = {
 class Intrinsic:
     definition: Definition
     attachment: Attachment
-    # Those of the call that the definition takes.
+    # The call's operands that the definition takes. The others are constants inside it.
     operands: tuple[Expr, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class _Reading:
-    """One thing that a call may mean."""
+class _Candidate:
+    """One signature that a call may have."""
 
     call: Extern
     result: str
@@ -104,8 +104,8 @@ class _Reading:
         )
 
 
-def _readings(call: Extern) -> list[_Reading]:
-    """The likeliest first."""
+def _candidates(call: Extern) -> list[_Candidate]:
+    """The signatures that `call` may have, likeliest first."""
     if not re.fullmatch(r"llvm\.[\w.]+", call.name, re.ASCII):
         raise _unknown(call)
     operands = [call.operands]
@@ -115,7 +115,7 @@ def _readings(call: Extern) -> list[_Reading]:
             if count <= len(rest):
                 operands.insert(0, tuple(rest))
     results = [str(foreign_type(call.dtype)), *["void"] * (call.dtype in (INT32, HANDLE))]
-    return [_Reading(call, result, each) for each in operands for result in results]
+    return [_Candidate(call, result, each) for each in operands for result in results]
 
 
 def _unknown(call: Extern) -> ExpressionError:
@@ -135,11 +135,11 @@ def _unsupported(call: Extern, processor: Processor, detail: str) -> TargetError
     )
 
 
-def _refusal(reading: _Reading, outcomes: list[Outcome], processor: Processor) -> TreadleError:
-    call = reading.call
+def _refusal(candidate: _Candidate, outcomes: list[Outcome], processor: Processor) -> TreadleError:
+    call = candidate.call
     if any("unknown intrinsic" in each.value for each in outcomes):
         return _unknown(call)
-    signature = f"({', '.join(each.dtype for each in reading.operands)}) -> {call.dtype}"
+    signature = f"({', '.join(each.dtype for each in candidate.operands)}) -> {call.dtype}"
     if any(each.lacks_instruction for each in outcomes):
         return _unsupported(call, processor, f"as {signature}")
     needs_constant = any("immarg" in each.value for each in outcomes)
@@ -155,22 +155,22 @@ def _refusal(reading: _Reading, outcomes: list[Outcome], processor: Processor) -
 def resolve_intrinsics(calls: Sequence[Extern], processor: Processor) -> dict[int, Intrinsic]:
     """What each call means, by its serial."""
     resolved: dict[int, Intrinsic] = {}
-    doubtful: list[list[_Reading]] = []
+    doubtful: list[list[_Candidate]] = []
     for call in calls:
         for pattern, feature in _X86_FAMILIES.items():
             if re.match(rf"llvm\.x86\.{pattern}", call.name) and feature not in processor.features:
                 raise _unsupported(call, processor, f"without {feature}")
-        readings = _readings(call)
-        if safe := next((each for each in readings if each.is_safe(processor)), None):
+        candidates = _candidates(call)
+        if safe := next((each for each in candidates if each.is_safe(processor)), None):
             resolved[call.serial] = safe.wrapped()
         else:
-            doubtful.append(readings)
-    wrapped = {each: each.wrapped() for readings in doubtful for each in readings}
+            doubtful.append(candidates)
+    wrapped = {each: each.wrapped() for candidates in doubtful for each in candidates}
     jobs = [("intrinsic", each.attachment.text) for each in wrapped.values()]
     outcomes = dict(zip(wrapped, attempt(jobs, processor), strict=True))
-    for readings in doubtful:
-        chosen = next((each for each in readings if outcomes[each].succeeded), None)
+    for candidates in doubtful:
+        chosen = next((each for each in candidates if outcomes[each].succeeded), None)
         if chosen is None:
-            raise _refusal(readings[0], [outcomes[each] for each in readings], processor)
+            raise _refusal(candidates[0], [outcomes[each] for each in candidates], processor)
         resolved[chosen.call.serial] = wrapped[chosen]
     return resolved

@@ -1,4 +1,4 @@
-"""From LLVM IR to machine code."""
+"""Optimises LLVM IR and compiles it to machine code, through the disk cache."""
 
 import functools
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def _target_machine(processor: Processor) -> Any:
 
 
 def compiler_key(processor: Processor | None) -> tuple[object, ...]:
-    """All that decides what LLVM makes of a text. None is any processor of this architecture."""
+    """The cache key of LLVM and its settings. None is any processor of this architecture."""
     return (
         cache.fingerprint(__file__, standalone.__file__),
         (llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple()),
@@ -58,7 +58,7 @@ def plain_object(source: str) -> bytes:
 
 @dataclass(frozen=True)
 class Attachment:
-    """LLVM text that is known to compile, and that defines `symbols` for generated code."""
+    """LLVM text to link into a module. It is known to compile, and defines `symbols`."""
 
     text: str
     symbols: tuple[str, ...]
@@ -80,7 +80,7 @@ class NativeCode:
     def _compile(self, source: str) -> tuple[str, bytes]:
         with _lock:
             machine = _target_machine(self.processor)
-            # A context of its own gives the module's types and constants back when it closes.
+            # A context of its own frees the module's types and constants when it closes.
             with llvm.create_context() as context, self._parse(source, context) as module:
                 for each in self.attachments:
                     self._attach(module, each, context)

@@ -1,4 +1,4 @@
-"""Loads and stores: scalar, contiguous, strided or gathered, each with or without a mask."""
+"""Emits loads and stores: scalar, contiguous, strided or gathered, with or without a mask."""
 
 from dataclasses import dataclass, replace
 
@@ -36,7 +36,7 @@ class Access:
     offset: Value
     stride: int | None = 1
     mask: Value | None = None
-    # If set, the lanes that are off go to this scratch address, and the mask is not needed.
+    # If set, masked-off lanes go to this scratch address, and the mask is not needed.
     spare: Value | None = None
 
 
@@ -54,8 +54,8 @@ def _each_lane(b: Builder, access: Access) -> tuple[Value, Value]:
     """The address of each lane, and the mask to use them with."""
     lanes, addresses = access.dtype.lanes, _address(b, access)
     if access.stride is not None:
-        steps = constant(vector_of(I64, lanes), [lane * access.stride for lane in range(lanes)])
-        addresses = b.element(addresses, memory_type(access.dtype.scalar), steps)
+        offsets = constant(vector_of(I64, lanes), [lane * access.stride for lane in range(lanes)])
+        addresses = b.element(addresses, memory_type(access.dtype.scalar), offsets)
     everything = constant(vector_of(I1, lanes), 1)
     if access.spare is not None:
         return b.select(access.mask, addresses, b.splat(access.spare, lanes)), everything
@@ -86,7 +86,7 @@ def _load_raw(b: Builder, access: Access) -> Value:
 
 
 def load(b: Builder, access: Access) -> Value:
-    """The value of each lane. One that is off holds nothing of meaning."""
+    """The value of each lane. That of a masked-off lane is unspecified."""
     value = _load_raw(b, access)
     if access.dtype.is_bool:
         return b.icmp_unsigned("!=", value, ir.Constant(value.type, None))
@@ -113,7 +113,7 @@ def store(b: Builder, access: Access, value: Value) -> None:
 
 
 def store_by_register(b: Builder, access: Access, value: Value, register_bytes: int) -> None:
-    """A masked store of adjacent lanes, in which only a register that is partly on has a mask."""
+    """A contiguous masked store, split by register. Only a partly active register is masked."""
     lanes = min(register_bytes // access.dtype.scalar.bytes, access.dtype.lanes)
     for first in range(0, access.dtype.lanes, lanes):
         part, mask = (b.shuffle(each, range(first, first + lanes)) for each in (value, access.mask))

@@ -1,4 +1,7 @@
-"""Coefficients by float width, lowest power first. From tools/fit_polynomials.py."""
+"""Polynomial coefficients for `vector_math.py`, from tools/fit_polynomials.py.
+
+Each table is by float width, lowest power first.
+"""
 
 # From here on, erf rounds to 1.
 ERF_SATURATION = {32: 4.0, 64: 6.0}

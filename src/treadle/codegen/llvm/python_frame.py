@@ -21,7 +21,7 @@ ASK_PYTHON = "treadle_ask_python"
 
 
 class PythonFrame(Frame):
-    """Python owns its heap, so that an array which a function keeps also keeps its memory."""
+    """Python owns its heap, so a callback that keeps an array also keeps its memory alive."""
 
     def __init__(self, kernel: KernelState, function: Value, body: Stmt) -> None:
         super().__init__(kernel, function, body)

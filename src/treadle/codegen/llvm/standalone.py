@@ -1,4 +1,4 @@
-"""The uses of LLVM that need nothing from Treadle, so that `trials.py` can run this as a script.
+"""LLVM calls that import nothing from Treadle, so that `trials.py` can run this as a script.
 
 The script reads a processor and a list of jobs, and does each job in a process of its own.
 """

@@ -1,4 +1,4 @@
-"""What the LLVM functions of one kernel share, and what all those of a module do."""
+"""Code generation state: that of a whole LLVM module, and that of one kernel in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

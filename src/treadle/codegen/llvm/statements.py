@@ -1,4 +1,4 @@
-"""From statements to LLVM functions.
+"""Emits statements as LLVM functions for the CPU.
 
 Each top-level nest, and the body of each parallel loop, is a function of its own. That tells LLVM
 that its buffers do not overlap, and keeps the time to compile linear in the number of stages.
@@ -22,7 +22,7 @@ from treadle.codegen.llvm.builder import (
     register_type,
 )
 from treadle.codegen.llvm.frame import Frame
-from treadle.codegen.llvm.pieces import Cutter, lifetimes, mentioned_buffers
+from treadle.codegen.llvm.outlining import Outliner, lifetimes, mentioned_buffers
 from treadle.codegen.llvm.python_frame import CONTEXT, calls_python, frame_for
 from treadle.codegen.llvm.state import ModuleState
 from treadle.errors import InternalError
@@ -62,7 +62,7 @@ def new_function(state: ModuleState, name: str, types: Sequence[Value]) -> Value
 
 @dataclass(frozen=True)
 class _Captures:
-    """What a statement takes from the code around it."""
+    """The free buffers and variables of a statement, which its outlined function takes."""
 
     buffers: list[Buffer]
     variables: list[Var]
@@ -88,7 +88,7 @@ class Statements:
 
     def __init__(self, frame: Frame) -> None:
         self._frame, self._b, self._expressions = frame, frame.builder, frame.expressions
-        self._cutter = Cutter()
+        self._outliner = Outliner()
 
     def emit_program(self, body: Stmt) -> None:
         """The top level, where a temporary lives from the first nest that uses it to the last."""
@@ -110,7 +110,7 @@ class Statements:
                 expressions.store(buffer, offset, value)
             case Prefetch(buffer, (offset,)):
                 expressions.prefetch(buffer, offset, stmt.is_transient)
-            case Block() if expressions.mask is None and (cut := self._cutter.pieces(stmt)):
+            case Block() if expressions.mask is None and (cut := self._outliner.pieces(stmt)):
                 for buffer in cut.buffers:
                     self._frame.allocate(buffer, once=False)
                 for piece in cut.stmts:
@@ -147,7 +147,7 @@ class Statements:
     def _guarded(self, holds: Value, condition: Expr, body: Stmt) -> None:
         outer = self._expressions.mask
         if condition.dtype.lanes > 1:
-            # The body may load what all lanes share, which is only safe if some lane is on.
+            # The body may load what all lanes share, which is only safe if some lane is active.
             self._expressions.mask = self._expressions.masked(holds)
             holds = self._b.any_lane(self._expressions.mask)
         with self._b.when(holds):
@@ -155,26 +155,26 @@ class Statements:
         self._expressions.mask = outer
 
     def _loop(self, loop: For, begin: Value, end: Value) -> None:
-        # Where data sets the length, each loop that unrolling adds is a branch to mispredict.
+        # With a data-dependent extent, unrolling adds remainder loops whose branches mispredict.
         unrolls = not loop.extent.has_loads
-        with self._b.counting(begin, end, plain_name(loop.var.name), unrolls) as step:
-            self._expressions.variables[loop.var] = step
-            if self._expressions.mask is None and self._cutter.is_too_deep(loop):
+        with self._b.counting(begin, end, plain_name(loop.var.name), unrolls) as index:
+            self._expressions.variables[loop.var] = index
+            if self._expressions.mask is None and self._outliner.is_too_deep(loop):
                 self._call_outlined(loop.body)
             else:
                 self.emit(loop.body)
 
     def _ragged_loop(self, loop: For) -> None:
-        """A loop that each lane leaves at its own step."""
+        """A loop whose extent differs between lanes. Those that have finished are masked off."""
         b, expressions = self._b, self._expressions
         extents = expressions.value(loop.extent)
         if expressions.mask is not None:
             extents = b.select(expressions.mask, extents, like(extents, 0))
         longest = b.intrinsic("vector.reduce.smax", I64, extents, overloads=[extents.type])
         outer = expressions.mask
-        with b.counting(constant(I64, 0), longest, plain_name(loop.var.name)) as step:
-            expressions.variables[loop.var] = step
-            expressions.mask = b.icmp_signed("<", b.splat(step, loop.extent.dtype.lanes), extents)
+        with b.counting(constant(I64, 0), longest, plain_name(loop.var.name)) as index:
+            expressions.variables[loop.var] = index
+            expressions.mask = b.icmp_signed("<", b.splat(index, loop.extent.dtype.lanes), extents)
             self.emit(loop.body)
         expressions.mask = outer
 
@@ -213,8 +213,8 @@ class Statements:
     def _parallel(self, loop: For) -> None:
         b, captures = self._b, _Captures.of(loop)
         frame = self._outline(loop, captures, f"steps.{_label(loop)}", [I64, I64])
-        steps = frame.builder.function
-        Statements(frame)._loop(loop, *steps.args[-3:-1])
+        chunk = frame.builder.function
+        Statements(frame)._loop(loop, *chunk.args[-3:-1])
         frame.finish()
 
         record = ir.LiteralStructType([*captures.types, POINTER])
@@ -229,7 +229,7 @@ class Statements:
             unpacker.load(unpacker.field(task.args[0], record, position), typ=field)
             for position, field in enumerate(record.elements)
         ]
-        unpacker.ret(unpacker.call(steps, [*fields[:-1], *task.args[1:], fields[-1]]))
+        unpacker.ret(unpacker.call(chunk, [*fields[:-1], *task.args[1:], fields[-1]]))
         count = self._expressions.value(loop.extent)
         status = b.external("treadle_parallel_for", I32, task, closure, count)
         self._frame.leave_if(b.is_nonzero(status), status)

@@ -1,4 +1,4 @@
-"""Trying users' LLVM code in another process, since LLVM aborts on much that it cannot compile."""
+"""Test-compiles users' LLVM code in a child process, since LLVM aborts on much bad input."""
 
 import os
 import pickle
@@ -21,7 +21,7 @@ from treadle.target.cpu import Processor
 Job = tuple[Hashable, ...]
 
 _MOST_REMEMBERED = 4096
-_LONGEST_COMPLAINT = 600
+_LONGEST_DIAGNOSTIC = 600
 
 
 class Outcome(NamedTuple):
@@ -34,11 +34,11 @@ class Outcome(NamedTuple):
         return not self.succeeded and "LLVM ERROR" in self.value
 
     @property
-    def complaint(self) -> str:
+    def diagnostic(self) -> str:
         text = re.sub(r"LLVM (IR parsing error|bitcode parsing error|ERROR:)\s*", "", self.value)
         text = re.sub(r"<string>:(\d+):\d+: error:", r"line \1:", text).rstrip()
         text = re.sub(r".*: (Assertion )", r"LLVM stopped: \1", text)
-        return (text.partition("\n")[0] if self.lacks_instruction else text)[:_LONGEST_COMPLAINT]
+        return (text.partition("\n")[0] if self.lacks_instruction else text)[:_LONGEST_DIAGNOSTIC]
 
 
 _remembered: dict[tuple[Processor, Job], Outcome] = {}
@@ -61,7 +61,7 @@ def _stored_or_run(jobs: list[Job], processor: Processor) -> list[Outcome]:
     if new := [job for job in jobs if job not in outcomes]:
         for job, result in zip(new, _run(new, processor), strict=True):
             outcomes[job] = Outcome(*result)
-            # A process that died without a word may have been killed, and may succeed next time.
+            # A process that died with no message may have been killed, and may succeed next time.
             if outcomes[job].value != "LLVM crashed":
                 cache.store(keys[job], result)
     return [outcomes[job] for job in jobs]

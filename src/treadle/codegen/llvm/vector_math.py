@@ -1,4 +1,4 @@
-"""Elementary functions as straight-line code, the same for a scalar as for each lane of a vector.
+"""Emits exp, log and other elementary functions without branches, for scalars and vectors alike.
 
 Results are within 4 ulp for every float32 and float64, whether or not `llvm.fmuladd` is fused.
 """
@@ -90,10 +90,10 @@ class _Floats:
         return self.select(self.compare(x, "<", limit), limit, x)
 
     def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
-        total = self.value(coefficients[-1])
+        result = self.value(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
-            total = self.multiply_add(total, x, coefficient)
-        return total
+            result = self.multiply_add(result, x, coefficient)
+        return result
 
     def split(self, constant: Decimal) -> tuple[float, float]:
         """A constant below 1 as head + tail, where the head times any exponent is exact."""

@@ -1,1 +1,1 @@
-"""CPU code that runs a GPU kernel one thread at a time, and checks everything that it does."""
+"""Code generation for the GPU simulator: CPU code that runs and checks one thread at a time."""

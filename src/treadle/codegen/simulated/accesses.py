@@ -1,4 +1,4 @@
-"""Checked loads and stores. No check is left out on the word of the compiler's prover."""
+"""The simulator's checked loads and stores. It never trusts the prover to omit a check."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,21 +20,21 @@ _RECORDS = ir.ArrayType(I64, races.RECORDS_PER_ELEMENT)
 
 @dataclass(frozen=True)
 class Access:
-    """A place in the kernel at which a fault can be found."""
+    """One memory access in the kernel's code, as a fault report names it."""
 
     buffer: Buffer
     is_store: bool
     lanes: int = 1
-    # The atomic or the warp's call that makes it.
+    # The atomic or the warp-level call that makes the access.
     call: Extern | None = None
 
 
 @dataclass(frozen=True)
 class Marks:
-    """For each element, `width` bytes that are all ones once it is written."""
+    """Shadow memory: for each element, `width` bytes that are all ones once it is written."""
 
     base: Value
-    step: Value
+    stride: Value
     width: int
 
 
@@ -68,7 +68,7 @@ class Accesses:
         self._details = [self._exit.phi(I64, each.name.lower()) for each in words]
         for position, detail in zip(words, self._details, strict=True):
             Words(self._exit, frame).set(position, detail)
-        self._exit.ret(word(Stop.TROUBLE))
+        self._exit.ret(word(Stop.ERROR))
 
     def _leave_if(self, condition: Value, *details: Value) -> None:
         b = self._b
@@ -108,7 +108,7 @@ class Accesses:
 
     def _mark(self, marks: Marks, offset: Value) -> tuple[Value, Value]:
         """Where an element's mark is, and what it holds once the element is written."""
-        address = self._b.element(marks.base, I8, self._b.mul(offset, marks.step))
+        address = self._b.element(marks.base, I8, self._b.mul(offset, marks.stride))
         return address, constant(ir.IntType(8 * marks.width), -1)
 
     def _element(self, buffer: Buffer, offset: Value) -> memory.Access:
@@ -126,7 +126,7 @@ class Accesses:
         self._fail_if(is_misaligned, word(Fault.MISALIGNED), access, offset)
 
     def check_tile(self, access: Access, offset: Value, stride: Value, length: int) -> None:
-        """That tensor cores can reach runs of `length` elements here directly."""
+        """Check the alignment and stride of a tensor-core tile with rows of `length` elements."""
         b, buffer = self._b, access.buffer
         stride_bytes = b.mul(stride, word(buffer.dtype.bytes))
         is_odd = b.is_nonzero(b.urem(stride_bytes, word(TILE_STRIDE_BYTES)))
@@ -162,7 +162,7 @@ class Accesses:
         return memory.load(self._b, self._element(buffer, offset))
 
     def peek(self, buffer: Buffer, offset: Value) -> Value:
-        """A load that leaves no trace, and gives any value where a load would be at fault."""
+        """An unchecked, unrecorded load. Out of bounds it gives an arbitrary value."""
         inside = self._b.select(self._is_outside(buffer, offset), like(offset, 0), offset)
         return memory.load(self._b, self._element(buffer, inside))
 
@@ -184,7 +184,7 @@ class Accesses:
     def update(
         self, buffer: Buffer, offset: Value, change: Callable[[Value], Value], call: Extern
     ) -> Value:
-        """An atomic. Gives the old value."""
+        """An atomic read-modify-write. Gives the old value."""
         access, element = Access(buffer, is_store=False, call=call), self._element(buffer, offset)
         self.touch(access, offset)
         if self.storage[buffer].atomics is not None:

@@ -1,4 +1,4 @@
-"""Calls that one thread makes by itself: device functions and atomics."""
+"""Simulates per-thread calls: device functions and atomics."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ def _unknown(call: Extern) -> DeviceError:
         f"the simulator cannot run the device function {call.name}({', '.join(kinds)})",
         source=call.source,
         hint="it knows the C math library, CUDA's atomics and its common intrinsics on numbers; "
-        "run anything else on a card",
+        "run anything else on a GPU",
     )
 
 

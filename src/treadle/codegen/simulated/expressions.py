@@ -1,4 +1,4 @@
-"""The CPU's expressions, with a check on each load that a GPU would really make."""
+"""Emits expressions for the simulator, checking each load that a GPU would really make."""
 
 from treadle.codegen.llvm.builder import I1, NULL, Builder, Value, constant, register_type
 from treadle.codegen.llvm.expressions import Expressions
@@ -16,9 +16,10 @@ _ALWAYS = constant(I1, 1)
 
 
 class CheckedExpressions(Expressions):
-    """Both arms of a choice are computed, and then only the loads that mattered are checked.
+    """Both arms of a select are computed, and then only the chosen arm's loads are checked.
 
-    Branching instead would copy shared parts into each arm, exponentially in a chain of stencils.
+    Branching instead would copy common subexpressions into each arm, which is exponential in a
+    chain of stencils.
     """
 
     def __init__(self, builder: Builder, processor: Processor, accesses: Accesses) -> None:
@@ -36,8 +37,8 @@ class CheckedExpressions(Expressions):
             self._check_needed_loads(expr, certain)
         return result
 
-    def whole_call(self, call: Extern, is_used: bool) -> Value:
-        """A call that has a statement to itself."""
+    def statement_call(self, call: Extern, is_used: bool) -> Value:
+        """A call that is a statement, or a let's value."""
         return self._calls.emit(call, [self.value(each) for each in numbers_in(call)], is_used)
 
     def _node(self, node: Expr) -> Value:

@@ -1,6 +1,6 @@
-"""Tensor cores. The first lane of a warp holds its fragments, and makes each call for all lanes.
+"""Simulates tensor cores. A warp's first lane holds its fragments, and makes calls for all.
 
-A fragment is kept row by row, in float32 or int32, which hold every input and total exactly.
+A fragment is kept row by row, in float32 or int32, which hold every input and accumulator exactly.
 """
 
 import math
@@ -40,12 +40,12 @@ def define_products(module: ir.Module) -> list[str]:
         add, multiply = (b.fadd, b.fmul) if dtype.is_float else (b.add, b.mul)
         with b.counting(word(0), m, "row") as row, b.counting(word(0), n, "column") as column:
             at = b.add(b.mul(row, n), column)
-            total = b.element(d, held, at)
-            b.store(b.load(b.element(c, held, at), typ=held), total)
-            with b.counting(word(0), k, "step") as step:
-                x = b.load(b.element(left, held, b.add(b.mul(row, k), step)), typ=held)
-                y = b.load(b.element(right, held, b.add(b.mul(step, n), column)), typ=held)
-                b.store(add(b.load(total, typ=held), multiply(x, y)), total)
+            accumulator = b.element(d, held, at)
+            b.store(b.load(b.element(c, held, at), typ=held), accumulator)
+            with b.counting(word(0), k, "step") as index:
+                x = b.load(b.element(left, held, b.add(b.mul(row, k), index)), typ=held)
+                y = b.load(b.element(right, held, b.add(b.mul(index, n), column)), typ=held)
+                b.store(add(b.load(accumulator, typ=held), multiply(x, y)), accumulator)
         b.ret_void()
     return list(_PRODUCTS.values())
 
@@ -89,11 +89,11 @@ class WarpCalls:
 
     def _multiply(self, call: Extern, values: Sequence[Value]) -> None:
         inputs = [self._tile(call, position, values, is_store=False) for position in (1, 2, 3)]
-        total, d = self._tile(call, 0, values, is_store=True), _fragments(call.operands[0])
-        self._b.external(_PRODUCTS[_held(d)], VOID, total, *inputs, *map(word, d.mnk))
+        accumulator, d = self._tile(call, 0, values, is_store=True), _fragments(call.operands[0])
+        self._b.external(_PRODUCTS[_held(d)], VOID, accumulator, *inputs, *map(word, d.mnk))
         if d.dtype is not _held(d):
             casts = self._casts
-            self._map(d, total, lambda x: casts.widen(casts.narrow(x, d.dtype), d.dtype))
+            self._map(d, accumulator, lambda x: casts.widen(casts.narrow(x, d.dtype), d.dtype))
 
     def _move(self, call: Extern, values: Sequence[Value]) -> None:
         b, accesses, is_store = self._b, self._accesses, call.name == Builtin.STORE_MATRIX

@@ -1,4 +1,4 @@
-"""The CUDA device functions that the simulator knows. The fast ones are as exact as the others."""
+"""The CUDA device functions that the simulator knows. The fast-math ones get full precision."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -122,12 +122,12 @@ def _high_half(dtype: DType) -> Emitter:
 
 
 def _dot_of_bytes(dtype: DType) -> Emitter:
-    def emit(b: Builder, x: Value, y: Value, total: Value) -> Value:
+    def emit(b: Builder, x: Value, y: Value, accumulator: Value) -> Value:
         extend = b.sext if dtype.kind is Kind.INT else b.zext
         for shift in range(0, 32, 8):
             left, right = (extend(b.trunc(b.lshr(v, like(v, shift)), I8), I32) for v in (x, y))
-            total = b.add(total, b.mul(left, right))
-        return total
+            accumulator = b.add(accumulator, b.mul(left, right))
+        return accumulator
 
     return emit
 
@@ -195,10 +195,10 @@ def _promoted(dtype: DType) -> DType:
 def _distance(given: DType, wanted: DType) -> int:
     """Roughly C++'s ranking, in which mixed arguments go to their common type."""
     ranks = [INT32, UINT32, INT64, UINT64, FLOAT32, FLOAT64]
-    steps = ranks.index(_promoted(wanted)) - ranks.index(_promoted(given))
+    rise = ranks.index(_promoted(wanted)) - ranks.index(_promoted(given))
     if wanted is FLOAT32 and not given.is_float:
         return 2 * len(ranks)
-    return steps if steps >= 0 else 4 * len(ranks) - steps
+    return rise if rise >= 0 else 4 * len(ranks) - rise
 
 
 def find_overload(name: str, dtypes: Sequence[DType], outputs: Sequence[DType]) -> Overload | None:

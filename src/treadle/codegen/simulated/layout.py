@@ -1,4 +1,4 @@
-"""The tables of 64-bit words through which Python, the scheduler and a kernel's threads talk."""
+"""The simulator's data layout: tables of words that Python, the scheduler and threads share."""
 
 from enum import IntEnum, IntFlag
 
@@ -22,7 +22,7 @@ class LaunchWord(IntEnum):
     THREAD_INDICES = 5
     FRAMES = 6
     FRAME_BYTES = 7
-    # How many words of a frame, from `FrameWord.SITE` on, say where its thread waits.
+    # How many words of a frame, from `FrameWord.SYNC_POINT` on, say where its thread waits.
     POSITION_WORDS = 8
     # Points to the `BufferWord`s of each global buffer, and then of each shared one.
     BUFFERS = 9
@@ -53,8 +53,8 @@ class BufferWord(IntEnum):
     RECORDS = 3
     # Points to bytes that are all ones where the data is written. Global buffers only.
     MARKS = 4
-    # The distance between the marks of two elements. Zero if they are all written.
-    MARK_STEP = 5
+    # The stride between the marks of two elements. Zero if they are all written.
+    MARK_STRIDE = 5
     # Points to one more record for each element, if the kernel updates the buffer atomically.
     ATOMICS = 6
 
@@ -71,11 +71,11 @@ class FrameWord(IntEnum):
     OFFERED = 3
     LANE = 4
     RECEIVED = 5
-    # The barrier, shuffle or warp's call at which it waits, from one. Zero at the start and end.
-    SITE = 6
-    # The step of each loop around that site, outermost first, the numbers that it gives to a warp's
-    # call, and then zeros.
-    STEPS = 7
+    # The barrier, shuffle or warp-level call where it waits, from one. Zero at the start and end.
+    SYNC_POINT = 6
+    # The iteration of each loop around that point, outermost first; then the numeric operands of a
+    # warp-level call; and then zeros.
+    ITERATIONS = 7
 
 
 class Stop(IntFlag):
@@ -84,7 +84,7 @@ class Stop(IntFlag):
     FINISHED = 0
     BARRIER = 1
     SHUFFLE = 2
-    TROUBLE = 4
+    ERROR = 4
     WARP_CALL = 8
 
 

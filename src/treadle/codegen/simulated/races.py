@@ -1,8 +1,8 @@
-"""Finding races, whichever order the threads run in.
+"""The simulator's data-race detector, which does not depend on the order that threads run in.
 
 Each element has a record of its stores and one of its loads. A record holds a phase and two of the
-threads that touched the element in it, which differ if they can. So any thread finds another there
-if there was one. Phases are numbered from one through the whole launch, and zero means never.
+threads that touched the element in it, which differ if they can. So if any other thread touched it,
+the record names one. Phases are numbered from one through the whole launch, and zero means never.
 
 A new phase replaces the record, since a barrier lies between. The exception is a record that an
 earlier block left in global memory: nothing can ever be ordered after that, so it stays.
@@ -22,7 +22,7 @@ MOST_THREADS = 1024
 
 # From the lowest bit up: flags, the second thread, the first, whether they differ, and the phase.
 _SECOND_SHIFT, _FIRST_SHIFT = 3, 13
-_CROWDED, ONE_PHASE = 1 << 23, 1 << 24
+_TWO_THREADS, ONE_PHASE = 1 << 23, 1 << 24
 _FIRST, _SECOND = (MOST_THREADS - 1 << shift for shift in (_FIRST_SHIFT, _SECOND_SHIFT))
 # In a verdict these bits hold the fault.
 FLAGS = (1 << _SECOND_SHIFT) - 1
@@ -42,8 +42,8 @@ def record_of(b: Builder, phase_start: Value, thread: Value) -> Value:
 
 def load_needs_check(b: Builder, records: Value, phase_start: Value) -> Value:
     """Once two threads have loaded an element in a phase, more loads can tell nothing new."""
-    crowded = b.or_(phase_start, word(_CROWDED))
-    return b.icmp_unsigned("<", Words(b, records).get(LOADS), crowded)
+    by_two_threads = b.or_(phase_start, word(_TWO_THREADS))
+    return b.icmp_unsigned("<", Words(b, records).get(LOADS), by_two_threads)
 
 
 class Check(StrEnum):
@@ -86,7 +86,8 @@ class _Check:
         is_earlier = b.icmp_unsigned("<", record, self._block_start)
         return b.and_(is_earlier, b.is_nonzero(record))
 
-    def _has_rival(self, record: Value) -> Value:
+    def _conflicts(self, record: Value) -> Value:
+        """Whether another thread has touched the element, with no barrier since."""
         b = self._b
         has_other = b.icmp_unsigned("!=", b.and_(record, word(~FLAGS)), self._running)
         return b.or_(self._is_foreign(record), b.and_(self._is_current(record), has_other))
@@ -100,7 +101,7 @@ class _Check:
         """`record` once the running thread has touched the element too."""
         b = self._b
         difference = b.xor(record, self._running)
-        as_second = b.or_(b.xor(record, b.and_(difference, word(_SECOND))), word(_CROWDED))
+        as_second = b.or_(b.xor(record, b.and_(difference, word(_SECOND))), word(_TWO_THREADS))
         current = b.select(b.is_nonzero(b.and_(difference, word(_FIRST))), as_second, record)
         older = b.select(self._is_foreign(record), record, self._running)
         return b.select(self._is_current(record), current, older)
@@ -110,7 +111,7 @@ class _Check:
         if self._is_shared:
             is_stale = b.icmp_unsigned("<", self._stores, self._block_start)
             self._fail_if(is_stale, Fault.UNWRITTEN, word(0))
-        self._fail_if(self._has_rival(self._stores), Fault.RACE_WITH_STORE, self._stores)
+        self._fail_if(self._conflicts(self._stores), Fault.RACE_WITH_STORE, self._stores)
 
     def emit_load(self) -> None:
         self._check_read()
@@ -120,21 +121,21 @@ class _Check:
     def emit_atomic(self) -> None:
         atomics = Words(self._b, self._b.function.args[2])
         self._check_read()
-        self._fail_if(self._has_rival(self._loads), Fault.RACE_WITH_LOAD, self._loads)
+        self._fail_if(self._conflicts(self._loads), Fault.RACE_WITH_LOAD, self._loads)
         atomics.set(0, self._joined(atomics.get(0)))
         self._b.ret(word(0))
 
     def emit_beside_atomics(self) -> None:
         atomics = Words(self._b, self._b.function.args[2]).get(0)
-        self._fail_if(self._has_rival(atomics), Fault.RACE_WITH_ATOMIC, atomics)
+        self._fail_if(self._conflicts(atomics), Fault.RACE_WITH_ATOMIC, atomics)
         self._b.ret(word(0))
 
     def emit_store(self) -> None:
         b, stores, changes = self._b, self._stores, self._b.function.args[2]
-        self._fail_if(self._has_rival(self._loads), Fault.RACE_WITH_LOAD, self._loads)
+        self._fail_if(self._conflicts(self._loads), Fault.RACE_WITH_LOAD, self._loads)
         varied = b.select(self._is_foreign(stores), word(_VARIED_IN_LAUNCH), word(_VARIED_IN_PHASE))
         differs = b.or_(changes, b.is_nonzero(b.and_(stores, varied)))
-        self._fail_if(b.and_(self._has_rival(stores), differs), Fault.RACE_WITH_STORE, stores)
+        self._fail_if(b.and_(self._conflicts(stores), differs), Fault.RACE_WITH_STORE, stores)
 
         both = word(_VARIED_IN_PHASE | _VARIED_IN_LAUNCH)
         raised = b.select(self._is_current(stores), both, word(_VARIED_IN_LAUNCH))

@@ -1,4 +1,4 @@
-"""Running a launch: block by block, phase by phase, warp by warp, and thread by thread.
+"""The simulator's scheduler, which runs a launch by block, then phase, warp and thread.
 
 A thread runs on until it must wait. A phase that goes wrong is still run to its end, so that the
 frames and the records show what every thread of the block did in it.
@@ -20,7 +20,7 @@ from treadle.codegen.simulated.layout import (
 )
 from treadle.ir.kernel import WARP_SIZE
 
-# Takes the launch and the first block to run. Returns a `Stop`: finished, or trouble.
+# Takes the launch and the first block to run. Returns a `Stop`: finished, or an error.
 RUN_SYMBOL = "treadle_simulate"
 
 
@@ -33,7 +33,8 @@ class _Function:
         self.thread_count = self.launch.get(LaunchWord.THREAD_COUNT)
         self._frames = self.launch.get(LaunchWord.FRAMES, POINTER)
         self._frame_bytes = self.launch.get(LaunchWord.FRAME_BYTES)
-        self.position_end = b.add(self.launch.get(LaunchWord.POSITION_WORDS), word(FrameWord.SITE))
+        position_words = self.launch.get(LaunchWord.POSITION_WORDS)
+        self.position_end = b.add(position_words, word(FrameWord.SYNC_POINT))
         self._stops = Words(b, b.stack_slot(I64, 1, "stops"))
 
     def frame(self, thread: Value) -> Words:
@@ -53,7 +54,7 @@ class _Function:
     def stops(self) -> Value:
         return self._stops.get(0)
 
-    def note(self, stop: Value) -> None:
+    def add_stop(self, stop: Value) -> None:
         self._stops.set(0, self.b.or_(self.stops, stop))
 
     def stopped_only_at(self, stop: Stop) -> Value:
@@ -61,9 +62,9 @@ class _Function:
 
     def require_same_position(self, one: Words, other: Words) -> None:
         b = self.b
-        with b.counting(word(FrameWord.SITE), self.position_end, "word") as at:
+        with b.counting(word(FrameWord.SYNC_POINT), self.position_end, "word") as at:
             differs = b.icmp_unsigned("!=", one.get(at), other.get(at))
-            self.note(b.select(differs, word(Stop.TROUBLE), word(0)))
+            self.add_stop(b.select(differs, word(Stop.ERROR), word(0)))
 
 
 def _exchange(f: _Function, first: Value, end: Value) -> None:
@@ -73,7 +74,7 @@ def _exchange(f: _Function, first: Value, end: Value) -> None:
         lane = frame.get(FrameWord.LANE)
         with b.when(b.icmp_unsigned(">=", lane, b.sub(end, first))):
             frame.set(FrameWord.VERDICT, word(Fault.NO_SUCH_LANE))
-            b.ret(word(Stop.TROUBLE))
+            b.ret(word(Stop.ERROR))
         frame.set(FrameWord.RECEIVED, f.frame(b.add(first, lane)).get(FrameWord.OFFERED))
 
 
@@ -90,7 +91,7 @@ def _define_warp(module: ir.Module) -> Value:
         launch.set(
             LaunchWord.RUNNING, races.record_of(b, launch.get(LaunchWord.PHASE_START), thread)
         )
-        f.note(b.call(resume, [launch.base, f.frame(thread).base, thread]))
+        f.add_stop(b.call(resume, [launch.base, f.frame(thread).base, thread]))
         f.require_same_position(f.frame(thread), f.frame(first))
     with b.when(f.stopped_only_at(Stop.SHUFFLE)):
         _exchange(f, first, end)
@@ -138,16 +139,16 @@ def define_scheduler(module: ir.Module) -> None:
     _abandon_block(f)
     with b.counting(f.number, launch.get(LaunchWord.BLOCK_COUNT), "block") as block:
         with b.when(launch.is_raised(LaunchWord.IS_CANCELLED)):
-            b.ret(word(Stop.TROUBLE))
+            b.ret(word(Stop.ERROR))
         _enter_block(f, block)
         again = f.begin_round()
         with b.counting(word(0), warp_count, "warp") as warp:
-            f.note(b.call(run_warp, [launch.base, b.mul(warp, word(WARP_SIZE))]))
+            f.add_stop(b.call(run_warp, [launch.base, b.mul(warp, word(WARP_SIZE))]))
         with b.when(f.stopped_only_at(Stop.BARRIER)):
             _next_phase(b, launch)
             b.branch(again)
         with b.when(b.not_(f.stopped_only_at(Stop.FINISHED))):
             with b.when(b.not_(launch.is_raised(LaunchWord.KEEPS_GOING))):
-                b.ret(word(Stop.TROUBLE))
+                b.ret(word(Stop.ERROR))
             _abandon_block(f)
     b.ret(word(Stop.FINISHED))

@@ -1,7 +1,7 @@
-"""A kernel as a function that runs one thread from where it last waited to where it next must.
+"""Compiles a kernel for the simulator as a coroutine, which runs a thread to its next sync point.
 
-A barrier, a shuffle or a warp's call is a return, and a case of the switch at the function's start.
-Whatever has to outlive one is kept in the thread's frame.
+A sync point is a barrier, a shuffle or a warp-level call. Each is a return, and a case of the
+switch at the function's start. Values that are live across one are kept in the thread's frame.
 """
 
 import contextlib
@@ -47,12 +47,12 @@ from treadle.ir.walk import bodies, deep_recursion, statements, written_buffers
 from treadle.target.cpu import Processor
 
 THREAD_SYMBOL = "treadle_thread"
-# A loop that holds no other, and has no more steps than this, need not look out for Ctrl-C.
-_LONGEST_DEAF_LOOP = 1 << 16
+# An innermost loop with no more iterations than this need not poll for Ctrl-C.
+_LONGEST_UNPOLLED_LOOP = 1 << 16
 
 
 @dataclass(frozen=True)
-class Site:
+class SyncPoint:
     """Where a thread waits, and the variables of the loops around it."""
 
     stop: Stop
@@ -65,8 +65,8 @@ class ThreadCode:
     native: NativeCode
     frame_bytes: int
     position_words: int
-    # What `FrameWord.SITE`, less one, and `FrameWord.ACCESS` refer to.
-    sites: tuple[Site, ...]
+    # What `FrameWord.SYNC_POINT`, less one, and `FrameWord.ACCESS` refer to.
+    sync_points: tuple[SyncPoint, ...]
     accesses: tuple[Access, ...]
     stored: frozenset[Indexable]
     atomic: frozenset[Indexable]
@@ -97,15 +97,16 @@ class _Thread:
         self._warp_calls = WarpCalls(b, self._expressions.casts, self._accesses)
         self._waiting = _waiting_depths(kernel.body)
         self._position_words = 1 + self._waiting.get(kernel.body, 0)
-        self._frame_end = self._frame_bytes = (FrameWord.SITE + self._position_words) * WORD_BYTES
+        self._frame_bytes = (FrameWord.SYNC_POINT + self._position_words) * WORD_BYTES
+        self._frame_end = self._frame_bytes
         self._stored = frozenset(written_buffers(kernel.body))
         self._atomic = atomic_buffers(kernel.body)
         self._loops: tuple[Var, ...] = ()
-        self._sites: list[Site] = []
+        self._sync_points: list[SyncPoint] = []
         self._read_variables(thread)
         self._read_buffers()
         start = b.append_basic_block("start")
-        self._resume = b.switch(self._frame.get(FrameWord.SITE), start)
+        self._resume = b.switch(self._frame.get(FrameWord.SYNC_POINT), start)
         b.position_at_end(start)
 
     def _read_variables(self, thread: Value) -> None:
@@ -128,7 +129,7 @@ class _Thread:
             words = Words(self._b, table.address(position * len(BufferWord)))
             count, is_shared = buffer.element_count, position >= len(kernel.buffers)
             can_race = is_shared or buffer in self._stored
-            marks = words.get(BufferWord.MARKS, POINTER), words.get(BufferWord.MARK_STEP)
+            marks = words.get(BufferWord.MARKS, POINTER), words.get(BufferWord.MARK_STRIDE)
             self._accesses.storage[buffer] = Storage(
                 words.get(BufferWord.DATA, POINTER),
                 word(max(count.value, 0)) if type(count) is IntImm else words.get(BufferWord.COUNT),
@@ -143,13 +144,13 @@ class _Thread:
             self._b.function.attributes.add("noinline")
             self._b.function.attributes.add("optnone")
         self._emit(self._kernel.body)
-        self._frame.set(FrameWord.SITE, word(0))
+        self._frame.set(FrameWord.SYNC_POINT, word(0))
         self._b.ret(word(Stop.FINISHED))
         return ThreadCode(
             NativeCode(str(self._b.module), self._processor),
             self._frame_bytes,
             self._position_words,
-            tuple(self._sites),
+            tuple(self._sync_points),
             tuple(self._accesses.numbers),
             self._stored,
             self._atomic,
@@ -157,7 +158,7 @@ class _Thread:
 
     def _emit(self, stmt: Stmt) -> None:
         b, value_of = self._b, self._expressions.value
-        # What a statement takes of the frame is free again after it.
+        # A statement's space in the frame is free again after it.
         frame_end = self._frame_end
         match stmt:
             case Store(_, (Ramp(),), Load(_, (Ramp(),))):
@@ -186,7 +187,7 @@ class _Thread:
             case Evaluate(Extern() as call) if is_warp_call(call):
                 self._warp_call(call)
             case Evaluate(Extern() as call):
-                self._expressions.whole_call(call, is_used=False)
+                self._expressions.statement_call(call, is_used=False)
             case Barrier():
                 self._wait(Stop.BARRIER)
             case _:
@@ -195,7 +196,7 @@ class _Thread:
 
     def _bound_value(self, value: Expr) -> Value:
         if isinstance(value, Extern):
-            return self._expressions.whole_call(value, is_used=True)
+            return self._expressions.statement_call(value, is_used=True)
         return self._shuffle(value) if type(value) is Shuffle else self._expressions.value(value)
 
     def _emit_with(self, var: Var, value: Value, slot: Value | None, body: Stmt) -> None:
@@ -267,17 +268,17 @@ class _Thread:
         if loop in self._waiting:
             end = self._save(extent, WORD_BYTES)
 
-            def goes_on(step: Value) -> Value:
-                return b.icmp_signed("<", step, b.load(end, typ=I64))
+            def goes_on(index: Value) -> Value:
+                return b.icmp_signed("<", index, b.load(end, typ=I64))
 
             with self._counting_in_frame(loop.var, goes_on) as slot:
                 self._emit_with(loop.var, None, slot, loop.body)
             return
-        is_short = type(loop.extent) is IntImm and loop.extent.value <= _LONGEST_DEAF_LOOP
-        with b.counting(word(0), extent, plain_name(loop.var.name)) as step:
+        is_short = type(loop.extent) is IntImm and loop.extent.value <= _LONGEST_UNPOLLED_LOOP
+        with b.counting(word(0), extent, plain_name(loop.var.name)) as index:
             if not is_short or any(type(each) is For for each in statements(loop.body)):
                 self._poll()
-            self._emit_with(loop.var, step, None, loop.body)
+            self._emit_with(loop.var, index, None, loop.body)
 
     def _while(self, loop: While) -> None:
         value_of = self._expressions.value
@@ -300,28 +301,28 @@ class _Thread:
 
     @contextlib.contextmanager
     def _counting_in_frame(self, var: Var, goes_on: Callable[[Value], Value]) -> Iterator[Value]:
-        """A loop whose step is part of the thread's position, and is zero outside it."""
+        """A loop whose counter is part of the thread's position, and is zero outside it."""
         b, outer = self._b, self._loops
-        step = self._address((FrameWord.STEPS + len(outer)) * WORD_BYTES)
-        with self._repeating(lambda: goes_on(b.load(step, typ=I64))):
+        index = self._address((FrameWord.ITERATIONS + len(outer)) * WORD_BYTES)
+        with self._repeating(lambda: goes_on(b.load(index, typ=I64))):
             self._loops = (*outer, var)
-            yield step
+            yield index
             self._loops = outer
-            b.store(b.add(b.load(step, typ=I64), word(1)), step)
-        b.store(word(0), step)
+            b.store(b.add(b.load(index, typ=I64), word(1)), index)
+        b.store(word(0), index)
 
     def _wait(self, stop: Stop, call: Extern | None = None) -> None:
         b = self._b
-        self._sites.append(Site(stop, self._loops, call))
-        self._frame.set(FrameWord.SITE, word(len(self._sites)))
+        self._sync_points.append(SyncPoint(stop, self._loops, call))
+        self._frame.set(FrameWord.SYNC_POINT, word(len(self._sync_points)))
         b.ret(word(stop))
         b.position_at_end(b.append_basic_block("resume"))
-        self._resume.add_case(word(len(self._sites)), b.block)
+        self._resume.add_case(word(len(self._sync_points)), b.block)
 
     def _warp_call(self, call: Extern) -> None:
-        """Its numbers are part of the thread's position, which the lanes of a warp must share."""
+        """Its numeric operands join the thread's position, which must be uniform across a warp."""
         b, frame = self._b, self._frame
-        numbers = dict(enumerate(numbers_in(call), FrameWord.STEPS + len(self._loops)))
+        numbers = dict(enumerate(numbers_in(call), FrameWord.ITERATIONS + len(self._loops)))
         for position, number in numbers.items():
             frame.set(position, self._expressions.value(number))
         self._wait(Stop.WARP_CALL, call)

@@ -1,4 +1,4 @@
-"""Reading and sealing the ELF files of a little-endian 64-bit machine."""
+"""Reads little-endian 64-bit ELF files, and adds and verifies a whole-file checksum."""
 
 import hashlib
 import struct
@@ -13,8 +13,8 @@ SYMBOLS, STRINGS, RELOCATIONS, NO_BITS, GROUP = 2, 3, 4, 8, 17
 LOCAL, GLOBAL = 0, 1
 SHARED_LIBRARY = 3
 
-_SEAL = b"\x89treadle seal\r\n\x1a"
-_SEAL_BYTES = len(_SEAL) + hashlib.sha256().digest_size
+_CHECKSUM_MAGIC = b"\x89treadle seal\r\n\x1a"
+_CHECKSUM_BYTES = len(_CHECKSUM_MAGIC) + hashlib.sha256().digest_size
 
 
 class Unreadable(Exception):
@@ -101,24 +101,24 @@ class Elf:
         return [each.name.decode() for each in found if each.name != b"_GLOBAL_OFFSET_TABLE_"]
 
 
-def sealed(data: bytes) -> bytes:
+def with_checksum(data: bytes) -> bytes:
     """The file with a checksum of all of it, which lies just before the table of sections.
 
     There it belongs to no section, so `strip` and linkers drop it as they change what it covers.
-    And the table comes last, so cutting off any of the file cannot leave a whole, unsealed one.
+    And the table comes last, so cutting off any of the file cannot leave a valid, unchecked one.
     """
     header = Elf(data).header
     table = _part(data, header.sections_at, header.section_count * SECTION.size)
     body = data[HEADER.size :].removesuffix(table)
     body += bytes(-len(body) % 8)
-    moved = header._replace(sections_at=HEADER.size + len(body) + _SEAL_BYTES)
+    moved = header._replace(sections_at=HEADER.size + len(body) + _CHECKSUM_BYTES)
     body = HEADER.pack(*moved) + body
-    return body + _SEAL + hashlib.sha256(body + table).digest() + table
+    return body + _CHECKSUM_MAGIC + hashlib.sha256(body + table).digest() + table
 
 
-def check_seal(data: bytes, header: Header) -> None:
-    """A file without a seal passes."""
-    start, end = max(header.sections_at - _SEAL_BYTES, 0), header.sections_at
-    seal, digest = data[start:end], hashlib.sha256(data[:start] + data[end:]).digest()
-    if (_SEAL in data or seal.endswith(digest)) and seal != _SEAL + digest:
+def verify_checksum(data: bytes, header: Header) -> None:
+    """A file without a checksum passes."""
+    start, end = max(header.sections_at - _CHECKSUM_BYTES, 0), header.sections_at
+    stored, digest = data[start:end], hashlib.sha256(data[:start] + data[end:]).digest()
+    if (_CHECKSUM_MAGIC in data or stored.endswith(digest)) and stored != _CHECKSUM_MAGIC + digest:
         raise Unreadable("is damaged: its checksum does not match")

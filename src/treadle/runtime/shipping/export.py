@@ -27,7 +27,7 @@ from treadle.runtime.shipping.merge import data_file, merge
 FORMATS = ("so", "o", "obj", "tar")
 # What one call of `build` made.
 Part = tuple[CompiledModule, DeviceCode | None]
-# A cubin runs on the later cards of its own generation. These are the first of each.
+# A cubin runs on the later GPUs of its own generation. These are the first of each.
 _GENERATIONS = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
 
 
@@ -47,7 +47,7 @@ def _with_binaries(code: DeviceCode) -> DeviceCode:
     first = nvrtc.compile_cuda(code.source, arch := chosen or default_arch())
     cubins = {arch: first.cubin}
     for other in () if chosen else _GENERATIONS:
-        # The kernels may use what an older card lacks.
+        # The kernels may use what an older GPU lacks.
         with contextlib.suppress(DeviceError, TargetError):
             cubins[other] = nvrtc.compile_cuda(code.source, other).cubin
     return replace(code, cubins=cubins, ptx=first.ptx)
@@ -87,7 +87,7 @@ def object_file(parts: Sequence[Part]) -> bytes:
         objects.append(merge([kernels, interface.object_file, images, contents], *names))
     if any(entry.is_parallel for compiled, _ in parts for entry in compiled.entries):
         objects.append(thread_pool.object_file(for_library=True))
-    return elf.sealed(merge(objects, *names))
+    return elf.with_checksum(merge(objects, *names))
 
 
 def header_text(parts: Sequence[Part]) -> str:
@@ -121,7 +121,7 @@ def _link(parts: Sequence[Part], workspace: files.Path | None, link: Callable[[s
 def _run_fcompile(
     fcompile: Callable[..., object], name: str, objects: list[str], options: dict[str, Any]
 ) -> None:
-    """It may choose by the suffix, and may fail half way."""
+    """`fcompile` may read the suffix or fail half way, so it writes a temporary of that name."""
     with drafts.temporary_folder() as folder:
         draft = os.path.join(folder, os.path.basename(name))
         fcompile(draft, objects, **options)

@@ -45,14 +45,14 @@ def _compiler(chosen: files.Path | None, is_cpp: bool) -> list[str]:
 
 
 def _checked_input(path: files.Path) -> str:
-    """Linking a damaged object would give it a fresh seal."""
+    """Refuse a damaged object, since linking would give it a fresh checksum."""
     name = files.name_of(path)
     if name.startswith("-"):
         return name
     data = files.read(name)
     try:
         if data.startswith(elf.MAGIC):
-            elf.check_seal(data, elf.Elf(data).header)
+            elf.verify_checksum(data, elf.Elf(data).header)
     except elf.Unreadable as error:
         raise ArgumentError(f"cannot link {name!r}: it {error}", hint="save it again") from None
     return os.path.abspath(name)
@@ -99,4 +99,5 @@ def create_shared(
                 hint=f"if it lacks its linker or the C library, {_INSTALL}",
             )
         data = files.read(draft)
-    files.write(name, elf.sealed(data) if data.startswith(elf.MAGIC) else data, is_program=True)
+    data = elf.with_checksum(data) if data.startswith(elf.MAGIC) else data
+    files.write(name, data, is_program=True)

@@ -40,7 +40,7 @@ def _foreign(data: bytes) -> Unreadable:
 
 def _packages_in(data: bytes) -> list[package.Package]:
     file = Elf(data)
-    elf.check_seal(data, file.header)
+    elf.verify_checksum(data, file.header)
     sections = [each.data for each in file.sections if each.name == package.SECTION]
     found = package.unpack(b"".join(sections))
     if any(Elf(x.compiled.code.object_file).header.machine != file.header.machine for x in found):
@@ -75,7 +75,7 @@ def _packages(data: bytes) -> list[package.Package]:
 
 
 def _open_afresh(name: str) -> ctypes.CDLL:
-    """dlopen answers a name that it has seen with the old library, so each time has a new one."""
+    """dlopen caches libraries by name, so each call spells the path differently."""
     folder, base = os.path.split(os.path.realpath(name))
     detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_openings):b}")
     return ctypes.CDLL(f"{folder}/{detour}{base}")

@@ -29,7 +29,7 @@ def _renumbered(section: Section, places: Mapping[int, int], numbers: Sequence[i
         data = b"".join(_RELOCATION.pack(at, how, numbers[to], add) for at, how, to, add in rows)
         return section._replace(data=data, link=_SYMBOLS_AT, info=places[section.info])
     if section.kind == elf.GROUP:
-        # Its code is private, so it loses the flag by which a linker swaps it for a namesake.
+        # Its code is private, so drop the COMDAT flag, by which a linker merges like names.
         _, *members = (word for (word,) in _WORD.iter_unpack(section.data))
         data = b"".join(map(_WORD.pack, [0, *(places[each] for each in members)]))
         return section._replace(data=data, link=_SYMBOLS_AT, info=numbers[section.info])

@@ -1,4 +1,4 @@
-"""The package inside every saved file, which holds all that loading needs.
+"""The package: a checksummed zip archive in every saved file, with all that loading needs.
 
 docs/shipping.md gives the layout. Every later release must read what an earlier one wrote.
 """

@@ -1,4 +1,4 @@
-"""Signatures and GPU kernels as JSON. Reading builds only the types of `saved_names`.
+"""Serialises signatures and GPU kernels as JSON. Reading builds only the types of `saved_names`.
 
 The text is a list of records, each `[kind, {field: value}]`, of which the last is the whole. A
 value is a JSON scalar, a list for a tuple, `{"list" | "set" | "map": [...]}`, or `{"record": n}`
@@ -48,7 +48,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class _Identity:
-    """Stands for whatever object keeps a call with effects apart from those like it."""
+    """Stands for the object that keeps an impure call distinct from otherwise equal ones."""
 
 
 def _is_plain(value: object) -> bool:

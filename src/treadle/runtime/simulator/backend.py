@@ -19,7 +19,7 @@ from treadle.runtime.simulator.reports import FaultReport
 from treadle.target import cuda
 from treadle.target.cpu import host_processor
 
-# It has the limits of sm_80, but for the most shared memory that any card has.
+# It has the limits of sm_80, but for the most shared memory that any GPU has.
 _GPU = cuda("sm_90").gpu
 STORES_WORTH_OPTIMISING = 20_000_000
 _TYPICAL_EXTENT, _TILE_ELEMENTS_PER_LANE = 100, 8

@@ -1,4 +1,4 @@
-"""One launch on the simulator: its tables, and running it."""
+"""One launch on the simulator: builds its tables of words, and runs the scheduler on them."""
 
 import ctypes
 import functools
@@ -133,7 +133,7 @@ class SimulatedLaunch:
             BufferWord.DATA: self._keep(memory.data if count else ones),
             BufferWord.COUNT: count,
             BufferWord.MARKS: self._keep(ones if marks is None else marks),
-            BufferWord.MARK_STEP: 0 if marks is None else size,
+            BufferWord.MARK_STRIDE: 0 if marks is None else size,
         }
         if buffer in self.code.stored:
             words |= self._new_records(buffer, count)
@@ -174,7 +174,7 @@ class SimulatedLaunch:
         return starts
 
     def run(self, thread_function: int) -> bool:
-        """Whether all the blocks ran soundly. If not, the frames hold the one that did not."""
+        """Whether every block ran without a fault. If not, the frames hold the faulty block."""
         self.words[LaunchWord.THREAD_FUNCTION] = thread_function
         is_sound = self._run_from(0)
         for memory in self._outputs:
@@ -188,7 +188,7 @@ class SimulatedLaunch:
 
     def _run_from(self, block: int) -> bool:
         run = _RUN(_library()[0].address(RUN_SYMBOL))
-        # Only a thread that is not in machine code can hear Ctrl-C, so another does the work.
+        # Python cannot handle Ctrl-C while in machine code, so another thread does the work.
         with ThreadPoolExecutor(1, "treadle simulator") as worker:
             try:
                 stop = worker.submit(lambda: run(self.words.ctypes.data, block)).result()

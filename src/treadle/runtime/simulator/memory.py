@@ -1,4 +1,4 @@
-"""Global memory that knows which of its bytes have been written."""
+"""The simulator's global memory, which tracks which of its bytes have been written."""
 
 from typing import Any
 

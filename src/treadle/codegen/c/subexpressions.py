@@ -1,4 +1,4 @@
-"""Which parts of a statement's expressions are computed ahead of it, under a name."""
+"""Chooses the subexpressions to hoist into local variables: large common ones, and deep ones."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from treadle.ir.expr import Expr
 from treadle.ir.walk import evaluated_operands, post_order
 
-# A repeated part with no more nodes than this reads better where it is used.
+# A repeated subexpression with no more nodes than this reads better where it is used.
 _LARGEST_REPEAT = 16
 # Clang refuses brackets 256 deep, and one node can open four.
 _DEEPEST = 32
 
 
-def named_parts(roots: Sequence[Expr]) -> list[Expr]:
-    """Operands first. With these named, the text is shallow, and linear in the count of nodes."""
+def to_hoist(roots: Sequence[Expr]) -> list[Expr]:
+    """Operands first. Hoisting these keeps the text shallow, and linear in the node count."""
     nodes = list(post_order(roots))
     uses = Counter(operand.serial for node in nodes for operand in node.operands)
     sizes: dict[int, int] = {}
     depths: dict[int, int] = {}
-    parts = []
+    hoisted = []
     for node in nodes:
         size, depth = 1, 1
         for operand in node.operands:
@@ -26,10 +26,10 @@ def named_parts(roots: Sequence[Expr]) -> list[Expr]:
             depth = max(depth, depths[operand.serial] + 1)
         count = uses[node.serial]
         if (count > 1 and size > _LARGEST_REPEAT) or (count and depth > _DEEPEST):
-            parts.append(node)
+            hoisted.append(node)
             size = depth = 1
         sizes[node.serial], depths[node.serial] = size, depth
-    return parts
+    return hoisted
 
 
 def always_evaluated(roots: Sequence[Expr]) -> set[int]:

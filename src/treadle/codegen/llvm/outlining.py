@@ -1,4 +1,4 @@
-"""Cutting long blocks and deep nests into pieces, each to be a function of its own.
+"""Decides what to outline: long blocks and deep loop nests become functions of their own.
 
 Several of LLVM's passes take quadratic time, or worse, in the length of a function or the depth of
 its loops.
@@ -21,11 +21,11 @@ _DEEPEST_NEST = 12
 
 
 def mentioned_buffers(stmt: Stmt) -> list[Buffer]:
-    """Those that `stmt` uses, and those whose address it tests."""
-    tested: list[Indexable] = [
+    """The buffers that `stmt` accesses, and those whose address it checks."""
+    checked: list[Indexable] = [
         node.source for node in post_order(all_expressions(stmt)) if isinstance(node, Address)
     ]
-    named = dict.fromkeys([*used_buffers(stmt), *tested])
+    named = dict.fromkeys([*used_buffers(stmt), *checked])
     return [each for each in named if isinstance(each, Buffer)]
 
 
@@ -41,7 +41,7 @@ def lifetimes(
         own.difference_update(used)
 
 
-class Cutter:
+class Outliner:
     def __init__(self) -> None:
         self._sizes: dict[Stmt, int] = {}
         self._depths: dict[Stmt, int] = {}
@@ -54,7 +54,7 @@ class Cutter:
         return self._depths[stmt]
 
     def is_too_deep(self, loop: For) -> bool:
-        """Whether its body should be a piece, counting from the innermost loops."""
+        """Whether its body should be outlined, counting from the innermost loops."""
         depth = self._depth(loop.body)
         return depth > 0 and depth % _DEEPEST_NEST == 0
 
@@ -64,9 +64,9 @@ class Cutter:
         return self._sizes[stmt]
 
     def pieces(self, whole: Block) -> Block | None:
-        """The same block with one statement for each piece, or None if it is short enough."""
+        """The block with one statement for each piece to outline, or None if it is short enough."""
         sizes = [self._size(each) for each in whole.stmts]
-        # Nothing is gained by parting one long statement from a few short ones.
+        # Nothing is gained by separating one long statement from a few short ones.
         if sum(sizes) - max(sizes, default=0) <= _LONGEST_BLOCK:
             return None
         runs: list[list[Stmt]] = []
