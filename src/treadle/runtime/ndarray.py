@@ -271,7 +271,7 @@ def shared_view(value: object, what: str) -> npt.NDArray[Any] | None:
     return dlpack.view(value, what) if dlpack.is_exporter(value) else None
 
 
-def borrow_from_gpu(
+def borrow_from_card(
     exporter: object, device: Device, what: str, stream: int, outlives_call: bool
 ) -> DeviceArray:
     """`stream` is the one that the exporter must make wait for its own work on the array."""
@@ -292,7 +292,7 @@ def _if_on_gpu(value: object) -> DeviceArray | None:
     device = dlpack.device_of(value, "the array")
     if device.device_type != CUDA:
         return None
-    array = borrow_from_gpu(value, device, "the array", libraries.LEGACY_STREAM, True)
+    array = borrow_from_card(value, device, "the array", libraries.LEGACY_STREAM, True)
     if not hasattr(value, "__dlpack__"):
         assert isinstance(array.backend, Card)
         array.backend.hand_over(libraries.LEGACY_STREAM)  # A capsule takes no stream to order.
