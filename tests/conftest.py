@@ -9,6 +9,7 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 import pytest
 from support import mock_scenarios
+from support.devices import GPUS, HOST_CPP
 from support.host_cuda import host_device
 from support.mock_cuda import compile_stub
 
@@ -18,7 +19,8 @@ from treadle.target.cpu import Caches
 
 pipeline.check_every_pass = True
 
-DEVICES = ["simulator", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)]
+# A test that uses one of these runs a C compiler.
+SLOW_FIXTURES = {"c_compiler", "driver_stub"}
 
 
 def pytest_configure(config):
@@ -64,13 +66,13 @@ def _target_and_device(name):
     return "cuda", treadle.cuda(0)
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=GPUS)
 def gpu(request):
     """A target, and a device that runs it."""
     return _target_and_device(request.param)
 
 
-@pytest.fixture(params=[*DEVICES, "host"])
+@pytest.fixture(params=[*GPUS, HOST_CPP])
 def runner(request):
     """The same, and also "host", which runs the CUDA text as C++ under sanitizers."""
     if request.param == "host":
@@ -78,6 +80,12 @@ def runner(request):
             yield "cuda", device
     else:
         yield _target_and_device(request.param)
+
+
+@pytest.fixture(scope="session")
+def c_compiler():
+    if not (shutil.which("gcc") and shutil.which("g++") and sys.platform == "linux"):
+        pytest.skip("needs gcc and g++ on Linux")
 
 
 @pytest.fixture(scope="session")
@@ -92,6 +100,11 @@ def mock_process(driver_stub):
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, mock_scenarios.install, [driver_stub]) as pool:
         yield pool
+
+
+def pytest_itemcollected(item):
+    if not SLOW_FIXTURES.isdisjoint(getattr(item, "fixturenames", ())):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_modifyitems(items):

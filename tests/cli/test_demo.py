@@ -35,6 +35,7 @@ def matrix_file(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_the_demo_runs_with_no_file():
     finished = subprocess.run([*COMMAND, "demo"], capture_output=True, text=True, check=False)
     assert (finished.returncode, finished.stderr) == (0, "")
@@ -117,6 +118,7 @@ def test_the_generated_matrix_is_repeatable_and_uneven():
     assert lengths.max() > 50 * lengths.mean()
 
 
+@pytest.mark.slow
 def test_the_version_is_printed_without_loading_scipy():
     command = [sys.executable, "-X", "importtime", "-m", "treadle", "--version"]
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -133,6 +135,7 @@ def test_an_interrupt_is_quiet(monkeypatch, capsys):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("argument", ["demo", "--help"])
 def test_a_closed_pipe_is_quiet(argument):
     reader, writer = os.pipe()

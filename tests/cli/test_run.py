@@ -11,6 +11,8 @@ from support.common import matmul
 import treadle
 from treadle.cli import main
 
+pytestmark = pytest.mark.slow
+
 REPORT = """
     import sys
     print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name, sys.stdin.read())

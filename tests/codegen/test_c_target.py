@@ -40,6 +40,7 @@ def test_each_name_of_the_host_runs_without_a_compiler(target, rng, monkeypatch)
     assert ("#include <stdint.h>" in module.get_source()) == (target == "c")
 
 
+@pytest.mark.slow
 @needs_compilers
 def test_a_schedule_with_symbolic_sizes_and_temporaries(rng, tmp_path):
     s, (a, b, c) = matmul(te.var("int"), te.var("malloc"), te.var("NAN"))
@@ -57,6 +58,7 @@ def test_a_schedule_with_symbolic_sizes_and_temporaries(rng, tmp_path):
     np.testing.assert_array_equal(result, x @ y)
 
 
+@pytest.mark.slow
 @needs_compilers
 def test_values_of_every_kind(rng, tmp_path):
     bits = np.arange(2**16, dtype="uint16")
@@ -90,6 +92,7 @@ def test_values_of_every_kind(rng, tmp_path):
         np.testing.assert_array_equal(result, each)
 
 
+@pytest.mark.slow
 @needs_compilers
 def test_hand_written_code_with_vectors_atomics_and_calls(rng, tmp_path):
     def code(ins, outs):
@@ -125,6 +128,7 @@ def test_a_call_of_python_runs_but_has_no_text(rng):
     assert "define" in module.get_source("ll")
 
 
+@pytest.mark.slow
 @needs_compilers
 def test_the_text_checks_the_bounds_that_are_not_proved(rng, tmp_path):
     n, m = te.var("n"), te.var("m")

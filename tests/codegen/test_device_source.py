@@ -24,6 +24,7 @@ from support.device_kernels import (
     source_of,
     store,
 )
+from support.devices import OPENCL
 from support.host_cuda import HOST, compile_together, run_on_host
 from support.values import FLOATS, INTEGERS, edge_values
 
@@ -61,7 +62,7 @@ def program(request):
 
 
 with_shuffles = pytest.mark.parametrize(
-    "program", [each for each in RUNNERS if each != "opencl"], indirect=True
+    "program", [each for each in RUNNERS if each is not OPENCL], indirect=True
 )
 
 
@@ -518,6 +519,7 @@ def spread(stage, threads):
     stage.bind(inner, te.thread_axis("threadIdx.x"))
 
 
+@pytest.mark.slow
 def test_built_modules_run_on_the_host(rng):
     s, args = matmul(N, 5, te.var("m"))
     spread(s[args[-1]], 24)

@@ -258,6 +258,7 @@ def test_handles_and_symbols_that_generated_code_uses_too(rng):
     np.testing.assert_allclose(out, np.tile(2 * np.arctan(x), (3, 1)), rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_library_that_the_user_loads(rng, tmp_path):
     (tmp_path / "mix.c").write_text("""

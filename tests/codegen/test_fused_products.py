@@ -63,6 +63,7 @@ def test_nvrtc_fuses_only_what_the_text_does():
     assert "fma.rn.f32" in ptx(*matmul(64, 8, 1))
 
 
+@pytest.mark.slow
 @has_fma
 @pytest.mark.skipif(shutil.which("gcc") is None, reason="there is no C compiler")
 def test_a_c_compiler_fuses_only_what_the_text_does(rng, tmp_path):

@@ -215,6 +215,7 @@ void run(int32_t n, int failing, char *log) {
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("gcc") is None, reason="needs gcc")
 def test_the_saved_object_runs_on_a_table_that_c_fills(module, tmp_path):
     module.save(tmp_path / "host.o")

@@ -13,6 +13,7 @@ from support.device_kernels import (
     load,
     store,
 )
+from support.devices import OPENCL
 from support.gpu import draw
 
 from treadle.errors import user_source
@@ -23,7 +24,7 @@ from treadle.ir.memory import LOCAL, SHARED
 from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, While, block
 
 
-@pytest.fixture(params=["opencl", "simulator"])
+@pytest.fixture(params=[OPENCL, "simulator"])
 def run(request):
     """The simulator vouches that a kernel has no race, and so has only one right answer."""
     backend = backend_named(request.param)

@@ -113,6 +113,7 @@ def test_code_for_a_wider_processor_is_shown_while_the_hosts_runs(tvm, rng):
     np.testing.assert_array_equal(result, a @ b)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
 def test_two_imports_of_one_name_stay_apart(tvm, rng, tmp_path):
     path = tmp_path / 'a "quoted" name.c'

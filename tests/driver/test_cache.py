@@ -129,6 +129,7 @@ def common_folder(monkeypatch):
         yield Path(folder)
 
 
+@pytest.mark.slow
 def test_a_second_process_runs_neither_llvm_nor_nvrtc():
     def output(turn, seed):
         command, variables = [sys.executable, "-c", PROGRAM, turn], {"PYTHONHASHSEED": seed}

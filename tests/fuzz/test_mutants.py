@@ -7,12 +7,15 @@ import os
 from collections import Counter
 
 import numpy as np
+import pytest
 import scipy.sparse
 from support.common import matmul, sparse_product
 from support.gpu import bind, fetch_together, spread
 
 from fuzz.random_programs.mutants import MUTATIONS, Specimen, judge
 from treadle import te
+
+pytestmark = pytest.mark.slow
 
 SHARE = float(os.environ.get("TREADLE_MUTANTS", "0.03"))
 

@@ -76,29 +76,35 @@ def check_sample(run, count):
     return obligations
 
 
+@pytest.mark.slow
 def test_random_schedules_compute_what_the_unscheduled_program_does():
     assert share_proved(check_sample(run_case, CASES)) >= 0.95
 
 
+@pytest.mark.slow
 def test_random_gpu_schedules_compute_what_the_unscheduled_program_does():
     assert share_proved(check_sample(run_gpu_case, GPU_CASES)) >= 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [run_tile_case, run_gpu_tile_case])
 def test_random_tiles_call_their_intrinsic_and_tails_keep_the_answer(run):
     check_sample(run, TILE_CASES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [run_scan_case, run_gpu_scan_case])
 def test_random_scans_compute_each_row_from_those_before(run):
     check_sample(run, SCAN_CASES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [run_rounding_case, run_gpu_rounding_case])
 def test_random_schedules_round_each_element_once(run):
     check_sample(run, ROUNDING_CASES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [run_case, run_gpu_case])
 def test_a_build_that_checks_everything_keeps_the_answer(run, monkeypatch):
     monkeypatch.setattr(options, "defaults", options.BuildDefaults(verify=False, checked=True))

@@ -75,6 +75,7 @@ KEYWORDS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -96,6 +97,7 @@ def test_a_script_runs(name):
     assert ended.stderr.count("is the simulator") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "variables", "counts"),
     [
@@ -112,6 +114,7 @@ def test_a_file_of_tests_runs_under_pytest(start, variables, counts, tmp_path):
     assert re.search(r"=+ (.*) in .*\n$", ended.stdout)[1] == counts
 
 
+@pytest.mark.slow
 def test_a_conftest_can_ask_for_the_fixtures(tmp_path):
     (tmp_path / "conftest.py").write_text(
         "import treadle\ntreadle.compat.install()\npytest_plugins = ['tvm.testing.plugin']\n"

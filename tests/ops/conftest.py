@@ -1,9 +1,10 @@
 import pytest
+from support.devices import GPUS
 
 import treadle
 
 
-@pytest.fixture(params=["cpu", "simulator", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", *GPUS])
 def device(request):
     if request.param == "cuda" and not treadle.cuda().exist:
         pytest.skip("there is no CUDA GPU")

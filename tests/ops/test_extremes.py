@@ -141,6 +141,7 @@ for attempt in attempts:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
 def test_no_room_for_an_array_is_an_allocation_error():
     ended = subprocess.run([sys.executable, "-c", NO_ROOM], capture_output=True, check=False)

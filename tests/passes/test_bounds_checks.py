@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 from support.c_caller import gather
 from support.common import line, poisoned, sparse_product, whole
+from support.devices import GPUS
 from support.gpu import fetch_together, spread
 from support.handwritten import buffers, function_of, launched, run_on
 from support.mock_scenarios import on_mock_driver
@@ -23,7 +24,7 @@ CPU = "llvm", treadle.cpu()
 SIMULATOR = "cuda", treadle.simulator()
 
 
-@pytest.fixture(params=["cpu", "simulator", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", *GPUS])
 def machine(request):
     if request.param == "cuda" and not treadle.cuda(0).exist:
         pytest.skip("there is no CUDA GPU")

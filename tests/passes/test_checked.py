@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from support.common import line, poisoned, sparse_product, whole
+from support.devices import GPUS
 from support.gpu import fetch_together, spread
 from support.handwritten import buffers, function_of, launched, run_on
 
@@ -17,7 +18,7 @@ from treadle.errors import CheckError, DeviceError
 CPU = "llvm", treadle.cpu()
 
 
-@pytest.fixture(params=["cpu", "simulator", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", *GPUS])
 def machine(request):
     if request.param == "cuda" and not treadle.cuda(0).exist:
         pytest.skip("there is no CUDA GPU")

@@ -250,6 +250,7 @@ def test_a_spent_budget_gives_unknown(monkeypatch):
     assert not report.checks and ["too long" in each.reason for each in report.unknown] == [True]
 
 
+@pytest.mark.slow
 def test_a_plain_kernel_needs_no_isl():
     script = (
         "import sys, treadle\nfrom treadle import te\nx = te.placeholder((te.var('n'),))\n"

@@ -153,6 +153,7 @@ def test_a_missing_gradient_is_an_error(torch):
             op(a, b, 1.0).sum().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_torch_compile_makes_one_graph_for_all_sizes(torch, backend):
     if backend == "inductor" and not shutil.which("g++"):
@@ -192,6 +193,7 @@ def test_several_outputs_and_a_backward_kernel_that_reads_one(torch):
     torch.testing.assert_close(*torch.autograd.grad(op(values)[0].sum(), values), values.exp())
 
 
+@pytest.mark.slow
 def test_the_shapes_of_outputs_follow_from_formulas(torch, tmp_path):
     # Two sizes share a name, and n is only ever exactly a dimension of an output.
     n, m, count = te.var("n"), te.var("n"), te.size_var("count")
@@ -267,6 +269,7 @@ def test_a_model_that_holds_kernels_can_be_copied(torch):
     assert torch.equal(y, x.flip(0)) and torch.equal(twin.op(x), y)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 def test_a_plain_call_runs_under_torch_compile(torch):
     kernel, x = reversal(), torch.rand(3, 2)

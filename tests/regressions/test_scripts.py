@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = sorted(set(Path(__file__).parent.glob("[a-z]*.py")) - {Path(__file__)})
 
 

@@ -11,7 +11,10 @@ from support.c_caller import check_sum, scaled_sum
 
 import treadle
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="modules are saved only on Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="modules are saved only on Linux"),
+]
 
 EXPORT = """
 import os, signal, sys

@@ -291,6 +291,7 @@ def test_a_bad_thread_count_is_named(mirror, monkeypatch):
         mirror(*np.zeros((3, 2, 3), "float32"))
 
 
+@pytest.mark.slow
 def test_importing_loads_no_scipy():
     script = "import sys, treadle; sys.exit('scipy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

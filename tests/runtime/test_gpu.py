@@ -98,6 +98,7 @@ def test_using_an_absent_device_says_why(absent, reason):
         treadle.cuda("0")
 
 
+@pytest.mark.slow
 def test_without_the_extras():
     ended = run_script("""
 import sys, numpy as np, treadle
@@ -345,6 +346,7 @@ def test_opencl_keeps_its_warnings_and_reports_its_errors(modules, capfd):
         backend_of(OPENCL).load(dataclasses.replace(code, source="no_such_type x;"))
 
 
+@pytest.mark.slow
 def test_opencl_is_refused_in_a_forked_child_and_ends_cleanly():
     ended = run_script("""
 import os, signal, sys, warnings, treadle

@@ -367,6 +367,7 @@ def first_use() -> None:
         assert len(thread_ids() - before) == workers
 
 
+@pytest.mark.slow
 @linux_only
 def test_the_pool_loads_once_configures_itself_and_starts_workers_as_needed() -> None:
     in_new_process(first_use)
@@ -406,6 +407,7 @@ def forks() -> None:
         assert paused.result() == 0
 
 
+@pytest.mark.slow
 def test_a_forked_child_has_workers_even_if_a_launch_was_running() -> None:
     in_new_process(forks)
 
@@ -430,6 +432,7 @@ def shortage_of_memory() -> None:
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 @linux_only
 def test_the_pool_makes_do_with_the_threads_it_can_start() -> None:
     in_new_process(shortage_of_memory)
@@ -447,6 +450,7 @@ def exit_amid_launches() -> None:
     assert running.wait(PATIENCE)
 
 
+@pytest.mark.slow
 def test_the_process_exits_cleanly_while_workers_run() -> None:
     in_new_process(exit_amid_launches)
 

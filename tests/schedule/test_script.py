@@ -115,6 +115,7 @@ class Scheduled(BaseException):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run", [run_case, run_gpu_case, run_tile_case, run_scan_case, run_gpu_scan_case]
 )

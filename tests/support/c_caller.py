@@ -1,9 +1,7 @@
 """Calling an exported library as C does, from nothing but its manual page."""
 
 import ctypes
-import shutil
 import subprocess
-import sys
 from enum import IntEnum
 
 import numpy as np
@@ -12,10 +10,7 @@ import pytest
 import treadle
 from treadle import te
 
-needs_compiler = pytest.mark.skipif(
-    shutil.which("gcc") is None or shutil.which("g++") is None or sys.platform != "linux",
-    reason="needs gcc and g++ on Linux",
-)
+needs_compiler = pytest.mark.usefixtures("c_compiler")
 Status = IntEnum(
     "Status",
     "OK NULL_POINTER WRONG_DTYPE WRONG_DEVICE WRONG_SHAPE WRONG_LAYOUT OVERLAP WRONG_PROCESSOR "

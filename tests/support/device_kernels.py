@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import treadle
+from support.devices import GPUS, HOST_CPP
 from support.host_cuda import HOST
 from treadle.arith.facts import Facts
 from treadle.arith.simplify import simplify
@@ -21,7 +22,7 @@ from treadle.target import Target
 
 BLOCK = Var("block", INDEX)
 X, Y = Var("x", INDEX), Var("y", INDEX)
-RUNNERS = ["host", "simulator", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)]
+RUNNERS = [HOST_CPP, *GPUS]
 
 
 def backend_named(name):

@@ -15,7 +15,7 @@ from treadle import tune
 from treadle.errors import TreadleWarning, TuningError
 from treadle.tune.job_queue import JobQueue, Site, SiteLost
 
-pytestmark = pytest.mark.usefixtures("own_locks")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_locks")]
 
 LOOPBACK = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
 

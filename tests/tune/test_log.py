@@ -230,6 +230,7 @@ def test_a_template_that_has_changed_is_told_so():
         tune.template(changed)()
 
 
+@pytest.mark.slow
 def test_using_a_log_loads_no_search():
     program = (
         "import sys, treadle; assert 'treadle.tune' not in sys.modules;"

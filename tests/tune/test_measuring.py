@@ -20,7 +20,7 @@ from treadle.tune.inputs import arguments, portable
 from treadle.tune.samples import Judge, Sample, tolerance_with_sums
 from treadle.tune.timing import costs_of
 
-pytestmark = pytest.mark.usefixtures("own_locks")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_locks")]
 
 
 def calling(name):

@@ -45,6 +45,7 @@ def total(dtype, length, lost):
     return declare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "length", "lost"),
     [("float16", 1 << 16, 0.04), ("bfloat16", 1 << 16, 0.15), ("float32", 1 << 22, 0.02)],
@@ -54,6 +55,7 @@ def test_a_long_sum_passes_in_any_order_but_not_without_its_end(dtype, length, l
     check(expected, total(dtype, length, lost))
 
 
+@pytest.mark.slow
 def test_a_sum_that_cancels_is_judged_by_the_size_of_its_terms(rng):
     def declare(kind):
         x, k = te.placeholder((4000,), name="x"), te.reduce_axis((int(kind == "short"), 4000), "k")
@@ -66,6 +68,7 @@ def test_a_sum_that_cancels_is_judged_by_the_size_of_its_terms(rng):
     check(expected, declare, inputs=[rng.permutation(np.concatenate([half, -half]))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "formula"),
     [
@@ -92,6 +95,7 @@ def test_the_declared_rounding_and_a_finer_one_both_pass(dtype, formula):
     check({"plain": RIGHT, "exact": RIGHT, "shifted": WRONG}, declare)
 
 
+@pytest.mark.slow
 def test_bits_are_those_of_the_declared_dtype():
     def declare(kind):
         x = te.placeholder((99,), "float16")
@@ -113,6 +117,7 @@ def argmax(values, last):
     return te.compute(values.shape[:1], lambda i: reducer((k.var, values[i, k]), axis=k))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "int32"])
 def test_an_argmax_may_break_a_tie_either_way(dtype):
     def declare(kind):
@@ -125,6 +130,7 @@ def test_an_argmax_may_break_a_tie_either_way(dtype):
     check({"plain": RIGHT, "factored": RIGHT, "short": WRONG}, declare)
 
 
+@pytest.mark.slow
 def test_a_sum_that_is_rounded_to_an_integer_may_fall_either_side():
     def declare(kind):
         a, b, k = te.placeholder((200, 300)), te.placeholder((300, 200)), te.reduce_axis((0, 300))
@@ -136,6 +142,7 @@ def test_a_sum_that_is_rounded_to_an_integer_may_fall_either_side():
     check({"plain": RIGHT, "factored": RIGHT, "in order": RIGHT, "high": WRONG}, declare)
 
 
+@pytest.mark.slow
 def test_a_scan_may_keep_its_state_in_a_wider_dtype():
     def declare(kind):
         dtype, scale = "float16" if kind == "plain" else "float32", 3 if kind == "tripled" else 1
@@ -149,6 +156,7 @@ def test_a_scan_may_keep_its_state_in_a_wider_dtype():
     check(expected, declare, inputs=[np.ones(4096, "float16")])
 
 
+@pytest.mark.slow
 def test_a_sum_by_hand_may_use_a_wider_accumulator():
     def declare(kind):
         def code(ins, outs):
@@ -168,6 +176,7 @@ def test_a_sum_by_hand_may_use_a_wider_accumulator():
     check(expected, declare, inputs=[np.ones(4096, "float16")])
 
 
+@pytest.mark.slow
 def test_foreign_code_gets_the_dtypes_that_it_expects():
     def declare(kind):
         def code(ins, outs):
@@ -184,6 +193,7 @@ def test_foreign_code_gets_the_dtypes_that_it_expects():
     check({"plain": RIGHT, "high": WRONG}, declare)
 
 
+@pytest.mark.slow
 def test_a_reference_by_hand_that_rounds_badly_is_given_float64():
     def stepwise(inputs):
         return np.cumsum(inputs[0] * inputs[0], axis=1)[:, -1]
@@ -193,6 +203,7 @@ def test_a_reference_by_hand_that_rounds_badly_is_given_float64():
     check(expected, total("float16", 4096, 0.75), inputs=ones, reference=stepwise)
 
 
+@pytest.mark.slow
 def test_a_tolerance_of_ones_own_is_not_widened_for_sums():
     expected = {"plain": RIGHT, "exact": RIGHT, "in order": WRONG}
     check(expected, total("float32", 1 << 22, 0), rtol=1e-6)
@@ -209,6 +220,7 @@ def looking_up(entries):
     return template
 
 
+@pytest.mark.slow
 def test_random_bytes_that_pick_from_a_table_are_not_negative():
     assert [each.error_no for each in grid(tune.create(looking_up(16), ()))] == [0, 0]
 

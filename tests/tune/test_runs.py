@@ -15,7 +15,7 @@ from support.tuning import SCALE, indices, rows, wait_for
 
 from treadle import cli, tune
 
-pytestmark = pytest.mark.usefixtures("own_locks")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_locks")]
 
 SEARCH = """
     import os, sys
