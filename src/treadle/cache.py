@@ -1,8 +1,8 @@
-"""A disk cache of what LLVM and NVRTC make, so that a repeated build skips them.
+"""A disk cache of the output of LLVM and NVRTC, so that a repeated build skips them.
 
 An entry is one file, named after the hash of its key. It starts with a checksum of that name and of
-its contents, so a reader takes no lock and trusts no writer to have finished. Writers take turns at
-a ledger, which holds the size of all entries, so that they seldom have to list the folder.
+its contents, so a reader needs no lock and detects a partial write. Writers lock a ledger file,
+which holds the total size of the entries, so that they seldom have to list the folder.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ _CHECKSUM_BYTES = 32
 _BLOCK = 4096
 # Trimming leaves room for many more entries.
 _KEPT_SHARE = 0.8
-# A writer that is suspended while it has the ledger must not hold up other builds for long.
+# A writer that is suspended while it holds the lock must not stall other builds for long.
 _LOCK_ATTEMPTS, _LOCK_PAUSE_SECONDS = 50, 0.004
 
 
@@ -82,7 +82,7 @@ def _limit() -> int:
 
 
 def _location() -> Path | None:
-    """A folder of our own inside the chosen one, which may hold other files or serve many users."""
+    """A per-user subfolder, since the chosen folder may hold other files or be shared by users."""
     try:
         if chosen := os.environ.get("TREADLE_CACHE_DIR"):
             base = Path(chosen).expanduser().absolute()
@@ -106,7 +106,7 @@ class _Entry(NamedTuple):
 
 
 class _Folder:
-    """Files are reached through the descriptor that was checked, never through a path."""
+    """The cache folder. Files are opened through the checked descriptor, never through a path."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -121,7 +121,7 @@ class _Folder:
     def read(self, name: str) -> bytes | None:
         with open(name, "rb", opener=self._open) as file:
             facts = os.fstat(file.fileno())
-            # An entry is code that will run, so nobody else may have had a hand in it.
+            # An entry is code that will run, so no other user may be able to write it.
             if facts.st_uid != os.geteuid() or facts.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
                 return None
             with contextlib.suppress(OSError):
@@ -146,7 +146,7 @@ class _Folder:
                 room = limit * _KEPT_SHARE - needed if needed <= limit else limit
                 size = self._trim(room)
             is_kept = needed <= limit
-            # First, so that a kill can only make the ledger count too much.
+            # The ledger is written first, so that a killed process can only make it count too much.
             record = _sealed(_LEDGER, size + needed * is_kept)
             os.ftruncate(ledger, os.pwrite(ledger, record, 0))
             if is_kept:
@@ -162,7 +162,7 @@ class _Folder:
             self._remove(_DRAFT)
 
     def _trim(self, room: float) -> int:
-        """Remove the entries that were used longest ago, and give the size of the rest."""
+        """Remove the least recently used entries, and return the size of the rest."""
         entries = sorted(self.entries(), reverse=True)
         size = sum(each.size for each in entries)
         while entries and size > room:
@@ -172,7 +172,7 @@ class _Folder:
         return size
 
     def clear(self) -> int:
-        """The ledger stays, since a writer may have it. It counts too much until the next trim."""
+        """Remove all entries. The ledger may be locked, so it stays, too high until a trim."""
         entries = self.entries()
         for name in [*(each.name for each in entries), _DRAFT]:
             self._remove(name)
@@ -229,7 +229,7 @@ def _sealed(name: str, value: Any) -> bytes:
 
 
 def _unsealed(name: str, data: bytes | None) -> Any:
-    """None if `data` is not what was written under this name."""
+    """The value in `data`, or None if its checksum is wrong for this name."""
     if not data or data[:_CHECKSUM_BYTES] != _checksum(name, data[_CHECKSUM_BYTES:]):
         return None
     return marshal.loads(zlib.decompress(data[_CHECKSUM_BYTES:]))
@@ -237,7 +237,7 @@ def _unsealed(name: str, data: bytes | None) -> Any:
 
 @functools.cache
 def fingerprint(*files: str) -> str:
-    """For keys. That of the modules which drive a compiler covers every option that they set."""
+    """A hash of source files, for keys: a compiler driver's source covers all its options."""
     return hashlib.sha256(repr([Path(each).read_bytes() for each in files]).encode()).hexdigest()
 
 
@@ -271,7 +271,7 @@ def store(key: object, value: object) -> None:
 
 
 def remembered(key: object, make: Callable[[], Value]) -> Value:
-    """What `make` gives, or gave in any process for the same key."""
+    """The cached value for `key`, or else the result of `make`, which is then stored."""
     value: Value | None = load(key)
     if value is None:
         value = make()
@@ -315,5 +315,5 @@ def clear() -> int:
     except OSError as error:
         raise TreadleError(
             f"cannot clear the cache in {path}: {error.strerror}",
-            hint="mend that folder's permissions, or choose another with TREADLE_CACHE_DIR",
+            hint="fix that folder's permissions, or choose another with TREADLE_CACHE_DIR",
         ) from None

@@ -1,4 +1,4 @@
-"""Diagnostics: what went wrong, at which of the user's lines, and what would work."""
+"""Errors and warnings. Each has a message, the user's source line, and often a hint."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ __all__ = [
     "VerificationError",
 ]
 
-# The standard library's wrappers also stand between the user's code and ours.
+# Frames of these standard-library wrappers are skipped too, when looking for the user's line.
 _OURS = (os.path.dirname(__file__) + os.sep, functools.__file__, contextlib.__file__)
 
 
@@ -66,9 +66,9 @@ def _compose(message: str, source: Source, hint: str | None) -> str:
 
 
 class TreadleError(RuntimeError):
-    """The base of every error that the user can mend.
+    """The base of every error that the user can fix.
 
-    `source` is the line to blame. It defaults to the user's line that is running.
+    `source` is the line to blame. It defaults to the user's line that is executing.
     """
 
     def __init__(self, message: str, *, source: Source | None = None, hint: str | None = None):
@@ -114,7 +114,7 @@ class VerificationError(TreadleError):
 
 
 class CheckError(TreadleError):
-    """A run-time check has stopped a kernel ahead of a bad access."""
+    """A run-time check has stopped a kernel before a bad access."""
 
 
 class TuningError(TreadleError):
@@ -126,7 +126,7 @@ class LogError(TuningError, ValueError):
 
 
 class InternalError(Exception):
-    """A bug in Treadle. It is no `TreadleError`, so that handlers of user errors do not hide it."""
+    """A bug in Treadle. Not a `TreadleError`, so that handlers of user errors do not hide it."""
 
     def __str__(self) -> str:
         return f"{super().__str__()}\nThis is a bug in Treadle. Please report it with your program."

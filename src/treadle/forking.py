@@ -1,4 +1,4 @@
-"""Making a fork wait until no other thread is at a step that the child could not get past.
+"""Fork safety: a fork waits until no other thread holds one of our locks or is importing.
 
 A child has only the thread that forked. A lock that any other thread held stays held there for
 ever, and that includes the lock of a module that was being imported.
@@ -42,7 +42,7 @@ def safe_lock() -> AbstractContextManager[Any]:
 
 
 class cached_property(functools.cached_property[Value]):
-    """Without the lock that Python 3.11 shares between all instances, and that 3.12 removed."""
+    """Like functools', without the class-wide lock of Python 3.11, which 3.12 removed."""
 
     def __init__(self, function: Callable[[Any], Value]) -> None:
         super().__init__(function)
@@ -78,14 +78,14 @@ def _take_locks(held: ExitStack, patience: float) -> bool:
         if not lock.acquire(timeout=patience):
             return False
         held.callback(lock.release)
-    # No import can start without this one.
+    # No import can start while the import lock is held.
     _imp.acquire_lock()
     held.callback(_imp.release_lock)
     return True
 
 
 def _before_fork() -> None:
-    """It takes all the locks or none, since other threads take them in any order."""
+    """Take all the locks or none, since other threads may take them in any order."""
     held = _this_thread.held = ExitStack()
     patience, deadline = _FIRST_WAIT_SECONDS, time.monotonic() + _LONGEST_IMPORT_SECONDS
     while True:

@@ -1,1 +1,1 @@
-"""Reasoning about indices: linear forms, what is known of them, and their simplification."""
+"""Index arithmetic: linear forms, a prover of inequalities, and the simplifier."""

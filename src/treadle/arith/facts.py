@@ -1,6 +1,6 @@
-"""What is known about indices at one place in a program, and what follows from it.
+"""A prover of index inequalities, from the loops and guards around a point in the program.
 
-The prover is sound and incomplete: a failed proof leaves a guard in place, and no more.
+It is sound but incomplete: a failed proof only leaves a guard in place.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from treadle.ir.walk import certain_loads
 
 Range = tuple[int, int]
 _ANYTHING: Range = INDEX.limits
-# Steps of elimination that one question may take.
+# The most elimination steps that one query may take.
 _FUEL = 150
-# A longer form is only glanced at. Each split adds a term and a guard, so proofs would multiply.
+# A longer form gets only a quick bound. Each split adds a term and a guard, so proofs multiply.
 MOST_TERMS = 12
 _OPPOSITE = {Op.LT: Op.GE, Op.LE: Op.GT, Op.GT: Op.LE, Op.GE: Op.LT, Op.EQ: Op.NE, Op.NE: Op.EQ}
 
@@ -61,7 +61,7 @@ def negation(condition: Expr, depth: int = 16) -> Expr:
 class Facts:
     """An immutable set of inequalities.
 
-    Each is filed under its innermost atom, so a proof eliminates atoms from the inside out.
+    Each is indexed by its innermost atom, so a proof eliminates atoms from the inside out.
     """
 
     def __init__(self) -> None:
@@ -73,14 +73,14 @@ class Facts:
         self._ranges: dict[Expr, Range] = {}
         self._minima: dict[frozenset[tuple[Expr, int]], int] = {}
         self._fuel = 0
-        # These facts add to the parent's nothing about loops outside this depth.
+        # These facts add nothing to the parent's about loops shallower than `_newest`.
         self._parent: Facts | None = None
         self._newest = 0
         # The answers of `about`, by depth.
         self._outer: dict[int, Facts] = {}
-        # The passes enter the same loops again and again, and so share what was found there.
+        # Cached results of `within`. Passes enter the same loops many times, and reuse proofs.
         self._loops: dict[tuple[Var, int, bool], Facts] = {}
-        # What the simplifier has made of each expression under exactly these facts.
+        # The simplifier's cache, valid under exactly these facts.
         self.simplified: dict[int, Expr] = {}
 
     def _copy(self) -> Facts:
@@ -91,7 +91,7 @@ class Facts:
         return facts
 
     def about(self, variables: Iterable[Var]) -> Facts:
-        """The outermost facts that know as much about `variables`, whose answers others share."""
+        """The outermost ancestor that knows as much about `variables`, to share its caches."""
         depths = self._depths
         depth = max([depths.get(var, 0) for var in variables], default=0)
         if self._parent is None or depth >= self._newest:
@@ -106,7 +106,7 @@ class Facts:
     def within(self, var: Var, extent: Expr, is_entered: bool = True) -> Facts:
         """The facts inside a loop of `var` from 0 to `extent`.
 
-        Without `is_entered`, they also hold beside the loop, for whatever does not mention `var`.
+        Without `is_entered`, the loop may be empty: what does not mention `var` also holds outside.
         """
         key = var, extent.serial, is_entered
         if key in self._loops:
@@ -238,7 +238,7 @@ class Facts:
         return max([self.range_of(form)[0], *stated])
 
     def _eliminations(self, form: Linear) -> list[int]:
-        """Lower bounds of `form`, one from each way to be rid of its innermost atom."""
+        """Lower bounds of `form`, one from each way to eliminate its innermost atom."""
         atom = self.innermost(form)
         scale, rest = form.terms[atom], form.without(atom)
         bounds = [scale * self._atom_range(atom)[scale < 0] + self._least(rest)]
@@ -254,7 +254,7 @@ class Facts:
         return bounds
 
     def _built_in(self, atom: Expr) -> Iterator[Linear]:
-        """What the operation at the top of `atom` says of its value."""
+        """The inequalities implied by the operator at the root of `atom`."""
         if not isinstance(atom, Binary):
             return
         value, a, b = Linear.of(atom), Linear.of(atom.a), Linear.of(atom.b)
@@ -303,7 +303,7 @@ class Facts:
 
 
 def _choices(atom: Expr) -> tuple[Expr, ...]:
-    """The expressions that `atom` always equals one of."""
+    """The operands of a min, a max or a select, one of which is its value."""
     match atom:
         case Binary(Op.MIN | Op.MAX, a, b) | Select(_, a, b):
             return a, b

@@ -1,8 +1,8 @@
-"""Deciding which integer arithmetic is about positions.
+"""Convert index arithmetic to the index dtype, and leave data arithmetic as it is.
 
-Users write indices and values in the same dtypes, but values wrap and indices do not. This module
-moves the first kind into the index dtype, once, on the unscheduled program, so that no schedule
-can change which is which.
+Users write indices and data in the same dtypes, but data wraps on overflow and indices do not. The
+conversion runs once, on the unscheduled program, so that no schedule can change which is which. A
+*position* is an integer that is treated as an index, and a *count* is a size that is used as data.
 """
 
 from collections.abc import Collection
@@ -34,24 +34,24 @@ _RING = frozenset({Op.ADD, Op.SUB, Op.MUL})
 _EXACT = _RING | {Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD, Op.MIN, Op.MAX}
 # Sums of axes and sizes with factors up to this are positions, however large a symbolic size is.
 PLAIN_FACTOR = 1024
-# A 32-bit value times more than this overflows 64 bits. It is a hash, and no position.
+# A 32-bit value times more than this overflows 64 bits. It is a hash, not a position.
 _LARGEST_STRIDE = 1 << 32
 
 
 def to_index(expr: Expr) -> Expr:
-    """An integer expression in the place of an index or a size."""
+    """An integer expression that is used as an index or a size, in the index dtype."""
     return _Widener().index(expr)
 
 
 class _Widener:
     def __init__(self, strides: Collection[int] = ()) -> None:
-        # Literals that count as sizes do, because a tensor in sight has them in its shape.
+        # Literals that are treated as sizes, because a tensor in scope has them in its shape.
         self._strides = strides
         self._widened: dict[tuple[int, bool], Expr] = {}
         self._factors: dict[int, int] = {}
 
     def index(self, node: Expr, outermost: bool = True) -> Expr:
-        """`outermost` holds in the sums and products at the top. Below them, values wrap."""
+        """`outermost` is true in the top-level sums and products. Below them, data wraps."""
         if isinstance(node, Ramp):
             return Ramp(self.index(node.base), self.index(node.stride), node.dtype.lanes)
         key = node.serial, outermost
@@ -64,7 +64,7 @@ class _Widener:
         return self._widened[key]
 
     def _factor(self, node: Expr) -> int:
-        """The most that literals multiply a variable by, in the sums and products at the top."""
+        """The largest literal coefficient of a variable in the top-level sums and products."""
         if node.serial not in self._factors:
             factor = int(bool(node.variables))
             match node:
@@ -112,15 +112,15 @@ class _Widener:
 
 
 def is_narrowed(node: Expr) -> bool:
-    """Whether `node` is an index as an int32 value."""
+    """Whether `node` is a cast of an index to int32."""
     return isinstance(node, Cast) and node.dtype is INT32 and node.value.dtype is INDEX
 
 
 class _Counter(_Widener):
     """Keeps arithmetic on sizes exact where it is used as a value, as in `total / (n * m)`.
 
-    Such a count is computed as an index and narrowed to its int32. Whatever can use the whole
-    count takes the narrowing off again.
+    Such a count is computed as an index and cast to int32. A consumer that can use the full
+    width removes that cast again.
     """
 
     def __init__(self, positions: set[Var], facts: Facts, strides: Collection[int]) -> None:
@@ -136,7 +136,7 @@ class _Counter(_Widener):
                 return cast(count, node.dtype)
             case Binary(op, a, b) if op in COMPARISONS:
                 sides = [self.index(a, False), self.index(b, False)]
-                # A comparison of indices becomes a fact, which must not rest on what can change.
+                # The prover assumes comparisons of indices, so they must not read mutable data.
                 if all(isinstance(e.value, Var) for e in post_order(sides) if isinstance(e, Cast)):
                     return Binary(op, *sides)
                 return Binary(op, *(self.convert(Cast(INT64, each)) for each in (a, b)))
@@ -160,7 +160,7 @@ class _Counter(_Widener):
             return node.is_long
         if not self._has_size(node) or self._ideal(node, False) is None:
             return False
-        # Hand-written code may have given a name to data.
+        # A variable of hand-written code may hold data.
         if any(isinstance(var, LoopVar) for var in node.variables - self._positions):
             return False
         form = linear(self.index(node, False), self._facts)
@@ -195,8 +195,8 @@ def with_indices(
 ) -> Expr:
     """`expr` with its indices, its comparisons of positions and its counts in the index dtype.
 
-    `positions` are the axes and sizes in sight, and `facts` knows their ranges. `strides` are the
-    constant sizes and strides of the tensors in sight.
+    `positions` are the axes and sizes in scope, and `facts` knows their ranges. `strides` are the
+    constant sizes and strides of the tensors in scope.
     """
     widener = _Widener()
 

@@ -1,4 +1,4 @@
-"""Symbolic bounds: the extremes of an index while some loop variables run over their ranges."""
+"""Symbolic interval analysis: bounds of an index as loop variables run over their ranges."""
 
 from collections.abc import Mapping
 
@@ -14,8 +14,8 @@ _MEANINGFUL = 1 << 16
 def extreme(form: Linear, extents: Mapping[Var, Expr], facts: Facts, upper: bool) -> Linear | None:
     """A bound of `form` that mentions no variable of `extents`, or None if there is none.
 
-    `facts` must hold inside those loops. Variables go innermost first, so that an extent which
-    depends on an outer variable can cancel against it.
+    `facts` must hold inside those loops. Variables are eliminated innermost first, so that an
+    extent which depends on an outer variable can cancel against it.
     """
     bound: Linear | None = _without_idle(form, extents, upper)
     while bound is not None and (running := bound.variables.intersection(extents)):
@@ -25,12 +25,12 @@ def extreme(form: Linear, extents: Mapping[Var, Expr], facts: Facts, upper: bool
 
 
 def _without_idle(form: Linear, extents: Mapping[Var, Expr], upper: bool) -> Linear:
-    """Set to zero, all at once, the variables that only lead away from the bound."""
+    """Set to zero, all at once, the variables whose extreme is at zero."""
     idle = {atom for atom, scale in form.terms.items() if atom in extents and (scale > 0) != upper}
     if len(idle) < 2:
         return form
     rest = Linear({a: scale for a, scale in form.terms.items() if a not in idle}, form.constant)
-    # What is left may bring in an extent, which may cancel against one of them.
+    # Eliminating another variable may bring in an extent that cancels against one of them.
     return rest if rest.variables.isdisjoint(extents) else form
 
 

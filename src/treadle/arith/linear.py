@@ -17,7 +17,7 @@ _LARGEST_EXPANSION = 16
 
 
 class Linear:
-    """Never changed once it is built."""
+    """An immutable linear form."""
 
     __slots__ = ("_expr", "_key", "constant", "terms")
 
@@ -40,7 +40,7 @@ class Linear:
         terms: dict[Expr, int] = {}
         constant, scales, pending = 0, {expr.serial: 1}, [(-expr.serial, expr)]
         while pending:
-            # A node is younger than its operands, so each has its whole scale when its turn comes.
+            # Newest first: a node is newer than its operands, so its scale is final when popped.
             node = heapq.heappop(pending)[1]
             scale, parts = scales[node.serial], _summands(node)
             if isinstance(node, IntImm):

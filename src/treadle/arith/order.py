@@ -1,4 +1,4 @@
-"""An order of expressions that does not depend on what the process has built before.
+"""A deterministic ordering of expressions, independent of what the process has built before.
 
 A node's serial will not do, since an equal node from an earlier build may still be alive. The code
 would then differ from one build to the next, and miss the disk cache.
@@ -11,7 +11,7 @@ from treadle.ir.expr import Expr, Load, Var
 
 
 def _label(node: Expr) -> tuple[str, str, int, str]:
-    """All that tells a node from others with the same operands."""
+    """What distinguishes a node from others with the same operands."""
     if isinstance(node, Load):
         detail: object = node.source.name, node.speculative
     elif node.operands:
@@ -38,7 +38,7 @@ _by_structure = functools.cmp_to_key(_compare)
 
 
 def sort_key(node: Expr) -> tuple[Any, ...]:
-    """Variables go in the order of their declaration, and each before what is made of it."""
+    """Variables sort in order of declaration, each before the expressions that contain it."""
     if isinstance(node, Var):
         return node.serial, node.depth
     newest = max([var.serial for var in node.variables], default=-1)

@@ -38,7 +38,7 @@ def simplify(expr: Expr, facts: Facts) -> Expr:
         if node.dtype is INDEX and (outer := facts.about(node.variables)) is not facts:
             done[node.serial] = simplify(node, outer)
             return ()
-        # Taking a sum at once spares building each of its partial sums.
+        # Simplifying a whole sum at once avoids building its partial sums.
         return Linear.of(node).terms if _is_sum(node) else node.operands
 
     for node in post_order([expr], parts):
@@ -106,7 +106,7 @@ def fits(form: Linear, dtype: DType, facts: Facts) -> bool:
 
 
 def _widened(value: Expr, facts: Facts, memo: dict[int, Linear]) -> Linear:
-    """A value as an index. Its arithmetic becomes index algebra where it cannot wrap."""
+    """A value cast to an index. Its arithmetic becomes index algebra where it cannot wrap."""
     if isinstance(value, IntImm):
         return Linear.of(INDEX.wrap(value.value))
     if value.serial not in memo:

@@ -1,4 +1,4 @@
-"""Whose code called one of an expression's special methods, and what that code is doing.
+"""Inspect the Python frame that called a special method of an expression.
 
 Python calls `__index__` alike for `range(n)`, `math.exp(x)` and `table[i]`, and `__bool__` alike
 for a user's `if` and for the compiler's own search of a list. Only the calling frame tells.
@@ -18,7 +18,7 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:
-    """The frame that `frame` acts for, unless that is Treadle's own."""
+    """The nearest frame outside the standard library, NumPy and PyTorch; None if it is ours."""
     while frame is not None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package not in _GO_BETWEENS:
@@ -38,14 +38,14 @@ def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int
 
 
 def _running(frame: FrameType) -> list[dis.Instruction]:
-    """The instructions of the innermost expression that is running, which end in its own."""
+    """The bytecode of the innermost running expression, up to the current instruction."""
     done = [e for e in _instructions(frame.f_code) if e.offset <= frame.f_lasti]
     start, end = _span(done[-1])
     return [each for each in done if start <= _span(each)[0] and _span(each)[1] <= end]
 
 
 def operation(frame: FrameType | None) -> str:
-    """What a frame does: "in", "[]", the name of what it calls or "()" for none, or else ""."""
+    """The running operation: "in", "[]", the callee's name ("()" if it has none), or else ""."""
     if frame is None:
         return ""
     *parts, last = _running(frame)
@@ -61,7 +61,7 @@ def operation(frame: FrameType | None) -> str:
 
 
 def has_display(frame: FrameType, with_constant_keys: bool) -> bool:
-    """Whether the running expression spells out the items of a set or a dict."""
+    """Whether the running expression contains a set or dict literal."""
     kinds = ["BUILD_CONST_KEY_MAP", *([] if with_constant_keys else ["BUILD_MAP", "BUILD_SET"])]
     return any(each.opname in kinds and each.arg for each in _running(frame)[:-1])
 

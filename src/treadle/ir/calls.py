@@ -1,4 +1,4 @@
-"""Calls to code that the compiler did not write, and what can be passed to them."""
+"""IR nodes for external calls and their operands: pointers, array views and strings."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Text(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
-    """What a tensorized call does with one operand, as its pattern says.
+    """The elements of one operand that a tensorized call reads or writes, from its pattern.
 
     For each point of `axes`, it touches the elements of `tensor` that `formula` loads.
     """
@@ -35,7 +35,7 @@ class Footprint:
     variables: tuple[Var, ...]
     axes: tuple[tuple[Var, Expr], ...]
     formula: tuple[Expr, ...]
-    # How far a step along each dimension of `tensor` moves along each of the real buffer's.
+    # For each dimension of `tensor`, its stride along each dimension of the real buffer.
     steps: Sequence[Sequence[int]]
     reads: bool
     writes: bool
@@ -43,10 +43,10 @@ class Footprint:
 
 
 class Pointer(Expr):
-    """The address of `element`, which is not loaded. The callee may reach any of its buffer.
+    """The address of `element`, which is not loaded. The callee may access the whole buffer.
 
-    A `footprint` says what it does reach. The other operands are then the indices at which the
-    pattern's tensor starts, and the values of its variables.
+    A `footprint` narrows that to the elements really accessed. The other operands are then the
+    indices at which the pattern's tensor starts, and the values of its variables.
     """
 
     __slots__ = ("element", "footprint", "reads", "writes")
@@ -119,10 +119,11 @@ WARP_CALLS = frozenset(Builtin) - {Builtin.ATOMIC_ADD}
 
 
 class Extern(Expr):
-    """A call. Two that have effects are never the same node, however alike they look.
+    """An external call. Calls with side effects are never merged into one node.
 
-    In a lowered function, one with effects is the whole value of an `Evaluate` or a `Let`, unless
-    it comes from the formula of a `te.compute`. Like a load, a call in a `Select` is protected.
+    In a lowered function, a call with side effects is the whole value of an `Evaluate` or a `Let`,
+    unless it comes from the formula of a `te.compute`. Like a load, a call in an arm of a `Select`
+    runs only if that arm is chosen.
     """
 
     __slots__ = ("callee", "identity", "name", "source")

@@ -1,4 +1,4 @@
-"""A check that a function is well formed, to catch a faulty pass where it happens."""
+"""The IR's well-formedness check, which catches a faulty pass where it happens."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -34,7 +34,7 @@ MAX_LANES = 1024
 
 
 class DType(str):
-    """A dtype is its name, such as "float32x4", with the parts of the name at hand."""
+    """A string such as "float32x4", with its kind, bits and lanes as attributes."""
 
     kind: Kind
     bits: int
@@ -83,7 +83,7 @@ class DType(str):
 @functools.cache
 def _dtype(scalar: str, lanes: int) -> DType:
     if scalar == "bfloat16":
-        # It teaches NumPy that name, and can take longer to import than all of Treadle.
+        # ml_dtypes registers the type with NumPy. It can be slower to import than all of Treadle.
         importlib.import_module("ml_dtypes")
     dtype = DType(scalar if lanes == 1 else f"{scalar}x{lanes}")
     dtype.kind, dtype.bits = _INTERNAL.get(scalar) or _SCALARS[scalar]
@@ -99,9 +99,9 @@ INT64 = _dtype("int64", 1)
 UINT64 = _dtype("uint64", 1)
 FLOAT32 = _dtype("float32", 1)
 FLOAT64 = _dtype("float64", 1)
-# Positions and sizes. They obey the algebra of ideal integers, where every other dtype wraps.
+# Indices and sizes. They are treated as unbounded integers, whereas every other dtype wraps.
 INDEX = _dtype("index", 1)
-# A pointer, or the result of a call that has none. It takes part in no arithmetic.
+# A pointer, or the type of a call that returns nothing. It has no arithmetic.
 HANDLE = _dtype("handle", 1)
 
 

@@ -1,8 +1,8 @@
-"""When Python may decide whether two expressions are equal.
+"""`bool(a == b)` on expressions: a structural comparison, or an error.
 
-Programs compare shapes and look axes up in lists, and there `==` asks whether two formulas are
-the same. In `9.0 if i == 0 else x[i]` that answer would drop a branch, so it is refused. The
-compiler's own code always gets the first meaning.
+Programs compare shapes and look axes up in lists, and there `==` asks whether two expressions are
+the same. In `9.0 if i == 0 else x[i]` that answer would silently drop a branch, so it is refused.
+The compiler's own code always gets the structural comparison.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ def _is_unknown(test: ir.Equality, frame: FrameType) -> bool:
         is_finished = any(isinstance(var, ir.LoopVar) and var.is_spatial for var in variables)
         return not (are_axes or is_finished) and any(map(varies, exprs))
     if are_axes:
-        # A formula gets variables. Axes themselves are what programs keep in lists.
+        # A formula's indices are variables, whereas lists of axes hold IterVars.
         are_listed = not any(isinstance(each, ir.Var) for each in given)
         operation = callers.operation(frame)
         if operation in _SEARCHES or (are_listed and operation not in ("", "bool")):
@@ -105,7 +105,7 @@ def check_key(key: ir.Operand, caller: FrameType) -> None:
     frame = callers.user_frame(caller)
     if frame is None or (operation := callers.operation(frame)) not in ("in", "[]", "get"):
         return
-    # A table that is spelled out is no memo. Indexing one raises KeyError, so it may be tried.
+    # A literal is not a memo. Indexing one raises KeyError, so that may be left to fail.
     is_numeric = callers.has_display(frame, with_constant_keys=operation == "[]")
     is_numeric = is_numeric or any(map(_holds_numbers, callers.named_values(frame)))
     if is_numeric and _is_no_size(key.as_expr()):

@@ -1,7 +1,7 @@
 """Expression nodes.
 
 Nodes are interned: building the same expression twice gives the same object, so `is` compares
-structure. `==` belongs to the user's arithmetic. Key a table of arbitrary nodes by `serial`,
+structure. `==` builds a comparison instead. Key a table of arbitrary nodes by `serial`,
 because constants of different dtypes hash and compare alike.
 """
 
@@ -72,7 +72,7 @@ def _operator(op: Op, reflected: bool = False) -> Any:
 
 
 class Symbolic:
-    """It has no value yet, and says so when NumPy or PyTorch is given it."""
+    """A base class for what has no value yet. NumPy and PyTorch calls on it get a clear error."""
 
     __slots__ = ()
 
@@ -176,7 +176,7 @@ ExprLike: TypeAlias = "Operand | int | float"
 
 
 class Equality(Operand):
-    """`a == b` or `a != b`: a comparison as an operand, and under `bool` see `equality`."""
+    """`a == b` or `a != b`. As an operand it is a comparison; for `bool`, see ir/equality.py."""
 
     __slots__ = ("left", "op", "right")
 
@@ -238,9 +238,9 @@ class Expr(Operand):
     has_loads: bool
     # Whether it holds a call to foreign code, or a pointer for one.
     has_calls: bool
-    # Whether it is a float that takes the dtype of the next float that it meets.
+    # Whether it is a weak float, which adopts the dtype of the other float operand. See weak.py.
     is_weak: bool
-    # Where `Linear.of` keeps its answer.
+    # The cached result of `Linear.of`.
     form: Any
 
     @classmethod
@@ -374,7 +374,7 @@ class FloatImm(Expr):
 
 
 class WeakFloat(FloatImm):
-    """A Python float, with all its digits."""
+    """A Python float constant, kept at full precision until its dtype is known."""
 
     __slots__ = ()
 
@@ -411,7 +411,7 @@ class LoopVar(Var):
     __slots__ = ("is_long", "is_spatial")
     # Whether it belongs to an axis, rather than to hand-written code.
     is_axis: ClassVar[bool] = False
-    # Whether it counts the elements of an output.
+    # Whether it belongs to a spatial axis.
     is_spatial: bool
     # Whether its loop runs over a product of sizes, and so may count past what its dtype holds.
     is_long: bool
@@ -423,7 +423,7 @@ class LoopVar(Var):
 
 
 def note_sizes(sizes: Iterable[Expr]) -> None:
-    """`te.var` makes sizes and scalar arguments alike, so only its use shows which one it is."""
+    """Mark the variables in `sizes` as sizes: `te.var` also makes scalar arguments."""
     for size in sizes:
         for var in size.variables:
             var.is_size = not isinstance(var, LoopVar)
@@ -442,7 +442,7 @@ class Cast(Expr):
 
 
 class WeakCast(Cast):
-    """A number on its way to a float dtype that is not known yet."""
+    """A cast to a float dtype that is not known yet."""
 
     __slots__ = ()
 
@@ -452,7 +452,7 @@ class WeakCast(Cast):
 
 
 class Binary(Expr):
-    """An operation on two operands of one dtype. A bool `&` or `|` protects the loads in `b`."""
+    """An operation on two operands of one dtype. A bool `&` or `|` short-circuits `b`'s loads."""
 
     __slots__ = ("a", "b", "op")
     __match_args__ = ("op", "a", "b")
@@ -469,7 +469,7 @@ class Binary(Expr):
 
 
 class Select(Expr):
-    """A choice. The loads in the arm that is not chosen may point anywhere."""
+    """A conditional expression. Loads in the arm that is not chosen may be out of bounds."""
 
     __slots__ = ("condition", "false_value", "true_value")
     __match_args__ = ("condition", "true_value", "false_value")
@@ -498,7 +498,7 @@ class Call(Expr):
         return cls._intern(dtype, tuple(operands), name, name=name)
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        # Only a reinterpretation has other lanes than its operand.
+        # Only `reinterpret` can have a different lane count from its operand.
         lanes = operands[0].dtype.lanes * self.dtype.lanes // self.operands[0].dtype.lanes
         return Call(self.dtype.with_lanes(lanes), self.name, operands)
 
@@ -506,7 +506,7 @@ class Call(Expr):
 class Load(Expr):
     """An element of a tensor or a buffer. A single index into a buffer of any rank is flat.
 
-    A `speculative` load may point anywhere: outside the buffer it reads nothing.
+    A `speculative` load may be out of bounds, where it reads nothing.
     """
 
     __slots__ = ("source", "speculative")
@@ -590,7 +590,7 @@ class Shuffle(Expr):
 
 
 class Address(Expr):
-    """Where a buffer starts, as an index, for a test of alignment. No GPU kernel holds one."""
+    """A buffer's base address, as an index, for an alignment check. Never in a GPU kernel."""
 
     __slots__ = ("source",)
     __match_args__ = ("source",)

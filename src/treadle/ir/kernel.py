@@ -15,14 +15,14 @@ from treadle.ir.stmt import Stmt
 WARP_SIZE = 32
 # Every buffer that a kernel declares starts at a multiple of this many bytes.
 VECTOR_BYTES = 16
-# Tensor cores reach a tile directly only if its address and its stride are multiples of these.
+# Tensor cores can load or store a tile only if its address and stride are multiples of these.
 TILE_ADDRESS_BYTES, TILE_STRIDE_BYTES = 32, 16
 
 Dimensions = tuple[Expr, Expr, Expr]
 
 
 class Role(StrEnum):
-    """What a fragment is in D = A B + C. Each is also the end of a scope's name."""
+    """A fragment's role in D = A B + C. The value is also the suffix of its scope's name."""
 
     A = "matrix_a"
     B = "matrix_b"
@@ -36,7 +36,7 @@ class Layout(StrEnum):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Fragments(Buffer):
-    """Tiles that a warp holds in its registers. Its shape and its index count whole tiles.
+    """wmma tiles that a warp holds in its registers. The shape and the index count whole tiles.
 
     Only these calls use it, each the value of an `Evaluate`, with a `Pointer` for each fragment:
 
@@ -61,7 +61,7 @@ class Fragments(Buffer):
         return {Role.A: (m, k), Role.B: (k, n), Role.ACCUMULATOR: (m, n)}[self.role]
 
     def lines(self, layout: Layout) -> tuple[int, int]:
-        """How many runs of adjacent elements a tile has in memory, and their length."""
+        """How many contiguous rows (or columns) a tile has in memory, and their length."""
         return self.tile if layout is Layout.ROWS else self.tile[::-1]
 
     def scratch_stride(self, layout: Layout) -> int:
@@ -79,14 +79,14 @@ def place_of(pointer: Expr) -> tuple[Buffer, Expr]:
 
 
 def numbers_in(call: Extern) -> list[Expr]:
-    """What is evaluated ahead of a call: its numbers, and the offsets of its pointers."""
+    """The scalars to evaluate before a call: its numeric operands, and its pointers' offsets."""
     kept = (each for each in call.operands if not isinstance(each, Text))
     return [place_of(each)[1] if isinstance(each, Pointer) else each for each in kept]
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceKernel:
-    """What every thread of one launch runs.
+    """One GPU kernel: its parameters, its launch configuration, and each thread's code.
 
     The body has only `Store`, `If`, `While`, `Let`, `Evaluate`, `Block`, `Barrier`, and serial or
     unrolled `For`. Its blocks declare only private buffers and `Fragments`, of constant size. Every
@@ -106,7 +106,7 @@ class DeviceKernel:
     # The parameters are the buffers and then the scalars. No written buffer overlaps another.
     buffers: tuple[Buffer, ...]
     written: frozenset[Buffer]
-    # Every variable in the body, the launch shape or a buffer's shape that the host supplies.
+    # Every variable in the body, the launch size or a buffer's shape that the host supplies.
     scalars: tuple[Var, ...]
     # The variable that stands for each of blockIdx and threadIdx, if it has one.
     indices: Mapping[Thread, Var]
@@ -114,7 +114,7 @@ class DeviceKernel:
     grid: Dimensions
     block: Dimensions
     shared: tuple[Buffer, ...]
-    # If set, the shared buffers lie at these byte offsets in memory that the launch asks for.
+    # If set, the shared buffers lie at these byte offsets in dynamic shared memory.
     dynamic_offsets: tuple[Expr, ...] | None
     shared_bytes: Expr
     body: Stmt
@@ -124,6 +124,6 @@ class DeviceKernel:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Launch(Stmt):
-    """Host code that starts a kernel, on the host's buffers and variables of the same identity."""
+    """Host code that launches a kernel. Its buffers and variables are the host's own objects."""
 
     kernel: DeviceKernel

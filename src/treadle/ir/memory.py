@@ -1,4 +1,4 @@
-"""Buffers, their memory scopes, and the threads that a scope spans."""
+"""Buffers, memory scopes, and which GPU threads share a buffer of each scope."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ THREAD_AXES = (Thread.THREAD_X, Thread.THREAD_Y, Thread.THREAD_Z)
 
 
 class Sharing(IntEnum):
-    """Who sees one copy of a buffer."""
+    """The group of threads that shares one copy of a buffer."""
 
     THREAD = 0
     WARP = 1
@@ -101,7 +101,7 @@ class Region:
 
 @dataclass(eq=False, repr=False)
 class Buffer(Indexable):
-    """Storage for a tensor, or for a window of one. Its shape mentions only arguments."""
+    """Storage for a tensor, or for a region of one. Its shape depends only on arguments."""
 
     name: str
     shape: tuple[Expr, ...]
@@ -113,7 +113,7 @@ class Buffer(Indexable):
     double_buffered: bool = False
     # Whether each element is only ever stored by one thread, as in a schedule.
     has_fixed_writers: bool = False
-    # Whether hand-written code steps through its memory, so that a last index may leave its row.
+    # Whether hand-written code uses pointer offsets, so that a last index may overrun its row.
     rows_may_be_overrun: bool = False
     # None if it holds a whole tensor, or no tensor at all.
     region: Region | None = None
@@ -128,7 +128,7 @@ class Buffer(Indexable):
         return count
 
     def stacked(self, counts: Sequence[Expr]) -> Buffer:
-        """A new buffer of as many copies of this one, picked by leading dimensions."""
+        """A new buffer that holds several copies of this one, with `counts` as leading sizes."""
         stack = replace(self)
         for count in reversed(counts):
             strides = stack.strides and (stack.element_count, *stack.strides)

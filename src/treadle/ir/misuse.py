@@ -1,4 +1,4 @@
-"""What to write instead, when an expression is given to Python, NumPy or PyTorch."""
+"""Errors and hints for an expression that is passed to a Python, NumPy or PyTorch function."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ def _is_constant(value: object) -> bool:
 
 
 def _symbols(given: Any) -> Iterator[ir.Operand | ir.Indexable]:
-    """The expressions and tensors in a call's arguments, but for constants."""
+    """The expressions and tensors in a call's arguments, other than constants."""
     if isinstance(given, tuple | list | dict):
         for each in given.values() if isinstance(given, dict) else given:
             yield from _symbols(each)
@@ -150,7 +150,7 @@ def _with_numbers(given: Any) -> Any:
 
 
 def _call(function: Any, name: str, library: str, args: Any, options: Any) -> Any:
-    """A library may have a constant, such as an entry of a shape, and nothing else of ours."""
+    """Call a library function if all our arguments are constants, such as sizes; else raise."""
     symbol = next(_symbols([args, options]), None)
     if symbol is None:
         return function(*_with_numbers(args), **_with_numbers(options))

@@ -121,18 +121,18 @@ def as_operand(value: Any) -> ir.Expr:
 
 
 def as_expr(value: Any) -> ir.Expr:
-    """`value` as an expression that meets nothing more, so that a weak one becomes float32."""
+    """`value` as a final expression: a weak float becomes float32."""
     expr = as_operand(value)
     return weak.settle(expr, FLOAT32) if expr.is_weak else expr
 
 
 def as_count(value: Any) -> ir.Expr:
-    """A bound or a stride. It is no operand, so a NumPy integer does not bring its dtype."""
+    """A bound, an index or a stride. A NumPy integer is taken as a Python int, with no dtype."""
     return as_expr(int(value) if isinstance(value, np.integer) else value)
 
 
 def meet(value: Any, dtype: DType) -> ir.Expr:
-    """`value` in the float `dtype` if it is weak, and otherwise in its own."""
+    """`value` as an expression. A weak float adopts `dtype`, if that is a float dtype."""
     expr = as_operand(value)
     return weak.settle(expr, dtype.scalar) if expr.is_weak and dtype.is_float else as_expr(expr)
 
@@ -144,7 +144,7 @@ def broadcast(value: ir.Expr, lanes: int) -> ir.Expr:
 def cast(value: Any, dtype: DType) -> ir.Expr:
     value = _unwrap(value)
     if not isinstance(value, ir.Expr):
-        # A literal keeps all its digits when it meets float64.
+        # A literal that is cast to float64 keeps its full precision.
         value = const(value, dtype if dtype.scalar is FLOAT64 else None)
     elif value.is_weak:
         folded = None if dtype.is_float else _fold_cast(value, dtype.scalar)

@@ -1,4 +1,4 @@
-"""The IR as text for people, in the user's names."""
+"""The IR printer, which uses the user's names."""
 
 import math
 from collections import Counter
@@ -61,7 +61,7 @@ _PRECEDENCE = {
 }
 _LOGIC = {Op.OR: ("or", 1), Op.AND: ("and", 2)}
 _TIGHTEST = 11
-# A repeated part with more nodes than this is printed once, under a name.
+# A repeated subexpression with more nodes than this is printed once, under a name.
 _LARGEST_REPEAT = 40
 _DEEPEST_INDENT = 60
 
@@ -97,7 +97,7 @@ class Printer:
         self._parts: dict[int, str] = {}
 
     def name(self, thing: Var | Indexable) -> str:
-        """The user's name, numbered if another thing in sight has it too."""
+        """The user's name, with a numeric suffix if something else in scope has it too."""
         if id(thing) not in self._names:
             self._names[id(thing)] = self._unused(thing.name)
         return self._names[id(thing)]
@@ -115,7 +115,7 @@ class Printer:
         del self._last_suffix[var.name]
 
     def definitions(self, roots: Sequence[Expr]) -> list[str]:
-        """Name the large repeated parts of `roots`, which would otherwise grow exponentially."""
+        """Name large repeated subexpressions, whose text would otherwise grow exponentially."""
         self._parts = {}
         lines = []
         for part in _repeated_parts(roots):

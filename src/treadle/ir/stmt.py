@@ -1,4 +1,4 @@
-"""Statements and functions."""
+"""IR statements and functions."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from treadle.errors import Source
 from treadle.ir.expr import Expr, Var
 from treadle.ir.memory import Buffer, Thread
 
-# A failed call describes itself in this many 64-bit words: one for any kind of failure, then the
-# status of the first check that failed, and then that check's values.
+# The error record of a failed call has this many 64-bit words: one for any kind of failure, then
+# the status of the first check that failed, and then that check's values.
 DETAIL_WORDS, CHECK_STATUS, FIRST_VALUE = 64, 1, 2
 
 
@@ -30,7 +30,7 @@ class Store(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Prefetch(Stmt):
-    """A hint to fetch one cache line. It may point anywhere."""
+    """A hint to fetch one cache line. The address may be out of bounds."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
@@ -50,7 +50,7 @@ class LoopKind(StrEnum):
 class For(Stmt):
     """A loop from zero to `extent`, which may be negative. `thread` is set on a bound loop.
 
-    With a vector extent, each lane is masked from its own last step on.
+    With a vector extent, each lane is masked off after its own last iteration.
     """
 
     var: Var
@@ -69,7 +69,7 @@ class If(Stmt):
     condition: Expr
     body: Stmt
     otherwise: Stmt | None = None
-    # Why it is there, for people.
+    # Why it is there, for `explain`.
     reason: str = ""
 
 
@@ -105,9 +105,9 @@ class Block(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Barrier(Stmt):
-    """Waits for all the threads of the block, and shows each what the others have written."""
+    """Waits for all the threads of the block, and makes their writes visible to each other."""
 
-    # Why it is there, for people.
+    # Why it is there, for `explain`.
     reason: str = ""
 
 
@@ -121,7 +121,7 @@ class ImportLlvm(Stmt):
 
 @dataclass(frozen=True)
 class Complaint:
-    """What a failed check says. Its values go between `parts`."""
+    """The error message of a failed check. The check's values go between `parts`."""
 
     parts: tuple[str, ...]
     source: Source
@@ -143,8 +143,7 @@ class Check(Stmt):
 class Collect(Stmt):
     """Host code that waits for the kernels, and ends the call if one of their checks has failed.
 
-    `report` is laid out as a failure's detail, with a position in `complaints`, from one, as its
-    status.
+    `report` is an error record, whose status is a one-based index into `complaints`.
     """
 
     report: Buffer
@@ -165,9 +164,9 @@ class Deferred(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class AllReduce(Stmt):
-    """Gives every thread along `threads` the combination of all their `totals`.
+    """A cross-thread reduction. Every thread along `threads` gets the combined result.
 
-    `body` folds `terms` into `totals`. Both are loads of private elements.
+    `body` folds `terms` into the accumulators, `totals`. Both are loads of thread-private elements.
     """
 
     totals: tuple[Expr, ...]
@@ -178,14 +177,14 @@ class AllReduce(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class OnDevice(Stmt):
-    """One kernel. Every thread of its launch runs `body`, and a bound loop picks out its step."""
+    """One GPU kernel. Every thread runs `body`, and executes one iteration of each bound loop."""
 
     stage: str
     source: Source
     body: Stmt
     # The size of the launch along each axis. An axis whose size the host cannot know is missing.
     extents: tuple[tuple[Thread, Expr], ...] = ()
-    # Whether it is a whole scan, whose steps read what earlier ones wrote.
+    # Whether it is a whole scan, whose time steps read what earlier ones wrote.
     is_persistent: bool = False
     # Once the bound loops are gone: the variable of each axis whose extent is not one.
     indices: tuple[tuple[Thread, Var], ...] = ()
@@ -195,7 +194,7 @@ NOTHING = Block(())
 
 
 def block(stmts: Iterable[Stmt], buffers: Sequence[Buffer] = ()) -> Stmt:
-    """The plainest statement that runs `stmts` in order."""
+    """The simplest statement that runs `stmts` in order. Nested blocks are flattened."""
     flat: list[Stmt] = []
     for stmt in stmts:
         if isinstance(stmt, Block) and not stmt.buffers:

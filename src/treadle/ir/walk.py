@@ -1,4 +1,4 @@
-"""Walking and rewriting expressions and statements."""
+"""Visitors and rewriters for expressions and statements."""
 
 import contextlib
 import sys
@@ -38,7 +38,7 @@ _WITHOUT_EXPRESSIONS = Block, Barrier, Collect, Deferred, ImportLlvm
 
 
 def unknown_node(node: Stmt | Expr, reader: str) -> InternalError:
-    """Skipping a node would hide whatever it holds from the passes and from the proof."""
+    """The error for an unknown node. Skipping it would hide its contents from the verifier."""
     return InternalError(f"{reader} does not know the node {type(node).__name__}")
 
 
@@ -77,7 +77,7 @@ def calls(roots: Iterable[Expr]) -> list[Extern]:
 
 
 def pointers(roots: Iterable[Expr]) -> list[Pointer]:
-    """The element of each is also among the `loads`."""
+    """The pointers in `roots`. The element of each is also among the `loads`."""
     return [node for node in _through_calls(roots) if isinstance(node, Pointer)]
 
 
@@ -101,7 +101,7 @@ def _always_evaluated(node: Expr) -> tuple[Expr, ...]:
 def evaluated_operands(node: Expr) -> list[tuple[Expr, tuple[Expr, bool] | None]]:
     """Each operand, and the value that a condition must have for it to be evaluated.
 
-    Of the element behind a pointer, only the indices are.
+    For a pointer, only the indices of its element are evaluated.
     """
     match node:
         case Select(condition, yes, no):
@@ -114,7 +114,7 @@ def evaluated_operands(node: Expr) -> list[tuple[Expr, tuple[Expr, bool] | None]
 
 
 def certain_loads(roots: Iterable[Expr]) -> list[Load]:
-    """The loads that happen whichever way the conditions go."""
+    """The loads that are evaluated unconditionally."""
     return [node for node in post_order(roots, _always_evaluated) if isinstance(node, Load)]
 
 
@@ -323,7 +323,7 @@ Place = tuple[Buffer, tuple[Expr, ...]]
 
 
 def relocate(root: Stmt, moves: Mapping[Buffer, Callable[[tuple[Expr, ...]], Place]]) -> Stmt:
-    """`root` with each access to these buffers sent to a new place. Declarations stay."""
+    """`root` with each access to these buffers redirected by `moves`. Declarations stay."""
 
     def moved(buffer: Indexable, indices: tuple[Expr, ...]) -> Place:
         assert isinstance(buffer, Buffer)
@@ -339,7 +339,7 @@ def relocate(root: Stmt, moves: Mapping[Buffer, Callable[[tuple[Expr, ...]], Pla
 
 
 def into(buffer: Buffer, *leading: Expr) -> Callable[[tuple[Expr, ...]], Place]:
-    """A move for `relocate`: to the same indices in `buffer`, after these."""
+    """A move for `relocate`: to `buffer`, with `leading` put before the indices."""
     return lambda indices: (buffer, (*leading, *indices))
 
 
@@ -350,7 +350,7 @@ def replace_buffers(root: Stmt, twins: Mapping[Buffer, Buffer], *leading: Expr) 
 
 
 def redeclare(root: Stmt, twins: Mapping[Buffer, Buffer | None]) -> Stmt:
-    """`root` with other buffers, or none, declared in the place of these."""
+    """`root` with the declarations of these buffers replaced, or dropped where None."""
     stmt = map_bodies(root, lambda body: redeclare(body, twins))
     if not isinstance(stmt, Block):
         return stmt

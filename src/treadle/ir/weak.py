@@ -1,8 +1,8 @@
-"""Weak floats: what is made of Python floats and integers, and has not met a float dtype yet.
+"""Weak floats: expressions of Python floats and integers, whose float dtype is not known yet.
 
-A weak expression looks like a float32 one, but its leaves are `WeakFloat` and `WeakCast`, which
-have lost no digits. It is rebuilt in the dtype that it meets, so a tensor or a statement never
-holds one.
+A weak expression has the dtype float32, but its leaves are `WeakFloat` and `WeakCast`, which keep
+full precision. It is rebuilt in the dtype of the first float that it is combined with, so a tensor
+or a statement never holds one.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import treadle.ir.expr as ir
 import treadle.ir.ops as ops
 from treadle.ir.dtypes import FLOAT32, FLOAT64, DType
 
-# The least float16 that has all its digits, and the greatest.
+# The smallest normal float16, and the largest finite one.
 _FLOAT16_RANGE = 2.0**-14, 65504.0
 
 

@@ -1,1 +1,1 @@
-"""From a schedule to loop IR. Nothing here depends on the target."""
+"""Lowering: from a schedule to loop IR. Nothing here depends on the target."""

@@ -31,7 +31,7 @@ class Regions:
     def __init__(self, program: Program, needed: dict[Operation, Box], facts: Facts) -> None:
         self.nests: dict[LoweredStage, Nest] = {}
         self.reads: dict[Indexable, list[Read]] = defaultdict(list)
-        # For each stage whose window comes from its readers' loops: what each read reaches.
+        # For each stage whose region is inferred from its readers: the index range of each read.
         self.causes: dict[LoweredStage, dict[Read, Reach]] = {}
         self._needed, self._facts = needed, facts
         self._stage_of: dict[Indexable, LoweredStage] = {
@@ -53,7 +53,7 @@ class Regions:
     def _nest(self, stage: LoweredStage, body: list[Expr], reads: list[Read]) -> Nest:
         host = None
         if stage.home is not None:
-            # Its rows are those that the scan asks for, whoever else reads them.
+            # A scan's init or update computes the rows that the scan asks for, whoever reads them.
             host = None if stage.attach_point is None else self.nests[stage.attach_point.host]
             reads = [read for read in reads if read.nest is host]
         elif stage.attach_point is not None:
@@ -105,7 +105,7 @@ class Regions:
         )
 
     def reach(self, reads: Sequence[Read], place: Placement) -> Reach:
-        """What `reads` touch in one step of the loops around `place`, on all that share it."""
+        """What `reads` touch in one iteration at `place`, over all the threads that share it."""
         return union(self._reaches(reads, place).values(), place.facts)
 
     def _reaches(self, reads: Sequence[Read], place: Placement) -> dict[Read, Reach]:
@@ -144,7 +144,7 @@ class Regions:
         return reaches
 
     def _hoisted(self, bound: Linear | None, host: Nest | None) -> Linear | None:
-        """A bound that is safe to evaluate ahead of the reads, and outside their guards."""
+        """A bound that is safe to evaluate before the reads, and outside their guards."""
         if bound is None or not any(atom.has_loads for atom in bound.terms):
             return bound
         stages = [self._stage_of.get(load.source) for load in loads(bound.terms)]
@@ -154,7 +154,7 @@ class Regions:
         return Linear.of(load_rewriter(self.clipped_load)(bound.expr()))
 
     def clipped_load(self, load: Load) -> Expr:
-        """The load where its tensor exists, and zero elsewhere."""
+        """The load where it is within its tensor's required region, and zero elsewhere."""
         stage = self._stage_of.get(load.source)
         box = (
             whole_box(load.source.shape, self._facts)
@@ -170,7 +170,7 @@ class Regions:
 
 
 def _extents_between(nest: Nest, place: Placement) -> dict[Var, Expr]:
-    """The loops around `nest` that run in one step of those around `place`."""
+    """The loops around `nest` that run within one iteration at `place`."""
     extents, host, level = {}, place.host, place.level
     for outer, depth in enclosing(nest, 0):
         for position in range(level if outer is host else 0, depth):
@@ -213,7 +213,7 @@ def _is_invariant(form: Linear, facts: Facts) -> bool:
 def _window(
     low: Linear | None, high: Linear | None, box: Interval, facts: Facts, is_tile: bool
 ) -> Window:
-    """A window of one size at every step, which holds from `low` to `high`."""
+    """A range that covers `low` to `high`, and has the same extent in every iteration."""
     read = Interval(*(linear(end.expr(), facts) for end in (low or box.low, high or box.high)))
     extent: Linear | None = linear(read.extent.expr(), facts)
     is_tile = is_tile and extent is not None and not extent.terms

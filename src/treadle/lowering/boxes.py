@@ -1,4 +1,4 @@
-"""Boxes of elements, with symbolic corners."""
+"""Rectangular regions with symbolic bounds, and their union."""
 
 import functools
 from collections.abc import Collection
@@ -60,7 +60,7 @@ class Extreme:
 
 
 def union(reaches: Collection[Reach], facts: Facts) -> Reach:
-    """What several reads of one tensor reach together."""
+    """The bounding box of several reads of one tensor."""
     total = []
     for spans in zip(*reaches, strict=True):
         lows, highs = Extreme(False), Extreme(True)

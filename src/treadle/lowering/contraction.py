@@ -1,4 +1,4 @@
-"""Deciding which multiplications are fused with an addition, and so round only once.
+"""Floating-point contraction: choose which multiply-adds become an fma, and round only once.
 
 This is decided on each formula as it was declared, and no back end fuses anything else. So an
 element has the same bits whether it is stored or inlined, in a vector or in a tail.
@@ -65,7 +65,7 @@ def contracted_code(code: Stmt) -> Stmt:
 
 
 def spellings(expr: Expr) -> Iterator[Expr]:
-    """The ways in which a fused multiply-add may have been declared, the likeliest first."""
+    """The multiply-add expressions that an fma may have come from, the likeliest first."""
     match expr:
         case Call("fma", (a, b, other)):
             if isinstance(a, Call) and a.name == "negative":

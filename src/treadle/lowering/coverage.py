@@ -1,4 +1,4 @@
-"""Which tensors the unscheduled program is sure to read in full."""
+"""Find the tensors of which the unscheduled program certainly reads every element."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,7 @@ Extents = dict[Expr, Linear]
 def wholly_read(
     declared: Sequence[Operation], results: Collection[Operation]
 ) -> dict[Operation, list[Linear]]:
-    """Any schedule computes all of these for their readers, if each of their forms is >= 0.
+    """The operations that any schedule computes in full, each with forms that must be >= 0.
 
     The forms say that no reader is empty. `declared` lists producers first.
     """
@@ -45,7 +45,7 @@ def _covered_by(op: ComputeOp) -> Iterator[tuple[Operation, list[Linear]]]:
     )
     if is_ragged or (reduction is not None and reduction.condition is not TRUE):
         return
-    # Loads that differ only by constants cover a window together.
+    # Loads that differ only by constants cover a box together.
     groups: dict[tuple[Tensor, tuple[Expr, ...]], set[tuple[int, ...]]] = defaultdict(set)
     for load in certain_loads(op.body if reduction is None else reduction.source):
         if isinstance(load.source, Tensor):
@@ -78,7 +78,7 @@ def _covers(
 def _sweeps(
     position: Linear, width: int, size: Linear, extents: Mapping[Expr, Linear], facts: Facts
 ) -> bool:
-    """Whether `width` elements from `position` reach all below `size` as the axes run."""
+    """Whether `width` elements from `position` cover [0, size) as the axes run."""
     running = [atom for atom in position.terms if atom in extents]
     low, count = position, Linear.of(width)
     for var in sorted(running, key=lambda atom: abs(position.terms[atom])):

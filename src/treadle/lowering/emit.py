@@ -1,4 +1,4 @@
-"""Writing out the nests as statements, producers first."""
+"""Assemble the loop nests of all stages into one statement, producers first."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ class Emitter:
         self._regions, self._storage, self._facts = regions, storage, facts
         # The stages computed at each (host, level), in order.
         self._attached: Producers = defaultdict(list)
-        # For each kernel, its block and thread axes, and the length that each is sure to have.
+        # For each kernel, its block and thread axes, and a lower bound of the extent of each.
         self._blocks: dict[Nest, dict[Thread, int]] = defaultdict(dict)
         for nest in regions.nests.values():
             for level, loop in enumerate(nest.loops):

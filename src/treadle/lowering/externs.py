@@ -1,4 +1,4 @@
-"""Whole hand-written stages and functions: their buffers, and where their kernels begin."""
+"""Lower `te.extern` stages and `PrimFunc`s: bind their buffers, and find their GPU kernels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -38,7 +38,7 @@ def _is_launched(stmt: Stmt) -> bool:
 def lower_handwritten(
     body: Stmt, views: Mapping[Indexable, BufferView], facts: Facts, name: str, source: Source
 ) -> Stmt:
-    """`views` are whole buffers, by the names that `body` has for them."""
+    """Lower `body`. `views` maps the buffers that it names to whole real buffers."""
     declared = {each: view for each, view in views.items() if isinstance(each, DeclaredBuffer)}
     sizes = {var for view in views.values() for size in view.shape for var in size.variables}
     known: dict[Var, Expr] = {var: Cast(INDEX, var) for var in sizes}
@@ -59,7 +59,7 @@ def _outermost_bound(root: Stmt) -> list[Stmt]:
 
 
 def _once(stmt: Stmt, idle: set[Thread | None]) -> Stmt:
-    """What stands outside the scope of an axis has its effects on one thread along it."""
+    """Run side effects outside a thread axis's scope on just one thread along that axis."""
     if isinstance(stmt, For):
         idle = idle - {stmt.thread}
     if not idle:
@@ -87,7 +87,7 @@ def _once(stmt: Stmt, idle: set[Thread | None]) -> Stmt:
 
 
 def _as_kernels(stmt: Stmt, private: Sequence[Buffer], name: str, source: Source) -> Stmt:
-    """A kernel is an outermost bound loop, with whatever around it only a device can do."""
+    """Make a kernel of each outermost bound loop, with any enclosing code that needs the GPU."""
     used = set(used_buffers(stmt)) if private else set()
     private = [buffer for buffer in private if buffer in used]
     nests = _outermost_bound(stmt)
@@ -107,7 +107,7 @@ def _as_kernels(stmt: Stmt, private: Sequence[Buffer], name: str, source: Source
     grids = [
         each for each in statements(stmt) if isinstance(each, For) and each.thread in BLOCK_AXES
     ]
-    # Memory that passes between parts lasts only as long as one kernel.
+    # Shared and local memory lasts for one kernel, so statements that share it stay in one.
     if any(len(parts) > 1 for parts in users) and (len(nests) == 1 or not grids):
         return kernel
     parts = [_as_kernels(each, private, name, source) for each in stmt.stmts]

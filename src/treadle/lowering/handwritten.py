@@ -1,7 +1,7 @@
-"""Bringing hand-written statements into the form that schedules lower to.
+"""Normalize hand-written statements to the loop IR that schedules lower to.
 
-Indices get the index dtype, and named buffers become the real ones. Whatever the passes take to
-be fixed or free of effects is made so, by a `Let`.
+Indices get the index dtype, and declared buffers are replaced by real ones. Wherever the passes
+assume that a value is invariant or has no side effects, a `Let` makes it so.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ from treadle.tensor.statements import SYNC
 
 # A temporary whose size varies gets its greatest size, if that is no more than this.
 _LARGEST_VARYING_SIZE = 1 << 20
-# Each use of a named position reads its whole formula.
+# An index bound by a let is inlined at each use, so a deeper one is flattened first.
 _DEEPEST_POSITION = 16
 # By position: the operands that count fragments or elements.
 _INDEX_OPERANDS = {
@@ -66,7 +66,7 @@ _INDEX_OPERANDS = {
 
 @dataclass(frozen=True)
 class Context:
-    """What hand-written code can see at one place."""
+    """The buffers, variables and facts in scope at one point of hand-written code."""
 
     views: Mapping[Indexable, BufferView]
     # What the variables from outside the code stand for. A position is an index.
@@ -74,12 +74,12 @@ class Context:
     facts: Facts
     # The real threads that run this code, if it is in a kernel.
     threads: frozenset[Thread] | None = None
-    # In an intrinsic: for a buffer, the footprint of a pointer into it, and what places that.
+    # In an intrinsic: each buffer's footprint, and the operands that locate it. See `Pointer`.
     footprints: Mapping[Indexable, tuple[Footprint, Sequence[Expr]]] = field(default_factory=dict)
 
 
 def adopt(body: Stmt, context: Context, name: str, source: Source) -> Stmt:
-    """`name` and `source` are those of the code's owner, for errors."""
+    """Normalize `body`. `name` and `source` identify its stage or intrinsic in errors."""
     return _Adopter(body, context.values, name, source).statement(body, context)
 
 
@@ -97,7 +97,7 @@ def _replaced(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
 
 
 def _collected(position: Expr) -> Expr:
-    """A long sum of variables with one term for each, as after many `at = let(at + stride)`."""
+    """Collect the like terms of a deep sum, as after many `at = let(at + stride)`."""
     if position.depth <= _DEEPEST_POSITION:
         return position
     form, dtype = Linear.of(to_index(position)), position.dtype
@@ -203,7 +203,7 @@ class _Adopter:
             return Let(var, value, self.statement(stmt.body, context))
 
     def _is_position(self, value: Expr, context: Context) -> bool:
-        """Whether it is the same as a value, which wraps, and as an index, which does not."""
+        """Whether it cannot wrap, and so has the same value as an index."""
         test = self._expression(Binary(Op.LT, value, const(0, value.dtype)), context)
         return test.operands[0].dtype is INDEX
 
@@ -220,7 +220,7 @@ class _Adopter:
             body = self.statement(loop.body, inner)
         is_chained = loop.kind is LoopKind.VECTORIZED and _may_read_other_steps(body)
         if is_chained:
-            remark(Topic.SCALAR, var, "one step may read what another writes")
+            remark(Topic.SCALAR, var, "one iteration may read what another writes")
         kind = LoopKind.SERIAL if is_chained else loop.kind
         return replace(loop, var=var, extent=extent, body=body, kind=kind)
 
@@ -312,7 +312,7 @@ class _Adopter:
         return self._in_real_buffers(substitution(mapping)(typed), context)
 
     def _in_real_buffers(self, root: Expr, context: Context) -> Expr:
-        """What the variables were bound to reads real buffers already, and stays."""
+        """Replace declared buffers by real ones. Loads of real buffers are left alone."""
 
         def pointer(owner: Indexable, element: Expr, reads: bool, writes: bool) -> Pointer:
             footprint, placing = context.footprints.get(owner, (None, ()))
@@ -396,7 +396,7 @@ def _with_index_operands(node: Expr) -> Expr:
 
 
 def _with_true_access(call: Extern) -> Expr:
-    """`.data` does not say what a wmma call does with a fragment."""
+    """Set the read and write flags of a wmma call's pointers, which `.data` does not give."""
     written = 5 if call.name == Builtin.STORE_MATRIX else 0
     return call.with_operands(
         [

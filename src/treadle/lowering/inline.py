@@ -1,4 +1,4 @@
-"""Putting the formulas of inlined stages in the place of their reads."""
+"""Substitute the formulas of inlined stages into their consumers."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Limits on the shape of a loop nest, past which the time to lower it would grow too fast."""
+"""Limits on a loop nest's depth and splits, past which lowering would take too long."""
 
 from collections.abc import Mapping, Sequence
 
@@ -34,7 +34,7 @@ def check_nesting(stages: Sequence[LoweredStage]) -> None:
 
 
 def check_pieces(stage: LoweredStage, axis: IterVar, extents: Mapping[IterVar, Expr]) -> None:
-    """`extents` has the loops that `axis` was split into. Those of one step cost nothing."""
+    """`extents` has the loops that `axis` was split into. Those of extent 1 are free."""
     count = sum(extent is not ONE for extent in extents.values())
     if count > MAX_LOOPS_PER_AXIS:
         raise LimitError(

@@ -1,4 +1,4 @@
-"""From a schedule and its arguments to a function. Nothing here knows the target."""
+"""The entry points of lowering: from a schedule or a `PrimFunc` to an IR function."""
 
 from collections.abc import Collection, Sequence
 
@@ -139,7 +139,7 @@ def _body(
     record.layout = Layout(program, required, regions, storage, buffers)
     body = Emitter(regions, storage, buffers, facts).program(list(own.values()))
     record.after("writing out the stages", body)
-    # Before any guard is used in a proof, since some producers will leave it.
+    # This must come before simplifying, which assumes guards that some producers are moved out of.
     body = hoist_cooperative_fetches(body, facts, storage.common_axes, storage.deliveries)
     record.after("shaping the kernels", body)
     stand_ins = [
@@ -160,7 +160,7 @@ def _body(
 def _plainly(
     op: Operation, buffers: dict[Tensor, Buffer], stretched: Collection[Tensor], facts: Facts
 ) -> Stmt:
-    """Kernels that compute `op` afresh from the inputs, for when its readers are empty."""
+    """Kernels that compute the argument `op` from the inputs, for when its readers are empty."""
     schedule = Schedule([op])
     for stage in schedule.stages:
         if isinstance(stage.op, ComputeOp):

@@ -1,4 +1,4 @@
-"""The loops, guards and reads of one stage, once its region is known."""
+"""A stage's loop nest: its loops, guards and reads, once its region is known."""
 
 from __future__ import annotations
 
@@ -52,24 +52,24 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """Where a stage is computed, and for which threads."""
+    """Where a stage is computed, in which memory scope, and for which threads."""
 
     host: Nest | None
     # How many of the host's loops enclose it.
     level: int
     scope: Scope
-    # What is known there.
+    # The facts at the attach point.
     facts: Facts
     # The threads along these axes all compute, or share, one region.
     common_along: frozenset[Thread] = frozenset()
-    # Bound loops further in. Each of their threads computes only what it will read there.
+    # Bound loops of consumers, inside the attach point. Each thread computes only what it reads.
     owners: tuple[Loop, ...] = ()
-    # Each reader's loop along the axis of an owner, with that owner.
+    # Maps each reader's loop on the same thread axis as one of `owners` to that owner.
     twins: Mapping[Loop, Loop] = field(default_factory=dict)
 
     @property
     def served(self) -> frozenset[Thread]:
-        """The axes along which it must run on threads that its host leaves idle."""
+        """The thread axes along which it must run even where its host's guards are false."""
         return self.common_along.union(loop.thread for loop in self.owners if loop.thread)
 
 
@@ -83,10 +83,11 @@ class Read:
 
 
 class Nest:
-    """Every axis has a fresh variable, its offset: its distance from the start of its range.
+    """The loop nest of one stage.
 
-    Formulas are kept in the offsets of the operation's own axes, where their ranges are plainest.
-    `expand` puts them in terms of the loops.
+    Every axis has a fresh variable, its offset from the start of its range. Formulas are kept in
+    the offsets of the operation's own axes, whose ranges are simplest. `expand` rewrites them in
+    terms of the loops.
     """
 
     def __init__(
@@ -125,7 +126,7 @@ class Nest:
                 stage, axis, {leaf: self.extents[leaf] for leaf in self.leaves_under[axis]}
             )
 
-        clips = "what this step reads", f"the needed part of {stage.name}"
+        clips = "what this iteration reads", f"the needed part of {stage.name}"
         clipped = [
             (values[axis], clip, what)
             for axis, window in zip(op.axis, windows, strict=True)
@@ -135,7 +136,7 @@ class Nest:
             what = f"the needed part of {op.origin.op.name}"
             pairs = zip(op.origin.coordinates, served, strict=True)
             clipped += [(bind(position), clip, what) for position, clip in pairs]
-        # Each guard, with the edge that the window would cross without it.
+        # Each guard, with the edge that the region would cross without it.
         self.edges = list(_clip_guards(clipped, facts))
         self.domain_guards = [guard for guard, _ in self.edges]
 
@@ -147,7 +148,7 @@ class Nest:
         self._facts = [outer_facts]
 
     def _options(self, axis: IterVar) -> LoopOptions:
-        """A binding shares out elements only among threads that see one buffer."""
+        """A loop's options. It stays bound only if its threads share one buffer, or it reduces."""
         options = self.stage.plan.options_of(axis)
         if options.thread is None or (thread := options.thread.thread) is None:
             return options
@@ -156,7 +157,7 @@ class Nest:
         return replace(options, kind=LoopKind.SERIAL, thread=None)
 
     def launched(self, reduces: bool) -> set[Thread]:
-        """The block and thread axes that share out the terms, or the elements."""
+        """The block and thread axes that the reduction loops, or the spatial ones, are bound to."""
         options = [loop.options for loop in self.loops if loop.axis.reduces == reduces]
         return {each.launched for each in options if each.launched is not None}
 
@@ -238,7 +239,7 @@ class Nest:
     def running(self, leaves: Collection[IterVar]) -> tuple[Callable[[Expr], Expr], list[Loop]]:
         """An expansion, and the loops that it mentions, for when only `leaves` vary.
 
-        An axis all of whose loops vary stands for them: its range is exact where theirs overshoot.
+        An axis replaces its loops if they all vary: its range is exact, and theirs may overshoot.
         """
         varying = self._wholly_within(leaves)
         known = {axis: self.offsets[axis] for axis in (*self.stage.plan.leaves, *varying)}

@@ -1,4 +1,4 @@
-"""Which memory holds each stage, and which threads its region serves."""
+"""Infer each stage's memory scope, and which GPU threads share its region."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +13,7 @@ from treadle.lowering.stages import LoweredStage
 
 
 def enclosing(nest: Nest, level: int) -> Iterator[tuple[Nest, int]]:
-    """From a place outwards: each nest around it, and how many of that nest's loops are."""
+    """Each nest around a point, innermost first, with how many of its loops enclose the point."""
     while True:
         yield nest, level
         if nest.host is None:
@@ -26,7 +26,7 @@ def is_inside(read: Read, host: Nest | None, level: int) -> bool:
 
 
 def thread_loops(host: Nest | None, level: int) -> list[Loop]:
-    """The bound loops around a place."""
+    """The loops bound to thread axes that enclose a point."""
     around = [] if host is None else enclosing(host, level)
     loops = [
         loop for nest, depth in around for loop in (*nest.placement.owners, *nest.loops[:depth])
@@ -110,7 +110,7 @@ def _fixed_extent(loop: Loop, facts: Facts) -> Expr | None:
 
 
 def _maker_of(read: Read, axis: Thread) -> Loop | None:
-    """The loop along `axis` around the read, if only the threads that run it make the read."""
+    """The enclosing loop bound to `axis`, if only the threads in its range perform the read."""
     for nest, depth in enclosing(read.nest, read.level):
         for loop in (*nest.loops[:depth], *nest.placement.owners):
             if loop.thread is axis:

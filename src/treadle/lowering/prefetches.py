@@ -1,4 +1,4 @@
-"""The statements that `stage.prefetch` asks for."""
+"""Generate the prefetch statements for `stage.prefetch`."""
 
 from collections.abc import Iterator
 
@@ -16,9 +16,9 @@ from treadle.lowering.storage import Storage
 from treadle.schedule.plan import PrefetchRequest
 from treadle.target.cpu import CACHE_LINE
 
-# Fetching more lines than this in one step would only evict what is in use.
+# Fetching more lines than this in one iteration would only evict what is in use.
 _MOST_PREFETCHED_LINES = 4096
-# The processor follows a stream by itself once it has started.
+# The hardware prefetcher follows a stream by itself once it has started.
 _LINES_OF_A_VARYING_WINDOW = 4
 
 

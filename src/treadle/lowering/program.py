@@ -1,4 +1,4 @@
-"""From a schedule to its stages: where each is attached, and how each argument is delivered."""
+"""Resolve a schedule's stages: the attach point of each, and which one writes each argument."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -24,7 +24,7 @@ from treadle.tensor.scan import ScanOp
 
 
 def _attachments(schedule: Schedule) -> dict[Stage, Attachment]:
-    """Each stage's own, or its smallest group's. A scan or hand-written code stays at the root."""
+    """Each stage's own attachment, or its smallest group's. Scans and externs stay at the root."""
     found: dict[Stage, Attachment] = {}
     groups = [(each.stages, each.attachment) for each in schedule.groups if each.attachment]
     for members, attachment in sorted(groups, key=lambda group: len(group[0])):
@@ -77,7 +77,7 @@ def _site(
 
 
 def _with_root_copies(stages: list[LoweredStage], arguments: Collection[Tensor]) -> Program:
-    """Compute at the root each argument that is inlined or attached, and all it needs that is."""
+    """Add a root copy of each inlined or attached argument, and of its non-root producers."""
     stage_of = {tensor: stage for stage in stages for tensor in stage.tensors}
     given = {stage_of[tensor] for tensor in arguments if tensor in stage_of}
     given = {stage for stage in given if not stage.written_through}
@@ -108,7 +108,7 @@ def _with_root_copies(stages: list[LoweredStage], arguments: Collection[Tensor])
 def _write_through(
     stage: LoweredStage, stages: list[LoweredStage], complete: Mapping[Operation, list[Linear]]
 ) -> None:
-    """Deliver an attached or inlined argument from inside its consumer's kernel."""
+    """Have the consumer's kernel write an attached or inlined argument to the caller's buffer."""
     source = stage.plan.inlined_at if stage.attach_point is None else stage.attach_point.source
     how = (
         "inlined"
@@ -145,7 +145,7 @@ def _write_through(
 
 
 def _broadcasting(op: ComputeOp, stretched: Collection[Tensor]) -> ComputeOp:
-    """`op` reading element 0 of each dimension of these, or of their caches, that has only one."""
+    """`op` with reads of `stretched` tensors, and of their caches, broadcast where a size is 1."""
 
     def stretch(load: Load) -> Expr:
         source = load.source

@@ -1,4 +1,4 @@
-"""What lowering worked out on its way to a function, kept so that it can be explained."""
+"""The intermediate results of lowering, kept for `explain` and for the pass trace."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ from treadle.tensor.operation import Tensor
 
 @dataclass(frozen=True)
 class Layout:
-    """The stages of a schedule. Later primitives change none of it."""
+    """The stages, regions and buffers of a lowered schedule. Later primitives do not change it."""
 
     program: Program
     required: RequiredRegions

@@ -1,4 +1,4 @@
-"""What the unscheduled program needs of each tensor.
+"""The required region of each tensor: the part that the unscheduled program reads.
 
 A schedule may widen a region past this, but computes nothing outside it. So a formula that is
 only valid where it is read never runs elsewhere.
@@ -22,7 +22,7 @@ from treadle.tensor.operation import ComputeOp, Operation, Tensor
 from treadle.tensor.reduction import Reduce
 
 Conditions = tuple[Expr, ...]
-# A shared part is looked at under this many sets of conditions, and then under none.
+# A shared subexpression is visited under this many sets of conditions, and then under none.
 _MOST_CONTEXTS = 4
 _MOST_CONDITIONS = 16
 # A larger bound comes from the width of a dtype, not from a condition.
@@ -95,7 +95,7 @@ class RequiredRead:
 
 
 class RequiredRegions:
-    """The needed part of each computed tensor, in `boxes`. `declared` lists producers first."""
+    """Each computed tensor's required region, in `boxes`. `declared` lists producers first."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class RequiredRegions:
                     self._note_reads(indexed(op), self.boxes[op])
 
     def _box(self, op: Operation) -> Box:
-        """All that the operations seen so far read of `op`."""
+        """The bounding box of what the operations visited so far read of `op`."""
         if op not in self.reads:
             return [Interval(Linear.of(0), Linear.of(-1)) for _ in op.shape]
         box, facts = [], self._facts

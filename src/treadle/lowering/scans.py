@@ -1,6 +1,7 @@
-"""A scan as stages: a loop over time, with its update and all that reads the state attached to it.
+"""Lower a scan to a loop over time, with its cell attached to that loop.
 
-The init and the update write straight into the scan's result, which the state also stands for.
+The cell is the update and every other stage that depends on the state. The init and the update
+write directly into the scan's result, which the state placeholder also refers to.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -77,7 +78,7 @@ class ScanPlacer:
         host.op = timeline(op, rows)
         for member in cell + (self._helpers(stage, cell) if host.is_persistent else []):
             lowered = self._stages[member]
-            # Ahead of the last loop over time, the rows that it reads are not all there.
+            # Outside the innermost time loop, the rows that it reads are not all computed.
             is_early = (
                 member in cell
                 and lowered.attach_point is not None
@@ -88,7 +89,7 @@ class ScanPlacer:
         return copies
 
     def _cell(self, scan: Stage) -> list[Stage]:
-        """The stages that depend on the state. They exist only within a step."""
+        """The stages that depend on the state. They exist only within a time step."""
         schedule, cell = self._schedule, []
         reached = {schedule[state] for state in scan.op.state_placeholder if state in schedule}
         for stage in schedule.stages:
@@ -112,7 +113,7 @@ class ScanPlacer:
         return cell
 
     def _helpers(self, scan: Stage, cell: list[Stage]) -> list[Stage]:
-        """Unattached stages in shared or private memory that only the steps read."""
+        """Unattached stages in shared or private memory that only the cell reads."""
         inside = {*cell, *(self._schedule[each] for each in scan.op.update)}
         found = []
         for stage in reversed(self._schedule.stages):

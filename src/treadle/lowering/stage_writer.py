@@ -1,4 +1,4 @@
-"""Writing out one nest as a statement."""
+"""Generate the statement for one stage: its loops, guards, reduction and attached producers."""
 
 import math
 from collections import defaultdict
@@ -49,7 +49,7 @@ _TAIL = "the split of {} can run past its end"
 _EDGE = "its region can cross {}"
 # Adding no more terms than this one by one is about as accurate as adding them in pairs.
 _FEW_TERMS = 64
-# A longer sum is taken in runs of at most this many.
+# A longer sum is taken in runs: partial sums of at most this many terms.
 _RUN = 32
 # Cutting a loop into shorter pieces than this saves too few additions to pay.
 _LEAST_CUT = 4
@@ -61,7 +61,7 @@ def after_producers(producers: list[tuple[Nest, Stmt]], rest: list[Stmt], storag
 
 
 def _most_steps(extent: Expr) -> int:
-    """A bound that is the same wherever the stage is computed."""
+    """An upper bound of `extent` that is the same wherever the stage is computed."""
     facts = Facts()
     return facts.greatest(linear(extent, facts))
 
@@ -160,7 +160,7 @@ class StageWriter:
             return OnDevice(nest.stage.name, nest.stage.op.source, stmt, is_persistent=True)
         if self._is_a_step:
             reason = Reason(
-                f"later steps of the scan read what {nest.stage.name} wrote", nest.stage
+                f"later time steps of the scan read what {nest.stage.name} wrote", nest.stage
             )
             return block([on_one_thread(stmt, self._idle, self._writer), Barrier(reason)])
         if stmt is NOTHING or (nest.scope.sharing is Sharing.GRID and not self._is_kernel):
@@ -172,9 +172,9 @@ class StageWriter:
         return self._in_buffers(self._nest.expand(expr))
 
     def _guards(self) -> tuple[Guards, Guards]:
-        """The guards of the whole domain and of the update alone, by the level they stand at.
+        """The spatial guards and the reduction guards, by the loop level at which they go.
 
-        Their levels come from their unsimplified forms, so each precedes the loads it protects.
+        Their levels come from their unsimplified forms, so each precedes the loads it guards.
         """
         nest = self._nest
         levels = {loop.var: level for level, loop in enumerate(nest.loops, 1)}
@@ -204,7 +204,7 @@ class StageWriter:
         return "it is the reduction's where=" if is_declared else "the reduction has no term here"
 
     def _as_own(self, loop: Loop, body: Stmt) -> Stmt:
-        """`body` with `loop` standing for the other loops that its thread runs at the same step."""
+        """`body` with `loop` substituted for the other loops on the same thread axis."""
         aliases = self._storage.aliases.get(loop)
         return substitute_in(body, aliases) if aliases else body
 
@@ -278,7 +278,7 @@ class StageWriter:
     def _each_element(
         self, statement: Callable[[Expansion], Stmt], tile: Callable[[Stmt], Stmt] | None = None
     ) -> Stmt:
-        """Visit the elements that one run of the reduction updates. `tile` may replace a tile's."""
+        """Visit the elements that one pass of the reduction updates. `tile` rewrites a tile."""
         nest, last = self._nest, len(self._nest.loops)
         if nest.mixes_axes and self._calls is None:
             return self._sweep(self._init_level, statement)
@@ -306,7 +306,7 @@ class StageWriter:
     def _sweep(
         self, level: int, statement: Callable[[Expansion], Stmt], clipped: bool = True
     ) -> Stmt:
-        """Visit each element that the loops from `level` in reach, once, on its own thread."""
+        """Visit each element that the loops from `level` inwards touch, once, on its thread."""
         nest = self._nest
         bound = [e for e in nest.loops[level:] if e.options.launched and not e.axis.reduces]
         inside = [loop.axis for loop in nest.loops[level:] if loop not in bound]
@@ -321,9 +321,9 @@ class StageWriter:
         return stmt
 
     def _precision(self, on_gpu: bool) -> Precision:
-        """A long sum gets more than float32 where the stage keeps one total at a time.
+        """Choose the accumulator precision. A long sum with one accumulator gets over float32.
 
-        Totals that fill a tile of registers have no room for more, and no time.
+        A register tile of accumulators has no registers or time to spare for more.
         """
         nest, declared = self._nest, self._nest.stage.op.reduction
         assert declared is not None
@@ -337,7 +337,7 @@ class StageWriter:
             return Precision.ACCUMULATOR
         if not on_gpu:
             return Precision.DOUBLE
-        # On a GPU, virtual threads may yet make a tile of a product whose depth is in chunks.
+        # Virtual threads may still turn a split reduction into a register tile.
         is_split = {loop.axis for loop in loops} != set(declared.axis)
         is_tile = is_split and any(
             e.thread is Thread.VIRTUAL for e in thread_loops(nest, nest.init_level)
@@ -349,7 +349,7 @@ class StageWriter:
         return Load(Buffer(name, (), dtype, self._nest.stage.op.source, LOCAL), ())
 
     def _run_place(self) -> tuple[int, int]:
-        """How many loops enclose the runs, and how many steps of the next make one: 0 for all."""
+        """How many loops enclose a run, and how many iterations of the next it has (0: all)."""
         nest, terms = self._nest, 1
         for level in reversed(range(nest.init_level, len(nest.loops))):
             loop, fitting = nest.loops[level], _RUN // terms
@@ -363,7 +363,7 @@ class StageWriter:
         return nest.init_level, 0
 
     def _in_runs(self, stmt: Stmt, steps: int) -> Stmt:
-        """`stmt` with its terms summed from zero a few at a time, so that none is swamped."""
+        """`stmt` summed in short runs from zero, so that a large sum does not swamp its terms."""
         runs = list(self._runs.values())
         start = assign(runs, [const(0, each.dtype) for each in runs])
         finish = self._totals.add_runs(self._running, runs)
@@ -388,7 +388,7 @@ class StageWriter:
         return self._host_loops is not None and self._init_level < self._host_loops
 
     def _accumulators(self) -> tuple[list[Load], list[Load]]:
-        """Where totals are kept apart from the output: in the update, and before and after it."""
+        """The accumulators, if not the output: as indexed in the update, and outside it."""
         nest, totals, stage = self._nest, self._totals, self._nest.stage
         if self._across:
             self._check_across()
@@ -432,8 +432,8 @@ class StageWriter:
         if self._host_loops is not None and self._spans_launches():
             producer = self._attached[nest, self._host_loops][0][0].stage.name
             raise ScheduleError(
-                f"{start}: each step of {nest.loops[nest.init_level].axis.name} is a launch of "
-                f"its own, because {producer} is computed inside it in global memory",
+                f"{start}: each iteration of {nest.loops[nest.init_level].axis.name} is a launch "
+                f"of its own, because {producer} is computed inside it in global memory",
                 source=crossing.options.source,
                 hint=f'give {producer} the scope "shared" or "local", or use compute_root',
             )

@@ -1,4 +1,4 @@
-"""The stages of a schedule as lowering sees them."""
+"""`LoweredStage` and `AttachPoint`: the stages of a schedule as lowering sees them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from treadle.tensor.scan import ScanOp
 
 @dataclass(frozen=True, eq=False)
 class AttachPoint:
-    """The top of the loop at `position` in `host`. Position -1 is ahead of all its loops."""
+    """The start of the body of loop `position` of `host`. Position -1 is before all its loops."""
 
     host: LoweredStage
     position: int
@@ -22,7 +22,7 @@ class AttachPoint:
 
 @dataclass(frozen=True, eq=False)
 class Home:
-    """The results of a scan that a stage's tensors are rows of."""
+    """For a scan's init or update: the scan results that it writes its rows into."""
 
     scan: ScanOp
     results: tuple[Tensor, ...]
@@ -43,9 +43,9 @@ class LoweredStage:
     inlined: bool = False
     # Whether all of it is computed, because it is an argument or a result.
     whole: bool = False
-    # Whether it is an attached argument, each of whose windows is also copied to the caller.
+    # Whether it is an attached argument, each of whose regions is also copied to the caller.
     written_through: bool = False
-    # Forms of which one is negative when its readers are empty, and so leave some of it out.
+    # If one of these is negative, its readers are empty, and do not compute all of it.
     read_when: tuple[Linear, ...] = ()
     home: Home | None = None
     # Whether it is a scan that runs as one kernel.

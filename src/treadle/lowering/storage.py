@@ -1,4 +1,4 @@
-"""The buffer that holds each tensor, and where its elements lie there."""
+"""Allocate a buffer for each stage's region, and map tensor indices to buffer indices."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -52,7 +52,7 @@ class Storage:
         self.temporaries: dict[Nest, list[Buffer]] = defaultdict(list)
         # The arguments that a temporary is written through to.
         self.deliveries: dict[Buffer, Buffer] = {}
-        # For a bound loop, the other loops along its axis whose variables some window starts at.
+        # For a bound loop, the other loops along its axis whose variables some region starts at.
         self.aliases: dict[Loop, dict[Var, Expr]] = defaultdict(dict)
         for nest in nests:
             for twin, owner in nest.placement.twins.items():
@@ -98,7 +98,7 @@ class Storage:
         }
 
     def _common_virtual_threads(self, nest: Nest) -> set[Var]:
-        """Those that need just one copy of a private stage, if it reads nothing that is private."""
+        """The virtual threads that can share one copy of a stage that reads nothing private."""
         sources = [self.buffers.get(load.source) for load in loads(nest.body)]
         if any(each is None or each.scope.sharing < Sharing.BLOCK for each in sources):
             return set()

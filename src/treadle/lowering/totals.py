@@ -1,4 +1,4 @@
-"""The arithmetic of a reduction's running totals: their dtypes, their start, and one step."""
+"""A reduction's accumulators: their dtypes, initial values and updates."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -14,7 +14,7 @@ from treadle.tensor.reduction import Reduce
 
 
 class Precision(Enum):
-    # The tensor's own dtype, for totals that an intrinsic also updates.
+    # The tensor's own dtype, for accumulators that an intrinsic also updates.
     STORED = auto()
     # The reducer's accumulator dtype, which is float32 for a 16-bit float.
     ACCUMULATOR = auto()
@@ -44,7 +44,7 @@ def _assign_together(places: Sequence[Load], values: Sequence[Expr]) -> Stmt:
 
 
 class Totals:
-    """There is one total for each output, and then one error for each compensated sum."""
+    """One accumulator for each output, and then one error term for each compensated sum."""
 
     def __init__(self, declared: Reduce, precision: Precision) -> None:
         """`declared` is the stage's reduction before anything is inlined into it."""
@@ -56,7 +56,7 @@ class Totals:
         self.is_compensated = precision is Precision.COMPENSATED
         has_runs = self.is_compensated or precision is Precision.DOUBLE
         sums = self._combiner.plain_sums if has_runs else []
-        # The positions of the totals that are taken in runs.
+        # The positions of the accumulators that are summed in runs.
         self.long_sums = [at for at in sums if self.dtypes[at].scalar is FLOAT32]
         for at in self.long_sums:
             if self.is_compensated:
@@ -66,7 +66,7 @@ class Totals:
 
     @property
     def fit_the_outputs(self) -> bool:
-        """Whether the output's elements can hold them."""
+        """Whether the output's own elements can be the accumulators."""
         return self.dtypes == self._outputs
 
     def start(self, init: Sequence[Expr] = ()) -> list[Expr]:
@@ -75,11 +75,11 @@ class Totals:
         return [cast(value, dtype) for value, dtype in zip(values, self.dtypes, strict=True)]
 
     def results(self, totals: Sequence[Expr]) -> list[Expr]:
-        """The finished totals, each rounded once to its output's dtype."""
+        """The final values, each rounded once to its output's dtype."""
         return [cast(total, dtype) for total, dtype in zip(totals, self._outputs, strict=False)]
 
     def merged(self, totals: Sequence[Expr], others: Sequence[Expr]) -> list[Expr]:
-        """Two partial results as one."""
+        """Combine two partial results."""
         bind = substitution(self._binding(totals, others))
         return [bind(each) for each in contracted(self._combiner.results)]
 
@@ -91,8 +91,8 @@ class Totals:
         return dict(zip(variables, [*totals, *terms], strict=True))
 
     def update(self, totals: Sequence[Load], terms: Sequence[Expr]) -> Stmt:
-        """One step. Only a product that the stage itself declares is fused with the total."""
-        # The terms hide behind variables while that is decided, since they may hold other stages.
+        """Add one term. Only a product in the stage's own formula is fused into an fma."""
+        # Variables stand in for the terms during contraction, since those may hold inlined stages.
         hidden: dict[Var, Expr] = {}
         outlines = []
         for declared, term, wanted in zip(self._sources, terms, self._combiner.terms, strict=True):

@@ -1,4 +1,4 @@
-"""How a buffer that hand-written code names lies in the buffer that really holds it."""
+"""Strided views: map a buffer that hand-written code declares onto the real buffer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -133,7 +133,7 @@ class BufferView:
         count = lanes.dtype.lanes
         if len(indices) != len(self.shape) and not self._is_compact:
             raise ScheduleError(
-                f"a vector cannot be accessed by a flat index in a strided window of "
+                f"a vector cannot be accessed by a flat index in a strided view of "
                 f"{self.buffer.name}",
                 hint="give one index for each dimension",
             )

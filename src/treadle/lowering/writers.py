@@ -1,4 +1,4 @@
-"""Choosing the one thread that stores an element, among those that could."""
+"""Store predicates: choose the one thread that stores an element that several threads hold."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -103,5 +103,5 @@ def _refusal(nest: Nest, predicate: StorePredicate, reason: str) -> ScheduleErro
         f"the store predicate {predicate.condition} would leave elements of {nest.stage.name} "
         f"unwritten: {reason}",
         source=predicate.source,
-        hint="name a thread along an axis that shares out no elements, as in tx.var.equal(0)",
+        hint="name a thread along an axis that no spatial loop is bound to, as in tx.var.equal(0)",
     )

@@ -1,4 +1,4 @@
-"""The stages of one schedule, and which reads which."""
+"""The dependence graph of a schedule's stages."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ class StageGraph(Generic[Stage]):
     def __init__(self) -> None:
         self.stages: list[Stage] = []
         self.history: list[Step] = []
-        # Every version of a rewritten operation leads to its stage.
+        # Maps every version of a rewritten operation to its stage.
         self.by_op: dict[Operation, Stage] = {}
-        # The last consumer asked about, the stages found behind it, and those still to search.
-        # Attaching many stages to one consumer carries on with one search.
+        # The state of the last `depends_on` search: its consumer, the stages found, and those still
+        # to visit. Attaching many stages to one consumer resumes this search.
         self._search: tuple[Stage, set[Stage], list[Stage]] | None = None
 
     def stage_of(self, key: object) -> Stage:

@@ -1,4 +1,4 @@
-"""Several stages that are placed as one."""
+"""A group of stages, which one `compute_at` attaches together."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from treadle.tensor.operation import ComputeOp
 
 
 class Group:
-    """Its place is that of each member which has none of its own."""
+    """Made by `create_group`. Its attach point applies to each member that has none of its own."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The record of one call of a primitive."""
+"""The record of one call of a schedule primitive, for `s.script()`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Inlining whatever can be."""
+"""`AutoInlineInjective`: inline every elementwise intermediate stage."""
 
 from treadle.errors import ScheduleError
 from treadle.schedule.schedule import Schedule
@@ -11,7 +11,7 @@ def _reduces(stage: Stage) -> bool:
 
 
 def _is_free(stage: Stage, schedule: Schedule) -> bool:
-    """Whether it is an elementwise intermediate about which nothing has been decided."""
+    """Whether it is an elementwise intermediate that has not been scheduled."""
     plan, graph = stage.plan, schedule.graph
     hosts = [each.plan.attachment.host for each in graph.stages if each.plan.attachment]
     return (
@@ -26,7 +26,7 @@ def _is_free(stage: Stage, schedule: Schedule) -> bool:
 
 
 def inline_injective(sch: Schedule) -> None:
-    """Inline each stage that has no reduction, is no result, and is not scheduled yet."""
+    """Inline each stage that has no reduction, is not an output, and is not scheduled yet."""
     if not isinstance(sch, Schedule):
         raise ScheduleError(f"AutoInlineInjective takes a schedule, not {sch!r}")
     for stage in sch.stages:

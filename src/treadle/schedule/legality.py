@@ -1,4 +1,4 @@
-"""Which loop orders and bindings keep the answer."""
+"""Legality checks for loop orders and thread bindings."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,7 @@ def extent_dependences(
 def misplaced_loop(
     op: ComputeOp, relations: Sequence[Relation], leaves: Sequence[IterVar]
 ) -> tuple[IterVar, IterVar, IterVar] | None:
-    """A loop, an axis that its extent needs, and a loop of that axis that is not outside it."""
+    """A loop whose extent depends on an axis, that axis, and a loop of it that is not outside."""
     if op.reduction is None:
         return None
     needs, under = extent_dependences(op, relations), leaves_under(relations, leaves)
@@ -49,7 +49,7 @@ def misplaced_loop(
 def check_reduction_order(
     op: ComputeOp, before: Sequence[IterVar], after: Sequence[IterVar]
 ) -> None:
-    """Refuse to visit a reduction's terms in another order if its reducer can tell."""
+    """Refuse to reorder a reduction's loops unless its reducer is commutative."""
     old, new = ([axis for axis in order if axis.reduces] for order in (before, after))
     moved = [(was, now) for was, now in zip(old, new, strict=True) if was is not now]
     if op.reduction is None or not moved:
@@ -77,7 +77,7 @@ def check_binding(op: ComputeOp, plan: Plan, axis: IterVar, thread: Thread) -> N
     if AxisKind.SPATIAL in axis.kind:
         raise ScheduleError(
             f"{axis.name} of {op.name} cannot be bound to {thread}: it fuses a spatial axis with "
-            "a reduction axis, so its threads would race on some totals",
+            "a reduction axis, so its threads would race on some accumulators",
             hint="bind the two kinds of axis apart, or use rfactor to make the reduction spatial",
         )
     combiner = op.reduction.combiner

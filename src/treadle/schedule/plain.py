@@ -1,4 +1,4 @@
-"""The GPU schedule of a stage that the compiler adds by itself."""
+"""The default GPU schedule, for stages that the compiler adds by itself."""
 
 from treadle.schedule.stage import Stage
 from treadle.tensor.axis import thread_axis

@@ -1,4 +1,4 @@
-"""What the primitives have decided about a stage."""
+"""The scheduling state of a stage: its loops, their annotations, and its attach point."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ from treadle.tensor.operation import Operation, Tensor
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    # The operation that the host stage first had.
+    # The original operation of the consumer that it is attached to.
     host: Operation
     axis: IterVar
     source: Source
@@ -23,7 +23,7 @@ class Attachment:
 @dataclass(frozen=True, eq=False)
 class Tensorization:
     intrinsic: TensorIntrin
-    # Whether a partial tile goes through padded scratch, or else runs as ordinary loops.
+    # Whether a partial tile is copied to padded scratch buffers, or runs as ordinary loops.
     pads: bool
     source: Source
 
@@ -33,7 +33,7 @@ class LoopOptions:
     kind: LoopKind = LoopKind.SERIAL
     thread: IterVar | None = None
     source: Source | None = None
-    # Loops from here in are unrolled while they make at most this many steps together.
+    # This loop and those inside are unrolled if they have at most this many iterations in all.
     unroll_steps: int = 0
     tensorization: Tensorization | None = None
 
@@ -59,7 +59,7 @@ class PrefetchRequest:
 
 @dataclass(eq=False)
 class Plan:
-    """All that has been decided about a stage. Lowering reads it; only primitives change it."""
+    """A stage's scheduling state. Lowering reads it; only primitives change it."""
 
     leaves: list[IterVar] = field(default_factory=list)
     relations: list[Relation] = field(default_factory=list)
@@ -77,7 +77,7 @@ class Plan:
     # For a scan that is one kernel.
     env_threads: list[IterVar] = field(default_factory=list)
     last_split: Source | None = None
-    # What became of each axis that is no longer a loop.
+    # For error messages: what happened to each axis that is no longer a loop.
     fates: dict[IterVar, str] = field(default_factory=dict)
 
     @property
@@ -89,6 +89,6 @@ class Plan:
         return self.options.get(axis) or LoopOptions()
 
     def innermost_piece(self, axis: IterVar) -> int | None:
-        """The position of the loop that stands for `axis` now, if there still is one."""
+        """The position of the innermost loop that derives from `axis`, if there is one."""
         pieces = leaves_under(self.relations, self.leaves).get(axis, ())
         return max((at for at, leaf in enumerate(self.leaves) if leaf in pieces), default=None)

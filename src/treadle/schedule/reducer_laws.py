@@ -1,4 +1,4 @@
-"""Trying a custom reducer on small whole numbers, to see what a schedule may do with it."""
+"""Test a custom reducer for commutativity and associativity, on small whole numbers."""
 
 import functools
 import itertools
@@ -87,7 +87,7 @@ def _untriable(combiner: Combiner) -> str | None:
 
 @functools.lru_cache(maxsize=64)
 def order_counterexample(combiner: Combiner) -> str | None:
-    """Numbers on which the order of the terms matters, if any are found."""
+    """A counterexample to commutativity, if one is found."""
     if reason := _untriable(combiner):
         return reason
     for trials in _trials(combiner):
@@ -101,7 +101,7 @@ def order_counterexample(combiner: Combiner) -> str | None:
 def grouping_counterexample(
     combiner: Combiner, has_init: bool, may_start_empty: bool
 ) -> str | None:
-    """Numbers on which reducing runs of terms, and then the partial results, goes wrong."""
+    """A counterexample to reducing chunks of terms and then merging them, if one is found."""
     if reason := _untriable(combiner):
         return reason
     for trials in _trials(combiner):

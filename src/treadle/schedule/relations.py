@@ -1,4 +1,4 @@
-"""How a stage's loops derive from its operation's axes, and the index arithmetic that follows."""
+"""Split, fuse and rebase relations between a stage's axes, and their index arithmetic."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def ends(relation: Relation) -> tuple[tuple[IterVar, ...], tuple[IterVar, ...]]:
 def leaves_under(
     relations: Sequence[Relation], leaves: Sequence[IterVar]
 ) -> dict[IterVar, set[IterVar]]:
-    """For every axis, the loops that its value is made from."""
+    """For every axis, the leaf loops that its value is computed from."""
     under = {leaf: {leaf} for leaf in leaves}
     for relation in reversed(relations):
         consumed, made = ends(relation)

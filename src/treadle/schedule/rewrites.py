@@ -1,4 +1,4 @@
-"""The new formulas that cache_read, cache_write and rfactor give to stages."""
+"""The dataflow rewrites behind cache_read, cache_write and rfactor."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -83,8 +83,8 @@ def write_cache(stage: Stage, name: str) -> tuple[ComputeOp, ComputeOp]:
     axes = [_new_axis(f"{loop.name}.c", AxisKind.SPATIAL, extents[loop]) for loop in loops]
     offsets = offsets_from_leaves(relations, extents, _positions(loops, axes))
     values = {axis: offsets[axis] for axis in op.axis}
-    # A step past the end of a dimension that a schedule made may still serve a declared element,
-    # so no guard would stop it. It repeats the last step instead.
+    # An iteration past the end of a dimension that a schedule made may still map to a declared
+    # element, so no guard would stop it. It is clamped to the last iteration instead.
     for axis in op.axis:
         is_guarded = op.origin is None or any(e is position_of(axis) for e in op.origin.coordinates)
         if not is_guarded and all(axis is not loop for loop in loops):
@@ -117,7 +117,7 @@ def _check_factorable(op: ComputeOp, reduction: Reduce, axis: IterVar, outermost
 
 
 def _fixed_bound(op: ComputeOp, axis: IterVar, extent: Expr) -> Expr:
-    """The most steps that a loop can make, whatever the values of the axes outside it."""
+    """An upper bound of a loop's extent, over all values of the axes outside it."""
     facts, extents = _size_facts(op), {}
     values: AxisMap = {}
     for root, span in root_ranges(op).items():
@@ -136,7 +136,7 @@ def _fixed_bound(op: ComputeOp, axis: IterVar, extent: Expr) -> Expr:
 
 
 def _leftover_order(op: ComputeOp, stage: Stage, loops: list[IterVar]) -> list[IterVar]:
-    """Whole axes before pieces, unless the reducer or the loops' bounds need the present order."""
+    """Unsplit axes first, unless the reducer or the loops' bounds need the present order."""
     assert op.reduction is not None
     needs = extent_dependences(op, stage.plan.relations)
     nested = any(needed.reduces for loop in loops for needed in needs[loop]) or any(
@@ -151,7 +151,7 @@ def _leftover_order(op: ComputeOp, stage: Stage, loops: list[IterVar]) -> list[I
 def factor_reduction(
     stage: Stage, axis: IterVar, dimension: int
 ) -> tuple[ComputeOp, list[IterVar], ComputeOp]:
-    """The partial results, their reduction loops in order, and what merges them."""
+    """The rfactor operation, its reduction loops in order, and the operation that merges it."""
     op, relations = indexed(stage.op), stage.plan.relations
     reduction = op.reduction
     assert reduction is not None
@@ -162,7 +162,7 @@ def factor_reduction(
     count = _fixed_bound(op, axis, extents[axis])
     spatial, factored = _copies(op.axis), _new_axis(axis.name, AxisKind.SPATIAL, count)
 
-    # A piece needs a range to be an axis of its own. Its real one is in the reduction.
+    # A split loop needs a range to become an axis. Its real range is in the reduction.
     leftovers = [loop for loop in loops if loop is not axis]
     renamed = {
         loop: loop if loop in ranges else _new_axis(loop.name, AxisKind.REDUCE, extents[loop])
@@ -191,7 +191,7 @@ def factor_reduction(
         spans.append(
             Range(*(_protected(b, guards, inner, spatial) for b in (start, bind(extents[loop]))))
         )
-    # The partial results are running totals, so only their merger rounds to 16 bits.
+    # The partial results keep the accumulator dtype, so only the final merge rounds to 16 bits.
     combiner = reduction.combiner.accumulating
     terms = zip(reduction.source, combiner.terms, strict=True)
     partial_body = Reduce(
@@ -214,7 +214,7 @@ def factor_reduction(
 
 
 def _outermost_first(guards: list[Expr], loops: Sequence[IterVar]) -> list[Expr]:
-    """Guards in an order in which each protects the loads of those after it."""
+    """Guards in an order in which each guards the loads of those after it."""
 
     def rank(guard: Expr) -> tuple[bool, int]:
         return guard.has_loads, sum(loop.var in guard.variables for loop in loops)

@@ -48,11 +48,11 @@ class Schedule:
         return self
 
     def script(self) -> str:
-        """Python that makes this schedule again, as `s`. Its first line says what it needs."""
+        """Python source that rebuilds this schedule as `s`. Its first line lists its inputs."""
         return script_of(self.outputs, self.graph.history)
 
     def _record(self, primitive: str, stage: Stage, result: object, *arguments: object) -> Source:
-        """Call it before `stage` gets a new operation."""
+        """Record a call. This must come before `stage` gets a new operation."""
         step = Step(
             primitive, stage.name, user_source(), None, arguments, {}, result, stage, stage.op
         )
@@ -60,7 +60,7 @@ class Schedule:
         return step.source
 
     def create_group(self, outputs: Any, inputs: Any, include_inputs: bool = False) -> Group:
-        """The stages between `inputs` and `outputs`, for one `compute_at` to place them all."""
+        """Group the stages between `inputs` and `outputs`, for one `compute_at` to attach."""
         last, first = ([self[each] for each in _as_list(ends)] for ends in (outputs, inputs))
         self.groups.append(group := Group(self.graph, last, first, include_inputs))
         ends = ([each.origin_op for each in stages] for stages in (last, first))
@@ -74,7 +74,7 @@ class Schedule:
         return stage
 
     def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
-        """A copy of `tensor` in `scope`, which `readers` then read in its place."""
+        """Add a copy of `tensor` in the memory `scope`, make `readers` read it, and return it."""
         tensor, memory = self.graph.canonical(tensor), Scope.named(scope)
         stages = list(dict.fromkeys(self[reader] for reader in _as_list(readers)))
         strangers = [stage.name for stage in stages if tensor not in stage.op.input_tensors]
@@ -98,9 +98,10 @@ class Schedule:
         return cache.output(0)
 
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
-        """A tensor in `scope` that takes over the computation; `tensor` becomes a copy of it.
+        """Compute `tensor` into a new tensor in the memory `scope`, and return that.
 
-        Give all the outputs of an operation as a list to get a list.
+        `tensor` becomes a copy of it, and its loops are reset. Pass all the outputs of an operation
+        as a list to get a list.
         """
         tensors, memory = list(map(self.graph.canonical, _as_list(tensor))), Scope.named(scope)
         if len({each.op for each in tensors}) != 1:
@@ -122,9 +123,10 @@ class Schedule:
         return list(caches) if isinstance(tensor, tuple | list) else result
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
-        """Partial results, with the reduction loop `axis` as their dimension `factor_axis`.
+        """Factor the reduction loop `axis` out into a tensor of partial results, and return it.
 
-        `tensor` then reduces over that dimension, with new axes. Several outputs give a list.
+        `axis` becomes its dimension `factor_axis`. `tensor` then reduces over that dimension, with
+        new axes. Several outputs give a list.
         """
         stage = self[tensor]
         stage.position(axis, "rfactor")
@@ -151,7 +153,7 @@ class Schedule:
 
 
 def create_schedule(ops: Operation | Tensor | Sequence[Operation | Tensor]) -> Schedule:
-    """The default schedule of these operations and of all that they read."""
+    """The default schedule of these operations and of all their producers."""
     outputs = [each.op if isinstance(each, Tensor) else each for each in _as_list(ops)]
     if not outputs or not all(isinstance(each, Operation) for each in outputs):
         raise ScheduleError(

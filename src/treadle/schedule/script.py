@@ -1,4 +1,4 @@
-"""Print the recorded calls of a schedule as Python that makes it again."""
+"""Print the recorded calls of a schedule as Python source that rebuilds it."""
 
 import keyword
 import math
@@ -85,7 +85,7 @@ class _Writer:
         return self._names[id(thing)]
 
     def _define(self, thing: object, wanted: str, value: str | None) -> str:
-        """Without a value, the code around the script must define it."""
+        """Define a variable once. If `value` is None, it is an input of the script."""
         if id(thing) not in self._names:
             name = self._name(thing, wanted)
             if value is None:
@@ -175,7 +175,7 @@ class _Writer:
         return self._define(axis.var, wanted, f"te.thread_axis({', '.join(arguments)})")
 
     def _loop(self, var: Var) -> str:
-        """A loop that no call returned is an axis of the operation that the stage had then."""
+        """The variable of a loop. If no call returned it, it is read from the stage's `op`."""
         op = self._step.op
         if id(var) not in self._names:
             owner = f"{self._value(self._step.host)}.op"

@@ -1,4 +1,4 @@
-"""A stage: one operation, its loops, and where it is computed."""
+"""`Stage`, and the schedule primitives that transform one operation's loops."""
 
 from __future__ import annotations
 
@@ -38,15 +38,15 @@ _IGNORED_PRAGMAS = (
     "parallel_stride_pattern",
     "unroll_explicit",
 )
-# What leaves the steps of a scan in order.
+# The primitives that keep a scan's time steps in order.
 _SCAN_PRIMITIVES = ("split", "rebase", "unroll", "pragma", "prefetch", "compute_at")
-# Each split has a guard, whose index is made of all the later splits.
+# Each split has a guard whose index involves all later splits, so lowering time grows fast.
 MAX_SPLITS = 256
 _LONGEST_NAME = 160
 
 
 def _shortened(name: str) -> str:
-    """A loop is named after its origins, so splitting and fusing in turn would double its name."""
+    """Cap a loop's name. It includes its parents', so each split and fuse would double it."""
     half = _LONGEST_NAME // 2
     return name if len(name) <= _LONGEST_NAME else f"{name[: half - 3]}...{name[-half:]}"
 
@@ -66,7 +66,7 @@ def check_inlinable(stage: Stage, readers: list[Stage], source: Source | None = 
 
 
 class Stage:
-    """How one operation is computed. A primitive that is refused changes nothing."""
+    """The schedule of one operation. A primitive that raises an error changes nothing."""
 
     def __init__(self, op: Operation, graph: StageGraph[Stage]) -> None:
         self.origin_op = op
@@ -78,7 +78,7 @@ class Stage:
             self.plan.leaves = [op.scan_axis]
 
     def rewrite(self, op: Operation, loops_reset_by: str | None = None) -> None:
-        """Give the stage a new formula, and fresh loops if a reason for them is given."""
+        """Replace the operation. With `loops_reset_by`, a reason for errors, reset the loops."""
         self.op = op
         self._graph.register(op, self)
         if loops_reset_by is not None and isinstance(op, ComputeOp):
@@ -106,7 +106,7 @@ class Stage:
         host: Stage | None = None,
         **keywords: object,
     ) -> Source:
-        """`host` is the stage whose loop is an argument, if that is another one."""
+        """Record a call. `host` is the stage whose loop is an argument, if it is not this one."""
         source, host = user_source(), host or self
         call = self, arguments, keywords, result, host, host.op
         self._graph.history.append(Step(primitive, self.name, source, *call))
@@ -131,7 +131,7 @@ class Stage:
         return self.op
 
     def position(self, axis: object, primitive: str) -> int:
-        """Where `axis` is among the loops."""
+        """The position of `axis` among the loops. Raises if `primitive` cannot apply to it."""
         if primitive not in _SCAN_PRIMITIVES or not isinstance(self.op, ScanOp):
             self.computation(primitive)
         for position, leaf in enumerate(self.plan.leaves):
@@ -228,7 +228,11 @@ class Stage:
     def split(
         self, parent: IterVar, factor: Any = None, nparts: Any = None
     ) -> tuple[IterVar, IterVar]:
-        """Split a loop into (outer, inner): `factor` steps inside, or `nparts` steps outside."""
+        """Split a loop in two, and return (outer, inner).
+
+        Give either `factor`, the extent of the inner loop, or `nparts`, that of the outer one. It
+        need not divide the loop's extent: the tail is guarded.
+        """
         size = self._split_size(parent, factor, nparts, "split")
         loops = self._split(parent, size, nparts is None)
         given = {"factor": factor} if nparts is None else {"nparts": nparts}
@@ -238,7 +242,7 @@ class Stage:
     def tile(
         self, x_parent: IterVar, y_parent: IterVar, x_factor: Any, y_factor: Any
     ) -> tuple[IterVar, IterVar, IterVar, IterVar]:
-        """Split two loops, and order them as returned: (x outer, y outer, x inner, y inner)."""
+        """Split two loops and reorder them as returned: (x outer, y outer, x inner, y inner)."""
         x_size = self._split_size(x_parent, x_factor, None, "tile")
         y_size = self._split_size(y_parent, y_factor, None, "tile")
         self._check_distinct((x_parent, y_parent), "tile")
@@ -267,7 +271,7 @@ class Stage:
                 raise ScheduleError(f"{primitive} was given {axis.name} of {self.name} twice")
 
     def fuse(self, *axes: IterVar) -> IterVar:
-        """Merge adjacent loops into one. With no loops, add an outermost loop of one step."""
+        """Fuse adjacent loops into one, and return it. With none, add an outer loop of extent 1."""
         op, plan = self.computation("fuse"), self.plan
         positions = sorted(self.position(axis, "fuse") for axis in axes)
         self._check_distinct(axes, "fuse")
@@ -324,12 +328,12 @@ class Stage:
         self.plan.leaves = leaves
 
     def reorder(self, *axes: IterVar) -> None:
-        """Put these loops in this order, in the positions that they hold among the others."""
+        """Put these loops in this order, outermost first. The other loops stay in place."""
         self._reorder(axes)
         self._record("reorder", *axes)
 
     def rebase(self, axis: IterVar) -> IterVar:
-        """The same loop, counted from zero."""
+        """Replace a loop by one that counts from zero, and return that."""
         plan, at = self.plan, self.position(axis, "rebase")
         rebased = IterVar(axis.name, axis.kind, dtype=axis.dtype)
         plan.relations.append(Rebase(axis, rebased))
@@ -341,7 +345,10 @@ class Stage:
         return rebased
 
     def compute_at(self, parent: Stage, scope: IterVar) -> None:
-        """Compute, at the top of the loop `scope` of `parent`, just what one step of it reads."""
+        """Compute this stage inside the loop `scope` of its consumer `parent`.
+
+        Each iteration of that loop starts by computing just the region that it reads.
+        """
         if not isinstance(self.op, ScanOp | ExternOp):
             self.computation("compute_at")
         if not isinstance(parent, Stage) or parent._graph is not self._graph:
@@ -362,24 +369,24 @@ class Stage:
         self.plan.inlined_at = None
 
     def compute_inline(self) -> None:
-        """Store nothing: put the formula in the place of each read."""
+        """Substitute this stage's formula into its consumers, and allocate no buffer for it."""
         if self.computation("compute_inline").reduction is not None:
             check_inlinable(self, self._graph.readers(self))
         self.plan.attachment, self.plan.inlined_at = None, self._record("compute_inline")
 
     def compute_root(self) -> None:
-        """Compute all that is needed of the tensor before its consumers start. The default."""
+        """Compute the whole required region before any consumer starts. This is the default."""
         self.plan.attachment = self.plan.inlined_at = None
         self._record("compute_root")
 
     def set_scope(self, scope: str) -> None:
-        """Choose the memory that holds the tensor. On a CPU all scopes are ordinary memory."""
+        """Set the memory scope, such as "shared". On a CPU all scopes are ordinary memory."""
         self.computation("set_scope")
         self.plan.scope = None if scope == "" else Scope.named(scope)
         self._record("set_scope", scope)
 
     def storage_align(self, axis: IterVar, factor: int, offset: int) -> None:
-        """Pad the stride of a dimension until stride % factor == offset."""
+        """Pad the stride of the dimension `axis` until stride % factor == offset."""
         own = self.computation("storage_align").axis
         dimension = next((at for at, each in enumerate(own) if each is axis), None)
         if dimension is None:
@@ -393,7 +400,7 @@ class Stage:
         self._record("storage_align", axis, modulus, remainder)
 
     def double_buffer(self) -> None:
-        """Allow the next window to be filled while this one is read. A CPU needs no second copy."""
+        """On a GPU, let the next iteration's region be filled while this one's is read."""
         self.computation("double_buffer")
         self.plan.double_buffered = True
         self._record("double_buffer")
@@ -403,8 +410,8 @@ class Stage:
         hint = f"use rfactor to turn {axis.name}, or a piece of it, into a spatial axis"
         if axis.reduces and (options.kind is LoopKind.PARALLEL or (thread and thread.is_block)):
             raise ScheduleError(
-                f"{axis.name} of {self.name} cannot run in parallel: it reduces, so its steps "
-                "would race on one total",
+                f"{axis.name} of {self.name} cannot run in parallel: it reduces, so its iterations "
+                "would race on one accumulator",
                 hint=hint,
             )
         if options.launched is not None:
@@ -429,19 +436,19 @@ class Stage:
         self._record(primitive, axis, *([] if thread is None else [thread]))
 
     def vectorize(self, var: IterVar) -> None:
-        """Run a loop on vector instructions, at any extent."""
+        """Run a loop with SIMD instructions. Its extent may be any size, or symbolic."""
         self._mark(var, "vectorize", LoopKind.VECTORIZED)
 
     def unroll(self, var: IterVar) -> None:
-        """Repeat a loop's body in the code. A loop of symbolic extent is unrolled in part."""
+        """Unroll a loop. A loop of symbolic extent is unrolled in part."""
         self._mark(var, "unroll", LoopKind.UNROLLED)
 
     def parallel(self, var: IterVar) -> None:
-        """Share a loop's steps among the threads of the pool."""
+        """Distribute a loop's iterations over the CPU thread pool."""
         self._mark(var, "parallel", LoopKind.PARALLEL)
 
     def bind(self, ivar: IterVar, thread_ivar: IterVar) -> None:
-        """Run a loop along a thread axis."""
+        """Bind a loop to a GPU axis from `te.thread_axis`, such as "threadIdx.x"."""
         if not isinstance(thread_ivar, IterVar) or thread_ivar.thread is None:
             raise ScheduleError(
                 f"a loop of {self.name} cannot be bound to {thread_ivar!r}",
@@ -452,9 +459,10 @@ class Stage:
             self._mark(ivar, "bind", LoopKind.BOUND, thread_ivar)
 
     def tensorize(self, var: IterVar, tensor_intrin: TensorIntrin, tail: str = "loops") -> None:
-        """Replace a loop, and all inside it, by an intrinsic.
+        """Replace the loop `var`, and all the loops inside it, by a tensor intrinsic.
 
-        A partial tile runs as ordinary "loops", or with "pad" goes through padded scratch.
+        A partial tile runs as ordinary loops. With `tail="pad"`, it runs the intrinsic on padded
+        copies of its operands instead.
         """
         self.position(var, "tensorize")
         if not isinstance(tensor_intrin, TensorIntrin):
@@ -469,7 +477,7 @@ class Stage:
         self.plan.options[var] = replace(self.plan.options_of(var), tensorization=request)
 
     def env_threads(self, threads: IterVar | Sequence[IterVar]) -> None:
-        """Run a whole scan as one kernel, with barriers between its steps."""
+        """Run a scan as one GPU kernel on these threads, with barriers between time steps."""
         axes = list(threads) if isinstance(threads, Sequence) else [threads]
         if not isinstance(self.op, ScanOp):
             raise ScheduleError(
@@ -482,14 +490,14 @@ class Stage:
         self._record("env_threads", axes)
 
     def set_store_predicate(self, predicate: Any) -> None:
-        """Choose which thread stores, of those that hold the same result, as in `tx.var == 0`."""
+        """Choose which of the threads that hold one result stores it, as in `tx.var == 0`."""
         self.computation("set_store_predicate")
         condition = as_condition(predicate)
         source = self._record("set_store_predicate", condition)
         self.plan.store_predicate = StorePredicate(condition, source)
 
     def prefetch(self, tensor: Tensor, var: IterVar, offset: Any) -> None:
-        """In each step of a loop, start fetching what is read of `tensor` `offset` steps later."""
+        """In the loop `var`, prefetch what is read of `tensor` `offset` iterations later."""
         self.position(var, "prefetch")
         ahead = self._count(offset, "the offset of prefetch", None)
         tensor = self._graph.canonical(tensor)

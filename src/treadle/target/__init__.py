@@ -1,4 +1,4 @@
-"""Targets. Each names a machine to compile for, and carries its description."""
+"""Compilation targets: parsing a target string, and the machine that it describes."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class Target:
         return replace(named, multiprocessors=self._count("num-sms") or named.multiprocessors)
 
     def _count(self, option: str) -> int:
-        """Zero if the option is absent."""
+        """The value of an integer option, or zero if it is absent."""
         text = self.attrs.get(option, "0")
         if not text.isdecimal():
             raise TargetError(

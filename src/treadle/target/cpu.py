@@ -24,7 +24,7 @@ _ARROW_LAKE = _ALDER_LAKE | {"avxifma", "avxneconvert", "avxvnniint8"}
 _CANNON_LAKE = _V4 | {"avx512ifma", "avx512vbmi"}
 _ICE_LAKE = _CANNON_LAKE | {"avx512vnni", "avx512vbmi2", "avx512bitalg", "avx512vpopcntdq", "gfni"}
 _ZEN4 = _ICE_LAKE | {"avx512bf16"}
-# LLVM reads these into some names. They are off unless listed, so that more machines run the code.
+# LLVM infers these from some CPU names. They are off unless listed, so the code is more portable.
 _RARE = frozenset({"sse4a", "vpclmulqdq", "gfni", "avxvnni", "avxvnniint16", "avx512vp2intersect"})
 _TYPICAL_CORES = 8
 
@@ -79,7 +79,7 @@ class Capacities(NamedTuple):
 
 @dataclass(frozen=True)
 class Processor:
-    """A CPU. Two are equal if LLVM compiles alike for them."""
+    """A CPU. Two are equal if LLVM generates the same code for them."""
 
     # In LLVM's spelling.
     name: str
@@ -104,7 +104,7 @@ class Processor:
 
     @property
     def has_slow_masked_stores(self) -> bool:
-        """Whether one takes as long as a dozen whole stores."""
+        """Whether a masked store takes as long as a dozen ordinary ones."""
         return self.name.startswith("znver") and "avx512f" not in self.features
 
     def masks_lanes(self, bits: int, scattered: bool) -> bool:

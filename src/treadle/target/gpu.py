@@ -21,7 +21,7 @@ class Gpu:
     block_limits: tuple[int, int, int]
     grid_limits: tuple[int, int, int]
     shared_bytes: int
-    # Beyond this, a kernel must ask for its shared memory at the launch.
+    # Beyond this, a kernel must use dynamic shared memory.
     static_shared_bytes: int
     has_shuffles: bool
     aligns_vectors: bool

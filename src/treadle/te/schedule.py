@@ -1,4 +1,4 @@
-"""Schedules, and a ready one for chains of elementwise stages."""
+"""`te.schedule`: the schedule classes, and `AutoInlineInjective`."""
 
 from treadle.schedule.inlining import inline_injective as AutoInlineInjective
 from treadle.schedule.schedule import Schedule, create_schedule

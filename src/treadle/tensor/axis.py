@@ -1,4 +1,4 @@
-"""Axes: the loops of a computation, as users hold them."""
+"""Iteration variables: spatial, reduction and thread axes."""
 
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -41,7 +41,7 @@ class Range:
 
 
 class IterVar(Operand, Declared):
-    """An axis. It holds no schedule state, so one axis can serve many stages and schedules."""
+    """An axis. It holds no schedule state, so many stages and schedules can share it."""
 
     __slots__ = ("dom", "kind", "thread", "var")
 
@@ -113,13 +113,13 @@ def _range(dom: object, name: str) -> Range:
 
 
 def reduce_axis(dom: tuple[ExprLike, ExprLike] | list[ExprLike], name: str = "rv") -> IterVar:
-    """An axis to reduce over, from `dom[0]` up to `dom[1]`. The bounds may read tensors."""
+    """A reduction axis from `dom[0]` up to, but not including, `dom[1]`. Both may read tensors."""
     span = _range(dom, name)
     return IterVar(name, AxisKind.REDUCE, span, span.min.dtype)
 
 
 def thread_axis(dom: object = None, tag: str = "", name: str = "") -> IterVar:
-    """A thread dimension for `bind`, as thread_axis("threadIdx.x") or with a range first."""
+    """A GPU axis for `bind`: thread_axis("threadIdx.x"), or thread_axis((0, n), "threadIdx.x")."""
     if isinstance(dom, str):
         return thread_axis(None, dom, name)
     try:

@@ -1,4 +1,4 @@
-"""Buffers as the author of an intrinsic or of a hand-written kernel sees them."""
+"""`tir.decl_buffer`: the buffers that tensor intrinsics and hand-written kernels declare."""
 
 from __future__ import annotations
 
@@ -21,21 +21,21 @@ _ACCESS = {"r": 1, "w": 2, "rw": 3, "wr": 3}
 
 
 class DataVar(Var):
-    """The address of the storage that a buffer is a window of."""
+    """A buffer's `data`: the base address of the storage that it is a view of."""
 
     __slots__ = ("buffer",)
     buffer: DeclaredBuffer
 
 
 class RawMemory(Indexable):
-    """Memory from a buffer's first element on, whatever its strides."""
+    """A buffer's memory as a flat array from its first element on, ignoring its strides."""
 
     def __init__(self, buffer: DeclaredBuffer) -> None:
         self.buffer, self.name, self.shape, self.dtype = buffer, buffer.name, (), buffer.dtype
 
 
 class DeclaredBuffer(Buffer, Declared):
-    """A pattern for a window of a tensor. Its variables get their values where it is used."""
+    """A declared layout for a region of a tensor. Its variables are bound where it is used."""
 
     READ, WRITE = 1, 2
 
@@ -144,10 +144,10 @@ def decl_buffer(
     offset_factor: int = 0,
     buffer_type: str = "",
 ) -> DeclaredBuffer:
-    """What an intrinsic or a kernel asks of a tensor's memory.
+    """Declare the layout that an intrinsic or a kernel requires of a tensor.
 
-    Without `strides` the window must be compact, and without `offset_factor` or `elem_offset` it
-    must start its storage. Both count elements. `data_alignment` counts bytes.
+    Without `strides` the region must be compact, and without `offset_factor` or `elem_offset` it
+    must be at the start of its storage. These count elements; `data_alignment` counts bytes.
     """
     element = as_dtype("float32" if dtype is None else dtype)
     buffer = DeclaredBuffer(str(name), as_shape(shape, name), element, scope)

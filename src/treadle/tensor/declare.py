@@ -1,4 +1,4 @@
-"""Declaring inputs, sizes and computations."""
+"""`te.var`, `te.placeholder` and `te.compute`."""
 
 import inspect
 import math
@@ -106,7 +106,10 @@ def compute(
     attrs: Mapping[str, Any] | None = None,
     varargs_names: Sequence[str] | None = None,
 ) -> Any:
-    """The tensor whose elements `fcompute` gives, or a tuple of them if it returns several."""
+    """Declare a tensor whose element at (i, j, ...) is `fcompute(i, j, ...)`.
+
+    If `fcompute` returns several values, the result is a tuple of tensors.
+    """
     sizes = as_shape(shape, name)
     names = _axis_names(fcompute, len(sizes), name, varargs_names)
     axes = [axis_over(n, AxisKind.SPATIAL, size) for n, size in zip(names, sizes, strict=True)]
@@ -129,7 +132,7 @@ def compute(
                 f"the outputs of {name} must all come from one reduction, or from none",
                 hint="use a te.compute for each, or reduce a tuple with te.comm_reducer",
             )
-        # Totals that the user leaves out are still needed to compute the others.
+        # Outputs that the user leaves out are still needed to compute the others.
         body, chosen = whole, [each.value_index for each in reductions]
     op = ComputeOp(name, axes, body, resolved_tag(tag), attrs)
     op.results = tuple(map(op.output, chosen))

@@ -1,10 +1,10 @@
-"""What all that a user declares has in common."""
+"""The base class of axes, tensors, operations, buffers and intrinsics."""
 
 from typing import Self
 
 
 class Declared:
-    """It never changes, and is told from others by identity. So a copy of a schedule shares it."""
+    """Immutable, and compared by identity. So a deep copy of a schedule shares it."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""Operations whose code is written by hand."""
+"""`te.extern`: operations whose code is written by hand."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def _as_list(given: Any) -> list[Any]:
 
 
 def check_fits(buffer: object, name: str, shape: Sequence[Any], dtype: str) -> DeclaredBuffer:
-    """`buffer`, if it can stand for a tensor of this shape and dtype."""
+    """Return `buffer`, after checking that it has this shape and dtype."""
     if not isinstance(buffer, DeclaredBuffer):
         raise ExpressionError(
             f"the buffer for {name} must come from tir.decl_buffer, not {buffer!r}"
@@ -78,7 +78,7 @@ def extern(
     tag: str = "",
     attrs: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The tensor that the statement `fcompute(ins, outs)` writes, or a list for several shapes."""
+    """Declare a tensor that the statement `fcompute(ins, outs)` writes; a list for many shapes."""
     inputs = _as_list(inputs)
     for each in inputs:
         if not isinstance(each, Tensor):

@@ -1,4 +1,4 @@
-"""The form of an operation that schedules and lowering work on."""
+"""Convert a compute operation's indices to the index dtype, for scheduling and lowering."""
 
 import itertools
 import operator
@@ -24,7 +24,7 @@ def position_of(axis: IterVar) -> Expr:
 
 
 def axis_binding(values: Mapping[IterVar, Expr]) -> Callable[[Expr], Expr]:
-    """A function that puts index expressions in the place of axes."""
+    """A function that substitutes index expressions for axes."""
     mapping: dict[Expr, Expr] = {}
     for axis, value in values.items():
         mapping[position_of(axis)] = value
@@ -69,7 +69,7 @@ def _strides(shapes: Sequence[Sequence[Expr]]) -> set[int]:
 
 
 def indexed(op: ComputeOp) -> ComputeOp:
-    """`op` with everything that is a position in the index dtype."""
+    """`op` with all its index arithmetic in the index dtype."""
     if op.has_typed_indices:
         return op
     _check_axes(op)

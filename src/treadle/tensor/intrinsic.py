@@ -1,4 +1,4 @@
-"""Tensor intrinsics: a small formula, and the code that computes it."""
+"""Tensor intrinsics: a small compute pattern, and the code that implements it."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -20,19 +20,19 @@ from treadle.tensor.statements import as_statement
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorIntrin(Declared):
-    """What `stage.tensorize` takes."""
+    """A tensor intrinsic, made by `te.decl_tensor_intrin` and used by `stage.tensorize`."""
 
     name: str
     op: ComputeOp
     inputs: list[Tensor]
-    # Those of the inputs, and then those of the outputs.
+    # The buffers of the inputs, and then those of the outputs.
     buffers: list[DeclaredBuffer]
     scalar_params: list[Var]
     body: Stmt | None
     reduce_init: Stmt | None
     reduce_update: Stmt | None
     source: Source
-    # For a ready intrinsic: the function of `treadle.intrinsics` that made it, and its arguments.
+    # If it comes from `treadle.intrinsics`: the function that made it, and its arguments.
     recipe: tuple[str, dict[str, object]] | None = None
 
     @property
@@ -89,7 +89,7 @@ def decl_tensor_intrin(
     scalar_params: Sequence[Var] | None = None,
     default_buffer_params: Mapping[str, Any] | None = None,
 ) -> TensorIntrin:
-    """An intrinsic for `op`, a small compute over placeholders.
+    """Declare a tensor intrinsic whose pattern is `op`, a small compute over placeholders.
 
     `fcompute(ins, outs)` gets buffers, and `scalar_params` too if it has a third parameter. It
     returns one statement, or (body, reset, update) for a reduction.

@@ -39,7 +39,7 @@ class Operation(Declared):
         self.name, self.shape, self.tag, self.attrs = str(name), shape, tag, dict(attrs or {})
         self.source = source or user_source()
         self.outputs = tuple(Tensor(self, index, dtype) for index, dtype in enumerate(dtypes))
-        # The outputs that the user was handed.
+        # The outputs that were returned to the user.
         self.results = self.outputs
         for tensor in self.outputs if len(dtypes) > 1 else ():
             tensor.name = f"{self.name}.v{tensor.value_index}"
@@ -71,9 +71,9 @@ class PlaceholderOp(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """For a stage that a schedule made: the element of a declared tensor that each one serves.
+    """For a cache or an rfactor stage: the declared tensor's element that each element feeds.
 
-    It keeps a cache or a partial reduction from computing more than the declared program does.
+    Lowering uses it to keep the stage from computing more than the declared program does.
     """
 
     op: Operation
@@ -83,7 +83,7 @@ class Origin:
 
 
 class ComputeOp(Operation):
-    """A formula for each element."""
+    """An operation that computes each element from a formula of its indices."""
 
     def __init__(
         self,
@@ -200,8 +200,8 @@ class Tensor(Indexable, Declared, Symbolic):
     __gt__, __ge__ = _whole(Op.GT, "T_greater"), _whole(Op.GE, "T_greater_equal")
     __pow__ = __rpow__ = Operand.__pow__
 
-    # Two tensors are equal only if they are one. A scalar tensor also compares with a number,
-    # and in a formula with another scalar tensor.
+    # Tensors compare by identity. A scalar tensor also compares with a number, and in a formula
+    # with another scalar tensor.
     def __eq__(self, other: Any) -> Any:
         return self() == other if self._meets_number(other) else NotImplemented
 
@@ -233,7 +233,7 @@ class Tensor(Indexable, Declared, Symbolic):
 
 
 class TensorSlice(Operand):
-    """`A[i]` on the way to `A[i][j]`."""
+    """A partly indexed tensor: the `A[i]` of `A[i][j]`."""
 
     def __init__(self, tensor: Tensor, indices: tuple[Any, ...]) -> None:
         self.tensor, self.indices = tensor, indices
@@ -276,7 +276,7 @@ def _broadcast_shape(tensors: Sequence[Tensor]) -> list[Expr]:
 def elementwise(
     name: str, formula: Callable[..., Expr], *operands: Any, tag: str = "broadcast"
 ) -> Tensor:
-    """The tensor of a formula of numbers and whole tensors, which broadcast as in NumPy."""
+    """Apply `formula` to each element of tensors and scalars, which broadcast as in NumPy."""
     shape = _broadcast_shape([each for each in operands if isinstance(each, Tensor)])
     axes = [axis_over(f"ax{at}", AxisKind.SPATIAL, size) for at, size in enumerate(shape)]
 

@@ -1,4 +1,4 @@
-"""Reducers, and the expression that applies one over some axes."""
+"""Reducers such as `te.sum`, and the `Reduce` expression."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _ROUNDING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV})
 
 @dataclass(frozen=True, eq=False)
 class Combiner:
-    """A reducer at particular dtypes: `results` in terms of `totals` and `terms`."""
+    """A reducer at given dtypes: `results` in terms of the accumulators, `totals`, and `terms`."""
 
     name: str
     totals: tuple[Var, ...]
@@ -41,17 +41,17 @@ class Combiner:
     identity: tuple[Expr, ...]
     # Sum, min and max, which are known to allow any order and any grouping.
     is_built_in: bool
-    # The same reducer with float32 in the place of 16-bit floats, if its steps would round them.
+    # The same reducer with float32 for 16-bit floats, if each update would otherwise round.
     widened: Combiner | None = None
 
     @property
     def accumulating(self) -> Combiner:
-        """This reducer at the dtypes that its running totals have."""
+        """This reducer at the dtypes of its accumulators."""
         return self.widened or self
 
     @property
     def plain_sums(self) -> list[int]:
-        """The positions of the totals that a step only adds to, and that nothing else reads."""
+        """The positions of the accumulators that are only added to, and that no other reads."""
 
         def is_sum(total: Var, result: Expr) -> bool:
             if not isinstance(result, Binary) or result.op is not Op.ADD:
@@ -137,7 +137,7 @@ def _is_half(dtype: DType) -> bool:
 
 
 def _gains_from_float32(combiner: Combiner) -> bool:
-    """Whether it rounds 16-bit totals, and does nothing that depends on their width."""
+    """Whether it rounds 16-bit accumulators, and does nothing that depends on their width."""
     nodes = list(post_order(combiner.results))
     if any(e.has_calls or (isinstance(e, Call) and e.name == "reinterpret") for e in nodes):
         return False
@@ -150,7 +150,7 @@ def _gains_from_float32(combiner: Combiner) -> bool:
 
 
 class CommReducer:
-    """A function like `te.sum`. Without an axis it combines its arguments elementwise."""
+    """A reducer, such as `te.sum`. Without an axis it combines its arguments elementwise."""
 
     def __init__(
         self,
@@ -163,7 +163,7 @@ class CommReducer:
         self.__name__, self._is_built_in = name, is_built_in
 
     def __call__(self, expr: Any, *more: Any, **options: Any) -> Any:
-        """Either (expr, axis, where=None, init=None), or two or more operands."""
+        """Reduce as in `(expr, axis, where=None, init=None)`, or combine two or more operands."""
         first = more[0] if more else None
         has_axis = isinstance(first, tuple | list) or (isinstance(first, IterVar) and first.reduces)
         operands = [expr, *more] if more else _as_list(expr)
@@ -274,7 +274,7 @@ class CommReducer:
             if not dtype.is_float and not is_whole and as_expr(value).dtype.is_float:
                 raise ExpressionError(
                     f"the {role} of {self.__name__} gives the float {value} for a {dtype} operand",
-                    hint="convert the operand with .astype, since the total has its dtype",
+                    hint="convert the operand with .astype, since the accumulator has its dtype",
                 )
         return tuple(cast(value, dtype) for value, dtype in zip(values, dtypes, strict=True))
 
@@ -282,7 +282,7 @@ class CommReducer:
 def comm_reducer(
     fcombine: Callable[[Any, Any], Any], fidentity: Callable[..., Any], name: str = "reduce"
 ) -> CommReducer:
-    """A reducer from a function of (total, term) and a function from dtypes to the start value."""
+    """Define a reducer from `fcombine(accumulator, term)` and `fidentity(*dtypes)`."""
     if not (callable(fcombine) and callable(fidentity)):
         raise ExpressionError(
             f"the reducer {name} needs two functions",

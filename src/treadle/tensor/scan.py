@@ -1,4 +1,4 @@
-"""Recurrences: each row of a state is computed from the rows before it."""
+"""`te.scan`: a recurrence, in which each row of a state is computed from earlier rows."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -82,7 +82,7 @@ def _check_shapes(op_name: str, *parts: Sequence[Tensor]) -> None:
 
 
 def _check_causality(op: ScanOp) -> None:
-    """Refuse a read that is sure to reach a row which is not finished, or not there."""
+    """Refuse a read that certainly touches a row which is not computed yet, or does not exist."""
     states = {state.op: state for state in op.state_placeholder}
     for init in op.init:
         if early := [each for each in producers_first([init.op]) if each in states]:
@@ -109,7 +109,10 @@ def _check_causality(op: ScanOp) -> None:
 
 
 def _leads(op: ScanOp, sign: int) -> dict[Tensor, tuple[int, Tensor]]:
-    """Row t of an update surely reads a state at row t + this: the latest, or with -1 the first."""
+    """For each update: an offset d, and a state whose row t + d its row t certainly reads.
+
+    The offset is the greatest such one if `sign` is 1, and the least if it is -1.
+    """
     leads: dict[Operation, tuple[int, Tensor]] = {e.op: (0, e) for e in op.state_placeholder}
     for cell in producers_first([each.op for each in op.update]):
         if not isinstance(cell, ComputeOp) or not cell.axis:
@@ -132,7 +135,7 @@ def _leads(op: ScanOp, sign: int) -> dict[Tensor, tuple[int, Tensor]]:
 
 
 def _furthest(op: ComputeOp, row: Linear, sign: int) -> Linear:
-    """`row` at whichever end of each reduction axis takes it furthest that way."""
+    """The maximum of `row` over the reduction axes if `sign` is 1, or its minimum if -1."""
     ranges = root_ranges(op)
     for axis in reversed(op.reduce_axis):
         scale, span = row.terms.get(position_of(axis), 0), ranges[axis]
@@ -151,7 +154,11 @@ def scan(
     tag: str = "",
     attrs: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The finished state, or a list of them. `update` reads earlier rows of the placeholder."""
+    """Declare a recurrence along the first dimension, and return the state (a list for several).
+
+    `init` gives the first rows. `update` gives the rest, and reads earlier rows of
+    `state_placeholder`.
+    """
     parts = (
         _tensors(init, "init", name),
         _tensors(update, "update", name),

@@ -1,4 +1,4 @@
-"""Statements as users hand them over."""
+"""Convert what hand-written code returns or emits to IR statements."""
 
 from typing import Any
 

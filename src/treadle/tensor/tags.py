@@ -1,4 +1,4 @@
-"""A tag for all the operations that are declared within a scope."""
+"""`te.tag_scope`: one tag for all the operations that are declared within a scope."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Calls to C functions, LLVM intrinsics, Python functions and the GPU's own operations."""
+"""Calls to C functions, LLVM intrinsics, Python functions and GPU built-ins."""
 
 import numbers
 from typing import Any
@@ -71,7 +71,7 @@ def call_packed(name: str, *args: Any) -> Expr:
 
 
 def address_of(element: Any) -> Expr:
-    """The address of a buffer's element, or of a buffer's first."""
+    """The address of an element, or of a buffer's first element."""
     if isinstance(element, BufferPointer | DeclaredBuffer):
         return _operand(element, Callee.C)
     load = as_expr(element)

@@ -1,4 +1,4 @@
-"""Math, division and logic on expressions."""
+"""Scalar math, division and logic functions on expressions."""
 
 import functools
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def _named(name: str, doc: str) -> Callable[[Unary], Unary]:
 
 
 def _real_function(name: str) -> Unary:
-    @_named(name, f"The {name} of x. That of an integer is a weak float.")
+    @_named(name, f"The {name} of x. An integer x gives a float.")
     def function(x: ExprLike) -> Expr:
         value = as_operand(x)
         if not value.dtype.is_float:
@@ -134,7 +134,7 @@ def fmod(x: ExprLike, y: ExprLike) -> Expr:
 
 
 def div(a: ExprLike, b: ExprLike) -> Expr:
-    """a / b as C has it: integers round towards zero."""
+    """a / b as in C: integers round towards zero."""
     return binary(Op.DIV if unify(a, b)[0].dtype.is_float else Op.TRUNCDIV, a, b)
 
 
@@ -162,18 +162,18 @@ indexdiv, indexmod = floordiv, floormod
 
 
 def all(*conditions: ExprLike) -> Expr:
-    """Whether every condition holds. Each protects the loads of those after it."""
+    """Whether every condition holds. It short-circuits, so each can guard the loads after it."""
     return conjunction(map(as_condition, conditions))
 
 
 def any(*conditions: ExprLike) -> Expr:
-    """Whether some condition holds. Each protects the loads of those after it."""
+    """Whether some condition holds. It short-circuits, so each can guard the loads after it."""
     start: Expr = FALSE
     return functools.reduce(functools.partial(binary, Op.OR), map(as_condition, conditions), start)
 
 
 def if_then_else(cond: ExprLike, t: ExprLike, f: ExprLike) -> Expr:
-    """t where cond holds, and f elsewhere. The loads of the other arm may point anywhere."""
+    """t where cond holds, and f elsewhere. Loads in the arm not chosen may be out of bounds."""
     return Select(cond, t, f)
 
 

@@ -1,4 +1,4 @@
-"""Writing loops, branches and stores by hand."""
+"""The IR builder, for writing loops, branches and stores by hand."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class BufferPointer:
 
 @dataclass
 class _Scope:
-    # A function stands for something that wraps the rest of the scope.
+    # A callable part, such as a let or an allocation, wraps the rest of the scope.
     parts: list[Stmt | Callable[[Stmt], Stmt]] = field(default_factory=list)
     # The branch that an else_scope may follow.
     branch: If | None = None
@@ -114,13 +114,13 @@ class IRBuilder:
         self.emit(finish(inner.statement()))
 
     def new_scope(self) -> contextlib.AbstractContextManager[None]:
-        """Limits how far `allocate`, `let` and `scope_attr` reach."""
+        """A scope, whose end also ends any `allocate`, `let` or `scope_attr` made inside it."""
         return self._scope(lambda body: body)
 
     def for_range(
         self, begin: Any, end: Any, name: str = "i", dtype: object = None, kind: str = "serial"
     ) -> contextlib.AbstractContextManager[Expr]:
-        """A loop: "serial", "parallel", "vectorize" or "unroll". Its bounds are fixed."""
+        """A loop: "serial", "parallel", "vectorize" or "unroll". Bounds are evaluated once."""
         if kind not in _KINDS:
             raise ExpressionError(f"unknown kind of loop {kind!r}", hint=f"use {', '.join(_KINDS)}")
         bounds = [_bound(each, f"a bound of {name}") for each in (begin, end)]
@@ -145,7 +145,7 @@ class IRBuilder:
         return entered()
 
     def while_loop(self, condition: Any) -> contextlib.AbstractContextManager[None]:
-        """A loop that tests `condition` afresh before each step."""
+        """A loop that evaluates `condition` before each iteration."""
         test = _test(condition)
         return self._scope(lambda body: While(test, body))
 
@@ -171,7 +171,7 @@ class IRBuilder:
         return self._scope(finish)
 
     def let(self, var_name: str, value: Any) -> Expr:
-        """A name for the value that an expression has now."""
+        """Evaluate `value` once, here, and return a variable that holds it."""
         given = as_operand(value)
         if given.is_weak and not (given.has_loads or given.has_calls):
             return given  # Its value cannot change, and a variable would fix its dtype.

@@ -1,4 +1,4 @@
-"""A whole function, written by hand."""
+"""`tir.PrimFunc`: a whole function, written by hand."""
 
 from __future__ import annotations
 

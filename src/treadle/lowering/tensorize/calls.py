@@ -1,4 +1,4 @@
-"""The statements that stand for a tile: the intrinsic where it is full, and a tail elsewhere."""
+"""Generate a tensorized tile: the intrinsic for a full tile, and a fallback for a partial one."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -25,7 +25,7 @@ from treadle.tensor.buffers import DeclaredBuffer
 
 
 class TileCalls:
-    """Each method takes the ordinary loops that it replaces."""
+    """The intrinsic's calls for one stage. Each method takes the ordinary loops to replace."""
 
     def __init__(self, tile: Tile, elements: Sequence[Load], storage: Storage) -> None:
         self._tile, self._storage, self._facts = tile, storage, tile.outer_facts
@@ -127,10 +127,10 @@ class TileCalls:
             or not self._fit.applies_init
         ):
             return later
-        # The totals are set already, so a first tile that is partial just adds to them.
+        # The accumulators are already initialized, so a partial first tile just adds to them.
         first = self._call(intrinsic.body, ordinary, overwrites=True)
         is_first = conjunction(Binary(Op.LT, e.var, ONE) for e in outer)
-        return If(is_first, first, later, "the first tile overwrites the totals, and others add")
+        return If(is_first, first, later, "the first tile sets the accumulators, and others add")
 
     def on_one_thread(self, ordinary: Stmt) -> Stmt:
         spanned = [axis for axis in self.threads if self._tile.nest.scope.spans(axis)]
@@ -163,7 +163,7 @@ class TileCalls:
         return If(is_full, full, tail, reason)
 
     def _has_fixed_shape(self, buffers: Sequence[DeclaredBuffer]) -> bool:
-        """Whether scratch can be set aside for it ahead of the loops."""
+        """Whether scratch buffers for it can be allocated outside the loops."""
         views = self._views(buffers, self._fit.values).values()
         sizes = [size.expr() for view in views for size in view.shape]
         return not any(
@@ -173,7 +173,7 @@ class TileCalls:
     def _true_lengths(
         self, guards: Sequence[Expr], is_reset: bool
     ) -> tuple[dict[Var, Expr], list[Expr]]:
-        """The values with each symbolic length cut to its guards, and the tests of a full tile."""
+        """The values with symbolic lengths clamped by `guards`, and the full-tile conditions."""
         tile, facts, values = self._tile, self._facts, dict(self._fit.values)
         lengths = {loop.var: var for var, loop in self._fit.lengths.items()}
         tests = []

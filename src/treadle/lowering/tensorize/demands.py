@@ -1,4 +1,4 @@
-"""What an intrinsic's buffer declarations ask of the views that it is given."""
+"""Check the strides, offset, alignment and scope that an intrinsic's buffers declare."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ Views = dict[DeclaredBuffer, BufferView]
 
 @dataclass
 class Demands:
-    """The values of the declarations' variables, and what is left to test or cannot be met."""
+    """The values of the declared variables, the run-time checks left, and the violations."""
 
     values: dict[Var, Expr]
     tests: list[Expr] = field(default_factory=list)
@@ -55,7 +55,7 @@ def scope_fault(declared: DeclaredBuffer, view: BufferView) -> tuple[str, str] |
 
 
 def _equal(pattern: Expr, actual: Linear, demands: Demands, facts: Facts) -> bool:
-    """Give `pattern` the value if it is a new variable. Says whether they are sure to be equal."""
+    """Bind `pattern` if it is a new variable. Returns whether the two are provably equal."""
     if isinstance(pattern, Var) and pattern not in demands.values:
         demands.values[pattern] = actual.expr()
         return True

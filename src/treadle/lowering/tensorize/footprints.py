@@ -1,4 +1,4 @@
-"""What an intrinsic's pattern says of the memory behind each pointer, for the verifier."""
+"""The memory footprint of each pointer that an intrinsic is passed, for the verifier."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Matching an intrinsic's pattern with a tile, by meaning.
+"""Match an intrinsic's pattern against a tile, up to commutativity and index algebra.
 
 A match pairs the pattern's axes with the tile's, each placeholder with a view of a buffer, and each
 free variable with a value that is fixed within the tile.
@@ -190,7 +190,7 @@ class Matcher:
         return match
 
     def _load(self, pattern: Load, actual: Load, match: Match, depth: int) -> Iterator[Match]:
-        """An index that is itself loaded is matched first, and then spelt as the stage has it."""
+        """Match two loads. Loads within the indices are matched first, and then substituted."""
         inner, candidates = _outermost_loads(pattern), _outermost_loads(actual)
         for chosen in itertools.product(candidates, repeat=len(inner)):
             pairs = list(zip(inner, chosen, strict=True))
@@ -227,7 +227,7 @@ class Matcher:
             yield from found
 
     def _steps(self, wanted: list[Linear], given: list[Linear]) -> list[list[int]]:
-        """Follow a term that only one of the placeholder's indices has, or else align the last."""
+        """Infer strides from a term unique to each index, or else align the last dimensions."""
         steps = []
         for at, form in enumerate(wanted):
             others = [other for other in wanted if other is not form]

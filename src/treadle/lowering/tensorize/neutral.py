@@ -1,4 +1,4 @@
-"""Choosing values to pad with, such that the extra terms leave a reduction's totals as they are."""
+"""Choose padding values whose extra terms leave a reduction's accumulators unchanged."""
 
 import itertools
 import math
@@ -32,7 +32,7 @@ def _trial_values(dtype: DType, random: np.random.Generator) -> Values:
 
 
 def _is_picked_by(load: Load, var: Var, points: Collection[Var]) -> bool:
-    """Whether no two steps of `var` read the same element."""
+    """Whether no two iterations of `var` read the same element."""
     if any(index.has_loads for index in load.indices):
         return False
     forms = [Linear.of(index) for index in load.indices]

@@ -1,4 +1,4 @@
-"""Finding how an intrinsic fits a tile, or saying why it does not."""
+"""Find how an intrinsic's pattern maps onto a tile, or report the mismatch."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -63,7 +63,7 @@ def _same_reducer(first: Combiner, second: Combiner) -> bool:
 
 
 class Pattern:
-    """`elements` are the stage's own, at the tile's points."""
+    """An intrinsic's pattern, to fit to `tile`. `elements` are the outputs that the tile stores."""
 
     def __init__(self, tile: Tile, elements: Sequence[Load]) -> None:
         self._tile, self._elements, self._op = tile, elements, tile.request.intrinsic.op
@@ -108,7 +108,7 @@ class Pattern:
             raise self.mismatch("only one of the two is a reduction")
         if not _same_reducer(wanted.combiner, own.combiner):
             is_widened = _same_reducer(wanted.combiner.accumulating, own.combiner)
-            hint = 'give the pattern a float32 total, as in te.sum(term.astype("float32"), axis=k)'
+            hint = 'make the pattern sum in float32, as in te.sum(term.astype("float32"), axis=k)'
             raise self.mismatch(
                 f"it reduces {wanted.dtype} by {wanted.combiner.name}, and the stage {own.dtype} "
                 f"by {own.combiner.name}",
@@ -116,7 +116,7 @@ class Pattern:
             )
 
     def fits(self) -> Iterator[Fit]:
-        """Raises if there is none."""
+        """Each way in which the pattern fits. Raises if there is none."""
         has_pairing = has_fit = False
         for pairing in self._pairings():
             bind = self._binding(pairing)
@@ -247,7 +247,7 @@ class Pattern:
         return self.mismatch(f"where it has {wanted}, the stage has {given}{detail}")
 
     def _labels(self) -> dict[Var, Var]:
-        """For each loop in sight, a variable whose name also says its stage."""
+        """For each loop in scope, a variable whose name also says its stage."""
         return {
             var: Var(f"{nest.stage.name}:{var.name}", INDEX)
             for nest, _ in enclosing(self._tile.nest, 0)

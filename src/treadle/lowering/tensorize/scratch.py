@@ -1,4 +1,4 @@
-"""Sending a partial tile through scratch buffers that have the intrinsic's full shape."""
+"""Copy a partial tile to and from scratch buffers that have the intrinsic's full shape."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -21,7 +21,7 @@ def across_a_warp(body: Callable[[Var], Stmt]) -> Stmt:
 
 
 class Scratch:
-    """The copies for one call. If the call takes a warp, its threads share them out."""
+    """The copies for one call. If a warp makes the call, they are distributed over its threads."""
 
     def __init__(self, tile: Tile, guards: Sequence[Expr]) -> None:
         self._tile, self._guards = tile, guards
@@ -92,7 +92,7 @@ class Scratch:
                 place[var] = Binary(Op.FLOORMOD, rest.expr(), extent)
                 rest = Linear.of(Binary(Op.FLOORDIV, rest.expr(), extent))
             is_busy = Binary(Op.LT, number.expr(), count.expr())
-            reason = "the copy does not fill the warp's last turn"
+            reason = "the copy's last iteration does not fill the warp"
             return If(is_busy, substitute_in(body, place), None, reason)
 
         turns = divide(count + WARP_SIZE - 1, Linear.of(WARP_SIZE), facts)[0]

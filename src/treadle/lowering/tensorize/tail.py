@@ -1,4 +1,4 @@
-"""A partial tile as a call of the intrinsic on padded copies of its operands."""
+"""Run a partial tile by calling the intrinsic on padded copies of its operands."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -24,7 +24,7 @@ Padding = dict[Indexable, Expr]
 
 
 class PaddedTail:
-    """For one of an intrinsic's statements, on a tile that `guards` cut."""
+    """The padded form of one of an intrinsic's statements, for a tile that `guards` clip."""
 
     def __init__(
         self, tile: Tile, fit: Fit, storage: Storage, guards: Sequence[Expr], is_reset: bool
@@ -50,7 +50,7 @@ class PaddedTail:
             tensor = self._intrinsic.tensor_of(declared)
             pairs = [pair for pair in fit.pairs if pair[0].source is tensor]
             if any(index.has_loads for wanted, _ in pairs for index in wanted.indices):
-                # A table, whose entries are picked by data. It is not copied, so cannot be cut.
+                # A lookup table, indexed by data. It is not copied, so the tile must not clip it.
                 direct = {
                     var
                     for wanted, _ in pairs
@@ -68,7 +68,7 @@ class PaddedTail:
                 if view.is_writable:
                     scratch.drain(held, *pairs[0])
         demands = demands_of(views, fit.values, tile.outer_facts, self._takes_a_warp)
-        # Scratch is aligned, and is not declared yet where this is tested.
+        # Scratch is aligned, and is not declared yet where this is checked.
         tests += [test for test in demands.tests if not _tests_an_address(test)]
         has_points = [
             *map(tile.somewhere, self._guards),
@@ -84,7 +84,7 @@ class PaddedTail:
     def _needs_scratch(
         self, declared: DeclaredBuffer, view: BufferView, pairs: Sequence[tuple[Load, Load]]
     ) -> bool:
-        """Whether the tile's end can cut this operand, or its storage can."""
+        """Whether the end of the tile, or of the buffer, can clip this operand."""
         if self._takes_a_warp and view.buffer.scope.holds_fragments:
             return False
         tile, facts = self._tile, self._tile.outer_facts
@@ -108,7 +108,7 @@ class PaddedTail:
             self._check_zeros(cuts, padding)
         if padding is None:
             warn(
-                f"the last steps of the reduction of {tile.nest.stage.name} run as ordinary loops: "
+                f"the tail of the reduction of {tile.nest.stage.name} runs as ordinary loops: "
                 f"no padding makes the extra terms of {self._intrinsic.name} neutral",
                 source=tile.request.source,
                 hint='leave out tail="pad", or give the intrinsic a symbolic length',

@@ -1,4 +1,4 @@
-"""What the loops that an intrinsic replaces compute, as one box of points."""
+"""A tile: the iteration space of the loops that an intrinsic replaces."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -159,7 +159,7 @@ def refusal(
 def _merged(
     loops: Sequence[Loop], offsets: Sequence[Linear]
 ) -> tuple[list[Loop], Callable[[Expr], Expr]]:
-    """Without loops of one step, and with two pieces that count through one range as one."""
+    """Drop loops of extent 1, and merge two loops that together count through one range."""
     mapping: dict[Var, Expr] = {loop.var: ZERO for loop in loops if loop.extent is ONE}
     axes = [loop for loop in loops if loop.var not in mapping]
 
