@@ -141,13 +141,13 @@ class _Folder:
     def write(self, name: str, data: bytes, limit: int) -> None:
         needed = _on_disk(len(data))
         with self._ledger() as ledger:
-            size = _unsealed(_LEDGER, os.pread(ledger, _BLOCK, 0))
+            size = _checked(_LEDGER, os.pread(ledger, _BLOCK, 0))
             if size is None or size + needed > limit:
                 room = limit * _KEPT_SHARE - needed if needed <= limit else limit
                 size = self._trim(room)
             is_kept = needed <= limit
             # The ledger is written first, so that a killed process can only make it count too much.
-            record = _sealed(_LEDGER, size + needed * is_kept)
+            record = _with_checksum(_LEDGER, size + needed * is_kept)
             os.ftruncate(ledger, os.pwrite(ledger, record, 0))
             if is_kept:
                 self._put(name, data)
@@ -223,12 +223,12 @@ def _checksum(name: str, body: bytes) -> bytes:
     return hashlib.sha256(name.encode() + body).digest()
 
 
-def _sealed(name: str, value: Any) -> bytes:
+def _with_checksum(name: str, value: Any) -> bytes:
     body = zlib.compress(marshal.dumps(value), 1)
     return _checksum(name, body) + body
 
 
-def _unsealed(name: str, data: bytes | None) -> Any:
+def _checked(name: str, data: bytes | None) -> Any:
     """The value in `data`, or None if its checksum is wrong for this name."""
     if not data or data[:_CHECKSUM_BYTES] != _checksum(name, data[_CHECKSUM_BYTES:]):
         return None
@@ -246,28 +246,28 @@ def _name_of(key: object) -> str:
     return hashlib.sha256(ascii(whole).encode()).hexdigest()
 
 
-def _place() -> Path | None:
+def _active_location() -> Path | None:
     return _location() if _is_enabled() and _limit() else None
 
 
 def load(key: object) -> Any:
     """What was stored under `key`, or None. A key is strings, bytes and numbers, in tuples."""
-    if (path := _place()) is not None:
+    if (path := _active_location()) is not None:
         name = _name_of(key)
         with contextlib.suppress(OSError), _opened(path) as folder:
-            return _unsealed(name, folder.read(name))
+            return _checked(name, folder.read(name))
     return None
 
 
 def store(key: object, value: object) -> None:
     """Keep a value that is made of Python's built-in types, if that can be done."""
-    if (path := _place()) is not None:
+    if (path := _active_location()) is not None:
         name = _name_of(key)
         with contextlib.suppress(OSError):
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             path.mkdir(0o700, exist_ok=True)
             with _opened(path) as folder:
-                folder.write(name, _sealed(name, value), _limit())
+                folder.write(name, _with_checksum(name, value), _limit())
 
 
 def remembered(key: object, make: Callable[[], Value]) -> Value:
@@ -279,7 +279,7 @@ def remembered(key: object, make: Callable[[], Value]) -> Value:
     return value
 
 
-def _obstacle(path: Path) -> str | None:
+def _write_problem(path: Path) -> str | None:
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
     if not nearest.is_dir():
         return f"{nearest} is not a folder"
@@ -296,7 +296,7 @@ def status() -> Status:
         try:
             with contextlib.suppress(FileNotFoundError), _opened(path) as folder:
                 entries = folder.entries()
-            problem = _obstacle(path)
+            problem = _write_problem(path)
         except OSError as error:
             problem = f"cannot use {path}: {error.strerror}"
     size, limit = sum(each.size for each in entries), _limit()

@@ -215,7 +215,7 @@ class Facts:
         if not form.terms:
             return form.constant
         if len(form.terms) > MOST_TERMS:
-            return self._at_a_glance(form)
+            return self._quick_least(form)
         key = form.key
         if key not in self._minima:
             if (outer := self.about(form.variables)) is not self:
@@ -231,7 +231,7 @@ class Facts:
             self._minima[key] = max(best, *self._eliminations(variable_part))
         return self._minima[key] + form.constant
 
-    def _at_a_glance(self, form: Linear) -> int:
+    def _quick_least(self, form: Linear) -> int:
         """A lower bound from the range of each atom, or from a fact with the very same terms."""
         facts = self._constraints.get(self.innermost(form), ())
         stated = [form.constant - fact.constant for fact in facts if fact.key == form.key]
@@ -242,18 +242,19 @@ class Facts:
         atom = self.innermost(form)
         scale, rest = form.terms[atom], form.without(atom)
         bounds = [scale * self._atom_range(atom)[scale < 0] + self._least(rest)]
-        for fact in (*self._constraints.get(atom, ()), *self._built_in(atom)):
+        for fact in (*self._constraints.get(atom, ()), *self._implied_by(atom)):
             weight = fact.terms.get(atom, 0)
             if weight * scale > 0:
                 common = math.gcd(weight, scale)
                 stretch = abs(weight) // common
                 combined = form * stretch - fact * (abs(scale) // common)
                 bounds.append(-(-self._least(combined) // stretch))
-        if choices := _choices(atom):
-            bounds.append(min([self._least(rest + Linear.of(each) * scale) for each in choices]))
+        match atom:
+            case Binary(Op.MIN | Op.MAX, a, b) | Select(_, a, b):
+                bounds.append(min([self._least(rest + Linear.of(each) * scale) for each in (a, b)]))
         return bounds
 
-    def _built_in(self, atom: Expr) -> Iterator[Linear]:
+    def _implied_by(self, atom: Expr) -> Iterator[Linear]:
         """The inequalities implied by the operator at the root of `atom`."""
         if not isinstance(atom, Binary):
             return
@@ -300,14 +301,6 @@ class Facts:
             case Binary(op, a, b):
                 return _combined(op, self.range_of(Linear.of(a)), self.range_of(Linear.of(b)))
         return _ANYTHING
-
-
-def _choices(atom: Expr) -> tuple[Expr, ...]:
-    """The operands of a min, a max or a select, one of which is its value."""
-    match atom:
-        case Binary(Op.MIN | Op.MAX, a, b) | Select(_, a, b):
-            return a, b
-    return ()
 
 
 def _combined(op: Op, a: Range, b: Range) -> Range:

@@ -116,7 +116,7 @@ def is_narrowed(node: Expr) -> bool:
     return isinstance(node, Cast) and node.dtype is INT32 and node.value.dtype is INDEX
 
 
-class _Counter(_Widener):
+class _CountWidener(_Widener):
     """Keeps arithmetic on sizes exact where it is used as a value, as in `total / (n * m)`.
 
     Such a count is computed as an index and cast to int32. A consumer that can use the full
@@ -224,4 +224,4 @@ def with_indices(
         )
         return is_symbolic and is_modest and abs(form.constant) < 1 << 30
 
-    return rewrite(rewrite(expr, convert), _Counter(positions, facts, strides).convert)
+    return rewrite(rewrite(expr, convert), _CountWidener(positions, facts, strides).convert)

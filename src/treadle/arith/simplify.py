@@ -219,9 +219,8 @@ def divide(a: Linear, b: Linear, facts: Facts) -> tuple[Linear, Linear]:
         case [(Binary(Op.FLOORDIV, inner, IntImm(value=first)), 1)] if first > 0:
             merged = Linear.of(inner) + rest.constant * first
             return whole + divide(merged, Linear.of(first * divisor), facts)[0], remainder
-    return whole + _atom(
-        Binary(Op.FLOORDIV, rest.expr(), index_constant(divisor)), facts
-    ), remainder
+    quotient = _atom(Binary(Op.FLOORDIV, rest.expr(), index_constant(divisor)), facts)
+    return whole + quotient, remainder
 
 
 def _multiples(form: Linear, divisor: int) -> tuple[Linear, Linear]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 
 # These libraries act for whoever called them.
-_GO_BETWEENS = sys.stdlib_module_names | {"numpy", "torch"}
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "torch"}
 _NAMES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
@@ -21,7 +21,7 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
     """The nearest frame outside the standard library, NumPy and PyTorch; None if it is ours."""
     while frame is not None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _GO_BETWEENS:
+        if package not in _LIBRARIES:
             return None if package == "treadle" else frame
         frame = frame.f_back
     return None
@@ -60,7 +60,7 @@ def operation(frame: FrameType | None) -> str:
     return next((str(e.argval) for e in names[::-1] if _span(e)[0] == _span(last)[0]), "()")
 
 
-def has_display(frame: FrameType, with_constant_keys: bool) -> bool:
+def has_literal_table(frame: FrameType, with_constant_keys: bool) -> bool:
     """Whether the running expression contains a set or dict literal."""
     kinds = ["BUILD_CONST_KEY_MAP", *([] if with_constant_keys else ["BUILD_MAP", "BUILD_SET"])]
     return any(each.opname in kinds and each.arg for each in _running(frame)[:-1])

@@ -78,7 +78,7 @@ def _is_unknown(test: ir.Equality, frame: FrameType) -> bool:
         operation = callers.operation(frame)
         if operation in _SEARCHES or (are_listed and operation not in ("", "bool")):
             return False
-    return any(map(_is_no_size, exprs))
+    return any(map(_is_not_a_size, exprs))
 
 
 def _element(side: Any) -> Any:
@@ -93,7 +93,7 @@ def varies(expr: ir.Expr) -> bool:
     return is_indexed or expr.has_loads or expr.has_calls
 
 
-def _is_no_size(expr: ir.Expr) -> bool:
+def _is_not_a_size(expr: ir.Expr) -> bool:
     return varies(expr) or not all(var.is_size for var in expr.variables)
 
 
@@ -106,9 +106,9 @@ def check_key(key: ir.Operand, caller: FrameType) -> None:
     if frame is None or (operation := callers.operation(frame)) not in ("in", "[]", "get"):
         return
     # A literal is not a memo. Indexing one raises KeyError, so that may be left to fail.
-    is_numeric = callers.has_display(frame, with_constant_keys=operation == "[]")
+    is_numeric = callers.has_literal_table(frame, with_constant_keys=operation == "[]")
     is_numeric = is_numeric or any(map(_holds_numbers, callers.named_values(frame)))
-    if is_numeric and _is_no_size(key.as_expr()):
+    if is_numeric and _is_not_a_size(key.as_expr()):
         raise ExpressionError(
             f"{key} has no value until the kernel runs, so Python cannot look it up in a set or a "
             "dict",

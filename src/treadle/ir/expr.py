@@ -71,6 +71,18 @@ def _operator(op: Op, reflected: bool = False) -> Any:
     return method
 
 
+class Immutable:
+    """An object that is compared by identity, and that a deep copy of a schedule shares."""
+
+    __slots__ = ()
+
+    def same_as(self, other: object) -> bool:
+        return self is other
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
 class Symbolic:
     """A base class for what has no value yet. NumPy and PyTorch calls on it get a clear error."""
 
@@ -211,7 +223,7 @@ _interning = safe_lock()
 _NO_VARIABLES: frozenset[Var] = frozenset()
 
 
-class Expr(Operand):
+class Expr(Operand, Immutable):
     """An immutable expression."""
 
     __slots__ = (
@@ -293,13 +305,7 @@ class Expr(Operand):
     def as_expr(self) -> Expr:
         return self
 
-    def same_as(self, other: object) -> bool:
-        return self is other
-
     def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __repr__(self) -> str:

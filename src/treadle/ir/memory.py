@@ -25,7 +25,7 @@ class Thread(StrEnum):
 
     @property
     def is_block(self) -> bool:
-        return self in (Thread.BLOCK_X, Thread.BLOCK_Y, Thread.BLOCK_Z)
+        return self in BLOCK_AXES
 
 
 BLOCK_AXES = (Thread.BLOCK_X, Thread.BLOCK_Y, Thread.BLOCK_Z)

@@ -302,7 +302,7 @@ def conjunction(conditions: Iterable[ir.Expr]) -> ir.Expr:
 
 def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
     """The parts of `a & b & ...`, in order."""
-    found: dict[int, ir.Expr] = {}
+    found = []
     seen, pending = {ir.TRUE.serial}, [condition]
     while pending:
         part = pending.pop()
@@ -312,8 +312,8 @@ def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
         if isinstance(part, ir.Binary) and part.op is ir.Op.AND:
             pending += [part.b, part.a]
         else:
-            found[part.serial] = part
-    return list(found.values())
+            found.append(part)
+    return found
 
 
 def _largest_float(dtype: DType) -> float:

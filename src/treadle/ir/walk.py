@@ -245,11 +245,10 @@ def declared_buffers(stmt: Stmt) -> set[Buffer]:
 
 def used_buffers(root: Stmt) -> list[Buffer]:
     """The buffers that `root` reads, writes or prefetches, in a repeatable order."""
-    named = [stmt.buffer for stmt in statements(root) if isinstance(stmt, Store | Prefetch)]
-    named += [
-        b for stmt in statements(root) if isinstance(stmt, Launch) for b in stmt.kernel.buffers
-    ]
-    named += [stmt.report for stmt in statements(root) if isinstance(stmt, Collect)]
+    stmts = list(statements(root))
+    named = [stmt.buffer for stmt in stmts if isinstance(stmt, Store | Prefetch)]
+    named += [b for stmt in stmts if isinstance(stmt, Launch) for b in stmt.kernel.buffers]
+    named += [stmt.report for stmt in stmts if isinstance(stmt, Collect)]
     read = [load.source for load in loads(all_expressions(root))]
     return [buffer for buffer in dict.fromkeys([*read, *named]) if isinstance(buffer, Buffer)]
 
@@ -343,18 +342,18 @@ def into(buffer: Buffer, *leading: Expr) -> Callable[[tuple[Expr, ...]], Place]:
     return lambda indices: (buffer, (*leading, *indices))
 
 
-def replace_buffers(root: Stmt, twins: Mapping[Buffer, Buffer], *leading: Expr) -> Stmt:
+def replace_buffers(root: Stmt, replacements: Mapping[Buffer, Buffer], *leading: Expr) -> Stmt:
     """`root` with these buffers replaced, in declarations and in accesses."""
-    moves = {old: into(new, *leading) for old, new in twins.items()}
-    return redeclare(relocate(root, moves), twins) if twins else root
+    moves = {old: into(new, *leading) for old, new in replacements.items()}
+    return redeclare(relocate(root, moves), replacements) if replacements else root
 
 
-def redeclare(root: Stmt, twins: Mapping[Buffer, Buffer | None]) -> Stmt:
+def redeclare(root: Stmt, replacements: Mapping[Buffer, Buffer | None]) -> Stmt:
     """`root` with the declarations of these buffers replaced, or dropped where None."""
-    stmt = map_bodies(root, lambda body: redeclare(body, twins))
+    stmt = map_bodies(root, lambda body: redeclare(body, replacements))
     if not isinstance(stmt, Block):
         return stmt
-    return block(stmt.stmts, [new for old in stmt.buffers if (new := twins.get(old, old))])
+    return block(stmt.stmts, [new for old in stmt.buffers if (new := replacements.get(old, old))])
 
 
 def substitute_in(root: Stmt, mapping: Mapping[Var, Expr]) -> Stmt:

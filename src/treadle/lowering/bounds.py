@@ -13,7 +13,7 @@ from treadle.ir.ops import conjunction, const
 from treadle.ir.walk import load_rewriter, loads, substitution
 from treadle.lowering.boxes import Box, Interval, Reach, union, whole_box
 from treadle.lowering.inline import Inliner
-from treadle.lowering.nest import Nest, Placement, Read, Window
+from treadle.lowering.nest import Nest, Placement, Read, RegionRange
 from treadle.lowering.placement import Placer, enclosing, is_inside, thread_loops
 from treadle.lowering.stages import AttachPoint, LoweredStage, Program
 from treadle.tensor.extern import ExternOp
@@ -22,20 +22,20 @@ from treadle.tensor.operation import Operation
 from treadle.tensor.scan import ScanOp
 
 # A constant bound of a symbolic extent is not worth allocating beyond this.
-_LARGEST_FIXED_WINDOW = 1 << 16
+_LARGEST_FIXED_EXTENT = 1 << 16
 
 
 class Regions:
     """The nest of every stage that is computed, in `nests`, consumers first."""
 
-    def __init__(self, program: Program, needed: dict[Operation, Box], facts: Facts) -> None:
+    def __init__(self, program: Program, required: dict[Operation, Box], facts: Facts) -> None:
         self.nests: dict[LoweredStage, Nest] = {}
         self.reads: dict[Indexable, list[Read]] = defaultdict(list)
         # For each stage whose region is inferred from its readers: the index range of each read.
         self.causes: dict[LoweredStage, dict[Read, Reach]] = {}
-        self._needed, self._facts = needed, facts
+        self._required, self._facts = required, facts
         self._stage_of: dict[Indexable, LoweredStage] = {
-            t: u for u in program.stages for t in u.tensors
+            tensor: stage for stage in program.stages for tensor in stage.tensors
         }
         self._placer = Placer(program.stages, facts)
         self.inliner = inliner = Inliner(program.stages, facts)
@@ -48,7 +48,7 @@ class Regions:
                 self.reads[read.load.source].append(read)
 
     def _box(self, op: Operation) -> Box:
-        return self._needed[op] if op in self._needed else whole_box(op.shape, self._facts)
+        return self._required[op] if op in self._required else whole_box(op.shape, self._facts)
 
     def _nest(self, stage: LoweredStage, body: list[Expr], reads: list[Read]) -> Nest:
         host = None
@@ -60,25 +60,25 @@ class Regions:
             host = self._checked_host(stage, stage.attach_point, reads)
         place, box = self._placer.place(stage, host, reads), self._box(stage.declared)
         if isinstance(stage.declared, ScanOp | ExternOp):
-            windows = [Window(each.min, each.extent) for each in root_ranges(stage.op).values()]
-        elif not reads or (host is None and (stage.whole or stage.declared in self._needed)):
-            windows = [Window(each.low.expr(), each.extent.expr()) for each in box]
+            region = [RegionRange(each.min, each.extent) for each in root_ranges(stage.op).values()]
+        elif not reads or (host is None and (stage.whole or stage.declared in self._required)):
+            region = [RegionRange(each.low.expr(), each.extent.expr()) for each in box]
         else:
             # An intrinsic needs a whole tile, even of a tensor that is smaller.
             users = [stage, *(read.nest.stage for read in reads)]
             is_tile = host is not None and any(each.is_tensorized for each in users)
             self.causes[stage] = self._reaches(reads, place)
             reach = zip(union(self.causes[stage].values(), place.facts), box, strict=True)
-            windows = [_window(*ends, each, place.facts, is_tile) for ends, each in reach]
+            region = [_region_range(*ends, each, place.facts, is_tile) for ends, each in reach]
             if stage.home is not None:
-                windows[1:] = [Window(each.low.expr(), each.extent.expr()) for each in box[1:]]
-        if stage.written_through:
-            _check_apart(stage, windows, place.facts)
-        served, origin = [], stage.op.origin
+                region[1:] = [RegionRange(each.low.expr(), each.extent.expr()) for each in box[1:]]
+        if stage.written_through and stage.attach_point is not None:
+            _check_disjoint_tiles(stage.name, stage.attach_point, region, place.facts)
+        origin_box, origin = [], stage.op.origin
         if origin is not None:
             shape = origin.op.output(origin.output).shape
-            served = self._needed.get(origin.op) or whole_box(shape, self._facts)
-        return Nest(stage, body, windows, served, place)
+            origin_box = self._required.get(origin.op) or whole_box(shape, self._facts)
+        return Nest(stage, body, region, origin_box, place)
 
     def _checked_host(
         self, stage: LoweredStage, attach_point: AttachPoint, reads: list[Read]
@@ -148,7 +148,7 @@ class Regions:
         if bound is None or not any(atom.has_loads for atom in bound.terms):
             return bound
         stages = [self._stage_of.get(load.source) for load in loads(bound.terms)]
-        ready = all(u is None or (u.at_root and u.declared in self._needed) for u in stages)
+        ready = all(e is None or (e.at_root and e.declared in self._required) for e in stages)
         if host is None or not ready:
             return None
         return Linear.of(load_rewriter(self.clipped_load)(bound.expr()))
@@ -185,23 +185,20 @@ def _extents_between(nest: Nest, place: Placement) -> dict[Var, Expr]:
     return extents
 
 
-def _check_apart(stage: LoweredStage, windows: Sequence[Window], facts: Facts) -> None:
-    for dimension, window in enumerate(windows):
-        for atom, step in linear(window.start, facts).terms.items():
-            overlaps = facts.proves(Linear.of(window.extent) - abs(step) - 1)
-            if (
-                overlaps
-                and isinstance(atom, Var)
-                and facts.depth(atom)
-                and stage.attach_point is not None
-            ):
+def _check_disjoint_tiles(
+    name: str, attach_point: AttachPoint, region: Sequence[RegionRange], facts: Facts
+) -> None:
+    for dimension, span in enumerate(region):
+        for atom, stride in linear(span.start, facts).terms.items():
+            overlaps = facts.proves(Linear.of(span.extent) - abs(stride) - 1)
+            if overlaps and isinstance(atom, Var) and facts.depth(atom):
                 raise ScheduleError(
-                    f"the argument {stage.name} is computed inside {stage.attach_point.host.name}, "
-                    "so a GPU writes it tile by tile, and those tiles do not partition it: in "
-                    f"dimension {dimension} they are {window.extent} long and {abs(step)} apart",
-                    source=stage.attach_point.source,
-                    hint=f"use compute_root and bind the loops of {stage.name}, or leave it out of "
-                    "the arguments",
+                    f"the argument {name} is computed inside {attach_point.host.name}, so a GPU "
+                    "writes it tile by tile, and those tiles do not partition it: in "
+                    f"dimension {dimension} they are {span.extent} long and {abs(stride)} apart",
+                    source=attach_point.source,
+                    hint=f"use compute_root and bind the loops of {name}, or leave it out of the "
+                    "arguments",
                 )
 
 
@@ -210,18 +207,18 @@ def _is_invariant(form: Linear, facts: Facts) -> bool:
     return not loaded and not any(facts.depth(var) for var in form.variables)
 
 
-def _window(
+def _region_range(
     low: Linear | None, high: Linear | None, box: Interval, facts: Facts, is_tile: bool
-) -> Window:
+) -> RegionRange:
     """A range that covers `low` to `high`, and has the same extent in every iteration."""
     read = Interval(*(linear(end.expr(), facts) for end in (low or box.low, high or box.high)))
     extent: Linear | None = linear(read.extent.expr(), facts)
     is_tile = is_tile and extent is not None and not extent.terms
     if extent is not None and not _is_invariant(extent, facts):
         most = facts.greatest(extent)
-        is_modest = most <= _LARGEST_FIXED_WINDOW or not box.extent.terms
+        is_modest = most <= _LARGEST_FIXED_EXTENT or not box.extent.terms
         extent = Linear.of(most) if is_modest else None
     if extent is not None and (is_tile or not facts.proves(extent - box.extent - 1)):
-        return Window(read.low.expr(), extent.expr(), (read, box))
+        return RegionRange(read.low.expr(), extent.expr(), (read, box))
     start = read.low if facts.proves(read.low - box.low) else box.low
-    return Window(start.expr(), box.extent.expr(), (read, box))
+    return RegionRange(start.expr(), box.extent.expr(), (read, box))

@@ -1,7 +1,7 @@
 """Rectangular regions with symbolic bounds, and their union."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from treadle.arith.facts import Facts
@@ -36,36 +36,25 @@ def whole_box(shape: tuple[Expr, ...], facts: Facts) -> Box:
     return [Interval(Linear.of(0), linear(to_index(size), facts) - 1) for size in shape]
 
 
-class Extreme:
-    """The least or the greatest of many bounds, any of which may be unknown."""
-
-    def __init__(self, upper: bool) -> None:
-        self._upper, self._known = upper, True
-        self._cases: dict[frozenset[tuple[Expr, int]], Linear] = {}
-
-    def add(self, bound: Linear | None) -> None:
+def _extreme(bounds: Iterable[Linear | None], upper: bool, facts: Facts) -> Linear | None:
+    """The least or the greatest of some bounds. None if any is unknown, or if it is too costly."""
+    cases: dict[frozenset[tuple[Expr, int]], Linear] = {}
+    for bound in bounds:
         if bound is None:
-            self._known = False
-            return
-        best = self._cases.setdefault(bound.key, bound)
-        if (bound.constant > best.constant) == self._upper:
-            self._cases[bound.key] = bound
-
-    def result(self, facts: Facts) -> Linear | None:
-        if not self._known or not 0 < len(self._cases) <= _MOST_CASES:
             return None
-        pick = functools.partial(maximum if self._upper else minimum, facts=facts)
-        bound = functools.reduce(pick, self._cases.values())
-        return bound if all(atom.depth <= _DEEPEST for atom in bound.terms) else None
+        if (bound.constant > cases.setdefault(bound.key, bound).constant) == upper:
+            cases[bound.key] = bound
+    if not 0 < len(cases) <= _MOST_CASES:
+        return None
+    pick = functools.partial(maximum if upper else minimum, facts=facts)
+    result = functools.reduce(pick, cases.values())
+    return result if all(atom.depth <= _DEEPEST for atom in result.terms) else None
 
 
 def union(reaches: Collection[Reach], facts: Facts) -> Reach:
     """The bounding box of several reads of one tensor."""
-    total = []
+    box = []
     for spans in zip(*reaches, strict=True):
-        lows, highs = Extreme(False), Extreme(True)
-        for low, high in spans:
-            lows.add(low)
-            highs.add(high)
-        total.append((lows.result(facts), highs.result(facts)))
-    return total
+        lows, highs = zip(*spans, strict=True)
+        box.append((_extreme(lows, False, facts), _extreme(highs, True, facts)))
+    return box

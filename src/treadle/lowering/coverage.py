@@ -55,19 +55,19 @@ def _covered_by(op: ComputeOp) -> Iterator[tuple[Operation, list[Linear]]]:
     running = [extent - 1 for extent in extents.values()]
     for (tensor, moving), shifts in groups.items():
         spans = [range(min(each), max(each) + 1) for each in zip(*shifts, strict=True)]
-        windows = [[range(at, at + 1) for at in shift] for shift in shifts]
-        windows += [spans] if math.prod(map(len, spans)) == len(shifts) else []
-        if any(_covers(tensor, moving, each, extents, Facts().given(running)) for each in windows):
+        boxes = [[range(at, at + 1) for at in shift] for shift in shifts]
+        boxes += [spans] if math.prod(map(len, spans)) == len(shifts) else []
+        if any(_covers(tensor, moving, each, extents, Facts().given(running)) for each in boxes):
             # Only a tensor that has elements needs covering.
             facts = Facts().given(each.high for each in whole_box(tensor.shape, Facts()))
             yield tensor.op, [form for form in running if not facts.proves(form)]
 
 
 def _covers(
-    tensor: Tensor, moving: Sequence[Expr], window: Sequence[range], extents: Extents, facts: Facts
+    tensor: Tensor, moving: Sequence[Expr], box: Sequence[range], extents: Extents, facts: Facts
 ) -> bool:
     unused = dict(extents)
-    for index, span, whole in zip(moving, window, whole_box(tensor.shape, facts), strict=True):
+    for index, span, whole in zip(moving, box, whole_box(tensor.shape, facts), strict=True):
         position = Linear.of(index) + span.start
         if not _sweeps(position, len(span), whole.extent, unused, facts):
             return False

@@ -7,11 +7,7 @@ from treadle.arith.facts import Facts
 from treadle.arith.simplify import simplify
 from treadle.ir.expr import Indexable, IntImm
 from treadle.ir.memory import Buffer, Sharing, Thread
-from treadle.ir.stmt import (
-    Block,
-    Stmt,
-    block,
-)
+from treadle.ir.stmt import Block, Stmt, block
 from treadle.lowering.bounds import Regions
 from treadle.lowering.externs import lower_handwritten
 from treadle.lowering.nest import Nest
@@ -62,8 +58,8 @@ class Emitter:
         op = nest.stage.declared
         if not isinstance(op, ExternOp):
             lengths = self._blocks[_kernel_of(nest)] if self._blocks else {}
-            stage = StageWriter(nest, self._regions, self._storage, self._attached, lengths)
-            return stage.statement()
+            writer = StageWriter(nest, self._regions, self._storage, self._attached, lengths)
+            return writer.statement()
         views: dict[Indexable, BufferView] = {}
         names = [*op.input_placeholders, *op.output_placeholders]
         for name, tensor in zip(names, [*op.inputs, *op.outputs], strict=True):

@@ -20,10 +20,10 @@ from treadle.ir.walk import (
     used_buffers,
 )
 from treadle.lowering.contraction import contracted_code
-from treadle.lowering.handwritten import Context, adopt
-from treadle.lowering.tensorize.demands import demands_of
+from treadle.lowering.handwritten import Context, normalize
+from treadle.lowering.store_predicates import on_one_thread
+from treadle.lowering.tensorize.requirements import requirements_of
 from treadle.lowering.views import BufferView
-from treadle.lowering.writers import on_one_thread
 from treadle.tensor.buffers import DeclaredBuffer
 
 
@@ -42,15 +42,15 @@ def lower_handwritten(
     declared = {each: view for each, view in views.items() if isinstance(each, DeclaredBuffer)}
     sizes = {var for view in views.values() for size in view.shape for var in size.variables}
     known: dict[Var, Expr] = {var: Cast(INDEX, var) for var in sizes}
-    demands = demands_of(declared, known, facts, any_alignment=True)
-    if demands.broken:
+    requirements = requirements_of(declared, known, facts, any_alignment=True)
+    if requirements.violations:
         raise ExpressionError(
-            f"{name} is given whole, compact arrays, but {demands.broken[0][0]}",
+            f"{name} is given whole, compact arrays, but {requirements.violations[0][0]}",
             source=source,
             hint="leave out strides and elem_offset, or make them variables",
         )
-    values = {var: value for var, value in demands.values.items() if var not in known}
-    stmt = contracted_code(adopt(body, Context(views, values, facts), name, source))
+    values = {var: value for var, value in requirements.values.items() if var not in known}
+    stmt = contracted_code(normalize(body, Context(views, values, facts), name, source))
     return _as_kernels(stmt, (), name, source)
 
 
@@ -58,13 +58,13 @@ def _outermost_bound(root: Stmt) -> list[Stmt]:
     return [root] if _is_launched(root) else [e for b in bodies(root) for e in _outermost_bound(b)]
 
 
-def _once(stmt: Stmt, idle: set[Thread | None]) -> Stmt:
+def _effects_once(stmt: Stmt, idle: set[Thread | None]) -> Stmt:
     """Run side effects outside a thread axis's scope on just one thread along that axis."""
     if isinstance(stmt, For):
         idle = idle - {stmt.thread}
     if not idle:
         return stmt
-    stmt = map_bodies(stmt, lambda body: _once(body, idle))
+    stmt = map_bodies(stmt, lambda body: _effects_once(body, idle))
     made = [each for each in calls(expressions(stmt)) if not each.is_pure]
     if isinstance(stmt, Store):
         targets: list[Indexable] = [stmt.buffer]
@@ -96,7 +96,7 @@ def _as_kernels(stmt: Stmt, private: Sequence[Buffer], name: str, source: Source
     axes = {
         each.thread for each in statements(stmt) if isinstance(each, For) and _is_launched(each)
     }
-    kernel = OnDevice(name, source, block([_once(stmt, axes)], private))
+    kernel = OnDevice(name, source, block([_effects_once(stmt, axes)], private))
     reads_memory = any(expr.has_loads for expr in expressions(stmt))
     if _is_launched(stmt) or (len(nests) == 1 and reads_memory and isinstance(stmt, If | Let)):
         return kernel

@@ -18,6 +18,7 @@ from treadle.errors import ExpressionError, Source
 from treadle.ir.calls import WARP_CALLS, Builtin, Callee, Extern, Footprint, Pointer, View
 from treadle.ir.dtypes import INDEX, INT32, INT64
 from treadle.ir.expr import ZERO, Binary, Cast, Expr, Indexable, Load, Op, Var
+from treadle.ir.kernel import is_warp_call
 from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Scope, Sharing, Thread
 from treadle.ir.ops import cast, const
 from treadle.ir.stmt import (
@@ -78,9 +79,9 @@ class Context:
     footprints: Mapping[Indexable, tuple[Footprint, Sequence[Expr]]] = field(default_factory=dict)
 
 
-def adopt(body: Stmt, context: Context, name: str, source: Source) -> Stmt:
+def normalize(body: Stmt, context: Context, name: str, source: Source) -> Stmt:
     """Normalize `body`. `name` and `source` identify its stage or intrinsic in errors."""
-    return _Adopter(body, context.values, name, source).statement(body, context)
+    return _Normalizer(body, context.values, name, source).statement(body, context)
 
 
 def imports_of(body: Stmt) -> list[tuple[str, Source]]:
@@ -123,7 +124,7 @@ def _defining(table: dict[Var, Expr], var: Var, value: Expr) -> Iterator[None]:
             table[var] = shadowed
 
 
-class _Adopter:
+class _Normalizer:
     def __init__(self, body: Stmt, values: Mapping[Var, Expr], name: str, source: Source) -> None:
         self._name, self._source = name, source
         # What each variable in scope stands for, and the fresh variables of the lets.
@@ -218,10 +219,10 @@ class _Adopter:
         inner = replace(context, facts=context.facts.within(var, extent), threads=threads)
         with _defining(self._values, loop.var, var):
             body = self.statement(loop.body, inner)
-        is_chained = loop.kind is LoopKind.VECTORIZED and _may_read_other_steps(body)
-        if is_chained:
+        is_loop_carried = loop.kind is LoopKind.VECTORIZED and _may_read_other_iterations(body)
+        if is_loop_carried:
             remark(Topic.SCALAR, var, "one iteration may read what another writes")
-        kind = LoopKind.SERIAL if is_chained else loop.kind
+        kind = LoopKind.SERIAL if is_loop_carried else loop.kind
         return replace(loop, var=var, extent=extent, body=body, kind=kind)
 
     def _block(self, stmt: Block, context: Context) -> Stmt:
@@ -257,7 +258,7 @@ class _Adopter:
             )
         count = compact_strides([zero, *fixed])[0].expr()
         buffer = Buffer(declared.name, (count,), declared.dtype, declared.source, scope)
-        return _Rows(buffer, shape, [zero], [], True)
+        return _StridedView(buffer, shape, [zero], [], True)
 
     def _fixed_size(self, size: Linear, declared: DeclaredBuffer, context: Context) -> Linear:
         varies = any(context.facts.depth(var) or var in self._named for var in size.variables)
@@ -279,7 +280,7 @@ class _Adopter:
             offset, *sizes = (Linear.of(self._expression(e, context, True)) for e in given)
             shape, strides = sizes[: len(source.shape)], sizes[len(source.shape) :]
             real = context.views[source.data.buffer]
-            return _Rows(real.buffer, shape, [offset], [], real.is_writable, strides)
+            return _StridedView(real.buffer, shape, [offset], [], real.is_writable, strides)
         where = f" (declared at {source.source})" if isinstance(source, Buffer) else ""
         raise self._error(
             f"uses {source.name}{where}, which is not one of its buffers here",
@@ -347,13 +348,13 @@ class _Adopter:
                 case Extern(Callee.BUILTIN, name) if name == SYNC:
                     raise self._error("uses a barrier as a value", "give it to ib.emit")
                 case Extern(Callee.BUILTIN, name) if name in WARP_CALLS:
-                    return _with_true_access(node)
+                    return _with_access_flags(node)
             return node
 
         return rewrite(root, part, whole)
 
 
-def _may_read_other_steps(body: Stmt) -> bool:
+def _may_read_other_iterations(body: Stmt) -> bool:
     own, read = declared_buffers(body), loads(all_expressions(body))
     stored = [Load(e.buffer, e.indices) for e in statements(body) if isinstance(e, Store)]
     return any(
@@ -369,7 +370,7 @@ def _is_real(source: Indexable) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class _Rows(BufferView):
+class _StridedView(BufferView):
     """A view by strides alone, from the flat offset `start[0]` of its buffer."""
 
     given_strides: Sequence[Linear] = ()
@@ -384,18 +385,14 @@ class _Rows(BufferView):
 
 
 def _with_index_operands(node: Expr) -> Expr:
-    if (
-        not isinstance(node, Extern)
-        or node.name not in WARP_CALLS
-        or node.callee is not Callee.BUILTIN
-    ):
+    if not (isinstance(node, Extern) and is_warp_call(node)):
         return node
     counting = _INDEX_OPERANDS[Builtin(node.name)]
     operands = [to_index(e) if at in counting else e for at, e in enumerate(node.operands)]
     return node.with_operands(operands)
 
 
-def _with_true_access(call: Extern) -> Expr:
+def _with_access_flags(call: Extern) -> Expr:
     """Set the read and write flags of a wmma call's pointers, which `.data` does not give."""
     written = 5 if call.name == Builtin.STORE_MATRIX else 0
     return call.with_operands(

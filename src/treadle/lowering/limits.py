@@ -1,6 +1,6 @@
 """Limits on a loop nest's depth and splits, past which lowering would take too long."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from treadle.errors import LimitError
 from treadle.ir.expr import ONE, Expr
@@ -17,13 +17,10 @@ def check_nesting(stages: Sequence[LoweredStage]) -> None:
     """`stages` lists producers first."""
     around: dict[LoweredStage, int] = {}
     for stage in reversed(stages):
-        attach_point = stage.attach_point
-        around[stage] = (
-            0
-            if attach_point is None
-            else around.get(attach_point.host, 0) + attach_point.position + 1
-        )
-        if attach_point is not None and around[stage] + len(stage.plan.leaves) > MAX_NESTED_LOOPS:
+        if (attach_point := stage.attach_point) is None:
+            continue
+        around[stage] = around.get(attach_point.host, 0) + attach_point.position + 1
+        if around[stage] + len(stage.plan.leaves) > MAX_NESTED_LOOPS:
             raise LimitError(
                 f"computing {stage.name} inside {attach_point.host.name} nests more than "
                 f"{MAX_NESTED_LOOPS:,} loops",
@@ -33,9 +30,9 @@ def check_nesting(stages: Sequence[LoweredStage]) -> None:
             )
 
 
-def check_pieces(stage: LoweredStage, axis: IterVar, extents: Mapping[IterVar, Expr]) -> None:
-    """`extents` has the loops that `axis` was split into. Those of extent 1 are free."""
-    count = sum(extent is not ONE for extent in extents.values())
+def check_pieces(stage: LoweredStage, axis: IterVar, extents: Sequence[Expr]) -> None:
+    """`extents` are those of the loops that `axis` was split into. An extent of 1 is free."""
+    count = sum(extent is not ONE for extent in extents)
     if count > MAX_LOOPS_PER_AXIS:
         raise LimitError(
             f"{axis.name} of {stage.name} is split into {count} loops, and the limit is "

@@ -24,7 +24,7 @@ from treadle.lowering.views import BufferView
 from treadle.passes.gpu.cooperative_fetch import hoist_cooperative_fetches
 from treadle.passes.reasons import Reason
 from treadle.passes.simplify import facts_of_arguments, simplify_statement
-from treadle.schedule.plain import bind_plainly
+from treadle.schedule.gpu_default import bind_thread_per_element
 from treadle.schedule.schedule import Schedule
 from treadle.tensor.extern import ExternOp
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
@@ -57,15 +57,12 @@ def _check_inputs(
             )
     for stage in schedule.stages:
         for tensor in stage.op.input_tensors:
-            if (
-                isinstance(tensor.op, PlaceholderOp)
-                and tensor not in given
-                and tensor not in states
-            ):
-                twin = next((each for each in given if each.name == tensor.name), None)
+            is_input = isinstance(tensor.op, PlaceholderOp) and tensor not in states
+            if is_input and tensor not in given:
+                namesake = next((each for each in given if each.name == tensor.name), None)
                 hint = f"add {tensor.name} to the list of arguments"
-                if twin is not None:
-                    hint += f"; the {twin.name} there is another one, from {twin.op.source}"
+                if namesake is not None:
+                    hint += f"; the {namesake.name} there is another one, from {namesake.op.source}"
                 raise ArgumentError(
                     f"{stage.name} reads the placeholder {tensor.name} (declared at "
                     f"{tensor.op.source}), which is not among the arguments",
@@ -129,7 +126,7 @@ def _body(
     program = program_of(schedule, buffers, stretched)
     whole = {*schedule.outputs, *(tensor.op for tensor in buffers)}
     whole |= {op.origin.op for op in whole if isinstance(op, ComputeOp) and op.origin}
-    rows = {u.declared: rows_of(u.home, u.op, facts) for u in program.stages if u.home is not None}
+    rows = {e.declared: rows_of(e.home, e.op, facts) for e in program.stages if e.home is not None}
     declared = list(dict.fromkeys([*producers_first(schedule.outputs), *rows]))
     required = RequiredRegions(declared, whole, rows, facts)
     regions = Regions(program, required.boxes, facts)
@@ -142,29 +139,29 @@ def _body(
     # This must come before simplifying, which assumes guards that some producers are moved out of.
     body = hoist_cooperative_fetches(body, facts, storage.common_axes, storage.deliveries)
     record.after("shaping the kernels", body)
-    stand_ins = [
+    fallbacks = [
         If(
             negation(conjunction(at_least_zero(form, facts) for form in stage.read_when)),
-            plain,
+            fallback,
             reason=Reason(
                 f"its readers are empty, but the caller must still get {stage.name}", stage
             ),
         )
         for stage in program.stages
         if stage.read_when
-        for plain in [_plainly(stage.declared, buffers, stretched, facts)]
+        for fallback in [_fallback(stage.declared, buffers, stretched, facts)]
     ]
-    return record.after("adding stand-ins", block([body, *stand_ins])) if stand_ins else body
+    return record.after("adding fallback kernels", block([body, *fallbacks])) if fallbacks else body
 
 
-def _plainly(
+def _fallback(
     op: Operation, buffers: dict[Tensor, Buffer], stretched: Collection[Tensor], facts: Facts
 ) -> Stmt:
     """Kernels that compute the argument `op` from the inputs, for when its readers are empty."""
     schedule = Schedule([op])
     for stage in schedule.stages:
         if isinstance(stage.op, ComputeOp):
-            bind_plainly(stage)
+            bind_thread_per_element(stage)
     given = {t: b for t, b in buffers.items() if t.op is op or isinstance(t.op, PlaceholderOp)}
     return _body(schedule, given, stretched, facts, Record())
 
@@ -177,7 +174,7 @@ def lower_function(function: PrimFunc, name: str, record: Record) -> Function:
         old: BufferView.whole(new, True) for old, new in real.items()
     }
     body = lower_handwritten(function.body, views, facts, name, function.source)
-    record.after("adopting the hand-written code", body)
+    record.after("normalizing the hand-written code", body)
     body = record.after("shaping the kernels", hoist_cooperative_fetches(body, facts, {}, {}))
     body = record.after("simplifying", simplify_statement(body, facts))
     outputs = frozenset(each for each in real.values() if each in written_buffers(body))

@@ -24,13 +24,13 @@ from treadle.schedule.relations import (
     offsets_from_leaves,
     tail_guards,
 )
-from treadle.tensor.axis import AxisKind, IterVar
+from treadle.tensor.axis import IterVar
 from treadle.tensor.indexed import axis_binding
 from treadle.tensor.reduction import Reduce
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class RegionRange:
     """One dimension of a region. Its elements are computed only inside every one of `clips`."""
 
     start: Expr
@@ -68,7 +68,7 @@ class Placement:
     twins: Mapping[Loop, Loop] = field(default_factory=dict)
 
     @property
-    def served(self) -> frozenset[Thread]:
+    def active_along(self) -> frozenset[Thread]:
         """The thread axes along which it must run even where its host's guards are false."""
         return self.common_along.union(loop.thread for loop in self.owners if loop.thread)
 
@@ -94,11 +94,11 @@ class Nest:
         self,
         stage: LoweredStage,
         body: Sequence[Expr],
-        windows: Sequence[Window],
-        served: Box,
+        region: Sequence[RegionRange],
+        origin_box: Box,
         placement: Placement,
     ) -> None:
-        self.stage, self.windows, self.placement = stage, windows, placement
+        self.stage, self.windows, self.placement = stage, region, placement
         self.scope, self.host = placement.scope, placement.host
         plan, op, outer_facts = stage.plan, stage.op, placement.facts
         self.leaves_under = leaves_under(plan.relations, plan.leaves)
@@ -108,9 +108,8 @@ class Nest:
         facts, root_extents = outer_facts, {}
         values: AxisMap = {}
         ranges = body[0].ranges if isinstance(body[0], Reduce) else ()
-        spans = [(each.start, each.extent) for each in windows] + [
-            (r.min, r.extent) for r in ranges
-        ]
+        spans = [(each.start, each.extent) for each in region]
+        spans += [(each.min, each.extent) for each in ranges]
         for axis, (start, extent) in zip(self.roots, spans, strict=True):
             bind = axis_binding(values)
             values[axis] = Binary(Op.ADD, bind(start), self.offsets[axis])
@@ -122,19 +121,17 @@ class Nest:
         check_resplits(stage)
         self.extents = all_extents(plan.relations, root_extents, outer_facts)
         for axis in self.roots:
-            check_pieces(
-                stage, axis, {leaf: self.extents[leaf] for leaf in self.leaves_under[axis]}
-            )
+            check_pieces(stage, axis, [self.extents[leaf] for leaf in self.leaves_under[axis]])
 
         clips = "what this iteration reads", f"the needed part of {stage.name}"
         clipped = [
             (values[axis], clip, what)
-            for axis, window in zip(op.axis, windows, strict=True)
-            for clip, what in zip(window.clips, clips, strict=False)
+            for axis, span in zip(op.axis, region, strict=True)
+            for clip, what in zip(span.clips, clips, strict=False)
         ]
         if op.origin is not None:
             what = f"the needed part of {op.origin.op.name}"
-            pairs = zip(op.origin.coordinates, served, strict=True)
+            pairs = zip(op.origin.coordinates, origin_box, strict=True)
             clipped += [(bind(position), clip, what) for position, clip in pairs]
         # Each guard, with the edge that the region would cross without it.
         self.edges = list(_clip_guards(clipped, facts))
@@ -168,7 +165,7 @@ class Nest:
     @property
     def mixes_axes(self) -> bool:
         """Whether some loop runs over a spatial and a reduction axis at once."""
-        return any(loop.axis.reduces and AxisKind.SPATIAL in loop.axis.kind for loop in self.loops)
+        return any(loop.axis.is_mixed for loop in self.loops)
 
     @property
     def init_level(self) -> int:

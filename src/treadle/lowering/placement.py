@@ -59,12 +59,12 @@ class Placer:
         twins: dict[Loop, Loop] = {}
         taken = own | {loop.thread for loop in around}
         for axis in (*BLOCK_AXES, *THREAD_AXES) if reads else ():
-            makers = [] if axis in taken else [_maker_of(read, axis) for read in reads]
-            if not makers or (loop := makers[0]) is None:
+            loops = [] if axis in taken else [_reading_loop(read, axis) for read in reads]
+            if not loops or (loop := loops[0]) is None:
                 continue
             extent = _fixed_extent(loop, facts)
-            if extent is not None and all(e and _fixed_extent(e, facts) is extent for e in makers):
-                twins |= {each: loop for each in makers if each}
+            if extent is not None and all(e and _fixed_extent(e, facts) is extent for e in loops):
+                twins |= {each: loop for each in loops if each}
                 owners.append(loop)
                 facts = facts.within(loop.var, extent, is_entered=False)
         common = own | (_needed_by_readers(host, reads) - {loop.thread for loop in owners})
@@ -109,7 +109,7 @@ def _fixed_extent(loop: Loop, facts: Facts) -> Expr | None:
     return extent if is_fixed else None
 
 
-def _maker_of(read: Read, axis: Thread) -> Loop | None:
+def _reading_loop(read: Read, axis: Thread) -> Loop | None:
     """The enclosing loop bound to `axis`, if only the threads in its range perform the read."""
     for nest, depth in enclosing(read.nest, read.level):
         for loop in (*nest.loops[:depth], *nest.placement.owners):
@@ -127,5 +127,5 @@ def _needed_by_readers(host: Nest, reads: Sequence[Read]) -> set[Thread]:
         for nest, _ in enclosing(reader, 0):
             if nest is host:
                 break
-            common |= nest.placement.served
+            common |= nest.placement.active_along
     return common

@@ -1,5 +1,6 @@
 """Generate the prefetch statements for `stage.prefetch`."""
 
+import math
 from collections.abc import Iterator
 
 from treadle.arith.linear import Linear
@@ -19,7 +20,7 @@ from treadle.target.cpu import CACHE_LINE
 # Fetching more lines than this in one iteration would only evict what is in use.
 _MOST_PREFETCHED_LINES = 4096
 # The hardware prefetcher follows a stream by itself once it has started.
-_LINES_OF_A_VARYING_WINDOW = 4
+_LINES_OF_A_VARYING_REGION = 4
 
 
 def prefetches_at(nest: Nest, level: int, regions: Regions, storage: Storage) -> Iterator[Stmt]:
@@ -46,17 +47,15 @@ def _prefetch(
         if low is None or high is None:
             return
         is_last = dimension == len(reach) - 1
-        step = max(CACHE_LINE // request.tensor.dtype.bytes, 1) if is_last else 1
+        stride = max(CACHE_LINE // request.tensor.dtype.bytes, 1) if is_last else 1
         line = Var(f"{request.tensor.name}.ahead{dimension}", INDEX)
-        count = ceil_divide(linear((high - low + 1).expr(), facts), Linear.of(step), facts)
+        count = ceil_divide(linear((high - low + 1).expr(), facts), Linear.of(stride), facts)
         extent = count.expr()
         if extent.has_loads or any(map(facts.depth, extent.variables)):
-            extent = index_constant(min(facts.greatest(count), _LINES_OF_A_VARYING_WINDOW))
+            extent = index_constant(min(facts.greatest(count), _LINES_OF_A_VARYING_REGION))
         loops.append((line, extent))
-        indices.append(storage.in_buffers(ahead((low + Linear.of(line) * step).expr())))
-    lines = 1
-    for _, extent in loops:
-        lines *= extent.value if isinstance(extent, IntImm) else 1
+        indices.append(storage.in_buffers(ahead((low + Linear.of(line) * stride).expr())))
+    lines = math.prod(extent.value for _, extent in loops if isinstance(extent, IntImm))
     if lines <= _MOST_PREFETCHED_LINES:
         stmt: Stmt = Prefetch(*storage.place(request.tensor, indices))
         for line, extent in reversed(loops):

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
 from treadle.arith.indexing import to_index
 from treadle.arith.linear import Linear
@@ -12,9 +11,9 @@ from treadle.ir.walk import load_rewriter, redirection
 from treadle.lowering.coverage import wholly_read
 from treadle.lowering.externs import binds_threads
 from treadle.lowering.limits import check_nesting
-from treadle.lowering.scans import ScanPlacer, timeline
+from treadle.lowering.scans import ScanPlacer, time_loop
 from treadle.lowering.stages import AttachPoint, LoweredStage, Program
-from treadle.schedule.plan import Attachment, Plan
+from treadle.schedule.plan import Attachment
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage, check_inlinable
 from treadle.tensor.extern import ExternOp
@@ -41,7 +40,7 @@ def _attachments(schedule: Schedule) -> dict[Stage, Attachment]:
     return found
 
 
-def _site(
+def _attach_point(
     schedule: Schedule,
     stage: Stage,
     attachment: Attachment | None,
@@ -109,12 +108,8 @@ def _write_through(
     stage: LoweredStage, stages: list[LoweredStage], complete: Mapping[Operation, list[Linear]]
 ) -> None:
     """Have the consumer's kernel write an attached or inlined argument to the caller's buffer."""
-    source = stage.plan.inlined_at if stage.attach_point is None else stage.attach_point.source
-    how = (
-        "inlined"
-        if stage.attach_point is None
-        else f"computed inside {stage.attach_point.host.name}"
-    )
+    source, point = stage.placed_at, stage.attach_point
+    how = "inlined" if point is None else f"computed inside {point.host.name}"
     start = f"the argument {stage.name} is {how}, so a GPU writes it tile by tile"
     hint = f"use compute_root and bind the loops of {stage.name}, or leave it out of the arguments"
     if stage.declared not in complete:
@@ -137,10 +132,8 @@ def _write_through(
                 source=source,
                 hint=hint,
             )
-        stage.inlined, stage.attach_point = (
-            False,
-            AttachPoint(hosts[0], len(hosts[0].plan.leaves) - 1, source),
-        )
+        stage.inlined = False
+        stage.attach_point = AttachPoint(hosts[0], len(hosts[0].plan.leaves) - 1, source)
     stage.written_through, stage.read_when = True, tuple(complete[stage.declared])
 
 
@@ -159,18 +152,10 @@ def _broadcasting(op: ComputeOp, stretched: Collection[Tensor]) -> ComputeOp:
     return op.with_body(list(map(load_rewriter(stretch), op.body))) if stretched else op
 
 
-def _snapshot(plan: Plan) -> Plan:
-    """A plan that later primitives leave alone."""
-    tables: dict[str, Any] = {
-        name: value.copy() for name, value in vars(plan).items() if isinstance(value, list | dict)
-    }
-    return replace(plan, **tables)
-
-
-def _stage(stage: Stage, is_read: bool, stretched: Collection[Tensor]) -> LoweredStage:
-    op, declared, plan = stage.op, stage.origin_op, _snapshot(stage.plan)
+def _lowered_stage(stage: Stage, is_read: bool, stretched: Collection[Tensor]) -> LoweredStage:
+    op, declared, plan = stage.op, stage.origin_op, stage.plan.copy()
     if isinstance(op, ScanOp):
-        return LoweredStage(timeline(op, op.update), plan, (), op, whole=True)
+        return LoweredStage(time_loop(op, op.update), plan, (), op, whole=True)
     if isinstance(op, ExternOp):
         stand_in = ComputeOp(op.name, [], [ZERO], source=op.source, has_typed_indices=True)
         return LoweredStage(stand_in, plan, (), op, whole=True)
@@ -188,41 +173,39 @@ def program_of(
     for stage in stages:
         for producer in dict.fromkeys(schedule.graph.producers(stage)):
             readers[producer].append(stage)
-    lowered_stages = {stage: _stage(stage, bool(readers[stage]), stretched) for stage in stages}
+    lowered_of = {stage: _lowered_stage(stage, bool(readers[stage]), stretched) for stage in stages}
     attachments = _attachments(schedule)
-    for stage, lowered in lowered_stages.items():
+    for stage, lowered in lowered_of.items():
         if readers[stage]:
-            lowered.attach_point = _site(
-                schedule, stage, attachments.get(stage), readers[stage], lowered_stages
+            lowered.attach_point = _attach_point(
+                schedule, stage, attachments.get(stage), readers[stage], lowered_of
             )
-    check_nesting(list(lowered_stages.values()))
+    check_nesting(list(lowered_of.values()))
     on_gpu = any(
         binds_threads(stage.op.body) if isinstance(stage.op, ExternOp) else stage.plan.launched
         for stage in stages
     )
-    scans, ordered = ScanPlacer(schedule, lowered_stages, readers, arguments, on_gpu), []
-    for stage, lowered in lowered_stages.items():
+    scans, ordered = ScanPlacer(schedule, lowered_of, readers, arguments, on_gpu), []
+    for stage, lowered in lowered_of.items():
         ordered += [*(scans.place(stage) if isinstance(stage.op, ScanOp) else ()), lowered]
     for lowered in ordered:
         lowered.whole = lowered.whole or (lowered.at_root and lowered.declared in schedule.outputs)
-    inner = [u for u in ordered if not u.at_root and any(t in arguments for t in u.tensors)]
+    inner = [e for e in ordered if not e.at_root and any(t in arguments for t in e.tensors)]
     if on_gpu and inner:
         complete = wholly_read(producers_first(schedule.outputs), schedule.outputs)
-        for stage, lowered in reversed(lowered_stages.items()):
+        for stage, lowered in reversed(lowered_of.items()):
             if lowered in inner:
-                _check_not_handed_over(lowered, readers[stage])
+                _check_no_extern_reader(lowered, readers[stage])
                 _write_through(lowered, ordered, complete)
     return _with_root_copies(ordered, arguments)
 
 
-def _check_not_handed_over(stage: LoweredStage, readers: list[Stage]) -> None:
+def _check_no_extern_reader(stage: LoweredStage, readers: list[Stage]) -> None:
     for reader in readers:
         if isinstance(reader.op, ExternOp):
             raise ScheduleError(
                 f"{stage.name} must be a kernel of its own: {reader.name} is written by hand, and "
                 "reads it whole",
-                source=stage.plan.inlined_at
-                if stage.attach_point is None
-                else stage.attach_point.source,
+                source=stage.placed_at,
                 hint=f"use compute_root, and bind the loops of {stage.name}",
             )

@@ -120,7 +120,7 @@ class RequiredRegions:
         if op not in self.reads:
             return [Interval(Linear.of(0), Linear.of(-1)) for _ in op.shape]
         box, facts = [], self._facts
-        reach = union([need.reach for need in self.reads[op]], facts)
+        reach = union([read.reach for read in self.reads[op]], facts)
         for (least, most), full in zip(reach, whole_box(op.shape, facts), strict=True):
             low = maximum(least or full.low, full.low, facts)
             box.append(Interval(low, minimum(most or full.high, full.high, facts)))

@@ -15,7 +15,7 @@ from treadle.ir.expr import ZERO, Load
 from treadle.ir.memory import Sharing
 from treadle.lowering.boxes import Box, Interval, whole_box
 from treadle.lowering.stages import AttachPoint, Home, LoweredStage
-from treadle.schedule.plain import bind_plainly
+from treadle.schedule.gpu_default import bind_thread_per_element
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage
 from treadle.tensor.axis import AxisKind, axis_over
@@ -24,7 +24,7 @@ from treadle.tensor.operation import ComputeOp, Tensor
 from treadle.tensor.scan import ScanOp
 
 
-def timeline(op: ScanOp, updates: Sequence[Tensor]) -> ComputeOp:
+def time_loop(op: ScanOp, updates: Sequence[Tensor]) -> ComputeOp:
     """The loop over time. It stores nothing, and asks for a row of each update."""
     rows = [Load(each, [position_of(op.scan_axis), *[ZERO] * (each.ndim - 1)]) for each in updates]
     return ComputeOp(op.name, [op.scan_axis], rows, source=op.source, has_typed_indices=True)
@@ -54,7 +54,7 @@ class ScanPlacer:
         """Attach the scan's cell. Returns the copies that must come just before it."""
         op, host = stage.op, self._stages[stage]
         host.is_persistent = self._on_gpu and bool(stage.plan.env_threads)
-        step = AttachPoint(host, len(stage.plan.leaves) - 1, op.source)
+        in_time_loop = AttachPoint(host, len(stage.plan.leaves) - 1, op.source)
         cell = self._cell(stage)
         copies: list[LoweredStage] = []
         rows: list[Tensor] = []
@@ -67,25 +67,19 @@ class ScanPlacer:
                     [op.outputs[tensors.index(e)] for e in lowered.tensors] if own else [result]
                 )
                 lowered.home = Home(op, tuple(results), is_init)
-                lowered.plan, lowered.inlined = (
-                    replace(lowered.plan, scope=None, alignments={}),
-                    False,
-                )
-                lowered.attach_point = None if is_init else step
+                lowered.plan = replace(lowered.plan, scope=None, alignments={})
+                lowered.inlined = False
+                lowered.attach_point = None if is_init else in_time_loop
                 if is_init and own and host.is_persistent:
                     lowered.attach_point = AttachPoint(host, -1, op.source)
                 rows += [] if is_init else [tensor if own else lowered.tensors[0]]
-        host.op = timeline(op, rows)
+        host.op = time_loop(op, rows)
         for member in cell + (self._helpers(stage, cell) if host.is_persistent else []):
             lowered = self._stages[member]
             # Outside the innermost time loop, the rows that it reads are not all computed.
-            is_early = (
-                member in cell
-                and lowered.attach_point is not None
-                and lowered.attach_point.host is host
-            )
-            if lowered.at_root or is_early:
-                lowered.attach_point = step
+            point = lowered.attach_point
+            if lowered.at_root or (member in cell and point is not None and point.host is host):
+                lowered.attach_point = in_time_loop
         return copies
 
     def _cell(self, scan: Stage) -> list[Stage]:
@@ -97,15 +91,13 @@ class ScanPlacer:
                 reached.add(stage)
                 cell.append(stage)
         for stage in cell:
-            outputs = stage.origin_op.outputs
-            is_kept = stage.origin_op in schedule.outputs or any(
-                e in self._arguments for e in outputs
-            )
+            is_argument = any(each in self._arguments for each in stage.origin_op.outputs)
+            is_kept = is_argument or stage.origin_op in schedule.outputs
             if is_kept or not isinstance(stage.op, ComputeOp):
                 cause = "be an argument or a result" if is_kept else "be a scan or hand-written"
                 raise ScheduleError(
                     f"{stage.name} depends on the state of {scan.name}, so it exists only within "
-                    f"one step, and cannot {cause}",
+                    f"one time step, and cannot {cause}",
                     source=stage.op.source,
                     hint=f"outside the scan, read the tensor that te.scan returns. To keep "
                     f"{stage.name}, make it one more state",
@@ -149,5 +141,5 @@ def _copy(tensor: Tensor, result: Tensor, is_init: bool, on_gpu: bool) -> Lowere
     op = ComputeOp(name, axes, body, source=result.op.source, has_typed_indices=True)
     stage = Schedule([op])[op]
     if on_gpu:
-        bind_plainly(stage)
+        bind_thread_per_element(stage)
     return LoweredStage(op, stage.plan, op.outputs, op)

@@ -26,15 +26,15 @@ from treadle.ir.stmt import (
     block,
 )
 from treadle.ir.walk import substitute_in
+from treadle.lowering.accumulators import Accumulators, Precision, assign
 from treadle.lowering.bounds import Regions
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.prefetches import prefetches_at
 from treadle.lowering.storage import Storage, at_least_empty
+from treadle.lowering.store_predicates import on_one_thread, storing_thread
 from treadle.lowering.tensorize.calls import TileCalls
-from treadle.lowering.tensorize.tile import Tile, check_tile
-from treadle.lowering.totals import Precision, Totals, assign
-from treadle.lowering.writers import chosen_writer, on_one_thread
+from treadle.lowering.tensorize.tile import Tile
 from treadle.passes.reasons import Reason, under
 from treadle.passes.remarks import Topic, remark
 from treadle.passes.unroll import mark_short_loops
@@ -60,7 +60,7 @@ def after_producers(producers: list[tuple[Nest, Stmt]], rest: list[Stmt], storag
     return block([stmt for _, stmt in producers] + rest, buffers)
 
 
-def _most_steps(extent: Expr) -> int:
+def _max_extent(extent: Expr) -> int:
     """An upper bound of `extent` that is the same wherever the stage is computed."""
     facts = Facts()
     return facts.greatest(linear(extent, facts))
@@ -83,13 +83,15 @@ class StageWriter:
         self._in_buffers = storage.in_buffers
         self._spatial, self._reducing = self._guards()
         self._across = nest.launched(reduces=True)
-        self._writer = chosen_writer(nest, lengths)
+        self._storing_thread = storing_thread(nest, lengths)
         busy = nest.launched(reduces=False) | self._across
         self._calls = self._tile_calls()
-        self._is_a_step = (
+        self._is_scan_update = (
             nest.host is not None and nest.host.stage.is_persistent and bool(nest.stage.home)
         )
-        self._is_kernel = nest.scope.sharing is Sharing.GRID and bool(busy) and not self._is_a_step
+        self._is_kernel = (
+            nest.scope.sharing is Sharing.GRID and bool(busy) and not self._is_scan_update
+        )
         busy |= self._calls.threads if self._calls else set()
         # Along these axes, every thread would write the same elements.
         self._idle = [axis for axis in lengths if nest.scope.spans(axis) and axis not in busy]
@@ -110,19 +112,19 @@ class StageWriter:
         )
         self._runs: dict[int, Load] = {}
         if (declared := nest.stage.op.reduction) is not None:
-            self._totals = Totals(declared, self._precision(on_gpu=bool(lengths)))
-            self._running, self._at_ends = self._accumulators()
-            for at in self._totals.long_sums:
+            self._accumulators = Accumulators(declared, self._precision(on_gpu=bool(lengths)))
+            self._running, self._at_ends = self._allocate_accumulators()
+            for at in self._accumulators.long_sums:
                 tensor = nest.stage.tensors[at]
                 dtype = FLOAT32.with_lanes(tensor.dtype.lanes)
                 self._runs[at] = self._private(f"{tensor.name}.run", dtype)
 
     def statement(self) -> Stmt:
         nest, stmt = self._nest, self._update()
-        run_level, run_steps = self._run_place() if self._runs else (None, 0)
+        run_level, run_length = self._run_place() if self._runs else (None, 0)
         for level in reversed(range(len(nest.loops) + 1)):
             if level == run_level:
-                stmt = self._in_runs(stmt, run_steps)
+                stmt = self._in_runs(stmt, run_length)
             calls = self._calls if self._calls and self._calls.level == level else None
             if calls is not None and not calls.is_one_call:
                 stmt = calls.update(stmt)
@@ -149,7 +151,10 @@ class StageWriter:
                 [self._launched(self._sweep(0, self._setting(zeros), clipped=False)), stmt]
             )
         for loop in reversed(nest.placement.owners):
-            extent, stmt = simplify(loop.extent, nest.placement.facts), self._as_own(loop, stmt)
+            extent, stmt = (
+                simplify(loop.extent, nest.placement.facts),
+                self._with_aliases(loop, stmt),
+            )
             stmt = For(loop.var, extent, stmt, loop.options.kind, loop.thread, loop.options.source)
         return stmt
 
@@ -158,14 +163,14 @@ class StageWriter:
         nest = self._nest
         if nest.stage.is_persistent:
             return OnDevice(nest.stage.name, nest.stage.op.source, stmt, is_persistent=True)
-        if self._is_a_step:
+        if self._is_scan_update:
             reason = Reason(
                 f"later time steps of the scan read what {nest.stage.name} wrote", nest.stage
             )
-            return block([on_one_thread(stmt, self._idle, self._writer), Barrier(reason)])
+            return block([on_one_thread(stmt, self._idle, self._storing_thread), Barrier(reason)])
         if stmt is NOTHING or (nest.scope.sharing is Sharing.GRID and not self._is_kernel):
             return stmt
-        stmt = on_one_thread(stmt, self._idle, self._writer)
+        stmt = on_one_thread(stmt, self._idle, self._storing_thread)
         return OnDevice(nest.stage.name, nest.stage.op.source, stmt) if self._is_kernel else stmt
 
     def _lowered(self, expr: Expr) -> Expr:
@@ -203,13 +208,13 @@ class StageWriter:
         is_declared = self._nest.stage.op.origin is None
         return "it is the reduction's where=" if is_declared else "the reduction has no term here"
 
-    def _as_own(self, loop: Loop, body: Stmt) -> Stmt:
+    def _with_aliases(self, loop: Loop, body: Stmt) -> Stmt:
         """`body` with `loop` substituted for the other loops on the same thread axis."""
         aliases = self._storage.aliases.get(loop)
         return substitute_in(body, aliases) if aliases else body
 
     def _loop(self, loop: Loop, body: Stmt) -> Stmt:
-        options, body = loop.options, self._as_own(loop, body)
+        options, body = loop.options, self._with_aliases(loop, body)
         stmt = For(
             loop.var, self._in_buffers(loop.extent), body, options.kind, loop.thread, options.source
         )
@@ -220,7 +225,7 @@ class StageWriter:
         offsets = [expand(self._nest.offsets[axis]) for axis in stage.op.axis]
         if stage.home is not None:
             pairs = zip(self._nest.windows, offsets, strict=True)
-            offsets = [Binary(Op.ADD, window.start, offset) for window, offset in pairs]
+            offsets = [Binary(Op.ADD, span.start, offset) for span, offset in pairs]
         indices = list(map(self._in_buffers, offsets))
         return [Load(self._storage.buffers[tensor], indices) for tensor in stage.tensors]
 
@@ -232,15 +237,15 @@ class StageWriter:
             places or self._elements(expand), [self._in_buffers(expand(value)) for value in values]
         )
 
-    def _rounding(self, expand: Expansion) -> Stmt:
-        return assign(self._elements(expand), self._totals.results(self._at_ends))
+    def _store_results(self, expand: Expansion) -> Stmt:
+        return assign(self._elements(expand), self._accumulators.results(self._at_ends))
 
     def _delivery(self, expand: Expansion) -> Stmt:
         """Copy a finished element to the caller, if the stage is written through."""
         stores = []
         for element in self._elements(expand):
             if isinstance(element.source, Buffer) and element.source in self._storage.deliveries:
-                starts = [self._in_buffers(window.start) for window in self._nest.windows]
+                starts = [self._in_buffers(span.start) for span in self._nest.windows]
                 pairs = zip(starts, element.indices, strict=True)
                 indices = tuple(Binary(Op.ADD, start, offset) for start, offset in pairs)
                 stores.append(Store(self._storage.deliveries[element.source], indices, element))
@@ -253,8 +258,10 @@ class StageWriter:
         if reduction is None:
             return block([self._setting(nest.body)(nest.expand), self._delivery(nest.expand)])
         terms = [self._lowered(each) for each in reduction.source]
-        totals = (self._running or self._elements(nest.expand))[: len(terms)]
-        stmt = self._totals.update([self._runs.get(at, e) for at, e in enumerate(totals)], terms)
+        accumulators = (self._running or self._elements(nest.expand))[: len(terms)]
+        stmt = self._accumulators.update(
+            [self._runs.get(at, e) for at, e in enumerate(accumulators)], terms
+        )
         loading = [part for part in conjuncts(reduction.condition) if part.has_loads]
         return under([self._guard(nest.expand(part), self._selection) for part in loading], stmt)
 
@@ -265,9 +272,9 @@ class StageWriter:
         if self._across:
             return self._across_threads(updates)
         apart, calls = self._at_ends, self._calls
-        start = self._setting(self._totals.start(reduction.init), apart)
+        start = self._setting(self._accumulators.start(reduction.init), apart)
         before = self._each_element(start, calls.reset if calls and not calls.is_one_call else None)
-        finish = [self._each_element(self._rounding)] if apart else []
+        finish = [self._each_element(self._store_results)] if apart else []
         if nest.stage.written_through:
             finish += [self._each_element(self._delivery, calls.on_one_thread if calls else None)]
         after = block(finish)
@@ -299,8 +306,7 @@ class StageWriter:
         level, request = nest.tensorization
         inner = range(level + 1, len(nest.loops) + 1)
         producers = [each for at in inner for each, _ in self._attached.get((nest, at), ())]
-        check_tile(nest, level, request, producers)
-        tile = Tile(nest, level, request, self._storage)
+        tile = Tile(nest, level, request, self._storage, producers)
         return TileCalls(tile, self._elements(tile.expand), self._storage)
 
     def _sweep(
@@ -333,7 +339,7 @@ class StageWriter:
         own = [loop for loop in loops if loop.options.launched is None]
         extents = [each.extent for each in (own if self._across else declared.ranges)]
         is_tile = any(AxisKind.SPATIAL in loop.axis.kind for loop in loops)
-        if is_tile or math.prod(map(_most_steps, extents)) <= _FEW_TERMS:
+        if is_tile or math.prod(map(_max_extent, extents)) <= _FEW_TERMS:
             return Precision.ACCUMULATOR
         if not on_gpu:
             return Precision.DOUBLE
@@ -353,32 +359,32 @@ class StageWriter:
         nest, terms = self._nest, 1
         for level in reversed(range(nest.init_level, len(nest.loops))):
             loop, fitting = nest.loops[level], _RUN // terms
-            steps = _most_steps(loop.extent) if loop.options.launched is None else 1
-            if steps > fitting:
+            iterations = _max_extent(loop.extent) if loop.options.launched is None else 1
+            if iterations > fitting:
                 inner = range(level + 1, len(nest.loops) + 1)
                 has_producers = any(self._attached.get((nest, at)) for at in inner)
                 can_be_cut = loop.options.kind is LoopKind.SERIAL and not has_producers
                 return (level, fitting) if can_be_cut and fitting >= _LEAST_CUT else (level + 1, 0)
-            terms *= max(steps, 1)
+            terms *= max(iterations, 1)
         return nest.init_level, 0
 
-    def _in_runs(self, stmt: Stmt, steps: int) -> Stmt:
+    def _in_runs(self, stmt: Stmt, iterations: int) -> Stmt:
         """`stmt` summed in short runs from zero, so that a large sum does not swamp its terms."""
         runs = list(self._runs.values())
         start = assign(runs, [const(0, each.dtype) for each in runs])
-        finish = self._totals.add_runs(self._running, runs)
+        finish = self._accumulators.add_runs(self._running, runs)
         one_run = block([start, stmt, finish])
-        if not steps:
+        if not iterations:
             return block([one_run], _buffers_of(runs))
         assert isinstance(stmt, For)
         run, extent = Var(f"{stmt.var.name}.run", INDEX, stmt.var.source), Linear.of(stmt.extent)
-        first = Linear.of(run) * steps
+        first = Linear.of(run) * iterations
         body = substitute_in(stmt.body, {stmt.var: (first + Linear.of(stmt.var)).expr()})
-        length = Binary(Op.MIN, (extent - first).expr(), index_constant(steps))
+        length = Binary(Op.MIN, (extent - first).expr(), index_constant(iterations))
         each_run = block([start, replace(stmt, extent=length, body=body), finish])
-        cut: Stmt = For(run, ceil_divide(extent, Linear.of(steps), Facts()).expr(), each_run)
+        cut: Stmt = For(run, ceil_divide(extent, Linear.of(iterations), Facts()).expr(), each_run)
         if stmt.extent.has_loads:
-            is_short = Binary(Op.LE, stmt.extent, index_constant(steps))
+            is_short = Binary(Op.LE, stmt.extent, index_constant(iterations))
             reason = Reason("most sparse rows are short enough to sum in one run", self._nest.stage)
             cut = If(is_short, one_run, cut, reason)
         return block([cut], _buffers_of(runs))
@@ -387,12 +393,12 @@ class StageWriter:
         """Whether the host runs some of the reduction's loops."""
         return self._host_loops is not None and self._init_level < self._host_loops
 
-    def _accumulators(self) -> tuple[list[Load], list[Load]]:
+    def _allocate_accumulators(self) -> tuple[list[Load], list[Load]]:
         """The accumulators, if not the output: as indexed in the update, and outside it."""
-        nest, totals, stage = self._nest, self._totals, self._nest.stage
+        nest, accumulators, stage = self._nest, self._accumulators, self._nest.stage
         if self._across:
             self._check_across()
-        elif totals.fit_the_outputs:
+        elif accumulators.fit_the_outputs:
             return [], []
         # No thread's own memory lasts from one launch to the next.
         is_private = not (self._is_kernel and self._spans_launches())
@@ -407,11 +413,13 @@ class StageWriter:
         shape = tuple(at_least_empty(loop.extent, nest.placement.facts).expr() for loop in tile)
         names = [f"{each.name}.{'partial' if self._across else 'total'}" for each in stage.tensors]
         names += [
-            f"{stage.tensors[at].name}.error" for at in totals.long_sums if totals.is_compensated
+            f"{stage.tensors[at].name}.error"
+            for at in accumulators.long_sums
+            if accumulators.is_compensated
         ]
         buffers = [
             Buffer(name, shape, dtype, stage.op.source, LOCAL if is_private else GLOBAL)
-            for name, dtype in zip(names, totals.dtypes, strict=True)
+            for name, dtype in zip(names, accumulators.dtypes, strict=True)
         ]
         leaves = {loop.axis: loop.var for loop in nest.loops}
         offsets = offsets_from_leaves(stage.plan.relations, nest.extents, leaves)
@@ -440,24 +448,26 @@ class StageWriter:
 
     def _across_threads(self, updates: Stmt) -> Stmt:
         """Every thread starts from the identity, so one that has no terms changes nothing."""
-        nest, reduction, totals = self._nest, self._nest.reduction, self._totals
+        nest, reduction, accumulators = self._nest, self._nest.reduction, self._accumulators
         assert reduction is not None
         own = self._running[: len(nest.stage.tensors)]
         others = [
             self._private(f"{tensor.name}.other", dtype)
-            for tensor, dtype in zip(nest.stage.tensors, totals.dtypes, strict=False)
+            for tensor, dtype in zip(nest.stage.tensors, accumulators.dtypes, strict=False)
         ]
-        fold = totals.merge(own, others)
+        fold = accumulators.merge(own, others)
         merge = AllReduce(tuple(own), tuple(others), frozenset(self._across), fold)
         init = [self._lowered(each) for each in reduction.init]
-        results = totals.results(
-            totals.merged(totals.start(init)[: len(own)], own) if init else own
+        results = accumulators.results(
+            accumulators.merged(accumulators.start(init)[: len(own)], own) if init else own
         )
         store = assign(self._elements(nest.expand), results)
         spanned = [axis for axis in self._across if nest.scope.spans(axis)]
-        finish = on_one_thread(block([store, self._delivery(nest.expand)]), spanned, self._writer)
+        finish = on_one_thread(
+            block([store, self._delivery(nest.expand)]), spanned, self._storing_thread
+        )
         stmts = [
-            self._each_element(lambda _: assign(self._running, totals.start())),
+            self._each_element(lambda _: assign(self._running, accumulators.start())),
             updates,
             self._each_element(lambda _: block([merge, finish])),
         ]

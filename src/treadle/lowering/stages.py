@@ -60,6 +60,11 @@ class LoweredStage:
         return self.op.name
 
     @property
+    def placed_at(self) -> Source | None:
+        """The user's line that attached or inlined it."""
+        return self.plan.inlined_at if self.attach_point is None else self.attach_point.source
+
+    @property
     def at_root(self) -> bool:
         return self.attach_point is None and not self.inlined
 

@@ -78,7 +78,7 @@ class Storage:
     def _region(self, buffer: Buffer, nest: Nest) -> Region | None:
         op = nest.stage.op
         shape = tuple(at_least_empty(to_index(size), self._facts).expr() for size in op.shape)
-        starts = tuple(self.in_buffers(window.start) for window in nest.windows)
+        starts = tuple(self.in_buffers(span.start) for span in nest.windows)
         is_whole = all(a is b for a, b in zip(shape, buffer.shape, strict=True))
         if is_whole and all(start is ZERO for start in starts):
             return None
@@ -91,7 +91,7 @@ class Storage:
     def common_axes(self) -> dict[Indexable, frozenset[Thread | Var]]:
         """For each attached temporary, the axes whose guards it does not inherit."""
         return {
-            buffer: nest.placement.served | self._common_virtual_threads(nest)
+            buffer: nest.placement.active_along | self._common_virtual_threads(nest)
             for nest, buffers in self.temporaries.items()
             for buffer in buffers
             if nest.host is not None
@@ -146,7 +146,7 @@ class Storage:
         """Where an element of a tensor is kept."""
         if tensor in self.nest_of:
             indices = [
-                ZERO if window.extent is ONE else Binary(Op.SUB, at, self.in_buffers(window.start))
-                for at, window in zip(indices, self.nest_of[tensor].windows, strict=True)
+                ZERO if span.extent is ONE else Binary(Op.SUB, at, self.in_buffers(span.start))
+                for at, span in zip(indices, self.nest_of[tensor].windows, strict=True)
             ]
         return self.buffers[tensor], tuple(indices)

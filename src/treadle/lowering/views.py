@@ -7,7 +7,7 @@ from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import divide
 from treadle.errors import ScheduleError
-from treadle.ir.expr import ZERO, Binary, Broadcast, Expr, Load, Op, Ramp
+from treadle.ir.expr import ONE, ZERO, Binary, Broadcast, Expr, Load, Op, Ramp
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.ops import broadcast
 
@@ -31,24 +31,24 @@ def _dot(left: Sequence[Linear], right: Sequence[Linear | int]) -> Linear:
 
 @dataclass(frozen=True, eq=False)
 class BufferView:
-    """Element (i, j, ...) of the view is at `start + i * steps[0] + j * steps[1] + ...`."""
+    """An affine view: element (i, j, ...) is at `start + i * matrix[0] + j * matrix[1] + ...`."""
 
     buffer: Buffer
     shape: list[Linear]
     start: list[Linear]
-    steps: list[list[int]]
+    matrix: list[list[int]]
     is_writable: bool
 
     @staticmethod
     def whole(buffer: Buffer, is_writable: bool) -> "BufferView":
         rank = range(len(buffer.shape))
-        steps = [[int(row == column) for column in rank] for row in rank]
+        matrix = [[int(row == column) for column in rank] for row in rank]
         shape = [Linear.of(size) for size in buffer.shape]
-        return BufferView(buffer, shape, [Linear.of(0) for _ in rank], steps, is_writable)
+        return BufferView(buffer, shape, [Linear.of(0) for _ in rank], matrix, is_writable)
 
     @property
     def strides(self) -> list[Linear]:
-        return [_dot(strides_of(self.buffer), step) for step in self.steps]
+        return [_dot(strides_of(self.buffer), row) for row in self.matrix]
 
     @property
     def offset(self) -> Linear:
@@ -66,13 +66,13 @@ class BufferView:
         """How far the view stretches along each of the buffer's dimensions."""
         lasts = [size - 1 for size in self.shape]
         dimensions = range(len(self.start))
-        return [_dot(lasts, [abs(step[at]) for step in self.steps]) + 1 for at in dimensions]
+        return [_dot(lasts, [abs(row[at]) for row in self.matrix]) + 1 for at in dimensions]
 
     def fits(self) -> list[Linear]:
         """Forms that are all >= 0 if the whole view lies inside the buffer."""
         forms, lasts = [], [size - 1 for size in self.shape]
         for at, (start, size) in enumerate(zip(self.start, self.buffer.shape, strict=True)):
-            low = start + _dot(lasts, [min(step[at], 0) for step in self.steps])
+            low = start + _dot(lasts, [min(row[at], 0) for row in self.matrix])
             forms += [low, Linear.of(size) - low - self.spans[at]]
         return forms
 
@@ -86,7 +86,7 @@ class BufferView:
         if len(indices) == len(self.shape):
             return self._at([Linear.of(index) for index in indices])
         if self._is_compact:
-            return self.beyond(self._at([Linear.of(0) for _ in self.shape]), indices[0])
+            return self.raw(indices[0])
         position, rest = [], Linear.of(indices[0])
         for size in self.shape[:0:-1]:
             rest, index = divide(rest, size, Facts())
@@ -99,7 +99,7 @@ class BufferView:
         return all(actual.expr() is compact.expr() for actual, compact in pairs)
 
     def _at(self, position: Sequence[Linear]) -> Load:
-        moves = [_dot(position, [step[at] for step in self.steps]) for at in range(len(self.start))]
+        moves = [_dot(position, [row[at] for row in self.matrix]) for at in range(len(self.start))]
         return Load(self.buffer, [(a + b).expr() for a, b in zip(self.start, moves, strict=True)])
 
     def raw(self, offset: Expr) -> Load:
@@ -113,9 +113,9 @@ class BufferView:
         # A buffer inside a kernel may yet get more dimensions, so it keeps its indices.
         if is_start and (self.buffer.scope.sharing is Sharing.GRID or len(first.indices) < 2):
             return Load(self.buffer, [offset])
-        if strides_of(self.buffer)[-1].expr() is not Linear.of(1).expr():
+        if strides_of(self.buffer)[-1].expr() is not ONE:
             raise ScheduleError(
-                f"hand-written code cannot step through the memory of {self.buffer.name}: "
+                f"hand-written code cannot use a flat offset into {self.buffer.name}: "
                 "storage_align has put gaps between the elements of its rows",
                 source=self.buffer.source,
                 hint="align an outer dimension instead",
@@ -137,9 +137,9 @@ class BufferView:
                 f"{self.buffer.name}",
                 hint="give one index for each dimension",
             )
-        step = self.strides[-1] if len(indices) == len(self.shape) else Linear.of(1)
+        stride = self.strides[-1] if len(indices) == len(self.shape) else Linear.of(1)
         if isinstance(lanes, Ramp):
-            stride = (Linear.of(lanes.stride) * step).expr()
-            return self.beyond(self.element([*outer, lanes.base]), Ramp(ZERO, stride, count))
-        offsets = Binary(Op.MUL, lanes, Broadcast(step.expr(), count))
+            ramp = Ramp(ZERO, (Linear.of(lanes.stride) * stride).expr(), count)
+            return self.beyond(self.element([*outer, lanes.base]), ramp)
+        offsets = Binary(Op.MUL, lanes, Broadcast(stride.expr(), count))
         return self.beyond(self.element([*outer, ZERO]), offsets)

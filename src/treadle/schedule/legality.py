@@ -7,7 +7,7 @@ from treadle.ir.memory import Thread
 from treadle.schedule.plan import Plan
 from treadle.schedule.reducer_laws import grouping_counterexample, order_counterexample
 from treadle.schedule.relations import Relation, Split, ends, leaves_under
-from treadle.tensor.axis import AxisKind, IterVar
+from treadle.tensor.axis import IterVar
 from treadle.tensor.indexed import root_ranges
 from treadle.tensor.operation import ComputeOp
 
@@ -16,19 +16,19 @@ def extent_dependences(
     op: ComputeOp, relations: Sequence[Relation]
 ) -> dict[IterVar, list[IterVar]]:
     """For every axis, the operation's own axes whose values its extent needs."""
-    needs: dict[IterVar, list[IterVar]] = {}
-    start_needs: dict[IterVar, list[IterVar]] = {}
+    depends_on: dict[IterVar, list[IterVar]] = {}
+    start_depends_on: dict[IterVar, list[IterVar]] = {}
     for axis, span in root_ranges(op).items():
-        for table, bound in ((needs, span.extent), (start_needs, span.min)):
-            direct = [other for other in start_needs if other.var in bound.variables]
-            table[axis] = direct + [each for other in direct for each in start_needs[other]]
+        for table, bound in ((depends_on, span.extent), (start_depends_on, span.min)):
+            direct = [other for other in start_depends_on if other.var in bound.variables]
+            table[axis] = direct + [each for other in direct for each in start_depends_on[other]]
     for relation in relations:
         consumed, made = ends(relation)
         for axis in made:
-            needs[axis] = [each for source in consumed for each in needs[source]]
+            depends_on[axis] = [each for source in consumed for each in depends_on[source]]
         if isinstance(relation, Split):
-            needs[relation.inner if relation.sizes_inner else relation.outer] = []
-    return needs
+            depends_on[relation.inner if relation.sizes_inner else relation.outer] = []
+    return depends_on
 
 
 def misplaced_loop(
@@ -37,9 +37,9 @@ def misplaced_loop(
     """A loop whose extent depends on an axis, that axis, and a loop of it that is not outside."""
     if op.reduction is None:
         return None
-    needs, under = extent_dependences(op, relations), leaves_under(relations, leaves)
+    depends_on, under = extent_dependences(op, relations), leaves_under(relations, leaves)
     for position, loop in enumerate(leaves):
-        for needed in needs[loop]:
+        for needed in depends_on[loop]:
             for inner in leaves[position:]:
                 if inner in under[needed]:
                     return loop, needed, inner
@@ -74,7 +74,7 @@ def check_binding(op: ComputeOp, plan: Plan, axis: IterVar, thread: Thread) -> N
             )
     if op.reduction is None or not axis.reduces:
         return
-    if AxisKind.SPATIAL in axis.kind:
+    if axis.is_mixed:
         raise ScheduleError(
             f"{axis.name} of {op.name} cannot be bound to {thread}: it fuses a spatial axis with "
             "a reduction axis, so its threads would race on some accumulators",

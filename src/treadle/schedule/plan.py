@@ -1,6 +1,7 @@
 """The scheduling state of a stage: its loops, their annotations, and its attach point."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from treadle.errors import Source
 from treadle.ir.expr import Expr
@@ -84,6 +85,13 @@ class Plan:
     def launched(self) -> set[Thread]:
         """The block and thread axes that the loops are bound to."""
         return {thread for leaf in self.leaves if (thread := self.options_of(leaf).launched)}
+
+    def copy(self) -> Self:
+        """A plan that later changes to this one leave alone."""
+        tables: dict[str, Any] = {
+            name: each.copy() for name, each in vars(self).items() if isinstance(each, list | dict)
+        }
+        return replace(self, **tables)
 
     def options_of(self, axis: IterVar) -> LoopOptions:
         return self.options.get(axis) or LoopOptions()

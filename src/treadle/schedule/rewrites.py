@@ -57,7 +57,7 @@ def _loop_extents(op: ComputeOp, stage: Stage) -> AxisMap:
 
 def _refuse_mixed_loops(stage: Stage, primitive: str) -> None:
     for loop in stage.plan.leaves:
-        if loop.reduces and AxisKind.SPATIAL in loop.kind:
+        if loop.is_mixed:
             raise ScheduleError(
                 f"{primitive} cannot divide {stage.name}: its loop {loop.name} fuses a spatial "
                 "axis with a reduction axis",
@@ -138,8 +138,8 @@ def _fixed_bound(op: ComputeOp, axis: IterVar, extent: Expr) -> Expr:
 def _leftover_order(op: ComputeOp, stage: Stage, loops: list[IterVar]) -> list[IterVar]:
     """Unsplit axes first, unless the reducer or the loops' bounds need the present order."""
     assert op.reduction is not None
-    needs = extent_dependences(op, stage.plan.relations)
-    nested = any(needed.reduces for loop in loops for needed in needs[loop]) or any(
+    depends_on = extent_dependences(op, stage.plan.relations)
+    nested = any(needed.reduces for loop in loops for needed in depends_on[loop]) or any(
         axis.var in span.min.variables for span in op.reduction.ranges for axis in op.reduce_axis
     )
     if nested or order_counterexample(op.reduction.combiner):
@@ -189,7 +189,9 @@ def factor_reduction(
         start = bind(ranges[loop].min) if loop in ranges else ZERO
         inner: set[Var] = {renamed[each].var for each in order[position:]}
         spans.append(
-            Range(*(_protected(b, guards, inner, spatial) for b in (start, bind(extents[loop]))))
+            Range(
+                *(_guarded_bound(b, guards, inner, spatial) for b in (start, bind(extents[loop])))
+            )
         )
     # The partial results keep the accumulator dtype, so only the final merge rounds to 16 bits.
     combiner = reduction.combiner.accumulating
@@ -222,7 +224,9 @@ def _outermost_first(guards: list[Expr], loops: Sequence[IterVar]) -> list[Expr]
     return sorted(guards, key=rank)
 
 
-def _protected(bound: Expr, guards: list[Expr], inner: set[Var], spatial: list[IterVar]) -> Expr:
+def _guarded_bound(
+    bound: Expr, guards: list[Expr], inner: set[Var], spatial: list[IterVar]
+) -> Expr:
     """A loop bound that loads only where the reduction loops outside it are within range."""
     pieces = bound.variables - {axis.var for axis in spatial}
     outer = [
@@ -240,7 +244,7 @@ def _merge(op: ComputeOp, partial: ComputeOp, dimension: int) -> ComputeOp:
     across = axis_over(f"{partial.axis[dimension].name}.v", AxisKind.REDUCE, count)
     indices = [position_of(axis) for axis in (*axes[:dimension], across, *axes[dimension:])]
     bind = axis_binding(_positions(op.axis, axes))
-    total = Reduce(
+    merged = Reduce(
         op.reduction.combiner,
         [across],
         [Range(ZERO, to_index(count))],
@@ -249,4 +253,4 @@ def _merge(op: ComputeOp, partial: ComputeOp, dimension: int) -> ComputeOp:
     )
     origin = op.origin and Origin(op.origin.op, tuple(map(bind, op.origin.coordinates)))
     details = op.tag, op.attrs, op.source, origin
-    return ComputeOp(op.name, axes, total.outputs(), *details, has_typed_indices=True)
+    return ComputeOp(op.name, axes, merged.outputs(), *details, has_typed_indices=True)

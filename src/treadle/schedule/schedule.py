@@ -15,12 +15,9 @@ from treadle.schedule.history import Step
 from treadle.schedule.rewrites import factor_reduction, read_cache, write_cache
 from treadle.schedule.script import script_of
 from treadle.schedule.stage import Stage
+from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import IterVar
 from treadle.tensor.operation import ComputeOp, Operation, Tensor, producers_first
-
-
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, tuple | list) else [given]
 
 
 class Schedule:
@@ -61,7 +58,7 @@ class Schedule:
 
     def create_group(self, outputs: Any, inputs: Any, include_inputs: bool = False) -> Group:
         """Group the stages between `inputs` and `outputs`, for one `compute_at` to attach."""
-        last, first = ([self[each] for each in _as_list(ends)] for ends in (outputs, inputs))
+        last, first = ([self[each] for each in as_list(ends)] for ends in (outputs, inputs))
         self.groups.append(group := Group(self.graph, last, first, include_inputs))
         ends = ([each.origin_op for each in stages] for stages in (last, first))
         self._record("create_group", last[0], group, *ends, bool(include_inputs))
@@ -76,11 +73,11 @@ class Schedule:
     def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
         """Add a copy of `tensor` in the memory `scope`, make `readers` read it, and return it."""
         tensor, memory = self.graph.canonical(tensor), Scope.named(scope)
-        stages = list(dict.fromkeys(self[reader] for reader in _as_list(readers)))
-        strangers = [stage.name for stage in stages if tensor not in stage.op.input_tensors]
-        if strangers or not stages:
+        stages = list(dict.fromkeys(self[reader] for reader in as_list(readers)))
+        non_readers = [stage.name for stage in stages if tensor not in stage.op.input_tensors]
+        if non_readers or not stages:
             actual = [each for each in self.stages if tensor in each.op.input_tensors]
-            fault = f"{strangers[0]} does not read it" if stages else "no readers were given"
+            fault = f"{non_readers[0]} does not read it" if stages else "no readers were given"
             raise ScheduleError(
                 f"cannot cache {tensor.name}: {fault}",
                 hint=f"it is read by {', '.join(each.name for each in actual) or 'no stage'}",
@@ -103,7 +100,7 @@ class Schedule:
         `tensor` becomes a copy of it, and its loops are reset. Pass all the outputs of an operation
         as a list to get a list.
         """
-        tensors, memory = list(map(self.graph.canonical, _as_list(tensor))), Scope.named(scope)
+        tensors, memory = list(map(self.graph.canonical, as_list(tensor))), Scope.named(scope)
         if len({each.op for each in tensors}) != 1:
             names = ", ".join(each.name for each in tensors) or "nothing"
             raise ScheduleError(f"cache_write takes the outputs of one operation, not {names}")
@@ -144,17 +141,17 @@ class Schedule:
             )
         dimension = operator.index(factor_axis) % rank
         with deep_recursion():
-            partial, order, total = factor_reduction(stage, axis, dimension)
+            partial, order, merge = factor_reduction(stage, axis, dimension)
         result = partial.output(0) if partial.num_outputs == 1 else partial.outputs
         source = self._record("rfactor", stage, result, stage.origin_op, axis, dimension)
-        stage.rewrite(total, f"was replaced when rfactor reset the loops at {source}")
+        stage.rewrite(merge, f"was replaced when rfactor reset the loops at {source}")
         self._insert(partial, stage, False, None).plan.leaves = partial.axis + order
         return partial.output(0) if partial.num_outputs == 1 else list(partial.outputs)
 
 
 def create_schedule(ops: Operation | Tensor | Sequence[Operation | Tensor]) -> Schedule:
     """The default schedule of these operations and of all their producers."""
-    outputs = [each.op if isinstance(each, Tensor) else each for each in _as_list(ops)]
+    outputs = [each.op if isinstance(each, Tensor) else each for each in as_list(ops)]
     if not outputs or not all(isinstance(each, Operation) for each in outputs):
         raise ScheduleError(
             f"create_schedule takes operations, not {ops!r}", hint="write create_schedule(C.op)"

@@ -40,6 +40,10 @@ def _targets(names: Sequence[str]) -> str:
     return ", ".join(names) if len(names) > 1 else f"({names[0]},)"
 
 
+def _float(number: float) -> str:
+    return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
 class _Writer:
     def __init__(self, outputs: Sequence[Operation], history: Sequence[Step]) -> None:
         self._uses = dict.fromkeys(_RESERVED, 1)
@@ -156,11 +160,8 @@ class _Writer:
                 return repr(value)
             case numbers.Real():
                 number = float(value)
-                return str(int(number)) if number.is_integer() else self._float(number)
+                return str(int(number)) if number.is_integer() else _float(number)
         return self._value(str(value))
-
-    def _float(self, number: float) -> str:
-        return repr(number) if math.isfinite(number) else f'float("{number}")'
 
     def _thread_axis(self, axis: IterVar) -> str:
         if id(axis.var) in self._names:
@@ -195,7 +196,7 @@ class _Writer:
             case IntImm() if node.dtype is INT32:
                 return str(node.value)
             case IntImm() | FloatImm():
-                number = self._float(node.value) if isinstance(node, FloatImm) else node.value
+                number = _float(node.value) if isinstance(node, FloatImm) else node.value
                 return f'te.const({number}, "{node.dtype}")'
             case ThreadVar() if id(node) not in self._names:
                 return f'te.thread_axis("{node.thread}").var'

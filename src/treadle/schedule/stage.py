@@ -113,22 +113,19 @@ class Stage:
         return source
 
     def computation(self, primitive: str) -> ComputeOp:
+        """The stage's operation. Raises unless it is a `te.compute`, as `primitive` needs."""
+        if isinstance(self.op, ComputeOp):
+            return self.op
         if isinstance(self.op, ScanOp):
-            raise ScheduleError(
-                f"{primitive} does not apply to {self.name}, a scan, whose steps run in order",
-                hint=f"schedule its update, {self.op.update[0].name}, or its init",
-            )
-        if isinstance(self.op, ExternOp):
-            raise ScheduleError(
-                f"{primitive} does not apply to {self.name}, whose code is written by hand",
-                hint="change the function that te.extern was given",
-            )
-        if not isinstance(self.op, ComputeOp):
-            raise ScheduleError(
-                f"{primitive} does not apply to {self.name}, which is a placeholder",
-                hint=f"schedule a copy of it, made with cache_read({self.name}, scope, readers)",
-            )
-        return self.op
+            kind = "a scan, whose time steps run in order"
+            hint = f"schedule its update, {self.op.update[0].name}, or its init"
+        elif isinstance(self.op, ExternOp):
+            kind = "whose code is written by hand"
+            hint = "change the function that te.extern was given"
+        else:
+            kind = "which is a placeholder"
+            hint = f"schedule a copy of it, made with cache_read({self.name}, scope, readers)"
+        raise ScheduleError(f"{primitive} does not apply to {self.name}, {kind}", hint=hint)
 
     def position(self, axis: object, primitive: str) -> int:
         """The position of `axis` among the loops. Raises if `primitive` cannot apply to it."""
@@ -139,11 +136,11 @@ class Stage:
                 return position
         loops = ", ".join(leaf.name for leaf in self.plan.leaves) or "none"
         raise ScheduleError(
-            f"{primitive} needs a loop of {self.name}, but {self._describe_stranger(axis)}",
+            f"{primitive} needs a loop of {self.name}, but {self._why_not_a_loop(axis)}",
             hint=f"the loops of {self.name} are now: {loops}",
         )
 
-    def _describe_stranger(self, axis: object) -> str:
+    def _why_not_a_loop(self, axis: object) -> str:
         if not isinstance(axis, IterVar):
             return f"{axis!r} is not an axis"
         if axis in self.plan.fates:
@@ -246,14 +243,7 @@ class Stage:
         x_size = self._split_size(x_parent, x_factor, None, "tile")
         y_size = self._split_size(y_parent, y_factor, None, "tile")
         self._check_distinct((x_parent, y_parent), "tile")
-        saved = plan = self.plan
-        self.plan = replace(
-            plan,
-            leaves=list(plan.leaves),
-            relations=list(plan.relations),
-            options=dict(plan.options),
-            fates=dict(plan.fates),
-        )
+        saved, self.plan = self.plan, self.plan.copy()
         try:
             x_outer, x_inner = self._split(x_parent, x_size, True)
             y_outer, y_inner = self._split(y_parent, y_size, True)
@@ -511,8 +501,8 @@ class Stage:
             return
         self.position(var, "pragma")
         if pragma_type == "auto_unroll_max_step":
-            steps = self._constant(pragma_value, pragma_type, 0)
-            self.plan.options[var] = replace(self.plan.options_of(var), unroll_steps=steps)
+            most = self._constant(pragma_value, pragma_type, 0)
+            self.plan.options[var] = replace(self.plan.options_of(var), unroll_steps=most)
         elif pragma_type == "import_llvm":
             if not isinstance(pragma_value, str | os.PathLike):
                 raise ScheduleError(

@@ -6,10 +6,9 @@ from enum import Flag, auto
 from treadle.arith.indexing import is_long
 from treadle.errors import ExpressionError, ScheduleError
 from treadle.ir.dtypes import INT32, INT64, DType
-from treadle.ir.expr import Expr, ExprLike, IntImm, LoopVar, Op, Operand, note_sizes
+from treadle.ir.expr import Expr, ExprLike, Immutable, IntImm, LoopVar, Op, Operand, note_sizes
 from treadle.ir.memory import Thread
 from treadle.ir.ops import as_count, binary, cast, const
-from treadle.tensor.declared import Declared
 
 
 class AxisKind(Flag):
@@ -40,7 +39,7 @@ class Range:
     extent: Expr
 
 
-class IterVar(Operand, Declared):
+class IterVar(Operand, Immutable):
     """An axis. It holds no schedule state, so many stages and schedules can share it."""
 
     __slots__ = ("dom", "kind", "thread", "var")
@@ -71,6 +70,11 @@ class IterVar(Operand, Declared):
     @property
     def reduces(self) -> bool:
         return AxisKind.REDUCE in self.kind
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it fuses a spatial axis with a reduction axis."""
+        return self.reduces and AxisKind.SPATIAL in self.kind
 
     def as_expr(self) -> Expr:
         return self.var

@@ -9,13 +9,13 @@ from typing import Any
 from treadle.errors import ExpressionError, user_source
 from treadle.ir.calls import Pointer
 from treadle.ir.dtypes import HANDLE, DType, as_dtype
-from treadle.ir.expr import Expr, Indexable, Load, Op, Ramp, Var, note_sizes
+from treadle.ir.expr import Expr, Immutable, Indexable, Load, Op, Ramp, Var, note_sizes
 from treadle.ir.memory import GLOBAL, Buffer, Scope
 from treadle.ir.ops import as_count, binary, broadcast, const, meet
 from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Stmt, Store
+from treadle.tensor.arguments import as_list, not_an_integer
 from treadle.tensor.declare import as_shape
-from treadle.tensor.declared import Declared
 
 _ACCESS = {"r": 1, "w": 2, "rw": 3, "wr": 3}
 
@@ -34,7 +34,7 @@ class RawMemory(Indexable):
         self.buffer, self.name, self.shape, self.dtype = buffer, buffer.name, (), buffer.dtype
 
 
-class DeclaredBuffer(Buffer, Declared):
+class DeclaredBuffer(Buffer, Immutable):
     """A declared layout for a region of a tensor. Its variables are bound where it is used."""
 
     READ, WRITE = 1, 2
@@ -70,22 +70,18 @@ class DeclaredBuffer(Buffer, Declared):
             raise ExpressionError(
                 f"unknown access mask {access_mask!r} for {self.name}", hint='use "r", "w" or "rw"'
             )
-        step = self._index(binary(Op.MUL, offset, content_lanes))
-        return Pointer(Load(self._raw, [step]), mask != 2, mask != 1)
+        index = self._index(binary(Op.MUL, offset, content_lanes))
+        return Pointer(Load(self._raw, [index]), mask != 2, mask != 1)
 
     def _index(self, given: Any) -> Expr:
         index = as_count(given)
         if not index.dtype.is_integer and not index.dtype.is_bool:
-            raise ExpressionError(
-                f"an index of {self.name} must be an integer, but {index} is {index.dtype}",
-                hint='use // for division, or convert with .astype("int32")',
-            )
+            raise not_an_integer(f"an index of {self.name}", index)
         return index
 
     def element(self, where: Any, dtype: object = None) -> Load:
         """One element, or as many neighbours along the last dimension as `dtype` has lanes."""
-        given = where if isinstance(where, tuple | list) else [where]
-        indices = [self._index(each) for each in given]
+        indices = [self._index(each) for each in as_list(where)]
         if len(indices) not in (1, len(self.shape)):
             raise ExpressionError(
                 f"{self.name} has the shape {format_shape(self.shape)}, so it takes "

@@ -17,6 +17,7 @@ from treadle.ir.equality import declaring_formula
 from treadle.ir.expr import Expr, FloatImm, IntImm, SizeVar, Var, note_sizes
 from treadle.ir.ops import as_expr, const
 from treadle.ir.walk import deep_recursion
+from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import AxisKind, AxisVar, axis_over
 from treadle.tensor.operation import ComputeOp, PlaceholderOp, Tensor
 from treadle.tensor.reduction import Reduce
@@ -115,7 +116,7 @@ def compute(
     axes = [axis_over(n, AxisKind.SPATIAL, size) for n, size in zip(names, sizes, strict=True)]
     with declaring_formula():
         result = fcompute(*[axis.var for axis in axes])
-    results = list(result) if isinstance(result, tuple | list) else [result]
+    results = as_list(result)
     if not results or any(each is None for each in results):
         raise ExpressionError(f"the formula of {name} returns nothing")
     body: Sequence[Expr] = [as_expr(each) for each in results]

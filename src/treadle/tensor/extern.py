@@ -8,6 +8,7 @@ from treadle.ir.dtypes import as_dtype
 from treadle.ir.equality import declaring_formula
 from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Stmt
+from treadle.tensor.arguments import as_list
 from treadle.tensor.buffers import DeclaredBuffer, decl_buffer
 from treadle.tensor.declare import as_shape, is_same_size
 from treadle.tensor.operation import Operation, Tensor
@@ -39,10 +40,6 @@ class ExternOp(Operation):
         return list(dict.fromkeys(self.inputs))
 
 
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, tuple | list) else [given]
-
-
 def check_fits(buffer: object, name: str, shape: Sequence[Any], dtype: str) -> DeclaredBuffer:
     """Return `buffer`, after checking that it has this shape and dtype."""
     if not isinstance(buffer, DeclaredBuffer):
@@ -62,9 +59,9 @@ def check_fits(buffer: object, name: str, shape: Sequence[Any], dtype: str) -> D
 def _buffers(given: Any, wanted: list[tuple[str, Any, Any]], what: str) -> list[DeclaredBuffer]:
     if given is None:
         return [decl_buffer(shape, dtype, name) for name, shape, dtype in wanted]
-    if len(_as_list(given)) != len(wanted):
-        raise ExpressionError(f"{what} needs {len(wanted)} buffers, not {len(_as_list(given))}")
-    return [check_fits(buffer, *each) for buffer, each in zip(_as_list(given), wanted, strict=True)]
+    if len(as_list(given)) != len(wanted):
+        raise ExpressionError(f"{what} needs {len(wanted)} buffers, not {len(as_list(given))}")
+    return [check_fits(buffer, *each) for buffer, each in zip(as_list(given), wanted, strict=True)]
 
 
 def extern(
@@ -79,7 +76,7 @@ def extern(
     attrs: Mapping[str, Any] | None = None,
 ) -> Any:
     """Declare a tensor that the statement `fcompute(ins, outs)` writes; a list for many shapes."""
-    inputs = _as_list(inputs)
+    inputs = as_list(inputs)
     for each in inputs:
         if not isinstance(each, Tensor):
             raise ExpressionError(f"the inputs of {name} must be tensors, not {each!r}")
@@ -88,14 +85,14 @@ def extern(
     )
     shapes = [as_shape(each, name) for each in (shape if has_several else [shape])]
     if dtype is None and out_buffers is not None:
-        dtype = [getattr(each, "dtype", "float32") for each in _as_list(out_buffers)]
+        dtype = [getattr(each, "dtype", "float32") for each in as_list(out_buffers)]
     if dtype is None:
         if len(found := {each.dtype for each in inputs}) != 1:
             raise ExpressionError(
                 f"the dtype of {name} cannot be told from its inputs", hint='pass dtype="float32"'
             )
         (dtype,) = found
-    dtypes = [as_dtype(each) for each in _as_list(dtype)]
+    dtypes = [as_dtype(each) for each in as_list(dtype)]
     dtypes *= len(shapes) if len(dtypes) == 1 else 1
     if len(dtypes) != len(shapes):
         raise ExpressionError(f"{name} has {len(shapes)} shapes, but {len(dtypes)} dtypes")

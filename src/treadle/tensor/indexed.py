@@ -10,7 +10,7 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, simplify
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import Cast, Expr, IntImm
+from treadle.ir.expr import Cast, Expr, IntImm, Var
 from treadle.ir.ops import cast
 from treadle.ir.walk import deep_recursion, substitution
 from treadle.tensor.axis import AxisVar, IterVar, Range
@@ -23,13 +23,18 @@ def position_of(axis: IterVar) -> Expr:
     return Cast(INDEX, axis.var)
 
 
+def variable_binding(values: Mapping[Var, Expr]) -> Callable[[Expr], Expr]:
+    """A function that substitutes values for variables. Integer values are given as indices."""
+    mapping: dict[Expr, Expr] = {}
+    for var, value in values.items():
+        mapping[var] = cast(value, var.dtype)
+        mapping |= {Cast(INDEX, var): value} if value.dtype is INDEX else {}
+    return substitution(mapping)
+
+
 def axis_binding(values: Mapping[IterVar, Expr]) -> Callable[[Expr], Expr]:
     """A function that substitutes index expressions for axes."""
-    mapping: dict[Expr, Expr] = {}
-    for axis, value in values.items():
-        mapping[position_of(axis)] = value
-        mapping[axis.var] = cast(value, axis.dtype)
-    return substitution(mapping)
+    return variable_binding({axis.var: value for axis, value in values.items()})
 
 
 def index_range(span: Range) -> Range:
@@ -46,11 +51,9 @@ def root_ranges(op: ComputeOp) -> dict[IterVar, Range]:
 
 def _check_axes(op: ComputeOp) -> None:
     own = {axis.var for axis in op.axis + op.reduce_axis}
-    strangers = {
-        var for each in op.body for var in each.variables - own if isinstance(var, AxisVar)
-    }
-    if strangers:
-        var = min(strangers, key=lambda var: var.serial)
+    foreign = {var for each in op.body for var in each.variables - own if isinstance(var, AxisVar)}
+    if foreign:
+        var = min(foreign, key=lambda var: var.serial)
         raise ExpressionError(
             f"{op.name} uses the axis {var.name} (made at {var.source}), which is neither one of "
             "its indices nor an axis that it reduces over",

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import ExpressionError, Source, user_source
-from treadle.ir.calls import WARP_CALLS, Callee
 from treadle.ir.equality import declaring_formula
-from treadle.ir.expr import Expr, IntImm, Var
+from treadle.ir.expr import Expr, Immutable, IntImm, Var
+from treadle.ir.kernel import is_warp_call
 from treadle.ir.stmt import Stmt
 from treadle.ir.walk import all_expressions, calls, loads
+from treadle.tensor.arguments import as_list
 from treadle.tensor.buffers import DataVar, DeclaredBuffer, RawMemory, decl_buffer
-from treadle.tensor.declared import Declared
 from treadle.tensor.extern import check_fits
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor
 from treadle.tensor.statements import as_statement
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TensorIntrin(Declared):
+class TensorIntrin(Immutable):
     """A tensor intrinsic, made by `te.decl_tensor_intrin` and used by `stage.tensorize`."""
 
     name: str
@@ -51,14 +51,14 @@ class TensorIntrin(Declared):
     def needs_a_warp(self) -> bool:
         """Whether the 32 threads of a warp run it together."""
         made = calls(expr for part in self.parts for expr in all_expressions(part))
-        return any(each.callee is Callee.BUILTIN and each.name in WARP_CALLS for each in made)
+        return any(map(is_warp_call, made))
 
     def __repr__(self) -> str:
         return f"TensorIntrin({self.name!r}, {self.op.body[0]})"
 
 
 def _parts(given: Any, op: ComputeOp, name: str) -> list[Stmt | None]:
-    parts = list(given) if isinstance(given, tuple | list) else [given]
+    parts = as_list(given)
     if len(parts) not in (1, 3) or all(each is None for each in parts[::2]):
         raise ExpressionError(
             f"the function of {name} must return one statement, or (body, reset, update)"

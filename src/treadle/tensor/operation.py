@@ -14,17 +14,17 @@ from treadle.forking import cached_property
 from treadle.ir.callers import user_frame
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.ir.equality import in_formula
-from treadle.ir.expr import ZERO, Expr, Indexable, IntImm, Load, Op, Operand, Symbolic
+from treadle.ir.expr import ZERO, Expr, Immutable, Indexable, IntImm, Load, Op, Operand, Symbolic
 from treadle.ir.misuse import no_truth
 from treadle.ir.ops import as_count, as_expr, binary, cast, negative
 from treadle.ir.printer import format_shape
 from treadle.ir.walk import loads
+from treadle.tensor.arguments import not_an_integer
 from treadle.tensor.axis import AxisKind, IterVar, axis_over
-from treadle.tensor.declared import Declared
 from treadle.tensor.reduction import Reduce
 
 
-class Operation(Declared):
+class Operation(Immutable):
     """The producer of one or more tensors of the same shape."""
 
     def __init__(
@@ -140,7 +140,7 @@ def producers_first(outputs: Sequence[Operation]) -> list[Operation]:
     return order
 
 
-def _whole(op: Op, name: str, reflected: bool = False) -> Any:
+def _tensor_operator(op: Op, name: str, reflected: bool = False) -> Any:
     def method(self: Tensor, other: Any) -> Tensor | Expr:
         operands = (other, self) if reflected else (self, other)
         if not self.shape and isinstance(other, Operand):
@@ -150,7 +150,7 @@ def _whole(op: Op, name: str, reflected: bool = False) -> Any:
     return method
 
 
-class Tensor(Indexable, Declared, Symbolic):
+class Tensor(Indexable, Immutable, Symbolic):
     """One output of an operation. Index it to read an element."""
 
     def __init__(self, op: Operation, value_index: int, dtype: DType) -> None:
@@ -176,10 +176,7 @@ class Tensor(Indexable, Declared, Symbolic):
             )
         index = as_count(given)
         if index.dtype.is_float or index.dtype.lanes > 1:
-            raise ExpressionError(
-                f"an index of {self.name} must be an integer, but {index} is {index.dtype}",
-                hint='use // for division, or convert with .astype("int32")',
-            )
+            raise not_an_integer(f"an index of {self.name}", index)
         return index
 
     def __getitem__(self, indices: Any) -> Any:
@@ -188,16 +185,31 @@ class Tensor(Indexable, Declared, Symbolic):
     def __iter__(self) -> NoReturn:
         raise ExpressionError(f"{self.name} is one tensor, and cannot be unpacked or iterated over")
 
-    __add__, __radd__ = _whole(Op.ADD, "T_add"), _whole(Op.ADD, "T_add", True)
-    __sub__, __rsub__ = _whole(Op.SUB, "T_subtract"), _whole(Op.SUB, "T_subtract", True)
-    __mul__, __rmul__ = _whole(Op.MUL, "T_multiply"), _whole(Op.MUL, "T_multiply", True)
-    __truediv__, __rtruediv__ = _whole(Op.DIV, "T_divide"), _whole(Op.DIV, "T_divide", True)
-    __floordiv__ = _whole(Op.FLOORDIV, "T_floor_divide")
-    __rfloordiv__ = _whole(Op.FLOORDIV, "T_floor_divide", True)
-    __mod__, __rmod__ = _whole(Op.FLOORMOD, "T_mod"), _whole(Op.FLOORMOD, "T_mod", True)
+    __add__, __radd__ = _tensor_operator(Op.ADD, "T_add"), _tensor_operator(Op.ADD, "T_add", True)
+    __sub__, __rsub__ = (
+        _tensor_operator(Op.SUB, "T_subtract"),
+        _tensor_operator(Op.SUB, "T_subtract", True),
+    )
+    __mul__, __rmul__ = (
+        _tensor_operator(Op.MUL, "T_multiply"),
+        _tensor_operator(Op.MUL, "T_multiply", True),
+    )
+    __truediv__, __rtruediv__ = (
+        _tensor_operator(Op.DIV, "T_divide"),
+        _tensor_operator(Op.DIV, "T_divide", True),
+    )
+    __floordiv__ = _tensor_operator(Op.FLOORDIV, "T_floor_divide")
+    __rfloordiv__ = _tensor_operator(Op.FLOORDIV, "T_floor_divide", True)
+    __mod__, __rmod__ = (
+        _tensor_operator(Op.FLOORMOD, "T_mod"),
+        _tensor_operator(Op.FLOORMOD, "T_mod", True),
+    )
 
-    __lt__, __le__ = _whole(Op.LT, "T_less"), _whole(Op.LE, "T_less_equal")
-    __gt__, __ge__ = _whole(Op.GT, "T_greater"), _whole(Op.GE, "T_greater_equal")
+    __lt__, __le__ = _tensor_operator(Op.LT, "T_less"), _tensor_operator(Op.LE, "T_less_equal")
+    __gt__, __ge__ = (
+        _tensor_operator(Op.GT, "T_greater"),
+        _tensor_operator(Op.GE, "T_greater_equal"),
+    )
     __pow__ = __rpow__ = Operand.__pow__
 
     # Tensors compare by identity. A scalar tensor also compares with a number, and in a formula

@@ -25,6 +25,7 @@ from treadle.ir.ops import (
     min_value,
 )
 from treadle.ir.walk import post_order, substitution
+from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import AxisKind, AxisVar, IterVar, Range
 
 _ROUNDING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV})
@@ -53,18 +54,20 @@ class Combiner:
     def plain_sums(self) -> list[int]:
         """The positions of the accumulators that are only added to, and that no other reads."""
 
-        def is_sum(total: Var, result: Expr) -> bool:
+        def is_sum(accumulator: Var, result: Expr) -> bool:
             if not isinstance(result, Binary) or result.op is not Op.ADD:
                 return False
-            addends = [each for each in result.operands if each is not total]
-            readers = [each for each in (*self.results, *addends) if total in each.variables]
+            addends = [each for each in result.operands if each is not accumulator]
+            readers = [each for each in (*self.results, *addends) if accumulator in each.variables]
             return len(addends) == len(readers) == 1
 
         pairs = enumerate(zip(self.totals, self.results, strict=True))
         return [at for at, pair in pairs if is_sum(*pair)]
 
-    def combine(self, totals: Sequence[Expr], terms: Sequence[Expr]) -> list[Expr]:
-        bind = substitution(dict(zip(self.totals + self.terms, [*totals, *terms], strict=True)))
+    def combine(self, accumulators: Sequence[Expr], terms: Sequence[Expr]) -> list[Expr]:
+        bind = substitution(
+            dict(zip(self.totals + self.terms, [*accumulators, *terms], strict=True))
+        )
         return [bind(result) for result in self.results]
 
 
@@ -128,10 +131,6 @@ class Reduce(Expr):
         return f"{self.combiner.name}({source}, axis={list(self.axis)}{where}{init})"
 
 
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, tuple | list) else [value]
-
-
 def _is_half(dtype: DType) -> bool:
     return dtype.is_float and dtype.bits == 16
 
@@ -166,7 +165,7 @@ class CommReducer:
         """Reduce as in `(expr, axis, where=None, init=None)`, or combine two or more operands."""
         first = more[0] if more else None
         has_axis = isinstance(first, tuple | list) or (isinstance(first, IterVar) and first.reduces)
-        operands = [expr, *more] if more else _as_list(expr)
+        operands = [expr, *more] if more else as_list(expr)
         if not has_axis and not options and len(operands) > (not isinstance(expr, tuple | list)):
             return as_operand(functools.reduce(self._fcombine, operands))
         try:
@@ -179,13 +178,13 @@ class CommReducer:
         return self._reduce(*given.args, **given.kwargs)
 
     def _reduce(self, expr: Any, axis: Any, where: Any = None, init: Any = None) -> Any:
-        axes = _as_list(axis)
+        axes = as_list(axis)
         ranges = self._ranges(axes)
         is_tuple = isinstance(expr, tuple | list)
         # A weak term takes the float dtype of its starting value.
-        starts = dict(enumerate(() if init is None else _as_list(init)))
+        starts = dict(enumerate(() if init is None else as_list(init)))
         source = [
-            meet(e, as_operand(starts.get(at, e)).dtype) for at, e in enumerate(_as_list(expr))
+            meet(e, as_operand(starts.get(at, e)).dtype) for at, e in enumerate(as_list(expr))
         ]
         if not source:
             raise ExpressionError(f"{self.__name__} was given nothing to reduce")
@@ -236,10 +235,10 @@ class CommReducer:
                 f"{self.__name__} reduces one value, not {len(dtypes)}",
                 hint="use te.comm_reducer to reduce a tuple",
             )
-        totals = tuple(Var("total", dtype) for dtype in dtypes)
+        accumulators = tuple(Var("total", dtype) for dtype in dtypes)
         terms = tuple(Var("term", dtype) for dtype in dtypes)
         as_tuples = is_tuple and not self._is_built_in
-        operands = (totals, terms) if as_tuples else totals + terms
+        operands = (accumulators, terms) if as_tuples else accumulators + terms
         combined = self._apply(self._fcombine, operands, "fcombine")
         results = self._typed(combined, dtypes, "fcombine")
         identity = self._typed(
@@ -251,7 +250,7 @@ class CommReducer:
                     f"the reducer {self.__name__} uses a tensor or an axis in {each}",
                     hint="pass that value to the reducer as one more operand, or as init",
                 )
-        return Combiner(self.__name__, totals, terms, results, identity, self._is_built_in)
+        return Combiner(self.__name__, accumulators, terms, results, identity, self._is_built_in)
 
     def _apply(self, function: Callable[..., Any], operands: Sequence[Any], role: str) -> Any:
         try:
@@ -264,7 +263,7 @@ class CommReducer:
         return function(*operands)
 
     def _typed(self, given: Any, dtypes: list[DType], role: str) -> tuple[Expr, ...]:
-        values = _as_list(given)
+        values = as_list(given)
         if len(values) != len(dtypes):
             raise ExpressionError(
                 f"the {role} of {self.__name__} gives {len(values)} values, not {len(dtypes)}"

@@ -12,6 +12,7 @@ from treadle.ir.expr import TRUE, IntImm, Op
 from treadle.ir.ops import binary, cast
 from treadle.ir.printer import format_shape
 from treadle.ir.walk import certain_loads, deep_recursion
+from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import AxisKind, IterVar, Range, counting_dtype
 from treadle.tensor.declare import is_same_size
 from treadle.tensor.indexed import indexed, position_of, root_ranges
@@ -46,7 +47,7 @@ class ScanOp(Operation):
 
 
 def _tensors(given: Any, role: str, name: str) -> list[Tensor]:
-    tensors = list(given) if isinstance(given, tuple | list) else [given]
+    tensors = as_list(given)
     if not all(isinstance(each, Tensor) for each in tensors):
         raise ExpressionError(f"the {role} of {name} must be a tensor or a list of them")
     return tensors
@@ -90,34 +91,34 @@ def _check_causality(op: ScanOp) -> None:
                 f"the init {init.name} of {op.name} reads the state {early[0].name}",
                 hint="compute the first rows from the inputs alone",
             )
-    for update, (steps, state) in _leads(op, 1).items():
-        if steps >= 0:
-            row = f"t + {steps}" if steps else "t"
+    for update, (ahead, state) in _row_offsets(op, 1).items():
+        if ahead >= 0:
+            row = f"t + {ahead}" if ahead else "t"
             raise ExpressionError(
                 f"row t of the update {update.name} reads row {row} of {state.name}, which "
                 f"{op.name} has not computed yet",
                 hint=f"read only earlier rows, as in {state.name}[t - 1, ...]",
             )
-    for update, (steps, state) in _leads(op, -1).items():
+    for update, (ahead, state) in _row_offsets(op, -1).items():
         first = op.init[0].shape[0]
-        if isinstance(first, IntImm) and first.value + steps < 0:
+        if isinstance(first, IntImm) and first.value + ahead < 0:
             raise ExpressionError(
-                f"row t of the update {update.name} reads row t - {-steps} of {state.name}, which "
-                f"does not exist at the first step, t = {first}",
-                hint=f"give the init {-steps} rows, or guard the read with te.if_then_else",
+                f"row t of the update {update.name} reads row t - {-ahead} of {state.name}, which "
+                f"does not exist at the first time step, t = {first}",
+                hint=f"give the init {-ahead} rows, or guard the read with te.if_then_else",
             )
 
 
-def _leads(op: ScanOp, sign: int) -> dict[Tensor, tuple[int, Tensor]]:
+def _row_offsets(op: ScanOp, sign: int) -> dict[Tensor, tuple[int, Tensor]]:
     """For each update: an offset d, and a state whose row t + d its row t certainly reads.
 
     The offset is the greatest such one if `sign` is 1, and the least if it is -1.
     """
-    leads: dict[Operation, tuple[int, Tensor]] = {e.op: (0, e) for e in op.state_placeholder}
+    offsets: dict[Operation, tuple[int, Tensor]] = {e.op: (0, e) for e in op.state_placeholder}
     for cell in producers_first([each.op for each in op.update]):
         if not isinstance(cell, ComputeOp) or not cell.axis:
             continue
-        if not any(tensor.op in leads for tensor in cell.input_tensors):
+        if not any(tensor.op in offsets for tensor in cell.input_tensors):
             continue
         time, typed = Linear.of(position_of(cell.axis[0])), indexed(cell)
         if typed.reduction is not None and typed.reduction.condition is not TRUE:
@@ -125,13 +126,15 @@ def _leads(op: ScanOp, sign: int) -> dict[Tensor, tuple[int, Tensor]]:
         for load in certain_loads(
             typed.body if typed.reduction is None else typed.reduction.source
         ):
-            if isinstance(load.source, Tensor) and load.source.op in leads and load.indices:
+            if isinstance(load.source, Tensor) and load.source.op in offsets and load.indices:
                 gap = _furthest(typed, linear(load.indices[0], Facts()), sign) - time
-                steps, state = leads[load.source.op]
-                steps += gap.constant
-                if not gap.terms and (cell not in leads or sign * steps > sign * leads[cell][0]):
-                    leads[cell] = steps, state
-    return {update: leads[update.op] for update in op.update if update.op in leads}
+                ahead, state = offsets[load.source.op]
+                ahead += gap.constant
+                if not gap.terms and (
+                    cell not in offsets or sign * ahead > sign * offsets[cell][0]
+                ):
+                    offsets[cell] = ahead, state
+    return {update: offsets[update.op] for update in op.update if update.op in offsets}
 
 
 def _furthest(op: ComputeOp, row: Linear, sign: int) -> Linear:

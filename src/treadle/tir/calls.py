@@ -7,6 +7,7 @@ from treadle.errors import ExpressionError, user_source
 from treadle.ir.calls import Builtin, Callee, Extern, Pointer, Text, View
 from treadle.ir.dtypes import HANDLE, DType, as_dtype
 from treadle.ir.expr import Expr, Load, Operand
+from treadle.ir.kernel import Layout
 from treadle.ir.ops import as_expr, cast, meet
 from treadle.tensor.buffers import DeclaredBuffer
 from treadle.tensor.statements import SYNC
@@ -20,7 +21,9 @@ _WARP_CALLS = {
     "tvm_store_matrix_sync": (Builtin.STORE_MATRIX, "pnnnnpnt"),
     "tvm_mma_sync": (Builtin.MMA, "pnpnpnpn"),
 }
-_LAYOUTS = ("row_major", "col_major")
+_OPERATORS = "all any div floordiv floormod indexdiv indexmod power truncdiv truncmod"
+# The scalar functions that `call_intrin` knows by their own names.
+_MATH = frozenset(functions.__all__).difference(_OPERATORS.split())
 
 
 def _result(dtype: object) -> DType:
@@ -105,7 +108,7 @@ def _warp_call(name: str, args: tuple[Any, ...]) -> Expr:
     operands = tuple(_operand(each, Callee.BUILTIN) for each in args)
     for position, (operand, kind) in enumerate(zip(operands, kinds, strict=True), 1):
         wanted = {"p": "a pointer", "n": "a number", "t": '"row_major" or "col_major"'}[kind]
-        is_layout = isinstance(operand, Text) and operand.value in _LAYOUTS
+        is_layout = isinstance(operand, Text) and operand.value in tuple(Layout)
         actual = "t" if is_layout else "n" if operand.dtype is not HANDLE else "p"
         if actual != kind or (isinstance(operand, Text) and not is_layout):
             raise ExpressionError(f"argument {position} of {name} must be {wanted}, not {operand}")
@@ -135,44 +138,6 @@ def call_intrin(dtype: object, func_name: str, *args: Any) -> Expr:
         raise ExpressionError(f"{func_name} cannot take these arguments: {error}") from None
     is_kept = HANDLE in (result.dtype, _result(dtype))
     return result if is_kept else cast(result, _result(dtype))
-
-
-_MATH = frozenset(
-    [
-        "abs",
-        "acos",
-        "acosh",
-        "asin",
-        "asinh",
-        "atan",
-        "atanh",
-        "ceil",
-        "cos",
-        "cosh",
-        "erf",
-        "exp",
-        "floor",
-        "fmod",
-        "if_then_else",
-        "isfinite",
-        "isinf",
-        "isnan",
-        "log",
-        "log2",
-        "log10",
-        "nearbyint",
-        "popcount",
-        "round",
-        "rsqrt",
-        "sigmoid",
-        "sin",
-        "sinh",
-        "sqrt",
-        "tan",
-        "tanh",
-        "trunc",
-    ]
-)
 
 
 def tvm_storage_sync(storage_scope: str) -> Expr:

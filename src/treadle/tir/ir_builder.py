@@ -14,6 +14,7 @@ from treadle.ir.equality import declaring_formula
 from treadle.ir.expr import Expr, LoopVar, Op, Var
 from treadle.ir.ops import as_condition, as_count, as_expr, as_operand, binary, cast
 from treadle.ir.stmt import Block, For, If, ImportLlvm, Let, LoopKind, Stmt, While, block
+from treadle.tensor.arguments import as_list, not_an_integer
 from treadle.tensor.axis import IterVar, counting_dtype
 from treadle.tensor.buffers import DeclaredBuffer, decl_buffer
 from treadle.tensor.statements import as_statement
@@ -71,17 +72,14 @@ class _Scope:
         return block(rest)
 
 
-def _bound(given: Any, what: str) -> Expr:
+def _integer(given: Any, what: str) -> Expr:
     value = as_count(given)
     if not value.dtype.is_integer or value.dtype.lanes > 1:
-        raise ExpressionError(
-            f"{what} must be an integer, but {value} is {value.dtype}",
-            hint='use // for division, or convert with .astype("int32")',
-        )
+        raise not_an_integer(what, value)
     return value
 
 
-def _test(given: Any) -> Expr:
+def _scalar_condition(given: Any) -> Expr:
     condition = as_condition(given)
     if condition.dtype.lanes > 1:
         raise ExpressionError(f"{condition} is a vector, so it cannot choose a branch")
@@ -123,16 +121,16 @@ class IRBuilder:
         """A loop: "serial", "parallel", "vectorize" or "unroll". Bounds are evaluated once."""
         if kind not in _KINDS:
             raise ExpressionError(f"unknown kind of loop {kind!r}", hint=f"use {', '.join(_KINDS)}")
-        bounds = [_bound(each, f"a bound of {name}") for each in (begin, end)]
+        bounds = [_integer(each, f"a bound of {name}") for each in (begin, end)]
         counter = counting_dtype(*bounds) if dtype is None else as_dtype(dtype)
-        step, source = LoopVar(name, counter), user_source()
-        _bound(step, f"the loop {name}")
-        step.is_long = is_long(bounds[1])
-        first, last = (cast(each, counting_dtype(step, *bounds)) for each in bounds)
+        var, source = LoopVar(name, counter), user_source()
+        _integer(var, f"the loop {name}")
+        var.is_long = is_long(bounds[1])
+        first, last = (cast(each, counting_dtype(var, *bounds)) for each in bounds)
         start = Var(f"{name}.begin", first.dtype) if first.has_loads or first.has_calls else first
 
         def finish(body: Stmt) -> Stmt:
-            loop = For(step, binary(Op.SUB, last, start), body, _KINDS[kind], None, source)
+            loop = For(var, binary(Op.SUB, last, start), body, _KINDS[kind], None, source)
             return (
                 Let(start, first, loop) if isinstance(start, Var) and start is not first else loop
             )
@@ -140,17 +138,17 @@ class IRBuilder:
         @contextlib.contextmanager
         def entered() -> Iterator[Expr]:
             with self._scope(finish):
-                yield binary(Op.ADD, cast(start, counter), step)
+                yield binary(Op.ADD, cast(start, counter), var)
 
         return entered()
 
     def while_loop(self, condition: Any) -> contextlib.AbstractContextManager[None]:
         """A loop that evaluates `condition` before each iteration."""
-        test = _test(condition)
+        test = _scalar_condition(condition)
         return self._scope(lambda body: While(test, body))
 
     def if_scope(self, cond: Any) -> contextlib.AbstractContextManager[None]:
-        test = _test(cond)
+        test = _scalar_condition(cond)
 
         def finish(body: Stmt) -> Stmt:
             branch = self._scopes[-1].branch = If(test, body)
@@ -206,11 +204,11 @@ class IRBuilder:
                 f"the axis_separators of {name} cannot be {axis_separators!r}: memory is flat",
                 hint="to choose a scope, write scope=",
             )
-        sizes = shape if isinstance(shape, tuple | list) else [shape]
+        sizes = as_list(shape)
         buffer = decl_buffer(
             [s if isinstance(s, int) else 1 for s in sizes], dtype, name, scope=scope or ""
         )
-        buffer.shape = tuple(_bound(each, f"a size of {name}") for each in sizes)
+        buffer.shape = tuple(_integer(each, f"a size of {name}") for each in sizes)
         self._scopes[-1].parts.append(lambda body: Block((body,), (buffer,)))
         return BufferPointer(self, buffer)
 
@@ -223,7 +221,7 @@ class IRBuilder:
                     f"{attr_key} needs a thread axis, not {node!r}",
                     hint='make one with te.thread_axis("threadIdx.x")',
                 )
-            extent = _bound(value, f"the extent of {node.name}")
+            extent = _integer(value, f"the extent of {node.name}")
             parts.append(
                 lambda body: For(node.var, extent, body, LoopKind.BOUND, node.thread, source)
             )

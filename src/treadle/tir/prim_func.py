@@ -48,14 +48,11 @@ class PrimFunc:
         self, attr_key_or_dict: str | Mapping[str, Any], attr_value: Any = None
     ) -> PrimFunc:
         """A copy with more attributes. "global_symbol" names it, and no other has any effect."""
-        more = (
-            {attr_key_or_dict: attr_value}
-            if isinstance(attr_key_or_dict, str)
-            else attr_key_or_dict
-        )
-        twin = copy.copy(self)
-        twin.attrs = {**self.attrs, **more}
-        return twin
+        given = attr_key_or_dict
+        more = {given: attr_value} if isinstance(given, str) else given
+        result = copy.copy(self)
+        result.attrs = {**self.attrs, **more}
+        return result
 
     def __repr__(self) -> str:
         name = str(self.attrs.get("global_symbol", "main"))

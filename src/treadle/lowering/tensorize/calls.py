@@ -10,17 +10,17 @@ from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Expr, Indexable, Load, Op, 
 from treadle.ir.ops import conjunction, conjuncts
 from treadle.ir.stmt import NOTHING, If, Stmt, block
 from treadle.lowering.contraction import contracted_code
-from treadle.lowering.handwritten import Context, adopt
+from treadle.lowering.handwritten import Context, normalize
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.storage import Storage
-from treadle.lowering.tensorize.demands import Views, demands_of, scope_fault
+from treadle.lowering.store_predicates import on_one_thread
 from treadle.lowering.tensorize.footprints import footprints_of
 from treadle.lowering.tensorize.pattern import Fit, Pattern
+from treadle.lowering.tensorize.requirements import Views, requirements_of, scope_fault
 from treadle.lowering.tensorize.scratch import across_a_warp
 from treadle.lowering.tensorize.tail import PaddedTail
 from treadle.lowering.tensorize.tile import Tile, threads_of
 from treadle.lowering.views import BufferView
-from treadle.lowering.writers import on_one_thread
 from treadle.tensor.buffers import DeclaredBuffer
 
 
@@ -53,7 +53,9 @@ class TileCalls:
             self._fit = fit
             views = self._views(self._intrinsic.buffers, fit.values)
             found = [fault for pair in views.items() if (fault := scope_fault(*pair))]
-            found += demands_of(views, fit.values, self._facts, self._intrinsic.needs_a_warp).broken
+            found += requirements_of(
+                views, fit.values, self._facts, self._intrinsic.needs_a_warp
+            ).violations
             found += [fault for view in views.values() if (fault := self._fragment_fault(view))]
             if not found:
                 return fit
@@ -63,10 +65,9 @@ class TileCalls:
     def _fragment_fault(self, view: BufferView) -> tuple[str, str] | None:
         if not view.buffer.scope.holds_fragments:
             return None
-        rank, count = len(view.start), len(view.steps)
-        if view.steps != [
-            [int(at == rank - count + row) for at in range(rank)] for row in range(count)
-        ]:
+        rank, count = len(view.start), len(view.matrix)
+        identity = [[int(at == rank - count + row) for at in range(rank)] for row in range(count)]
+        if view.matrix != identity:
             return (
                 f"it would have to transpose or stride through a fragment of {view.buffer.name}",
                 "give the pattern's indices the order that the stage's have",
@@ -140,19 +141,19 @@ class TileCalls:
         tile, facts = self._tile, self._facts
         guards = tile.spatial_guards + ([] if is_reset else tile.reduce_guards)
         buffers = self._outputs if is_reset else self._intrinsic.buffers
-        values, tests = self._true_lengths(guards, is_reset)
+        values, checks = self._true_lengths(guards, is_reset)
         views = self._views(buffers, values)
-        demands = demands_of(views, values, facts, self._intrinsic.needs_a_warp)
-        tests += [at_least_zero(form, facts) for view in views.values() for form in view.fits()]
-        is_full = conjunction(simplify(each, facts) for each in (*tests, *demands.tests))
+        requirements = requirements_of(views, values, facts, self._intrinsic.needs_a_warp)
+        checks += [at_least_zero(form, facts) for view in views.values() for form in view.fits()]
+        is_full = conjunction(simplify(each, facts) for each in (*checks, *requirements.checks))
         is_full = conjunction(conjuncts(is_full))
-        full = self._adopted(code, views, demands.values)
+        full = self._normalized(code, views, requirements.values)
         if is_full is TRUE:
             return full
         tail = NOTHING if self._has_fragments else self.on_one_thread(ordinary)
         if self._pads and self._has_fixed_shape(buffers):
             padded = PaddedTail(tile, self._fit, self._storage, guards, is_reset)
-            whole, call = self._views(buffers, self._fit.values), partial(self._adopted, code)
+            whole, call = self._views(buffers, self._fit.values), partial(self._normalized, code)
             tail = padded.statement(whole, call, overwrites, tail)
         reason = "the intrinsic takes only a full tile, laid out as it declares"
         if self._intrinsic.needs_a_warp:
@@ -176,7 +177,7 @@ class TileCalls:
         """The values with symbolic lengths clamped by `guards`, and the full-tile conditions."""
         tile, facts, values = self._tile, self._facts, dict(self._fit.values)
         lengths = {loop.var: var for var, loop in self._fit.lengths.items()}
-        tests = []
+        checks = []
         for guard in guards:
             axes = [var for var in tile.extents if var in guard.variables]
             form = inequalities(guard)[0] if len(axes) == 1 and axes[0] in lengths else Linear.of(0)
@@ -189,16 +190,16 @@ class TileCalls:
                 values[length] = minimum(
                     Linear.of(values[length]), form.without(axes[0]) + 1, facts
                 ).expr()
-                tests.append(tile.somewhere(guard))
+                checks.append(tile.somewhere(guard))
             else:
-                tests.append(tile.everywhere(guard))
-        return values, tests + tile.lengths_are_positive(is_reset)
+                checks.append(tile.everywhere(guard))
+        return values, checks + tile.lengths_are_positive(is_reset)
 
-    def _adopted(self, code: Stmt, views: Views, values: Mapping[Var, Expr]) -> Stmt:
+    def _normalized(self, code: Stmt, views: Views, values: Mapping[Var, Expr]) -> Stmt:
         intrinsic, around = self._intrinsic, thread_loops(self._tile.nest, self._tile.level)
         threads = frozenset(e.options.launched for e in around if e.options.launched) or None
         named: dict[Indexable, BufferView] = dict(views.items())
         footprints = footprints_of(intrinsic, code, views, values)
         context = Context(named, values, self._facts, threads, footprints=footprints)
-        stmt = contracted_code(adopt(code, context, intrinsic.name, intrinsic.source))
+        stmt = contracted_code(normalize(code, context, intrinsic.name, intrinsic.source))
         return across_a_warp(lambda _: stmt) if intrinsic.needs_a_warp else stmt

@@ -9,10 +9,9 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Binary, Expr, Indexable, Load, Op, Select, Var
 from treadle.ir.stmt import For, LoopKind, Stmt
 from treadle.ir.walk import statements
-from treadle.lowering.tensorize.demands import Views
-from treadle.lowering.tensorize.pattern import as_values
+from treadle.lowering.tensorize.requirements import Views
 from treadle.tensor.axis import IterVar
-from treadle.tensor.indexed import axis_binding, root_ranges
+from treadle.tensor.indexed import axis_binding, root_ranges, variable_binding
 from treadle.tensor.intrinsic import TensorIntrin
 from treadle.tensor.reduction import Reduce
 
@@ -29,17 +28,17 @@ def footprints_of(
     used = {var for expr in (*op.body, *op.shape) for var in expr.variables}
     given = {var: values[var] for var in values if var in used and not var.dtype.is_float}
     free = {var: Var(var.name, value.dtype) for var, value in given.items()}
-    known, positions, axes = as_values(free), dict[IterVar, Expr](), []
+    known, positions, axes = variable_binding(free), dict[IterVar, Expr](), []
     for axis, span in ranges.items():
-        step, bind = Var(axis.name, INDEX), axis_binding(positions)
-        axes.append((step, known(bind(span.extent))))
-        positions[axis] = Binary(Op.ADD, bind(span.min), step)
+        offset, bind = Var(axis.name, INDEX), axis_binding(positions)
+        axes.append((offset, known(bind(span.extent))))
+        positions[axis] = Binary(Op.ADD, bind(span.min), offset)
     at_point = axis_binding(positions)
     terms = [
         known(at_point(e)) for body in op.body for e in _terms(with_indices(body, used, Facts()))
     ]
     here = [known(at_point(to_index(axis.var))) for axis in op.axis]
-    bound = {*free.values(), *(step for step, _ in axes)}
+    bound = {*free.values(), *(offset for offset, _ in axes)}
     mentioned = {var for expr in (*terms, *(n for _, n in axes)) for var in expr.variables}
     if not all(var.dtype.is_float for var in mentioned - bound):
         return {}
@@ -52,7 +51,7 @@ def footprints_of(
             tuple(free.values()),
             tuple(axes[: len(here)] if is_output else axes),
             (Load(tensor, here),) if is_output else tuple(terms),
-            view.steps,
+            view.matrix,
             reads=not is_output or code is intrinsic.reduce_update,
             writes=is_output,
             takes_a_warp=intrinsic.needs_a_warp,

@@ -31,11 +31,11 @@ _MOST_TRIES = 50_000
 
 @dataclass(frozen=True)
 class Place:
-    """Where a placeholder lies: its element (i, ...) is at `start + i * steps[0] + ...`."""
+    """Where a placeholder lies: its element (i, ...) is at `start + i * matrix[0] + ...`."""
 
     buffer: Buffer
     start: list[Linear]
-    steps: list[list[int]]
+    matrix: list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -207,16 +207,16 @@ class Matcher:
         place = match.places.get(pattern.source)
         if place is not None and place.buffer is not buffer:
             return
-        steps = self._steps(wanted, given) if place is None else place.steps
+        matrix = self._matrix(wanted, given) if place is None else place.matrix
         start = [
             index
-            - sum((form * step[at] for form, step in zip(wanted, steps, strict=True)), Linear.of(0))
+            - sum((form * row[at] for form, row in zip(wanted, matrix, strict=True)), Linear.of(0))
             for at, index in enumerate(given)
         ]
         if place is None:
             if all(self._is_fixed(each.expr()) for each in start):
                 yield replace(
-                    match, places={**match.places, pattern.source: Place(buffer, start, steps)}
+                    match, places={**match.places, pattern.source: Place(buffer, start, matrix)}
                 )
         else:
             found = [match]
@@ -226,9 +226,9 @@ class Matcher:
                 ]
             yield from found
 
-    def _steps(self, wanted: list[Linear], given: list[Linear]) -> list[list[int]]:
-        """Infer strides from a term unique to each index, or else align the last dimensions."""
-        steps = []
+    def _matrix(self, wanted: list[Linear], given: list[Linear]) -> list[list[int]]:
+        """Infer each row from a term unique to each index, or else align the last dimensions."""
+        matrix = []
         for at, form in enumerate(wanted):
             others = [other for other in wanted if other is not form]
             own = [
@@ -237,11 +237,11 @@ class Matcher:
                 if self._tile.varies(a) and all(a not in o.terms for o in others)
             ]
             aligned = at + len(given) - len(wanted)
-            step = [int(column == aligned) for column in range(len(given))]
-            steps.append(
-                [e.terms.get(own[0], 0) // form.terms[own[0]] for e in given] if own else step
+            row = [int(column == aligned) for column in range(len(given))]
+            matrix.append(
+                [e.terms.get(own[0], 0) // form.terms[own[0]] for e in given] if own else row
             )
-        return steps
+        return matrix
 
 
 def _respelt(index: Expr, pairs: Pairs) -> Expr:

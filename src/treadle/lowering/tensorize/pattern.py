@@ -10,8 +10,7 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, simplify
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Cast, Expr, Indexable, Load, Op, Var
-from treadle.ir.ops import cast
+from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Expr, Indexable, Load, Op, Var
 from treadle.ir.printer import format_shape
 from treadle.ir.walk import rewrite, substitute, substitution
 from treadle.lowering.contraction import spellings
@@ -22,17 +21,8 @@ from treadle.lowering.tensorize.tile import Tile
 from treadle.lowering.views import BufferView
 from treadle.schedule.reducer_laws import order_counterexample
 from treadle.tensor.axis import AxisVar, IterVar
-from treadle.tensor.indexed import axis_binding, root_ranges
+from treadle.tensor.indexed import axis_binding, root_ranges, variable_binding
 from treadle.tensor.reduction import Combiner, Reduce
-
-
-def as_values(values: Mapping[Var, Expr]) -> Callable[[Expr], Expr]:
-    """A function that gives variables their values, of which the integers are indices."""
-    mapping: dict[Expr, Expr] = {}
-    for var, value in values.items():
-        mapping[var] = cast(value, var.dtype)
-        mapping |= {Cast(INDEX, var): value} if value.dtype is INDEX else {}
-    return substitution(mapping)
 
 
 @dataclass(frozen=True)
@@ -50,9 +40,9 @@ class Fit:
     applies_init: bool
 
     def view(self, tensor: Indexable, values: Mapping[Var, Expr], is_output: bool) -> BufferView:
-        place, bind = self.places[tensor], as_values(values)
+        place, bind = self.places[tensor], variable_binding(values)
         shape = [linear(bind(to_index(size)), Facts()) for size in tensor.shape]
-        return BufferView(place.buffer, shape, place.start, place.steps, is_output)
+        return BufferView(place.buffer, shape, place.start, place.matrix, is_output)
 
 
 def _same_reducer(first: Combiner, second: Combiner) -> bool:
@@ -68,13 +58,13 @@ class Pattern:
     def __init__(self, tile: Tile, elements: Sequence[Load]) -> None:
         self._tile, self._elements, self._op = tile, elements, tile.request.intrinsic.op
         op, nest = self._op, tile.nest
-        self._ranges, self._around = root_ranges(op), tile.enclosing_values()
+        self._ranges, self._fixed = root_ranges(op), tile.enclosing_values()
         sizes = [size for tensor in (*op.input_tensors, *op.outputs) for size in tensor.shape]
         used = {var for expr in (*op.body, *sizes) for var in expr.variables}
         self._typed = [with_indices(each, used, Facts()) for each in op.body]
         free = sorted(used - {axis.var for axis in self._ranges}, key=lambda var: var.serial)
         for var in free:
-            if isinstance(var, AxisVar) and var not in self._around:
+            if isinstance(var, AxisVar) and var not in self._fixed:
                 raise tile.refusal(
                     f"its pattern uses the axis {var.name} (made at {var.source}), which is not a "
                     "loop around the tile",
@@ -86,9 +76,8 @@ class Pattern:
                 var.name, INDEX if var.dtype.is_integer and var.dtype.lanes == 1 else var.dtype
             )
             for var in free
-            if var not in self._around
+            if var not in self._fixed
         }
-        self._fixed = {var: value for var, (value, _) in self._around.items()}
         self._check_reducers()
         self._actual = [tile.lowered(each) for each in _terms(nest.body)]
         if (own := nest.reduction) is not None and (wanted := op.reduction) is not None:
@@ -156,9 +145,9 @@ class Pattern:
     def _binding(self, pairing: Mapping[IterVar, Loop]) -> Callable[[Expr], Expr]:
         positions: dict[IterVar, Expr] = {}
         for axis, span in self._ranges.items():
-            step = pairing[axis].var if axis in pairing else ZERO
-            positions[axis] = Binary(Op.ADD, axis_binding(positions)(span.min), step)
-        at_point, known = axis_binding(positions), as_values(self._fixed | self._unknowns)
+            offset = pairing[axis].var if axis in pairing else ZERO
+            positions[axis] = Binary(Op.ADD, axis_binding(positions)(span.min), offset)
+        at_point, known = axis_binding(positions), variable_binding(self._fixed | self._unknowns)
         return lambda expr: known(at_point(expr))
 
     def _fits(
@@ -190,7 +179,7 @@ class Pattern:
             known = substitution(solved)
             places = {
                 tensor: Place(
-                    p.buffer, [linear(known(e.expr()), tile.facts) for e in p.start], p.steps
+                    p.buffer, [linear(known(e.expr()), tile.facts) for e in p.start], p.matrix
                 )
                 for tensor, p in match.places.items()
             }
@@ -199,14 +188,8 @@ class Pattern:
                 (Load(a.source, [known(index) for index in a.indices]), b) for a, b in match.pairs
             ]
             terms = [known(each) for each in formula]
-            yield Fit(
-                self._fixed | values,
-                places,
-                loads,
-                lengths,
-                terms,
-                len(init) == len(own_init),
-            )
+            applies_init = len(init) == len(own_init)
+            yield Fit(self._fixed | values, places, loads, lengths, terms, applies_init)
 
     def _with_defaults(self, match: Match, in_formula: set[Var]) -> dict[Var, Expr]:
         """A free offset is zero, and a free size is all that is left of its buffer."""
@@ -215,9 +198,9 @@ class Pattern:
             if unknown in in_formula and unknown.dtype is INDEX:
                 solved.setdefault(unknown, ZERO)
         for tensor, place in match.places.items():
-            for size, step in zip(tensor.shape, place.steps, strict=True):
-                if isinstance(size, Var) and size in self._unknowns and 1 in step:
-                    at = step.index(1)
+            for size, row in zip(tensor.shape, place.matrix, strict=True):
+                if isinstance(size, Var) and size in self._unknowns and 1 in row:
+                    at = row.index(1)
                     left = Linear.of(place.buffer.shape[at]) - place.start[at]
                     solved.setdefault(self._unknowns[size], substitute(left.expr(), solved))
         return solved
@@ -261,7 +244,7 @@ class Pattern:
         """An error that shows both formulas, and whose loop each variable is."""
         nest, op, labels = self._tile.nest, self._op, self._labels()
         label = substitution(labels)
-        outer = as_values({var: label(value) for var, value in self._fixed.items()})
+        outer = variable_binding({var: label(value) for var, value in self._fixed.items()})
         wanted = [simplify(outer(each), Facts()) for each in self._typed]
         terms = map(_unfused, _terms(nest.body))
         given = [simplify(label(self._tile.expand(each)), Facts()) for each in terms]

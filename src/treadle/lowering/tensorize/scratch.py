@@ -43,9 +43,9 @@ class Scratch:
 
     def fill(self, scratch: Buffer, pairs: Sequence[tuple[Load, Load]], padding: Expr) -> None:
         """Copy in what the tile's real points read. `pairs` are the pattern's and stage's loads."""
-        steps = [Var(f"pad{at}", INDEX) for at in range(len(scratch.shape))]
-        everything = dict(zip(steps, scratch.shape, strict=True))
-        self._before.append(self._loops(everything, Store(scratch, tuple(steps), padding)))
+        indices = [Var(f"pad{at}", INDEX) for at in range(len(scratch.shape))]
+        everything = dict(zip(indices, scratch.shape, strict=True))
+        self._before.append(self._loops(everything, Store(scratch, tuple(indices), padding)))
         for wanted, actual in pairs:
             for conditions in list(_conditions_of(actual, self._formula)) or [[]]:
                 self._before.append(self._copy(Load(scratch, wanted.indices), actual, conditions))
@@ -74,19 +74,19 @@ class Scratch:
 
     def _loops(self, extents: dict[Var, Expr], body: Stmt) -> Stmt:
         if self._takes_a_warp:
-            return self._shared_out(extents, body)
+            return self._distributed(extents, body)
         for position, (var, extent) in enumerate(reversed(extents.items())):
             is_vector = not position and isinstance(extent, IntImm)
             body = For(var, extent, body, LoopKind.VECTORIZED if is_vector else LoopKind.SERIAL)
         return body
 
-    def _shared_out(self, extents: dict[Var, Expr], body: Stmt) -> Stmt:
-        turn, facts, count = Var("turn", INDEX), self._tile.outer_facts, Linear.of(1)
+    def _distributed(self, extents: dict[Var, Expr], body: Stmt) -> Stmt:
+        iteration, facts, count = Var("turn", INDEX), self._tile.outer_facts, Linear.of(1)
         for extent in extents.values():
             count *= Linear.of(extent)
 
-        def share(lane: Var) -> Stmt:
-            number = rest = Linear.of(turn) * WARP_SIZE + Linear.of(lane)
+        def on_lane(lane: Var) -> Stmt:
+            number = rest = Linear.of(iteration) * WARP_SIZE + Linear.of(lane)
             place: dict[Var, Expr] = {}
             for var, extent in reversed(extents.items()):
                 place[var] = Binary(Op.FLOORMOD, rest.expr(), extent)
@@ -95,8 +95,8 @@ class Scratch:
             reason = "the copy's last iteration does not fill the warp"
             return If(is_busy, substitute_in(body, place), None, reason)
 
-        turns = divide(count + WARP_SIZE - 1, Linear.of(WARP_SIZE), facts)[0]
-        return For(turn, turns.expr(), across_a_warp(share))
+        iterations = divide(count + WARP_SIZE - 1, Linear.of(WARP_SIZE), facts)[0]
+        return For(iteration, iterations.expr(), across_a_warp(on_lane))
 
 
 def _conditions_of(load: Load, roots: Sequence[Expr]) -> Iterator[list[Expr]]:

@@ -12,9 +12,9 @@ from treadle.ir.ops import conjunction, const
 from treadle.ir.stmt import If, Stmt
 from treadle.ir.walk import post_order
 from treadle.lowering.storage import Storage
-from treadle.lowering.tensorize.demands import Views, demands_of
 from treadle.lowering.tensorize.neutral import neutral_padding
 from treadle.lowering.tensorize.pattern import Fit
+from treadle.lowering.tensorize.requirements import Views, requirements_of
 from treadle.lowering.tensorize.scratch import Scratch
 from treadle.lowering.tensorize.tile import Tile
 from treadle.lowering.views import BufferView
@@ -44,7 +44,7 @@ class PaddedTail:
         tile, fit = self._tile, self._fit
         cuts = [] if self._is_reset else list(filter(tile.varies, tile.reduce_guards))
         padding = self._neutral(cuts) if cuts else {}
-        tests = list(map(tile.everywhere, cuts)) if padding is None else []
+        checks = list(map(tile.everywhere, cuts)) if padding is None else []
         scratch, views = Scratch(tile, self._guards), dict(views)
         for declared, view in views.items():
             tensor = self._intrinsic.tensor_of(declared)
@@ -58,8 +58,8 @@ class PaddedTail:
                     for atom in Linear.of(index).terms
                     for var in (() if atom.has_loads else atom.variables & tile.extents.keys())
                 }
-                tests += [tile.everywhere(e) for e in self._guards if e.variables & direct]
-                tests += [at_least_zero(form, tile.outer_facts) for form in view.fits()]
+                checks += [tile.everywhere(e) for e in self._guards if e.variables & direct]
+                checks += [at_least_zero(form, tile.outer_facts) for form in view.fits()]
             elif self._needs_scratch(declared, view, pairs):
                 views[declared] = scratch.stand_in(view, _fixed_strides(declared))
                 held = views[declared].buffer
@@ -67,17 +67,17 @@ class PaddedTail:
                     scratch.fill(held, pairs, (padding or {}).get(tensor, const(0, held.dtype)))
                 if view.is_writable:
                     scratch.drain(held, *pairs[0])
-        demands = demands_of(views, fit.values, tile.outer_facts, self._takes_a_warp)
+        requirements = requirements_of(views, fit.values, tile.outer_facts, self._takes_a_warp)
         # Scratch is aligned, and is not declared yet where this is checked.
-        tests += [test for test in demands.tests if not _tests_an_address(test)]
+        checks += [check for check in requirements.checks if not _checks_an_address(check)]
         has_points = [
             *map(tile.somewhere, self._guards),
             *tile.lengths_are_positive(self._is_reset),
         ]
-        can_pad = conjunction(simplify(each, tile.outer_facts) for each in (*has_points, *tests))
+        can_pad = conjunction(simplify(each, tile.outer_facts) for each in (*has_points, *checks))
         # A reduction that has no terms still has a starting value.
-        has_more = tests or (overwrites and not self._is_reset and tile.nest.reduction is not None)
-        padded = scratch.around(call(views, demands.values))
+        has_more = checks or (overwrites and not self._is_reset and tile.nest.reduction is not None)
+        padded = scratch.around(call(views, requirements.values))
         reason = "padding can complete this partial tile"
         return If(can_pad, padded, ordinary if has_more else None, reason)
 
@@ -93,8 +93,10 @@ class PaddedTail:
             if guard.variables & own:
                 return True
             facts = facts.assuming(tile.somewhere(guard))
-        tests = demands_of({declared: view}, self._fit.values, facts, self._takes_a_warp).tests
-        return bool(tests) or not all(map(facts.proves, view.fits()))
+        checks = requirements_of(
+            {declared: view}, self._fit.values, facts, self._takes_a_warp
+        ).checks
+        return bool(checks) or not all(map(facts.proves, view.fits()))
 
     def _neutral(self, cuts: Sequence[Expr]) -> Padding | None:
         tile, own, wanted = self._tile, self._tile.nest.reduction, self._intrinsic.op.reduction
@@ -140,5 +142,5 @@ def _fixed_strides(declared: DeclaredBuffer) -> tuple[Expr, ...] | None:
     return tuple(strides) if strides and len(strides) == len(declared.strides) else None
 
 
-def _tests_an_address(test: Expr) -> bool:
-    return any(isinstance(node, Address) for node in post_order([test]))
+def _checks_an_address(check: Expr) -> bool:
+    return any(isinstance(node, Address) for node in post_order([check]))

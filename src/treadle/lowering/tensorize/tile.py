@@ -17,15 +17,23 @@ from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.placement import enclosing
 from treadle.lowering.storage import Storage
 from treadle.schedule.plan import Tensorization
-from treadle.tensor.axis import AxisKind
 from treadle.tensor.intrinsic import TensorIntrin
 
 
 class Tile:
     """`axes` are its dimensions, and `facts` hold at each of its points."""
 
-    def __init__(self, nest: Nest, level: int, request: Tensorization, storage: Storage) -> None:
+    def __init__(
+        self,
+        nest: Nest,
+        level: int,
+        request: Tensorization,
+        storage: Storage,
+        producers: Sequence[Nest],
+    ) -> None:
+        """`producers` are the stages attached to the loops that the intrinsic replaces."""
         self.nest, self.level, self.request, self._storage = nest, level, request, storage
+        self._check_replaceable(producers)
         self.outer_facts = self.facts = nest.facts_at(level)
         inside = [loop.axis for loop in nest.loops[level:]]
         unmerged, loops = nest.running(inside)
@@ -88,19 +96,56 @@ class Tile:
             return TRUE if upper else FALSE
         return at_least_zero(bound, self.outer_facts)
 
-    def enclosing_values(self) -> dict[Var, tuple[Expr, str]]:
-        """For each axis that is fixed within the tile: its value, and the name of its stage."""
-        values: dict[Var, tuple[Expr, str]] = {}
+    def enclosing_values(self) -> dict[Var, Expr]:
+        """The value of each axis that is fixed within the tile."""
+        values: dict[Var, Expr] = {}
         for nest, depth in enclosing(self.nest, self.level):
             for axis, value in nest.fixed_axes(depth).items():
-                values.setdefault(axis.var, (self._storage.in_buffers(value), nest.stage.name))
+                values.setdefault(axis.var, self._storage.in_buffers(value))
             for loop in (*nest.loops[:depth], *nest.placement.owners):
                 if loop.options.thread is not None:
-                    values.setdefault(loop.options.thread.var, (loop.var, nest.stage.name))
+                    values.setdefault(loop.options.thread.var, loop.var)
         return values
 
     def refusal(self, reason: str, hint: str | None = None) -> ScheduleError:
-        return refusal(self.nest, self.level, self.request, reason, hint)
+        intrinsic, loop = self.request.intrinsic, self.nest.loops[self.level]
+        return ScheduleError(
+            f"{self.nest.stage.name} cannot be tensorized at {loop.axis.name} with "
+            f"{intrinsic.name} (declared at {intrinsic.source}): {reason}",
+            source=self.request.source,
+            hint=hint,
+        )
+
+    def _check_replaceable(self, producers: Sequence[Nest]) -> None:
+        """Refuse loops that a single call cannot replace."""
+        first = self.nest.loops[self.level].axis.name
+        for producer in producers:
+            raise self.refusal(
+                f"{producer.stage.name} is computed inside the loops that it replaces",
+                f"compute {producer.stage.name} at a loop outside {first}, or inline it",
+            )
+        for position, loop in enumerate(self.nest.loops):
+            name, thread = loop.axis.name, loop.options.launched
+            if thread is not None and position >= self.level:
+                raise self.refusal(
+                    f"it would replace {name}, which is bound to {thread}",
+                    f"bind a loop outside {first}",
+                )
+            if thread is not None and loop.axis.reduces:
+                raise self.refusal(
+                    f"{name} reduces across {thread}",
+                    "use rfactor, and tensorize the partial results",
+                )
+            if thread in threads_of(self.request.intrinsic):
+                raise self.refusal(
+                    f"the threads along {thread} run it together, but {name} is bound to that axis",
+                    f"bind {name} to threadIdx.y or threadIdx.z",
+                )
+            if position < self.level and loop.axis.is_mixed:
+                raise self.refusal(
+                    f"{name} fuses a spatial axis with a reduction axis",
+                    "keep them in separate loops",
+                )
 
 
 def threads_of(intrinsic: TensorIntrin) -> set[Thread]:
@@ -108,52 +153,6 @@ def threads_of(intrinsic: TensorIntrin) -> set[Thread]:
     loops = [each for each in statements(block(intrinsic.parts)) if isinstance(each, For)]
     own = {loop.thread for loop in loops if loop.thread in THREAD_AXES}
     return {axis for axis in own if axis} | ({Thread.THREAD_X} if intrinsic.needs_a_warp else set())
-
-
-def check_tile(nest: Nest, level: int, request: Tensorization, inner: Sequence[Nest]) -> None:
-    """Refuse loops that no one call can stand for. `inner` are the stages attached to them."""
-
-    def refuse(reason: str, hint: str) -> None:
-        raise refusal(nest, level, request, reason, hint)
-
-    first = nest.loops[level].axis.name
-    for producer in inner:
-        refuse(
-            f"{producer.stage.name} is computed inside the loops that it replaces",
-            f"compute {producer.stage.name} at a loop outside {first}, or inline it",
-        )
-    for position, loop in enumerate(nest.loops):
-        name, thread = loop.axis.name, loop.options.launched
-        if thread is not None and position >= level:
-            refuse(
-                f"it would replace {name}, which is bound to {thread}",
-                f"bind a loop outside {first}",
-            )
-        if thread is not None and loop.axis.reduces:
-            refuse(
-                f"{name} reduces across {thread}", "use rfactor, and tensorize the partial results"
-            )
-        if thread in threads_of(request.intrinsic):
-            refuse(
-                f"the threads along {thread} run it together, but {name} is bound to that axis",
-                f"bind {name} to threadIdx.y or threadIdx.z",
-            )
-        if position < level and loop.axis.reduces and AxisKind.SPATIAL in loop.axis.kind:
-            refuse(
-                f"{name} fuses a spatial axis with a reduction axis", "keep them in separate loops"
-            )
-
-
-def refusal(
-    nest: Nest, level: int, request: Tensorization, reason: str, hint: str | None
-) -> ScheduleError:
-    intrinsic = request.intrinsic
-    return ScheduleError(
-        f"{nest.stage.name} cannot be tensorized at {nest.loops[level].axis.name} with "
-        f"{intrinsic.name} (declared at {intrinsic.source}): {reason}",
-        source=request.source,
-        hint=hint,
-    )
 
 
 def _merged(

@@ -43,7 +43,7 @@ def _assign_together(places: Sequence[Load], values: Sequence[Expr]) -> Stmt:
     return stmt
 
 
-class Totals:
+class Accumulators:
     """One accumulator for each output, and then one error term for each compensated sum."""
 
     def __init__(self, declared: Reduce, precision: Precision) -> None:
@@ -74,23 +74,26 @@ class Totals:
         values = [*(init or self._combiner.identity), *[const(0)] * errors]
         return [cast(value, dtype) for value, dtype in zip(values, self.dtypes, strict=True)]
 
-    def results(self, totals: Sequence[Expr]) -> list[Expr]:
+    def results(self, accumulators: Sequence[Expr]) -> list[Expr]:
         """The final values, each rounded once to its output's dtype."""
-        return [cast(total, dtype) for total, dtype in zip(totals, self._outputs, strict=False)]
+        return [
+            cast(accumulator, dtype)
+            for accumulator, dtype in zip(accumulators, self._outputs, strict=False)
+        ]
 
-    def merged(self, totals: Sequence[Expr], others: Sequence[Expr]) -> list[Expr]:
+    def merged(self, accumulators: Sequence[Expr], others: Sequence[Expr]) -> list[Expr]:
         """Combine two partial results."""
-        bind = substitution(self._binding(totals, others))
+        bind = substitution(self._binding(accumulators, others))
         return [bind(each) for each in contracted(self._combiner.results)]
 
-    def merge(self, totals: Sequence[Load], others: Sequence[Expr]) -> Stmt:
-        return _assign_together(totals, self.merged(totals, others))
+    def merge(self, accumulators: Sequence[Load], others: Sequence[Expr]) -> Stmt:
+        return _assign_together(accumulators, self.merged(accumulators, others))
 
-    def _binding(self, totals: Sequence[Expr], terms: Sequence[Expr]) -> dict[Var, Expr]:
+    def _binding(self, accumulators: Sequence[Expr], terms: Sequence[Expr]) -> dict[Var, Expr]:
         variables = self._combiner.totals + self._combiner.terms
-        return dict(zip(variables, [*totals, *terms], strict=True))
+        return dict(zip(variables, [*accumulators, *terms], strict=True))
 
-    def update(self, totals: Sequence[Load], terms: Sequence[Expr]) -> Stmt:
+    def update(self, accumulators: Sequence[Load], terms: Sequence[Expr]) -> Stmt:
         """Add one term. Only a product in the stage's own formula is fused into an fma."""
         # Variables stand in for the terms during contraction, since those may hold inlined stages.
         hidden: dict[Var, Expr] = {}
@@ -101,25 +104,31 @@ class Totals:
             hidden |= zip(names, parts, strict=True)
             outline = Binary(Op.MUL, *names) if is_product(declared) else names[0]
             outlines.append(cast(outline, wanted.dtype))
-        bind = substitution(self._binding(totals, outlines))
-        steps = contracted([bind(each) for each in self._combiner.results])
-        return _assign_together(totals, list(map(substitution(hidden), steps)))
+        bind = substitution(self._binding(accumulators, outlines))
+        updates = contracted([bind(each) for each in self._combiner.results])
+        return _assign_together(accumulators, list(map(substitution(hidden), updates)))
 
-    def add_runs(self, totals: Sequence[Load], runs: Sequence[Load]) -> Stmt:
+    def add_runs(self, accumulators: Sequence[Load], runs: Sequence[Load]) -> Stmt:
         """Add the float32 sum of a few terms to each of the long sums."""
-        sums = [totals[at] for at in self.long_sums]
+        sums = [accumulators[at] for at in self.long_sums]
         if not self.is_compensated:
             pairs = zip(sums, runs, strict=True)
             return assign(sums, [Binary(Op.ADD, e, cast(run, e.dtype)) for e, run in pairs])
         stmts = []
-        for total, error, run in zip(sums, totals[len(self._outputs) :], runs, strict=True):
-            corrected, new = Binary(Op.SUB, run, error), Binary(Op.ADD, total, run)
-            stmts.append(assign([run, error, total], [corrected, _rounding_error(total, run), new]))
+        for accumulator, error, run in zip(
+            sums, accumulators[len(self._outputs) :], runs, strict=True
+        ):
+            corrected, new = Binary(Op.SUB, run, error), Binary(Op.ADD, accumulator, run)
+            stmts.append(
+                assign(
+                    [run, error, accumulator], [corrected, _rounding_error(accumulator, run), new]
+                )
+            )
         return block(stmts)
 
 
-def _rounding_error(total: Expr, term: Expr) -> Expr:
+def _rounding_error(accumulator: Expr, term: Expr) -> Expr:
     """By how much `total + term` is too large. It is zero for an infinite sum, which stays so."""
-    error = Binary(Op.SUB, Binary(Op.SUB, Binary(Op.ADD, total, term), total), term)
+    error = Binary(Op.SUB, Binary(Op.SUB, Binary(Op.ADD, accumulator, term), accumulator), term)
     is_finite = Call(BOOL.with_lanes(error.dtype.lanes), "isfinite", [error])
     return Select(is_finite, error, const(0, error.dtype))

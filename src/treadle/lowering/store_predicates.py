@@ -11,16 +11,15 @@ from treadle.arith.indexing import with_indices
 from treadle.arith.simplify import simplify
 from treadle.errors import ScheduleError, warn
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import TRUE, ZERO, Binary, Cast, Expr, IntImm, Op, Var, index_constant
+from treadle.ir.expr import TRUE, ZERO, Binary, Expr, IntImm, Op, Var, index_constant
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
-from treadle.ir.ops import cast, conjunction, conjuncts
+from treadle.ir.ops import conjunction, conjuncts
 from treadle.ir.stmt import For, LoopKind, Stmt, guarded
-from treadle.ir.walk import substitute
 from treadle.lowering.nest import Nest
 from treadle.lowering.placement import enclosing, thread_loops
 from treadle.schedule.plan import StorePredicate
 from treadle.tensor.axis import AxisVar, IterVar, ThreadVar
-from treadle.tensor.indexed import axis_binding
+from treadle.tensor.indexed import axis_binding, variable_binding
 
 # No block is longer along any axis.
 _LONGEST_AXIS = 1024
@@ -37,7 +36,7 @@ def on_one_thread(stmt: Stmt, axes: Collection[Thread], chosen: Mapping[Thread, 
     return stmt
 
 
-def chosen_writer(nest: Nest, lengths: Mapping[Thread, int]) -> dict[Thread, int]:
+def storing_thread(nest: Nest, lengths: Mapping[Thread, int]) -> dict[Thread, int]:
     """The first thread that the stage's store predicate admits. `lengths` are the block's."""
     predicate = nest.stage.plan.store_predicate
     if predicate is None:
@@ -75,18 +74,16 @@ def _check_holds(part: Expr, nest: Nest, predicate: StorePredicate) -> None:
     values: dict[IterVar, Expr] = {}
     for outer, depth in reversed(list(enclosing(nest, len(nest.loops)))):
         values |= outer.fixed_axes(depth)
-    mapping: dict[Expr, Expr] = {}
     bound = {loop.thread: loop.var for loop in reversed(thread_loops(nest, len(nest.loops)))}
-    for var in part.variables:
-        if isinstance(var, ThreadVar):
-            index = bound.get(var.thread, ZERO)
-            mapping |= {Cast(INDEX, var): index, var: cast(index, var.dtype)}
+    threads: dict[Var, Expr] = {
+        var: bound.get(var.thread, ZERO) for var in part.variables if isinstance(var, ThreadVar)
+    }
     facts = nest.facts_at(len(nest.loops))
     tails = [guard for axis, guard in nest.tail_guards() if not axis.reduces]
     for guard in (*tails, *map(nest.expand, nest.domain_guards)):
         facts = facts.assuming(simplify(guard, facts))
     typed = with_indices(part, set(part.variables), Facts())
-    left = simplify(axis_binding(values)(substitute(typed, mapping)), facts)
+    left = simplify(axis_binding(values)(variable_binding(threads)(typed)), facts)
     if left is TRUE:
         return
     if not left.has_loads and all(map(facts.depth, left.variables)):

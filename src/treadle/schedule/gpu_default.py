@@ -6,7 +6,7 @@ from treadle.tensor.axis import thread_axis
 _THREADS = 256
 
 
-def bind_plainly(stage: Stage) -> None:
+def bind_thread_per_element(stage: Stage) -> None:
     """One thread for each element."""
     block, thread = stage.split(stage.fuse(*stage.op.axis), _THREADS)
     stage.bind(block, thread_axis("blockIdx.x"))
