@@ -86,12 +86,10 @@ class StageWriter:
         self._storing_thread = storing_thread(nest, lengths)
         busy = nest.launched(reduces=False) | self._across
         self._calls = self._tile_calls()
-        self._is_scan_update = (
-            nest.host is not None and nest.host.stage.is_persistent and bool(nest.stage.home)
-        )
-        self._is_kernel = (
-            nest.scope.sharing is Sharing.GRID and bool(busy) and not self._is_scan_update
-        )
+        in_one_kernel = nest.host is not None and nest.host.stage.is_persistent
+        # Whether it is the init or the update of a scan that runs as one kernel.
+        self._in_scan = in_one_kernel and bool(nest.stage.home)
+        self._is_kernel = nest.scope.sharing is Sharing.GRID and bool(busy) and not self._in_scan
         busy |= self._calls.threads if self._calls else set()
         # Along these axes, every thread would write the same elements.
         self._idle = [axis for axis in lengths if nest.scope.spans(axis) and axis not in busy]
@@ -151,10 +149,8 @@ class StageWriter:
                 [self._launched(self._sweep(0, self._setting(zeros), clipped=False)), stmt]
             )
         for loop in reversed(nest.placement.owners):
-            extent, stmt = (
-                simplify(loop.extent, nest.placement.facts),
-                self._with_aliases(loop, stmt),
-            )
+            extent = simplify(loop.extent, nest.placement.facts)
+            stmt = self._with_aliases(loop, stmt)
             stmt = For(loop.var, extent, stmt, loop.options.kind, loop.thread, loop.options.source)
         return stmt
 
@@ -163,7 +159,7 @@ class StageWriter:
         nest = self._nest
         if nest.stage.is_persistent:
             return OnDevice(nest.stage.name, nest.stage.op.source, stmt, is_persistent=True)
-        if self._is_scan_update:
+        if self._in_scan:
             reason = Reason(
                 f"later time steps of the scan read what {nest.stage.name} wrote", nest.stage
             )
@@ -327,9 +323,10 @@ class StageWriter:
         return stmt
 
     def _precision(self, on_gpu: bool) -> Precision:
-        """Choose the accumulator precision. A long sum with one accumulator gets over float32.
+        """Choose the accumulators' precision.
 
-        A register tile of accumulators has no registers or time to spare for more.
+        A long sum gets more than float32 if the stage keeps one accumulator at a time. A register
+        tile of accumulators has no registers or time to spare for that.
         """
         nest, declared = self._nest, self._nest.stage.op.reduction
         assert declared is not None
@@ -412,11 +409,8 @@ class StageWriter:
         tile = tile if is_private else bound + tile
         shape = tuple(at_least_empty(loop.extent, nest.placement.facts).expr() for loop in tile)
         names = [f"{each.name}.{'partial' if self._across else 'total'}" for each in stage.tensors]
-        names += [
-            f"{stage.tensors[at].name}.error"
-            for at in accumulators.long_sums
-            if accumulators.is_compensated
-        ]
+        if accumulators.is_compensated:
+            names += [f"{stage.tensors[at].name}.error" for at in accumulators.long_sums]
         buffers = [
             Buffer(name, shape, dtype, stage.op.source, LOCAL if is_private else GLOBAL)
             for name, dtype in zip(names, accumulators.dtypes, strict=True)

@@ -80,7 +80,7 @@ def _named(name: str, doc: str) -> Callable[[Unary], Unary]:
 
 
 def _real_function(name: str) -> Unary:
-    @_named(name, f"The {name} of x. An integer x gives a float.")
+    @_named(name, f"The {name} of x. An integer x gives a weak float.")
     def function(x: ExprLike) -> Expr:
         value = as_operand(x)
         if not value.dtype.is_float:
