@@ -183,16 +183,14 @@ def _lowered(inp: object, args: object, name: object, binds: object) -> LoweredF
         )
     if not isinstance(name, str):
         raise ArgumentError(f"the name of a function must be a string, not {name!r}")
-    if isinstance(inp, PrimFunc):
-        with collecting_remarks() as remarks:
-            record = Record(remarks=remarks)
-            function = lower_function(inp, str(inp.attrs.get("global_symbol", name)), record)
-        return LoweredFunction(function, record, [], None)
-    buffers = _checked_binds(binds or {})
-    checked = _arguments(inp, args, buffers)
-    stretched = [tensor for tensor, buffer in buffers.items() if buffer.broadcasts]
     with collecting_remarks() as remarks:
         record = Record(remarks=remarks)
+        if isinstance(inp, PrimFunc):
+            function = lower_function(inp, str(inp.attrs.get("global_symbol", name)), record)
+            return LoweredFunction(function, record, [], None)
+        buffers = _checked_binds(binds or {})
+        checked = _arguments(inp, args, buffers)
+        stretched = [tensor for tensor, buffer in buffers.items() if buffer.broadcasts]
         function = lower_schedule(inp, checked, name, stretched, record)
     by_formula = {
         param

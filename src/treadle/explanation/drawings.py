@@ -33,20 +33,12 @@ def stage_graph(
     edges: list[tuple[Hashable, Hashable]] = []
     makers: dict[Indexable, Hashable] = {}
     for stage in layout.program.stages:
-        reads = (
-            stage.op.input_tensors
-            if stage.tensors
-            else [*stage.op.input_tensors, *stage.declared.input_tensors]
-        )
-        for tensor in reads:
+        declared = () if stage.tensors else stage.declared.input_tensors
+        for tensor in (*stage.op.input_tensors, *declared):
             if isinstance(tensor.op, PlaceholderOp) and tensor not in makers:
-                is_given = tensor in layout.whole
-                name = words.name(tensor) if is_given else tensor.name
-                detail = (
-                    words.element(tensor.dtype, tensor.shape)
-                    if is_given
-                    else "the scan's earlier rows"
-                )
+                name, detail = tensor.name, "the scan's earlier rows"
+                if tensor in layout.whole:
+                    name, detail = words.name(tensor), words.element(tensor.dtype, tensor.shape)
                 nodes[tensor], makers[tensor] = Node(name, detail, "input"), tensor
             edges += [(makers[tensor], stage)] if tensor in makers else []
         nest, kinds = nests.get(stage), colour(stage)
@@ -105,9 +97,8 @@ def _outline(cells: Cells) -> str:
 def footprint(picture: Footprint) -> Element:
     rows, columns = picture.outer.shape
     cell = min(_SIDE / max(rows, columns), _LARGEST_CELL)
-    rules = [f"M0 {at}H{columns}" for at in range(1, rows)] + [
-        f"M{at} 0V{rows}" for at in range(1, columns)
-    ]
+    rules = [f"M0 {at}H{columns}" for at in range(1, rows)]
+    rules += [f"M{at} 0V{rows}" for at in range(1, columns)]
     # The short side of a long strip is stretched, so that its cells can be seen.
     height, width = (
         round(max(n * cell, min(n * _LARGEST_CELL, _SIDE / 3))) for n in (rows, columns)

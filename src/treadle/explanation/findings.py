@@ -8,7 +8,7 @@ from treadle.explanation.gathers import calls_by_lane, gathers
 from treadle.explanation.kernels import KernelTeller
 from treadle.explanation.reports import KernelReport, Loss, StageReport
 from treadle.explanation.safety import summary
-from treadle.explanation.stages import StageTeller
+from treadle.explanation.stages import stage_reports
 from treadle.explanation.study import Study
 from treadle.explanation.words import listed
 from treadle.forking import cached_property
@@ -59,10 +59,10 @@ def _caveats(study: Study) -> Iterator[str]:
 
 def find(study: Study) -> Findings:
     buffers = BufferTeller(study)
-    teller, launches = StageTeller(study, buffers), KernelTeller(study, buffers)
-    stages = {stage: teller.stage(stage) for stage in study.stages}
+    stages, of_stages = stage_reports(study, buffers)
+    launches = KernelTeller(study, buffers)
     kernels = launches.kernels()
-    losses = [*launches.losses, *teller.losses, *buffers.losses, *gathers(study)]
+    losses = [*launches.losses, *of_stages, *buffers.losses, *gathers(study)]
     losses += calls_by_lane(study)
     ranked = sorted(dict.fromkeys(losses), key=lambda loss: -(loss.factor or 0))
     return Findings(study, list(_caveats(study)), stages, kernels, ranked)

@@ -18,7 +18,8 @@ from treadle.ir.expr import ONE, ZERO, Binary, Expr, Load, Op, Var, index_consta
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.ops import conjuncts
 from treadle.ir.stmt import For, If, Let, LoopKind, OnDevice, Store
-from treadle.ir.walk import expressions, loaded_values, pointers, substitute
+from treadle.ir.walk import expressions, pointers, substitute
+from treadle.passes.traversal import accesses_of
 
 # A picture shows at most this many elements along each side.
 _WIDEST, _NARROWEST = 160, 16
@@ -73,10 +74,7 @@ class FootprintFinder:
         (outer, outer_name), (inner, inner_name) = levels
         accesses: dict[tuple[Buffer, bool], list[Access]] = defaultdict(list)
         for site in sites:
-            stmt = site.stmt
-            own = [(load, False) for load in loaded_values(expressions(stmt))]
-            own += [(Load(stmt.buffer, stmt.indices), True)] if isinstance(stmt, Store) else []
-            for load, writes in own:
+            for load, writes in accesses_of(site.stmt):
                 if isinstance(buffer := load.source, Buffer) and self._is_worth_drawing(buffer):
                     accesses[buffer, writes].append((site, load))
         passed = {e.element.source for site in sites for e in pointers(expressions(site.stmt))}
@@ -162,9 +160,8 @@ class FootprintFinder:
                     if names[var] is not var:
                         space.guards.append(Binary(Op.LT, names[var], values[0]))
                 case If():
-                    space.guards += conjuncts(
-                        values[0] if inner is stmt.body else negation(values[0])
-                    )
+                    holds = values[0] if inner is stmt.body else negation(values[0])
+                    space.guards += conjuncts(holds)
                 case Let(var):
                     names[var] = values[0]
         indices = [substitute(index, names) for index in load.indices]
@@ -202,12 +199,9 @@ class FootprintFinder:
             _window(spans[at], _span(levels[1] or levels[0], at), shape[at]) for at in dimensions
         ]
         cells = [_painted(level, dimensions, windows) for level in levels]
-        remark = (
-            ""
-            if all(e.is_exact for level in levels for parts in level for e in parts)
-            else "sampled"
-        )
-        remark = "data picks among these" if any(is_free for _, is_free in found[0]) else remark
+        is_exact = all(e.is_exact for level in levels for parts in level for e in parts)
+        is_free = any(is_free for _, is_free in found[0])
+        remark = "data picks among these" if is_free else "" if is_exact else "sampled"
         rows, columns = [range(1), *windows][-2:]
         name = self._words.name(buffer)
         yield Footprint(name, writes, dimensions, shape, rows, columns, cells[0], cells[1], remark)

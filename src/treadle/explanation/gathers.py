@@ -7,9 +7,10 @@ from treadle.codegen.llvm.memory import WIDEST_SHUFFLED_STRIDE
 from treadle.codegen.llvm.vector_math import FUNCTIONS
 from treadle.explanation.reports import Loss
 from treadle.explanation.study import Study
-from treadle.ir.expr import Call, IntImm, Load, Ramp
-from treadle.ir.stmt import If, Store
-from treadle.ir.walk import expressions, loaded_values, post_order
+from treadle.ir.expr import Call, IntImm, Ramp
+from treadle.ir.stmt import If
+from treadle.ir.walk import expressions, post_order
+from treadle.passes.traversal import accesses_of
 
 
 def gathers(study: Study) -> Iterator[Loss]:
@@ -17,9 +18,7 @@ def gathers(study: Study) -> Iterator[Loss]:
     for site in () if study.on_gpu else study.final_sites:
         stmt, guards = site.stmt, (each.stmt for each in site.path()[:-1])
         is_masked = any(isinstance(each, If) and each.condition.dtype.lanes > 1 for each in guards)
-        accesses = [(load, False) for load in loaded_values(expressions(stmt))]
-        accesses += [(Load(stmt.buffer, stmt.indices), True)] if isinstance(stmt, Store) else []
-        for access, writes in accesses:
+        for access, writes in accesses_of(stmt):
             index, name = access.indices[0], words.name(access.source)
             if access.source.dtype.lanes > 1 or index.dtype.lanes == 1:
                 continue

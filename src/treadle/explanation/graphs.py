@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
-from treadle.explanation.elements import Child, tag
+from treadle.explanation.elements import tag
 from treadle.explanation.words import printable
 
 _HEIGHT, _ROW_GAP, _COLUMN_GAP, _PADDING, _MARGIN = 36, 8, 40, 9, 3
@@ -133,16 +133,13 @@ def graph(
         left = right + _COLUMN_GAP
     width = round(left - _COLUMN_GAP + _MARGIN)
     height = round(max(slot.middle + slot.height / 2 for slot in slots) + _MARGIN)
-    parts: list[Child] = [
-        map(_edges, slots),
-        (_box(slot, slot.node) for slot in slots if slot.node),
-    ]
     # It may shrink a little to fit, and then scrolls.
     least = f"min-width:{round(width * 0.72)}px;max-width:{width}px"
     drawing = tag(
         "svg",
         "graph",
-        *parts,
+        map(_edges, slots),
+        (_box(slot, slot.node) for slot in slots if slot.node),
         viewBox=f"0 0 {width} {height}",
         style=least,
         role="img",

@@ -44,9 +44,7 @@ class GuardTeller:
     def __init__(self, study: Study) -> None:
         self._study, self._words = study, study.words
         self._fates: dict[Hashable, str] = {}
-        self.guards: dict[LoweredStage | None, dict[tuple[str, str], GuardReport]] = defaultdict(
-            dict
-        )
+        self.guards = defaultdict[LoweredStage | None, dict[tuple[str, str], GuardReport]](dict)
         self.barriers: dict[LoweredStage | None, dict[str, None]] = defaultdict(dict)
         added = self._follow_the_passes()
         for site in _guards(study.sites):
@@ -80,9 +78,7 @@ class GuardTeller:
         assert isinstance(site.stmt, If)
         condition, reason = self._words.text(site.stmt.condition), str(site.stmt.reason)
         # Hand-written guards have nothing to tell them apart by, once passes have changed them.
-        report = (
-            GuardReport(condition, reason, fate) if reason else GuardReport(condition, _BY_HAND)
-        )
+        report = GuardReport(condition, reason or _BY_HAND, fate if reason else "")
         self.guards[site.owner].setdefault((condition, reason), report)
 
     def _add_barrier(self, site: Site, barrier: Barrier) -> None:

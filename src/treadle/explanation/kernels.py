@@ -31,26 +31,15 @@ class KernelTeller:
     def kernels(self) -> list[KernelReport]:
         study, final = self._study, self._study.trace.final
         if final is None:
-            planned = [(site.owner, site.stmt) for site in study.sites]
-            return [
-                self._planned(self._words.stage(o), s)
-                for o, s in planned
-                if isinstance(s, OnDevice)
-            ]
+            return [self._planned(e, e.stmt) for e in study.sites if isinstance(e.stmt, OnDevice)]
         measured: dict[DeviceKernel, list[Cost]] = defaultdict(list)
         for cost in costs(final.body, study.sizes) if study.on_gpu else ():
             measured[cost.kernel].append(cost)
-        reports = []
-        for site in study.final_sites:
-            if isinstance(site.stmt, Launch):
-                kernel = site.stmt.kernel
-                remarks = [*self._repeats(site), *self._remarks(kernel, measured[kernel])]
-                traffic = list(map(self._traffic, measured[kernel]))
-                self._judge(measured[kernel], traffic)
-                reports.append(
-                    self._launched(self._words.stage(site.owner), kernel, traffic, remarks)
-                )
-        return reports
+        return [
+            self._launched(site, site.stmt.kernel, measured[site.stmt.kernel])
+            for site in study.final_sites
+            if isinstance(site.stmt, Launch)
+        ]
 
     def _repeats(self, launch: Site) -> Iterator[str]:
         loops = [self._words.loop(e.stmt.var) for e in launch.path() if isinstance(e.stmt, For)]
@@ -63,24 +52,16 @@ class KernelTeller:
                 f'"first block {side}" is where a slice starts, 0 for the first'
             )
 
-    def _launched(
-        self, stage: str, kernel: DeviceKernel, traffic: list[Traffic], remarks: list[str]
-    ) -> KernelReport:
-        size = self._words.size
+    def _launched(self, site: Site, kernel: DeviceKernel, measured: list[Cost]) -> KernelReport:
+        remarks = (*self._repeats(site), *self._remarks(kernel, measured))
+        traffic = tuple(map(self._traffic, measured))
+        self._judge(measured, traffic)
+        stage, size = self._words.stage(site.owner), self._words.size
         grid, block = tuple(map(size, kernel.grid)), tuple(map(size, kernel.block))
-        shared = tuple(map(self._buffers.sized, kernel.shared))
-        return KernelReport(
-            kernel.name,
-            stage,
-            grid,
-            block,
-            size(kernel.shared_bytes),
-            shared,
-            tuple(traffic),
-            tuple(remarks),
-        )
+        total, shared = size(kernel.shared_bytes), tuple(map(self._buffers.sized, kernel.shared))
+        return KernelReport(kernel.name, stage, grid, block, total, shared, traffic, remarks)
 
-    def _planned(self, stage: str, kernel: OnDevice) -> KernelReport:
+    def _planned(self, site: Site, kernel: OnDevice) -> KernelReport:
         """What lowering had settled before the target refused."""
         extents = dict(kernel.extents)
         grid, block = (
@@ -88,9 +69,8 @@ class KernelTeller:
             for axes in (BLOCK_AXES, THREAD_AXES)
         )
         shared = [self._buffers.sized(b) for b in declared_in_order(kernel) if is_shared(b)]
-        return KernelReport(
-            f"{self._study.function.name}_kernel", stage, grid, block, None, tuple(shared), (), ()
-        )
+        name, stage = f"{self._study.function.name}_kernel", self._words.stage(site.owner)
+        return KernelReport(name, stage, grid, block, None, tuple(shared), (), ())
 
     def _remarks(self, kernel: DeviceKernel, measured: Sequence[Cost]) -> Iterator[str]:
         if not measured and kernel.name.endswith("_unaligned"):
@@ -144,11 +124,11 @@ def is_wasteful(access: Traffic) -> bool:
 
 
 def _loss(cost: float, least: float, access: Traffic, stride: int) -> Loss:
-    stages = "turns at the banks" if access.is_shared else f"sectors of {SECTOR_BYTES} bytes"
+    units = "turns at the banks" if access.is_shared else f"sectors of {SECTOR_BYTES} bytes"
     about = "" if access.is_exact else "about "
     message = (
         f"{'writing' if access.writes else 'reading'} {access.access} takes a warp "
-        f"{about}{figure(cost)} {stages}, where {figure(least)} would do"
+        f"{about}{figure(cost)} {units}, where {figure(least)} would do"
     )
     if abs(stride) > 1:
         message += f"; neighbouring threads are {amount(abs(stride), 'element')} apart"

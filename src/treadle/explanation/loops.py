@@ -44,22 +44,17 @@ class LoopTeller:
         for topic in (Topic.VECTOR, Topic.SCALAR, Topic.SERIAL):
             for each in study.remarks[topic]:
                 loop = each.subject
-                is_piece = isinstance(loop, For) and study.owners.of(loop.var) is None
-                keys = (
-                    [loop] if not isinstance(loop, For) else [loop.var, loop.source][: 1 + is_piece]
-                )
-                for key in keys:
-                    self._remarks[id(key)].append(each)
+                self._remarks[id(loop.var if isinstance(loop, For) else loop)].append(each)
+                if isinstance(loop, For) and study.owners.of(loop.var) is None:
+                    self._remarks[id(loop.source)].append(each)
         self._vectorize_calls = {e.source for e in study.history if e.primitive == "vectorize"}
         self._code: dict[LoweredStage | None, list[For]] = defaultdict(list)
         self._launches: dict[LoweredStage | None, dict[Thread, Expr]] = {}
         kernels: dict[Site | None, dict[Thread, Expr]] = {None: {}}
         for site in study.sites:
-            is_kernel = isinstance(site.stmt, OnDevice)
-            kernels[site] = (
-                dict(site.stmt.extents) if isinstance(site.stmt, OnDevice) else kernels[site.parent]
-            )
-            if is_kernel or kernels[site]:
+            stmt = site.stmt
+            kernels[site] = dict(stmt.extents) if type(stmt) is OnDevice else kernels[site.parent]
+            if type(stmt) is OnDevice or kernels[site]:
                 self._launches.setdefault(site.owner, kernels[site])
             if isinstance(site.stmt, For):
                 self._code[site.owner].append(site.stmt)
@@ -169,9 +164,7 @@ class LoopTeller:
     def _outcome(self, stage: LoweredStage | None, var: Var, source: object) -> str:
         """What the passes made of a request for vectors or threads."""
         name = self._words.loop(var)
-        remarks = self._remarks.get(id(var), []) + (
-            self._remarks.get(id(source), []) if source else []
-        )
+        remarks = self._remarks[id(var)] + (self._remarks[id(source)] if source else [])
         if (lanes := max([each.count for each in remarks], default=0)) > 1:
             return (
                 f"moves {lanes} elements at a time" if self._study.on_gpu else f"on {lanes} lanes"

@@ -63,15 +63,8 @@ def document(explanations: Sequence[Findings], title: str) -> str:
     )
     contents: Child = None
     if len(explanations) != 1:
-        links = [
-            tag(
-                "a",
-                "chip code",
-                f"{each.study.function.name} for {each.study.target}",
-                href=f"#f{at}",
-            )
-            for at, each in enumerate(explanations)
-        ]
+        names = [f"{each.study.function.name} for {each.study.target}" for each in explanations]
+        links = [tag("a", "chip code", name, href=f"#f{at}") for at, name in enumerate(names)]
         contents = tag("nav", "contents", tag("h1", "name", title), links or "Nothing was built.")
     articles = [_Writer(each, f"f{at}").article() for at, each in enumerate(explanations)]
     body = tag("body", "", tag("main", "root page", contents, articles))
@@ -94,15 +87,13 @@ def _code(text: str) -> Element | None:
 def _loops(loops: Sequence[LoopReport]) -> Element | None:
     rows = [
         [
-            tag("span", "code", f"{loop.name} < {loop.extent}"),
+            tag("span", "code", f"{e.name} < {e.extent}"),
             tag(
-                "span",
-                "",
-                tag("span", "faint" if loop.binding == "serial" else "binding", loop.binding),
+                "span", "", tag("span", "faint" if e.binding == "serial" else "binding", e.binding)
             ),
-            tag("span", "faint", loop_story(loop)),
+            tag("span", "faint", loop_story(e)),
         ]
-        for loop in loops
+        for e in loops
     ]
     return tag("div", "loops", rows) if rows else None
 
@@ -122,11 +113,9 @@ def _traffic(traffic: Sequence[Traffic]) -> Element | None:
         each = commonest[key]
         cost, share = "depends on data", 0.0
         if each.cost is not None and each.least is not None:
-            stage = "bank turns" if each.is_shared else "sectors"
-            cost, share = (
-                f"{stage}: {figure(each.cost)}, at best {figure(each.least)}",
-                each.least / each.cost,
-            )
+            unit = "bank turns" if each.is_shared else "sectors"
+            cost = f"{unit}: {figure(each.cost)}, at best {figure(each.least)}"
+            share = each.least / each.cost
         what = [_code(each.buffer), " written" if each.writes else f" read for {each.stage}"]
         bar = tag("span", "poor" if is_wasteful(each) else "good", style=f"width:{share:.0%}")
         rows += [
@@ -157,10 +146,8 @@ class _Writer:
 
     def _find_roots(self) -> dict[LoweredStage | None, LoweredStage | None]:
         """For each stage, the one at the root whose code it is part of."""
-        layout, roots = (
-            self._study.layout,
-            dict[LoweredStage | None, LoweredStage | None]({None: None}),
-        )
+        layout = self._study.layout
+        roots: dict[LoweredStage | None, LoweredStage | None] = {None: None}
         readers: dict[object, LoweredStage] = {}
         for stage in reversed(layout.program.stages) if layout else ():
             nest = layout.regions.nests.get(stage) if layout else None
@@ -186,13 +173,8 @@ class _Writer:
         chips = [
             tag("span", "chip", each) for each in (str(study.target), *counts[: 1 + study.on_gpu])
         ]
-        header = tag(
-            "header",
-            "header",
-            tag("h2", "name", study.function.name),
-            chips,
-            tag("div", "signature code", study.listing.signature),
-        )
+        signature = tag("div", "signature code", study.listing.signature)
+        header = tag("header", "header", tag("h2", "name", study.function.name), chips, signature)
         caveats = [tag("div", "caveat", each) for each in findings.caveats]
         losses, left = tag("div", "card", tag("h3", "heading", "Lost speed"), self._losses()), []
         if study.layout is not None and study.layout.program.stages:
@@ -273,15 +255,8 @@ class _Writer:
             before, *rest = _KEYWORDS.split(text)
             parts = [before, tag("b", "", rest[0]), f"{rest[1]} "] if rest else [before]
             comment = tag("span", "comment", f"# {line.comment}") if line.comment else None
-            rows.append(
-                tag(
-                    "div",
-                    f"line {self._colour(line.owner)}",
-                    parts,
-                    comment,
-                    style=f"--depth:{depth}",
-                )
-            )
+            kinds = f"line {self._colour(line.owner)}"
+            rows.append(tag("div", kinds, parts, comment, style=f"--depth:{depth}"))
         return tag("div", "listing code", rows or "pass")
 
     def _touched(self, sites: Sequence[Site]) -> Element | None:
@@ -299,32 +274,23 @@ class _Writer:
         )
 
     def _stage(self, stage: LoweredStage | None) -> Element:
-        report, layout, colour = (
-            self._findings.stages[stage],
-            self._study.layout,
-            self._colour(stage),
-        )
+        findings, layout, colour = self._findings, self._study.layout, self._colour(stage)
+        report = findings.stages[stage]
         nest = layout.regions.nests.get(stage) if layout and stage else None
         has_tree = nest is not None and nest.stage.plan.relations
+        tree = drawings.axis_tree(findings, nest, colour) if nest and has_tree else None
         fields = _fields(
             ("formula", [_code(report.formula)]),
             ("computed", [report.place, report.work]),
             ("region", [_code(report.region)]),
             ("because", report.causes),
             ("buffer", report.buffers),
-            (
-                "axes",
-                [drawings.axis_tree(self._findings, nest, colour) if nest and has_tree else None],
-            ),
+            ("axes", [tree]),
             ("loops", [_loops(report.loops)]),
             ("element", [_code(report.element)]),
             ("guards", list(map(_guard, report.guards))),
             ("barriers", report.barriers),
         )
-        title = tag(
-            "h4",
-            "heading",
-            tag("span", "stage code", report.name),
-            tag("span", "source", str(report.source)),
-        )
+        source = tag("span", "source", str(report.source))
+        title = tag("h4", "heading", tag("span", "stage code", report.name), source)
         return tag("div", f"card edged {colour}", title, fields, id=self._id(stage))

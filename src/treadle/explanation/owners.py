@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from treadle.errors import Source
-from treadle.ir.expr import Indexable, Var
+from treadle.ir.expr import Var
 from treadle.ir.kernel import Launch
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Block, For, If, OnDevice, Stmt, Store
-from treadle.ir.walk import bodies, expressions, pointers
+from treadle.ir.stmt import Block, For, If, OnDevice, Stmt
+from treadle.ir.walk import bodies
 from treadle.lowering.record import Layout
 from treadle.lowering.stages import LoweredStage
 from treadle.passes.reasons import Reason
+from treadle.passes.traversal import written_elements
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +32,6 @@ class Site:
         while (parent := sites[-1].parent) is not None:
             sites.append(parent)
         return sites[::-1]
-
-
-def written_by(stmt: Stmt) -> list[Indexable]:
-    """What `stmt` itself writes, without its bodies."""
-    stored: list[Indexable] = [stmt.buffer] if isinstance(stmt, Store) else []
-    return stored + [each.element.source for each in pointers(expressions(stmt)) if each.writes]
 
 
 class Owners:
@@ -92,7 +87,7 @@ class Owners:
         return self._writer(stmt, around)
 
     def _writer(self, stmt: Stmt, around: LoweredStage | None) -> LoweredStage | None:
-        owner = next(filter(None, map(self.of, written_by(stmt))), None)
+        owner = next(filter(None, (self.of(e.source) for e in written_elements(stmt))), None)
         # The steps of a scan write straight into its result.
         is_a_step = around and around.home and owner and owner.declared is around.home.scan
         return around if is_a_step else owner

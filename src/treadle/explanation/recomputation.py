@@ -1,7 +1,7 @@
 """How often each element of a stage is computed."""
 
+import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from treadle.analysis.counting import Counter, DependsOnData, Part, Space, crossed
 from treadle.arith.indexing import to_index
-from treadle.explanation.owners import Site, written_by
+from treadle.explanation.owners import Site
 from treadle.explanation.reports import Loss
 from treadle.explanation.study import Study
 from treadle.explanation.words import amount, figure
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import FALSE, ONE, ZERO, Binary, Expr, Indexable, Load, Op, Select, Var
+from treadle.ir.expr import FALSE, ONE, ZERO, Binary, Expr, Load, Op, Select, Var
 from treadle.ir.memory import Thread
 from treadle.ir.ops import conjuncts
 from treadle.ir.stmt import For, If, OnDevice
@@ -23,6 +23,7 @@ from treadle.lowering.nest import Nest
 from treadle.lowering.record import Layout
 from treadle.lowering.stages import LoweredStage
 from treadle.passes.remarks import Topic
+from treadle.passes.traversal import written_elements
 from treadle.tensor.indexed import axis_binding
 
 # Less than this is the ordinary price of a halo.
@@ -50,15 +51,11 @@ class WorkTeller:
     """Counts in the code as it was before simplifying, where every loop still has its variable."""
 
     def __init__(self, study: Study, layout: Layout) -> None:
-        self._study, self._layout = study, layout
+        self._study, self._uses = study, study.inlined_uses
         self._nests, self._counter = layout.regions.nests, Counter(study.sizes)
         self.losses: list[Loss] = []
         self._frames: dict[LoweredStage | None, Frame] = {}
         self._find_frames(study.owners.sites(study.record.steps[-2][1]))
-        self._uses: dict[Indexable, list[tuple[LoweredStage, Load]]] = defaultdict(list)
-        for reader, elements in layout.regions.inliner.elements.items():
-            for element in elements:
-                self._uses[element.source].append((reader, element))
         self._indices = {axis: Var(str(axis), INDEX) for axis in Thread}
         self._bound = {
             loop.var: axis
@@ -70,8 +67,8 @@ class WorkTeller:
         for each in study.remarks[Topic.COMMON]:
             assert isinstance(each.subject, tuple)
             self._common.add((each.subject[0], study.owners.of(each.subject[1])))
-        self._choices: dict[Nest, bool] = {}
-        self._spaces: dict[tuple[Nest, bool], tuple[Space, Rename]] = {}
+        self._has_choices = functools.cache(_has_choices)
+        self._space = functools.cache(self._new_space)
 
     def _find_frames(self, sites: Iterable[Site]) -> None:
         """What stands around the first write of each stage."""
@@ -81,7 +78,7 @@ class WorkTeller:
             is_single = isinstance(stmt, For) and stmt.extent is ONE and stmt.thread is None
             if isinstance(stmt, For | If | OnDevice) and not is_single:
                 frames[site] += (stmt,)
-            if written_by(stmt):
+            if written_elements(stmt):
                 self._frames.setdefault(site.owner, frames[site])
 
     def tell(self, stage: LoweredStage) -> tuple[float | None, str]:
@@ -106,17 +103,12 @@ class WorkTeller:
             f"each element is {verb} {about}{figure(work.repeats)} times: {work.computed:,.0f} "
             f"times for {amount(round(work.distinct), 'element')}"
         )
-        if (
-            work.repeats >= _WORTH_TELLING
-            and not is_copy
-            and any(map(_has_arithmetic, stage.op.body))
-        ):
+        # A copy has no arithmetic.
+        if work.repeats >= _WORTH_TELLING and any(map(_has_arithmetic, stage.op.body)):
             name = self._study.words.stage(stage)
-            hint = (
-                "store it, with compute_at or compute_root"
-                if stage.inlined
-                else "compute it at a loop further out, or use larger tiles"
-            )
+            hint = "compute it at a loop further out, or use larger tiles"
+            if stage.inlined:
+                hint = "store it, with compute_at or compute_root"
             self.losses.append(Loss("recomputation", name, text, hint, work.repeats))
         return work.repeats, text
 
@@ -131,13 +123,10 @@ class WorkTeller:
             (r, Load(stage.tensors[0], e.indices)) for t in stage.tensors for r, e in self._uses[t]
         ):
             nest, reduction = self._nests[reader], reader.op.reduction
-            bounds = (
-                []
-                if reduction is None
-                else [*reduction.operands[: 2 * len(reduction.axis)], *reduction.init]
-            )
-            if any(load.source in self._uses for load in loads(bounds)):
-                raise DependsOnData
+            if reduction is not None:
+                bounds = [*reduction.operands[: 2 * len(reduction.axis)], *reduction.init]
+                if any(load.source in self._uses for load in loads(bounds)):
+                    raise DependsOnData
             space, rename = self._space(nest, with_terms=True)
             bind = axis_binding(nest.positions)
             indices = [rename(bind(index)) for index in element.indices]
@@ -151,18 +140,8 @@ class WorkTeller:
         work = self._total(uses, len(stage.op.axis))
         return Work(work.computed, work.distinct, work.is_exact, is_conditional)
 
-    def _has_choices(self, nest: Nest) -> bool:
-        if nest not in self._choices:
-            self._choices[nest] = any(isinstance(each, Select) for each in post_order(nest.body))
-        return self._choices[nest]
-
-    def _space(self, nest: Nest, with_terms: bool) -> tuple[Space, Rename]:
-        """Each computation of an element, or of a term. The renaming is for the nest's formulas."""
-        if (nest, with_terms) not in self._spaces:
-            self._spaces[nest, with_terms] = self._new_space(nest, with_terms)
-        return self._spaces[nest, with_terms]
-
     def _new_space(self, nest: Nest, with_terms: bool) -> tuple[Space, Rename]:
+        """Each computation of an element, or of a term. The renaming is for the nest's formulas."""
         stage, own = nest.stage, set(nest.offsets.values())
         # A stage that was found to have no elements is not in the code.
         space = Space(guards=[] if stage in self._frames else [FALSE])
@@ -227,6 +206,10 @@ class WorkTeller:
         for index in indices:
             reached[tuple(at - low for at, low in zip(index, lows, strict=True))] = True
         return Work(computed, int(reached.sum()))
+
+
+def _has_choices(nest: Nest) -> bool:
+    return any(isinstance(each, Select) for each in post_order(nest.body))
 
 
 def _reached(part: Part) -> float:

@@ -1,6 +1,5 @@
 """Where a stage is computed, its region, and the reads that made it so."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from treadle.arith.facts import Facts
@@ -8,7 +7,6 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, simplify
 from treadle.explanation.study import Study
 from treadle.explanation.words import amount, listed
-from treadle.ir.expr import Indexable
 from treadle.ir.memory import Thread
 from treadle.lowering.boxes import Reach
 from treadle.lowering.nest import Nest, Read
@@ -24,20 +22,15 @@ _MOST_READS = 6
 
 class RegionTeller:
     def __init__(self, study: Study, layout: Layout) -> None:
-        self._study, self._layout, self._words = study, layout, study.words
+        self._uses, self._layout, self._words = study.inlined_uses, layout, study.words
         self._nests = layout.regions.nests
         self._arguments = set(study.function.params)
-        # The stages whose formulas, once inlining is done, compute each inlined tensor.
-        self._inliners: dict[Indexable, dict[LoweredStage, None]] = defaultdict(dict)
-        for reader, elements in layout.regions.inliner.elements.items():
-            for element in elements:
-                self._inliners[element.source][reader] = None
         self._root_copies = {u.declared: u for u in layout.program.stages if u.whole and u.at_root}
 
     def place(self, stage: LoweredStage) -> str:
         words, nest = self._words, self._nests.get(stage)
         if stage.inlined:
-            hosts = [words.stage(u) for t in stage.tensors for u in self._inliners[t]]
+            hosts = [words.stage(u) for t in stage.tensors for u, _ in self._uses.get(t, ())]
             place = f"inlined into {listed(hosts) or 'nothing'} ({stage.plan.inlined_at})"
         elif nest is None:
             return "nowhere: nothing reads it"
@@ -66,12 +59,10 @@ class RegionTeller:
         if not stage.tensors:
             return f"all of {listed(map(self._words.name, stage.declared.outputs))}"
         facts, count = nest.placement.facts, Linear.of(1)
-        reach = _window(nest)
         for window in nest.windows:
             count *= linear(window.extent, facts)
-        return (
-            f"{self._box(name, reach, facts)}, {amount(self._words.size(count.expr()), 'element')}"
-        )
+        size = amount(self._words.size(count.expr()), "element")
+        return f"{self._box(name, _window(nest), facts)}, {size}"
 
     def _box(self, name: str, reach: Reach, facts: Facts) -> str:
         """In Python's slices, or as `start : +length`. An end that is not known is left out."""
@@ -102,9 +93,8 @@ class RegionTeller:
             reads = [(self._read(read), reach) for read, reach in reaches.items()]
             return [*self._reads(nest, reads), *self._sharing(nest), *self._widening(nest)]
         if stage.whole:
-            is_given = any(
-                self._layout.storage.buffers[t] in self._arguments for t in stage.tensors
-            )
+            buffers = self._layout.storage.buffers
+            is_given = any(buffers[tensor] in self._arguments for tensor in stage.tensors)
             why = "an argument" if is_given else "a result, or a scan or hand-written code takes it"
             return [f"all of it, because it is {why}"]
         reads = []
@@ -126,9 +116,7 @@ class RegionTeller:
             if read.load.source in self._layout.regions.inliner.inputs_of(element.source)
         ]
         is_direct = read.load.source in nest.stage.op.input_tensors
-        return text + (
-            f" through the inlined {listed(through)}" if through and not is_direct else ""
-        )
+        return text if is_direct or not through else f"{text} through the inlined {listed(through)}"
 
     def _reads(self, nest: Nest, reads: Sequence[tuple[str, Reach]]) -> list[str]:
         facts, name = nest.placement.facts, self._words.stage(nest.stage)

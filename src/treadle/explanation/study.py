@@ -10,7 +10,7 @@ from treadle.errors import ArgumentError
 from treadle.explanation.listing import Listing
 from treadle.explanation.owners import Owners
 from treadle.explanation.words import Words, listed
-from treadle.ir.expr import Var
+from treadle.ir.expr import Indexable, Load, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Function
 from treadle.lowering.stages import LoweredStage
@@ -67,6 +67,10 @@ class Study:
         self.trace = trace_passes(self.function, machine)
         self.on_gpu = not self.target.kind.is_cpu
         self.layout = self.record.layout
+        # Producers first.
+        self.stages: list[LoweredStage | None] = [None]
+        if self.layout is not None:
+            self.stages = list(self.layout.program.stages)
         self.owners = Owners(self.layout)
         self.sites = list(self.owners.sites(self.function.body))
         self.owners.adopt(self.sites)
@@ -78,8 +82,8 @@ class Study:
         self.remarks: dict[Topic, list[Remark]] = defaultdict(list)
         for each in (*self.record.remarks, *self.trace.remarks):
             self.remarks[each.topic].append(each)
-
-    @property
-    def stages(self) -> list[LoweredStage | None]:
-        """Producers first."""
-        return [None] if self.layout is None else list(self.layout.program.stages)
+        # For each inlined tensor, the stages that compute it, each with the element.
+        self.inlined_uses: dict[Indexable, list[tuple[LoweredStage, Load]]] = defaultdict(list)
+        for reader, elements in self.layout.regions.inliner.elements.items() if self.layout else ():
+            for element in elements:
+                self.inlined_uses[element.source].append((reader, element))

@@ -13,11 +13,9 @@ _LONGEST_FORMULA = 240
 
 def printable(text: str) -> str:
     """`text` on one line, with nothing that a terminal would obey or an encoder refuse."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    )
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:

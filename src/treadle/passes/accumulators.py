@@ -37,11 +37,10 @@ def promote_accumulators(stmt: Stmt, arguments: Collection[Buffer]) -> Stmt:
         promoted = each
         if isinstance(each, For) and each.kind is LoopKind.SERIAL:
             promoted = _promote_all(each, done, arguments)
-        if promoted is each:
-            if isinstance(each, Block):
-                promoted = promote_accumulators(each, arguments)
-            else:
-                promoted = map_bodies(each, lambda body: promote_accumulators(body, arguments))
+        if promoted is each and isinstance(each, Block):
+            promoted = promote_accumulators(each, arguments)
+        elif promoted is each:
+            promoted = map_bodies(each, lambda body: promote_accumulators(body, arguments))
         done.append(promoted)
     return block(done, stmt.buffers if isinstance(stmt, Block) else ())
 
@@ -197,7 +196,6 @@ def _redirect(root: Stmt, old: Buffer, new: Buffer, place: tuple[Expr, ...]) -> 
 
     def visit(stmt: Stmt) -> Stmt:
         stmt = map_bodies(map_expressions(stmt, rewrite), visit)
-        is_update = isinstance(stmt, Store) and stmt.buffer is old
-        return Store(new, place, stmt.value) if isinstance(stmt, Store) and is_update else stmt
+        return Store(new, place, stmt.value) if type(stmt) is Store and stmt.buffer is old else stmt
 
     return visit(root)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle.arith.facts import Facts, negation
+from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import recombine
 from treadle.ir.expr import ZERO, Binary, Broadcast, Expr, Load, Op, Ramp
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import For, If, Prefetch, Stmt, Store
-from treadle.ir.walk import certain_loads, expressions, map_bodies, map_expressions, rewrite
+from treadle.ir.stmt import Prefetch, Stmt, Store
+from treadle.ir.walk import certain_loads, expressions, map_expressions, rewrite
+from treadle.passes.traversal import bodies_with_facts, with_bodies
 
 
 def flat_offset(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> Expr:
@@ -61,12 +62,5 @@ def _flatten_own(stmt: Stmt, facts: Facts) -> Stmt:
 
 
 def flatten_accesses(stmt: Stmt, facts: Facts) -> Stmt:
-    flat = _flatten_own(stmt, facts)
-    if isinstance(stmt, If) and isinstance(flat, If):
-        body = flatten_accesses(stmt.body, facts.assuming(stmt.condition))
-        if stmt.otherwise is None:
-            return replace(flat, body=body)
-        otherwise = flatten_accesses(stmt.otherwise, facts.assuming(negation(stmt.condition)))
-        return replace(flat, body=body, otherwise=otherwise)
-    inner = facts.within(stmt.var, stmt.extent) if isinstance(stmt, For) else facts
-    return map_bodies(flat, lambda body: flatten_accesses(body, inner))
+    flat, pairs = _flatten_own(stmt, facts), bodies_with_facts(stmt, facts)
+    return with_bodies(flat, [flatten_accesses(body, inner) for body, inner in pairs])

@@ -4,7 +4,7 @@ A wish is a form that, when it is >= 0, settles a guard, a choice or a clamp in 
 a loop. The steps that grant every wish are split off, and the rest keep the general body.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from treadle.arith.facts import MOST_TERMS, Facts, inequalities, is_index_comparison, negation
@@ -24,6 +24,8 @@ from treadle.ir.walk import (
     post_order,
     statements,
 )
+from treadle.passes.gpu.launch_config import LaunchConfig
+from treadle.passes.gpu.registers import unroll_only_over_registers
 from treadle.passes.simplify import (
     can_hoist,
     is_solvable,
@@ -53,22 +55,14 @@ def partition_loops(stmt: Stmt, facts: Facts) -> Stmt:
     return _Partitioner(min(_GROWTH * code_size(stmt), _MOST_ADDED_OPERATIONS)).visit(stmt, facts)
 
 
-def partition_kernel(
-    body: Stmt,
-    facts: Facts,
-    blocks: Mapping[Var, Expr],
-    threads: Mapping[Var, Expr],
-    for_tails: Callable[[Stmt], Stmt],
-) -> Stmt:
-    """The same for a GPU, where all the threads of a block must take the same version.
-
-    `facts` know the blocks' and the threads' indices. `for_tails` is applied to what seldom runs.
-    """
+def partition_kernel(body: Stmt, config: LaunchConfig) -> Stmt:
+    """Partition a GPU kernel, where all the threads of a block must take the same version."""
+    facts, blocks, threads = config.facts, config.blocks, config.threads
     # The device's compiler does the unrolling, so the code is measured as it stands.
     size = code_size(body, unrolled=False)
     budget = min(_GROWTH * size, _MOST_ADDED_OPERATIONS)
     inside = {var: n if isinstance(n, IntImm) else None for var, n in threads.items()}
-    partitioner = _Partitioner(budget, inside, for_tails)
+    partitioner = _Partitioner(budget, inside)
     # Without a loop, a guard is tested once in either version.
     loops = [] if _is_innermost(body) else [For(var, n, body) for var, n in blocks.items()]
     wishes = [wish for loop in loops for wish in _granted_wishes(loop, facts, facts, inside)]
@@ -77,17 +71,13 @@ def partition_kernel(
     full = facts.given(wishes)
     test = conjunction(at_least_zero(wish, facts) for wish in wishes)
     steady = partitioner.visit(simplify_statement(body, full), full)
-    return If(test, steady, for_tails(body), "blocks with full tiles run a copy with fewer guards")
+    why = "blocks with full tiles run a copy with fewer guards"
+    return If(test, steady, unroll_only_over_registers(body), why)
 
 
 class _Partitioner:
-    def __init__(
-        self,
-        budget: int,
-        threads: Inside | None = None,
-        for_tails: Callable[[Stmt], Stmt] = lambda stmt: stmt,
-    ) -> None:
-        self._budget, self._threads, self._for_tails = budget, threads, for_tails
+    def __init__(self, budget: int, threads: Inside | None = None) -> None:
+        self._budget, self._threads = budget, threads
         # How many times unrolling will repeat the statement in hand.
         self._repeats = 1
 
@@ -138,7 +128,9 @@ class _Partitioner:
         steady = self._part(part_of(loop, begin, end), shifted, facts)
         head = self._part(part_of(loop, zero, begin), [], facts)
         tail = self._part(part_of(loop, end, count), [], facts)
-        return block([self._for_tails(head), steady, self._for_tails(tail)])
+        if self._threads is not None:
+            head, tail = map(unroll_only_over_registers, (head, tail))
+        return block([head, steady, tail])
 
     def _part(self, loop: For, granted: list[Linear], facts: Facts) -> Stmt:
         if facts.proves(-Linear.of(loop.extent)):

@@ -25,7 +25,7 @@ from treadle.passes.gpu.host import map_kernels, settle_host
 from treadle.passes.gpu.launch import launch
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.ownership import check_block_ownership
-from treadle.passes.gpu.registers import unroll_only_over_registers, unroll_over_registers
+from treadle.passes.gpu.registers import unroll_over_registers
 from treadle.passes.gpu.uniform_barriers import make_barriers_uniform
 from treadle.passes.gpu.vector_copies import strip_vectors
 from treadle.passes.gpu.vector_dtypes import split_vector_dtypes
@@ -59,7 +59,7 @@ Machine = Processor | Gpu | PortableC
 # Called with the title of each pass, and the function that it leaves.
 Observer = Callable[[str, Function], None]
 Pass = tuple[str, Callable[[Stmt], Stmt]]
-KernelPass = tuple[str, Callable[[Stmt, LaunchConfig], Stmt]]
+KernelPass = Callable[[Stmt, LaunchConfig], Stmt]
 
 
 def arrange(function: Function, machine: Machine, observe: Observer | None = None) -> Function:
@@ -142,16 +142,13 @@ def _serial(stmt: Stmt) -> Stmt:
     return replace(stmt, kind=LoopKind.SERIAL, thread=None) if isinstance(stmt, For) else stmt
 
 
-def _simplified(run: Callable[[Stmt, LaunchConfig], Stmt]) -> Callable[[Stmt, LaunchConfig], Stmt]:
+def _simplified(run: KernelPass) -> KernelPass:
     return lambda body, config: simplify_statement(run(body, config), config.facts)
 
 
-_KERNEL_PASSES: list[KernelPass] = [
+_KERNEL_PASSES: list[tuple[str, KernelPass]] = [
     ("binding threads", _simplified(bind_threads)),
-    (
-        "checking a scan",
-        lambda body, config: check_block_ownership(body, config) if config.is_persistent else body,
-    ),
+    ("checking a scan", check_block_ownership),
     # Before anything copies a loop, while a virtual thread's buffers are still its own.
     ("interleaving virtual threads", lambda body, _: interleave_virtual_threads(body)),
     ("strip-mining", _simplified(lambda body, config: strip_vectors(body, config.facts))),
@@ -164,12 +161,7 @@ _KERNEL_PASSES: list[KernelPass] = [
     ("double buffering", _simplified(double_buffer)),
     # Before partitioning, which would give those loops bounds that vary.
     ("unrolling over registers", lambda body, _: unroll_over_registers(body)),
-    (
-        "partitioning",
-        lambda body, config: partition_kernel(
-            body, config.facts, config.blocks, config.threads, unroll_only_over_registers
-        ),
-    ),
+    ("partitioning", partition_kernel),
     # Storage is settled now.
     ("placing barriers", place_barriers),
     # Nothing may move a statement under a guard after this.
@@ -182,11 +174,10 @@ def _arrange_for_gpu(function: Function, gpu: Gpu, observe: Observer | None) -> 
     function = settle_host(function)
     configs: dict[OnDevice, LaunchConfig] = {}
 
-    def apply(run: Callable[[Stmt, LaunchConfig], Stmt], kernel: OnDevice, facts: Facts) -> Stmt:
+    def apply(run: KernelPass, kernel: OnDevice, facts: Facts) -> Stmt:
         config = configs.pop(kernel, None) or LaunchConfig(kernel, facts, gpu)
-        kernel = replace(
-            kernel, body=run(kernel.body, config), indices=tuple(config.indices.items())
-        )
+        body = run(kernel.body, config)
+        kernel = replace(kernel, body=body, indices=tuple(config.indices.items()))
         configs[kernel] = config
         return kernel
 

@@ -82,10 +82,8 @@ def _picked_rows(loop: For, caches: Caches) -> list[Stmt]:
                 ends.sort(key=lambda end: end.constant)
                 rows[table, span[0].key] = ends[0], ends[-1]
     lengths = {key: last.constant - first.constant + 1 for key, (first, last) in rows.items()}
-    if (
-        sum(n * key[0].dtype.bytes for key, n in lengths.items())
-        > _MOST_LINES_PER_STEP * CACHE_LINE
-    ):
+    size = sum(length * table.dtype.bytes for (table, _), length in lengths.items())
+    if size > _MOST_LINES_PER_STEP * CACHE_LINE:
         return []
     lines = {key: line_offsets(key[0], rows[key][0], length) for key, length in lengths.items()}
     ahead = max(_LINES_AHEAD // max(sum(map(len, lines.values())), 1), _FEWEST_STEPS_AHEAD)

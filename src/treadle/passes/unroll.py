@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from treadle.arith.facts import Facts
-from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear
 from treadle.errors import LimitError
 from treadle.ir.expr import ZERO, Binary, IntImm, Op, index_constant
@@ -69,36 +68,29 @@ def open_single_steps(stmt: Stmt, facts: Facts) -> Stmt:
     stmt = map_bodies(stmt, lambda body: open_single_steps(body, facts))
     if not isinstance(stmt, For) or stmt.kind is not LoopKind.SERIAL:
         return stmt
-    if isinstance(stmt.extent, IntImm) or not facts.proves(
-        Linear.of(1) - linear(stmt.extent, facts)
-    ):
+    if isinstance(stmt.extent, IntImm) or not facts.proves(-linear(stmt.extent, facts) + 1):
         return stmt
-    step = substitute_in(stmt.body, {stmt.var: ZERO})
-    return If(
-        Binary(Op.LT, ZERO, stmt.extent), step, reason=f"{stmt.var.name} may have no step left"
-    )
+    why = f"{stmt.var.name} may have no step left"
+    body = substitute_in(stmt.body, {stmt.var: ZERO})
+    return If(Binary(Op.LT, ZERO, stmt.extent), body, reason=why)
 
 
-def _steps(stmt: Stmt) -> int | None:
+def _stores(stmt: Stmt) -> int | None:
     """How many stores `stmt` makes, if all its loops are unrolled or vectorized."""
     if isinstance(stmt, For) and stmt.kind not in (LoopKind.UNROLLED, LoopKind.VECTORIZED):
         return None
-    inner = [_steps(body) for body in bodies(stmt)]
+    inner = [_stores(body) for body in bodies(stmt)]
     if None in inner:
         return None
     return isinstance(stmt, Store) + copies_of(stmt) * sum(filter(None, inner))
 
 
-def mark_short_loops(stmt: Stmt, most_steps: int) -> Stmt:
-    """Mark innermost loops for unrolling while they make at most `most_steps` stores together."""
-    stmt = map_bodies(stmt, lambda body: mark_short_loops(body, most_steps))
+def mark_short_loops(stmt: Stmt, most_stores: int) -> Stmt:
+    """Mark innermost loops for unrolling while they make at most `most_stores` stores together."""
+    stmt = map_bodies(stmt, lambda body: mark_short_loops(body, most_stores))
     if isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and isinstance(stmt.extent, IntImm):
         marked = replace(stmt, kind=LoopKind.UNROLLED)
-        steps = _steps(marked)
-        if (
-            steps is not None
-            and steps <= most_steps
-            and code_size(marked) <= _MOST_HINTED_OPERATIONS
-        ):
+        is_short = (stores := _stores(marked)) is not None and stores <= most_stores
+        if is_short and code_size(marked) <= _MOST_HINTED_OPERATIONS:
             return marked
     return stmt

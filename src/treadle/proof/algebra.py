@@ -81,16 +81,16 @@ class Algebra:
     def _quotients_in(self, parts: Sequence[Part]) -> int:
         return max([self._nesting.get(e, 0) for part in parts for e in part.symbols], default=0)
 
-    def _symbol(
+    def apply(
         self,
         recipe: Hashable,
         parts: Sequence[Part],
         limits: Limits,
         fidelity: Fidelity,
-        law: Callable[[Form], Formula] | None = None,
         origin: object = None,
+        law: Callable[[Form], Formula] | None = None,
     ) -> Form:
-        """A symbol that is not exact also has its limits as a law."""
+        """The function `recipe` of `parts`. Only its limits and its `law` are known of it."""
         if limits[0] == limits[1]:
             return Form.of(limits[0])
         key = recipe, *parts
@@ -101,6 +101,7 @@ class Algebra:
             worst = max(fidelity, fidelity_of(parts))
             name = recipe.name.lower() if isinstance(recipe, Recipe) else "value"
             symbol = Symbol(name, *limits, recipe, tuple(parts), steps, fidelity, worst)
+            # A symbol that is not exact also has its limits as a law.
             own = TRUE if fidelity is Fidelity.EXACT else within(symbol, MODEST)
             symbol.law = own if law is None else every([own, law(Form.of(symbol))])
             symbol.origin, self._made[key] = origin, symbol
@@ -108,24 +109,13 @@ class Algebra:
                 self._nesting[symbol] = self._quotients_in(parts) + (recipe is Recipe.QUOTIENT)
         return Form.of(symbol)
 
-    def opaque(
-        self,
-        recipe: Hashable,
-        parts: Sequence[Part],
-        limits: Limits,
-        fidelity: Fidelity,
-        origin: object = None,
-    ) -> Form:
-        """A function of `parts`, of which only the limits are known."""
-        return self._symbol(recipe, parts, limits, fidelity, origin=origin)
-
     def product(self, a: Form, b: Form) -> Form:
         degree = sum(max([len(factors_of(e)) for e in side.symbols], default=0) for side in (a, b))
         is_large = degree > _HIGHEST_DEGREE or len(a.terms) * len(b.terms) > MOST_MONOMIALS
         if is_large and a.terms and b.terms:
             low, high = _corners(a.limits, b.limits)
             limits = max(low, -_BEYOND_ANY_DTYPE), min(high, _BEYOND_ANY_DTYPE)
-            return self.opaque("polynomial", [a, b], limits, Fidelity.NON_AFFINE)
+            return self.apply("polynomial", [a, b], limits, Fidelity.NON_AFFINE)
         total = b * a.constant + Form(a.terms) * b.constant
         for left, left_scale in a.terms:
             for right, right_scale in b.terms:
@@ -143,7 +133,7 @@ class Algebra:
             return every(mentioning(symbol) for each in lesser for symbol in each.symbols)
 
         parts = [Form.of(each) for each in factors]
-        return self._symbol(Recipe.PRODUCT, parts, limits, Fidelity.SIZED, mention)
+        return self.apply(Recipe.PRODUCT, parts, limits, Fidelity.SIZED, law=mention)
 
     def quotient(self, a: Form, b: Form) -> Form:
         """Rounded down. Division by zero gives zero."""
@@ -162,9 +152,9 @@ class Algebra:
 
         limits = low // divisor, high // divisor
         if self._quotients_in([rest]) < _DEEPEST_QUOTIENT:
-            part = self._symbol(Recipe.QUOTIENT, [rest, b], limits, Fidelity.EXACT, law)
+            part = self.apply(Recipe.QUOTIENT, [rest, b], limits, Fidelity.EXACT, law=law)
         else:
-            part = self.opaque("deep quotient", [rest, b], limits, Fidelity.NON_AFFINE)
+            part = self.apply("deep quotient", [rest, b], limits, Fidelity.NON_AFFINE)
         return Form(tuple(whole), a.constant // divisor) + part
 
     def _symbolic_quotient(self, a: Form, b: Form) -> Form:
@@ -177,11 +167,11 @@ class Algebra:
             divides = every([not_negative(left), not_negative(b - 1 - left)])
             return some([divides, every([is_zero(b), is_zero(value)]), not_negative(-b - 1)])
 
-        return self._symbol(Recipe.QUOTIENT, [a, b], limits, Fidelity.SIZED, law)
+        return self.apply(Recipe.QUOTIENT, [a, b], limits, Fidelity.SIZED, law=law)
 
     def remainder(self, a: Form, b: Form) -> Form:
         if not b.terms and b.constant > 0 and self._quotients_in([a]) >= _DEEPEST_QUOTIENT:
-            return self.opaque("deep remainder", [a, b], (0, b.constant - 1), Fidelity.NON_AFFINE)
+            return self.apply("deep remainder", [a, b], (0, b.constant - 1), Fidelity.NON_AFFINE)
         if not b.terms:
             return a - self.quotient(a, b) * b.constant if b.constant else Form()
         low, high = b.limits
@@ -192,7 +182,7 @@ class Algebra:
             return some([divides, every([is_zero(b), is_zero(value)]), not_negative(-b - 1)])
 
         limits = min(low + 1, 0), max(high - 1, 0)
-        return self._symbol(Recipe.REMAINDER, [a, b], limits, Fidelity.SIZED, law)
+        return self.apply(Recipe.REMAINDER, [a, b], limits, Fidelity.SIZED, law=law)
 
     def minimum(self, a: Form, b: Form) -> Form:
         low, high = (b - a).limits
@@ -204,7 +194,7 @@ class Algebra:
             return every([Atom(a - value), Atom(b - value), is_one])
 
         limits = min(a.limits[0], b.limits[0]), min(a.limits[1], b.limits[1])
-        return self._symbol(Recipe.MINIMUM, [a, b], limits, Fidelity.EXACT, law)
+        return self.apply(Recipe.MINIMUM, [a, b], limits, Fidelity.EXACT, law=law)
 
     def maximum(self, a: Form, b: Form) -> Form:
         return -self.minimum(-a, -b)
@@ -218,7 +208,7 @@ class Algebra:
             return some(every([test, Atom(value - arm, True)]) for test, arm in arms)
 
         limits = limits or (min(yes.limits[0], no.limits[0]), max(yes.limits[1], no.limits[1]))
-        return self._symbol(Recipe.CHOICE, [condition, yes, no], limits, Fidelity.EXACT, law)
+        return self.apply(Recipe.CHOICE, [condition, yes, no], limits, Fidelity.EXACT, law=law)
 
     def wrapped(self, value: Form, limits: Limits) -> Form:
         """`value` as an integer dtype with these limits holds it."""
@@ -238,7 +228,7 @@ class Algebra:
             return every([*ranges, some([is_zero(held - value), *overflows])])
 
         parts = [value, Form.of(least), Form.of(greatest)]
-        return self._symbol(Recipe.WRAPPED, parts, limits, Fidelity.NON_AFFINE, law)
+        return self.apply(Recipe.WRAPPED, parts, limits, Fidelity.NON_AFFINE, law=law)
 
     def at_least(self, a: Form, b: Form | int = 0) -> Formula:
         """`a >= b`. A comparison with a least value is one with each of its operands."""
@@ -264,10 +254,7 @@ class Algebra:
         forms = [part for part in parts if isinstance(part, Form)]
         match symbol.recipe:
             case Recipe.PRODUCT:
-                total = forms[0]
-                for factor in forms[1:]:
-                    total = self.product(total, factor)
-                return total
+                return functools.reduce(self.product, forms)
             case Recipe.QUOTIENT:
                 return self.quotient(*forms)
             case Recipe.REMAINDER:
@@ -279,7 +266,7 @@ class Algebra:
             case Recipe.WRAPPED:
                 return self.wrapped(forms[0], (symbol.low, symbol.high))
         limits = symbol.low, symbol.high
-        return self.opaque(symbol.recipe, parts, limits, symbol.own_fidelity, symbol.origin)
+        return self.apply(symbol.recipe, parts, limits, symbol.own_fidelity, symbol.origin)
 
 
 class Renaming:

@@ -16,11 +16,8 @@ def prove_uniform(wait: Wait, prover: Prover) -> Result:
     kernel, model = wait.kernel, prover.model
     assert kernel is not None
     what, team = ("barrier", "block") if isinstance(wait.stmt, Barrier) else ("shuffle", "warp")
-
-    def claim() -> str:
-        return f"the threads of a {team} reach a {what} of {kernel.stage} together"
-
-    result = Result(Obligation(Kind.BARRIERS, kernel.source, claim), [])
+    claim = f"the threads of a {team} reach a {what} of {kernel.stage} together"
+    result = Result(Obligation(Kind.BARRIERS, kernel.source, lambda: claim), [])
     result.obligation.depends_on_data = fidelity_of(wait.facts) is Fidelity.DATA
     threads = {loop.thread: loop for loop in wait.loops if loop.is_within_block}
     twins = prover.twins(threads.values())
@@ -31,9 +28,8 @@ def prove_uniform(wait: Wait, prover: Prover) -> Result:
     if team == "warp":
         number = Form()
         for axis in (each for each in reversed(THREAD_AXES) if each in threads):
-            number = prover.algebra.product(number, kernel.extents[axis]) + Form.of(
-                threads[axis].step
-            )
+            number = prover.algebra.product(number, kernel.extents[axis])
+            number += Form.of(threads[axis].step)
         warp = prover.algebra.quotient(number, Form.of(WARP_SIZE))
         facts.append(is_zero(warp - renamed.form(warp)))
 

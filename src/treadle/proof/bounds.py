@@ -12,11 +12,8 @@ from treadle.proof.witness import Run
 
 
 def prove_bounds(access: Access, prover: Prover) -> Result:
-    def claim() -> str:
-        return f"{spelt(access)} is in bounds"
-
     model, buffer = prover.model, access.buffer
-    obligation = Obligation(Kind.BOUNDS, access.source, claim)
+    obligation = Obligation(Kind.BOUNDS, access.source, lambda: f"{spelt(access)} is in bounds")
     obligation.depends_on_data = fidelity_of([*access.facts, *access.index]) is Fidelity.DATA
     result = Result(obligation, [access], dimensions=[])
     if access.is_blind:
@@ -28,10 +25,8 @@ def prove_bounds(access: Access, prover: Prover) -> Result:
         findings = [_escape(access, index, size, prover) for index, size in pairs]
     if is_flat(access) or (buffer.rows_may_be_overrun and any(findings)):
         count = model.outside.number(buffer.element_count)
-        findings, result.dimensions = (
-            [_escape(access, offset_of(access, model), count, prover)],
-            None,
-        )
+        findings = [_escape(access, offset_of(access, model), count, prover)]
+        result.dimensions = None
     for dimension, finding in enumerate(findings):
         if isinstance(finding, Fault):
             reason = f"{spelt(access)} is out of bounds"
@@ -58,13 +53,10 @@ def _escape(access: Access, index: Form, size: Form, prover: Prover) -> Finding:
 
 def _assumption(access: Access, dimension: int, dimensions: Sequence[int] | None) -> str:
     buffer, element = access.buffer, access.element
-    if dimensions is None or (access.call is not None and not access.is_atomic):
-        is_written = is_flat(access) and (access.call is None or access.is_atomic)
-        if not is_written:
-            return f"{spelt(access)} is in bounds"
-        size = buffer.element_count
-    else:
-        size = buffer.shape[dimension]
+    is_foreign = access.call is not None and not access.is_atomic
+    if is_foreign or (dimensions is None and not is_flat(access)):
+        return f"{spelt(access)} is in bounds"
+    size = buffer.element_count if dimensions is None else buffer.shape[dimension]
     text = lies_in(element.indices[dimension], size)
     if access.index[dimension].lone_symbol is None or not data_behind([access.index[dimension]]):
         text += f", as an index of {buffer.name}"

@@ -1,9 +1,11 @@
 """Where an access lies in its buffer: by dimensions if it keeps to them, or else by its offset."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from treadle.proof.model import Access, Model
 from treadle.proof.terms import Form
+
+Places = Mapping[Access, tuple[Form, ...]]
 
 
 def shape_of(access: Access, model: Model) -> list[Form]:
@@ -27,9 +29,7 @@ def offset_of(access: Access, model: Model) -> Form:
     return offset
 
 
-def places_of(
-    accesses: Sequence[Access], by_offset: Collection[Access], model: Model
-) -> dict[Access, tuple[Form, ...]]:
+def places_of(accesses: Sequence[Access], by_offset: Collection[Access], model: Model) -> Places:
     """For the accesses to one buffer: indices that are equal just where the elements are."""
     if any(each in by_offset for each in accesses):
         return {each: (offset_of(each, model),) for each in accesses}

@@ -165,7 +165,7 @@ class Meaning:
         return self._world.argument(var) if named is None else named[0].number(named[1])
 
     def _data(self, name: Hashable, parts: Sequence[Form], node: Expr) -> Form:
-        return self._algebra.opaque(name, parts, limits_of(node.dtype), Fidelity.DATA, node)
+        return self._algebra.apply(name, parts, limits_of(node.dtype), Fidelity.DATA, node)
 
     def _anything(self, node: Expr) -> Form:
         """A value that may differ every time that it is computed."""
@@ -184,7 +184,7 @@ class Meaning:
         recipe = type(node).__name__, str(detail), dtypes
         parts = [self.number(each) for each in node.operands]
         fidelity = Fidelity.DATA if is_function else Fidelity.NON_AFFINE
-        return self._algebra.opaque(recipe, parts, self._limits(node, parts), fidelity, node)
+        return self._algebra.apply(recipe, parts, self._limits(node, parts), fidelity, node)
 
     def _limits(self, node: Expr, parts: Sequence[Form]) -> Limits:
         if isinstance(node, Binary) and node.dtype.is_integer:
@@ -256,7 +256,7 @@ class Meaning:
         """A stand-in for a condition on the symbols of `parts`."""
         symbols = dict.fromkeys(symbol for part in parts for symbol in part.symbols)
         forms = [Form.of(symbol) for symbol in symbols]
-        value = self._algebra.opaque((name, self.time), forms, (0, 1), Fidelity.NON_AFFINE)
+        value = self._algebra.apply((name, self.time), forms, (0, 1), Fidelity.NON_AFFINE)
         return self._algebra.at_least(value, 1)
 
     def _combined(self, node: Expr) -> Formula | None:

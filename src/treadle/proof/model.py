@@ -122,7 +122,7 @@ class Access(Event):
 
     @property
     def is_atomic(self) -> bool:
-        return _is_atomic(self.call)
+        return is_atomic_add(self.call)
 
     @property
     def rivals(self) -> tuple[Loop, ...]:
@@ -146,7 +146,7 @@ def sharing_loops(loops: Sequence[Loop], buffer: Buffer, home: Home | None) -> t
     )
 
 
-def _is_atomic(call: Extern | None) -> bool:
+def is_atomic_add(call: Extern | None) -> bool:
     return call is not None and call.callee is Callee.BUILTIN and call.name == Builtin.ATOMIC_ADD
 
 
@@ -188,7 +188,7 @@ class Model:
     def argument(self, var: Var) -> Form:
         low, high = limits_of(var.dtype)
         if not (var.dtype.is_integer or var.dtype.is_bool) or var.dtype is INDEX:
-            return self.algebra.opaque(var.serial, [], (low, high), Fidelity.DATA, var)
+            return self.algebra.apply(var.serial, [], (low, high), Fidelity.DATA, var)
         if var not in self.sizes:
             is_size = isinstance(var, SizeVar) or var.serial in self._dimensions
             self.sizes[var] = size_symbol(var.name, (0 if is_size else low, high), var)
@@ -223,11 +223,11 @@ class Model:
     def _visit(self, stmt: Stmt, place: Place) -> None:
         if isinstance(stmt, While):
             # Its steps have no known end, and each starts with the test.
-            place = self._inside(place, Loop(step_symbol("while", INDEX.limits[1]), stmt))
-            goes_on = self.algebra.opaque(
-                stmt, [Form.of(place.loops[-1].step)], (0, 1), Fidelity.DATA, stmt.condition
-            )
-            place = replace(place, facts=_and(place.facts, self.algebra.at_least(goes_on, 1)))
+            loop = Loop(step_symbol("while", INDEX.limits[1]), stmt)
+            parts = [Form.of(loop.step)]
+            goes_on = self.algebra.apply(stmt, parts, (0, 1), Fidelity.DATA, stmt.condition)
+            facts = _and(place.facts, self.algebra.at_least(goes_on, 1))
+            place = Place((*place.loops, loop), facts, place.names)
         self._time += 2
         meaning = Meaning(self, place, self._time)
         if not isinstance(stmt, Prefetch):
@@ -236,10 +236,8 @@ class Model:
             case For(var, extent, body):
                 is_parallel = stmt.kind is LoopKind.PARALLEL
                 is_parallel = is_parallel and not any(e.is_parallel for e in place.loops)
-                self._visit(
-                    body,
-                    self._counting(place, var, meaning.number(extent), stmt, None, is_parallel),
-                )
+                inner = self._counting(place, var, meaning.number(extent), stmt, None, is_parallel)
+                self._visit(body, inner)
             case If(condition) | While(condition):
                 holds = meaning.truth(condition)
                 for body, test in zip(bodies(stmt), (holds, negated(holds)), strict=False):
@@ -270,9 +268,6 @@ class Model:
         self._visit(kernel.body, place)
         self._kernel = None
 
-    def _inside(self, place: Place, loop: Loop) -> Place:
-        return replace(place, loops=(*place.loops, loop))
-
     def _counting(
         self,
         place: Place,
@@ -285,7 +280,7 @@ class Model:
         last, step = extent.limits[1] - 1, Form()
         if last > 0:
             loop = Loop(step_symbol(var.name, last), stmt, thread, is_parallel)
-            place, step = self._inside(place, loop), Form.of(loop.step)
+            place, step = replace(place, loops=(*place.loops, loop)), Form.of(loop.step)
         facts = _and(place.facts, self.algebra.at_least(extent - 1, step))
         if last > MODEST:
             # The step's law leaves out this limit, so it cannot be taken for granted.
@@ -295,10 +290,10 @@ class Model:
     def _reached(self, roots: Sequence[Expr], meaning: Meaning) -> list[tuple[Expr, Facts]]:
         """Each node that holds a load, operands first, with when it is evaluated."""
         roots = [root for root in roots if root.has_loads]
-        nodes = list(post_order(roots, lambda node: [e for e, _ in _loading_operands(node)]))
+        nodes = list(post_order(roots, lambda node: [e for e, _ in loading_operands(node)]))
         when: dict[int, Facts] = {root.serial: () for root in roots}
         for node in reversed(nodes):
-            for operand, guard in _loading_operands(node):
+            for operand, guard in loading_operands(node):
                 facts = when[node.serial]
                 if guard is not None:
                     test = meaning.truth(guard[0])
@@ -320,8 +315,14 @@ class Model:
         for node, facts in reached:
             if isinstance(node, Load):
                 self._access(stmt, meaning, facts, node, reads=True, writes=False)
+            elif isinstance(node, Pointer) and node.footprint is not None:
+                self._pattern(stmt, meaning, facts, node, callers.get(node.serial))
             elif isinstance(node, Pointer):
-                self._pointer(stmt, meaning, facts, node, callers.get(node.serial))
+                call, reads, writes = callers.get(node.serial), node.reads, node.writes
+                is_blind = not is_atomic_add(call)
+                self._access(
+                    stmt, meaning, facts, node.element, reads, writes, call, None, is_blind
+                )
         place = meaning.place
         if isinstance(stmt, Store):
             self._stores[stmt.buffer].append(meaning.time)
@@ -373,16 +374,6 @@ class Model:
             )
         )
 
-    def _pointer(
-        self, stmt: Stmt, meaning: Meaning, when: Facts, pointer: Pointer, call: Extern | None
-    ) -> None:
-        if pointer.footprint is not None:
-            self._pattern(stmt, meaning, when, pointer, call)
-            return
-        is_blind = not _is_atomic(call)
-        reads, writes = pointer.reads, pointer.writes
-        self._access(stmt, meaning, when, pointer.element, reads, writes, call, None, is_blind)
-
     def _pattern(
         self, stmt: Stmt, meaning: Meaning, when: Facts, pointer: Pointer, call: Extern | None
     ) -> None:
@@ -413,7 +404,7 @@ class Model:
                     self._access(stmt, inner, when + facts, element, reads, not reads, call, index)
 
 
-def _loading_operands(node: Expr) -> list[tuple[Expr, tuple[Expr, bool] | None]]:
+def loading_operands(node: Expr) -> list[tuple[Expr, tuple[Expr, bool] | None]]:
     return [pair for pair in evaluated_operands(node) if pair[0].has_loads]
 
 

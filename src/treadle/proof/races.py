@@ -4,13 +4,14 @@ A barrier between them excuses it, and so do atomics, and stores of the same val
 """
 
 import bisect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from treadle.ir.expr import Load
 from treadle.ir.stmt import Barrier, Store
 from treadle.proof.algebra import Renaming
+from treadle.proof.layout import Places
 from treadle.proof.meaning import Loop
 from treadle.proof.model import Access, Event, Wait
 from treadle.proof.order import Steps, comes_before, common_loops, step_of
@@ -34,7 +35,6 @@ from treadle.proof.terms import (
 )
 from treadle.proof.witness import Run
 
-Places = Mapping[Access, tuple[Form, ...]]
 # Races on one buffer that are followed up.
 _MOST_FAULTS = 16
 
@@ -43,12 +43,9 @@ def prove_race_free(places: Places, rivals: Sequence[Loop], prover: Prover) -> R
     """`places` has the accesses that `rivals` make to one buffer, of which some write."""
     first = next(iter(places))
     who = f"threads of {first.kernel.stage}" if first.kernel else f"steps of {rivals[0].step.name}"
-
-    def claim() -> str:
-        return f"no two {who} race on {first.buffer.name}"
-
+    claim = f"no two {who} race on {first.buffer.name}"
     source = next(each.source for each in places if each.writes)
-    result = Result(Obligation(Kind.RACES, source, claim), list(places), rivals=rivals)
+    result = Result(Obligation(Kind.RACES, source, lambda: claim), list(places), rivals=rivals)
     mentioned = [thing for each in places for thing in (*each.facts, *each.index)]
     result.obligation.depends_on_data = fidelity_of(mentioned) is Fidelity.DATA
     _Search(places, rivals, prover, result, who).run()
@@ -82,10 +79,8 @@ class _Search:
         times = [each.time for each in self._barriers]
         found: dict[object, Access] = {}
         for each in self._places:
-            phase, kind = (
-                bisect.bisect(times, each.time),
-                (each.reads, each.writes, each.call is None),
-            )
+            phase = bisect.bisect(times, each.time)
+            kind = each.reads, each.writes, each.call is None
             stmt = each.stmt if each.writes else None
             found.setdefault((each.loops, each.facts, self._places[each], phase, kind, stmt), each)
         return list(found.values())
@@ -211,9 +206,8 @@ class _Search:
 
         other = "itself" if first is second else spelt(second)
         reason = f"two {self._who} race: {spelt(first)} meets {other}"
-        reason += ", with no barrier between" * (
-            meeting.may_be_parted and first.stmt is not second.stmt
-        )
+        if meeting.may_be_parted and first.stmt is not second.stmt:
+            reason += ", with no barrier between"
         self._result.failures.append(Failure(finding, reason, witness))
         return None
 

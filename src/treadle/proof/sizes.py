@@ -72,9 +72,8 @@ class Sizes:
         """Whether there is a fault at all the sizes that leave no argument empty."""
         with self._solver.asking():
             failing, usual = self._union(regions), self._where(self._model.wishes)
-            return (self._where(self._model.given) if usual.is_empty() else usual).is_subset(
-                failing
-            )
+            usual = self._where(self._model.given) if usual.is_empty() else usual
+            return usual.is_subset(failing)
 
     def avoiding(self, regions: Iterable[Region]) -> Expr:
         """The condition under which none of these faults happens."""

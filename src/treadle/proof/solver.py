@@ -149,9 +149,8 @@ class Space:
             scales = [0] * len(self.symbols)
             for symbol, scale in atom.form.terms:
                 scales[self._positions[symbol]] = scale
-            lines.append(
-                " ".join(map(str, [int(not atom.is_equality), *scales, atom.form.constant]))
-            )
+            row = [int(not atom.is_equality), *scales, atom.form.constant]
+            lines.append(" ".join(map(str, row)))
         # The reader would report running out of operations as a syntax error.
         context = self.solver.context
         limit = context.get_max_operations()
@@ -203,11 +202,8 @@ class Space:
             rest = [each for each in choices if each is not chosen]
             # The arms are kept apart, so that no case is searched twice.
             for at in reversed(range(len(chosen.parts))):
-                passed = [
-                    negated(e)
-                    for e in chosen.parts[:at]
-                    if isinstance(e, Atom) and not e.is_equality
-                ]
+                atoms = [each for each in chosen.parts[:at] if isinstance(each, Atom)]
+                passed = [negated(each) for each in atoms if not each.is_equality]
                 pending.append((piece, [chosen.parts[at], *passed, *rest]))
         return None
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import ClassVar
 
 
 class Fidelity(IntEnum):
@@ -68,7 +69,7 @@ class Form:
         scales = dict(self.terms)
         for symbol, scale in other.terms:
             scales[symbol] = scales.get(symbol, 0) + scale
-        terms = sorted([term for term in scales.items() if term[1]], key=_number)
+        terms = sorted([e for e in scales.items() if e[1]], key=lambda term: term[0].number)
         return Form(tuple(terms), self.constant + other.constant)
 
     def __mul__(self, factor: int) -> Form:
@@ -102,24 +103,17 @@ class Form:
         return self.constant + sum([scale * point[symbol] for symbol, scale in self.terms])
 
 
-def _number(term: tuple[Symbol, int]) -> int:
-    return term[0].number
-
-
 @dataclass(frozen=True, slots=True)
 class Atom:
     """`form >= 0`, or `form == 0`."""
 
     form: Form
     is_equality: bool = False
+    size: ClassVar[int] = 1
 
     @property
     def symbols(self) -> list[Symbol]:
         return self.form.symbols
-
-    @property
-    def size(self) -> int:
-        return 1
 
     def at(self, point: Point) -> bool:
         return self.form.at(point) == 0 if self.is_equality else self.form.at(point) >= 0
@@ -245,9 +239,8 @@ class Known:
                 self._junctions.add(fact)
                 continue
             for form in (fact.form, -fact.form) if fact.is_equality else (fact.form,):
-                self._slack[form.terms] = min(
-                    form.constant, self._slack.get(form.terms, form.constant)
-                )
+                known = self._slack.get(form.terms, form.constant)
+                self._slack[form.terms] = min(form.constant, known)
 
     def implies(self, goal: Formula) -> bool:
         if isinstance(goal, Junction):

@@ -3,32 +3,30 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from treadle.proof.algebra import Renaming, step_symbol
 from treadle.proof.budget import OutOfBudget
 from treadle.proof.inverse import guess_steps
+from treadle.proof.layout import Places
 from treadle.proof.meaning import Loop
 from treadle.proof.model import Access
 from treadle.proof.order import comes_before, common_loops
 from treadle.proof.prover import Cover, Doubt, Fault, Finding, Prover
-from treadle.proof.report import Kind, Obligation, Witness
+from treadle.proof.report import Kind, Obligation
 from treadle.proof.results import Failure, Result, lent, spelt
 from treadle.proof.terms import (
     FALSE,
     Fidelity,
     Form,
     Formula,
-    Point,
     every,
     fidelity_of,
     is_zero,
     steps_in,
 )
 from treadle.proof.witness import Run
-
-Places = Mapping[Access, tuple[Form, ...]]
 
 
 class Allocation:
@@ -58,34 +56,28 @@ class Allocation:
         return [self._result(each) for each in list(self._places) if each.reads]
 
     def _result(self, read: Access) -> Result:
-        def claim() -> str:
-            return f"{spelt(read)} finds a value"
-
-        def witness(point: Point) -> Witness:
-            return Run(self._prover.model, point).witness(read)
-
-        result = Result(Obligation(Kind.INITIALISATION, read.source, claim), [read])
+        prover = self._prover
+        claim = Obligation(Kind.INITIALISATION, read.source, lambda: f"{spelt(read)} finds a value")
+        result = Result(claim, [read])
         about: list[Form | Formula] = [*read.facts, *read.index]
         result.obligation.depends_on_data = fidelity_of(about) is Fidelity.DATA
-        finding = (
-            lent(read)
-            if read.is_blind
-            else self._prover.within_budget(lambda: self._find(read), about)
-        )
+        finding: Finding = lent(read)
+        if not read.is_blind:
+            finding = prover.within_budget(lambda: self._find(read), about)
         if finding is not None and self._blind is not None:
             finding = lent(self._blind)
         if isinstance(finding, Doubt):
             result.doubt(finding)
         elif isinstance(finding, Fault):
             reason = f"{spelt(read)} comes before anything is stored there"
-            result.failures.append(Failure(finding, reason, witness))
+            failure = Failure(finding, reason, lambda at: Run(prover.model, at).witness(read))
+            result.failures.append(failure)
         return result
 
     def _find(self, read: Access) -> Finding:
         prover, facts = self._prover, self._facts(read)
-        if (tried := prover.open_covers(facts, self._earlier(read))) is None or self._finds_all(
-            read
-        ):
+        tried = prover.open_covers(facts, self._earlier(read))
+        if tried is None or self._finds_all(read):
             return None
         assert read.home is not None
         carried = [
@@ -99,14 +91,10 @@ class Allocation:
 
     def _facts(self, read: Access) -> list[Formula]:
         """That it is in bounds is an obligation of its own."""
-        at_least, pairs = (
-            self._prover.algebra.at_least,
-            zip(self._places[read], self._shape, strict=True),
-        )
-        return [
-            *read.facts,
-            *(e for at, size in pairs for e in (at_least(at), at_least(size - 1, at))),
-        ]
+        at_least = self._prover.algebra.at_least
+        pairs = zip(self._places[read], self._shape, strict=True)
+        inside = [e for at, size in pairs for e in (at_least(at), at_least(size - 1, at))]
+        return [*read.facts, *inside]
 
     def _earlier(self, read: Access) -> Iterator[Cover]:
         """The stores ahead of it in the same step. The likeliest come first."""

@@ -8,6 +8,7 @@ may be too strict, and the error still names an access that the kernel would rea
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from treadle.arith.facts import Facts, inequalities, negation
 from treadle.arith.linear import Linear
@@ -49,6 +50,7 @@ from treadle.passes.checks.plan import Site
 from treadle.passes.checks.sufficient import Clause, in_every_iteration
 from treadle.passes.checks.touches import Touch
 from treadle.passes.simplify import facts_of_arguments
+from treadle.passes.traversal import map_with_facts
 
 _SLOW_PATH = "only a loop over the accesses can tell whether one is out of bounds"
 
@@ -156,18 +158,10 @@ class Hoister:
     def _visit(self, stmt: Stmt, facts: Facts) -> Stmt:
         if stmt in self._tests:
             return stmt
-        match stmt:
-            case For():
-                body = self._visit(stmt.body, facts.within(stmt.var, stmt.extent))
-                return self._loop(replace(stmt, body=body), facts)
-            case OnDevice():
-                return self._kernel(stmt, facts)
-            case If(condition, body, otherwise):
-                body = self._visit(body, facts.assuming(condition))
-                if otherwise is not None:
-                    otherwise = self._visit(otherwise, facts.assuming(negation(condition)))
-                return replace(stmt, body=body, otherwise=otherwise)
-        return map_bodies(stmt, lambda body: self._visit(body, facts))
+        if isinstance(stmt, OnDevice):
+            return self._kernel(stmt, facts)
+        done = map_with_facts(stmt, facts, self._visit)
+        return self._loop(cast(For, done), facts) if isinstance(stmt, For) else done
 
     def _loop(self, loop: For, facts: Facts) -> Stmt:
         changing = functools.cache(lambda: written_buffers(loop) | declared_buffers(loop))
@@ -250,12 +244,8 @@ class Hoister:
         extents = {**test.extents, var: extent}
         magnitudes = Magnitudes(extents, lengths_at(self._lengths, facts))
         forms = [form.expr() for clause in clauses for form in clause]
-        passes = conjunction(
-            [
-                magnitudes.fit([*test.indices, *extents.values(), *forms]),
-                *(_any_of(clause, facts) for clause in clauses),
-            ]
-        )
+        fits = magnitudes.fit([*test.indices, *extents.values(), *forms])
+        passes = conjunction([fits, *(_any_of(clause, facts) for clause in clauses)])
         if passes is TRUE:
             return []
         is_certain = test.is_certain and has_work is TRUE

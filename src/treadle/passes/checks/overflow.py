@@ -1,7 +1,7 @@
 """Tests that index arithmetic fits 64 bits, which the proof and the passes take for granted."""
 
 import functools
-import operator
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from treadle.arith.facts import Facts
@@ -18,11 +18,6 @@ _LONGEST = 1 << 48
 _ROOMY = 1 << 62
 _RING = Op.ADD, Op.SUB, Op.MUL
 _NO_LARGER = Op.MIN, Op.MAX, Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD
-_ON_NUMBERS: dict[Op, Callable[[int, int], int]] = {
-    Op.ADD: operator.add,
-    Op.MUL: operator.mul,
-    Op.MAX: max,
-}
 
 
 def _parts(node: Expr) -> tuple[Expr, ...]:
@@ -76,9 +71,7 @@ class Magnitudes:
     def _largest_of(self, node: Expr) -> int:
         if parts := [self._largest[each.serial] for each in self._below(node, {})]:
             op = _combining(node)
-            return (
-                max(parts) if op is Op.MAX else sum(parts) if op is Op.ADD else parts[0] * parts[1]
-            )
+            return max(parts) if op is Op.MAX else sum(parts) if op is Op.ADD else math.prod(parts)
         if isinstance(node, IntImm):
             return abs(node.value)
         is_narrow = isinstance(node, Cast) and not node.value.dtype.is_float
@@ -101,9 +94,8 @@ class Magnitudes:
             if node.serial in known:
                 continue
             if parts := [known[each.serial] for each in below(node, {})]:
-                known[node.serial] = functools.reduce(
-                    functools.partial(Binary, _combining(node)), parts
-                )
+                combine = functools.partial(Binary, _combining(node))
+                known[node.serial] = functools.reduce(combine, parts)
             elif self._is_lenient and (node.has_loads or node.variables & self._extents.keys()):
                 known[node.serial] = FloatImm(FLOAT32, 0)
             elif isinstance(node, IntImm) or node.variables & self._extents.keys():

@@ -8,17 +8,16 @@ declared shape that never exists. It is then refuted, or tested, in the user's t
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from treadle.arith.facts import Facts, negation
+from treadle.arith.facts import Facts
 from treadle.arith.simplify import simplify
 from treadle.ir.calls import Pointer
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import TRUE, ZERO, Binary, Expr, IntImm, Load, Op, Select, Var
 from treadle.ir.memory import Buffer, Region
 from treadle.ir.ops import conjunction, const
-from treadle.ir.stmt import For, Function, If, Stmt
+from treadle.ir.stmt import Function, Stmt
 from treadle.ir.walk import (
     map_all_expressions,
-    map_bodies,
     map_expressions,
     post_order,
     rewrite,
@@ -26,6 +25,7 @@ from treadle.ir.walk import (
 )
 from treadle.passes.checks.touches import in_range
 from treadle.passes.simplify import facts_of_arguments
+from treadle.passes.traversal import bodies_with_facts, with_bodies
 
 
 def _is_irregular(index: Expr) -> bool:
@@ -55,14 +55,8 @@ class _Redirector:
             return self._read(node, facts) if isinstance(node, Load) else node
 
         done = map_expressions(stmt, lambda expr: rewrite(expr, redirected, untouched, memo))
-        if isinstance(stmt, If) and isinstance(done, If):
-            otherwise = stmt.otherwise and self.visit(
-                stmt.otherwise, facts.assuming(negation(stmt.condition))
-            )
-            body = self.visit(stmt.body, facts.assuming(stmt.condition))
-            return replace(done, body=body, otherwise=otherwise)
-        inner = facts.within(stmt.var, stmt.extent) if isinstance(stmt, For) else facts
-        return map_bodies(done, lambda body: self.visit(body, inner))
+        pairs = bodies_with_facts(stmt, facts)
+        return with_bodies(done, [self.visit(body, inner) for body, inner in pairs])
 
     def _read(self, load: Load, facts: Facts) -> Expr:
         buffer = load.source

@@ -13,9 +13,10 @@ from treadle.ir.kernel import Layout, Role
 from treadle.ir.memory import Buffer
 from treadle.ir.ops import binary, cast, conjunction
 from treadle.ir.stmt import DETAIL_WORDS, FIRST_VALUE, Check, Complaint, Stmt, Store
-from treadle.ir.walk import evaluated_operands, expressions, post_order
+from treadle.ir.walk import expressions, post_order
 from treadle.passes.checks.overflow import Magnitudes
 from treadle.passes.flatten import flat_offset
+from treadle.proof.model import loading_operands
 
 _BAD_DATA, _BAD_SIZES = "mend the data that the index comes from", "pass other sizes"
 _MOST_DIMENSIONS = (DETAIL_WORDS - FIRST_VALUE) // 2
@@ -61,10 +62,8 @@ class Touch:
 
     def check(self, condition: Expr, fault: str, source: Source, hint: str) -> Check:
         """`fault` follows the element in the message, and may have "{shape}" in it."""
-        indices, shape = (
-            self.element.indices[:_MOST_DIMENSIONS],
-            self.buffer.shape[:_MOST_DIMENSIONS],
-        )
+        indices = self.element.indices[:_MOST_DIMENSIONS]
+        shape = self.buffer.shape[:_MOST_DIMENSIONS]
         parts = _listed(f"{self.buffer.name}[", indices, "]")
         before, has_shape, after = fault.partition("{shape}")
         parts[-1] += f" {before}"
@@ -116,15 +115,11 @@ def tile_corners(call: Expr) -> tuple[Load, list[Touch]] | None:
 
 def touches_of(stmt: Stmt) -> list[Touch]:
     """In the order in which they are made, so each comes after those that its index needs."""
-
-    def below(node: Expr) -> list[tuple[Expr, tuple[Expr, bool] | None]]:
-        return [pair for pair in evaluated_operands(node) if pair[0].has_loads]
-
     roots = [root for root in expressions(stmt) if root.has_loads]
-    nodes = list(post_order(roots, lambda node: [operand for operand, _ in below(node)]))
+    nodes = list(post_order(roots, lambda node: [operand for operand, _ in loading_operands(node)]))
     when: dict[int, Expr] = {root.serial: TRUE for root in roots}
     for node in reversed(nodes):
-        for operand, guard in below(node):
+        for operand, guard in loading_operands(node):
             path = when[node.serial]
             if guard is not None:
                 path = binary(Op.AND, path, guard[0] if guard[1] else negation(guard[0]))

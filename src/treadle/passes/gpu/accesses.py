@@ -1,52 +1,14 @@
 """The accesses to a buffer, and which thread makes each."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from treadle.arith.facts import Facts, negation
+from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import divide, linear
 from treadle.ir.expr import Expr, IntImm, Var
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import Block, For, If, Stmt, block
-from treadle.ir.walk import bodies, map_bodies
 from treadle.passes.flatten import flat_offset
-
-
-def facts_in_bodies(stmt: Stmt, facts: Facts) -> list[Facts]:
-    """What is known in each of `bodies(stmt)`."""
-    match stmt:
-        case For(var, extent):
-            return [facts.within(var, extent)]
-        case If(condition, _, None):
-            return [facts.assuming(condition)]
-        case If(condition):
-            return [facts.assuming(condition), facts.assuming(negation(condition))]
-    return [facts] * len(bodies(stmt))
-
-
-def with_bodies(stmt: Stmt, parts: Sequence[Stmt]) -> Stmt:
-    """`stmt` with these in the place of `bodies(stmt)`."""
-    if isinstance(stmt, Block):
-        return block(parts, stmt.buffers)
-    if isinstance(stmt, If) and stmt.otherwise is not None:
-        return replace(stmt, body=parts[0], otherwise=parts[1])
-    return map_bodies(stmt, lambda _: parts[0])
-
-
-def map_with_facts(stmt: Stmt, facts: Facts, change: Callable[[Stmt, Facts], Stmt]) -> Stmt:
-    """`stmt` with each of its bodies changed, given what is known there."""
-    pairs = zip(bodies(stmt), facts_in_bodies(stmt, facts), strict=True)
-    return with_bodies(stmt, [change(body, inner) for body, inner in pairs])
-
-
-def with_facts(root: Stmt, facts: Facts) -> Iterator[tuple[Stmt, Facts]]:
-    """Every statement, outermost first, with what is known where it starts."""
-    pending = [(root, facts)]
-    while pending:
-        stmt, facts = pending.pop()
-        yield stmt, facts
-        pending += reversed(list(zip(bodies(stmt), facts_in_bodies(stmt, facts), strict=True)))
 
 
 @dataclass(frozen=True, order=True)

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
-from treadle.ir.calls import Builtin, Callee
 from treadle.ir.expr import Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import NOTHING, Barrier, Block, For, If, Stmt, Store, While, block
-from treadle.ir.walk import bodies, calls, expressions, loaded_values, pointers
-from treadle.passes.gpu.accesses import CyclicLayout, deals, facts_in_bodies, with_bodies
+from treadle.ir.walk import calls, expressions, pointers
+from treadle.passes.gpu.accesses import CyclicLayout, deals
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.reasons import Reason
+from treadle.passes.traversal import accesses_of, bodies_with_facts, with_bodies
+from treadle.proof.model import is_atomic_add
 
 
 @dataclass(frozen=True)
@@ -115,23 +116,17 @@ class _Placer:
 
     def _own(self, stmt: Stmt, facts: Facts) -> _Exposed:
         exprs = expressions(stmt)
-        stored = [Load(stmt.buffer, stmt.indices)] if isinstance(stmt, Store) else []
-        places = [*((load, False) for load in loaded_values(exprs)), *((e, True) for e in stored)]
-        owned = set(stored if isinstance(stmt, Store) and stmt.buffer.has_fixed_writers else ())
+        places = accesses_of(stmt)
+        is_owned = isinstance(stmt, Store) and stmt.buffer.has_fixed_writers
+        owned = {load for load, writes in places if writes and is_owned}
         accesses = [
             replace(self._access(load, writes, facts), is_by_owner=load in owned)
             for load, writes in places
             if _is_common(load)
         ]
-        atomic = {
-            e.operands[0]
-            for e in calls(exprs)
-            if e.name == Builtin.ATOMIC_ADD and e.callee is Callee.BUILTIN
-        }
+        atomic = {each.operands[0] for each in calls(exprs) if is_atomic_add(each)}
         # A callee may touch any element.
-        anyone: tuple[frozenset[CyclicLayout | int], ...] = tuple(
-            frozenset() for _ in self._threads
-        )
+        anyone = (frozenset[CyclicLayout | int](),) * len(self._threads)
         accesses += [
             replace(self._access(e.element, e.writes, facts), makers=anyone, is_atomic=e in atomic)
             for e in pointers(exprs)
@@ -167,7 +162,7 @@ class _Placer:
             return self._while(stmt, facts)
         own, arms = self._own(stmt, facts), []
         first, last = own.first, own.last
-        for arm, inner in zip(bodies(stmt), facts_in_bodies(stmt, facts), strict=True):
+        for arm, inner in bodies_with_facts(stmt, facts):
             body, exposed = self.visit(arm, inner)
             if isinstance(stmt, For):
                 body, exposed = _around_the_loop(stmt.var, body, exposed)

@@ -8,7 +8,7 @@ import itertools
 from dataclasses import replace
 
 from treadle.errors import ExpressionError, TargetError
-from treadle.ir.calls import Builtin, Callee, Extern, Pointer, Text
+from treadle.ir.calls import Callee, Extern, Pointer, Text
 from treadle.ir.dtypes import BOOL, HANDLE, INDEX
 from treadle.ir.expr import FALSE, ONE, TRUE, ZERO, Binary, Expr, Load, Op, Select, Var
 from treadle.ir.kernel import place_of
@@ -26,6 +26,7 @@ from treadle.ir.walk import (
     substitute_in,
 )
 from treadle.passes.gpu.launch_config import LaunchConfig
+from treadle.proof.model import is_atomic_add
 
 _ON_THE_HOST = {
     Callee.LLVM: "is an LLVM intrinsic, which only a CPU can run",
@@ -140,8 +141,7 @@ class _Lifter:
         for operand in call.operands:
             if not isinstance(operand, Text):
                 self._refuse_handles(place_of(operand)[1] if type(operand) is Pointer else operand)
-        is_atomic = call.callee is Callee.BUILTIN and call.name == Builtin.ATOMIC_ADD
-        return self._atomic_add(stmt, call) if is_atomic else stmt
+        return self._atomic_add(stmt, call) if is_atomic_add(call) else stmt
 
     def _atomic_add(self, stmt: Let | Evaluate, call: Extern) -> Stmt:
         pointer, value = call.operands

@@ -5,7 +5,7 @@ of its consumers that would switch some of those threads off. Its own guards kee
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from treadle.arith.facts import Facts
 from treadle.arith.simplify import simplify
@@ -17,27 +17,9 @@ from treadle.ir.ops import conjunction
 from treadle.ir.stmt import AllReduce, Block, For, If, OnDevice, Stmt, Store, block
 from treadle.ir.walk import declared_buffers, loads, map_bodies, statements, written_buffers
 from treadle.passes.gpu.launch_shape import launch_shape
-from treadle.passes.reasons import Reason
+from treadle.passes.reasons import Axes, Guard, Reason, under
 
-# The loop of each virtual thread also counts as an axis of its own, by its variable.
-Axes = frozenset[Thread | Var]
-_NONE: Axes = frozenset()
-
-
-@dataclass(frozen=True, eq=False)
-class Guard:
-    """A guard on its way into the statements that it stood around."""
-
-    condition: Expr
-    # The axes along which it may differ.
-    axes: Axes
-    reason: str
-
-
-def behind(guards: Sequence[Guard], stmt: Stmt) -> Stmt:
-    for guard in reversed(guards):
-        stmt = If(guard.condition, stmt, reason=guard.reason)
-    return stmt
+NO_AXES: Axes = frozenset()
 
 
 def bound_loop_reason(loop: For) -> Reason:
@@ -100,7 +82,7 @@ class _Hoister:
         self._varies: dict[Var, Axes] = {}
 
     def _axes_of(self, expr: Expr) -> Axes:
-        axes = _NONE.union(*(self._varies.get(var, _NONE) for var in expr.variables))
+        axes = NO_AXES.union(*(self._varies.get(var, NO_AXES) for var in expr.variables))
         for buffer in (load.source for load in loads([expr]) if load.source in self._common):
             assert isinstance(buffer, Buffer)
             if buffer.scope.sharing < Sharing.BLOCK:
@@ -109,17 +91,17 @@ class _Hoister:
 
     def _served(self, stmt: Stmt) -> Axes:
         """The axes along which some producer in `stmt` needs every thread."""
-        return self._axes & _NONE.union(
-            *(self._common.get(b, _NONE) for b in declared_buffers(stmt))
+        return self._axes & NO_AXES.union(
+            *(self._common.get(b, NO_AXES) for b in declared_buffers(stmt))
         )
 
     def visit(self, stmt: Stmt, guards: Sequence[Guard]) -> Stmt:
         """`stmt` under `guards`, each of which the producers inside may leave."""
         served = self._served(stmt)
         if not served:
-            return behind(guards, stmt)
+            return under(guards, stmt)
         if guards and all(served.isdisjoint(each.axes) for each in guards):
-            return behind(guards, self.visit(stmt, []))
+            return under(guards, self.visit(stmt, []))
         match stmt:
             case Block(stmts, buffers):
                 kept = [self._kept(guards, each, buffers) for each in stmts]
@@ -134,7 +116,7 @@ class _Hoister:
         """The guards that `stmt` stays under, if it computes one of the buffers `own`."""
         written = written_buffers(stmt)
         computed = [b for b in own if b in written or self._deliveries.get(b) in written]
-        common = _NONE.union(*(self._common.get(buffer, _NONE) for buffer in computed))
+        common = NO_AXES.union(*(self._common.get(buffer, NO_AXES) for buffer in computed))
         return [each for each in guards if common.isdisjoint(each.axes)]
 
     def _loop(self, loop: For, guards: Sequence[Guard], served: Axes) -> Stmt:
@@ -164,7 +146,7 @@ class _Hoister:
 
     def _check_even(self, loop: For, uneven: frozenset[Thread], own: frozenset[Thread]) -> None:
         for buffer in sorted(declared_buffers(loop), key=lambda buffer: buffer.name):
-            common = self._common.get(buffer, _NONE)
+            common = self._common.get(buffer, NO_AXES)
             if common & uneven and not common >= uneven | own:
                 served, other = min(uneven & common), min((uneven | own) - common)
                 raise ScheduleError(

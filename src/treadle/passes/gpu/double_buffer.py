@@ -39,8 +39,9 @@ def double_buffer(body: Stmt, config: LaunchConfig) -> Stmt:
 
     def visit(stmt: Stmt) -> Stmt:
         stmt = map_bodies(stmt, visit)
-        is_stepped = isinstance(stmt, For) and stmt.kind in (LoopKind.SERIAL, LoopKind.UNROLLED)
-        return _pipelined(stmt, asked) if isinstance(stmt, For) and is_stepped else stmt
+        if isinstance(stmt, For) and stmt.kind in (LoopKind.SERIAL, LoopKind.UNROLLED):
+            return _pipelined(stmt, asked)
+        return stmt
 
     body = visit(body) if fits else body
     why = "it must be a shared stage in a serial loop, and read nothing that the loop writes"

@@ -77,11 +77,9 @@ def _check_host(root: Stmt) -> None:
     for stmt in stmts:
         kernels = [each for each in statements(stmt) if isinstance(each, OnDevice)]
         if kernels and (read := loaded_values(expressions(stmt))):
-            what = (
-                f"the extent of {stmt.var.name}"
-                if isinstance(stmt, For)
-                else "a condition or value"
-            )
+            what = "a condition or value"
+            if isinstance(stmt, For):
+                what = f"the extent of {stmt.var.name}"
             raise ScheduleError(
                 f"the launches of {kernels[0].stage} depend on {read[0].source.name}, which is "
                 f"in device memory: {what} reads it, outside every kernel",

@@ -35,10 +35,6 @@ class LaunchConfig:
         self.threads = {v: self.extent(a) for a, v in self.indices.items() if not a.is_block}
         self._check_size(kernel)
 
-    @property
-    def variables(self) -> list[Var]:
-        return [*self.host_variables, *self.indices.values()]
-
     def index(self, axis: Thread) -> Expr:
         return self.indices.get(axis, ZERO)
 

@@ -4,9 +4,8 @@ from treadle.arith.facts import Facts
 from treadle.arith.intervals import extreme
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import ceil_divide, maximum, simplify
-from treadle.ir.calls import WARP_CALLS, Callee
 from treadle.ir.expr import Expr, Var, index_constant
-from treadle.ir.kernel import WARP_SIZE
+from treadle.ir.kernel import WARP_SIZE, is_warp_call
 from treadle.ir.memory import Thread
 from treadle.ir.stmt import For, Let, Stmt
 from treadle.ir.walk import all_expressions, bodies, calls, statements
@@ -46,8 +45,7 @@ def _has_calls_for_one_warp(body: Stmt) -> bool:
     warps = [
         e for e in loops if e.thread is Thread.THREAD_X and e.extent is index_constant(WARP_SIZE)
     ]
-    made = calls(expr for loop in warps for expr in all_expressions(loop))
-    return any(each.callee is Callee.BUILTIN and each.name in WARP_CALLS for each in made)
+    return any(map(is_warp_call, calls(expr for loop in warps for expr in all_expressions(loop))))
 
 
 def _greatest(

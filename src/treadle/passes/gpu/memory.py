@@ -112,6 +112,5 @@ def lay_out_shared(body: Stmt, config: LaunchConfig) -> SharedLayout:
         and total.constant <= config.gpu.static_shared_bytes
         and all(buffer.scope.name != "shared.dyn" for buffer in buffers)
     )
-    return SharedLayout(
-        tuple(buffers), None if is_static else tuple(offsets), total.expr(), alignment
-    )
+    dynamic_offsets = None if is_static else tuple(offsets)
+    return SharedLayout(tuple(buffers), dynamic_offsets, total.expr(), alignment)

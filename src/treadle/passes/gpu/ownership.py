@@ -8,15 +8,16 @@ from treadle.ir.expr import Load, Var
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import Stmt, Store
 from treadle.ir.walk import expressions, loads
-from treadle.passes.gpu.accesses import deals, with_facts
+from treadle.passes.gpu.accesses import deals
 from treadle.passes.gpu.launch_config import LaunchConfig
+from treadle.passes.traversal import with_facts
 
 Access = tuple[Load, Facts]
 
 
 def check_block_ownership(body: Stmt, config: LaunchConfig) -> Stmt:
     """Blocks cannot wait for each other, so none may read what another writes."""
-    found = list(with_facts(body, config.facts))
+    found = list(with_facts(body, config.facts)) if config.is_persistent else []
     stores = [(Load(s.buffer, s.indices), facts) for s, facts in found if isinstance(s, Store)]
     reads = [(load, facts) for stmt, facts in found for load in loads(expressions(stmt))]
     for buffer in dict.fromkeys(load.source for load, _ in stores):
@@ -43,9 +44,8 @@ def _same_block(write: Access, read: Access, block: Var, buffer: Buffer) -> bool
     pinned = [(f.least(Linear.of(block)), f.greatest(Linear.of(block))) for _, f in (write, read)]
     if pinned[0] == pinned[1] and pinned[0][0] == pinned[0][1]:
         return True
-    if set.intersection(
-        *(deals(buffer, load.indices, block, facts) for load, facts in (write, read))
-    ):
+    written, seen = (deals(buffer, load.indices, block, facts) for load, facts in (write, read))
+    if written & seen:
         return True
     for dimension, index in enumerate(write[0].indices):
         run = _run_of(linear(index, write[1]), block)

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from treadle.ir.calls import WARP_CALLS, Builtin, Callee
+from treadle.ir.calls import Builtin
 from treadle.ir.expr import Indexable, IntImm
+from treadle.ir.kernel import is_warp_call
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import For, LoopKind, Stmt, Store
 from treadle.ir.walk import all_expressions, calls, loads, map_bodies, statements
@@ -28,10 +29,9 @@ def _picks_registers(stmt: For) -> bool:
         _could_be_registers(buffer) and any(stmt.var in index.variables for index in indices)
         for buffer, indices in places
     )
-    for call in calls(all_expressions(stmt)):
-        if call.callee is Callee.BUILTIN and call.name in WARP_CALLS:
-            fragments = call.operands if call.name == Builtin.MMA else call.operands[:5]
-            picks = picks or any(stmt.var in each.variables for each in fragments)
+    for call in filter(is_warp_call, calls(all_expressions(stmt))):
+        fragments = call.operands if call.name == Builtin.MMA else call.operands[:5]
+        picks = picks or any(stmt.var in each.variables for each in fragments)
     return picks
 
 

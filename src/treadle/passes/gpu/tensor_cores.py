@@ -33,9 +33,9 @@ from treadle.ir.walk import (
     redeclare,
     statements,
 )
-from treadle.passes.gpu.accesses import map_with_facts
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.memory import declared_in_order, is_shared
+from treadle.passes.traversal import map_with_facts
 
 _SHAPES = ((16, 16, 16), (32, 8, 16), (8, 32, 16))
 # For each dtype of A and B: the dtypes of their totals, and the first architecture that has it.

@@ -42,15 +42,14 @@ from treadle.ir.stmt import (
     block,
 )
 from treadle.ir.walk import bodies, loads, statements
-from treadle.passes.gpu.accesses import with_bodies
 from treadle.passes.gpu.all_reduce import expand_all_reduces
 from treadle.passes.gpu.barriers import place_barriers
-from treadle.passes.gpu.cooperative_fetch import Guard, behind, largest_across, uneven_loop_reason
+from treadle.passes.gpu.cooperative_fetch import NO_AXES, largest_across, uneven_loop_reason
 from treadle.passes.gpu.launch_config import LaunchConfig
+from treadle.passes.reasons import Axes, Guard, under
 from treadle.passes.remarks import Topic, remark
+from treadle.passes.traversal import with_bodies
 
-Axes = frozenset[Thread | Var]
-_NONE: Axes = frozenset()
 _MEETS = "because every thread must reach the barriers and shuffles inside it"
 
 
@@ -109,13 +108,13 @@ class _UniformBarriers:
             or any(e.scope.sharing is Sharing.THREAD for e in held)
         ):
             return self._everyone
-        axes = [self._varies.get(var, _NONE) for var in expr.variables]
-        return _NONE.union(*axes, *(each.axes for each in guards if held))
+        axes = [self._varies.get(var, NO_AXES) for var in expr.variables]
+        return NO_AXES.union(*axes, *(each.axes for each in guards if held))
 
     def _needed(self, stmt: Stmt) -> Axes:
         """The axes along which all the threads must run `stmt` together."""
         if stmt not in self._needs:
-            axes: Axes = self._everyone if isinstance(stmt, Barrier) else _NONE
+            axes: Axes = self._everyone if isinstance(stmt, Barrier) else NO_AXES
             if isinstance(stmt, Let) and isinstance(stmt.value, Shuffle):
                 axes = self._in_a_warp
             for body in bodies(stmt):
@@ -127,9 +126,9 @@ class _UniformBarriers:
         """`stmt` as run by the threads that pass `guards`. `facts` hold in the others too."""
         needed = self._needed(stmt)
         if not needed:
-            return behind(guards, stmt)
+            return under(guards, stmt)
         if guards and all(needed.isdisjoint(each.axes) for each in guards):
-            return behind(guards, self.visit(stmt, [], facts))
+            return under(guards, self.visit(stmt, [], facts))
         match stmt:
             case Block():
                 return self._block(stmt, guards, facts)

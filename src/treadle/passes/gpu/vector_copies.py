@@ -41,11 +41,11 @@ from treadle.ir.walk import (
     statements,
     used_buffers,
 )
-from treadle.passes.gpu.accesses import map_with_facts
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.reasons import Reason, under
 from treadle.passes.remarks import Topic, remark
 from treadle.passes.strip_mine import strip_mine
+from treadle.passes.traversal import map_with_facts
 
 _NARROWEST_BYTES = 4
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from treadle.ir.expr import Expr, Indexable, IntImm, Var
 from treadle.ir.memory import Buffer, Thread
-from treadle.ir.stmt import AllReduce, Block, For, If, LoopKind, Stmt, Store, block
+from treadle.ir.stmt import AllReduce, Block, For, If, LoopKind, Stmt, block
 from treadle.ir.walk import (
     all_expressions,
     bodies,
@@ -12,12 +12,12 @@ from treadle.ir.walk import (
     expressions,
     loads,
     map_bodies,
-    pointers,
     replace_buffers,
     written_buffers,
 )
 from treadle.passes.reasons import under
 from treadle.passes.remarks import Topic, remark
+from treadle.passes.traversal import written_elements
 
 
 def interleave_virtual_threads(stmt: Stmt) -> Stmt:
@@ -41,15 +41,10 @@ def _differing(body: Stmt, var: Var) -> list[Buffer]:
         own = expressions(stmt)
         differs = differs or any(var in expr.variables for expr in own)
         differs = differs or any(load.source in found for load in loads(own))
-        written = [stmt.buffer] if isinstance(stmt, Store) else []
-        written += [
-            e.element.source
-            for e in pointers(own)
-            if e.writes and isinstance(e.element.source, Buffer)
-        ]
-        if isinstance(stmt, AllReduce):
-            written = [e.source for e in loads(stmt.terms) if isinstance(e.source, Buffer)]
-        found.update((buffer, buffer) for buffer in written if differs and buffer in declared)
+        written = loads(stmt.terms) if isinstance(stmt, AllReduce) else written_elements(stmt)
+        for buffer in (each.source for each in written if differs):
+            if isinstance(buffer, Buffer) and buffer in declared:
+                found[buffer] = buffer
         for each in bodies(stmt):
             visit(each, differs)
 

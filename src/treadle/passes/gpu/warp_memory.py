@@ -26,11 +26,12 @@ from treadle.ir.walk import (
     replace_buffers,
     statements,
 )
-from treadle.passes.gpu.accesses import CyclicLayout, deals, map_with_facts, with_facts
+from treadle.passes.gpu.accesses import CyclicLayout, deals
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.memory import declared_in_order
 from treadle.passes.gpu.uniform_barriers import clamped, zero_filled
 from treadle.passes.remarks import Topic, remark
+from treadle.passes.traversal import map_with_facts, with_facts
 
 
 @dataclass(frozen=True)
