@@ -1,1 +1,1 @@
-"""Counting the work and the memory traffic of a program."""
+"""Count the work and the memory traffic of a program."""

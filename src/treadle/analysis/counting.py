@@ -1,7 +1,7 @@
-"""Counting the steps of a loop nest, and the elements that they touch, with NumPy.
+"""Count the iterations of a loop nest, and the elements that they touch, with NumPy.
 
-Loops that no guard, bound or index ties together are counted apart, so a tiled nest of any size
-takes little work. What is still too large is sampled.
+Loops that no guard, bound or index ties together are counted separately, so a tiled nest of any
+size takes little work. What is still too large is sampled.
 """
 
 import math
@@ -16,8 +16,8 @@ from treadle.ir.expr import Address, Expr, Var
 
 Numbers = NDArray[np.int64]
 
-# The most steps that are listed at once, and how many once a whole budget of them is spent.
-_MOST_STEPS, _FEW_STEPS, _BUDGET = 1 << 20, 1 << 12, 1 << 24
+# The most iterations that are enumerated at once, and how many once the whole budget is spent.
+_MOST_LISTED, _FEW_LISTED, _BUDGET = 1 << 20, 1 << 12, 1 << 24
 
 
 class DependsOnData(Exception):
@@ -35,14 +35,14 @@ def value(expr: Expr, known: Mapping[Var, Numbers]) -> Numbers:
     return evaluate([expr], value_of)[0]
 
 
-def steps_of(counts: Numbers, most: int) -> tuple[Numbers, Numbers, float]:
-    """Of loops of these lengths: each step's loop, its number, and how many it stands for."""
+def iterations_of(counts: Numbers, most: int) -> tuple[Numbers, Numbers, float]:
+    """Enumerate or sample loops: each iteration's loop and number, and their common weight."""
     ends = np.cumsum(np.maximum(counts, 0))
     total = int(ends[-1]) if len(ends) else 0
     if total <= most:
         chosen = np.arange(total)
     else:
-        # One from each of equal runs. The seed makes an explanation the same every time.
+        # Stratified sampling. The seed makes an explanation the same every time.
         places = (np.arange(most) + np.random.default_rng(0).random(most)) * (total / most)
         chosen = np.minimum(places.astype(np.int64), total - 1)
     loops = np.searchsorted(ends, chosen, side="right")
@@ -51,7 +51,7 @@ def steps_of(counts: Numbers, most: int) -> tuple[Numbers, Numbers, float]:
 
 @dataclass
 class Space:
-    """Loops from the outside in, and the guards that their steps must pass."""
+    """Loops from the outside in, and the guards that their iterations must pass."""
 
     loops: list[tuple[Var, Expr]] = field(default_factory=list)
     guards: list[Expr] = field(default_factory=list)
@@ -59,9 +59,9 @@ class Space:
 
 @dataclass(frozen=True)
 class Part:
-    """The steps of some loops, and the distinct values that they give some of the indices."""
+    """The iterations of some loops, and the distinct values that they give some of the indices."""
 
-    steps: float
+    iterations: float
     dimensions: tuple[int, ...]
     # A row for each distinct value, and a column for each dimension.
     points: Numbers
@@ -69,24 +69,24 @@ class Part:
 
 
 class Counter:
-    def __init__(self, sizes: Mapping[Var, int], most_steps: int = _MOST_STEPS) -> None:
+    def __init__(self, sizes: Mapping[Var, int], most_listed: int = _MOST_LISTED) -> None:
         self._sizes = {var: np.array([size]) for var, size in sizes.items()}
-        self._most_steps, self._spent = most_steps, 0
+        self._most_listed, self._spent = most_listed, 0
         # Each key keeps its expressions alive, since they are known by their serials.
         self._known: dict[object, tuple[object, Part]] = {}
 
     def number(self, expr: Expr) -> int:
         return int(value(expr, self._sizes)[0])
 
-    def affords(self, steps: float) -> bool:
+    def affords(self, count: float) -> bool:
         """Whether there is time left to mark this many elements, which is then spent."""
-        if steps > _FEW_STEPS and self._spent + steps / 8 > _BUDGET:
+        if count > _FEW_LISTED and self._spent + count / 8 > _BUDGET:
             return False
-        self._spent += int(steps / 8)
+        self._spent += int(count / 8)
         return True
 
     def parts(self, space: Space, indices: Sequence[Expr]) -> list[Part]:
-        """The steps of the space are all combinations of those of its parts."""
+        """Factor the space into independent parts, whose product is the space."""
         leaders: dict[Var, Var] = {var: var for var, _ in space.loops}
 
         def leader(variables: Iterable[Var]) -> Var | None:
@@ -131,7 +131,7 @@ class Counter:
             return Part(
                 max(self.number(space.loops[0][1]), 0), (), np.zeros((1, 0), np.int64), True
             )
-        most = self._most_steps if self._spent < _BUDGET else _FEW_STEPS
+        most = self._most_listed if self._spent < _BUDGET else _FEW_LISTED
         own: dict[Var, Numbers] = {}
         count, weight, waiting = 1, 1.0, list(space.guards)
 
@@ -142,13 +142,13 @@ class Counter:
             later = {var for var, _ in space.loops[at:]}
             for guard in (each for each in waiting if later.isdisjoint(each.variables)):
                 passes = column(guard)
-                own, count = {var: steps[passes] for var, steps in own.items()}, int(passes.sum())
+                own, count = {var: each[passes] for var, each in own.items()}, int(passes.sum())
             waiting = [each for each in waiting if not later.isdisjoint(each.variables)]
             if later:
                 var, extent = space.loops[at]
-                outer, steps, share = steps_of(column(extent), most)
-                own = {each: values[outer] for each, values in own.items()} | {var: steps}
-                count, weight = len(steps), weight * share
+                outer, numbers, share = iterations_of(column(extent), most)
+                own = {each: values[outer] for each, values in own.items()} | {var: numbers}
+                count, weight = len(numbers), weight * share
                 self._spent += count
         points = distinct([column(index) for index in indices.values()], count)
         return Part(count * weight, tuple(indices), points, weight == 1)

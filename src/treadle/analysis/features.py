@@ -1,6 +1,6 @@
-"""A lowered loop nest as a row of numbers, for a model to learn from.
+"""Features of a lowered loop nest, as a row of numbers for a cost model.
 
-They describe the statements that run most often: their loops, how they step through memory, and
+They describe the statements that run most often: their loops, their strides in memory, and
 how much of it would pass through caches of several sizes.
 """
 
@@ -45,7 +45,7 @@ def _bytes(buffer: Any) -> float:
 
 @dataclass(frozen=True)
 class _Site:
-    """A statement, under its loops of more than one step."""
+    """A statement, under its loops of more than one iteration."""
 
     stmt: Store | Evaluate
     loops: tuple[For, ...]
@@ -56,7 +56,7 @@ class _Site:
     guards: tuple[int, ...]
 
     @property
-    def steps(self) -> float:
+    def iterations(self) -> float:
         return float(math.prod(self.extents))
 
     def product(self, *marks: LoopKind | Thread) -> int:
@@ -87,15 +87,15 @@ def _sites(stmt: Stmt, outer: Sequence[Stmt], starts: Values) -> Iterator[_Site]
 @dataclass(frozen=True)
 class _Access:
     buffer: Buffer
-    # In elements, for a step of each loop.
+    # In elements, for one iteration of each loop.
     strides: list[float]
-    # The bytes that the loops from each one in touch, in whole cache lines. The last is for none.
+    # For each level, the bytes that its loops touch, in whole cache lines. The last has no loops.
     footprints: list[float]
     moves: list[bool]
 
 
 def _access(site: _Site, load: Load) -> _Access:
-    """The indices are evaluated after one step of each loop, and at the end of each inner nest."""
+    """Indices are evaluated after one iteration of each loop, and at the end of each inner nest."""
     count, buffer = len(site.loops), load.source
     assert isinstance(buffer, Buffer)
     lasts = np.triu(np.ones((count, count), np.int64)) * (np.array(site.extents, np.int64) - 1)
@@ -165,8 +165,8 @@ def _described(site: _Site, machine: Capacities) -> list[float]:
         for each in accesses
     ]
     return [
-        site.steps,
-        site.steps / vector * vectors,
+        site.iterations,
+        site.iterations / vector * vectors,
         sum(math.prod(site.extents[:level]) for level in site.guards),
         tasks,
         100 * tasks / (-(-tasks // threads) * threads),
@@ -174,7 +174,7 @@ def _described(site: _Site, machine: Capacities) -> list[float]:
         100 * vector / (vectors * lanes),
         site.product(LoopKind.UNROLLED),
         site.product(LoopKind.UNROLLED) * vectors,
-        # The registers that the totals of the innermost sum take, and how long they stay there.
+        # The registers that the innermost reduction's accumulators take, and for how long.
         math.prod(site.extents[summed + 1 :]) / vector * vectors,
         math.prod(itertools.takewhile(bool, (n * r for n, _, r in loops[summed::-1]))),
         site.product(Thread.BLOCK_X, Thread.BLOCK_Y, Thread.BLOCK_Z),
@@ -188,10 +188,10 @@ def _described(site: _Site, machine: Capacities) -> list[float]:
 
 def features_of(function: Function, machine: Capacities) -> np.ndarray[Any, Any]:
     """`WIDTH` numbers, as logarithms. `machine` is counted in bytes."""
-    sites = sorted(_sites(function.body, [], {}), key=lambda site: -site.steps)
+    sites = sorted(_sites(function.body, [], {}), key=lambda site: -site.iterations)
     buffers = declared_buffers(function.body)
     row = [
-        sum(site.steps for site in sites),
+        sum(site.iterations for site in sites),
         *(sum(_bytes(x) for x in buffers if x.scope.sharing is each) for each in Sharing),
         *_padded(
             [_described(x, machine) for x in sites[:_STATEMENTS]], _STATEMENTS, _PER_STATEMENT

@@ -1,4 +1,4 @@
-"""Counting the arithmetic of a program, to show its speed as GFLOP/s."""
+"""Count the arithmetic of a program, to show its speed as GFLOP/s."""
 
 import math
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _HINT = "state the work with cfg.add_flop"
 
 
 def _operations(roots: Iterable[Expr]) -> int:
-    """Those on values, as opposed to indices."""
+    """The operations on values, as opposed to those on indices."""
     nodes = post_order(roots, lambda node: () if isinstance(node, Load) else node.operands)
     return sum(
         node.dtype.lanes
@@ -22,7 +22,7 @@ def _operations(roots: Iterable[Expr]) -> int:
     )
 
 
-def _steps(op: ComputeOp) -> int:
+def _iterations(op: ComputeOp) -> int:
     extents = [axis.dom.extent for axis in op.axis + op.reduce_axis if axis.dom]
     if not all(isinstance(each, IntImm) for each in extents):
         raise TuningError(f"the work of {op.name} depends on its arguments", hint=_HINT)
@@ -37,9 +37,9 @@ def compute_flop(sch: Schedule) -> int:
             raise TuningError(f"the work of {op.name} cannot be counted", hint=_HINT)
         if isinstance(op, ComputeOp) and (reduction := op.reduction) is not None:
             combining = sum(isinstance(x, Binary) for x in post_order(reduction.combiner.results))
-            total += _steps(op) * (_operations(reduction.source) + combining)
+            total += _iterations(op) * (_operations(reduction.source) + combining)
         elif isinstance(op, ComputeOp) and (each := _operations(op.body)):
-            total += _steps(op) * each
+            total += _iterations(op) * each
     if not total:
         raise TuningError("the program does no arithmetic", hint=_HINT)
     return total

@@ -1,6 +1,6 @@
-"""What each access of the final kernels costs a warp, on NVIDIA's model of memory.
+"""The sectors and bank conflicts of each access in the final kernels, on NVIDIA's memory model.
 
-The kernels are stepped through for many warps at once, with addresses but no data.
+The kernels are simulated for many warps at once, with addresses but no data.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.analysis.counting import DependsOnData, Numbers, steps_of
+from treadle.analysis.counting import DependsOnData, Numbers, iterations_of
 from treadle.arith.evaluate import evaluate
 from treadle.ir.calls import Pointer
 from treadle.ir.expr import Address, Expr, Load, Ramp, Var
@@ -24,8 +24,8 @@ from treadle.lowering.required_regions import guarded_operands
 SECTOR_BYTES, BANKS, BANK_BYTES = 32, 32, 4
 # More visits of one statement than this are sampled.
 _MOST_VISITS = 1024
-# How long a loop is taken to be when data decides.
-_ASSUMED_STEPS = 4
+# The extent that is assumed for a loop whose extent is data.
+_ASSUMED_EXTENT = 4
 
 Mask = NDArray[np.bool_]
 
@@ -66,11 +66,11 @@ class _Visits:
         active = self.active & mask
         return replace(self, active=active).rows(np.flatnonzero(active.any(1)))
 
-    def stepping(self, extents: Numbers) -> tuple[_Visits, Numbers]:
-        """The visits to the body of a loop, and the step of each."""
+    def iterating(self, extents: Numbers) -> tuple[_Visits, Numbers]:
+        """The visits to the body of a loop, and the iteration of each."""
         counts = np.where(self.active, extents, 0)
-        outer, steps, share = steps_of(counts.max(1), _MOST_VISITS)
-        inner, column = self.rows(outer), steps[:, None]
+        outer, numbers, share = iterations_of(counts.max(1), _MOST_VISITS)
+        inner, column = self.rows(outer), numbers[:, None]
         is_exact = self.is_exact and share == 1
         active = column < counts[outer]
         return replace(inner, active=active, weight=self.weight * share, is_exact=is_exact), column
@@ -133,12 +133,12 @@ def costs(host: Stmt, sizes: Mapping[Var, int]) -> Iterator[Cost]:
 
 def _launched(kernel: DeviceKernel, visits: _Visits) -> _Visits:
     for axis, extent in zip(BLOCK_AXES, kernel.grid, strict=True):
-        visits, steps = visits.stepping(visits.value(extent))
-        visits = visits.knowing({kernel.indices[axis]: steps} if axis in kernel.indices else {})
+        visits, numbers = visits.iterating(visits.value(extent))
+        visits = visits.knowing({kernel.indices[axis]: numbers} if axis in kernel.indices else {})
     if not len(visits.active):
         return visits
     x, y, z = map(visits.value, kernel.block)
-    visits, warps = visits.stepping(-(-x * y * z // WARP_SIZE))
+    visits, warps = visits.iterating(-(-x * y * z // WARP_SIZE))
     number, indices = warps * WARP_SIZE + np.arange(WARP_SIZE), dict[Var, Numbers]()
     for axis, extent in zip(THREAD_AXES, kernel.block, strict=True):
         number, index = np.divmod(number, visits.value(extent))
@@ -158,10 +158,10 @@ def _inside(stmt: Stmt, visits: _Visits) -> list[_Visits]:
             try:
                 if visits.rests_on_data(extent):
                     raise DependsOnData
-                inner, steps = visits.stepping(visits.value(extent))
+                inner, numbers = visits.iterating(visits.value(extent))
             except DependsOnData:
-                inner, steps = unsure.stepping(np.array([[_ASSUMED_STEPS]]))
-            return [inner.knowing({var: steps})]
+                inner, numbers = unsure.iterating(np.array([[_ASSUMED_EXTENT]]))
+            return [inner.knowing({var: numbers})]
         case Let(var, value) if not var.dtype.is_float:
             try:
                 guessed = visits.guessed | ({var} if visits.rests_on_data(value) else set())
@@ -204,7 +204,7 @@ def _cost(kernel: DeviceKernel, stmt: Stmt, access: Load, writes: bool, visits: 
     except DependsOnData:
         return cost
     active, size = visits.active, buffer.dtype.bytes
-    measure = _sectors if buffer.scope.is_device_memory else _turns
+    measure = _sectors if buffer.scope.is_device_memory else _transactions
     spent, least = measure(offsets * size, active, size * index.dtype.lanes)
     gaps, counts = np.unique(np.diff(offsets)[active[:, 1:] & active[:, :-1]], return_counts=True)
     stride = int(gaps[counts.argmax()]) if len(gaps) else 0
@@ -227,10 +227,10 @@ def _sectors(addresses: Numbers, active: Mask, width: int) -> tuple[Numbers, Num
     return touched, np.minimum(-(-useful // SECTOR_BYTES), touched)
 
 
-def _turns(addresses: Numbers, active: Mask, width: int) -> tuple[Numbers, Numbers]:
-    """For each request, its turns at the banks, and those it would take with no conflict.
+def _transactions(addresses: Numbers, active: Mask, width: int) -> tuple[Numbers, Numbers]:
+    """For each request, its shared-memory transactions, and how many with no bank conflict.
 
-    A bank gives one word at a turn. Wide accesses go a half or a quarter of the warp at a time.
+    A bank gives one word per transaction. Wide accesses go by half or quarter warps.
     """
     phases = max(width // BANK_BYTES, 1)
     words = (addresses // BANK_BYTES)[:, :, None] + np.arange(phases)

@@ -87,7 +87,7 @@ class LoweredFunction:
 
 
 def _omission(schedule: Schedule, args: list[Tensor | Var]) -> str | None:
-    """A complaint about results that the caller will never see."""
+    """A warning about results that the caller will never see."""
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     read = {tensor for stage in schedule.stages for tensor in stage.op.input_tensors}
     lost = [each.name for op in schedule.outputs for each in op.results if each not in tensors]

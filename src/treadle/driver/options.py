@@ -1,4 +1,4 @@
-"""What `build` does where its call does not say. `treadle run` sets these for a whole script."""
+"""The defaults of `build`, which `treadle run` sets for a whole script."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from treadle.target import Target
 class BuildDefaults:
     verify: bool = True
     checked: bool = False
-    # Each hears of a build before it is compiled, so also of one that will be refused.
+    # Each is called before a build is compiled, and so also for one that will be refused.
     observers: list[Callable[[Sequence[LoweredFunction], Target], None]] = field(
         default_factory=list
     )
@@ -19,5 +19,5 @@ class BuildDefaults:
 
 defaults = BuildDefaults()
 
-# What a process that builds for this one must call first, by the name of who asks for it.
+# What a worker process must call before it builds, by the name of who registered it.
 preparations: dict[str, Callable[[], None]] = {}

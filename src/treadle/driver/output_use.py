@@ -1,4 +1,4 @@
-"""Whether a kernel depends on what its outputs held before the call.
+"""Find whether a kernel depends on what its outputs held before the call.
 
 Whoever allocates the outputs must know, as `treadle.torch.custom_op` does. A formula writes every
 element, but hand-written code may add to an output, or write only part of it.
@@ -31,14 +31,14 @@ _PROBE = "the output, as a temporary"
 def _is_only_updated(function: Function, output: Buffer) -> bool:
     """Then its first store reads an old value, even where data decides which, as in a histogram."""
     stores = [e for e in statements(function.body) if isinstance(e, Store) and e.buffer is output]
-    is_lent = any(
+    escapes = any(
         each.element.source is output for each in pointers(all_expressions(function.body))
     )
     updates = (
         any(load is Load(output, each.indices) for load in certain_loads([each.value]))
         for each in stores
     )
-    return bool(stores) and not is_lent and all(updates)
+    return bool(stores) and not escapes and all(updates)
 
 
 def _has_unwritten_read(function: Function, output: Buffer) -> bool:

@@ -44,10 +44,10 @@ def verify_and_instrument(
     if (error := proof.report.error()) is not None:
         raise error
     on_gpu = isinstance(machine, Gpu)
-    if tested := proof.unknown if checked else _bounds(proof.unknown):
-        plan = Plan(arranged, tested)
+    if unproved := proof.unknown if checked else _bounds(proof.unknown):
+        plan = Plan(arranged, unproved)
         if checked:
-            plan.warn_of_untested(on_gpu)
+            plan.warn_of_unchecked(on_gpu)
         arranged = insert_checks(arranged, plan, on_gpu, hoists=verifies)
     arranged = without_proxies(arranged, arranged.params[len(lowered.params) :])
     body = report_to_host(arranged.body, waits=checked) if on_gpu else arranged.body
@@ -59,7 +59,7 @@ def verify_and_instrument(
 
 
 def analyse(arranged: Function, lowered: Function, machine: Machine) -> Analysis:
-    """Where the proof fails, it is made again on a function that is fit to report or to check."""
+    """Where the proof fails, retry it on a version that is fit to report on or to check."""
 
     def again(function: Function, machine: Machine) -> Analysis:
         rearranged = _arranged_again(function, machine)
@@ -77,7 +77,7 @@ def analyse(arranged: Function, lowered: Function, machine: Machine) -> Analysis
         found = again(exposed, machine)
     if is_refuted:
         return found if found.proof.refuted else first
-    # An access to a warp buffer can be tested only while the buffer is in shared memory.
+    # An access to a warp buffer can be checked only while the buffer is in shared memory.
     present = set(statements(found.arranged.body))
     if any(each.accesses[0].stmt not in present for each in _bounds(found.proof.unknown)):
         machine = without_warp_registers(lowered, machine)
@@ -93,7 +93,10 @@ def _bounds(results: Sequence[Result]) -> list[Result]:
 
 
 def _refuse_in_the_schedules_loops(lowered: Function, proof: Proof) -> None:
-    """A GPU's passes shift indices too. Only bounds can be proved ahead of them."""
+    """Raise a bounds error in the schedule's own loops, since the GPU passes shift indices.
+
+    Only bounds can be proved before those passes.
+    """
     if names := {each.accesses[0].buffer.name for each in _bounds(proof.refuted)}:
         refuted = [each.obligation for each in _bounds(prove(lowered, only=names).refuted)]
         if (error := Report(lowered.name, refuted).error()) is not None:
@@ -118,7 +121,7 @@ def _warp_buffers(function: Function, machine: Machine) -> set[str]:
 
 
 def _arranged_again(function: Function, machine: Machine) -> Function:
-    """The first run of the passes has given their warnings."""
+    """`arrange`, without the warnings that its first run has given."""
     with warnings.catch_warnings(action="ignore", category=TreadleWarning):
         return arrange(function, machine)
 

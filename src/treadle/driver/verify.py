@@ -33,6 +33,6 @@ def verify(
     machine = resolve_target(target, function).machine
     with deep_recursion():
         lowered, _, proof = analyse(arrange(function, machine), function, machine)
-        # The passes copy accesses and shift their indices, which blurs the user's terms.
+        # The passes copy accesses and shift their indices, so they differ from the user's.
         plainer = prove(lowered).report.assumptions if proof.report.assumptions else []
     return replace(proof.report, _assumptions=plainer)

@@ -1,4 +1,4 @@
-"""Why the compiler made what it made of a schedule, and where that loses speed."""
+"""Explain a schedule: why it lowers as it does, and where it loses speed."""
 
 from treadle.explanation.account import Explanation, explain, page
 from treadle.explanation.reports import (

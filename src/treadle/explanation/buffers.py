@@ -1,4 +1,4 @@
-"""The buffers of each stage: their scopes and sizes, and what the target made of them."""
+"""Report each stage's buffers: their scopes and sizes, and where the target put them."""
 
 from collections import defaultdict
 
@@ -15,7 +15,7 @@ from treadle.passes.remarks import Topic
 _COPIES = {Sharing.THREAD: "thread", Sharing.WARP: "row of threads", Sharing.BLOCK: "block"}
 
 
-class BufferTeller:
+class BufferReporter:
     def __init__(self, study: Study) -> None:
         self._study, self._words = study, study.words
         self._declared: dict[LoweredStage | None, list[Buffer]] = defaultdict(list)

@@ -118,8 +118,8 @@ def footprint(picture: Footprint) -> Element:
         aria_label=f"The elements that are {verb}",
     )
     spans = ["*"] * len(picture.shape)
-    for at, window in zip(picture.dimensions[::-1], (picture.columns, picture.rows), strict=False):
-        spans[at] = f"{window.start}:{window.stop}"
+    for at, shown in zip(picture.dimensions[::-1], (picture.columns, picture.rows), strict=False):
+        spans[at] = f"{shown.start}:{shown.stop}"
     return tag(
         "figure",
         "footprint",

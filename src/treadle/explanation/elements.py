@@ -10,7 +10,7 @@ Child: TypeAlias = Element | str | Iterable["Child"] | None
 
 
 def tag(name: str, kinds: str = "", *children: Child, **attributes: object) -> Element:
-    """`kinds` are classes, which get a prefix so that a notebook's own styles pass them by."""
+    """`kinds` are classes, which get a prefix so that a notebook's own styles do not apply."""
     element = Element(name)
     if kinds:
         element.set("class", " ".join(f"treadle-{kind}" for kind in kinds.split()))

@@ -1,11 +1,11 @@
-"""Everything that an explanation says, ahead of how it is shown."""
+"""The contents of an explanation, which `text` and `markup` render."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treadle.explanation.buffers import BufferTeller
+from treadle.explanation.buffers import BufferReporter
 from treadle.explanation.gathers import calls_by_lane, gathers
-from treadle.explanation.kernels import KernelTeller
+from treadle.explanation.kernels import KernelReporter
 from treadle.explanation.reports import KernelReport, Loss, StageReport
 from treadle.explanation.safety import summary
 from treadle.explanation.stages import stage_reports
@@ -47,7 +47,7 @@ def _caveats(study: Study) -> Iterator[str]:
             f"It cannot be built for {study.target}, so {missing} may be missing below. "
             f"{refusal.source}: {refusal.message}{hint}"
         )
-    for step in study.later_steps[:1]:
+    for step in study.later_calls[:1]:
         yield (
             f"It is the schedule as it was lowered at {study.source}, without the later "
             f"{step.primitive} on {step.stage} at {step.source}."
@@ -58,9 +58,9 @@ def _caveats(study: Study) -> Iterator[str]:
 
 
 def find(study: Study) -> Findings:
-    buffers = BufferTeller(study)
+    buffers = BufferReporter(study)
     stages, of_stages = stage_reports(study, buffers)
-    launches = KernelTeller(study, buffers)
+    launches = KernelReporter(study, buffers)
     kernels = launches.kernels()
     losses = [*launches.losses, *of_stages, *buffers.losses, *gathers(study)]
     losses += calls_by_lane(study)

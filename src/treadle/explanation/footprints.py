@@ -1,4 +1,4 @@
-"""The elements that one block and one of its threads touch, or one step of a CPU's outer loops."""
+"""The elements that one block and one thread touch, or on a CPU one outer iteration."""
 
 import itertools
 from collections import defaultdict
@@ -25,17 +25,17 @@ from treadle.passes.traversal import accesses_of
 _WIDEST, _NARROWEST = 160, 16
 _MOST_PICTURES, _MOST_ACCESSES = 8, 64
 # Enough to fill a picture many times over.
-_MOST_STEPS = 1 << 17
+_MOST_LISTED = 1 << 17
 
 Cells = NDArray[np.bool_]
-# The value of each thread axis or loop that is held still.
+# The value of each thread axis or loop that is held fixed.
 Held = Mapping[Thread | Var, int]
 Access = tuple[Site, Load]
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """A window on two dimensions of a buffer. A buffer of one dimension has a single row."""
+    """A view of two dimensions of a buffer. A buffer of one dimension has a single row."""
 
     name: str
     writes: bool
@@ -61,12 +61,12 @@ class Footprints:
 class FootprintFinder:
     def __init__(self, study: Study) -> None:
         self._study, self._words = study, study.words
-        self._counter = Counter(study.sizes, _MOST_STEPS)
+        self._counter = Counter(study.sizes, _MOST_LISTED)
 
     def find(self, sites: Sequence[Site]) -> Footprints | None:
         """`sites` are the statements of a stage at the root, and of all that is attached to it."""
         try:
-            levels = self._threads(sites) or self._steps(sites)
+            levels = self._threads(sites) or self._iterations(sites)
         except DependsOnData:
             return None
         if levels is None:
@@ -95,7 +95,7 @@ class FootprintFinder:
         return is_common and any(size is not ONE for size in buffer.shape)
 
     def _second(self, extent: Expr, held: Held) -> int:
-        """A step that shows an offset, unless that would be the last, which is often partial."""
+        """Iteration 1, which shows an offset, unless it is the last, which is often partial."""
         known = {var: index_constant(at) for var, at in held.items() if isinstance(var, Var)}
         return int(self._counter.number(substitute(extent, known)) > 2)
 
@@ -113,8 +113,8 @@ class FootprintFinder:
             levels.append((held, f"{noun} {', '.join(places) or 0}"))
         return list(levels)
 
-    def _steps(self, sites: Sequence[Site]) -> list[tuple[Held, str]] | None:
-        """A step of the parallel loop, or else of the first, and within it one of the next."""
+    def _iterations(self, sites: Sequence[Site]) -> list[tuple[Held, str]] | None:
+        """An iteration of the parallel loop, or else of the first, and one of the next inside."""
         stores = [site for site in sites if isinstance(site.stmt, Store)]
         path = stores[-1].path() if stores else []
         loops = [site.stmt for site in path if isinstance(site.stmt, For)]
@@ -125,10 +125,10 @@ class FootprintFinder:
         levels: list[tuple[Held, str]] = []
         for loop in loops[: first + 2]:
             held = held | {loop.var: self._second(loop.extent, held)}
-            steps = [
+            values = [
                 f"{self._words.loop(v)} = {at}" for v, at in held.items() if isinstance(v, Var)
             ]
-            levels.append((held, ", ".join(steps)))
+            levels.append((held, ", ".join(values)))
         return [levels[first], levels[-1]]
 
     def _parts(self, access: Access, held: Held, shown: Sequence[Expr]) -> tuple[list[Part], bool]:
@@ -189,20 +189,22 @@ class FootprintFinder:
             ]
         except DependsOnData:
             return
-        levels = [[parts for parts, _ in level if all(e.steps for e in parts)] for level in found]
+        levels = [
+            [parts for parts, _ in level if all(e.iterations for e in parts)] for level in found
+        ]
         if not levels[0]:
             return
         spans = [_span(levels[0], at) for at in range(len(shape))]
         widest = sorted(range(len(shape)), key=lambda at: (len(spans[at]), shape[at] > 1, at))
         dimensions = tuple(sorted(widest[-2:]))
-        windows = [
-            _window(spans[at], _span(levels[1] or levels[0], at), shape[at]) for at in dimensions
+        views = [
+            _view(spans[at], _span(levels[1] or levels[0], at), shape[at]) for at in dimensions
         ]
-        cells = [_painted(level, dimensions, windows) for level in levels]
+        cells = [_painted(level, dimensions, views) for level in levels]
         is_exact = all(e.is_exact for level in levels for parts in level for e in parts)
         is_free = any(is_free for _, is_free in found[0])
         remark = "data picks among these" if is_free else "" if is_exact else "sampled"
-        rows, columns = [range(1), *windows][-2:]
+        rows, columns = [range(1), *views][-2:]
         name = self._words.name(buffer)
         yield Footprint(name, writes, dimensions, shape, rows, columns, cells[0], cells[1], remark)
 
@@ -217,7 +219,7 @@ def _span(accesses: Sequence[Sequence[Part]], dimension: int) -> range:
     return range(min(int(e.min()) for e in columns), max(int(e.max()) for e in columns) + 1)
 
 
-def _window(outer: range, inner: range, size: int) -> range:
+def _view(outer: range, inner: range, size: int) -> range:
     """All of a short dimension. Of a long one, what is touched and some room around it."""
     length = min(max(2 * len(outer), _NARROWEST), _WIDEST)
     if size <= min(length * 3 // 2, _WIDEST):
@@ -228,16 +230,16 @@ def _window(outer: range, inner: range, size: int) -> range:
 
 
 def _painted(
-    accesses: Sequence[Sequence[Part]], dimensions: Sequence[int], windows: Sequence[range]
+    accesses: Sequence[Sequence[Part]], dimensions: Sequence[int], views: Sequence[range]
 ) -> Cells:
-    cells = np.zeros([len(window) for window in windows], bool)
+    cells = np.zeros([len(view) for view in views], bool)
     for parts in accesses:
         seen = []
         for part in parts:
             own = [at for at, each in enumerate(dimensions) if each in part.dimensions]
             points = part.points[:, [part.dimensions.index(dimensions[at]) for at in own]]
-            points = points - np.array([windows[at].start for at in own], np.int64)
-            inside = ((points >= 0) & (points < [len(windows[at]) for at in own])).all(1)
+            points = points - np.array([views[at].start for at in own], np.int64)
+            inside = ((points >= 0) & (points < [len(views[at]) for at in own])).all(1)
             if own:
                 points = distinct(list(points[inside].T), int(inside.sum()))
                 seen.append(replace(part, dimensions=tuple(own), points=points))

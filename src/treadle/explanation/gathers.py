@@ -1,4 +1,4 @@
-"""Vector code on a CPU that still goes lane by lane: scattered accesses, and calls to C."""
+"""Find CPU vector code that still runs lane by lane: gathers, scatters and calls to C."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from treadle.passes.traversal import accesses_of
 
 
 def gathers(study: Study) -> Iterator[Loss]:
-    words, told = study.words, set()
+    words, reported = study.words, set()
     for site in () if study.on_gpu else study.final_sites:
         stmt, guards = site.stmt, (each.stmt for each in site.path()[:-1])
         is_masked = any(isinstance(each, If) and each.condition.dtype.lanes > 1 for each in guards)
@@ -28,8 +28,8 @@ def gathers(study: Study) -> Iterator[Loss]:
                 if isinstance(index.stride, IntImm) and -1 <= index.stride.value <= widest:
                     continue
                 why = f"they are {words.text(index.stride)} elements apart"
-            if (key := (site.owner, name, writes)) not in told:
-                told.add(key)
+            if (key := (site.owner, name, writes)) not in reported:
+                reported.add(key)
                 yield Loss(
                     "gather",
                     words.stage(site.owner),

@@ -1,4 +1,4 @@
-"""Drawing a graph with no cycles in columns, from left to right."""
+"""Draw a directed acyclic graph in columns, from left to right."""
 
 import itertools
 from collections import defaultdict

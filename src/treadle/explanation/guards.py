@@ -1,4 +1,4 @@
-"""Each guard and barrier, why it is there, and what became of it."""
+"""Report each guard and barrier: why it is there, and what the passes did with it."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -40,7 +40,7 @@ def _around_every_store(sites: Iterable[Site]) -> set[Hashable]:
     return set().union(*always.values())
 
 
-class GuardTeller:
+class GuardReporter:
     def __init__(self, study: Study) -> None:
         self._study, self._words = study, study.words
         self._fates: dict[Hashable, str] = {}
@@ -56,7 +56,7 @@ class GuardTeller:
                 self._add_barrier(site, site.stmt)
 
     def _follow_the_passes(self) -> list[Site]:
-        """Note the fates. Gives the guards that the target adds and keeps, as they first stood."""
+        """Record each guard's fate. Returns those that the passes add and keep, as first added."""
         study, before, body = self._study, self._study.sites, self._study.function.body
         own = {_key(site) for site in _guards(before)}
         present, added = own, dict[Hashable, Site]()
@@ -89,7 +89,7 @@ class GuardTeller:
             if loop.thread is None
             and not (isinstance(loop.extent, IntImm) and loop.extent.value < 2)
         ]
-        place = f"in each step of {names[-1]}" if names else "once"
+        place = f"in each iteration of {names[-1]}" if names else "once"
         subject = barrier.reason.subject if isinstance(barrier.reason, Reason) else None
         things = subject if isinstance(subject, frozenset) else [subject]
         for owner in {self._study.owners.of(each) or site.owner for each in things}:
@@ -98,7 +98,7 @@ class GuardTeller:
 
 def _removal(title: str) -> str:
     if title.startswith("partitioning"):
-        return "never tested: the edge gets loops of its own"
+        return "never evaluated: the edge gets loops of its own"
     if title.startswith("trimming"):
-        return "never tested: it becomes a loop bound"
-    return f"never tested: it is settled by {title}"
+        return "never evaluated: it becomes a loop bound"
+    return f"never evaluated: it is removed by {title}"

@@ -1,10 +1,10 @@
-"""Each kernel's launch and shared memory, and the accesses that waste a warp's time."""
+"""Report each kernel's launch and shared memory, its uncoalesced accesses and bank conflicts."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from treadle.analysis.warps import SECTOR_BYTES, Cost, costs
-from treadle.explanation.buffers import BufferTeller
+from treadle.explanation.buffers import BufferReporter
 from treadle.explanation.owners import Site
 from treadle.explanation.reports import KernelReport, Loss, Size, Traffic
 from treadle.explanation.study import Study
@@ -22,8 +22,8 @@ _UNCOALESCED, _SPARE_SECTORS, _CONFLICTED = 2.0, 2.0, 1.5
 _LEAST_SHARE = 0.1
 
 
-class KernelTeller:
-    def __init__(self, study: Study, buffers: BufferTeller) -> None:
+class KernelReporter:
+    def __init__(self, study: Study, buffers: BufferReporter) -> None:
         self._study, self._words, self._buffers = study, study.words, buffers
         self._owner_of = {site.stmt: site.owner for site in study.final_sites}
         self.losses: list[Loss] = []
@@ -44,8 +44,8 @@ class KernelTeller:
     def _repeats(self, launch: Site) -> Iterator[str]:
         loops = [self._words.loop(e.stmt.var) for e in launch.path() if isinstance(e.stmt, For)]
         slices = {f"{axis}.slice": axis[-1] for axis in BLOCK_AXES}
-        if steps := [each for each in loops if each not in slices]:
-            yield f"it is launched at each step of {listed(steps)}"
+        if outer := [each for each in loops if each not in slices]:
+            yield f"it is launched in each iteration of {listed(outer)}"
         for side in (slices[each] for each in loops if each in slices):
             yield (
                 f"a grid that is too long in {side} for one launch goes in slices, and "
@@ -99,7 +99,7 @@ class KernelTeller:
         )
 
     def _judge(self, measured: Sequence[Cost], traffic: Sequence[Traffic]) -> None:
-        """Of the copies that passes make of an access, tell of the one that wastes most."""
+        """Of the copies that passes make of an access, report the one that wastes most."""
         spent: dict[object, float] = defaultdict(float)
         wasted: dict[object, list[tuple[float, float, float, Traffic, int]]] = defaultdict(list)
         for each, cost in zip(traffic, measured, strict=True):
@@ -124,7 +124,7 @@ def is_wasteful(access: Traffic) -> bool:
 
 
 def _loss(cost: float, least: float, access: Traffic, stride: int) -> Loss:
-    units = "turns at the banks" if access.is_shared else f"sectors of {SECTOR_BYTES} bytes"
+    units = "shared-memory transactions" if access.is_shared else f"sectors of {SECTOR_BYTES} bytes"
     about = "" if access.is_exact else "about "
     message = (
         f"{'writing' if access.writes else 'reading'} {access.access} takes a warp "

@@ -1,4 +1,4 @@
-"""Each loop's range, origin and binding, and the loops that run slower than they might."""
+"""Report each loop's range, origin and binding, and the loops that run slower than they might."""
 
 from collections import defaultdict
 
@@ -19,7 +19,7 @@ from treadle.tensor.axis import IterVar
 from treadle.tensor.extern import ExternOp
 from treadle.tensor.scan import ScanOp
 
-# No vector is worth a shorter loop.
+# A shorter loop is not worth vectorizing.
 _FEWEST_LANES = 4
 _RFACTOR = "vectorize a spatial loop inside it, or make one with rfactor"
 _SIMPLER = "vectorize an innermost loop, along the last dimension, with only arithmetic inside"
@@ -33,8 +33,8 @@ def _is_short(extent: Expr) -> bool:
     return isinstance(extent, IntImm) and extent.value < _FEWEST_LANES
 
 
-class LoopTeller:
-    """Telling of a stage's loops adds to `losses`."""
+class LoopReporter:
+    """Reporting a stage's loops also adds to `losses`."""
 
     def __init__(self, study: Study) -> None:
         self._study, self._words = study, study.words
@@ -145,13 +145,13 @@ class LoopTeller:
                 self._lose("serial loop", stage, f"{name} is bound, but runs serially: {why}", hint)
             return f"its binding has no effect: {why}"
         if extent is ONE and loop.thread is None:
-            return "it has one step, so the code has no loop"
+            return "it has one iteration, so the code has no loop"
         if loop.axis.reduces and loop.options.launched:
-            return "the threads then merge their totals"
+            return "the threads then merge their partial results"
         is_refused = loop.axis.reduces and asked.source in self._vectorize_calls
         if is_refused and asked.kind is LoopKind.SERIAL:
             return self._scalar(
-                stage, name, "it reduces, so its steps depend on each other", _RFACTOR
+                stage, name, "it reduces, so its iterations depend on each other", _RFACTOR
             )
         if asked.kind is LoopKind.SERIAL:
             return self._unasked(nest, loop, extent) if loop is nest.loops[-1] else ""

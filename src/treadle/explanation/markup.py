@@ -15,7 +15,7 @@ from treadle.explanation.kernels import is_wasteful
 from treadle.explanation.listing import Line, Listing
 from treadle.explanation.owners import Site
 from treadle.explanation.reports import GuardReport, KernelReport, LoopReport, Loss, Traffic
-from treadle.explanation.text import launch_shape, loop_story, shared_memory
+from treadle.explanation.text import launch_shape, loop_origin, shared_memory
 from treadle.explanation.words import amount, figure, printable
 from treadle.lowering.stages import LoweredStage
 
@@ -91,7 +91,7 @@ def _loops(loops: Sequence[LoopReport]) -> Element | None:
             tag(
                 "span", "", tag("span", "faint" if e.binding == "serial" else "binding", e.binding)
             ),
-            tag("span", "faint", loop_story(e)),
+            tag("span", "faint", loop_origin(e)),
         ]
         for e in loops
     ]
@@ -113,7 +113,7 @@ def _traffic(traffic: Sequence[Traffic]) -> Element | None:
         each = commonest[key]
         cost, share = "depends on data", 0.0
         if each.cost is not None and each.least is not None:
-            unit = "bank turns" if each.is_shared else "sectors"
+            unit = "transactions" if each.is_shared else "sectors"
             cost = f"{unit}: {figure(each.cost)}, at best {figure(each.least)}"
             share = each.least / each.cost
         what = [_code(each.buffer), " written" if each.writes else f" read for {each.stage}"]
@@ -131,7 +131,7 @@ def _kernel(kernel: KernelReport) -> Element:
         ("launch", [launch_shape(kernel)]),
         ("shared", shared_memory(kernel)),
         ("per warp", [_traffic(kernel.traffic)]),
-        ("note", kernel.remarks),
+        ("remark", kernel.remarks),
     )
     return tag("div", "card", tag("h4", "heading", "Kernel ", _code(kernel.name)), fields)
 

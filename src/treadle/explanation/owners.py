@@ -1,4 +1,4 @@
-"""Which stage each statement, loop and buffer of the code belongs to."""
+"""Find the stage that each statement, loop and buffer of the code belongs to."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from treadle.passes.traversal import written_elements
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A statement in its place. `owner` is None in a function that is all written by hand."""
+    """A statement and its parent. `owner` is None in a function that is all written by hand."""
 
     stmt: Stmt
     owner: LoweredStage | None

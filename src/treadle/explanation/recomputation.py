@@ -1,4 +1,4 @@
-"""How often each element of a stage is computed."""
+"""Count how often each element of a stage is computed."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ from treadle.passes.traversal import written_elements
 from treadle.tensor.indexed import axis_binding
 
 # Less than this is the ordinary price of a halo.
-_WORTH_TELLING = 1.1
+_WORTH_REPORTING = 1.1
 _LARGEST_MAP = 1 << 24
 
 Rename = Callable[[Expr], Expr]
@@ -47,7 +47,7 @@ class Work:
         return self.computed / self.distinct if self.distinct else 1.0
 
 
-class WorkTeller:
+class WorkReporter:
     """Counts in the code as it was before simplifying, where every loop still has its variable."""
 
     def __init__(self, study: Study, layout: Layout) -> None:
@@ -71,7 +71,7 @@ class WorkTeller:
         self._space = functools.cache(self._new_space)
 
     def _find_frames(self, sites: Iterable[Site]) -> None:
-        """What stands around the first write of each stage."""
+        """The loops and guards around the first write of each stage."""
         frames: dict[Site | None, Frame] = {None: ()}
         for site in sites:
             stmt, frames[site] = site.stmt, frames[site.parent]
@@ -81,7 +81,7 @@ class WorkTeller:
             if written_elements(stmt):
                 self._frames.setdefault(site.owner, frames[site])
 
-    def tell(self, stage: LoweredStage) -> tuple[float | None, str]:
+    def report(self, stage: LoweredStage) -> tuple[float | None, str]:
         """The factor, and the words for it."""
         nest = self._nests.get(stage)
         if nest is not None and (nest.host is None or stage.home is not None):
@@ -104,7 +104,7 @@ class WorkTeller:
             f"times for {amount(round(work.distinct), 'element')}"
         )
         # A copy has no arithmetic.
-        if work.repeats >= _WORTH_TELLING and any(map(_has_arithmetic, stage.op.body)):
+        if work.repeats >= _WORTH_REPORTING and any(map(_has_arithmetic, stage.op.body)):
             name = self._study.words.stage(stage)
             hint = "compute it at a loop further out, or use larger tiles"
             if stage.inlined:
@@ -185,8 +185,8 @@ class WorkTeller:
 
     def _total(self, uses: Sequence[Sequence[Part]], rank: int) -> Work:
         """Each use has the parts of one space."""
-        uses = [parts for parts in uses if all(part.steps for part in parts)]
-        computed = sum(math.prod(part.steps for part in parts) for parts in uses)
+        uses = [parts for parts in uses if all(part.iterations for part in parts)]
+        computed = sum(math.prod(part.iterations for part in parts) for parts in uses)
         is_exact = all(part.is_exact for parts in uses for part in parts)
         if not uses or not rank:
             return Work(computed, min(computed, 1), is_exact)
@@ -216,7 +216,7 @@ def _reached(part: Part) -> float:
     """How many distinct points it has. A sample is taken to fill its box."""
     if part.is_exact:
         return len(part.points)
-    return min(math.prod(map(float, np.ptp(part.points, axis=0) + 1)), part.steps)
+    return min(math.prod(map(float, np.ptp(part.points, axis=0) + 1)), part.iterations)
 
 
 def _has_arithmetic(formula: Expr) -> bool:

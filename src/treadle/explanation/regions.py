@@ -1,4 +1,4 @@
-"""Where a stage is computed, its region, and the reads that made it so."""
+"""Report where a stage is computed, its region, and the reads that determine that region."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +20,7 @@ from treadle.tensor.scan import ScanOp
 _MOST_READS = 6
 
 
-class RegionTeller:
+class RegionReporter:
     def __init__(self, study: Study, layout: Layout) -> None:
         self._uses, self._layout, self._words = study.inlined_uses, layout, study.words
         self._nests = layout.regions.nests
@@ -41,7 +41,7 @@ class RegionTeller:
         if stage.written_through:
             return f"{place}; each tile is also copied to the caller's array"
         if self._root_copies.get(stage.declared, stage) is not stage:
-            return f"{place}; the caller's array is computed apart, at the root"
+            return f"{place}; the caller's array is computed separately, at the root"
         return place
 
     def _inside(self, nest: Nest, host: Nest) -> str:
@@ -50,7 +50,7 @@ class RegionTeller:
             return f"inside {name}, ahead of its loops"
         loop = host.loops[level - 1]
         bound = f", which is {loop.thread}" if loop.thread else ""
-        return f"in each step of {self._words.loop(loop.var)} of {name}{bound}"
+        return f"in each iteration of {self._words.loop(loop.var)} of {name}{bound}"
 
     def region(self, stage: LoweredStage) -> str:
         nest, name = self._nests.get(stage), self._words.stage(stage)
@@ -59,10 +59,10 @@ class RegionTeller:
         if not stage.tensors:
             return f"all of {listed(map(self._words.name, stage.declared.outputs))}"
         facts, count = nest.placement.facts, Linear.of(1)
-        for window in nest.windows:
-            count *= linear(window.extent, facts)
+        for interval in nest.windows:
+            count *= linear(interval.extent, facts)
         size = amount(self._words.size(count.expr()), "element")
-        return f"{self._box(name, _window(nest), facts)}, {size}"
+        return f"{self._box(name, _region(nest), facts)}, {size}"
 
     def _box(self, name: str, reach: Reach, facts: Facts) -> str:
         """In Python's slices, or as `start : +length`. An end that is not known is left out."""
@@ -98,10 +98,12 @@ class RegionTeller:
             why = "an argument" if is_given else "a result, or a scan or hand-written code takes it"
             return [f"all of it, because it is {why}"]
         reads = []
-        for need in reversed(self._layout.required.reads.get(stage.declared, [])):
-            where = f" where {' and '.join(map(self._words.text, need.conditions))}"
-            text = f"{need.reader.name} reads {self._words.text(simplify(need.load, Facts()))}"
-            reads.append((text + where * bool(need.conditions), need.reach))
+        for required in reversed(self._layout.required.reads.get(stage.declared, [])):
+            where = f" where {' and '.join(map(self._words.text, required.conditions))}"
+            text = (
+                f"{required.reader.name} reads {self._words.text(simplify(required.load, Facts()))}"
+            )
+            reads.append((text + where * bool(required.conditions), required.reach))
         return self._reads(nest, reads) or ["no element of it is ever read"]
 
     def _read(self, read: Read) -> str:
@@ -128,7 +130,7 @@ class RegionTeller:
                 for at in deciding if len(deciding) < len(reads) else ():
                     roles[at].append(f"the {end} of {axis.name}")
         shown = range(len(reads)) if len(reads) <= _MOST_READS else _firsts(roles)
-        lines, whole = [], self._box(name, _window(nest), facts)
+        lines, whole = [], self._box(name, _region(nest), facts)
         for at in shown:
             text, reach = reads[at]
             role = f", and so sets {listed(roles[at])}" if roles[at] else ""
@@ -144,45 +146,45 @@ class RegionTeller:
         readers = {read.nest for read in reads}
         bound = {loop.thread for each in readers for loop in thread_loops(each, len(each.loops))}
         if common := [axis for axis in Thread if axis in place.common_along & bound]:
-            yield f"one region serves all the threads along {listed(common)}"
+            yield f"all the threads along {listed(common)} share one region"
         if place.owners:
             axes = listed(words.name(loop.var) for loop in place.owners)
             yield f"each thread along {axes} computes only what it will read"
 
     def _widening(self, nest: Nest) -> Iterator[str]:
         facts, reaches = nest.placement.facts, self._layout.regions.causes[nest.stage].values()
-        for at, (axis, window) in enumerate(zip(nest.stage.op.axis, nest.windows, strict=True)):
-            read, extent = window.clips[0].extent, self._words.text(window.extent)
+        for at, (axis, interval) in enumerate(zip(nest.stage.op.axis, nest.windows, strict=True)):
+            read, extent = interval.clips[0].extent, self._words.text(interval.extent)
             if any(end is None for reach in reaches for end in reach[at]):
                 why = "have no bound that is known in advance, so the region has all that is needed"
-            elif simplify(read.expr(), facts) is simplify(window.extent, facts):
+            elif simplify(read.expr(), facts) is simplify(interval.extent, facts):
                 continue
-            elif facts.proves(read - Linear.of(window.extent) - 1):
+            elif facts.proves(read - Linear.of(interval.extent) - 1):
                 why = f"span more than the {extent} that are needed in all"
             else:
                 span = self._words.text(read.expr())
-                why = f"span {span}, and the region has one length for every step, {extent}"
+                why = f"span {span}, and the region has one length in every iteration, {extent}"
             yield f"along {axis.name} the reads {why}"
 
 
-def _window(nest: Nest) -> Reach:
+def _region(nest: Nest) -> Reach:
     facts = nest.placement.facts
     spans = [(linear(each.start, facts), linear(each.extent, facts)) for each in nest.windows]
     return [(start, start + extent - 1) for start, extent in spans]
 
 
 def _deciding(bounds: Sequence[Linear | None], upper: bool, facts: Facts) -> list[int]:
-    """The positions of the bounds that no other is sure to pass."""
+    """The positions of the bounds that no other bound is sure to exceed."""
     known = [bound * (1 if upper else -1) for bound in bounds if bound is not None]
     if len(known) < len(bounds):
         return [at for at, bound in enumerate(bounds) if bound is None]
     best = {form.key: form for form in sorted(known, key=lambda form: form.constant)}
-    rivals = list(best.values())[: 2 * _MOST_READS]
+    others = list(best.values())[: 2 * _MOST_READS]
     return [
         at
         for at, form in enumerate(known)
         if form.constant == best[form.key].constant
-        and not any(each.key != form.key and facts.proves(each - form) for each in rivals)
+        and not any(each.key != form.key and facts.proves(each - form) for each in others)
     ]
 
 

@@ -1,4 +1,4 @@
-"""The parts of an explanation. They hold only words and numbers."""
+"""The report classes of an explanation. They hold only text and numbers."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -50,7 +50,7 @@ class StageReport:
     causes: tuple[str, ...]
     # One line for each buffer.
     buffers: tuple[str, ...]
-    # The element that one step of the loops computes.
+    # The element that one iteration of the loops computes.
     element: str
     loops: tuple[LoopReport, ...]
     guards: tuple[GuardReport, ...]
@@ -64,7 +64,7 @@ class StageReport:
 class Traffic:
     """The average cost to a warp of one access in a kernel.
 
-    In global memory that is sectors of 32 bytes. In shared memory it is turns at the banks.
+    In global memory that is sectors of 32 bytes. In shared memory it is transactions.
     """
 
     stage: str
@@ -101,5 +101,5 @@ class Loss:
     stage: str
     message: str
     hint: str
-    # How many times the least work is done, where that was counted.
+    # The work that is done over the least possible, where that was counted.
     factor: float | None = None

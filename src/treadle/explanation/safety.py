@@ -1,4 +1,4 @@
-"""A few lines on what the verifier finds."""
+"""A short summary of what the verifier finds."""
 
 from treadle.driver.verify import verify
 from treadle.explanation.study import Study
@@ -13,8 +13,8 @@ def summary(study: Study) -> dict[str, list[str]]:
     report = verify(study.lowered, target=study.target)
     sections = {
         "refuted": [f"{each.source}: {each.reason}: {each.witness}" for each in report.refuted],
-        "checked": [f"each call tests that {check}" for check in report.checks]
-        + [f"the kernel tests that {text}" for text in report.assumptions],
+        "checked": [f"each call checks that {check}" for check in report.checks]
+        + [f"the kernel checks that {text}" for text in report.assumptions],
         "unknown": [f"whether {e.claim}: {e.reason}" for e in report.unknown if not e.assumptions],
     }
     found = {title: list(dict.fromkeys(lines)) for title, lines in sections.items() if lines}

@@ -1,12 +1,12 @@
-"""Gathering what the tellers say of each stage."""
+"""Assemble each stage's report from those of its region, loops, guards and buffers."""
 
 from treadle.arith.facts import Facts
 from treadle.arith.simplify import simplify
-from treadle.explanation.buffers import BufferTeller
-from treadle.explanation.guards import GuardTeller
-from treadle.explanation.loops import LoopTeller
-from treadle.explanation.recomputation import WorkTeller
-from treadle.explanation.regions import RegionTeller
+from treadle.explanation.buffers import BufferReporter
+from treadle.explanation.guards import GuardReporter
+from treadle.explanation.loops import LoopReporter
+from treadle.explanation.recomputation import WorkReporter
+from treadle.explanation.regions import RegionReporter
 from treadle.explanation.reports import Loss, StageReport
 from treadle.explanation.study import Study
 from treadle.explanation.words import Words, listed
@@ -18,14 +18,14 @@ from treadle.tensor.scan import ScanOp
 
 
 def stage_reports(
-    study: Study, buffers: BufferTeller
+    study: Study, buffers: BufferReporter
 ) -> tuple[dict[LoweredStage | None, StageReport], list[Loss]]:
-    loops, guards = LoopTeller(study), GuardTeller(study)
-    regions = study.layout and RegionTeller(study, study.layout)
-    counter = study.layout and WorkTeller(study, study.layout)
+    loops, guards = LoopReporter(study), GuardReporter(study)
+    regions = study.layout and RegionReporter(study, study.layout)
+    counter = study.layout and WorkReporter(study, study.layout)
     reports = {}
     for stage in study.stages:
-        repeats, work = counter.tell(stage) if counter and stage else (None, "")
+        repeats, work = counter.report(stage) if counter and stage else (None, "")
         reports[stage] = StageReport(
             name=study.words.stage(stage),
             source=stage.op.source if stage else study.source,

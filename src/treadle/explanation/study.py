@@ -1,4 +1,4 @@
-"""All that is known of one function on one target, which each part of an explanation draws on."""
+"""The lowering record and pass trace of one function, which every part of an explanation reads."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -61,7 +61,7 @@ class Study:
     ) -> None:
         self.lowered, self.function, self.record = lowered, lowered._function, lowered._record
         self.source, self.history = lowered._source, lowered._history[: lowered._steps]
-        self.later_steps = lowered._history[lowered._steps :]
+        self.later_calls = lowered._history[lowered._steps :]
         self.sizes = _sizes(self.function, sizes)
         self.target, machine = resolve_target(target, self.function)
         self.trace = trace_passes(self.function, machine)

@@ -25,7 +25,7 @@ def shared_memory(kernel: KernelReport) -> list[str]:
     return ["not laid out" if total is None else amount(total, "byte"), *kernel.shared]
 
 
-def loop_story(loop: LoopReport) -> str:
+def loop_origin(loop: LoopReport) -> str:
     return loop.origin + (f"; {loop.remark}" if loop.remark else "")
 
 
@@ -38,7 +38,7 @@ def _loops(loops: Sequence[LoopReport]) -> list[str]:
     rows = [(printable(f"{e.name} < {e.extent}"), e.binding) for e in loops]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
-        f"{span:{widths[0]}}  {binding:{widths[1]}}  {loop_story(loop)}"
+        f"{span:{widths[0]}}  {binding:{widths[1]}}  {loop_origin(loop)}"
         for (span, binding), loop in zip(rows, loops, strict=True)
     ]
 
@@ -64,7 +64,7 @@ def _kernel(kernel: KernelReport) -> Iterator[str]:
     yield f"Kernel {kernel.name}, for {kernel.stage}"
     yield from _field("launch", [launch_shape(kernel)])
     yield from _field("shared", shared_memory(kernel))
-    yield from _field("note", kernel.remarks)
+    yield from _field("remark", kernel.remarks)
 
 
 def render(findings: Findings) -> str:

@@ -1,4 +1,4 @@
-"""Expressions and numbers as people read them, with one name for each thing throughout."""
+"""Format expressions and numbers for an explanation, with one name for each thing throughout."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -34,7 +34,7 @@ def amount(size: Size, noun: str) -> str:
     return f"{number} {noun}{'' if size == 1 else 's'}"
 
 
-class _Speller(Printer):
+class _NamingPrinter(Printer):
     def __init__(self, names: Mapping[int, str]) -> None:
         super().__init__()
         self._given = names
@@ -85,9 +85,9 @@ class Words:
         return self._names.get(id(thing), thing.name)
 
     def text(self, expr: Expr) -> str:
-        speller = _Speller(self._names)
-        parts = speller.definitions([expr])
-        text = speller.text(expr) + (f" where {'; '.join(parts)}" if parts else "")
+        printer = _NamingPrinter(self._names)
+        parts = printer.definitions([expr])
+        text = printer.text(expr) + (f" where {'; '.join(parts)}" if parts else "")
         return text if len(text) <= _LONGEST_FORMULA else f"{text[:_LONGEST_FORMULA]} ..."
 
     def size(self, expr: Expr) -> Size:

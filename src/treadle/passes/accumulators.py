@@ -1,6 +1,6 @@
-"""Keeping a reduction's totals in registers.
+"""Keep a reduction's accumulators in registers (scalar replacement).
 
-A loop that updates the same few elements at every step gets a small private buffer for them.
+A loop that updates the same few elements in every iteration gets a small private buffer for them.
 Its indices become constants once the loops over it are unrolled, so it never touches memory.
 """
 
@@ -53,7 +53,7 @@ def _stores(stmt: Stmt, path: Path) -> list[tuple[Store, Path]]:
 
 
 def _promote_all(loop: For, earlier: list[Stmt], arguments: Collection[Buffer]) -> Stmt:
-    """`loop` with its totals promoted. An initial store is taken off the end of `earlier`."""
+    """Promote the accumulators of `loop`. An initial store is taken off the end of `earlier`."""
     before: list[Stmt] = []
     after: list[Stmt] = []
     registers, result, certain = [], loop, False
@@ -64,25 +64,25 @@ def _promote_all(loop: For, earlier: list[Stmt], arguments: Collection[Buffer]) 
         if tile is None or not _is_only_access(store, loop):
             continue
         element = Load(store.buffer, store.indices)
-        frame, is_unconditional = _frame(path, tile)
-        initial = _initial_store(earlier[-1], store, frame) if earlier and not before else None
+        nest, is_unconditional = _tile_nest(path, tile)
+        initial = _initial_store(earlier[-1], store, nest) if earlier and not before else None
         if initial is None and (certain or not is_unconditional):
             continue
         name, shape = f"{store.buffer.name}.total", tuple(each.extent for each in tile)
-        total = Buffer(name, shape, store.buffer.dtype, store.buffer.source, LOCAL)
+        held = Buffer(name, shape, store.buffer.dtype, store.buffer.source, LOCAL)
         place = tuple(each.var for each in tile)
         if initial is not None:
             earlier.pop()
-            certain, (start, frame) = True, initial
-        before.append(_wrap(frame, Store(total, place, start if initial else element)))
-        after.append(_wrap(frame, Store(store.buffer, store.indices, Load(total, place))))
-        result = replace(result, body=_redirect(result.body, store.buffer, total, place))
-        registers.append(total)
+            certain, (start, nest) = True, initial
+        before.append(_wrap(nest, Store(held, place, start if initial else element)))
+        after.append(_wrap(nest, Store(store.buffer, store.indices, Load(held, place))))
+        result = replace(result, body=_redirect(result.body, store.buffer, held, place))
+        registers.append(held)
     if not registers:
         return loop
     promoted = block([*before, result, *after], registers)
-    # Without an initial store, only the loop's own steps show that the elements exist.
-    why = f"totals go to registers only if {loop.var.name} has steps, which shows that they exist"
+    # Without an initial store, the elements are known to exist only if the loop runs.
+    why = f"accumulators are loaded only if {loop.var.name} runs, which shows that they exist"
     return promoted if certain else If(Binary(Op.LT, ZERO, loop.extent), promoted, reason=why)
 
 
@@ -108,7 +108,7 @@ def _tile(store: Store, path: Path, arguments: Collection[Buffer]) -> list[For] 
 
 
 def _is_one_to_one(indices: Sequence[Expr], sizes: dict[Var, int]) -> bool:
-    """Whether different steps of the tile's loops reach different elements."""
+    """Whether different iterations of the tile's loops reach different elements."""
     determined: set[Var] = set()
     for form in map(Linear.of, indices):
         present = [var for var in sizes if form.mentions(var)]
@@ -133,21 +133,21 @@ def _is_only_access(store: Store, loop: For) -> bool:
     writes = [each for each in statements(loop) if isinstance(each, Store)]
     reads = [load for load in loads(all_expressions(loop)) if load.source is store.buffer]
     is_update = len(reads) == 1 and reads[0] is Load(store.buffer, store.indices)
-    # An element that each step writes before it reads is no total, and may start unwritten.
+    # If each iteration writes it before reading it, it is no accumulator and may be uninitialised.
     earlier = itertools.takewhile(lambda each: each is not store, statements(loop))
     first = loads([store.value, *(expr for each in earlier for expr in expressions(each))])
     is_update = is_update and any(load is reads[0] for load in first)
     return is_update and sum(each.buffer is store.buffer for each in writes) == 1
 
 
-def _frame(path: Path, tile: list[For]) -> tuple[list[For | If], bool]:
-    """The tile's loops and guards, and whether nothing else can keep the store from running."""
+def _tile_nest(path: Path, tile: list[For]) -> tuple[list[For | If], bool]:
+    """The tile's loops and guards, and whether the store always runs inside those."""
     others = {each.var for each in path if isinstance(each, For | Let) and each not in tile}
-    frame: list[For | If] = []
+    nest: list[For | If] = []
     is_unconditional = True
     for each in path[1:]:
         if isinstance(each, For) and each in tile:
-            frame.append(each)
+            nest.append(each)
         elif isinstance(each, For):
             is_unconditional &= isinstance(each.extent, IntImm)
         elif isinstance(each, If):
@@ -155,14 +155,14 @@ def _frame(path: Path, tile: list[For]) -> tuple[list[For | If], bool]:
             if varies or each.otherwise is not None:
                 is_unconditional = False
             else:
-                frame.append(each)
-    return frame, is_unconditional
+                nest.append(each)
+    return nest, is_unconditional
 
 
 def _initial_store(
-    stmt: Stmt, update: Store, frame: list[For | If]
+    stmt: Stmt, update: Store, nest: list[For | If]
 ) -> tuple[Expr, list[For | If]] | None:
-    """The value and the frame of `stmt`, if it sets every element that `update` can reach."""
+    """The value and the nest of `stmt`, if it sets every element that `update` can reach."""
     own: list[For | If] = []
     while isinstance(stmt, For) or (isinstance(stmt, If) and stmt.otherwise is None):
         own.append(stmt)
@@ -177,16 +177,16 @@ def _initial_store(
     if (
         isinstance(stmt, Store)
         and Load(stmt.buffer, stmt.indices) is Load(update.buffer, update.indices)
-        and loops(own) == loops(frame)
-        and guards(own) <= guards(frame)
+        and loops(own) == loops(nest)
+        and guards(own) <= guards(nest)
         and all(load.source is not update.buffer for load in loads([stmt.value]))
     ):
         return stmt.value, own
     return None
 
 
-def _wrap(frame: Sequence[For | If], stmt: Stmt) -> Stmt:
-    for each in reversed(frame):
+def _wrap(nest: Sequence[For | If], stmt: Stmt) -> Stmt:
+    for each in reversed(nest):
         stmt = replace(each, body=stmt)
     return stmt
 

@@ -1,4 +1,4 @@
-"""Giving each call that has effects a statement of its own, which no pass copies or drops."""
+"""Hoist each call with side effects into its own statement, which no pass copies or drops."""
 
 from treadle.arith.facts import negation
 from treadle.ir.calls import Extern
@@ -10,7 +10,7 @@ from treadle.ir.walk import expressions, map_expressions
 
 
 class _Result(Var):
-    """What a call gave. Its `Let` needs no more work."""
+    """The result of a hoisted call. Its `Let` is not hoisted again."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""Turning multi-dimensional accesses into offsets, and marking the loads that need a check."""
+"""Flatten multi-dimensional accesses into offsets, and mark the loads that are speculative."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ def flat_offset(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> Expr:
     if len(indices) != len(buffer.shape):
         return indices[0]
     if indices and indices[-1].dtype.lanes > 1:
-        # Lanes are placed by distances in memory.
+        # The lanes of a vector index are already offsets in memory.
         *outer, lanes = indices
         if isinstance(lanes, Ramp):
             first = flat_offset(buffer, [*outer, lanes.base], facts)
@@ -49,7 +49,7 @@ def _flatten_own(stmt: Stmt, facts: Facts) -> Stmt:
         if not isinstance(node, Load):
             return None if node.has_loads else node
         assert isinstance(node.source, Buffer)
-        # Both arms of a choice are evaluated, so a load in one must look after itself.
+        # Both arms of a select are evaluated, so a load in one must guard itself.
         speculative = node not in certain and not facts.in_bounds(node)
         return Load(node.source, [flat(flat_offset(node.source, node.indices, facts))], speculative)
 

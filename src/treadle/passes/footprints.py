@@ -1,4 +1,4 @@
-"""Drop the footprints that tensorized calls carry for the verifier."""
+"""Drop the footprints of tensorized calls, which only the verifier reads."""
 
 from treadle.ir.calls import Pointer
 from treadle.ir.expr import Expr
@@ -7,7 +7,6 @@ from treadle.ir.walk import all_expressions, map_all_expressions, pointers, rewr
 
 
 def forget_footprints(body: Stmt) -> Stmt:
-    """Code generators have no use for them."""
     if all(each.footprint is None for each in pointers(all_expressions(body))):
         return body
 

@@ -1,4 +1,4 @@
-"""Settling how each loop runs on a CPU."""
+"""Legalise loop kinds for a CPU: a parallel or vector loop that cannot be one turns serial."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ from treadle.passes.remarks import Topic, remark
 
 
 def _obstacle(loop: For) -> str | None:
-    """What keeps a body from taking on lanes: vectors, threads or calls of its own."""
+    """Why `loop` cannot be vectorized, such as vectors, threads or calls in its body."""
     for each in statements(loop.body):
         if isinstance(each, For) and each.kind in (LoopKind.VECTORIZED, LoopKind.PARALLEL):
             return f"it holds the {each.kind} loop {each.var.name}"
@@ -26,9 +26,9 @@ def _obstacle(loop: For) -> str | None:
     for stmt in statements(loop.body):
         if isinstance(stmt, While):
             return "it holds a while loop"
-        # Hand-written code may gather all its steps in one element.
+        # Hand-written code may accumulate all its iterations in one element.
         if isinstance(stmt, Store) and stmt.buffer not in own and not _moves_with(stmt, loop):
-            return f"all its steps write the same element of {stmt.buffer.name}"
+            return f"all its iterations write the same element of {stmt.buffer.name}"
     if any(each.has_calls for each in exprs):
         return f"it calls {next((each.name for each in calls(exprs)), 'foreign code')}"
     wide = next((each for each in post_order(exprs) if each.dtype.lanes > 1), None)
@@ -39,12 +39,12 @@ def _moves_with(store: Stmt, loop: For) -> bool:
     return any(loop.var in index.variables for index in expressions(store)[:-1])
 
 
-def settle_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
+def legalise_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
     """Leave no thread binding, and no parallel or vector loop inside another."""
     if isinstance(stmt, OnDevice):
         bound = [each for each in statements(stmt) if isinstance(each, For) and each.thread]
         if not bound:
-            return settle_loop_kinds(stmt.body, parallel)
+            return legalise_loop_kinds(stmt.body, parallel)
         loop = next((each for each in bound if each.source), bound[0])
         raise ScheduleError(
             f"{loop.var.name} of {stmt.stage} is bound to {loop.thread}, but a CPU has no such "
@@ -55,7 +55,7 @@ def settle_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
     if isinstance(stmt, Barrier):
         return NOTHING
     if not isinstance(stmt, For):
-        return map_bodies(stmt, lambda body: settle_loop_kinds(body, parallel))
+        return map_bodies(stmt, lambda body: legalise_loop_kinds(body, parallel))
     loop = stmt
     if loop.thread is not None and loop.thread is not Thread.VIRTUAL:
         raise ScheduleError(
@@ -64,7 +64,7 @@ def settle_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
             hint="use parallel on a CPU",
         )
     if loop.kind is LoopKind.PARALLEL and parallel is not None:
-        hint = "fuse the loops to share out the steps of both"
+        hint = "fuse the loops to run both in parallel"
         warn(
             f"{loop.var.name} runs serially, because it is inside the parallel loop "
             f"{parallel.var.name} ({parallel.source})",
@@ -74,7 +74,7 @@ def settle_loop_kinds(stmt: Stmt, parallel: For | None = None) -> Stmt:
         remark(Topic.SERIAL, loop, f"it is inside the parallel loop {parallel.var.name}", hint)
         loop = replace(loop, kind=LoopKind.SERIAL)
     outermost = loop if loop.kind is LoopKind.PARALLEL else parallel
-    loop = replace(loop, body=settle_loop_kinds(loop.body, outermost))
+    loop = replace(loop, body=legalise_loop_kinds(loop.body, outermost))
     obstacle = _obstacle(loop) if loop.kind is LoopKind.VECTORIZED else None
     if obstacle is not None:
         remark(Topic.SCALAR, loop, obstacle)

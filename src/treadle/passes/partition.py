@@ -1,7 +1,7 @@
-"""Loop partitioning: the steps in which every tile is full get a body without guards.
+"""Loop partitioning: split off a steady state, in which every tile is full and needs no guards.
 
-A wish is a form that, when it is >= 0, settles a guard, a choice or a clamp in a whole step of
-a loop. The steps that grant every wish are split off, and the rest keep the general body.
+A premise is a linear form that, when it is >= 0, decides a guard, a select or a clamp throughout an
+iteration. The steady state is where all premises hold. The other iterations keep the general body.
 """
 
 from collections.abc import Iterator, Mapping
@@ -29,24 +29,24 @@ from treadle.passes.gpu.registers import unroll_only_over_registers
 from treadle.passes.simplify import (
     can_hoist,
     is_solvable,
+    iterations_where,
     part_of,
     simplify_statement,
-    steps_where,
 )
 from treadle.passes.unroll import code_size, copies_of
 
 # Each top-level nest may grow by this many times its size, and by no more than this in all.
 _GROWTH = 10
 _MOST_ADDED_OPERATIONS = 10_000
-# Each wish is weighed against all those before it.
-_MOST_WISHES = 64
+# Each premise is tested against all those before it.
+_MOST_PREMISES = 64
 
-# Ways to settle one condition, the likeliest first.
-Wish = list[Linear]
-# Variables that run within one step of a loop, with the extents that are constant.
+# The premises that would each decide one condition, the likeliest first.
+Alternatives = list[Linear]
+# The variables that vary within one iteration of a loop, with the extents that are constant.
 Inside = Mapping[Var, Expr | None]
 _FLAT = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
-_VERSIONS = "steps with full tiles run a copy with fewer guards"
+_VERSIONS = "iterations with full tiles run a copy with fewer guards"
 
 
 def partition_loops(stmt: Stmt, facts: Facts) -> Stmt:
@@ -65,11 +65,13 @@ def partition_kernel(body: Stmt, config: LaunchConfig) -> Stmt:
     partitioner = _Partitioner(budget, inside)
     # Without a loop, a guard is tested once in either version.
     loops = [] if _is_innermost(body) else [For(var, n, body) for var, n in blocks.items()]
-    wishes = [wish for loop in loops for wish in _granted_wishes(loop, facts, facts, inside)]
-    if not wishes or size > budget:
+    premises = [
+        premise for loop in loops for premise in _steady_premises(loop, facts, facts, inside)
+    ]
+    if not premises or size > budget:
         return partitioner.visit(body, facts)
-    full = facts.given(wishes)
-    test = conjunction(at_least_zero(wish, facts) for wish in wishes)
+    full = facts.given(premises)
+    test = conjunction(at_least_zero(premise, facts) for premise in premises)
     steady = partitioner.visit(simplify_statement(body, full), full)
     why = "blocks with full tiles run a copy with fewer guards"
     return If(test, steady, unroll_only_over_registers(body), why)
@@ -78,7 +80,7 @@ def partition_kernel(body: Stmt, config: LaunchConfig) -> Stmt:
 class _Partitioner:
     def __init__(self, budget: int, threads: Inside | None = None) -> None:
         self._budget, self._threads = budget, threads
-        # How many times unrolling will repeat the statement in hand.
+        # How many times unrolling will repeat the current statement.
         self._repeats = 1
 
     def visit(self, stmt: Stmt, facts: Facts) -> Stmt:
@@ -88,14 +90,14 @@ class _Partitioner:
             return map_bodies(stmt, lambda body: self.visit(body, facts))
         inner = facts.within(stmt.var, stmt.extent)
         may_copy = stmt.kind not in _FLAT and self._cost(stmt) <= self._budget
-        wishes = _granted_wishes(stmt, facts, inner, self._threads or {}) if may_copy else []
-        if wishes:
-            solvable = all(is_solvable(wish, stmt, facts) for wish in wishes)
+        premises = _steady_premises(stmt, facts, inner, self._threads or {}) if may_copy else []
+        if premises:
+            solvable = all(is_solvable(premise, stmt, facts) for premise in premises)
             if stmt.kind is LoopKind.SERIAL and solvable:
-                if self._spend(len({wish.terms[stmt.var] > 0 for wish in wishes}), stmt):
-                    return self._split(stmt, wishes, facts)
+                if self._spend(len({premise.terms[stmt.var] > 0 for premise in premises}), stmt):
+                    return self._split(stmt, premises, facts)
             elif self._spend(1, stmt):
-                return replace(stmt, body=self._branch(stmt.body, wishes, inner))
+                return replace(stmt, body=self._branch(stmt.body, premises, inner))
         outer_repeats, self._repeats = self._repeats, self._repeats * copies_of(stmt)
         body = self.visit(stmt.body, inner)
         self._repeats = outer_repeats
@@ -114,16 +116,16 @@ class _Partitioner:
         return True
 
     def _version(self, body: Stmt, facts: Facts) -> Stmt:
-        # On a GPU, a loop that ends at a different step in each thread is slower than its guard.
+        # On a GPU, a loop whose trip count differs between threads is slower than its guard.
         return self.visit(simplify_statement(body, facts, trim=self._threads is None), facts)
 
-    def _split(self, loop: For, wishes: list[Linear], facts: Facts) -> Stmt:
-        """Three loops in a row: before, during and after the steady state."""
+    def _split(self, loop: For, premises: list[Linear], facts: Facts) -> Stmt:
+        """Split `loop` into a prologue, the steady state and an epilogue."""
         zero, count = Linear.of(0), Linear.of(loop.extent)
-        begin, end = steps_where(wishes, loop, facts)
+        begin, end = iterations_where(premises, loop, facts)
         begin = minimum(begin, maximum(count, zero, facts), facts)
         end = maximum(end, begin, facts)
-        shifted = [wish + begin * wish.terms[loop.var] for wish in wishes]
+        shifted = [premise + begin * premise.terms[loop.var] for premise in premises]
         # The steady state goes first, so that it has first call on the budget.
         steady = self._part(part_of(loop, begin, end), shifted, facts)
         head = self._part(part_of(loop, zero, begin), [], facts)
@@ -132,69 +134,73 @@ class _Partitioner:
             head, tail = map(unroll_only_over_registers, (head, tail))
         return block([head, steady, tail])
 
-    def _part(self, loop: For, granted: list[Linear], facts: Facts) -> Stmt:
+    def _part(self, loop: For, assumed: list[Linear], facts: Facts) -> Stmt:
         if facts.proves(-Linear.of(loop.extent)):
             return block([])
-        inner = facts.within(loop.var, loop.extent).given(granted)
+        inner = facts.within(loop.var, loop.extent).given(assumed)
         return replace(loop, body=self._version(loop.body, inner))
 
-    def _branch(self, body: Stmt, wishes: list[Linear], facts: Facts) -> Stmt:
-        """A test in each step, for a parallel loop or a wish that no range of steps grants."""
-        if len(wishes) > 1 and self._spend(len(wishes) - 1, body):
-            # One test at a time tells each tail which wish failed, and so how long it is.
-            first, rest = wishes[0], wishes[1:]
+    def _branch(self, body: Stmt, premises: list[Linear], facts: Facts) -> Stmt:
+        """Branch in each iteration: for a parallel loop, or a premise that no range satisfies."""
+        if len(premises) > 1 and self._spend(len(premises) - 1, body):
+            # One test at a time tells each tail which premise failed, and so how long it is.
+            first, rest = premises[0], premises[1:]
             self._spend(1 - len(rest), body)
             steady = self._branch(body, rest, facts.given([first]))
             tail = self._version(body, facts.given([-first - 1]))
             return If(at_least_zero(first, facts), steady, tail, _VERSIONS)
-        test = conjunction(at_least_zero(wish, facts) for wish in wishes)
-        steady = self._version(body, facts.given(wishes))
+        test = conjunction(at_least_zero(premise, facts) for premise in premises)
+        steady = self._version(body, facts.given(premises))
         return If(test, steady, self._version(body, facts.assuming(negation(test))), _VERSIONS)
 
 
-def _granted_wishes(loop: For, facts: Facts, inner: Facts, inside: Inside) -> list[Linear]:
-    """The wishes of the body that a good part of the loop's steps can grant together."""
+def _steady_premises(loop: For, facts: Facts, inner: Facts, inside: Inside) -> list[Linear]:
+    """The premises of the body that hold together in a good share of the loop's iterations."""
     strongest: dict[frozenset[tuple[Expr, int]], Linear] = {}
-    for choices in _wishes(loop.body, loop.var, inner, inside, False):
-        if len(strongest) == _MOST_WISHES:
+    for choices in _candidates(loop.body, loop.var, inner, inside, False):
+        if len(strongest) == _MOST_PREMISES:
             break
-        for wish in map(Linear.reduced, choices):
-            if not wish.mentions(loop.var) or inner.proves(wish):
+        for premise in map(Linear.reduced, choices):
+            if not premise.mentions(loop.var) or inner.proves(premise):
                 break
-            # A thread that a guard switches off may never have written what the wish reads.
-            if inside and not set(loads(wish.terms)) <= set(certain_loads([loop.extent])):
+            # A thread that a guard switches off may never have written what the premise reads.
+            if inside and not set(loads(premise.terms)) <= set(certain_loads([loop.extent])):
                 continue
-            if can_hoist(wish, loop, inner) and _is_common([wish], loop, facts, inner):
-                if wish.constant <= strongest.setdefault(wish.key, wish).constant:
-                    strongest[wish.key] = wish
+            if can_hoist(premise, loop, inner) and _is_common([premise], loop, facts, inner):
+                if premise.constant <= strongest.setdefault(premise.key, premise).constant:
+                    strongest[premise.key] = premise
                 break
     chosen: list[Linear] = []
-    for wish in strongest.values():
-        if _is_common([*chosen, wish], loop, facts, inner):
-            chosen.append(wish)
-            inner = inner.given([wish])
+    for premise in strongest.values():
+        if _is_common([*chosen, premise], loop, facts, inner):
+            chosen.append(premise)
+            inner = inner.given([premise])
     return chosen
 
 
-def _is_common(wishes: list[Linear], loop: For, facts: Facts, inner: Facts) -> bool:
-    if inner.proves(-wishes[-1] - 1):
+def _is_common(premises: list[Linear], loop: For, facts: Facts, inner: Facts) -> bool:
+    if inner.proves(-premises[-1] - 1):
         return False
-    constant = [wish for wish in wishes if len(wish.terms) == 1 and loop.var in wish.terms]
+    constant = [
+        premise for premise in premises if len(premise.terms) == 1 and loop.var in premise.terms
+    ]
     if not isinstance(loop.extent, IntImm):
-        # A wish for the first few steps of a long loop leaves out most of it.
-        return not any(wish.terms[loop.var] < 0 for wish in constant)
-    begin, end = steps_where(constant, loop, facts)
+        # A premise that holds only in the first few iterations leaves out most of a long loop.
+        return not any(premise.terms[loop.var] < 0 for premise in constant)
+    begin, end = iterations_where(constant, loop, facts)
     return (end - begin).constant * 3 >= loop.extent.value
 
 
-def _wishes(stmt: Stmt, var: Var, facts: Facts, inside: Inside, hot: bool) -> Iterator[Wish]:
+def _candidates(
+    stmt: Stmt, var: Var, facts: Facts, inside: Inside, hot: bool
+) -> Iterator[Alternatives]:
     pending = [(stmt, facts, inside, hot)]
     while pending:
         stmt, facts, inside, hot = pending.pop()
         if any(var in expr.variables for expr in expressions(stmt)):
             extents = {each: extent for each, extent in inside.items() if extent is not None}
-            for choices in _own_wishes(stmt, var, hot):
-                # Granting a longer form would prove nothing.
+            for choices in _own_candidates(stmt, var, hot):
+                # Assuming a longer form would prove nothing.
                 short = [form for form in choices if len(form.terms) <= MOST_TERMS]
                 worst = [extreme(form, extents, facts, upper=False) for form in short]
                 yield [f for f in worst if f is not None and f.variables.isdisjoint(inside)]
@@ -210,11 +216,11 @@ def _is_innermost(stmt: Stmt) -> bool:
     return not any(isinstance(each, For) and each.kind not in _FLAT for each in statements(stmt))
 
 
-def _own_wishes(stmt: Stmt, var: Var, hot: bool) -> Iterator[Wish]:
+def _own_candidates(stmt: Stmt, var: Var, hot: bool) -> Iterator[Alternatives]:
     if isinstance(stmt, If):
         # A test that runs once for a whole inner loop costs nothing worth saving.
         if stmt.otherwise is None and (hot or _is_innermost(stmt.body)):
-            yield from _true(stmt.condition)
+            yield from _making_true(stmt.condition)
     elif isinstance(stmt, For):
         match stmt.extent:
             case Binary(Op.MIN, rest, IntImm(value=full)) if _is_innermost(stmt.body):
@@ -222,15 +228,15 @@ def _own_wishes(stmt: Stmt, var: Var, hot: bool) -> Iterator[Wish]:
     else:
         nodes = post_order(expressions(stmt), lambda n: n.operands if var in n.variables else ())
         for node in nodes:
-            yield from _expression_wishes(node, var)
+            yield from _expression_candidates(node, var)
 
 
-def _true(condition: Expr) -> Iterator[Wish]:
+def _making_true(condition: Expr) -> Iterator[Alternatives]:
     if not (isinstance(condition, Binary) and condition.op is Op.EQ):
         yield from ([form] for form in inequalities(condition))
 
 
-def _expression_wishes(node: Expr, var: Var) -> Iterator[Wish]:
+def _expression_candidates(node: Expr, var: Var) -> Iterator[Alternatives]:
     match node:
         case Select(Binary(op) as condition, yes, no) if is_index_comparison(condition):
             if op is not Op.EQ and op is not Op.NE:
@@ -238,8 +244,8 @@ def _expression_wishes(node: Expr, var: Var) -> Iterator[Wish]:
                 yield sides if yes.has_loads or not no.has_loads else sides[::-1]
         case Select(condition):
             # Padding tests that all its bounds hold, or that any of them fails.
-            yield from _true(condition)
-            yield from _true(negation(condition))
+            yield from _making_true(condition)
+            yield from _making_true(negation(condition))
         case Binary(Op.MIN | Op.MAX as op, a, b) if node.dtype is INDEX:
             if (var in a.variables) != (var in b.variables):
                 moving, limit = map(Linear.of, (a, b) if var in a.variables else (b, a))

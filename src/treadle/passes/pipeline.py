@@ -21,7 +21,7 @@ from treadle.passes.gpu.all_reduce import expand_all_reduces
 from treadle.passes.gpu.barriers import place_barriers
 from treadle.passes.gpu.bind import bind_threads
 from treadle.passes.gpu.double_buffer import double_buffer
-from treadle.passes.gpu.host import map_kernels, settle_host
+from treadle.passes.gpu.host import legalise_host, map_kernels
 from treadle.passes.gpu.launch import launch
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.ownership import check_block_ownership
@@ -31,7 +31,7 @@ from treadle.passes.gpu.vector_copies import strip_vectors
 from treadle.passes.gpu.vector_dtypes import split_vector_dtypes
 from treadle.passes.gpu.virtual_threads import interleave_virtual_threads
 from treadle.passes.gpu.warp_memory import place_warp_memory
-from treadle.passes.loop_kinds import settle_loop_kinds
+from treadle.passes.loop_kinds import legalise_loop_kinds
 from treadle.passes.partition import partition_kernel, partition_loops
 from treadle.passes.prefetch import insert_prefetches
 from treadle.passes.simplify import (
@@ -42,7 +42,7 @@ from treadle.passes.simplify import (
 )
 from treadle.passes.spread_prefetches import spread_prefetches
 from treadle.passes.strip_mine import strip_mine
-from treadle.passes.unroll import check_unrolled_size, open_single_steps, unroll_loops
+from treadle.passes.unroll import check_unrolled_size, unroll_loops, unroll_single_iterations
 from treadle.passes.vectorize import vectorize_loops
 from treadle.target.cpu import Processor
 from treadle.target.gpu import Gpu
@@ -52,7 +52,7 @@ check_every_pass = False
 
 
 class PortableC:
-    """Stands for the machine when the code is serial C, which any machine can run."""
+    """The machine for serial C code, which runs anywhere."""
 
 
 Machine = Processor | Gpu | PortableC
@@ -103,7 +103,7 @@ def _arrange_for_cpu(
     facts = facts_of_arguments(function.params)
     arguments = {each for each in function.params if isinstance(each, Buffer)}
     passes: list[Pass] = [
-        ("settling loop kinds", settle_loop_kinds),
+        ("legalising loop kinds", legalise_loop_kinds),
         # A guard that becomes a loop bound no longer stands in the way of the passes below.
         ("trimming loops", lambda body: tighten(body, facts)),
         # Needs the initial store beside its loop, so it runs before anything copies them.
@@ -120,7 +120,7 @@ def _arrange_for_cpu(
 def _finish_for_cpu(function: Function, processor: Processor, observe: Observer | None) -> Function:
     facts = facts_of_arguments(function.params)
     passes: list[Pass] = [
-        ("opening single steps", lambda body: open_single_steps(body, facts)),
+        ("unrolling single iterations", lambda body: unroll_single_iterations(body, facts)),
         ("unrolling", lambda body: tighten(unroll_loops(forget_footprints(body)), facts)),
         # The last pass to see dimensions. Nothing is simplified after it.
         ("flattening", lambda body: flatten_accesses(body, facts)),
@@ -156,22 +156,22 @@ _KERNEL_PASSES: list[tuple[str, KernelPass]] = [
     ("merging guards", lambda body, config: drop_implied_guards(body, config.facts)),
     ("placing warp memory", place_warp_memory),
     ("reducing across threads", _simplified(expand_all_reduces)),
-    # Before the barriers, which a total that is kept in registers does not need.
+    # Before the barriers, which an accumulator in registers does not need.
     ("promoting accumulators", lambda body, _: promote_accumulators(body, outer_buffers(body))),
     ("double buffering", _simplified(double_buffer)),
     # Before partitioning, which would give those loops bounds that vary.
     ("unrolling over registers", lambda body, _: unroll_over_registers(body)),
     ("partitioning", partition_kernel),
-    # Storage is settled now.
+    # No later pass changes where a buffer lives.
     ("placing barriers", place_barriers),
     # Nothing may move a statement under a guard after this.
-    ("converging", _simplified(make_barriers_uniform)),
+    ("making barriers uniform", _simplified(make_barriers_uniform)),
 ]
 
 
 def _arrange_for_gpu(function: Function, gpu: Gpu, observe: Observer | None) -> Function:
     function = _after("splitting vector dtypes", split_vector_dtypes(function), observe)
-    function = settle_host(function)
+    function = legalise_host(function)
     configs: dict[OnDevice, LaunchConfig] = {}
 
     def apply(run: KernelPass, kernel: OnDevice, facts: Facts) -> Stmt:

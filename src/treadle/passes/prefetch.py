@@ -1,4 +1,4 @@
-"""Prefetching what the processor cannot foresee.
+"""Insert prefetches for the accesses that a hardware prefetcher cannot predict.
 
 Hardware follows a stream once it has started. It cannot follow a loop that picks rows of a table
 by loaded indices, as a sparse product does. And it starts afresh on each row of each tile, when a
@@ -21,7 +21,7 @@ from treadle.ir.walk import (
     map_bodies,
     statements,
 )
-from treadle.passes.hints import (
+from treadle.passes.prefetch_common import (
     exceeds,
     if_larger,
     is_innermost,
@@ -35,10 +35,10 @@ from treadle.target.cpu import CACHE_LINE, Caches
 
 # About as many misses as a core can have in flight.
 _LINES_AHEAD = 32
-_MOST_LINES_PER_STEP = 16
-_FEWEST_STEPS_AHEAD = 8
+_MOST_LINES_AT_ONCE = 16
 _SHORT_ROW_LINES = 3
-_OUTPUT_STEPS_AHEAD = 4
+# Prefetch distances, in iterations.
+_LEAST_DISTANCE, _OUTPUT_DISTANCE = 8, 4
 
 
 def insert_prefetches(stmt: Stmt, caches: Caches, around: Sequence[For] = ()) -> Stmt:
@@ -46,27 +46,27 @@ def insert_prefetches(stmt: Stmt, caches: Caches, around: Sequence[For] = ()) ->
     if not isinstance(stmt, For):
         done = map_bodies(stmt, lambda body: insert_prefetches(body, caches, around))
         if isinstance(stmt, Block) and isinstance(done, Block):
-            return block([*_passing_outputs(stmt, caches, around), *done.stmts], done.buffers)
+            return block([*_streaming_outputs(stmt, caches, around), *done.stmts], done.buffers)
         return done
     if stmt.kind is LoopKind.VECTORIZED:
         return stmt
     if not is_innermost(stmt):
         body = insert_prefetches(stmt.body, caches, [*around, stmt])
         return prefetch_rows(replace(stmt, body=body), caches)
-    hints = [*_picked_rows(stmt, caches), *_next_tiles(stmt, caches, around)]
-    if len(hints) == 1 and isinstance(test := hints[0], If):
-        # The test is made once, outside the loop.
-        fetching = replace(stmt, body=block([test.body, stmt.body]))
-        return replace(test, body=fetching, otherwise=stmt)
+    hints = [*_gathered_rows(stmt, caches), *_next_tiles(stmt, caches, around)]
+    if len(hints) == 1 and isinstance(check := hints[0], If):
+        # The size check is made once, outside the loop.
+        fetching = replace(stmt, body=block([check.body, stmt.body]))
+        return replace(check, body=fetching, otherwise=stmt)
     return replace(stmt, body=block([*hints, stmt.body]))
 
 
-def _picked_rows(loop: For, caches: Caches) -> list[Stmt]:
+def _gathered_rows(loop: For, caches: Caches) -> list[Stmt]:
     inner = list(statements(loop.body))
     if any(isinstance(each, Prefetch | Let) for each in inner):
         return []
     own = own_buffers(loop)
-    # The pieces of one row, which unrolling has parted, as its first and its last offset.
+    # The pieces of one row, which unrolling has separated, as its first and last offsets.
     rows: dict[tuple[Buffer, object], tuple[Linear, Linear]] = {}
     for vector in (each for each in inner if isinstance(each, For)):
         for load in loads(all_expressions(vector)):
@@ -83,24 +83,24 @@ def _picked_rows(loop: For, caches: Caches) -> list[Stmt]:
                 rows[table, span[0].key] = ends[0], ends[-1]
     lengths = {key: last.constant - first.constant + 1 for key, (first, last) in rows.items()}
     size = sum(length * table.dtype.bytes for (table, _), length in lengths.items())
-    if size > _MOST_LINES_PER_STEP * CACHE_LINE:
+    if size > _MOST_LINES_AT_ONCE * CACHE_LINE:
         return []
     lines = {key: line_offsets(key[0], rows[key][0], length) for key, length in lengths.items()}
-    ahead = max(_LINES_AHEAD // max(sum(map(len, lines.values())), 1), _FEWEST_STEPS_AHEAD)
+    ahead = max(_LINES_AHEAD // max(sum(map(len, lines.values())), 1), _LEAST_DISTANCE)
     hints: list[Stmt] = []
     for (table, _), offsets in lines.items():
-        # From a near cache, the processor has enough short rows in flight by itself.
+        # Short rows that come from a near cache overlap enough in the hardware alone.
         least = caches.private if len(offsets) > _SHORT_ROW_LINES else caches.shared // 4
         fetches = [Prefetch(table, (later(each.expr(), loop, ahead),)) for each in offsets]
         hints += if_larger(table, least, fetches)
     return hints
 
 
-def _passing_outputs(stmt: Block, caches: Caches, around: Sequence[For]) -> Iterator[Prefetch]:
-    """Keep an output that cannot stay in the cache from evicting a table whose rows are picked."""
+def _streaming_outputs(stmt: Block, caches: Caches, around: Sequence[For]) -> Iterator[Prefetch]:
+    """Non-temporal prefetches of a large output, so that it does not evict a gathered table."""
     loops = [each for each in stmt.stmts if isinstance(each, For)]
-    long = [e for e in around if not isinstance(e.extent, IntImm) or e.extent > _OUTPUT_STEPS_AHEAD]
-    if not long or not any(is_innermost(each) and _picked_rows(each, caches) for each in loops):
+    long = [e for e in around if not isinstance(e.extent, IntImm) or e.extent > _OUTPUT_DISTANCE]
+    if not long or not any(is_innermost(each) and _gathered_rows(each, caches) for each in loops):
         return
     for vector in loops:
         store = vector.body
@@ -109,7 +109,7 @@ def _passing_outputs(stmt: Block, caches: Caches, around: Sequence[For]) -> Iter
         span = span_of(store.indices[0], vector)
         if span is not None and exceeds(store.buffer, caches.shared, if_symbolic=False):
             for line in line_offsets(store.buffer, *span):
-                ahead = later(line.expr(), long[-1], _OUTPUT_STEPS_AHEAD)
+                ahead = later(line.expr(), long[-1], _OUTPUT_DISTANCE)
                 yield Prefetch(store.buffer, (ahead,), is_transient=True)
 
 

@@ -1,4 +1,4 @@
-"""Prefetching for a loop that sweeps each row several times, as softmax does.
+"""Insert prefetches in a loop that sweeps each row several times, as softmax does.
 
 Only the first sweep over a row waits for memory, and memory is idle during the others. So the
 busiest of those fetches the row: the next one if it comes later, and this one if it comes earlier.
@@ -22,20 +22,20 @@ from treadle.ir.walk import (
     post_order,
     statements,
 )
-from treadle.passes.hints import exceeds, is_innermost, later, span_of
+from treadle.passes.prefetch_common import exceeds, is_innermost, later, span_of
 from treadle.target.cpu import CACHE_LINE, Caches
 
-# An exponential, say, in operations.
+# In arithmetic operations, for a call such as exp.
 _COST_OF_A_CALL = 12
 _CHEAP_CALLS = {"fma": 2, "negative": 0}
 
 
 class _Stream(NamedTuple):
-    """The consecutive elements that a sweep reads or writes, `step` at a time."""
+    """The consecutive elements that a sweep reads or writes, `stride` at a time."""
 
     buffer: Buffer
     start: Linear
-    step: int
+    stride: int
 
 
 def _streams(sweep: For, row: For) -> Iterator[_Stream]:
@@ -47,10 +47,10 @@ def _streams(sweep: For, row: For) -> Iterator[_Stream]:
             span = None if offset.has_loads else span_of(offset, vector)
             if span is None or not isinstance(buffer, Buffer):
                 continue
-            start, step = span[0].without(sweep.var), span[0].terms.get(sweep.var, 0)
-            is_dense = CACHE_LINE // 2 <= step * buffer.dtype.bytes <= 8 * CACHE_LINE
+            start, stride = span[0].without(sweep.var), span[0].terms.get(sweep.var, 0)
+            is_dense = CACHE_LINE // 2 <= stride * buffer.dtype.bytes <= 8 * CACHE_LINE
             if is_dense and start.mentions(row.var) and own.isdisjoint(start.variables):
-                yield _Stream(buffer, start, step)
+                yield _Stream(buffer, start, stride)
 
 
 def _cost(sweep: For) -> int:
@@ -62,11 +62,11 @@ def _cost(sweep: For) -> int:
 
 def _fetching(sweep: For, streams: list[_Stream], caches: Caches) -> Stmt:
     hints = [
-        Prefetch(buffer, ((start + Linear.of(sweep.var) * step + line).expr(),))
-        for buffer, start, step in streams
-        for line in range(0, step, CACHE_LINE // buffer.dtype.bytes)
+        Prefetch(buffer, ((start + Linear.of(sweep.var) * stride + line).expr(),))
+        for buffer, start, stride in streams
+        for line in range(0, stride, CACHE_LINE // buffer.dtype.bytes)
     ]
-    widest = max(each.step * each.buffer.dtype.bytes for each in streams)
+    widest = max(each.stride * each.buffer.dtype.bytes for each in streams)
     fits = fold(Op.LE, sweep.extent, index_constant(caches.private // 2 // widest))
     if fits is FALSE:
         return sweep

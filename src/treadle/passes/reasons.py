@@ -1,4 +1,4 @@
-"""Why a guard or a barrier is there. Passes carry it along, and never act on it."""
+"""The reasons for guards and barriers, which passes carry along for `explain`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Axes = frozenset[Thread | Var]
 
 
 class Reason(str):
-    """Words for people, which also know the unit, the loop variable or the buffer they concern."""
+    """A sentence, with the stage, loop variable or buffer that it concerns. No pass acts on it."""
 
     subject: object
 
@@ -34,7 +34,7 @@ class Guard:
 
 
 def under(guards: Sequence[If | Guard], body: Stmt) -> Stmt:
-    """`body` in the place of each guard's own, the first outermost."""
+    """`body` under the conditions of `guards`, the first outermost."""
     for guard in reversed(guards):
         body = If(guard.condition, body, reason=guard.reason)
     return body

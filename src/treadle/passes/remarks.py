@@ -1,4 +1,4 @@
-"""What a pass decided, where the code that it leaves does not show why."""
+"""Optimisation remarks: what a pass decided, where its output does not show why."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,9 +16,9 @@ class Topic(Enum):
     # Of a buffer: how it is kept, and why that is slower than the schedule asked for.
     STORAGE = auto()
     SLOW_STORAGE = auto()
-    # Of a virtual thread's variable and a buffer: one computation serves all the steps.
+    # Of a virtual thread's variable and a buffer: it is computed once for all the threads.
     COMMON = auto()
-    # Of a unit and an axis: one thread along it does all the work.
+    # Of a stage and an axis: one thread along it does all the work.
     IDLE = auto()
 
 
@@ -31,20 +31,20 @@ class Remark:
     count: int = 0
 
 
-_open: ContextVar[list[Remark] | None] = ContextVar("notes", default=None)
+_collected: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
 
 
 def remark(topic: Topic, subject: object, text: str = "", hint: str = "", count: int = 0) -> None:
-    """Does nothing unless someone is taking notes."""
-    if (remarks := _open.get()) is not None:
+    """Does nothing outside `collecting_remarks`."""
+    if (remarks := _collected.get()) is not None:
         remarks.append(Remark(topic, subject, text, hint, count))
 
 
 @contextlib.contextmanager
 def collecting_remarks() -> Iterator[list[Remark]]:
     remarks: list[Remark] = []
-    token = _open.set(remarks)
+    token = _collected.set(remarks)
     try:
         yield remarks
     finally:
-        _open.reset(token)
+        _collected.reset(token)

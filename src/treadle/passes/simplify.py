@@ -1,4 +1,4 @@
-"""Simplifying indices, deleting the guards that are proved, and shortening guarded loops."""
+"""Simplify indices, delete the guards that are proved, and turn guards into loop bounds."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -47,7 +47,7 @@ def facts_of_arguments(params: Sequence[Buffer | Var]) -> Facts:
 
 
 def simplify_statement(stmt: Stmt, facts: Facts, trim: bool = False) -> Stmt:
-    """With `trim`, a loop also drops the steps in which its guards let nothing happen."""
+    """With `trim`, a loop also drops the iterations that its guards always skip."""
     match stmt:
         case Block():
             return block(
@@ -55,14 +55,14 @@ def simplify_statement(stmt: Stmt, facts: Facts, trim: bool = False) -> Stmt:
             )
         case For():
             loop = replace(stmt, extent=simplify(stmt.extent, facts))
-            loop, granted = _trimmed(loop, facts) if trim else (loop, [])
+            loop, implied = _trimmed(loop, facts) if trim else (loop, [])
             if facts.proves(-Linear.of(loop.extent)):
                 return NOTHING
             inner = facts.within(loop.var, loop.extent)
             # An extent that many guards went into is too long to prove them from.
-            inner = inner.given(granted) if len(granted) > 2 else inner
+            inner = inner.given(implied) if len(implied) > 2 else inner
             body = simplify_statement(loop.body, inner, trim)
-            # In a loop of one step the variable has become a zero.
+            # In a loop of one iteration, simplifying has replaced the variable by zero.
             is_single = loop.extent is ONE and loop.thread is None
             return body if is_single or body is NOTHING else replace(loop, body=body)
         case If(condition, body, None):
@@ -102,7 +102,7 @@ def tighten(stmt: Stmt, facts: Facts) -> Stmt:
 
 
 def drop_implied_guards(stmt: Stmt, facts: Facts) -> Stmt:
-    """Of guards that stand together, delete each that those after it imply."""
+    """In a chain of nested guards, delete each one that the guards inside it imply."""
     guards = []
     while isinstance(stmt, If) and stmt.otherwise is None and not stmt.condition.has_loads:
         guards.append(stmt)
@@ -117,7 +117,7 @@ def drop_implied_guards(stmt: Stmt, facts: Facts) -> Stmt:
 
 
 def can_hoist(form: Linear, loop: For, facts: Facts) -> bool:
-    """Whether the loads in `form` may be made where `facts` hold, and mean the same in `loop`."""
+    """Whether the loads in `form` are safe where `facts` hold, and invariant in `loop`."""
     expr = form.expr()
     if not expr.has_loads:
         return True
@@ -125,8 +125,8 @@ def can_hoist(form: Linear, loop: For, facts: Facts) -> bool:
     return facts.can_evaluate(expr) and sources.isdisjoint(written_buffers(loop))
 
 
-def steps_where(forms: Sequence[Linear], loop: For, facts: Facts) -> tuple[Linear, Linear]:
-    """The first step of `loop`, and one past the last, at which every form is >= 0."""
+def iterations_where(forms: Sequence[Linear], loop: For, facts: Facts) -> tuple[Linear, Linear]:
+    """The first iteration of `loop`, and one past the last, at which every form is >= 0."""
     begin, end = Linear.of(0), Linear.of(loop.extent)
     for form in forms:
         scale = form.terms[loop.var]
@@ -144,7 +144,7 @@ def is_solvable(form: Linear, loop: For, facts: Facts) -> bool:
 
 
 def part_of(loop: For, begin: Linear, end: Linear) -> For:
-    """The steps of `loop` from `begin` to `end`, counted from zero."""
+    """The iterations of `loop` from `begin` to `end`, counted from zero."""
     body = loop.body
     if begin.terms or begin.constant:
         body = substitute_in(body, {loop.var: Binary(Op.ADD, loop.var, begin.expr())})
@@ -152,7 +152,7 @@ def part_of(loop: For, begin: Linear, end: Linear) -> For:
 
 
 def _trimmed(loop: For, facts: Facts) -> tuple[For, list[Linear]]:
-    """`loop` without its idle steps, and the forms that are >= 0 in the rest."""
+    """`loop` without its empty iterations, and the forms that are >= 0 in the rest."""
     if loop.thread is not None or not any(isinstance(each, If) for each in statements(loop.body)):
         return loop, []
     inner = facts.within(loop.var, loop.extent)
@@ -166,7 +166,7 @@ def _trimmed(loop: For, facts: Facts) -> tuple[For, list[Linear]]:
         forms = [form for form in forms if len(form.terms) == 1]
     if not forms:
         return loop, []
-    begin, end = steps_where(forms, loop, facts)
+    begin, end = iterations_where(forms, loop, facts)
     return part_of(loop, begin, end), [form + begin * form.terms[loop.var] for form in forms]
 
 

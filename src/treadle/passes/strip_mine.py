@@ -1,4 +1,4 @@
-"""Giving every vector loop and unrolled loop a short, constant extent."""
+"""Strip-mine vector loops and unrolled loops, so that each has a short, constant extent."""
 
 from dataclasses import replace
 
@@ -13,8 +13,8 @@ from treadle.passes.reasons import Reason
 from treadle.passes.vectorize import natural_lanes
 
 _PARTIAL_UNROLL = 4
-# A vector loop of more pieces than this becomes a loop over pieces.
-_MOST_PIECES = 8
+# A loop of more strips than this becomes a loop over strips.
+_MOST_STRIPS = 8
 
 
 def strip_mine(stmt: Stmt, facts: Facts, vector_bytes: int) -> Stmt:
@@ -29,15 +29,15 @@ def strip_mine(stmt: Stmt, facts: Facts, vector_bytes: int) -> Stmt:
     else:
         return loop
     most = facts.greatest(Linear.of(loop.extent))
-    why = Reason(f"{loop.var.name} runs in pieces of a fixed length, and can end in one", loop.var)
-    if most <= width * _MOST_PIECES:
+    why = Reason(f"{loop.var.name} runs in strips, and the last one can be partial", loop.var)
+    if most <= width * _MOST_STRIPS:
         if isinstance(loop.extent, IntImm):
             return loop
         guarded_body = If(Binary(Op.LT, loop.var, loop.extent), body, reason=why)
         return replace(loop, extent=index_constant(most), body=guarded_body)
     outer, inner = (Var(f"{loop.var.name}.{part}", INDEX) for part in ("outer", "inner"))
-    step = (Linear.of(outer) * width + Linear.of(inner)).expr()
-    body = substitute_in(body, {loop.var: step})
-    guarded_body = If(Binary(Op.LT, step, loop.extent), body, reason=why)
+    index = (Linear.of(outer) * width + Linear.of(inner)).expr()
+    body = substitute_in(body, {loop.var: index})
+    guarded_body = If(Binary(Op.LT, index, loop.extent), body, reason=why)
     strip = replace(loop, var=inner, extent=index_constant(width), body=guarded_body)
     return For(outer, ceil_divide(Linear.of(loop.extent), Linear.of(width), facts).expr(), strip)

@@ -1,4 +1,4 @@
-"""Unrolling, and the measure of code size that limits it."""
+"""Unroll loops, and estimate the code size that limits unrolling."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from treadle.ir.stmt import For, If, LoopKind, Stmt, Store, block
 from treadle.ir.walk import bodies, expressions, map_bodies, post_order, statements, substitute_in
 
 MAX_UNROLLED_OPERATIONS = 100_000
-# What a mere hint may unroll.
+# The limit for loops that a hint unrolls, as opposed to `unroll`.
 _MOST_HINTED_OPERATIONS = 4096
 _LANES_PER_COPY = 16
 # LLVM spends about as long on a loop as on this many operations.
@@ -18,7 +18,7 @@ _OPERATIONS_PER_LOOP = 50
 
 
 def copies_of(stmt: Stmt) -> int:
-    """How many times the body of `stmt` will stand in the code."""
+    """How many times the body of `stmt` will appear in the generated code."""
     if not isinstance(stmt, For) or not isinstance(stmt.extent, IntImm):
         return 1
     if stmt.kind is LoopKind.VECTORIZED:
@@ -47,8 +47,8 @@ def check_unrolled_size(stmt: Stmt) -> Stmt:
     if loops and (added := code_size(stmt) - code_size(stmt, False)) > MAX_UNROLLED_OPERATIONS:
         largest = max(loops, key=code_size)
         raise LimitError(
-            f"unrolling {largest.var.name} ({largest.extent} steps) brings the unrolled code to "
-            f"{added:,} operations, and the limit is {MAX_UNROLLED_OPERATIONS:,}",
+            f"unrolling {largest.var.name} ({largest.extent} iterations) brings the unrolled code "
+            f"to {added:,} operations, and the limit is {MAX_UNROLLED_OPERATIONS:,}",
             source=largest.source,
             hint=f"split {largest.var.name}, and unroll only the inner loop",
         )
@@ -59,18 +59,18 @@ def unroll_loops(stmt: Stmt) -> Stmt:
     stmt = map_bodies(stmt, unroll_loops)
     if not isinstance(stmt, For) or stmt.kind is not LoopKind.UNROLLED:
         return stmt
-    steps = map(index_constant, range(copies_of(stmt)))
-    return block([substitute_in(stmt.body, {stmt.var: step}) for step in steps])
+    values = map(index_constant, range(copies_of(stmt)))
+    return block([substitute_in(stmt.body, {stmt.var: value}) for value in values])
 
 
-def open_single_steps(stmt: Stmt, facts: Facts) -> Stmt:
-    """Make a tail of at most one step a guard. LLVM would take it for a loop, and unroll it."""
-    stmt = map_bodies(stmt, lambda body: open_single_steps(body, facts))
+def unroll_single_iterations(stmt: Stmt, facts: Facts) -> Stmt:
+    """Turn a loop of at most one iteration into a guard, or else LLVM would unroll it."""
+    stmt = map_bodies(stmt, lambda body: unroll_single_iterations(body, facts))
     if not isinstance(stmt, For) or stmt.kind is not LoopKind.SERIAL:
         return stmt
     if isinstance(stmt.extent, IntImm) or not facts.proves(-linear(stmt.extent, facts) + 1):
         return stmt
-    why = f"{stmt.var.name} may have no step left"
+    why = f"{stmt.var.name} may have no iteration left"
     body = substitute_in(stmt.body, {stmt.var: ZERO})
     return If(Binary(Op.LT, ZERO, stmt.extent), body, reason=why)
 

@@ -1,4 +1,4 @@
-"""Replacing vector loops by operations on vectors.
+"""Vectorize loops: replace each vector loop by operations on vectors.
 
 A loop is cut into pieces whose widths are powers of two, so a tail of known length needs no mask.
 A guard or an inner loop that differs between lanes gets a vector condition, which masks them.
@@ -34,7 +34,7 @@ from treadle.ir.walk import (
 )
 from treadle.passes.remarks import Topic, remark
 
-# Lanes that share an inner loop give it independent totals, which hide the latency of each.
+# Lanes that share an inner loop have independent accumulators, which hide each other's latency.
 _WIDEST_WITH_LOOPS = 64
 
 
@@ -70,14 +70,14 @@ def vectorize_loops(stmt: Stmt, vector_bytes: int) -> Stmt:
 
 
 def _as_ramp(value: Expr) -> tuple[Expr, Expr] | None:
-    """The first lane and the step, if the lanes are evenly spaced."""
+    """The first lane and the stride, if the lanes are evenly spaced."""
     if isinstance(value, Ramp):
         return value.base, value.stride
     return (value, ZERO) if value.dtype.lanes == 1 else None
 
 
 class _Widener:
-    """Rewrites a loop body to run `lanes` steps at once, from step `start`."""
+    """Rewrites a loop body to run `lanes` iterations at once, from iteration `start`."""
 
     def __init__(self, var: Var, start: int, lanes: int) -> None:
         self._var, self._start, self._lanes = var, index_constant(start), lanes

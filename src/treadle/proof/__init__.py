@@ -1,1 +1,1 @@
-"""The proof of bounds, races, barriers and initialisation. It shares no algebra with lowering."""
+"""The verifier: bounds, races, barriers and initialisation. It shares no algebra with lowering."""

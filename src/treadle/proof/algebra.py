@@ -1,4 +1,4 @@
-"""Arithmetic that is not linear: each result is a symbol with a law, made once for its operands."""
+"""Non-linear arithmetic. Each result is an interned symbol, with an axiom that constrains it."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,17 +18,17 @@ from treadle.proof.terms import (
     every,
     fidelity_of,
     is_zero,
+    loop_vars_in,
     mentioning,
     negated,
     not_negative,
     some,
-    steps_in,
     within,
 )
 
 Limits = tuple[int, int]
 Part = Form | Formula
-# Each least value in a comparison doubles its atoms.
+# Each minimum in a comparison doubles its atoms.
 _MOST_MINIMA_OPENED = 4
 # A larger product is not multiplied out.
 _HIGHEST_DEGREE, MOST_MONOMIALS = 5, 48
@@ -50,13 +50,13 @@ class Recipe(Enum):
 
 def size_symbol(name: str, limits: Limits, origin: object) -> Symbol:
     symbol = Symbol(name, *limits, origin=origin)
-    symbol.law = within(symbol, MODEST)
+    symbol.axiom = within(symbol, MODEST)
     return symbol
 
 
-def step_symbol(name: str, last: int) -> Symbol:
+def loop_symbol(name: str, last: int) -> Symbol:
     symbol = size_symbol(name, (0, min(last, INDEX.limits[1])), None)
-    symbol.steps = frozenset({symbol})
+    symbol.loop_vars = frozenset({symbol})
     return symbol
 
 
@@ -88,24 +88,24 @@ class Algebra:
         limits: Limits,
         fidelity: Fidelity,
         origin: object = None,
-        law: Callable[[Form], Formula] | None = None,
+        axiom: Callable[[Form], Formula] | None = None,
     ) -> Form:
-        """The function `recipe` of `parts`. Only its limits and its `law` are known of it."""
+        """The function `recipe` of `parts`. Only its limits and its `axiom` are known of it."""
         if limits[0] == limits[1]:
             return Form.of(limits[0])
         key = recipe, *parts
         if (symbol := self._made.get(key)) is None:
-            steps = steps_in(parts)
-            if fidelity is Fidelity.SIZED and (steps or fidelity_of(parts) > fidelity):
+            loop_vars = loop_vars_in(parts)
+            if fidelity is Fidelity.SIZED and (loop_vars or fidelity_of(parts) > fidelity):
                 fidelity = Fidelity.NON_AFFINE
             worst = max(fidelity, fidelity_of(parts))
             name = recipe.name.lower() if isinstance(recipe, Recipe) else "value"
-            symbol = Symbol(name, *limits, recipe, tuple(parts), steps, fidelity, worst)
-            # A symbol that is not exact also has its limits as a law.
+            symbol = Symbol(name, *limits, recipe, tuple(parts), loop_vars, fidelity, worst)
+            # A symbol that is not exact also has its limits as an axiom.
             own = TRUE if fidelity is Fidelity.EXACT else within(symbol, MODEST)
-            symbol.law = own if law is None else every([own, law(Form.of(symbol))])
+            symbol.axiom = own if axiom is None else every([own, axiom(Form.of(symbol))])
             symbol.origin, self._made[key] = origin, symbol
-            if law is not None:
+            if axiom is not None:
                 self._nesting[symbol] = self._quotients_in(parts) + (recipe is Recipe.QUOTIENT)
         return Form.of(symbol)
 
@@ -133,7 +133,7 @@ class Algebra:
             return every(mentioning(symbol) for each in lesser for symbol in each.symbols)
 
         parts = [Form.of(each) for each in factors]
-        return self.apply(Recipe.PRODUCT, parts, limits, Fidelity.SIZED, law=mention)
+        return self.apply(Recipe.PRODUCT, parts, limits, Fidelity.SIZED, axiom=mention)
 
     def quotient(self, a: Form, b: Form) -> Form:
         """Rounded down. Division by zero gives zero."""
@@ -146,13 +146,13 @@ class Algebra:
         rest = Form(tuple(term for term in a.terms if term[1] % divisor), a.constant % divisor)
         low, high = rest.limits
 
-        def law(value: Form) -> Formula:
+        def axiom(value: Form) -> Formula:
             left = rest - value * divisor
             return every([Atom(left), Atom(-left + divisor - 1)])
 
         limits = low // divisor, high // divisor
         if self._quotients_in([rest]) < _DEEPEST_QUOTIENT:
-            part = self.apply(Recipe.QUOTIENT, [rest, b], limits, Fidelity.EXACT, law=law)
+            part = self.apply(Recipe.QUOTIENT, [rest, b], limits, Fidelity.EXACT, axiom=axiom)
         else:
             part = self.apply("deep quotient", [rest, b], limits, Fidelity.NON_AFFINE)
         return Form(tuple(whole), a.constant // divisor) + part
@@ -162,12 +162,12 @@ class Algebra:
         largest = max(-low, high)
         limits = (min(low, 0), max(high, 0)) if least >= 0 else (-largest, largest)
 
-        def law(value: Form) -> Formula:
+        def axiom(value: Form) -> Formula:
             left = a - self.product(value, b)
             divides = every([not_negative(left), not_negative(b - 1 - left)])
             return some([divides, every([is_zero(b), is_zero(value)]), not_negative(-b - 1)])
 
-        return self.apply(Recipe.QUOTIENT, [a, b], limits, Fidelity.SIZED, law=law)
+        return self.apply(Recipe.QUOTIENT, [a, b], limits, Fidelity.SIZED, axiom=axiom)
 
     def remainder(self, a: Form, b: Form) -> Form:
         if not b.terms and b.constant > 0 and self._quotients_in([a]) >= _DEEPEST_QUOTIENT:
@@ -176,25 +176,25 @@ class Algebra:
             return a - self.quotient(a, b) * b.constant if b.constant else Form()
         low, high = b.limits
 
-        def law(value: Form) -> Formula:
+        def axiom(value: Form) -> Formula:
             left = a - self.product(self.quotient(a, b), b)
             divides = every([not_negative(b - 1), is_zero(value - left)])
             return some([divides, every([is_zero(b), is_zero(value)]), not_negative(-b - 1)])
 
         limits = min(low + 1, 0), max(high - 1, 0)
-        return self.apply(Recipe.REMAINDER, [a, b], limits, Fidelity.SIZED, law=law)
+        return self.apply(Recipe.REMAINDER, [a, b], limits, Fidelity.SIZED, axiom=axiom)
 
     def minimum(self, a: Form, b: Form) -> Form:
         low, high = (b - a).limits
         if low >= 0 or high <= 0:
             return a if low >= 0 else b
 
-        def law(value: Form) -> Formula:
+        def axiom(value: Form) -> Formula:
             is_one = some([Atom(value - a), Atom(value - b)])
             return every([Atom(a - value), Atom(b - value), is_one])
 
         limits = min(a.limits[0], b.limits[0]), min(a.limits[1], b.limits[1])
-        return self.apply(Recipe.MINIMUM, [a, b], limits, Fidelity.EXACT, law=law)
+        return self.apply(Recipe.MINIMUM, [a, b], limits, Fidelity.EXACT, axiom=axiom)
 
     def maximum(self, a: Form, b: Form) -> Form:
         return -self.minimum(-a, -b)
@@ -203,12 +203,12 @@ class Algebra:
         if condition is TRUE or condition is FALSE or yes == no:
             return yes if condition is TRUE else no
 
-        def law(value: Form) -> Formula:
+        def axiom(value: Form) -> Formula:
             arms = (condition, yes), (negated(condition), no)
             return some(every([test, Atom(value - arm, True)]) for test, arm in arms)
 
         limits = limits or (min(yes.limits[0], no.limits[0]), max(yes.limits[1], no.limits[1]))
-        return self.apply(Recipe.CHOICE, [condition, yes, no], limits, Fidelity.EXACT, law=law)
+        return self.apply(Recipe.CHOICE, [condition, yes, no], limits, Fidelity.EXACT, axiom=axiom)
 
     def wrapped(self, value: Form, limits: Limits) -> Form:
         """`value` as an integer dtype with these limits holds it."""
@@ -222,16 +222,16 @@ class Algebra:
             below = self.choice(not_negative(value - least), value, value + period)
             return self.choice(not_negative(-value + greatest), below, value - period, limits)
 
-        def law(held: Form) -> Formula:
+        def axiom(held: Form) -> Formula:
             overflows = [not_negative(-value + least - 1), not_negative(value - greatest - 1)]
             ranges = [within(each) for each in closure([value]) if each.recipe is None]
             return every([*ranges, some([is_zero(held - value), *overflows])])
 
         parts = [value, Form.of(least), Form.of(greatest)]
-        return self.apply(Recipe.WRAPPED, parts, limits, Fidelity.NON_AFFINE, law=law)
+        return self.apply(Recipe.WRAPPED, parts, limits, Fidelity.NON_AFFINE, axiom=axiom)
 
     def at_least(self, a: Form, b: Form | int = 0) -> Formula:
-        """`a >= b`. A comparison with a least value is one with each of its operands."""
+        """`a >= b`. A comparison with a minimum is split into one for each operand."""
         return self._opened(a - b, _MOST_MINIMA_OPENED)
 
     def _opened(self, form: Form, depth: int) -> Formula:
@@ -270,21 +270,21 @@ class Algebra:
 
 
 class Renaming:
-    """Gives some steps other values, in everything that depends on them.
+    """Substitutes values for some loop variables, in everything that depends on them.
 
-    What was simplified by the limits of a step stays so. Its new value must keep to them.
+    What was simplified using a variable's limits stays so. Its new value must be within them.
     """
 
     def __init__(self, algebra: Algebra, values: Mapping[Symbol, Form]) -> None:
-        self._algebra, self._steps, self._values = algebra, frozenset(values), dict(values)
+        self._algebra, self._loop_vars, self._values = algebra, frozenset(values), dict(values)
 
     def form(self, form: Form) -> Form:
-        kept = [term for term in form.terms if self._steps.isdisjoint(term[0].steps)]
+        kept = [term for term in form.terms if self._loop_vars.isdisjoint(term[0].loop_vars)]
         if len(kept) == len(form.terms):
             return form
         total = Form(tuple(kept), form.constant)
         for symbol, scale in form.terms:
-            if not self._steps.isdisjoint(symbol.steps):
+            if not self._loop_vars.isdisjoint(symbol.loop_vars):
                 total += self._value(symbol) * scale
         return total
 

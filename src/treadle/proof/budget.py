@@ -1,10 +1,10 @@
-"""The work that a proof may take, so that no program can make the verifier hang."""
+"""Limits on the work of a proof, so that no program can make the verifier hang."""
 
 # For one question, by isl's own count, which is of allocations and pivots.
 ISL_OPERATIONS = 100_000
 # A step is one case of a search, or one pair of accesses.
 _STEPS_PER_OBLIGATION = 400
-# One that depends on data can at best be proved, and seldom is if that takes long.
+# An obligation that depends on data can at best be proved, and seldom is if that takes long.
 _STEPS_ON_DATA = 80
 # A whole function gets this many, and some more for each access.
 _STEPS_PER_FUNCTION, _STEPS_PER_ACCESS = 1_500, 20

@@ -1,6 +1,6 @@
-"""Guessing the steps at which a store reaches an element, by reading its indices as digits.
+"""Guess the iteration in which a store writes an element, by inverting its mixed-radix indices.
 
-A wrong guess proves nothing and does no harm, since the proof puts it to the test.
+A wrong guess proves nothing and does no harm, since the proof checks it.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -9,30 +9,30 @@ from treadle.proof.algebra import Algebra, Recipe, factors_of
 from treadle.proof.terms import Form, Symbol
 
 
-def guess_steps(
+def guess_iteration(
     index: Sequence[Form],
     element: Sequence[Form],
-    steps: Collection[Symbol],
+    loop_vars: Collection[Symbol],
     defaults: Mapping[Symbol, Form],
     algebra: Algebra,
 ) -> dict[Symbol, Form]:
-    """A step that the indices leave open gets its default, or zero."""
-    inverter = _Inverter(frozenset(steps), algebra)
+    """A loop variable that the indices leave open gets its default, or zero."""
+    inverter = _Inverter(frozenset(loop_vars), algebra)
     pending = list(zip(index, element, strict=True))
     while pending:
         pending.sort(key=lambda equation: -len(inverter.digits(equation[0])[0]))
         pending += inverter.solve(*pending.pop())
-    return {step: inverter.values.get(step) or defaults.get(step, Form()) for step in steps}
+    return {var: inverter.values.get(var) or defaults.get(var, Form()) for var in loop_vars}
 
 
 class _Inverter:
-    def __init__(self, steps: frozenset[Symbol], algebra: Algebra) -> None:
-        self._steps, self._algebra = steps, algebra
-        # Of steps, and of quotients of steps.
+    def __init__(self, loop_vars: frozenset[Symbol], algebra: Algebra) -> None:
+        self._loop_vars, self._algebra = loop_vars, algebra
+        # Of loop variables, and of their quotients.
         self.values: dict[Symbol, Form] = {}
 
     def _is_open(self, symbol: Symbol) -> bool:
-        return symbol not in self.values and not self._steps.isdisjoint(symbol.steps)
+        return symbol not in self.values and not self._loop_vars.isdisjoint(symbol.loop_vars)
 
     def digits(self, form: Form) -> tuple[dict[Symbol, Form], Form]:
         """The weight of each symbol that is still open, and the rest of `form`."""

@@ -1,4 +1,4 @@
-"""Where an access lies in its buffer: by dimensions if it keeps to them, or else by its offset."""
+"""The position of an access in its buffer: an index per dimension, or else a flat offset."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -30,7 +30,7 @@ def offset_of(access: Access, model: Model) -> Form:
 
 
 def places_of(accesses: Sequence[Access], by_offset: Collection[Access], model: Model) -> Places:
-    """For the accesses to one buffer: indices that are equal just where the elements are."""
+    """For the accesses to one buffer: indices that are equal exactly where the elements are."""
     if any(each in by_offset for each in accesses):
         return {each: (offset_of(each, model),) for each in accesses}
     return {each: each.index for each in accesses}

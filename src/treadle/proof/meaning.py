@@ -1,4 +1,4 @@
-"""What expressions mean at one place in a program, as forms and formulas."""
+"""Translate the expressions at one program point into linear forms and formulas."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from treadle.ir.expr import (
 from treadle.ir.memory import Thread
 from treadle.ir.stmt import Stmt
 from treadle.ir.walk import post_order, unknown_node
-from treadle.proof.algebra import Algebra, Limits, step_symbol
+from treadle.proof.algebra import Algebra, Limits, loop_symbol
 from treadle.proof.terms import (
     FALSE,
     TRUE,
@@ -45,7 +45,7 @@ from treadle.proof.terms import (
     some,
 )
 
-# A condition with more comparisons than this is a mystery. Shared parts make them exponential.
+# A condition with more comparisons is left uninterpreted. Shared parts make them exponential.
 LARGEST_FORMULA = 128
 # What a variable stands for: a form, or the value of a `Let` with the meaning that it has there.
 Name: TypeAlias = "Form | tuple[Meaning, Expr]"
@@ -66,7 +66,7 @@ def require_known(roots: Sequence[Expr]) -> None:
 class Loop:
     """A loop, an axis of a kernel, or the lanes of a vector."""
 
-    step: Symbol
+    var: Symbol
     stmt: Stmt | None = None
     thread: Thread | None = None
     is_parallel: bool = False
@@ -78,7 +78,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a statement stands: the loops around it, what holds there, and the names in sight."""
+    """A program point: the loops around it, the facts that hold, and the names in scope."""
 
     loops: tuple[Loop, ...] = ()
     facts: tuple[Formula, ...] = ()
@@ -91,15 +91,15 @@ class World(Protocol):
     def argument(self, var: Var) -> Form:
         """A variable that the caller gives."""
 
-    def steps_around(self, source: Indexable, place: Place) -> list[Form]:
-        """Those of the loops around its declaration."""
+    def loop_vars_around(self, source: Indexable, place: Place) -> list[Form]:
+        """The variables of the loops around its declaration."""
 
     def state_of(self, source: Indexable, place: Place, time: int) -> tuple[Hashable, list[Form]]:
-        """A name and steps which, when equal, mean that the memory holds the same."""
+        """The version of a buffer: where its name and values are equal, so are its contents."""
 
 
 def limits_of(dtype: DType) -> Limits:
-    """Values that are no integers only ever meet a test for being the same."""
+    """A value that is not an integer is only ever compared for equality."""
     return dtype.limits if dtype.is_integer or dtype.is_bool else INDEX.limits
 
 
@@ -115,13 +115,13 @@ class Meaning:
         self._world, self._algebra, self.place, self.time = world, world.algebra, place, time
         self._numbers: dict[int, Form] = {}
         self._truths: dict[int, Formula] = {}
-        # By how many there are.
+        # The loop over the lanes of each vector width.
         self.lanes: dict[int, Loop] = {}
 
     def _lane(self, count: int) -> Form:
         if count not in self.lanes:
-            self.lanes[count] = Loop(step_symbol("lane", count - 1))
-        return Form.of(self.lanes[count].step)
+            self.lanes[count] = Loop(loop_symbol("lane", count - 1))
+        return Form.of(self.lanes[count].var)
 
     def number(self, node: Expr) -> Form:
         if (form := self._numbers.get(node.serial)) is None:
@@ -138,13 +138,13 @@ class Meaning:
             case Broadcast(value):
                 return self.number(value)
             case Load(source, indices):
-                name, steps = self._world.state_of(source, self.place, self.time)
+                name, loop_vars = self._world.state_of(source, self.place, self.time)
                 parts = [self.number(index) for index in indices]
                 lanes = [self._lane(source.dtype.lanes)] if source.dtype.lanes > 1 else []
-                return self._data(name, [*parts, *lanes, *steps], node)
+                return self._data(name, [*parts, *lanes, *loop_vars], node)
             case Address(source):
-                steps = self._world.steps_around(source, self.place)
-                return self._data(("address", id(source)), steps, node)
+                loop_vars = self._world.loop_vars_around(source, self.place)
+                return self._data(("address", id(source)), loop_vars, node)
             case FloatImm():
                 return Form.of(bits_of(node.value))
             case Select(condition, yes, no):
@@ -153,7 +153,7 @@ class Meaning:
                 return algebra.choice(truth, Form.of(1), Form())
         exact = self._integer(node) if dtype.is_integer else None
         if exact is None:
-            return self._mystery(node)
+            return self._uninterpreted(node)
         return exact if dtype.scalar is INDEX else algebra.wrapped(exact, dtype.limits)
 
     def _variable(self, var: Var) -> Form:
@@ -169,11 +169,11 @@ class Meaning:
 
     def _anything(self, node: Expr) -> Form:
         """A value that may differ every time that it is computed."""
-        steps = [Form.of(loop.step) for loop in self.place.loops]
+        loop_vars = [Form.of(loop.var) for loop in self.place.loops]
         lanes = [self._lane(node.dtype.lanes)] if node.dtype.lanes > 1 else []
-        return self._data((node.serial, self.time), steps + lanes, node)
+        return self._data((node.serial, self.time), loop_vars + lanes, node)
 
-    def _mystery(self, node: Expr) -> Form:
+    def _uninterpreted(self, node: Expr) -> Form:
         mixes_lanes = any(each.dtype.lanes != node.dtype.lanes for each in node.operands)
         is_foreign = node.is_foreign or isinstance(node, Shuffle) or not node.operands
         is_function = isinstance(node, Extern) and node.is_pure
@@ -205,8 +205,8 @@ class Meaning:
                 is_too_wide = value.dtype.scalar == "uint64"
                 return self._algebra.wrapped(form, INDEX.limits) if is_too_wide else form
             case Ramp(base, stride):
-                steps = self._algebra.product(self.number(stride), self._lane(node.dtype.lanes))
-                return self.number(base) + steps
+                offset = self._algebra.product(self.number(stride), self._lane(node.dtype.lanes))
+                return self.number(base) + offset
             case Call("abs", (value,)):
                 return self._algebra.maximum(self.number(value), -self.number(value))
             case Binary(op, a, b):
@@ -243,7 +243,7 @@ class Meaning:
         return formula
 
     def _logic(self, node: Expr) -> Formula | None:
-        """None for a truth value that is no formula of others."""
+        """None for a boolean that is not a comparison or a combination of others."""
         if (formula := self._truths.get(node.serial)) is None:
             if (formula := self._combined(node)) is None:
                 return None
@@ -253,7 +253,7 @@ class Meaning:
         return formula
 
     def unknown(self, name: Hashable, parts: Sequence[Formula]) -> Formula:
-        """A stand-in for a condition on the symbols of `parts`."""
+        """An uninterpreted condition on the symbols of `parts`."""
         symbols = dict.fromkeys(symbol for part in parts for symbol in part.symbols)
         forms = [Form.of(symbol) for symbol in symbols]
         value = self._algebra.apply((name, self.time), forms, (0, 1), Fidelity.NON_AFFINE)

@@ -1,4 +1,4 @@
-"""A function as the proofs see it: its accesses and barriers, each with where it happens."""
+"""The verifier's model of a function: its accesses and barriers, with their loops and guards."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ from treadle.ir.walk import (
     unknown_node,
     written_buffers,
 )
-from treadle.proof.algebra import MODEST, Algebra, size_symbol, step_symbol
+from treadle.proof.algebra import MODEST, Algebra, loop_symbol, size_symbol
 from treadle.proof.meaning import (
     LARGEST_FORMULA,
     Loop,
@@ -60,9 +60,9 @@ from treadle.proof.terms import (
     conjuncts,
     every,
     is_zero,
+    loop_vars_in,
     negated,
     some,
-    steps_in,
 )
 
 Facts = tuple[Formula, ...]
@@ -77,19 +77,19 @@ class Kernel:
     extents: dict[Thread, Form]
     # What holds in every thread.
     facts: Facts
-    waits: list[Wait]
+    syncs: list[Sync]
 
 
 @dataclass(frozen=True, eq=False)
-class Home:
-    """One declaration of a temporary, inside so many loops."""
+class Declaration:
+    """One declaration of a temporary, inside `depth` loops."""
 
     depth: int
 
 
 @dataclass(frozen=True, eq=False)
 class Event:
-    """Something that happens once for each step of `loops` at which `facts` hold."""
+    """Something that happens once in each iteration of `loops` in which `facts` hold."""
 
     loops: tuple[Loop, ...]
     facts: Facts
@@ -100,7 +100,7 @@ class Event:
 
 
 @dataclass(frozen=True, eq=False)
-class Wait(Event):
+class Sync(Event):
     """A barrier, or a shuffle."""
 
 
@@ -114,18 +114,18 @@ class Access(Event):
     writes: bool
     meaning: Meaning
     # None for an argument.
-    home: Home | None
+    home: Declaration | None
     # The call that makes it through a pointer.
     call: Extern | None = None
     # Whether the callee may reach any element, so that `index` says nothing.
-    is_blind: bool = False
+    is_opaque: bool = False
 
     @property
     def is_atomic(self) -> bool:
         return is_atomic_add(self.call)
 
     @property
-    def rivals(self) -> tuple[Loop, ...]:
+    def parallel_loops(self) -> tuple[Loop, ...]:
         return sharing_loops(self.loops, self.buffer, self.home)
 
     @property
@@ -135,8 +135,10 @@ class Access(Event):
         return self.stmt.buffer.source if isinstance(self.stmt, Store) else self.buffer.source
 
 
-def sharing_loops(loops: Sequence[Loop], buffer: Buffer, home: Home | None) -> tuple[Loop, ...]:
-    """Those whose steps run side by side on one copy of `buffer`."""
+def sharing_loops(
+    loops: Sequence[Loop], buffer: Buffer, home: Declaration | None
+) -> tuple[Loop, ...]:
+    """The loops whose iterations run concurrently on one copy of `buffer`."""
     depth, is_shared = 0 if home is None else home.depth, buffer.scope.sharing is Sharing.BLOCK
     return tuple(
         loop
@@ -166,23 +168,23 @@ class Model:
     def __init__(self, function: Function) -> None:
         self.function, self.algebra = function, Algebra()
         self.accesses: list[Access] = []
-        self.waits: list[Wait] = []
+        self.syncs: list[Sync] = []
         self.sizes: dict[Var, Symbol] = {}
         self._time = 0
         self._kernel: Kernel | None = None
-        self._declared: dict[Indexable, Home] = {}
+        self._declared: dict[Indexable, Declaration] = {}
         self._stores: dict[Indexable, list[int]] = defaultdict(list)
         self._written: dict[Stmt, set[Indexable]] = {}
         require_known(exprs := all_expressions(function.body))
-        self._lent = {each.element.source for each in pointers(exprs) if each.writes}
+        self._escaped = {each.element.source for each in pointers(exprs) if each.writes}
         shapes = [size for p in function.params if isinstance(p, Buffer) for size in p.shape]
         self._dimensions = {size.value.serial for size in shapes if isinstance(size, Cast)}
         self.outside = Meaning(self, Place(), 0)
         dimensions = [self.outside.number(size) for size in shapes]
         # No array has a negative size.
         self.given = conjuncts(every(map(self.algebra.at_least, dimensions)))
-        # A call at which these hold has work to do.
-        self.wishes = [self.algebra.at_least(each, 1) for each in dimensions]
+        # No argument is empty, so a call has work to do.
+        self.nonempty = [self.algebra.at_least(each, 1) for each in dimensions]
         self._visit(function.body, Place(facts=self.given))
 
     def argument(self, var: Var) -> Form:
@@ -202,29 +204,29 @@ class Model:
     def is_constant(self, source: Indexable) -> bool:
         return source in self.function.params and not self._writes(self.function.body, source)
 
-    def steps_around(self, source: Indexable, place: Place) -> list[Form]:
+    def loop_vars_around(self, source: Indexable, place: Place) -> list[Form]:
         home = self._declared.get(source)
-        return [Form.of(each.step) for each in place.loops[: 0 if home is None else home.depth]]
+        return [Form.of(each.var) for each in place.loops[: 0 if home is None else home.depth]]
 
     def state_of(self, source: Indexable, place: Place, time: int) -> tuple[Hashable, list[Form]]:
-        """Another thread's store changes nothing here but through a race, which is sought too."""
+        """Another thread's store matters only through a race, which is a separate obligation."""
         if self.is_constant(source):
             return (id(source),), []
-        if not isinstance(source, Buffer) or source in self._lent:
-            return (id(source), "at", time), [Form.of(loop.step) for loop in place.loops]
+        if not isinstance(source, Buffer) or source in self._escaped:
+            return (id(source), "at", time), [Form.of(loop.var) for loop in place.loops]
         loops = list(place.loops)
         while loops and not self._writes(loops[-1].stmt, source):
             loops.pop()
-        rivals = sharing_loops(loops, source, self._declared.get(source))
-        steps = [Form.of(each.step) for each in loops if each not in rivals]
+        parallel_loops = sharing_loops(loops, source, self._declared.get(source))
+        values = [Form.of(each.var) for each in loops if each not in parallel_loops]
         stores = bisect.bisect_left(self._stores[source], time)
-        return (id(source), stores, *loops[-1:]), steps
+        return (id(source), stores, *loops[-1:]), values
 
     def _visit(self, stmt: Stmt, place: Place) -> None:
         if isinstance(stmt, While):
-            # Its steps have no known end, and each starts with the test.
-            loop = Loop(step_symbol("while", INDEX.limits[1]), stmt)
-            parts = [Form.of(loop.step)]
+            # Its trip count is unknown, and each iteration starts with the condition.
+            loop = Loop(loop_symbol("while", INDEX.limits[1]), stmt)
+            parts = [Form.of(loop.var)]
             goes_on = self.algebra.apply(stmt, parts, (0, 1), Fidelity.DATA, stmt.condition)
             facts = _and(place.facts, self.algebra.at_least(goes_on, 1))
             place = Place((*place.loops, loop), facts, place.names)
@@ -246,7 +248,7 @@ class Model:
             case Let(var, value, body):
                 self._visit(body, replace(place, names=_naming(place, var, (meaning, value))))
             case Block(stmts, buffers):
-                self._declared |= dict.fromkeys(buffers, Home(len(place.loops)))
+                self._declared |= dict.fromkeys(buffers, Declaration(len(place.loops)))
                 for each in stmts:
                     self._visit(each, place)
             case OnDevice():
@@ -277,15 +279,15 @@ class Model:
         thread: Thread | None = None,
         is_parallel: bool = False,
     ) -> Place:
-        last, step = extent.limits[1] - 1, Form()
+        last, value = extent.limits[1] - 1, Form()
         if last > 0:
-            loop = Loop(step_symbol(var.name, last), stmt, thread, is_parallel)
-            place, step = replace(place, loops=(*place.loops, loop)), Form.of(loop.step)
-        facts = _and(place.facts, self.algebra.at_least(extent - 1, step))
+            loop = Loop(loop_symbol(var.name, last), stmt, thread, is_parallel)
+            place, value = replace(place, loops=(*place.loops, loop)), Form.of(loop.var)
+        facts = _and(place.facts, self.algebra.at_least(extent - 1, value))
         if last > MODEST:
-            # The step's law leaves out this limit, so it cannot be taken for granted.
-            facts = _and(facts, Atom(extent - 1 - step))
-        return Place(place.loops, facts, _naming(place, var, step))
+            # The variable's axiom leaves out this limit, so it cannot be taken for granted.
+            facts = _and(facts, Atom(extent - 1 - value))
+        return Place(place.loops, facts, _naming(place, var, value))
 
     def _reached(self, roots: Sequence[Expr], meaning: Meaning) -> list[tuple[Expr, Facts]]:
         """Each node that holds a load, operands first, with when it is evaluated."""
@@ -319,9 +321,9 @@ class Model:
                 self._pattern(stmt, meaning, facts, node, callers.get(node.serial))
             elif isinstance(node, Pointer):
                 call, reads, writes = callers.get(node.serial), node.reads, node.writes
-                is_blind = not is_atomic_add(call)
+                is_opaque = not is_atomic_add(call)
                 self._access(
-                    stmt, meaning, facts, node.element, reads, writes, call, None, is_blind
+                    stmt, meaning, facts, node.element, reads, writes, call, None, is_opaque
                 )
         place = meaning.place
         if isinstance(stmt, Store):
@@ -329,8 +331,8 @@ class Model:
             self._access(stmt, meaning, (), Load(stmt.buffer, stmt.indices), False, True)
         is_shuffle = isinstance(stmt, Let) and isinstance(stmt.value, Shuffle)
         if self._kernel is not None and (is_shuffle or isinstance(stmt, Barrier)):
-            self.waits.append(Wait(place.loops, place.facts, meaning.time, stmt, self._kernel))
-            self._kernel.waits.append(self.waits[-1])
+            self.syncs.append(Sync(place.loops, place.facts, meaning.time, stmt, self._kernel))
+            self._kernel.syncs.append(self.syncs[-1])
 
     def _access(
         self,
@@ -342,7 +344,7 @@ class Model:
         writes: bool,
         call: Extern | None = None,
         index: Sequence[Form] | None = None,
-        is_blind: bool = False,
+        is_opaque: bool = False,
     ) -> None:
         buffer, place = element.source, meaning.place
         assert isinstance(buffer, Buffer)
@@ -351,8 +353,8 @@ class Model:
             return
         if index is None:
             index = [meaning.number(each) for each in element.indices]
-        used = steps_in([*index, *facts]) if meaning.lanes else frozenset()
-        loops = (*place.loops, *(lane for lane in meaning.lanes.values() if lane.step in used))
+        used = loop_vars_in([*index, *facts]) if meaning.lanes else frozenset()
+        loops = (*place.loops, *(lane for lane in meaning.lanes.values() if lane.var in used))
         # A statement reads before it writes.
         time = meaning.time + (not reads)
         self.accesses.append(
@@ -370,7 +372,7 @@ class Model:
                 meaning=meaning,
                 home=self._declared.get(buffer),
                 call=call,
-                is_blind=is_blind,
+                is_opaque=is_opaque,
             )
         )
 
@@ -388,7 +390,7 @@ class Model:
         names = ChainMap[Var, Name](dict(zip(footprint.variables, given[rank:], strict=True)))
         place = Place(meaning.place.loops, meaning.place.facts, names)
         if footprint.takes_a_warp and not element.source.scope.holds_fragments:
-            lanes = [loop.step for loop in place.loops if loop.thread is Thread.THREAD_X]
+            lanes = [loop.var for loop in place.loops if loop.thread is Thread.THREAD_X]
             when = _and(when, every(is_zero(Form.of(lane)) for lane in lanes))
         for var, extent in footprint.axes:
             count = Meaning(self, place, meaning.time).number(extent)
@@ -397,8 +399,8 @@ class Model:
         for node, facts in self._reached(footprint.formula, inner):
             if isinstance(node, Load) and node.source is footprint.tensor:
                 index = list(start)
-                for position, step in zip(node.indices, footprint.steps, strict=True):
-                    for at, scale in enumerate(step, len(copies)):
+                for position, scales in zip(node.indices, footprint.steps, strict=True):
+                    for at, scale in enumerate(scales, len(copies)):
                         index[at] += inner.number(position) * scale
                 for reads in [True] * footprint.reads + [False] * footprint.writes:
                     self._access(stmt, inner, when + facts, element, reads, not reads, call, index)
@@ -409,7 +411,7 @@ def loading_operands(node: Expr) -> list[tuple[Expr, tuple[Expr, bool] | None]]:
 
 
 def _shortened(facts: Facts, meaning: Meaning, node: Expr) -> Facts:
-    """In a long chain of choices, the conditions in the middle become one mystery."""
+    """In a long chain of selects, one uninterpreted condition replaces those in the middle."""
     if len(facts) <= _MOST_CONDITIONS:
         return facts
     kept = _MOST_CONDITIONS // 4

@@ -1,4 +1,4 @@
-"""Which of two events a thread comes to first."""
+"""Program order: which of two events a thread reaches first."""
 
 from collections.abc import Mapping
 
@@ -16,22 +16,24 @@ from treadle.proof.terms import (
     some,
 )
 
-Steps = Mapping[Symbol, Form]
+Iteration = Mapping[Symbol, Form]
 
 
 def common_loops(first: Event, second: Event) -> list[Loop]:
     return [a for a, b in zip(first.loops, second.loops, strict=False) if a is b]
 
 
-def step_of(loop: Loop, steps: Steps) -> Form:
-    return steps.get(loop.step) or Form.of(loop.step)
+def value_of(loop: Loop, values: Iteration) -> Form:
+    return values.get(loop.var) or Form.of(loop.var)
 
 
-def comes_before(first: Event, its_steps: Steps, second: Event, other_steps: Steps) -> Formula:
-    """Each event has the given steps, or else its own. Threads run side by side."""
+def comes_before(
+    first: Event, its_values: Iteration, second: Event, other_values: Iteration
+) -> Formula:
+    """Loop variables have the given values, or else their own. Threads are not ordered."""
     formula: Formula = TRUE if first.time < second.time else FALSE
     for loop in reversed(common_loops(first, second)):
         if loop.thread is None:
-            gap = step_of(loop, other_steps) - step_of(loop, its_steps)
+            gap = value_of(loop, other_values) - value_of(loop, its_values)
             formula = some([not_negative(gap - 1), every([is_zero(gap), formula])])
     return formula

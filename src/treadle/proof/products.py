@@ -1,7 +1,7 @@
-"""What isl can be told of products: that two forms which are not negative have one that is not.
+"""Lemmas about products, for isl: the product of two non-negative forms is non-negative.
 
-To isl a product is one more unknown. When it finds a point that gets one wrong, it is given the
-instances of that rule which the point breaks.
+To isl a product is just another unknown. When it finds a point that gets a product wrong, it is
+given the instances of this lemma that the point violates.
 """
 
 import itertools
@@ -22,7 +22,7 @@ def _merged(first: Symbol, second: Symbol) -> tuple[Symbol, ...]:
 
 
 def _upright(symbol: Symbol) -> Form:
-    """A greatest value is kept as the negative of a least one."""
+    """A maximum is stored as a negated minimum, so this gives the maximum back."""
     return Form.of(symbol) * (-1 if symbol.high <= 0 else 1)
 
 
@@ -32,7 +32,7 @@ def _atoms(formulas: Iterable[Formula]) -> Iterator[Atom]:
 
 
 class Products:
-    """Those among `symbols`. Only lemmas that need no others are drawn."""
+    """The products among `symbols`. It makes only lemmas that need no other products."""
 
     def __init__(self, symbols: Sequence[Symbol], asked: Sequence[Formula], algebra: Algebra):
         self._symbols, self._asked, self._algebra = symbols, asked, algebra

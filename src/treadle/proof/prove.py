@@ -1,4 +1,4 @@
-"""All the obligations of a function, and what becomes of those that fail."""
+"""Prove all the obligations of a function. Those that fail are refuted, or get a size check."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -15,7 +15,7 @@ from treadle.proof.bounds import prove_bounds
 from treadle.proof.budget import OutOfBudget
 from treadle.proof.layout import places_of
 from treadle.proof.meaning import Loop
-from treadle.proof.model import Access, Home, Model
+from treadle.proof.model import Access, Declaration, Model
 from treadle.proof.prover import OVER_BUDGET, Prover
 from treadle.proof.races import prove_race_free
 from treadle.proof.report import HINTS, Report, Verdict
@@ -26,7 +26,7 @@ from treadle.proof.written import Allocation
 @dataclass(frozen=True)
 class Proof:
     report: Report
-    # What a call must test of its sizes before it does anything.
+    # What a call must check of its sizes before it does anything.
     size_checks: list[Check]
     results: list[Result]
 
@@ -52,20 +52,22 @@ def prove(function: Function, tries: bool = True, only: Collection[str] | None =
     model = Model(function)
     prover = Prover(model, tries)
     if only is not None:
-        model.accesses, model.waits = [e for e in model.accesses if e.buffer.name in only], []
+        model.accesses, model.syncs = [e for e in model.accesses if e.buffer.name in only], []
     results = [prove_bounds(access, prover) for access in model.accesses]
     by_offset = {each.accesses[0] for each in results if each.dimensions is None}
     shared: dict[tuple[Buffer, tuple[Loop, ...]], list[Access]] = defaultdict(list)
-    allocated: dict[tuple[Buffer, Home], list[Access]] = defaultdict(list)
+    allocated: dict[tuple[Buffer, Declaration], list[Access]] = defaultdict(list)
     for access in model.accesses:
-        if only is None and (rivals := access.rivals):
-            shared[access.buffer, rivals].append(access)
+        if only is None and (parallel_loops := access.parallel_loops):
+            shared[access.buffer, parallel_loops].append(access)
         if access.home is not None:
             allocated[access.buffer, access.home].append(access)
-    for (_, rivals), accesses in shared.items():
+    for (_, parallel_loops), accesses in shared.items():
         if any(each.writes for each in accesses):
-            results.append(prove_race_free(places_of(accesses, by_offset, model), rivals, prover))
-    results += [prove_uniform(wait, prover) for wait in model.waits]
+            results.append(
+                prove_race_free(places_of(accesses, by_offset, model), parallel_loops, prover)
+            )
+    results += [prove_uniform(sync, prover) for sync in model.syncs]
     for accesses in allocated.values():
         results += Allocation(places_of(accesses, by_offset, model), prover).prove()
     checks = _settle([each for each in results if each.failures], prover)
@@ -83,9 +85,9 @@ def _settle(failing: Sequence[Result], prover: Prover) -> list[Check]:
     exact = [e.fault.region for result in failing for e in result.failures if e.fault.is_exact]
     try:
         prover.budget.renew()
-        is_hopeless = bool(exact) and (not prover.model.sizes or sizes.always_fail(exact))
+        always_fails = bool(exact) and (not prover.model.sizes or sizes.always_fail(exact))
     except OutOfBudget:
-        is_hopeless = False
+        always_fails = False
     # Partitioning copies an access, and one condition for all the copies is the plainer.
     groups: dict[object, list[Result]] = defaultdict(list)
     for result in failing:
@@ -95,7 +97,7 @@ def _settle(failing: Sequence[Result], prover: Prover) -> list[Check]:
         try:
             prover.budget.renew()
             for result in group:
-                _describe(result, prover, is_hopeless)
+                _describe(result, prover, always_fails)
             if left := [each for each in group if each.obligation.verdict is not Verdict.REFUTED]:
                 condition = sizes.avoiding(e.fault.region for each in left for e in each.failures)
                 checks += _required(condition, left, prover.model)
@@ -107,13 +109,13 @@ def _settle(failing: Sequence[Result], prover: Prover) -> list[Check]:
     return checks
 
 
-def _describe(result: Result, prover: Prover, is_hopeless: bool) -> None:
+def _describe(result: Result, prover: Prover, always_fails: bool) -> None:
     obligation = result.obligation
     failure = max(result.failures, key=lambda each: each.fault.is_exact)
     if failure.fault.is_exact:
-        point = failure.fault.region.least_point(prover.model.wishes)
+        point = failure.fault.region.least_point(prover.model.nonempty)
         obligation.witness = failure.witness_at(point)
-    if failure.fault.is_exact and is_hopeless:
+    if failure.fault.is_exact and always_fails:
         obligation.verdict, obligation.assumptions = Verdict.REFUTED, ()
     if obligation.verdict is not Verdict.UNKNOWN:
         obligation.reason = failure.reason

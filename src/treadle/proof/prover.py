@@ -1,4 +1,4 @@
-"""Deciding whether a fault can happen: at a glance, by a guess, or with isl."""
+"""Decide whether a fault can happen: syntactically, by a guess, or with isl."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from treadle.forking import cached_property
 from treadle.ir.calls import Extern
 from treadle.ir.expr import Expr, Load, Var
 from treadle.ir.walk import loads
-from treadle.proof.algebra import Renaming, step_symbol
+from treadle.proof.algebra import Renaming, loop_symbol
 from treadle.proof.budget import Budget, OutOfBudget
 from treadle.proof.meaning import Loop
 from treadle.proof.model import Model
@@ -36,11 +36,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Cover:
-    """What averts a fault if it holds for any value of `steps`: a store, or a barrier."""
+    """A store or a barrier that prevents a fault, if it holds for some value of `loop_vars`."""
 
     formula: Formula
-    steps: frozenset[Symbol]
-    # Likely values of the steps. They spare isl a projection, which products would prevent.
+    loop_vars: frozenset[Symbol]
+    # Likely values of those. They spare isl a projection, which products would prevent.
     guesses: Sequence[Mapping[Symbol, Form]] = ()
 
 
@@ -117,8 +117,8 @@ class Prover:
             return doubt_about(about) if is_on_data else OVER_BUDGET
 
     def twins(self, loops: Iterable[Loop]) -> dict[Symbol, Form]:
-        """Fresh steps, for a second run of these loops."""
-        return {e.step: Form.of(step_symbol(e.step.name, e.step.high)) for e in loops}
+        """Fresh variables, for a second iteration of these loops."""
+        return {e.var: Form.of(loop_symbol(e.var.name, e.var.high)) for e in loops}
 
     def is_possible(self, facts: Iterable[Formula]) -> bool:
         if (formula := every(facts)) is FALSE:
@@ -130,7 +130,7 @@ class Prover:
 
     def _guessed(self, cover: Cover) -> Iterator[Formula]:
         for guess in cover.guesses:
-            ends = [end for step, value in guess.items() for end in (value, -value + step.high)]
+            ends = [end for var, value in guess.items() for end in (value, -value + var.high)]
             formula = Renaming(self.algebra, guess).formula(cover.formula)
             yield every([*map(not_negative, ends), formula])
 
@@ -142,7 +142,7 @@ class Prover:
         return None if tried is None else self.settle(facts, tried, shown)
 
     def open_covers(self, facts: Sequence[Formula], covers: Iterable[Cover]) -> Guessed | None:
-        """Each cover with what its guesses make of it, or None if one holds at a glance."""
+        """Each cover with its guessed instances, or None if one holds syntactically."""
         if FALSE in facts:
             return None
         known, tried = Known(facts), []
@@ -157,7 +157,7 @@ class Prover:
     def settle(
         self, facts: Sequence[Formula], tried: Guessed, shown: Sequence[Form] = ()
     ) -> Finding:
-        """The same as `find`, for what a glance leaves open."""
+        """The same as `find`, for what the syntactic test leaves open."""
         if not self.is_possible([*facts, *(negated(e) for _, guessed in tried for e in guessed)]):
             return None
         affine = [cover for cover, _ in tried if _is_affine(cover)]
@@ -167,7 +167,7 @@ class Prover:
             return doubt_about(mentioned)
         exact = [each for form in shown for each in form.symbols if not each.fidelity]
         region = self.solver.region(
-            [*facts, *map(mentioning, exact)], [(each.formula, each.steps) for each in affine]
+            [*facts, *map(mentioning, exact)], [(each.formula, each.loop_vars) for each in affine]
         )
         if region.is_empty():
             return None
@@ -177,5 +177,7 @@ class Prover:
 
 
 def _is_affine(cover: Cover) -> bool:
-    own = (each for each in closure([cover.formula]) if not each.steps.isdisjoint(cover.steps))
+    own = (
+        each for each in closure([cover.formula]) if not each.loop_vars.isdisjoint(cover.loop_vars)
+    )
     return all(each.own_fidelity is Fidelity.EXACT for each in own)

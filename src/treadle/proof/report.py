@@ -1,4 +1,4 @@
-"""What the verifier finds, in the user's names."""
+"""The verifier's report: obligations, verdicts and witnesses, in the user's names."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class Verdict(StrEnum):
     UNKNOWN = "unknown"
 
 
-def _spelt(values: Mapping[str, int]) -> str:
+def _assignments(values: Mapping[str, int]) -> str:
     return ", ".join(f"{name} = {value}" for name, value in values.items())
 
 
@@ -37,8 +37,8 @@ class Witness:
     other_loops: Mapping[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        parts = [f"with {_spelt(self.sizes)}"] * bool(self.sizes)
-        runs = [f"at {_spelt(each)}" for each in (self.loops, self.other_loops) if each]
+        parts = [f"with {_assignments(self.sizes)}"] * bool(self.sizes)
+        runs = [f"at {_assignments(each)}" for each in (self.loops, self.other_loops) if each]
         parts += [" and ".join(runs)] * bool(runs)
         index, shape = (["?" if e is None else e for e in x] for x in (self.index, self.shape))
         if index:
@@ -62,7 +62,7 @@ class Obligation:
     witness: Witness | None = None
     # What the kernel checks of its data, for an index that is unknown.
     assumptions: tuple[str, ...] = ()
-    # A condition on the sizes that every call tests. The obligation is proved where it holds.
+    # A condition on the sizes that every call checks. The obligation is proved where it holds.
     check: str | None = None
     depends_on_data: bool = False
 
@@ -98,7 +98,7 @@ class Report:
 
     name: str
     obligations: Sequence[Obligation]
-    # Those of the obligations, in plainer words.
+    # The obligations' assumptions, in the indices that the user wrote.
     _assumptions: Sequence[str] = ()
 
     def _with(self, verdict: Verdict) -> list[Obligation]:
@@ -123,7 +123,7 @@ class Report:
 
     @property
     def checks(self) -> list[str]:
-        """The conditions on sizes that every call tests."""
+        """The conditions on sizes that every call checks."""
         return list(dict.fromkeys(e.check for e in self.obligations if e.check is not None))
 
     def error(self) -> VerificationError | None:

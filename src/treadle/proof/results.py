@@ -1,4 +1,4 @@
-"""One obligation while it is being decided, and the words for its accesses."""
+"""The state of an obligation while it is being decided, and descriptions of its accesses."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ class Failure:
 @dataclass(eq=False)
 class Result:
     obligation: Obligation
-    # What it is about, so that a build can test it as it runs.
+    # What it is about, so that a build can check it at run time.
     accesses: list[Access]
-    # Whether these refute it is known only when those of the whole function are.
+    # Whether these refute it depends on the failures of the whole function.
     failures: list[Failure] = field(default_factory=list)
     # For bounds: the dimensions that are unknown, or None if it is the flat offset.
     dimensions: list[int] | None = None
-    # For races: the loops whose steps run side by side.
-    rivals: Sequence[Loop] = ()
+    # For races: the loops whose iterations run concurrently.
+    parallel_loops: Sequence[Loop] = ()
 
     def doubt(self, doubt: Doubt) -> None:
         obligation = self.obligation
@@ -46,7 +46,6 @@ class Result:
 
 def abridged(expr: Expr) -> str:
     """Its text, without the indices of its loads."""
-
     names = {each.source: Var(f"{each.source.name}[...]", each.dtype) for each in loads([expr])}
 
     def named(node: Expr) -> Expr | None:
@@ -57,7 +56,7 @@ def abridged(expr: Expr) -> str:
     return format_expr(rewrite(expr, before=named))
 
 
-def spelt(access: Access) -> str:
+def describe(access: Access) -> str:
     """Such as "the read of A[i + 1] by B"."""
     noun = "update" if access.reads and access.writes else "read" if access.reads else "store"
     preposition = "to" if noun == "store" else "of"
@@ -71,7 +70,7 @@ def spelt(access: Access) -> str:
     return f"the {noun} {preposition} {element}{maker}"
 
 
-def lent(access: Access) -> Doubt:
+def escapes(access: Access) -> Doubt:
     callee = "a call" if access.call is None else access.call.name
     return Doubt(f"{callee} is given a pointer into {access.buffer.name}")
 

@@ -1,4 +1,4 @@
-"""The sizes at which a function fails, and the test of them that a call can make."""
+"""The sizes at which a function fails, and the run-time check that rules them out."""
 
 import functools
 from collections.abc import Iterable
@@ -46,7 +46,7 @@ _RECIPES = {
 
 
 class Sizes:
-    """Sets of sizes. A function of sizes that is not affine counts as one more."""
+    """Sets of sizes. A function of sizes that is not affine counts as another size."""
 
     def __init__(self, prover: Prover) -> None:
         self._solver, self._model = prover.solver, prover.model
@@ -64,14 +64,14 @@ class Sizes:
         return functools.reduce(isl.Set.union, map(self._of, regions)).coalesce()
 
     def _where(self, facts: Iterable[Formula]) -> isl.Set:
-        ranges = [symbol.law for symbol in self._symbols.values()]
+        ranges = [symbol.axiom for symbol in self._symbols.values()]
         ranges += [within(each) for each in closure(ranges) if each.recipe is None]
         return self._of(self._solver.region([*facts, *ranges], []))
 
     def always_fail(self, regions: Iterable[Region]) -> bool:
         """Whether there is a fault at all the sizes that leave no argument empty."""
         with self._solver.asking():
-            failing, usual = self._union(regions), self._where(self._model.wishes)
+            failing, usual = self._union(regions), self._where(self._model.nonempty)
             usual = self._where(self._model.given) if usual.is_empty() else usual
             return usual.is_subset(failing)
 

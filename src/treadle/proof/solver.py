@@ -1,4 +1,4 @@
-"""Questions to isl, under a budget. This is the only module that sees its sets being built."""
+"""Queries to isl, under a budget. Only this module builds isl sets from formulas."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ _MANY_QUOTIENTS = 16
 
 
 class _ThreadState(threading.local):
-    """An isl context serves one thread. It is used again, since islpy never frees one."""
+    """An isl context belongs to one thread. It is reused, since islpy never frees one."""
 
     def __init__(self) -> None:
         self.context = isl.Context()
@@ -56,7 +56,7 @@ class Solver:
 
     @contextlib.contextmanager
     def asking(self, symbols: Sequence[Symbol] = ()) -> Iterator[None]:
-        """Around each question, which isl gives up on after so many operations."""
+        """Wraps each query, so that isl gives up after a fixed number of operations."""
         # With many quotients, an operation is mostly a step of a slow basis reduction.
         is_slow = sum(each.recipe is Recipe.QUOTIENT for each in symbols) > _MANY_QUOTIENTS
         self.context.set_max_operations(max(ISL_OPERATIONS // (10 if is_slow else 1), 1))
@@ -71,21 +71,21 @@ class Solver:
             raise OutOfBudget from None
 
     def example(self, facts: Sequence[Formula]) -> Point | None:
-        """A point at which all of `facts` hold, as far as the laws of their symbols can tell.
+        """A point at which all of `facts` hold, as far as the axioms of their symbols can tell.
 
-        The last facts are the likeliest to matter, so their choices are opened first.
+        The last facts are the likeliest to matter, so their disjunctions are split first.
         """
         with self.asking(symbols := closure(facts)):
             space = Space(self, symbols)
-            return space.search(space.universe, [*facts[::-1], *space.laws[::-1]])
+            return space.search(space.universe, [*facts[::-1], *space.axioms[::-1]])
 
     def region(
         self, facts: Sequence[Formula], covers: Sequence[tuple[Formula, Collection[Symbol]]]
     ) -> "Region":
-        """Where `facts` hold, and no cover does for any value of its own steps."""
+        """Where `facts` hold, and no cover does for any value of its own loop variables."""
         own = [
-            [each for each in closure([formula]) if not each.steps.isdisjoint(steps)]
-            for formula, steps in covers
+            [each for each in closure([formula]) if not each.loop_vars.isdisjoint(loop_vars)]
+            for formula, loop_vars in covers
         ]
         hidden = {symbol for symbols in own for symbol in symbols}
         mentioned = closure([*facts, *(formula for formula, _ in covers)])
@@ -93,20 +93,20 @@ class Solver:
         shown = sorted((e for e in mentioned if e not in hidden), key=lambda e: not is_sized(e))
         with self.asking(mentioned):
             space = Space(self, shown)
-            left = space.set_of(every([*facts, *space.laws]))
+            left = space.set_of(every([*facts, *space.axioms]))
             for (formula, _), symbols in zip(covers, own, strict=True):
                 if left.is_empty():
                     break
                 wider = Space(self, [*shown, *symbols])
-                covered = wider.set_of(every([formula, *(each.law for each in symbols)]))
+                covered = wider.set_of(every([formula, *(each.axiom for each in symbols)]))
                 left = left.subtract(covered.project_out(SET, len(shown), len(symbols)))
         return Region(space, left)
 
 
 def is_sized(symbol: Symbol) -> bool:
-    """Whether it is a size, or a function of sizes that no law pins down."""
+    """Whether it is a size, or a function of sizes that no axiom pins down."""
     is_free = symbol.recipe is None or symbol.own_fidelity is Fidelity.SIZED
-    return is_free and not symbol.steps
+    return is_free and not symbol.loop_vars
 
 
 class Space:
@@ -122,8 +122,8 @@ class Space:
         self._cost = 1 + len(symbols) ** 2 // 300
 
     @property
-    def laws(self) -> list[Formula]:
-        return [symbol.law for symbol in self.symbols]
+    def axioms(self) -> list[Formula]:
+        return [symbol.axiom for symbol in self.symbols]
 
     def _constraint(self, atom: Atom) -> isl.Constraint:
         value = self.solver.value
@@ -136,7 +136,7 @@ class Space:
     def _narrowed(
         self, piece: isl.BasicSet, formulas: Sequence[Formula]
     ) -> tuple[isl.BasicSet, list[Junction]]:
-        """`piece` under the atoms of `formulas`, and their choices, which are left open."""
+        """`piece` under the atoms of `formulas`, and their disjunctions, which are not split."""
         parts = dict.fromkeys(part for each in formulas for part in conjuncts(each))
         if atoms := [part for part in parts if isinstance(part, Atom)]:
             piece = piece.intersect(self._where(atoms))
@@ -184,9 +184,9 @@ class Space:
     def search(self, piece: isl.BasicSet, formulas: Sequence[Formula]) -> Point | None:
         """A point of `piece` at which `formulas` hold.
 
-        A choice is opened only when a sample breaks it, which leaves most of them shut.
+        A disjunction is split only when a sample violates it, so most are never split.
         """
-        products = Products(self.symbols, [*formulas, *self.laws], self.solver.algebra)
+        products = Products(self.symbols, [*formulas, *self.axioms], self.solver.algebra)
         pending = [(piece, formulas)]
         while pending:
             piece, choices = self._narrowed(*pending.pop())
@@ -207,10 +207,10 @@ class Space:
                 pending.append((piece, [chosen.parts[at], *passed, *rest]))
         return None
 
-    def least(self, piece: isl.BasicSet, wishes: Sequence[Formula]) -> Point:
-        """A point that is easy to read: it has what it can of `wishes`, and then small values."""
-        for wish in wishes:
-            if not (narrower := self._narrowed(piece, [wish])[0]).is_empty():
+    def least(self, piece: isl.BasicSet, preferences: Sequence[Formula]) -> Point:
+        """A readable point: it meets what it can of `preferences`, and has small values."""
+        for preference in preferences:
+            if not (narrower := self._narrowed(piece, [preference])[0]).is_empty():
                 piece = narrower
         for symbol in (each for each in self.symbols if each.recipe is None):
             value = Form.of(symbol)
@@ -232,12 +232,18 @@ class Region:
         with self.space.solver.asking():
             return all(self.space.search(e, []) is None for e in self.points.get_basic_sets())
 
-    def least_point(self, wishes: Sequence[Formula]) -> Point:
+    def least_point(self, preferences: Sequence[Formula]) -> Point:
         known = set(self.space.symbols)
-        wishes = [wish for wish in wishes if known.issuperset(wish.symbols)]
+        preferences = [
+            preference for preference in preferences if known.issuperset(preference.symbols)
+        ]
         with self.space.solver.asking():
             pieces = [each for each in self.points.get_basic_sets() if not each.is_empty()]
-            points = [self.space.least(each, wishes) for each in pieces[:4]]
+            points = [self.space.least(each, preferences) for each in pieces[:4]]
         return min(
-            points, key=lambda p: ([not wish.at(p) for wish in wishes], [*map(abs, p.values())])
+            points,
+            key=lambda p: (
+                [not preference.at(p) for preference in preferences],
+                [*map(abs, p.values())],
+            ),
         )

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 
 class Fidelity(IntEnum):
-    """How much of a symbol's meaning its law leaves out."""
+    """How much of a symbol's meaning its axiom leaves out."""
 
     EXACT = 0
     # It is not affine, but the sizes decide it, so a call can compute it.
@@ -25,20 +25,20 @@ _numbers = itertools.count()
 
 @dataclass(eq=False, slots=True)
 class Symbol:
-    """A size, the step of a loop, or the function `recipe` of `parts`."""
+    """A size, a loop variable, or the function `recipe` of `parts`."""
 
     name: str
     low: int
     high: int
     recipe: Hashable = None
     parts: tuple[Form | Formula, ...] = ()
-    # The steps that its value depends on. A step depends on itself.
-    steps: frozenset[Symbol] = frozenset()
+    # The loop variables that its value depends on. A loop variable depends on itself.
+    loop_vars: frozenset[Symbol] = frozenset()
     own_fidelity: Fidelity = Fidelity.EXACT
     # The worst of its own and its parts'.
     fidelity: Fidelity = Fidelity.EXACT
     # What always holds of it. Whatever its parts are, some value satisfies this.
-    law: Formula = field(default_factory=lambda: TRUE)
+    axiom: Formula = field(default_factory=lambda: TRUE)
     # The variable or the node that it stands for, if there is one.
     origin: object = None
     number: int = field(default_factory=_numbers.__next__)
@@ -209,13 +209,13 @@ def mentioning(symbol: Symbol) -> Formula:
 
 
 def closure(things: Iterable[Form | Formula]) -> list[Symbol]:
-    """The symbols in `things`, and those in their laws, in the order of their numbers."""
+    """The symbols in `things`, and those in their axioms, in the order of their numbers."""
     found: set[Symbol] = set()
     pending = [symbol for each in things for symbol in each.symbols]
     while pending:
         if (symbol := pending.pop()) not in found:
             found.add(symbol)
-            pending += symbol.law.symbols
+            pending += symbol.axiom.symbols
     return sorted(found, key=lambda symbol: symbol.number)
 
 
@@ -223,12 +223,12 @@ def fidelity_of(things: Iterable[Form | Formula]) -> Fidelity:
     return max([s.fidelity for each in things for s in each.symbols], default=Fidelity.EXACT)
 
 
-def steps_in(things: Iterable[Form | Formula]) -> frozenset[Symbol]:
-    return frozenset().union(*[symbol.steps for each in things for symbol in each.symbols])
+def loop_vars_in(things: Iterable[Form | Formula]) -> frozenset[Symbol]:
+    return frozenset().union(*[symbol.loop_vars for each in things for symbol in each.symbols])
 
 
 class Known:
-    """What some facts say at a glance, which settles most questions without isl."""
+    """What some facts imply syntactically, which answers most queries without isl."""
 
     def __init__(self, facts: Iterable[Formula]) -> None:
         self._junctions: set[Formula] = set()

@@ -1,4 +1,4 @@
-"""The values of things in one run that isl has found."""
+"""Evaluate symbols at a point that isl has found, to describe a failing run."""
 
 import hashlib
 import struct
@@ -41,7 +41,7 @@ class Run:
 
     def _compute(self, symbol: Symbol) -> int:
         if symbol.recipe is None:
-            return max(symbol.low, int(not symbol.steps))
+            return max(symbol.low, int(not symbol.loop_vars))
         numbers = [part.at(self._for(part)) for part in symbol.parts]
         if isinstance(symbol.recipe, Recipe):
             parts = [(TRUE if n else FALSE) if isinstance(n, bool) else Form.of(n) for n in numbers]
@@ -55,15 +55,15 @@ class Run:
             raise _NoValue
         return _applied(node, numbers)
 
-    def steps(
+    def loop_values(
         self, loops: Iterable[Loop], twins: dict[Symbol, Form] | None = None
     ) -> dict[str, int]:
         found: dict[str, int] = {}
         for loop in loops:
-            name = loop.step.name
+            name = loop.var.name
             while name in found:
                 name += "'"
-            found[name] = self.value((twins or {}).get(loop.step, Form.of(loop.step))) or 0
+            found[name] = self.value((twins or {}).get(loop.var, Form.of(loop.var))) or 0
         return found
 
     @property
@@ -75,7 +75,7 @@ class Run:
         shape = shape_of(access, self._model)
         if is_flat(access):
             shape = [self._model.outside.number(access.buffer.element_count)]
-        loops = self.steps(access.loops)
+        loops = self.loop_values(access.loops)
         return Witness(self.sizes, loops, index, tuple(map(self.value, shape)), others or {})
 
 

@@ -1,4 +1,4 @@
-"""No element of a temporary is read before it is written."""
+"""Prove that no element of a temporary is read before it is written."""
 
 import contextlib
 import itertools
@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from treadle.proof.algebra import Renaming, step_symbol
+from treadle.proof.algebra import Renaming, loop_symbol
 from treadle.proof.budget import OutOfBudget
-from treadle.proof.inverse import guess_steps
+from treadle.proof.inverse import guess_iteration
 from treadle.proof.layout import Places
 from treadle.proof.meaning import Loop
 from treadle.proof.model import Access
 from treadle.proof.order import comes_before, common_loops
 from treadle.proof.prover import Cover, Doubt, Fault, Finding, Prover
 from treadle.proof.report import Kind, Obligation
-from treadle.proof.results import Failure, Result, lent, spelt
+from treadle.proof.results import Failure, Result, describe, escapes
 from treadle.proof.terms import (
     FALSE,
     Fidelity,
@@ -24,7 +24,7 @@ from treadle.proof.terms import (
     every,
     fidelity_of,
     is_zero,
-    steps_in,
+    loop_vars_in,
 )
 from treadle.proof.witness import Run
 
@@ -39,13 +39,13 @@ class Allocation:
         self._stores = [
             each
             for each in places
-            if not each.reads and not each.is_blind
+            if not each.reads and not each.is_opaque
             if (each.time - 1, each.facts, places[each]) not in made
         ]
         self._by_place: dict[tuple[Form, ...], list[Access]] = defaultdict(list)
         for each in self._stores:
             self._by_place[places[each]].append(each)
-        self._blind = next((each for each in places if each.is_blind and each.writes), None)
+        self._opaque = next((each for each in places if each.is_opaque and each.writes), None)
         self._is_full: dict[object, bool] = {}
         first = next(iter(places))
         is_by_dimensions = len(places[first]) == len(first.buffer.shape) != 1
@@ -57,19 +57,21 @@ class Allocation:
 
     def _result(self, read: Access) -> Result:
         prover = self._prover
-        claim = Obligation(Kind.INITIALISATION, read.source, lambda: f"{spelt(read)} finds a value")
+        claim = Obligation(
+            Kind.INITIALISATION, read.source, lambda: f"{describe(read)} finds a value"
+        )
         result = Result(claim, [read])
         about: list[Form | Formula] = [*read.facts, *read.index]
         result.obligation.depends_on_data = fidelity_of(about) is Fidelity.DATA
-        finding: Finding = lent(read)
-        if not read.is_blind:
+        finding: Finding = escapes(read)
+        if not read.is_opaque:
             finding = prover.within_budget(lambda: self._find(read), about)
-        if finding is not None and self._blind is not None:
-            finding = lent(self._blind)
+        if finding is not None and self._opaque is not None:
+            finding = escapes(self._opaque)
         if isinstance(finding, Doubt):
             result.doubt(finding)
         elif isinstance(finding, Fault):
-            reason = f"{spelt(read)} comes before anything is stored there"
+            reason = f"{describe(read)} comes before anything is stored there"
             failure = Failure(finding, reason, lambda at: Run(prover.model, at).witness(read))
             result.failures.append(failure)
         return result
@@ -97,7 +99,7 @@ class Allocation:
         return [*read.facts, *inside]
 
     def _earlier(self, read: Access) -> Iterator[Cover]:
-        """The stores ahead of it in the same step. The likeliest come first."""
+        """The stores ahead of it in the same iteration. The likeliest come first."""
         alike = self._by_place.get(self._places[read], [])
         for store in itertools.chain(alike, (each for each in self._stores if each not in alike)):
             if store.time < read.time:
@@ -109,16 +111,16 @@ class Allocation:
         if not earlier:
             return False
         loops = read.loops[: max(len(common_loops(each, read)) for each in earlier)]
-        outer = frozenset(loop.step for loop in loops)
+        outer = frozenset(loop.var for loop in loops)
         facts = tuple(
             fact
             for fact in read.facts
-            if steps_in([fact]) <= outer and any(fact in each.facts for each in earlier)
+            if loop_vars_in([fact]) <= outer and any(fact in each.facts for each in earlier)
         )
         key = len(earlier), loops, facts
         if key not in self._is_full:
             ends = [size.limits[1] - 1 for size in self._shape]
-            element = tuple(Form.of(step_symbol("element", e)) if e > 0 else Form() for e in ends)
+            element = tuple(Form.of(loop_symbol("element", e)) if e > 0 else Form() for e in ends)
             anywhere = replace(read, loops=loops, facts=facts)
             self._places[anywhere], self._is_full[key] = element, False
             with contextlib.suppress(OutOfBudget):
@@ -129,12 +131,12 @@ class Allocation:
         return self._is_full[key]
 
     def _cover(self, store: Access, read: Access, carrying: Sequence[Loop]) -> Cover:
-        """That `store` has reached the element: in this step, or an earlier one of `carrying`."""
+        """That `store` wrote the element in this iteration, or an earlier one of `carrying`."""
         assert read.home is not None
         algebra, element = self._prover.algebra, self._places[read]
         common = common_loops(store, read)
         # Whether another thread's store is sure to come first is a question of races.
-        threads = [loop for loop in read.rivals if loop.thread and loop in common]
+        threads = [loop for loop in read.parallel_loops if loop.thread and loop in common]
         twins = self._prover.twins([*threads, *carrying])
         renamed = Renaming(algebra, twins)
         index = [renamed.form(each) for each in self._places[store]]
@@ -144,12 +146,12 @@ class Allocation:
         parts += [renamed.formula(fact) for fact in store.facts]
         if carrying:
             parts.append(comes_before(store, twins, read, {}))
-        same_thread = {twin.symbols[0]: Form.of(step) for step, twin in twins.items()}
+        same_thread = {twin.symbols[0]: Form.of(var) for var, twin in twins.items()}
         # A stage's initial store has loops like those of its update.
-        by_name = {loop.step.name: Form.of(loop.step) for loop in read.loops}
-        own = [loop.step for loop in store.loops[len(common) :]]
-        alike = same_thread | {step: by_name.get(step.name, Form()) for step in own}
-        guesses = [guess_steps(index, element, alike, same_thread, algebra)]
-        if not carrying and alike not in guesses and all(step.name in by_name for step in own):
+        by_name = {loop.var.name: Form.of(loop.var) for loop in read.loops}
+        own = [loop.var for loop in store.loops[len(common) :]]
+        alike = same_thread | {var: by_name.get(var.name, Form()) for var in own}
+        guesses = [guess_iteration(index, element, alike, same_thread, algebra)]
+        if not carrying and alike not in guesses and all(var.name in by_name for var in own):
             guesses.insert(0, alike)
         return Cover(every(parts), frozenset(alike), guesses)

@@ -1,1 +1,1 @@
-"""Tests at run time of what the verifier did not prove."""
+"""Run-time checks for what the verifier did not prove."""

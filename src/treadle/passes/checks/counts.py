@@ -1,4 +1,4 @@
-"""Refusing a call at whose sizes a product of them does not fit the int32 that must hold it."""
+"""Check that a product of sizes does not overflow the int32 that it is used as."""
 
 from treadle.arith.indexing import PLAIN_FACTOR, is_narrowed
 from treadle.arith.linear import Linear, factors
@@ -9,7 +9,7 @@ from treadle.ir.walk import all_expressions, outer_variables, post_order
 
 
 def count_checks(function: Function) -> list[Check]:
-    """The tests that come first in a call of `function`, which is as `lower` made it."""
+    """Checks for the start of a call. `function` comes straight from lowering."""
     sizes = {var for var in outer_variables(function.body) if var.is_size}
     counts = [e.operands[0] for e in post_order(all_expressions(function.body)) if is_narrowed(e)]
     return [_check(each) for each in counts if each.variables <= sizes and _is_product(each)]

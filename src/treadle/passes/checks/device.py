@@ -1,6 +1,7 @@
-"""Checks in GPU kernels. A thread cannot leave, since others may wait for it at a barrier.
+"""Report a failed check from a GPU kernel to the host.
 
-So the first to fail fills in a report, and the host reads that when the kernels are done.
+A thread cannot return early, since others may wait for it at a barrier. So the first thread to fail
+fills in a report, and the host reads that when the kernels are done.
 """
 
 from dataclasses import replace
@@ -42,7 +43,7 @@ from treadle.passes.checks.shadows import atomic_add, cleared_by_a_kernel
 
 
 def report_to_host(body: Stmt, waits: bool) -> Stmt:
-    """Unless the call `waits` for its kernels, a failure is raised by the next thing that does."""
+    """Unless the call `waits` for its kernels, a failure is raised by the next synchronisation."""
     kernels = [
         each for each in statements(body) if isinstance(each, OnDevice) and _has(each, Check)
     ]
@@ -67,9 +68,9 @@ def _waits(root: Stmt) -> bool:
 
 class _Reporter:
     def __init__(self, first: OnDevice) -> None:
-        # In half words, since not every device has 64-bit atomics. The first counts the failures.
+        # 32-bit halves, since not every device has 64-bit atomics. The first counts the failures.
         self.report = Buffer("checks", (index_constant(2 * DETAIL_WORDS),), INT32, first.source)
-        self._is_well = Buffer("is_well", (), BOOL, first.source, LOCAL)
+        self._is_ok = Buffer("is_well", (), BOOL, first.source, LOCAL)
         self.numbers: dict[Complaint, int] = {}
 
     def host(self, stmt: Stmt) -> Stmt:
@@ -77,8 +78,8 @@ class _Reporter:
             return map_bodies(stmt, self.host)
         if not _has(stmt, Check):
             return stmt
-        body = [Store(self._is_well, (), TRUE), self._thread(stmt.body)]
-        return replace(stmt, body=block(body, [self._is_well]))
+        body = [Store(self._is_ok, (), TRUE), self._thread(stmt.body)]
+        return replace(stmt, body=block(body, [self._is_ok]))
 
     def _word(self, position: int, value: Expr) -> Stmt:
         word = cast(value, INT64)
@@ -86,10 +87,10 @@ class _Reporter:
         return block(Store(self.report, (index_constant(at),), cast(e, INT32)) for at, e in halves)
 
     def _thread(self, stmt: Stmt) -> Stmt:
-        is_well = Load(self._is_well, ())
+        is_ok = Load(self._is_ok, ())
         if isinstance(stmt, While) and not _waits(stmt):
             # A search that has run off its array would never end.
-            stmt = replace(stmt, condition=Binary(Op.AND, is_well, stmt.condition))
+            stmt = replace(stmt, condition=Binary(Op.AND, is_ok, stmt.condition))
         if not isinstance(stmt, Check):
             return map_bodies(stmt, self._thread)
         source = stmt.complaint.source
@@ -99,5 +100,5 @@ class _Reporter:
         earlier = Var("earlier", INT32, source)
         count = atomic_add(Load(self.report, [ZERO]), const(1), source)
         first = Let(earlier, count, If(Binary(Op.EQ, earlier, const(0)), filled))
-        fails = Binary(Op.AND, negation(stmt.condition), is_well)
-        return If(fails, block([Store(self._is_well, (), FALSE), first]))
+        fails = Binary(Op.AND, negation(stmt.condition), is_ok)
+        return If(fails, block([Store(self._is_ok, (), FALSE), first]))

@@ -1,4 +1,4 @@
-"""Hoisting bounds checks out of loops, and those of sizes to the start of the call.
+"""Hoist bounds checks out of loops, and to the start of the call if they involve only sizes.
 
 Ahead of a loop, a cheap condition on the ends of its range shows that every iteration passes. Only
 if that fails does a copy of the loop run, which holds nothing but the check. So the cheap condition
@@ -45,10 +45,10 @@ from treadle.ir.walk import (
     substitution,
     written_buffers,
 )
+from treadle.passes.checks.accesses import Access
 from treadle.passes.checks.overflow import Magnitudes, lengths_at, lengths_of
 from treadle.passes.checks.plan import Site
 from treadle.passes.checks.sufficient import Clause, in_every_iteration
-from treadle.passes.checks.touches import Touch
 from treadle.passes.simplify import facts_of_arguments
 from treadle.passes.traversal import map_with_facts
 
@@ -56,7 +56,7 @@ _SLOW_PATH = "only a loop over the accesses can tell whether one is out of bound
 
 
 @dataclass(frozen=True, eq=False)
-class Test:
+class BoundsCheck:
     """The check of one access, with the guards and loops that it has been taken out of."""
 
     site: Site
@@ -72,13 +72,13 @@ class Test:
     is_certain: bool = True
 
     @staticmethod
-    def of(site: Site, check: Stmt, pairs: list[tuple[Expr, Expr]]) -> "Test":
-        """`check` tests that each index of `pairs` is from zero to below its size."""
+    def of(site: Site, stmt: Stmt, pairs: list[tuple[Expr, Expr]]) -> "BoundsCheck":
+        """`stmt` checks that 0 <= index < size for each of `pairs`."""
         if any(index.dtype is not INDEX for index, _ in pairs):
-            return Test(site, check, None)
+            return BoundsCheck(site, stmt, None)
         ends = [(Linear.of(index), Linear.of(size) - 1 - Linear.of(index)) for index, size in pairs]
         clauses = tuple((form,) for both in ends for form in both)
-        return Test(site, check, clauses, indices=tuple(index for index, _ in pairs))
+        return BoundsCheck(site, stmt, clauses, indices=tuple(index for index, _ in pairs))
 
     @cached_property
     def expressions(self) -> list[Expr]:
@@ -96,17 +96,17 @@ class Test:
         own = (expressions(each)[:1] for each in statements(self.stmt))
         return any(var in each.variables for first in own for each in first)
 
-    def under(self, condition: Expr) -> "Test":
+    def under(self, condition: Expr) -> "BoundsCheck":
         guards = (*self.guards, *inequalities(condition))
         return replace(self, stmt=If(condition, self.stmt), guards=guards, is_certain=False)
 
-    def where(self, var: Var, value: Expr) -> "Test":
+    def where(self, var: Var, value: Expr) -> "BoundsCheck":
         change = substitution({var: value})
 
         def changed(forms: tuple[Linear, ...]) -> tuple[Linear, ...]:
             return tuple(Linear.of(change(each.expr())) for each in forms)
 
-        return Test(
+        return BoundsCheck(
             self.site,
             map_all_expressions(self.stmt, change),
             self.clauses and tuple(map(changed, self.clauses)),
@@ -121,42 +121,44 @@ def _is_repeatable(expr: Expr) -> bool:
     return not isinstance(expr, Shuffle) and all(each.is_pure for each in calls([expr]))
 
 
-def _is_about_sizes(test: Test) -> bool:
-    return not any(each.has_loads or each.has_calls for each in test.expressions)
+def _is_about_sizes(check: BoundsCheck) -> bool:
+    return not any(each.has_loads or each.has_calls for each in check.expressions)
 
 
-def _suits_the_host(test: Test) -> bool:
+def _suits_the_host(check: BoundsCheck) -> bool:
     """The host may round a float in another way than the device does."""
-    exprs = [*test.indices, *(form.expr() for form in test.guards), *test.extents.values()]
-    exprs += [e.condition for e in statements(test.stmt) if type(e) is If and not e.reason]
+    exprs = [*check.indices, *(form.expr() for form in check.guards), *check.extents.values()]
+    exprs += [e.condition for e in statements(check.stmt) if type(e) is If and not e.reason]
     is_exact = not any(each.dtype.is_float for each in post_order(exprs))
-    return _is_about_sizes(test) and test.clauses is not None and is_exact
+    return _is_about_sizes(check) and check.clauses is not None and is_exact
 
 
-# Gives the statements that stand for a test further out, or None if it must stay.
-Lift = Callable[[Test], list[Test] | None]
+# Gives the checks that replace one further out, or None if it cannot be hoisted.
+Lift = Callable[[BoundsCheck], list[BoundsCheck] | None]
 
 
 class Hoister:
-    """`tests` has the bounds checks of the function, by their statements."""
+    """`checks` has the bounds checks of the function, by their statements."""
 
-    def __init__(self, function: Function, tests: Mapping[Stmt, Test], on_gpu: bool) -> None:
-        self._tests, self._on_gpu, self._lengths = dict(tests), on_gpu, lengths_of(function)
+    def __init__(
+        self, function: Function, checks: Mapping[Stmt, BoundsCheck], on_gpu: bool
+    ) -> None:
+        self._checks, self._on_gpu, self._lengths = dict(checks), on_gpu, lengths_of(function)
         self._params = set(function.params)
         body = self._visit(function.body, facts_of_arguments(function.params))
-        first, rest = self._split(body, lambda test: [test] if _is_about_sizes(test) else None)
+        first, rest = self._split(body, lambda check: [check] if _is_about_sizes(check) else None)
         # The temporaries of the outermost block are freed as early as they can be.
         whole = rest if isinstance(rest, Block) else Block((rest,))
         self.body = block([*first, *whole.stmts], whole.buffers)
 
     def sites_in_kernels(self) -> set[Site]:
-        """The accesses that a GPU thread still tests for itself."""
+        """The accesses that a GPU thread still checks for itself."""
         kernels = [each for each in statements(self.body) if isinstance(each, OnDevice)]
         inside = {stmt for kernel in kernels for stmt in statements(kernel)}
-        return {test.site for stmt, test in self._tests.items() if stmt in inside}
+        return {check.site for stmt, check in self._checks.items() if stmt in inside}
 
     def _visit(self, stmt: Stmt, facts: Facts) -> Stmt:
-        if stmt in self._tests:
+        if stmt in self._checks:
             return stmt
         if isinstance(stmt, OnDevice):
             return self._kernel(stmt, facts)
@@ -166,16 +168,16 @@ class Hoister:
     def _loop(self, loop: For, facts: Facts) -> Stmt:
         changing = functools.cache(lambda: written_buffers(loop) | declared_buffers(loop))
 
-        def lift(test: Test) -> list[Test] | None:
-            if not _is_repeatable(loop.extent) or not all(map(_is_repeatable, test.expressions)):
+        def lift(check: BoundsCheck) -> list[BoundsCheck] | None:
+            if not _is_repeatable(loop.extent) or not all(map(_is_repeatable, check.expressions)):
                 return None
-            read = test.sources.union(load.source for load in loads([loop.extent]))
+            read = check.sources.union(load.source for load in loads([loop.extent]))
             if read and not read.isdisjoint(changing()):
                 return None
             # The slow path would read on one core what the loop reads on all.
-            if test.sources and loop.kind is LoopKind.PARALLEL and test.depends_on(loop.var):
+            if check.sources and loop.kind is LoopKind.PARALLEL and check.depends_on(loop.var):
                 return None
-            return self._past(test, loop, facts)
+            return self._hoisted(check, loop, facts)
 
         first, rest = self._split(loop.body, lift)
         return block([*first, replace(loop, body=rest)])
@@ -189,104 +191,110 @@ class Hoister:
                 loops.append((loop, facts))
                 facts = facts.within(loop.var, loop.extent)
 
-        def lift(test: Test) -> list[Test] | None:
-            tests = [test] if _suits_the_host(test) else None
+        def lift(check: BoundsCheck) -> list[BoundsCheck] | None:
+            checks = [check] if _suits_the_host(check) else None
             for loop, outer in reversed(loops):
-                tests = tests and self._past(tests[0], loop, outer)
-            return tests
+                checks = checks and self._hoisted(checks[0], loop, outer)
+            return checks
 
         first, rest = self._split(self._visit(kernel.body, facts), lift)
         return block([*first, replace(kernel, body=rest)])
 
     def _split(self, stmt: Stmt, lift: Lift) -> tuple[list[Stmt], Stmt]:
-        """The tests that `lift` takes out of `stmt`, and the rest. It does not enter loops."""
-        lifted: list[Test] = []
-        # A test must not overtake the test of a load that it makes itself.
-        untested: set[Indexable] = set()
+        """The checks that `lift` takes out of `stmt`, and the rest. It does not enter loops."""
+        lifted: list[BoundsCheck] = []
+        # A check must not move ahead of the check of a load that it makes itself.
+        unchecked: set[Indexable] = set()
 
-        def without_tests(part: Stmt, path: tuple[Expr | Let, ...]) -> Stmt:
-            if (test := self._tests.get(part)) is not None:
-                moved = _out_of(path, test)
-                taken = None if moved is None or moved.sources & untested else lift(moved)
+        def without_checks(part: Stmt, path: tuple[Expr | Let, ...]) -> Stmt:
+            if (check := self._checks.get(part)) is not None:
+                moved = _out_of(path, check)
+                taken = None if moved is None or moved.sources & unchecked else lift(moved)
                 if taken is None:
-                    untested.add(test.site[1].source)
+                    unchecked.add(check.site[1].source)
                 lifted.extend(taken or ())
                 return part if taken is None else NOTHING
             match part:
                 case If(condition, body, otherwise):
-                    body = without_tests(body, (*path, condition))
+                    body = without_checks(body, (*path, condition))
                     if otherwise is not None:
-                        otherwise = without_tests(otherwise, (*path, negation(condition)))
+                        otherwise = without_checks(otherwise, (*path, negation(condition)))
                     is_empty = body is NOTHING and otherwise is None and _is_repeatable(condition)
                     return NOTHING if is_empty else replace(part, body=body, otherwise=otherwise)
                 case Let():
-                    return replace(part, body=without_tests(part.body, (*path, part)))
+                    return replace(part, body=without_checks(part.body, (*path, part)))
                 case Block():
-                    return map_bodies(part, lambda body: without_tests(body, path))
+                    return map_bodies(part, lambda body: without_checks(body, path))
             return part
 
-        rest = without_tests(stmt, ())
-        self._tests |= {each.stmt: each for each in lifted}
+        rest = without_checks(stmt, ())
+        self._checks |= {each.stmt: each for each in lifted}
         return [each.stmt for each in lifted], rest
 
-    def _past(self, test: Test, loop: For, facts: Facts) -> list[Test] | None:
-        """The test as it stands ahead of `loop`. There is none if it is sure to pass."""
+    def _hoisted(self, check: BoundsCheck, loop: For, facts: Facts) -> list[BoundsCheck] | None:
+        """`check`, hoisted out of `loop`. The list is empty if it is sure to pass."""
         var, extent = loop.var, loop.extent
         has_work = simplify(Binary(Op.GT, extent, ZERO), facts)
-        if not test.depends_on(var):
-            test = test.where(var, ZERO)
-            return [test if has_work is TRUE else test.under(has_work)]
-        if test.clauses is None or extent.dtype is not INDEX:
+        if not check.depends_on(var):
+            check = check.where(var, ZERO)
+            return [check if has_work is TRUE else check.under(has_work)]
+        if check.clauses is None or extent.dtype is not INDEX:
             return None
-        clauses = in_every_iteration(test.clauses, test.guards, var, extent, facts)
+        clauses = in_every_iteration(check.clauses, check.guards, var, extent, facts)
         if clauses is None:
             return None
-        extents = {**test.extents, var: extent}
+        extents = {**check.extents, var: extent}
         magnitudes = Magnitudes(extents, lengths_at(self._lengths, facts))
         forms = [form.expr() for clause in clauses for form in clause]
-        fits = magnitudes.fit([*test.indices, *extents.values(), *forms])
+        fits = magnitudes.fit([*check.indices, *extents.values(), *forms])
         passes = conjunction([fits, *(_any_of(clause, facts) for clause in clauses)])
         if passes is TRUE:
             return []
-        is_certain = test.is_certain and has_work is TRUE
+        is_certain = check.is_certain and has_work is TRUE
         fails = negation(passes if is_certain else _with_safe_loads(passes, facts))
         if not is_certain and any(each.source not in self._params for each in loads([passes])):
             # Where the access is not made, the temporary may hold no value.
-            if not test.is_certain:
+            if not check.is_certain:
                 return None
             fails = Binary(Op.AND, has_work, fails)
-        # Prefetching knows a loop over rows by the vector loops in it.
-        is_kept = test.sources and not self._on_gpu and loop.kind is not LoopKind.PARALLEL
-        slow = For(var, extent, test.stmt, loop.kind if is_kept else LoopKind.SERIAL)
-        guards = tuple(each for each in test.guards if not each.mentions(var))
+        # The prefetching pass recognises a loop over rows by the vector loops in it.
+        is_kept = check.sources and not self._on_gpu and loop.kind is not LoopKind.PARALLEL
+        slow = For(var, extent, check.stmt, loop.kind if is_kept else LoopKind.SERIAL)
+        guards = tuple(each for each in check.guards if not each.mentions(var))
         stmt = If(fails, slow, reason=_SLOW_PATH)
-        return [Test(test.site, stmt, tuple(clauses), guards, test.indices, extents, is_certain)]
+        return [
+            BoundsCheck(
+                check.site, stmt, tuple(clauses), guards, check.indices, extents, is_certain
+            )
+        ]
 
 
-def _out_of(path: tuple[Expr | Let, ...], test: Test) -> Test | None:
-    """The test as it stands outside these conditions and definitions."""
-    for step in reversed(path):
-        if isinstance(step, Let) and not test.mentions(step.var):
+def _out_of(path: tuple[Expr | Let, ...], check: BoundsCheck) -> BoundsCheck | None:
+    """`check`, hoisted out of these conditions and definitions."""
+    for outer in reversed(path):
+        if isinstance(outer, Let) and not check.mentions(outer.var):
             continue
-        if not _is_repeatable(step.value if isinstance(step, Let) else step):
+        if not _is_repeatable(outer.value if isinstance(outer, Let) else outer):
             return None
-        test = test.where(step.var, step.value) if isinstance(step, Let) else test.under(step)
-    return test
+        check = (
+            check.where(outer.var, outer.value) if isinstance(outer, Let) else check.under(outer)
+        )
+    return check
 
 
 def _any_of(clause: Clause, facts: Facts) -> Expr:
-    tests = [FALSE, *(at_least_zero(form, facts) for form in clause)]
-    return functools.reduce(functools.partial(fold, Op.OR), tests)
+    checks = [FALSE, *(at_least_zero(form, facts) for form in clause)]
+    return functools.reduce(functools.partial(fold, Op.OR), checks)
 
 
 def _with_safe_loads(condition: Expr, facts: Facts) -> Expr:
-    """The condition stands outside the guards that kept its loads in bounds."""
+    """Guard the loads of a condition that has left the guards which kept them in bounds."""
 
     def clipped(load: Load) -> Expr:
         if facts.in_bounds(load):
             return load
-        touch = Touch(load, TRUE, True, False)
-        dimensions = range(len(load.indices)) if touch.has_dimensions else None
-        return Select(touch.inside(dimensions), load, const(0, load.dtype))
+        access = Access(load, TRUE, True, False)
+        dimensions = range(len(load.indices)) if access.has_dimensions else None
+        return Select(access.inside(dimensions), load, const(0, load.dtype))
 
     return load_rewriter(clipped)(condition)

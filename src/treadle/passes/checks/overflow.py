@@ -1,4 +1,4 @@
-"""Tests that index arithmetic fits 64 bits, which the proof and the passes take for granted."""
+"""Check that index arithmetic fits 64 bits, which the proof and the passes assume."""
 
 import functools
 import math
@@ -14,8 +14,8 @@ from treadle.ir.walk import bodies, expressions, post_order
 
 # No array is this long, and no loop gets this far.
 _LONGEST = 1 << 48
-# It leaves room for the rounding of an estimate.
-_ROOMY = 1 << 62
+# The limit for an index. It leaves room for the rounding of an estimate.
+_SAFE_LIMIT = 1 << 62
 _RING = Op.ADD, Op.SUB, Op.MUL
 _NO_LARGER = Op.MIN, Op.MAX, Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD
 
@@ -40,7 +40,7 @@ def _combining(node: Expr) -> Op:
 class Magnitudes:
     """Bounds on the absolute values of scalar indices, while the loops of `extents` run.
 
-    With `is_lenient` it follows only sums and products, and takes what else varies to be zero.
+    With `is_lenient` it follows only sums and products, and counts other varying parts as zero.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Magnitudes:
         known = self._largest
         for node in post_order([index], lambda node: self._below(node, known)):
             if node.serial not in known:
-                known[node.serial] = min(self._largest_of(node), 4 * _ROOMY)
+                known[node.serial] = min(self._largest_of(node), 4 * _SAFE_LIMIT)
         return known[index.serial]
 
     def _largest_of(self, node: Expr) -> int:
@@ -107,7 +107,7 @@ class Magnitudes:
     def fit(self, indices: Iterable[Expr]) -> Expr:
         """A condition under which none of them overflows. It mentions none of the loops."""
         risky = {each.serial: each for each in indices if self.may_overflow(each)}
-        limit = FloatImm(FLOAT32, _ROOMY)
+        limit = FloatImm(FLOAT32, _SAFE_LIMIT)
         return conjunction(Binary(Op.LT, self._estimate(each), limit) for each in risky.values())
 
 

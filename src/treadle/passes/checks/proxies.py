@@ -1,8 +1,8 @@
-"""Bounds against a tensor's declared shape, where its buffer holds only a region of it.
+"""Check reads against a tensor's declared shape, when its buffer holds only a region of it.
 
 A region is computed only where it lies inside its tensor. So a read past the tensor may stay inside
-the buffer, and find nothing stored. To catch that, such a read goes to a proxy: a buffer of the
-declared shape that never exists. It is then refuted, or tested, in the user's terms.
+the buffer, at an uninitialised element. To catch that, it is sent to a proxy: a buffer of the
+declared shape that is never allocated. It is then refuted, or checked, in the user's terms.
 """
 
 from collections.abc import Collection, Sequence
@@ -23,7 +23,7 @@ from treadle.ir.walk import (
     rewrite,
     substitution,
 )
-from treadle.passes.checks.touches import in_range
+from treadle.passes.checks.accesses import in_range
 from treadle.passes.simplify import facts_of_arguments
 from treadle.passes.traversal import bodies_with_facts, with_bodies
 
@@ -77,11 +77,11 @@ class _Redirector:
 
 
 def _starts(region: Region, facts: Facts) -> list[Expr]:
-    """In terms of the loops in sight. Lowering has dropped those that have one iteration."""
+    """The region's start, in the loops in scope. Lowering has dropped those of one iteration."""
     values: dict[Var, Expr] = {}
     for var in {var for start in region.starts for var in start.variables if var.dtype is INDEX}:
-        in_sight = (each for each in (var, *region.aliases.get(var, ())) if facts.depth(each))
-        values[var] = next(in_sight, ZERO)
+        in_scope = (each for each in (var, *region.aliases.get(var, ())) if facts.depth(each))
+        values[var] = next(in_scope, ZERO)
     return list(map(substitution(values), region.starts))
 
 
@@ -94,7 +94,7 @@ def with_proxies(function: Function, regions: Collection[Region], only_irregular
 
 
 def without_proxies(function: Function, proxies: Sequence[Buffer | Var]) -> Function:
-    """Once their reads are proved or tested, none of them can happen."""
+    """Once their reads are proved or checked, none can happen, so they are removed."""
     if not proxies:
         return function
 

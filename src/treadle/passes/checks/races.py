@@ -1,8 +1,8 @@
-"""Testing that no two threads race on an element, with nothing but atomic additions.
+"""Detect races at run time, using only atomic additions on shadow memory.
 
-Each access adds a token to a word beside its element: a one below, and a hash of the thread above.
-The word is then the count times the token just if one thread made them all. So an alarm is always
-true, and a race goes unseen only if 32-bit hashes collide.
+Each access adds a token to its element's shadow word: 1 in the low half, and a hash of the thread
+in the high half. The word equals the count times the token exactly if one thread made every access.
+So there are no false alarms, and a race is missed only if 32-bit hashes collide.
 """
 
 from collections.abc import Collection
@@ -13,8 +13,8 @@ from treadle.ir.expr import Call, Expr, Load, Op, Var
 from treadle.ir.memory import GLOBAL, Buffer
 from treadle.ir.ops import binary, cast, conjunction, const
 from treadle.ir.stmt import Let, Stmt
+from treadle.passes.checks.accesses import Access
 from treadle.passes.checks.shadows import atomic_add, shadow_of
-from treadle.passes.checks.touches import Touch
 
 _HINT = "give each element one writer, or use tir.atomic_add"
 # By whether an access reads, and whether it writes.
@@ -39,8 +39,8 @@ def _is_all(word: Expr, token: Expr) -> Expr:
     return binary(Op.EQ, word, (word & _word(0xFFFFFFFF)) * token)
 
 
-class Claims:
-    """Who has touched each element of one buffer, in one run of a loop or a kernel."""
+class RaceChecker:
+    """Tracks which threads access each element of one buffer, in one run of a loop or a kernel."""
 
     def __init__(self, buffer: Buffer, uses: Collection[tuple[bool, bool]], thread: Expr, who: str):
         roles = [role for use, role in _ROLES.items() if use in uses]
@@ -48,22 +48,28 @@ class Claims:
         self.shadows = {role: shadow_of(buffer, role, UINT64, GLOBAL) for role in roles}
         self._mine, self._who = _token(thread), who
 
-    def test(self, touch: Touch, source: Source) -> Stmt:
-        own = _ROLES[touch.reads, touch.writes]
-        # Its own claim comes first, so of two that meet, at least one sees the other.
+    def check(self, access: Access, source: Source) -> Stmt:
+        own = _ROLES[access.reads, access.writes]
+        # It adds its own token first, so of two racing threads at least one sees the other.
         added = {own: self._mine}
-        if touch.value is not None:
-            added["values"] = _token(touch.value)
+        if access.value is not None:
+            added["values"] = _token(access.value)
         added |= {role: _word(0) for role in self.shadows if role not in (*added, "values")}
         seen = {role: Var(role, UINT64, source) for role in added}
-        tests = [_is_all(seen[role], self._mine) for role in seen if role not in (own, "values")]
-        if touch.value is not None:
-            tests.append(_is_all(seen[own], self._mine) | _is_all(seen["values"], added["values"]))
-        stmt: Stmt = touch.check(
-            conjunction(tests), f"is raced on by two {self._who}, at {source}", source, _HINT
+        conditions = [
+            _is_all(seen[role], self._mine) for role in seen if role not in (own, "values")
+        ]
+        if access.value is not None:
+            conditions.append(
+                _is_all(seen[own], self._mine) | _is_all(seen["values"], added["values"])
+            )
+        stmt: Stmt = access.check(
+            conjunction(conditions), f"is raced on by two {self._who}, at {source}", source, _HINT
         )
         for role, term in reversed(added.items()):
             stmt = Let(
-                seen[role], atomic_add(Load(self.shadows[role], [touch.offset]), term, source), stmt
+                seen[role],
+                atomic_add(Load(self.shadows[role], [access.offset]), term, source),
+                stmt,
             )
         return stmt

@@ -1,4 +1,4 @@
-"""Memory beside a buffer, with one word for each element, and the code that clears it."""
+"""Shadow memory, with one word for each element of a buffer, and the code that clears it."""
 
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
@@ -28,13 +28,13 @@ def number_along(kernel: OnDevice, axes: tuple[Thread, ...]) -> tuple[Linear, Li
 
 
 def cleared(shadow: Buffer, share: tuple[Linear, Linear] | None = None) -> Stmt:
-    """With a `share`, threads of that number and count clear it together."""
-    step, size = Var("clear", INDEX, shadow.source), shadow.element_count
+    """With `share`, a thread's number and the count of threads, they clear it together."""
+    var, size = Var("clear", INDEX, shadow.source), shadow.element_count
     if share is None:
-        return For(step, size, _zeroed(shadow, step))
-    place = (Linear.of(step) * share[1] + share[0]).expr()
-    turns = ceil_divide(Linear.of(size), share[1], Facts()).expr()
-    return For(step, turns, If(Binary(Op.LT, place, size), _zeroed(shadow, place)))
+        return For(var, size, _zeroed(shadow, var))
+    place = (Linear.of(var) * share[1] + share[0]).expr()
+    rounds = ceil_divide(Linear.of(size), share[1], Facts()).expr()
+    return For(var, rounds, If(Binary(Op.LT, place, size), _zeroed(shadow, place)))
 
 
 def cleared_by_a_kernel(shadow: Buffer) -> Stmt:

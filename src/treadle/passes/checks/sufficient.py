@@ -1,4 +1,4 @@
-"""A condition, free of a loop's variable, under which an inequality holds in every iteration."""
+"""Find a loop-invariant condition under which an inequality holds in every iteration."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -56,7 +56,7 @@ def _factors(forms: Sequence[Linear], var: Var, facts: Facts) -> list[Linear]:
 
 
 def _ranges(guards: Sequence[Linear], var: Var, extent: Expr) -> Iterator[tuple[Linear, Linear]]:
-    """Each first value and count that covers the iterations in which the guards hold."""
+    """Ranges, as (first, count), that each cover the iterations in which the guards hold."""
     firsts, ends = [Linear.of(0)], _minimands(Linear.of(extent))
     for guard in guards:
         scale, rest = guard.terms.get(var), guard.without(var)
@@ -69,7 +69,7 @@ def _ranges(guards: Sequence[Linear], var: Var, extent: Expr) -> Iterator[tuple[
 
 
 def _minimands(form: Linear) -> list[Linear]:
-    """Forms of which `form` is the least."""
+    """Forms whose minimum is `form`."""
     for atom, scale in form.terms.items():
         if isinstance(atom, Binary) and atom.op is (Op.MIN if scale > 0 else Op.MAX):
             return [form.without(atom) + Linear.of(each) * scale for each in atom.operands]

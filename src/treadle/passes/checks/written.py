@@ -1,4 +1,4 @@
-"""Testing that an element of a temporary has been stored to before it is read."""
+"""Check at run time that an element of a temporary is written before it is read."""
 
 from collections.abc import Sequence
 
@@ -8,26 +8,28 @@ from treadle.ir.expr import Binary, Expr, Load, Op, Var
 from treadle.ir.memory import GLOBAL, THREAD_AXES, Buffer, Scope, Sharing
 from treadle.ir.ops import binary, broadcast, cast, const
 from treadle.ir.stmt import Barrier, OnDevice, Stmt, Store, block
+from treadle.passes.checks.accesses import Access
 from treadle.passes.checks.shadows import cleared, cleared_by_a_kernel, number_along, shadow_of
-from treadle.passes.checks.touches import Touch
 
 _HINT = "write the element first, and keep each read inside its tensor's shape"
 _ODD = 0x9E3779B97F4A7C15
 
 
-class Marks:
-    """A store leaves a stamp beside its element. These are those of one declaration."""
+class InitChecker:
+    """Shadow memory for one declaration of a buffer. Each store leaves a stamp in it."""
 
-    def __init__(self, buffer: Buffer, kernel: OnDevice | None, steps: Sequence[Var], on_gpu: bool):
-        """`steps` are those of the kernel's loops around the declaration."""
+    def __init__(
+        self, buffer: Buffer, kernel: OnDevice | None, loop_vars: Sequence[Var], on_gpu: bool
+    ):
+        """`loop_vars` are the variables of the kernel's loops around the declaration."""
         self._is_on_host = on_gpu and kernel is None
-        # A barrier cannot stand just anywhere, so this is cleared once, and each use has a stamp.
+        # Clearing this needs a barrier, so it is done once, and each iteration has its own stamp.
         self.is_shared = kernel is not None and buffer.scope.sharing is Sharing.BLOCK
         scope = Scope(GLOBAL.name, Sharing.BLOCK) if self.is_shared else buffer.scope
         self.shadow = shadow_of(buffer, "written", UINT64 if self.is_shared else UINT8, scope)
         self._stamp = const(1, self.shadow.dtype)
-        for step in steps if self.is_shared else ():
-            self._stamp = binary(Op.ADD, self._stamp * const(_ODD, UINT64), cast(step, UINT64))
+        for var in loop_vars if self.is_shared else ():
+            self._stamp = binary(Op.ADD, self._stamp * const(_ODD, UINT64), cast(var, UINT64))
         self._kernel = kernel
 
     def clearing(self) -> Stmt:
@@ -35,18 +37,21 @@ class Marks:
             return cleared_by_a_kernel(self.shadow) if self._is_on_host else cleared(self.shadow)
         share = number_along(self._kernel, THREAD_AXES)
         return block(
-            [cleared(self.shadow, share), Barrier("the marks of a checked build are clear")]
+            [
+                cleared(self.shadow, share),
+                Barrier("the shadow memory of a checked build is cleared"),
+            ]
         )
 
     def _stamps(self, offset: Expr) -> Expr:
         return broadcast(self._stamp, offset.dtype.lanes)
 
-    def mark(self, touch: Touch) -> Stmt:
-        return Store(self.shadow, (touch.offset,), self._stamps(touch.offset))
+    def mark(self, access: Access) -> Stmt:
+        return Store(self.shadow, (access.offset,), self._stamps(access.offset))
 
-    def is_marked(self, touch: Touch) -> Expr:
-        return Binary(Op.EQ, Load(self.shadow, [touch.offset]), self._stamps(touch.offset))
+    def is_marked(self, access: Access) -> Expr:
+        return Binary(Op.EQ, Load(self.shadow, [access.offset]), self._stamps(access.offset))
 
-    def test(self, touch: Touch, source: Source) -> Stmt:
+    def check(self, access: Access, source: Source) -> Stmt:
         fault = f"is read at {source} before anything is stored there"
-        return touch.check(self.is_marked(touch), fault, source, _HINT)
+        return access.check(self.is_marked(access), fault, source, _HINT)

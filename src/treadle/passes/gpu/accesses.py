@@ -1,4 +1,4 @@
-"""The accesses to a buffer, and which thread makes each."""
+"""Work out which thread makes an access, as a block-cyclic layout of the buffer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +13,9 @@ from treadle.passes.flatten import flat_offset
 
 @dataclass(frozen=True, order=True)
 class CyclicLayout:
-    """Elements dealt out to `threads` threads in turn, `run` at a time, along one dimension.
+    """Elements distributed cyclically over `threads`, `run` at a time, along one dimension.
 
-    Dimension -1 is the position in compact rows.
+    Dimension -1 stands for the flat offset, without padding.
     """
 
     dimension: int
@@ -26,8 +26,8 @@ class CyclicLayout:
         """The thread that an element goes to, and its place among those of that thread."""
         position = _coordinate(buffer, indices, self.dimension, facts)
         runs, within_run = divide(position, Linear.of(self.run), facts)
-        turn, thread = divide(runs, Linear.of(self.threads), facts)
-        return thread, turn * self.run + within_run
+        cycle, thread = divide(runs, Linear.of(self.threads), facts)
+        return thread, cycle * self.run + within_run
 
 
 def _coordinate(buffer: Buffer, indices: Sequence[Expr], dimension: int, facts: Facts) -> Linear:
@@ -37,14 +37,16 @@ def _coordinate(buffer: Buffer, indices: Sequence[Expr], dimension: int, facts: 
 
 
 def may_overrun(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> bool:
-    """Hand-written code may step past the end of a row, into the next."""
+    """Hand-written code may index past the end of a row, into the next."""
     if not buffer.shape or not isinstance(buffer.shape[-1], IntImm):
         return False
     return not facts.proves(Linear.of(buffer.shape[-1]) - 1 - Linear.of(indices[-1]))
 
 
-def deals(buffer: Buffer, indices: Sequence[Expr], thread: Var, facts: Facts) -> set[CyclicLayout]:
-    """The deals under which this access touches only the elements of the thread that makes it."""
+def cyclic_layouts(
+    buffer: Buffer, indices: Sequence[Expr], thread: Var, facts: Facts
+) -> set[CyclicLayout]:
+    """The layouts under which this access touches only elements that `thread` owns."""
     found, count = set(), facts.greatest(Linear.of(thread)) + 1
     is_flat = (
         len(indices) != len(buffer.shape)

@@ -1,4 +1,4 @@
-"""Placing a barrier wherever one thread's access to a shared buffer depends on another's."""
+"""Place a barrier wherever one thread's access to a shared buffer depends on another's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from treadle.ir.expr import Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import NOTHING, Barrier, Block, For, If, Stmt, Store, While, block
 from treadle.ir.walk import calls, expressions, pointers
-from treadle.passes.gpu.accesses import CyclicLayout, deals
+from treadle.passes.gpu.accesses import CyclicLayout, cyclic_layouts
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.reasons import Reason
 from treadle.passes.traversal import accesses_of, bodies_with_facts, with_bodies
@@ -20,7 +20,7 @@ from treadle.proof.model import is_atomic_add
 class _Access:
     buffer: Buffer
     writes: bool
-    # For each thread axis, the rules that say which thread makes it: a deal, or one index.
+    # For each thread axis, the rules that say which thread makes it: a layout, or one index.
     makers: tuple[frozenset[CyclicLayout | int], ...]
     # Which half of a double buffer: a sum of loop variables, and whether one is added.
     half: tuple[frozenset[tuple[Expr, int]], int] | None
@@ -43,7 +43,7 @@ Accesses = frozenset[_Access]
 
 @dataclass(frozen=True)
 class _Exposed:
-    """The accesses of a statement that no barrier of its own parts from its start or its end."""
+    """A statement's accesses before its first barrier, and those after its last."""
 
     first: Accesses = frozenset()
     last: Accesses = frozenset()
@@ -69,7 +69,7 @@ _HAZARDS = {
 
 
 def _barrier_between(earlier: Accesses, later: Accesses, what: str) -> Barrier | None:
-    """The barrier that must part these accesses, if one must. `what` makes the later ones."""
+    """The barrier that must separate these accesses, if any. `what` makes the later ones."""
     if not any(second.depends_on(first) for first in earlier for second in later):
         return None
     clauses, named = [], set[Buffer]()
@@ -102,13 +102,13 @@ class _Placer:
         makers: list[frozenset[CyclicLayout | int]] = []
         for thread in self._threads:
             least, greatest = facts.range_of(Linear.of(thread))
-            only = {least} if least == greatest else deals(buffer, indices, thread, facts)
+            only = {least} if least == greatest else cyclic_layouts(buffer, indices, thread, facts)
             makers.append(frozenset(only))
         half = None
         match indices[0] if buffer.double_buffered and indices else None:
-            case Binary(Op.FLOORMOD, step, IntImm(value=2)):
-                form = Linear.of(step)
-                if form.variables.isdisjoint(self._threads) and not step.has_loads:
+            case Binary(Op.FLOORMOD, iteration, IntImm(value=2)):
+                form = Linear.of(iteration)
+                if form.variables.isdisjoint(self._threads) and not iteration.has_loads:
                     half = form.key, form.constant % 2
             case IntImm(value=which):
                 half = frozenset(), which
@@ -137,14 +137,14 @@ class _Placer:
 
     def _sequence(self, parts: Sequence[tuple[Stmt, _Exposed]]) -> tuple[list[Stmt], _Exposed]:
         stmts: list[Stmt] = []
-        total = _Exposed()
+        so_far = _Exposed()
         for stmt, exposed in parts:
-            if barrier := _barrier_between(total.last, exposed.first, "what follows"):
+            if barrier := _barrier_between(so_far.last, exposed.first, "what follows"):
                 stmts.append(barrier)
-                total = total.then(_BARRIER)
+                so_far = so_far.then(_BARRIER)
             stmts.append(stmt)
-            total = total.then(exposed)
-        return stmts, total
+            so_far = so_far.then(exposed)
+        return stmts, so_far
 
     def _while(self, loop: While, facts: Facts) -> tuple[Stmt, _Exposed]:
         test = NOTHING, self._own(loop, facts)
@@ -177,15 +177,15 @@ class _Placer:
 
 
 def _around_the_loop(var: Var | None, body: Stmt, exposed: _Exposed) -> tuple[Stmt, _Exposed]:
-    """Each step against the later ones."""
+    """Add a barrier at the end of a loop's body, if a later iteration depends on this one."""
 
-    def at_any_step(access: _Access) -> _Access:
+    def in_any_iteration(access: _Access) -> _Access:
         alternates = access.half and any(var in atom.variables for atom, _ in access.half[0])
         return replace(access, half=None) if alternates else access
 
-    first, last = (frozenset(map(at_any_step, side)) for side in (exposed.first, exposed.last))
+    first, last = (frozenset(map(in_any_iteration, side)) for side in (exposed.first, exposed.last))
     exposed = _Exposed(first, last, exposed.always_waits)
-    step = "the next step" if var is None else f"the next step of {var.name}"
-    if barrier := _barrier_between(last, first, step):
+    iteration = "the next iteration" if var is None else f"the next iteration of {var.name}"
+    if barrier := _barrier_between(last, first, iteration):
         return block([body, barrier]), exposed.then(_BARRIER)
     return body, exposed

@@ -1,4 +1,4 @@
-"""Replacing bound loops by the indices of the thread that runs them."""
+"""Replace bound loops by the thread and block indices."""
 
 from dataclasses import replace
 

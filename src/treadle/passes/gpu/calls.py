@@ -1,7 +1,7 @@
-"""The calls in a kernel: refusing those that no GPU can make, and giving others a statement each.
+"""Legalise a kernel's calls: refuse those that no GPU can make, and hoist those with effects.
 
-Both arms of a choice may be evaluated, and a repeated part more than once. That is harmless only in
-a pure function of numbers, so every other call is lifted out, under the conditions that protect it.
+Both arms of a select may be evaluated, and a repeated subexpression more than once. Only a pure
+function of numbers allows that, so every other call gets a statement, under its own conditions.
 """
 
 import itertools
@@ -36,7 +36,7 @@ _ON_THE_HOST = {
 _CHOICE = "a call is made only in the arm that is chosen"
 
 
-def settle_calls(body: Stmt, config: LaunchConfig) -> Stmt:
+def legalise_calls(body: Stmt, config: LaunchConfig) -> Stmt:
     """`body` has flat accesses."""
     values = all_expressions(body)
     for call in calls(values):
@@ -84,7 +84,7 @@ def _next_to_lift(roots: list[Expr]) -> Expr | None:
 
 class _Lifter:
     def __init__(self, config: LaunchConfig) -> None:
-        self._team = config
+        self._config = config
 
     def visit(self, stmt: Stmt) -> Stmt:
         match stmt:
@@ -96,13 +96,13 @@ class _Lifter:
             case Let(var, Text() as text, body):
                 return self.visit(substitute_in(body, {var: text}))
             case While(condition, body) if _next_to_lift([condition]) is not None:
-                flag = Buffer("goes_on", (ONE,), BOOL, self._team.source, LOCAL)
+                flag = Buffer("goes_on", (ONE,), BOOL, self._config.source, LOCAL)
                 test = Store(flag, (ZERO,), condition)
                 stmt = block([test, While(Load(flag, [ZERO]), block([body, test]))], [flag])
         return self._lifted(map_bodies(stmt, self.visit))
 
     def _lifted(self, stmt: Stmt) -> Stmt:
-        """`stmt` with its own expressions settled."""
+        """`stmt` with the calls of its own expressions hoisted."""
         match stmt:
             case Evaluate(Select(condition, yes, no)):
                 first, second = (self._lifted(Evaluate(arm)) for arm in (yes, no))
@@ -122,7 +122,7 @@ class _Lifter:
         assert choice is not None
         if node.dtype is HANDLE:
             self._refuse_handles(node)
-        chosen = Buffer("chosen", (ONE,), node.dtype, self._team.source, LOCAL)
+        chosen = Buffer("chosen", (ONE,), node.dtype, self._config.source, LOCAL)
         first, second = (self._lifted(Store(chosen, (ZERO,), arm)) for arm in choice[1:])
         branch = If(choice[0], first, second, _CHOICE)
         return block([branch, Let(result, Load(chosen, [ZERO]), rest)], [chosen])
@@ -131,9 +131,9 @@ class _Lifter:
         for node in post_order(values):
             if node.dtype is HANDLE and not isinstance(node, Var):
                 raise ExpressionError(
-                    f"the kernel of {self._team.stage} computes with {node}, but on a GPU a "
+                    f"the kernel of {self._config.stage} computes with {node}, but on a GPU a "
                     "pointer or a string can only be passed straight to a call",
-                    source=self._team.source,
+                    source=self._config.source,
                     hint="compute or choose the index, and then take the pointer",
                 )
 
@@ -158,13 +158,13 @@ class _Lifter:
             old = stmt.var if isinstance(stmt, Let) else Var("old", buffer.dtype)
             update = Store(buffer, (offset,), Binary(Op.ADD, old, value))
             return Let(old, element, block([update, stmt.body] if type(stmt) is Let else [update]))
-        is_cuda = self._team.gpu.capability is not None
+        is_cuda = self._config.gpu.capability is not None
         if buffer.dtype.bits < (16 if is_cuda and buffer.dtype.is_float else 32):
             raise TargetError(
                 f"{'CUDA' if is_cuda else 'OpenCL'} has no atomic_add on {buffer.dtype}, which "
                 f"{buffer.name} holds",
                 source=call.source,
                 hint=f"add in {'float32' if buffer.dtype.is_float else 'int32'}, and convert the "
-                "totals afterwards",
+                "sums afterwards",
             )
         return replace(stmt, value=call.with_operands([Pointer(element, True, True), value]))

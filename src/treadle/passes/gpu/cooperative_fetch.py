@@ -1,7 +1,8 @@
-"""Letting all the threads that a producer serves compute it, whatever their own work.
+"""Hoist cooperative loads out of thread-dependent guards.
 
-A producer whose region is common to a thread axis leaves the guards, bound loops and uneven loops
-of its consumers that would switch some of those threads off. Its own guards keep it in bounds.
+When the threads along an axis share a producer's region, all of them must help to compute it. So
+it leaves each guard, bound loop and thread-dependent loop of its consumers that would switch some
+of them off. Its own guards keep it in bounds.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -30,7 +31,7 @@ def bound_loop_reason(loop: For) -> Reason:
 
 
 def uneven_loop_reason(loop: For, because: str) -> Reason:
-    return Reason(f"{loop.var.name} runs to its greatest length in the block, {because}", loop.var)
+    return Reason(f"{loop.var.name} runs to its largest extent in the block, {because}", loop.var)
 
 
 def largest_across(
@@ -40,15 +41,15 @@ def largest_across(
     most, other = (
         Buffer(f"{name}.{part}", (), INT64, source, LOCAL) for part in ("steps", "other")
     )
-    total, term = Load(most, ()), Load(other, ())
-    merge = AllReduce((total,), (term,), axes, Store(most, (), Binary(Op.MAX, total, term)))
-    return Block((Store(most, (), Cast(INT64, extent)), merge), (most, other)), Cast(INDEX, total)
+    largest, term = Load(most, ()), Load(other, ())
+    merge = AllReduce((largest,), (term,), axes, Store(most, (), Binary(Op.MAX, largest, term)))
+    return Block((Store(most, (), Cast(INT64, extent)), merge), (most, other)), Cast(INDEX, largest)
 
 
 def hoist_cooperative_fetches(
     stmt: Stmt, facts: Facts, common: Mapping[Indexable, Axes], deliveries: Mapping[Buffer, Buffer]
 ) -> Stmt:
-    """`common` has the axes that each producer serves. Also gives each kernel its launch shape."""
+    """`common` has the axes that share each producer. Also gives each kernel its launch shape."""
     if not any(isinstance(each, OnDevice) for each in statements(stmt)):
         return stmt
 
@@ -89,7 +90,7 @@ class _Hoister:
                 axes |= {a for a in self._axes if isinstance(a, Var) or not buffer.scope.spans(a)}
         return axes
 
-    def _served(self, stmt: Stmt) -> Axes:
+    def _cooperating(self, stmt: Stmt) -> Axes:
         """The axes along which some producer in `stmt` needs every thread."""
         return self._axes & NO_AXES.union(
             *(self._common.get(b, NO_AXES) for b in declared_buffers(stmt))
@@ -97,19 +98,19 @@ class _Hoister:
 
     def visit(self, stmt: Stmt, guards: Sequence[Guard]) -> Stmt:
         """`stmt` under `guards`, each of which the producers inside may leave."""
-        served = self._served(stmt)
-        if not served:
+        needed = self._cooperating(stmt)
+        if not needed:
             return under(guards, stmt)
-        if guards and all(served.isdisjoint(each.axes) for each in guards):
+        if guards and all(needed.isdisjoint(each.axes) for each in guards):
             return under(guards, self.visit(stmt, []))
         match stmt:
             case Block(stmts, buffers):
                 kept = [self._kept(guards, each, buffers) for each in stmts]
                 return block(map(self.visit, stmts, kept), buffers)
-            case If(condition, body, None) if served & (axes := self._axes_of(condition)):
+            case If(condition, body, None) if needed & (axes := self._axes_of(condition)):
                 return self.visit(body, [*guards, Guard(condition, axes, stmt.reason)])
             case For():
-                return self._loop(stmt, guards, served)
+                return self._loop(stmt, guards, needed)
         return map_bodies(stmt, lambda body: self.visit(body, guards))
 
     def _kept(self, guards: Sequence[Guard], stmt: Stmt, own: Sequence[Buffer]) -> list[Guard]:
@@ -119,40 +120,40 @@ class _Hoister:
         common = NO_AXES.union(*(self._common.get(buffer, NO_AXES) for buffer in computed))
         return [each for each in guards if common.isdisjoint(each.axes)]
 
-    def _loop(self, loop: For, guards: Sequence[Guard], served: Axes) -> Stmt:
+    def _loop(self, loop: For, guards: Sequence[Guard], needed: Axes) -> Stmt:
         varies, own = self._axes_of(loop.extent), self._axes & {loop.thread, loop.var}
-        # Virtual threads take turns, so they need not agree on a loop's steps.
+        # Virtual threads run one after another, so they need not agree on a loop's extent.
         uneven, launched = (frozenset(a for a in THREAD_AXES if a in e) for e in (varies, own))
-        steps = loop.extent
+        extent = loop.extent
         if protecting := [each.condition for each in guards if each.axes <= varies]:
-            steps = Select(conjunction(protecting), steps, ZERO)
-        if not served & (uneven | launched):
+            extent = Select(conjunction(protecting), extent, ZERO)
+        if not needed & (uneven | launched):
             self._varies[loop.var] = own
-            return replace(loop, extent=steps, body=self.visit(loop.body, guards))
+            return replace(loop, extent=extent, body=self.visit(loop.body, guards))
         self._check_even(loop, uneven, launched)
         self._varies[loop.var] = own or varies
-        is_step = Binary(Op.LT, loop.var, steps if steps.has_loads else loop.extent)
+        is_inside = Binary(Op.LT, loop.var, extent if extent.has_loads else loop.extent)
         why = (
             bound_loop_reason(loop)
             if launched
             else uneven_loop_reason(loop, "because the threads compute a stage inside it together")
         )
-        body = self.visit(loop.body, [*guards, Guard(is_step, uneven | launched, why)])
+        body = self.visit(loop.body, [*guards, Guard(is_inside, uneven | launched, why)])
         if launched:
             return replace(loop, extent=self._shape[min(launched)], body=body)
-        # The exact maximum: a producer may rely on some thread being at this step.
-        search, most = largest_across(steps, uneven, loop.var.name, self._source)
+        # The exact maximum: a producer may rely on some thread being in this iteration.
+        search, most = largest_across(extent, uneven, loop.var.name, self._source)
         return block([*search.stmts, replace(loop, extent=most, body=body)], search.buffers)
 
     def _check_even(self, loop: For, uneven: frozenset[Thread], own: frozenset[Thread]) -> None:
         for buffer in sorted(declared_buffers(loop), key=lambda buffer: buffer.name):
             common = self._common.get(buffer, NO_AXES)
             if common & uneven and not common >= uneven | own:
-                served, other = min(uneven & common), min((uneven | own) - common)
+                needed, other = min(uneven & common), min((uneven | own) - common)
                 raise ScheduleError(
                     f"{buffer.name} cannot be computed inside {loop.var.name}: the threads along "
-                    f"{served} compute it together, but that loop's steps differ along both "
-                    f"{served} and {other}",
+                    f"{needed} compute it together, but that loop's extent differs along both "
+                    f"{needed} and {other}",
                     source=buffer.source,
                     hint=f'give {buffer.name} the scope "shared", or compute it outside that loop',
                 )

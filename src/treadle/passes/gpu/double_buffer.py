@@ -1,4 +1,4 @@
-"""Fetching the next step's shared window while this step's is read."""
+"""Double buffering: fetch the next iteration's shared region while this one's is read."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -27,7 +27,7 @@ _TWO = index_constant(2)
 
 
 def double_buffer(body: Stmt, config: LaunchConfig) -> Stmt:
-    """A buffer stays single where two would not fit, or its window cannot be filled early."""
+    """A buffer stays single where two would not fit, or its region cannot be filled early."""
     shared = [buffer for buffer in declared_buffers(body) if is_shared(buffer)]
     asked = {
         b: replace(b, double_buffered=False) for b in declared_buffers(body) if b.double_buffered
@@ -54,27 +54,31 @@ def double_buffer(body: Stmt, config: LaunchConfig) -> Stmt:
 
 
 def _pipelined(loop: For, asked: Collection[Buffer]) -> Stmt:
-    guards, step = [], loop.body
-    while isinstance(step, If) and step.otherwise is None:
-        guards.append(step)
-        step = step.body
+    guards, body = [], loop.body
+    while isinstance(body, If) and body.otherwise is None:
+        guards.append(body)
+        body = body.body
     changing = written_buffers(loop)
     tested = loads(guard.condition for guard in guards)
-    if not isinstance(step, Block) or any(load.source in changing for load in tested):
+    if not isinstance(body, Block) or any(load.source in changing for load in tested):
         return loop
 
     def fills(buffer: Buffer) -> list[Stmt]:
-        return [each for each in step.stmts if buffer in written_buffers(each)]
+        return [each for each in body.stmts if buffer in written_buffers(each)]
 
     def is_self_contained(buffer: Buffer) -> bool:
         return changing.isdisjoint(set(outer_buffers(block(fills(buffer)))) - {buffer})
 
-    own = [b for b in step.buffers if b in asked and b.scope.sharing is Sharing.BLOCK]
+    own = [b for b in body.buffers if b in asked and b.scope.sharing is Sharing.BLOCK]
     halves = {buffer: buffer.stacked([_TWO]) for buffer in own if is_self_contained(buffer)}
     if not halves:
         return loop
     for buffer in halves:
-        remark(Topic.STORAGE, buffer, f"has two copies, one filled a step of {loop.var.name} ahead")
+        remark(
+            Topic.STORAGE,
+            buffer,
+            f"has two copies, one filled an iteration of {loop.var.name} ahead",
+        )
     early = [each for buffer in halves for each in fills(buffer)]
 
     def in_its_half(stmts: list[Stmt], own: list[Buffer]) -> Stmt:
@@ -84,10 +88,12 @@ def _pipelined(loop: For, asked: Collection[Buffer]) -> Stmt:
 
     def fetch(number: Expr) -> Stmt:
         stmt = substitute_in(in_its_half(early, []), {loop.var: number})
-        why = Reason(f"{loop.var.name} may have no further step to fetch for", next(iter(halves)))
+        why = Reason(
+            f"{loop.var.name} may have no further iteration to fetch for", next(iter(halves))
+        )
         return If(Binary(Op.LT, number, loop.extent), stmt, reason=why)
 
-    rest = [each for each in step.stmts if each not in early]
-    work = in_its_half(rest, [buffer for buffer in step.buffers if buffer not in halves])
-    steps = replace(loop, body=block([fetch(Binary(Op.ADD, loop.var, ONE)), work]))
-    return block([fetch(ZERO), steps], list(halves.values()))
+    rest = [each for each in body.stmts if each not in early]
+    work = in_its_half(rest, [buffer for buffer in body.buffers if buffer not in halves])
+    pipelined = replace(loop, body=block([fetch(Binary(Op.ADD, loop.var, ONE)), work]))
+    return block([fetch(ZERO), pipelined], list(halves.values()))

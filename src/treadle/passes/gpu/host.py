@@ -1,4 +1,4 @@
-"""The host's part of a GPU function, which may only loop, allocate and launch."""
+"""The host code of a GPU function, which may only loop, allocate and launch kernels."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -88,7 +88,7 @@ def _check_host(root: Stmt) -> None:
             )
 
 
-def settle_host(function: Function) -> Function:
+def legalise_host(function: Function) -> Function:
     """Refuse what a host cannot do, and drop what means nothing there."""
     _check_host(function.body)
 
@@ -106,7 +106,7 @@ def settle_host(function: Function) -> Function:
 
 
 def map_kernels(function: Function, change: Callable[[OnDevice, Facts], Stmt]) -> Function:
-    """`function` with what `change` makes of each kernel, in order, given the facts there."""
+    """`function` with `change` applied to each kernel in order, given the facts around it."""
 
     def visit(stmt: Stmt, facts: Facts) -> Stmt:
         if isinstance(stmt, OnDevice):

@@ -1,4 +1,4 @@
-"""The last steps: a kernel's memory, its vector accesses, and the host code that starts it."""
+"""The last GPU pass: lay out a kernel's memory, vectorize its accesses, and emit its launch."""
 
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import ceil_divide, fits, minimum
@@ -14,7 +14,7 @@ from treadle.ir.walk import (
     substitute_in,
     written_buffers,
 )
-from treadle.passes.gpu.calls import settle_calls
+from treadle.passes.gpu.calls import legalise_calls
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.memory import SharedLayout, lay_out_shared, spill
 from treadle.passes.gpu.tensor_cores import place_fragments
@@ -25,7 +25,7 @@ def launch(body: Stmt, name: str, config: LaunchConfig) -> Stmt:
     """`body` has flat accesses."""
     if body is NOTHING:
         return NOTHING
-    body = place_fragments(settle_calls(body, config), config)
+    body = place_fragments(legalise_calls(body, config), config)
     body, temporaries = spill(body, config)
     shared = lay_out_shared(body, config)
     body = redeclare(body, dict.fromkeys(shared.buffers))
@@ -34,12 +34,12 @@ def launch(body: Stmt, name: str, config: LaunchConfig) -> Stmt:
     def start(title: str, version: Stmt) -> Stmt:
         return Launch(_kernel(title, substitute_in(version, grid.shifts), grid, shared, config))
 
-    hopeful = Vectorizer(config, temporaries, may_assume=True)
-    stmt = start(name, hopeful.visit(body, config.facts))
-    if hopeful.assumptions is not TRUE:
+    aligned = Vectorizer(config, temporaries, may_assume=True)
+    stmt = start(name, aligned.visit(body, config.facts))
+    if aligned.assumptions is not TRUE:
         general = Vectorizer(config, temporaries, may_assume=False).visit(body, config.facts)
         reason = "vector accesses need these alignments, and a second kernel runs without them"
-        stmt = If(hopeful.assumptions, stmt, start(f"{name}_unaligned", general), reason)
+        stmt = If(aligned.assumptions, stmt, start(f"{name}_unaligned", general), reason)
     return block([grid.repeated(stmt)], temporaries)
 
 
@@ -54,18 +54,18 @@ class _Grid:
         for axis, limit in zip(BLOCK_AXES, config.gpu.grid_limits, strict=True):
             extent = Linear.of(config.extent(axis))
             if not facts.proves(-extent + limit):
-                step, index = Var(f"{axis}.slice", INDEX), config.indices[axis]
+                var, index = Var(f"{axis}.slice", INDEX), config.indices[axis]
                 dtype = INT32 if fits(extent, INT32, facts) else INT64
                 first = SizeVar(f"first block {axis[-1]}", dtype, config.source)
                 count = ceil_divide(extent, Linear.of(limit), facts).expr()
-                self._slices.append((step, count, first, (Linear.of(step) * limit).expr()))
+                self._slices.append((var, count, first, (Linear.of(var) * limit).expr()))
                 self.shifts[index] = (Linear.of(Cast(INDEX, first)) + Linear.of(index)).expr()
                 extent = minimum(extent - Linear.of(Cast(INDEX, first)), Linear.of(limit), facts)
             self.extents.append(extent.expr())
 
     def repeated(self, stmt: Stmt) -> Stmt:
-        for step, count, first, start in self._slices:
-            stmt = For(step, count, Let(first, Cast(first.dtype, start), stmt))
+        for var, count, first, start in self._slices:
+            stmt = For(var, count, Let(first, Cast(first.dtype, start), stmt))
         return stmt
 
 

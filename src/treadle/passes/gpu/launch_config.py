@@ -1,4 +1,4 @@
-"""The blocks and threads of one kernel."""
+"""A kernel's grid and block sizes. Raises LimitError if the block is too large."""
 
 import math
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from treadle.target.gpu import Gpu
 
 
 class LaunchConfig:
-    """Refuses a block that is too large. `facts` hold in every thread."""
+    """The extent and the index variable of each axis. `facts` hold in every thread."""
 
     def __init__(self, kernel: OnDevice, host_facts: Facts, gpu: Gpu) -> None:
         self.stage, self.source, self.gpu = kernel.stage, kernel.source, gpu

@@ -1,4 +1,4 @@
-"""How many blocks and threads a kernel launches."""
+"""Infer how many blocks and threads a kernel launches, from its bound loops."""
 
 from treadle.arith.facts import Facts
 from treadle.arith.intervals import extreme
@@ -10,14 +10,14 @@ from treadle.ir.memory import Thread
 from treadle.ir.stmt import For, Let, Stmt
 from treadle.ir.walk import all_expressions, bodies, calls, statements
 
-# A length that is read from memory, but cannot exceed this, is launched at its greatest.
+# An extent that is loaded from memory is launched at its upper bound, if that is at most this.
 _LONGEST_AXIS = 1024
 
 
 def launch_shape(body: Stmt, facts: Facts) -> dict[Thread, Expr]:
     """The largest extent bound to each axis. One that only the device knows is left out."""
     found: dict[Thread, Linear | None] = {}
-    # What a thread computes for itself, the host does not know.
+    # The variables of `Let`s, whose values the host does not know.
     named: set[Var] = set()
     pending: list[tuple[Stmt, Facts, dict[Var, Expr]]] = [(body, facts, {})]
     while pending:
@@ -25,7 +25,7 @@ def launch_shape(body: Stmt, facts: Facts) -> dict[Thread, Expr]:
         if isinstance(stmt, For):
             extent = simplify(stmt.extent, inner)
             if stmt.thread is not None and stmt.thread is not Thread.VIRTUAL:
-                # A reduction with no terms still needs a thread to store its total.
+                # A reduction with no terms still needs a thread to store its result.
                 most = found.get(stmt.thread, Linear.of(0 if stmt.thread.is_block else 1))
                 bound = _greatest(Linear.of(extent), extents, named, inner)
                 found[stmt.thread] = most and bound and maximum(most, bound, facts)

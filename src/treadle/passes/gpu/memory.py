@@ -1,4 +1,4 @@
-"""Laying out a kernel's shared memory, and moving what has no other home to device memory."""
+"""Lay out a kernel's shared memory, and spill oversized private buffers to device memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ def bytes_of(buffer: Buffer, facts: Facts, alignment: int = VECTOR_BYTES) -> Lin
 
 
 def spill(body: Stmt, config: LaunchConfig) -> tuple[Stmt, list[Buffer]]:
-    """Give each block or thread a slice of a temporary, in place of a buffer that cannot stay.
+    """Give each block or thread a slice of a temporary, in place of each spilled buffer.
 
     The accesses are flat. Returns the new body, and the temporaries for the host to allocate.
     """
@@ -65,16 +65,16 @@ def spill(body: Stmt, config: LaunchConfig) -> tuple[Stmt, list[Buffer]]:
         interleaves = is_private and buffer not in pointed_to
         shape = (count.expr(), owners.expr()) if interleaves else (owners.expr(), count.expr())
         twin = replace(buffer, shape=shape, scope=GLOBAL, strides=None, double_buffered=False)
-        start, step = (owner, owners) if interleaves else (owner * count, Linear.of(1))
-        moves[buffer] = _slice(twin, start, step)
+        start, stride = (owner, owners) if interleaves else (owner * count, Linear.of(1))
+        moves[buffer] = _slice(twin, start, stride)
         temporaries.append(twin)
     if not moves:
         return body, []
     return redeclare(relocate(body, moves), dict.fromkeys(moves)), temporaries
 
 
-def _slice(twin: Buffer, start: Linear, step: Linear) -> Callable[[tuple[Expr, ...]], Place]:
-    return lambda indices: (twin, ((start + Linear.of(indices[0]) * step).expr(),))
+def _slice(twin: Buffer, start: Linear, stride: Linear) -> Callable[[tuple[Expr, ...]], Place]:
+    return lambda indices: (twin, ((start + Linear.of(indices[0]) * stride).expr(),))
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class SharedLayout:
 
 
 def lay_out_shared(body: Stmt, config: LaunchConfig) -> SharedLayout:
-    """Refuses more than a block can have."""
+    """Raises LimitError if the kernel needs more shared memory than a block has."""
     facts, declared = config.host_facts, declared_in_order(body)
     buffers = [buffer for buffer in declared if is_shared(buffer)]
     has_tiles = any(isinstance(buffer, Fragments) for buffer in declared)

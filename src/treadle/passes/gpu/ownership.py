@@ -1,4 +1,4 @@
-"""Checking that in a scan which is one kernel, each block keeps to its own part of the state."""
+"""Check that in a single-kernel scan, each block reads only the state that it writes."""
 
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear, factors, product
@@ -8,7 +8,7 @@ from treadle.ir.expr import Load, Var
 from treadle.ir.memory import Buffer, Sharing
 from treadle.ir.stmt import Stmt, Store
 from treadle.ir.walk import expressions, loads
-from treadle.passes.gpu.accesses import deals
+from treadle.passes.gpu.accesses import cyclic_layouts
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.traversal import with_facts
 
@@ -28,10 +28,10 @@ def check_block_ownership(body: Stmt, config: LaunchConfig) -> Stmt:
         writes = [each for each in stores if each[0].source is buffer]
         for block in config.blocks:
             for read in own_reads:
-                if strangers := [w for w in writes if not _same_block(w, read, block, buffer)]:
+                if others := [w for w in writes if not _same_block(w, read, block, buffer)]:
                     raise ScheduleError(
                         f"the scan {config.stage} cannot be one kernel: along {block.name}, a "
-                        f"block reads {read[0]}, which another may write as {strangers[0][0]}, and "
+                        f"block reads {read[0]}, which another may write as {others[0][0]}, and "
                         "blocks cannot wait for each other",
                         source=config.source,
                         hint="bind init and update to blocks alike, on an axis that the steps do "
@@ -44,7 +44,9 @@ def _same_block(write: Access, read: Access, block: Var, buffer: Buffer) -> bool
     pinned = [(f.least(Linear.of(block)), f.greatest(Linear.of(block))) for _, f in (write, read)]
     if pinned[0] == pinned[1] and pinned[0][0] == pinned[0][1]:
         return True
-    written, seen = (deals(buffer, load.indices, block, facts) for load, facts in (write, read))
+    written, seen = (
+        cyclic_layouts(buffer, load.indices, block, facts) for load, facts in (write, read)
+    )
     if written & seen:
         return True
     for dimension, index in enumerate(write[0].indices):

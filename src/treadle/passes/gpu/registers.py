@@ -1,4 +1,4 @@
-"""Unrolling the loops over small private buffers. A register cannot be picked by a variable."""
+"""Unroll loops that index small private buffers, since registers cannot be indexed dynamically."""
 
 from dataclasses import replace
 
@@ -46,7 +46,7 @@ def unroll_over_registers(stmt: Stmt) -> Stmt:
 
 
 def unroll_only_over_registers(stmt: Stmt) -> Stmt:
-    """For a tail, whose guarded copies would cost the device's compiler more than they save."""
+    """Undo other unrolling in a tail, whose guarded copies cost more to compile than they save."""
     stmt = map_bodies(stmt, unroll_only_over_registers)
     if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED and not _picks_registers(stmt):
         return replace(stmt, kind=LoopKind.SERIAL)

@@ -1,4 +1,4 @@
-"""Tensor cores: from buffers in the wmma scopes to arrays of fragments, and the calls on those."""
+"""Lower buffers in the wmma scopes to arrays of tensor-core fragments, and check their calls."""
 
 import itertools
 import math
@@ -38,15 +38,15 @@ from treadle.passes.gpu.memory import declared_in_order, is_shared
 from treadle.passes.traversal import map_with_facts
 
 _SHAPES = ((16, 16, 16), (32, 8, 16), (8, 32, 16))
-# For each dtype of A and B: the dtypes of their totals, and the first architecture that has it.
+# For each dtype of A and B: the dtypes of their accumulators, and the first architecture with it.
 _INPUTS = {
     "float16": (("float16", "float32"), 70),
     "bfloat16": (("float32",), 80),
     "int8": (("int32",), 72),
     "uint8": (("int32",), 72),
 }
-_TOTALS = ("float16", "float32", "int32")
-_MOST_STEPS_UNROLLED = 32
+_ACCUMULATORS = ("float16", "float32", "int32")
+_MOST_UNROLLED = 32
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _refusal(call: Extern, complaint: str, hint: str) -> ScheduleError:
     return ScheduleError(f"{call.name} {complaint}", source=call.source, hint=hint)
 
 
-def _spelt(mnk: tuple[object, ...]) -> str:
+def _joined(mnk: tuple[object, ...]) -> str:
     return "x".join(map(str, mnk))
 
 
@@ -108,8 +108,8 @@ def _parse(call: Extern) -> _Call:
     if mnk not in _SHAPES:
         raise _refusal(
             call,
-            f"gives {fragment[0].name} the shape {_spelt(operands[1:4])}, which tensor cores lack",
-            f"m, n and k must be the constants {' or '.join(map(_spelt, _SHAPES))}",
+            f"gives {fragment[0].name} the shape {_joined(operands[1:4])}, which tensor cores lack",
+            f"m, n and k must be the constants {' or '.join(map(_joined, _SHAPES))}",
         )
     if call.name == Builtin.FILL_FRAGMENT:
         return _Call(call, (fragment,), mnk)
@@ -174,7 +174,7 @@ def _check_product(call: _Call) -> None:
     d, a, b, c = call.buffers
     if a.dtype is not b.dtype or d.dtype is not c.dtype or d.dtype not in _INPUTS[a.dtype][0]:
         held = ", ".join(f"{x.name} holds {x.dtype}" for x in dict.fromkeys([a, b, c, d]))
-        pairs = "; ".join(f"{x} into {' or '.join(totals)}" for x, (totals, _) in _INPUTS.items())
+        pairs = "; ".join(f"{x} into {' or '.join(sums)}" for x, (sums, _) in _INPUTS.items())
         raise _refusal(call.node, f"cannot mix these dtypes: {held}", f"it multiplies {pairs}")
 
 
@@ -189,7 +189,7 @@ def _shapes(found: list[_Call]) -> dict[Buffer, _Call]:
                 for buffer in call.buffers:
                     if (other := givers.setdefault(buffer, giver)).mnk != giver.mnk:
                         first, second = (
-                            f"{x.buffers[0].name} is {_spelt(x.mnk or ())} at {x.node.source}"
+                            f"{x.buffers[0].name} is {_joined(x.mnk or ())} at {x.node.source}"
                             for x in (other, giver)
                         )
                         complaint = f"mixes shapes: {first}, and {second}"
@@ -199,7 +199,7 @@ def _shapes(found: list[_Call]) -> dict[Buffer, _Call]:
 
 
 def _layout(buffer: Buffer, found: list[_Call]) -> Layout:
-    """That of an A or a B is part of its type."""
+    """The layout that an A or B fragment is loaded with, which is part of its type."""
     loading = [call for call in found if call.layout and call.buffers == [buffer]]
     for first, call in itertools.pairwise(loading):
         if call.layout is not first.layout:
@@ -216,7 +216,7 @@ def _as_fragments(
     buffer: Buffer, giver: _Call, found: list[_Call], config: LaunchConfig
 ) -> Fragments:
     role, call = Role(buffer.scope.name.partition(".")[2]), giver.node
-    dtypes = _TOTALS if role is Role.ACCUMULATOR else _INPUTS
+    dtypes = _ACCUMULATORS if role is Role.ACCUMULATOR else _INPUTS
     if buffer.dtype not in dtypes:
         complaint = f"cannot use {buffer.name}: tensor cores have no {role} of {buffer.dtype}"
         raise _refusal(call, complaint, f"use one of {', '.join(dtypes)}")
@@ -228,7 +228,7 @@ def _as_fragments(
     if count.terms or count.constant % tile:
         raise ScheduleError(
             f"{buffer.name} is in registers, so it must be a constant number of whole "
-            f"{_spelt(fragments.tile)} fragments, but it has {count} elements",
+            f"{_joined(fragments.tile)} fragments, but it has {count} elements",
             source=buffer.source,
             hint=f"split by constant multiples of the fragment, and compute {buffer.name} inside",
         )
@@ -291,15 +291,15 @@ class _Rewriter:
         if call.layout is None:
             return [*operands, *(cast(value, twin.dtype) for value in call.other_operands)]
         pointer, stride, layout = call.other_operands
-        (memory, offset), step = place_of(pointer), linear(cast(stride, INDEX), facts)
-        operands += [Pointer(Load(memory, [offset]), writes, not writes), step.expr(), layout]
+        (memory, offset), pitch = place_of(pointer), linear(cast(stride, INDEX), facts)
+        operands += [Pointer(Load(memory, [offset]), writes, not writes), pitch.expr(), layout]
         is_direct = (
             # Where a global buffer starts is not known yet.
             is_shared(memory)
             and _is_multiple(Linear.of(offset) * memory.dtype.bytes, TILE_ADDRESS_BYTES, facts)
-            and _is_multiple(step * memory.dtype.bytes, TILE_STRIDE_BYTES, facts)
-            and facts.proves(step - twin.lines(call.layout)[1])
-            and fits(step, INT32, facts)
+            and _is_multiple(pitch * memory.dtype.bytes, TILE_STRIDE_BYTES, facts)
+            and facts.proves(pitch - twin.lines(call.layout)[1])
+            and fits(pitch, INT32, facts)
         )
         if is_direct:
             return operands
@@ -310,7 +310,7 @@ class _Rewriter:
 
 def _picks_fragments(loop: For) -> bool:
     """Such a loop is unrolled if it is short, since a variable cannot pick a register."""
-    if not isinstance(loop.extent, IntImm) or loop.extent.value > _MOST_STEPS_UNROLLED:
+    if not isinstance(loop.extent, IntImm) or loop.extent.value > _MOST_UNROLLED:
         return False
     places = map(place_of, pointers(all_expressions(loop.body)))
     return any(isinstance(buffer, Fragments) and loop.var in at.variables for buffer, at in places)

@@ -1,8 +1,7 @@
-"""Making every thread reach every barrier and shuffle.
+"""Make barriers and shuffles uniform, so that every thread reaches each of them.
 
-A guard that only some threads pass sinks below them. A loop whose length differs between threads
-runs to the greatest, with a guard of its own. A guard that sinks has no loads, so that it means the
-same wherever it is tested.
+A divergent guard sinks below them. A loop whose extent differs between threads runs to the largest,
+with a guard of its own. A guard that sinks has no loads, so it means the same wherever it is put.
 """
 
 import itertools
@@ -50,14 +49,14 @@ from treadle.passes.reasons import Axes, Guard, under
 from treadle.passes.remarks import Topic, remark
 from treadle.passes.traversal import with_bodies
 
-_MEETS = "because every thread must reach the barriers and shuffles inside it"
+_BECAUSE = "because every thread must reach the barriers and shuffles inside it"
 
 
 def zero_filled(buffer: Buffer) -> Stmt:
-    steps = [Var("register", INDEX, buffer.source) for _ in buffer.shape]
-    stmt: Stmt = Store(buffer, tuple(steps), const(0, buffer.dtype))
-    for step, size in reversed(list(zip(steps, buffer.shape, strict=True))):
-        stmt = For(step, size, stmt, LoopKind.UNROLLED)
+    indices = [Var("register", INDEX, buffer.source) for _ in buffer.shape]
+    stmt: Stmt = Store(buffer, tuple(indices), const(0, buffer.dtype))
+    for var, size in reversed(list(zip(indices, buffer.shape, strict=True))):
+        stmt = For(var, size, stmt, LoopKind.UNROLLED)
     return stmt
 
 
@@ -75,11 +74,11 @@ def make_barriers_uniform(body: Stmt, config: LaunchConfig) -> Stmt:
         return body
     everyone = frozenset(axis for axis in THREAD_AXES if axis in config.indices)
     if config.rows_are_whole_warps:
-        # Each row may go its own way, unless the block has to agree on a loop's length.
+        # Rows may diverge from each other, unless the block has to agree on a loop's extent.
         by_rows = _UniformBarriers(config, everyone, frozenset({Thread.THREAD_X}))
-        converged = by_rows.visit(body, [], config.facts)
+        uniform_body = by_rows.visit(body, [], config.facts)
         if not by_rows.has_searched:
-            return converged
+            return uniform_body
     return _UniformBarriers(config, everyone, everyone).visit(body, [], config.facts)
 
 
@@ -90,7 +89,7 @@ def _protected(value: Expr, guards: Sequence[Guard]) -> Expr:
 
 class _UniformBarriers:
     def __init__(self, config: LaunchConfig, everyone: frozenset[Thread], in_a_warp: Axes) -> None:
-        self._team, self._everyone, self._in_a_warp = config, everyone, in_a_warp
+        self._config, self._everyone, self._in_a_warp = config, everyone, in_a_warp
         self._varies: dict[Var, Axes] = {
             config.indices[axis]: frozenset({axis}) for axis in everyone
         }
@@ -169,7 +168,7 @@ class _UniformBarriers:
             done = [self.visit(arm, guards, facts.assuming(c)) for arm, c in arms]
             return with_bodies(replace(stmt, condition=test), done)
         if condition.has_loads:
-            active = Var("active", BOOL, self._team.source)
+            active = Var("active", BOOL, self._config.source)
             return self.visit(
                 Let(active, condition, replace(stmt, condition=active)), guards, facts
             )
@@ -189,7 +188,7 @@ class _UniformBarriers:
             body = self.visit(loop.body, guards, facts.within(loop.var, extent))
             return replace(loop, extent=extent, body=body)
         most = None if extent.has_loads else self._bound(extent, facts)
-        why = uneven_loop_reason(loop, _MEETS)
+        why = uneven_loop_reason(loop, _BECAUSE)
         if most is not None:
             inner = [*guards, Guard(Binary(Op.LT, loop.var, extent), axes, why)]
             body = self.visit(loop.body, inner, facts.within(loop.var, most))
@@ -198,17 +197,19 @@ class _UniformBarriers:
         search, found = self._search(own, loop.var.name, facts)
         inner = [*guards, Guard(Binary(Op.LT, loop.var, own), self._everyone, why)]
         body = self.visit(loop.body, inner, facts.within(loop.var, longest))
-        steps = Let(longest, found, For(loop.var, longest, body))
-        return Let(own, _protected(extent, guards), block([*search.stmts, steps], search.buffers))
+        uniform = Let(longest, found, For(loop.var, longest, body))
+        return Let(own, _protected(extent, guards), block([*search.stmts, uniform], search.buffers))
 
     def _search(self, own: Expr, name: str, facts: Facts) -> tuple[Block, Expr]:
         """How the block finds the greatest `own` of its threads, and where that is left."""
         self.has_searched = True
-        search, found = largest_across(own, self._everyone, name, self._team.source)
-        merging = place_barriers(expand_all_reduces(block(search.stmts), self._team), self._team)
+        search, found = largest_across(own, self._everyone, name, self._config.source)
+        merging = place_barriers(
+            expand_all_reduces(block(search.stmts), self._config), self._config
+        )
         merging = self.visit(merging, [], facts)
         # The last barrier keeps a later search from overwriting what this one still reads.
-        last = Barrier(f"threads still read the greatest length of {name}, which is found again")
+        last = Barrier(f"threads still read the largest extent of {name}, which is computed again")
         closing = [last] if any(isinstance(e, Barrier) for e in statements(merging)) else []
         return Block((merging, *closing), search.buffers), found
 
@@ -216,12 +217,12 @@ class _UniformBarriers:
         if self._needed(loop).isdisjoint(self._axes_of(loop.condition, guards)) and not guards:
             return While(loop.condition, self.visit(loop.body, guards, facts))
         # It goes on while any thread does, and a thread that has left stays out.
-        flags = [Buffer(name, (), BOOL, self._team.source, LOCAL) for name in ("going", "anyone")]
+        flags = [Buffer(name, (), BOOL, self._config.source, LOCAL) for name in ("going", "anyone")]
         going, anyone = flags
-        active = Var("active", BOOL, self._team.source)
+        active = Var("active", BOOL, self._config.source)
         search, found = self._search(Cast(INDEX, active), "while", facts)
-        why = f"the while loop runs until the last thread leaves it, {_MEETS}"
-        step = [
+        why = f"the while loop runs until the last thread leaves it, {_BECAUSE}"
+        iteration = [
             Store(going, (), active),
             *search.stmts,
             Store(anyone, (), Binary(Op.GT, found, ZERO)),
@@ -232,8 +233,8 @@ class _UniformBarriers:
             Store(going, (), conjunction(e.condition for e in guards)),
             Store(anyone, (), TRUE),
         ]
-        steps = While(Load(anyone, ()), Let(active, goes_on, block(step, search.buffers)))
-        return block([*start, steps], flags)
+        uniform = While(Load(anyone, ()), Let(active, goes_on, block(iteration, search.buffers)))
+        return block([*start, uniform], flags)
 
     def _is_safe(self, expr: Expr, facts: Facts) -> bool:
         """Whether it means the same without its guards: it reads only inputs, within bounds."""
@@ -245,5 +246,5 @@ class _UniformBarriers:
         )
 
     def _bound(self, extent: Expr, facts: Facts) -> Expr | None:
-        bound = extreme(Linear.of(extent), self._team.threads, facts, upper=True)
+        bound = extreme(Linear.of(extent), self._config.threads, facts, upper=True)
         return None if bound is None or self._axes_of(bound.expr()) else bound.expr()

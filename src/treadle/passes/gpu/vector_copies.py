@@ -1,4 +1,4 @@
-"""Vector loops on a GPU, where only memory is accessed in vectors.
+"""Vectorize loops on a GPU, where only loads and stores use vectors.
 
 A loop's adjacent loads are copied to registers ahead of it, and its stores from registers after it.
 """
@@ -61,10 +61,10 @@ class Vectorizer:
     """With `may_assume`, it relies on the conditions that it leaves in `assumptions`."""
 
     def __init__(self, config: LaunchConfig, aligned: Collection[Buffer], may_assume: bool) -> None:
-        self._team, self._aligned, self._may_assume = config, aligned, may_assume
+        self._config, self._aligned, self._may_assume = config, aligned, may_assume
         # What must be a multiple of what. The host can evaluate each.
         self._multiples: dict[Expr, int] = {}
-        # What keeps each access of the loop in hand from being a vector, and what would help.
+        # What keeps each access of the current loop from being a vector, and what would help.
         self._obstacles: dict[str, str] = {}
 
     @property
@@ -99,7 +99,7 @@ class Vectorizer:
             remark(Topic.SCALAR, stmt, "it holds a loop, a branch, a buffer or a call")
             return scalar
         if len(tests) < len(guards) or any(test is FALSE for test in tests):
-            remark(Topic.SCALAR, stmt, "a guard inside it is not settled for all its steps at once")
+            remark(Topic.SCALAR, stmt, "a guard inside it may differ between its iterations")
             return scalar
         self._obstacles.clear()
         if (copied := self._by_arms(replace(scalar, body=body), stmt.extent.value)) is None:
@@ -111,7 +111,7 @@ class Vectorizer:
         if all(test is guard for test, guard in zip(tests, guards, strict=True)):
             pairs = zip(tests, reasons, strict=True)
             return under([If(test, copied, reason=reason) for test, reason in pairs], copied)
-        why = Reason(f"{stmt.var.name} moves vectors where all its steps run", stmt.var)
+        why = Reason(f"{stmt.var.name} moves vectors where all its iterations run", stmt.var)
         return If(conjunction(tests), copied, scalar, why)
 
     def _width(self, access: Load, loop: For, count: int) -> int:
@@ -120,14 +120,14 @@ class Vectorizer:
         start = form.without(loop.var)
         if form.terms.get(loop.var) != 1 or start.mentions(loop.var):
             if form.mentions(loop.var):
-                why = f"its steps do not reach adjacent elements of {buffer.name}"
+                why = f"its iterations do not reach adjacent elements of {buffer.name}"
                 self._blame(access, why, f"vectorize along the last dimension of {buffer.name}")
             return 1
         assert isinstance(buffer, Buffer)
         named = {each.var for each in statements(loop) if isinstance(each, Let)}
         width = math.gcd(count, VECTOR_BYTES // buffer.dtype.bytes)
-        why = f"its {count} steps make no vector of 4, 8 or 16 bytes of {buffer.name}"
-        hint = f"give it a multiple of {max(VECTOR_BYTES // buffer.dtype.bytes, 1)} steps"
+        why = f"its {count} iterations make no vector of 4, 8 or 16 bytes of {buffer.name}"
+        hint = f"give it a multiple of {max(VECTOR_BYTES // buffer.dtype.bytes, 1)} iterations"
         while width > 1 and width * buffer.dtype.bytes >= _NARROWEST_BYTES:
             if start.variables.isdisjoint(named) and self._needs(buffer, start, width) is not None:
                 return width
@@ -143,7 +143,7 @@ class Vectorizer:
 
     def _needs(self, buffer: Buffer, start: Linear, width: int) -> list[tuple[Expr, int]] | None:
         """What the host must check for `start` to be aligned, or None if that cannot be had."""
-        if not self._team.gpu.aligns_vectors:
+        if not self._config.gpu.aligns_vectors:
             return []
         needs: list[tuple[Expr, int]] = []
         if buffer.scope.sharing is Sharing.GRID and buffer not in self._aligned:
@@ -157,7 +157,7 @@ class Vectorizer:
         return None if start.constant % width or (needs and not self._may_assume) else needs
 
     def _host_knows(self, expr: Expr) -> bool:
-        return not expr.has_loads and expr.variables <= set(self._team.host_variables)
+        return not expr.has_loads and expr.variables <= set(self._config.host_variables)
 
     def _copy(self, target: Load, source: Load, loop: For, width: int) -> Stmt:
         piece = Var(f"{loop.var.name}.piece", INDEX)
@@ -178,7 +178,7 @@ class Vectorizer:
         return For(piece, index_constant(pieces), stmt, LoopKind.UNROLLED) if pieces > 1 else stmt
 
     def _by_arms(self, loop: For, count: int) -> Stmt | None:
-        """A choice that all the lanes make alike, as padding does, is made once."""
+        """Unswitch a select whose condition is the same in all lanes, as with padding."""
         store = loop.body
         if not isinstance(store, Store) or not isinstance(choice := store.value, Select):
             return self._with_copies(loop, count)
@@ -189,7 +189,7 @@ class Vectorizer:
         if not any(copied):
             return None
         yes, no = (new or old for new, old in zip(copied, arms, strict=True))
-        why = Reason(f"all the steps of {loop.var.name} make this choice alike", loop.var)
+        why = Reason(f"all iterations of {loop.var.name} make this choice alike", loop.var)
         return If(choice.condition, yes, no, why)
 
     def _with_copies(self, loop: For, count: int) -> Stmt | None:
@@ -260,7 +260,7 @@ def _redirected(stmt: Stmt, places: dict[Stmt, tuple[Load, Load]]) -> Stmt:
 
 
 def _in_every_lane(guard: Expr, loop: For, facts: Facts) -> Expr | None:
-    """A condition under which `guard` holds at every step of `loop`, if there is a simple one."""
+    """A simple condition under which `guard` holds in every iteration of `loop`, if any."""
     if loop.var not in guard.variables:
         return guard
     forms = inequalities(guard) if is_index_comparison(guard) else []

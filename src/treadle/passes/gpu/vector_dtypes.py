@@ -1,4 +1,4 @@
-"""Giving each buffer of a vector dtype a last dimension of lanes, so that all values are scalar."""
+"""Scalarise vector dtypes: each such buffer gets a last dimension of lanes."""
 
 from dataclasses import replace
 
@@ -83,7 +83,10 @@ class _Splitter:
         assert isinstance(old, Buffer)
         if old.dtype.lanes > 1 and old not in self._buffers:
             lanes = index_constant(old.dtype.lanes)
-            strides = old.strides and (*(fold(Op.MUL, step, lanes) for step in old.strides), ONE)
+            strides = old.strides and (
+                *(fold(Op.MUL, distance, lanes) for distance in old.strides),
+                ONE,
+            )
             shape = (*old.shape, lanes)
             self._buffers[old] = replace(old, shape=shape, dtype=old.dtype.scalar, strides=strides)
         return self._buffers.get(old, old)
@@ -104,8 +107,8 @@ class _Splitter:
                 case Load(source, indices):
                     return Load(self.buffer(source), [*map(self._scalars_of, indices), lane])
                 case Ramp(base, stride):
-                    step = Binary(Op.MUL, cast(lane, base.dtype), self._scalars_of(stride))
-                    return Binary(Op.ADD, self._scalars_of(base), step)
+                    distance = Binary(Op.MUL, cast(lane, base.dtype), self._scalars_of(stride))
+                    return Binary(Op.ADD, self._scalars_of(base), distance)
                 case Call("reinterpret", (value,)) if value.dtype.lanes != node.dtype.lanes:
                     word, part = self._packed(value, node), _unsigned(node.dtype.bits)
                     shift = Binary(Op.MUL, cast(lane, word.dtype), const(part.bits, word.dtype))

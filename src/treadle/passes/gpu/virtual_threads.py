@@ -1,4 +1,4 @@
-"""Interleaving virtual threads: each one's loop sinks to the innermost statements."""
+"""Interleave virtual threads, by sinking each one's loop to the innermost statements."""
 
 from dataclasses import replace
 

@@ -1,7 +1,7 @@
 """Warp memory: one buffer for each row of threads along x, kept in the threads' registers.
 
-That needs a lane pattern: a deal under which every thread writes only its own elements, and all
-the threads of a row read the same register. Without one the buffer goes to shared memory.
+That needs a lane pattern: a cyclic layout in which every thread writes only its own elements, and
+all the threads of a row read the same register. Without one the buffer goes to shared memory.
 """
 
 from collections.abc import Collection, Sequence
@@ -26,7 +26,7 @@ from treadle.ir.walk import (
     replace_buffers,
     statements,
 )
-from treadle.passes.gpu.accesses import CyclicLayout, deals
+from treadle.passes.gpu.accesses import CyclicLayout, cyclic_layouts
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.memory import declared_in_order
 from treadle.passes.gpu.uniform_barriers import clamped, zero_filled
@@ -115,8 +115,8 @@ def _registers(buffer: Buffer, layout: CyclicLayout) -> Buffer | None:
     size = shape[max(layout.dimension, 0)]
     if not isinstance(size, IntImm) or not isinstance(buffer.element_count, IntImm):
         return None
-    turns = -(-size.value // (layout.run * layout.threads))
-    shape[max(layout.dimension, 0)] = index_constant(turns * layout.run)
+    cycles = -(-size.value // (layout.run * layout.threads))
+    shape[max(layout.dimension, 0)] = index_constant(cycles * layout.run)
     return replace(buffer, shape=tuple(shape), scope=LOCAL, strides=None)
 
 
@@ -125,7 +125,7 @@ def _pattern(buffer: Buffer, body: Stmt, config: LaunchConfig) -> _Pattern | Non
         return None
     x, found = config.indices[Thread.THREAD_X], list(with_facts(body, config.facts))
     writes = [
-        deals(buffer, stmt.indices, x, facts)
+        cyclic_layouts(buffer, stmt.indices, x, facts)
         for stmt, facts in found
         if isinstance(stmt, Store) and stmt.buffer is buffer
     ]
@@ -141,7 +141,7 @@ def _pattern(buffer: Buffer, body: Stmt, config: LaunchConfig) -> _Pattern | Non
                 )
                 # A shuffle is made whichever way a choice goes, and so are the loads of its lane.
                 is_safe = not thread.has_loads or any(load is each for each in certain)
-                # A condition that is tested at every step has no place for one.
+                # The condition of a while loop has no place for a shuffle.
                 if thread is not x and (isinstance(stmt, While) or not (is_common and is_safe)):
                     return False
         return True

@@ -1,4 +1,4 @@
-"""What the ways of prefetching share."""
+"""Helpers that the prefetching passes share."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ def is_innermost(loop: For) -> bool:
 
 
 def own_buffers(loop: For) -> set[Indexable]:
-    """What the loop fills for itself, which does not exist yet where a prefetch would stand."""
+    """The buffers that the loop declares or writes, which cannot be prefetched ahead of it."""
     return written_buffers(loop).union(declared_buffers(loop))
 
 
@@ -32,9 +32,9 @@ def exceeds(buffer: Buffer, size: int, if_symbolic: bool) -> bool:
     return count.value * buffer.dtype.bytes > size if isinstance(count, IntImm) else if_symbolic
 
 
-def later(offset: Expr, loop: For, steps: int) -> Expr:
-    """An offset some steps on, which may be past the end of what its indices are loaded from."""
-    moved = substitute(offset, {loop.var: Binary(Op.ADD, loop.var, index_constant(steps))})
+def later(offset: Expr, loop: For, ahead: int) -> Expr:
+    """`offset`, `ahead` iterations later. Its loads may overrun, so they are speculative."""
+    moved = substitute(offset, {loop.var: Binary(Op.ADD, loop.var, index_constant(ahead))})
     return load_rewriter(lambda load: Load(load.source, load.indices, speculative=True))(moved)
 
 
@@ -47,15 +47,15 @@ def span_of(offset: Expr, vector: For) -> tuple[Linear, int] | None:
 
 
 def line_offsets(buffer: Buffer, first: Linear, count: int) -> list[Linear]:
-    """An offset in each cache line of so many elements, which may start anywhere in the first."""
+    """One offset in each cache line of `count` elements, which need not be aligned."""
     lanes = {*range(0, count, CACHE_LINE // buffer.dtype.bytes), count - 1}
     return [first + lane for lane in sorted(lanes)]
 
 
 def if_larger(buffer: Buffer, size: int, hints: Sequence[Stmt]) -> list[Stmt]:
-    """A buffer of symbolic size is measured as the kernel runs."""
+    """`hints`, if `buffer` has more than `size` bytes. A symbolic size is checked at run time."""
     if not hints or not exceeds(buffer, size, if_symbolic=True):
         return []
-    test = fold(Op.GT, buffer.element_count, index_constant(size // buffer.dtype.bytes))
+    is_large = fold(Op.GT, buffer.element_count, index_constant(size // buffer.dtype.bytes))
     reason = f"prefetching pays only if {buffer.name} overflows a cache"
-    return list(hints) if test is TRUE else [If(test, block(hints), reason=reason)]
+    return list(hints) if is_large is TRUE else [If(is_large, block(hints), reason=reason)]

@@ -1,4 +1,4 @@
-"""The accesses that one statement makes, and the test that one of them is in bounds."""
+"""The accesses that one statement makes, and the bounds check of each."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ from treadle.passes.checks.overflow import Magnitudes
 from treadle.passes.flatten import flat_offset
 from treadle.proof.model import loading_operands
 
-_BAD_DATA, _BAD_SIZES = "mend the data that the index comes from", "pass other sizes"
+_BAD_DATA, _BAD_SIZES = "fix the data that the index comes from", "pass other sizes"
 _MOST_DIMENSIONS = (DETAIL_WORDS - FIRST_VALUE) // 2
 
 
 @dataclass(frozen=True, eq=False)
-class Touch:
+class Access:
     element: Load
-    # When the statement makes it.
+    # The condition under which the statement makes it.
     condition: Expr
     reads: bool
     writes: bool
@@ -91,7 +91,7 @@ def atomic_element(node: Expr) -> Load | None:
     return None
 
 
-def tile_corners(call: Expr) -> tuple[Load, list[Touch]] | None:
+def tile_corners(call: Expr) -> tuple[Load, list[Access]] | None:
     """For a wmma load or store: where it points, and its first and last element in memory."""
     match call:
         case Extern(
@@ -103,17 +103,17 @@ def tile_corners(call: Expr) -> tuple[Load, list[Touch]] | None:
             tiles = {f"wmma.{Role.A}": (m, k), f"wmma.{Role.B}": (k, n)}
             rows, columns = tiles.get(held.source.scope.name, (m, n))
             rows, columns = (rows, columns) if layout == Layout.ROWS else (columns, rows)
-            start = Linear.of(Touch(first, TRUE, True, False).offset)
+            start = Linear.of(Access(first, TRUE, True, False).offset)
             last_row = start + Linear.of(cast(stride, INDEX)) * (rows - 1)
             writes = name == Builtin.STORE_MATRIX
             ends = [start, last_row + (columns - 1)]
             return first, [
-                Touch(Load(first.source, [each.expr()]), TRUE, not writes, writes) for each in ends
+                Access(Load(first.source, [each.expr()]), TRUE, not writes, writes) for each in ends
             ]
     return None
 
 
-def touches_of(stmt: Stmt) -> list[Touch]:
+def accesses_in_order(stmt: Stmt) -> list[Access]:
     """In the order in which they are made, so each comes after those that its index needs."""
     roots = [root for root in expressions(stmt) if root.has_loads]
     nodes = list(post_order(roots, lambda node: [operand for operand, _ in loading_operands(node)]))
@@ -131,9 +131,9 @@ def touches_of(stmt: Stmt) -> list[Touch]:
     found = []
     for node in nodes:
         if isinstance(node, Load):
-            found.append(Touch(node, when[node.serial], True, False))
+            found.append(Access(node, when[node.serial], True, False))
         elif (element := atomic_element(node)) is not None:
-            found.append(Touch(element, when[node.serial], True, True))
+            found.append(Access(element, when[node.serial], True, True))
     if isinstance(stmt, Store):
-        found.append(Touch(Load(stmt.buffer, stmt.indices), TRUE, False, True, stmt.value))
+        found.append(Access(Load(stmt.buffer, stmt.indices), TRUE, False, True, stmt.value))
     return found
