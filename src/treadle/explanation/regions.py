@@ -98,12 +98,10 @@ class RegionReporter:
             why = "an argument" if is_given else "a result, or a scan or hand-written code takes it"
             return [f"all of it, because it is {why}"]
         reads = []
-        for required in reversed(self._layout.required.reads.get(stage.declared, [])):
-            where = f" where {' and '.join(map(self._words.text, required.conditions))}"
-            text = (
-                f"{required.reader.name} reads {self._words.text(simplify(required.load, Facts()))}"
-            )
-            reads.append((text + where * bool(required.conditions), required.reach))
+        for read in reversed(self._layout.required.reads.get(stage.declared, [])):
+            where = f" where {' and '.join(map(self._words.text, read.conditions))}"
+            text = f"{read.reader.name} reads {self._words.text(simplify(read.load, Facts()))}"
+            reads.append((text + where * bool(read.conditions), read.reach))
         return self._reads(nest, reads) or ["no element of it is ever read"]
 
     def _read(self, read: Read) -> str:

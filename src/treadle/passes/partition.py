@@ -65,9 +65,7 @@ def partition_kernel(body: Stmt, config: LaunchConfig) -> Stmt:
     partitioner = _Partitioner(budget, inside)
     # Without a loop, a guard is tested once in either version.
     loops = [] if _is_innermost(body) else [For(var, n, body) for var, n in blocks.items()]
-    premises = [
-        premise for loop in loops for premise in _steady_premises(loop, facts, facts, inside)
-    ]
+    premises = [each for loop in loops for each in _steady_premises(loop, facts, facts, inside)]
     if not premises or size > budget:
         return partitioner.visit(body, facts)
     full = facts.given(premises)
@@ -181,9 +179,7 @@ def _steady_premises(loop: For, facts: Facts, inner: Facts, inside: Inside) -> l
 def _is_common(premises: list[Linear], loop: For, facts: Facts, inner: Facts) -> bool:
     if inner.proves(-premises[-1] - 1):
         return False
-    constant = [
-        premise for premise in premises if len(premise.terms) == 1 and loop.var in premise.terms
-    ]
+    constant = [each for each in premises if len(each.terms) == 1 and loop.var in each.terms]
     if not isinstance(loop.extent, IntImm):
         # A premise that holds only in the first few iterations leaves out most of a long loop.
         return not any(premise.terms[loop.var] < 0 for premise in constant)

@@ -15,12 +15,7 @@ from treadle.arith.simplify import linear
 from treadle.ir.expr import Indexable, IntImm
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import Block, For, If, Let, LoopKind, Prefetch, Stmt, Store, block
-from treadle.ir.walk import (
-    all_expressions,
-    loads,
-    map_bodies,
-    statements,
-)
+from treadle.ir.walk import all_expressions, loads, map_bodies, statements
 from treadle.passes.prefetch_common import (
     exceeds,
     if_larger,

@@ -7,13 +7,7 @@ from treadle.ir.expr import TRUE, Binary, Expr, Indexable, IntImm, Load, Op, ind
 from treadle.ir.memory import Buffer
 from treadle.ir.ops import fold
 from treadle.ir.stmt import For, If, LoopKind, Stmt, block
-from treadle.ir.walk import (
-    declared_buffers,
-    load_rewriter,
-    statements,
-    substitute,
-    written_buffers,
-)
+from treadle.ir.walk import declared_buffers, load_rewriter, statements, substitute, written_buffers
 from treadle.target.cpu import CACHE_LINE
 
 

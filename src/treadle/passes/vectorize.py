@@ -25,13 +25,7 @@ from treadle.ir.expr import (
 from treadle.ir.memory import Buffer
 from treadle.ir.ops import broadcast, fold
 from treadle.ir.stmt import Block, For, Let, LoopKind, Prefetch, Stmt, Store, block
-from treadle.ir.walk import (
-    map_bodies,
-    map_expressions,
-    post_order,
-    statements,
-    substitute_in,
-)
+from treadle.ir.walk import map_bodies, map_expressions, post_order, statements, substitute_in
 from treadle.passes.remarks import Topic, remark
 
 # Lanes that share an inner loop have independent accumulators, which hide each other's latency.

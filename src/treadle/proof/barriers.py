@@ -35,9 +35,8 @@ def prove_uniform(sync: Sync, prover: Prover) -> Result:
 
     def witness(point: Point) -> Witness:
         run = Run(model, point)
-        return Witness(
-            run.sizes, run.loop_values(sync.loops), other_loops=run.loop_values(sync.loops, twins)
-        )
+        own, other = run.loop_values(sync.loops), run.loop_values(sync.loops, twins)
+        return Witness(run.sizes, own, other_loops=other)
 
     finding = prover.within_budget(lambda: prover.find(facts), facts)
     if isinstance(finding, Doubt):

@@ -125,7 +125,7 @@ class Access(Event):
         return is_atomic_add(self.call)
 
     @property
-    def parallel_loops(self) -> tuple[Loop, ...]:
+    def concurrent(self) -> tuple[Loop, ...]:
         return sharing_loops(self.loops, self.buffer, self.home)
 
     @property
@@ -217,8 +217,8 @@ class Model:
         loops = list(place.loops)
         while loops and not self._writes(loops[-1].stmt, source):
             loops.pop()
-        parallel_loops = sharing_loops(loops, source, self._declared.get(source))
-        values = [Form.of(each.var) for each in loops if each not in parallel_loops]
+        concurrent = sharing_loops(loops, source, self._declared.get(source))
+        values = [Form.of(each.var) for each in loops if each not in concurrent]
         stores = bisect.bisect_left(self._stores[source], time)
         return (id(source), stores, *loops[-1:]), values
 
@@ -321,10 +321,7 @@ class Model:
                 self._pattern(stmt, meaning, facts, node, callers.get(node.serial))
             elif isinstance(node, Pointer):
                 call, reads, writes = callers.get(node.serial), node.reads, node.writes
-                is_opaque = not is_atomic_add(call)
-                self._access(
-                    stmt, meaning, facts, node.element, reads, writes, call, None, is_opaque
-                )
+                self._access(stmt, meaning, facts, node.element, reads, writes, call, is_raw=True)
         place = meaning.place
         if isinstance(stmt, Store):
             self._stores[stmt.buffer].append(meaning.time)
@@ -344,8 +341,9 @@ class Model:
         writes: bool,
         call: Extern | None = None,
         index: Sequence[Form] | None = None,
-        is_opaque: bool = False,
+        is_raw: bool = False,
     ) -> None:
+        """With `is_raw`, it is through a pointer that has no footprint."""
         buffer, place = element.source, meaning.place
         assert isinstance(buffer, Buffer)
         facts = _and(place.facts, every(when)) if when else place.facts
@@ -372,7 +370,7 @@ class Model:
                 meaning=meaning,
                 home=self._declared.get(buffer),
                 call=call,
-                is_opaque=is_opaque,
+                is_opaque=is_raw and not is_atomic_add(call),
             )
         )
 

@@ -58,15 +58,14 @@ def prove(function: Function, tries: bool = True, only: Collection[str] | None =
     shared: dict[tuple[Buffer, tuple[Loop, ...]], list[Access]] = defaultdict(list)
     allocated: dict[tuple[Buffer, Declaration], list[Access]] = defaultdict(list)
     for access in model.accesses:
-        if only is None and (parallel_loops := access.parallel_loops):
-            shared[access.buffer, parallel_loops].append(access)
+        if only is None and (concurrent := access.concurrent):
+            shared[access.buffer, concurrent].append(access)
         if access.home is not None:
             allocated[access.buffer, access.home].append(access)
-    for (_, parallel_loops), accesses in shared.items():
+    for (_, concurrent), accesses in shared.items():
         if any(each.writes for each in accesses):
-            results.append(
-                prove_race_free(places_of(accesses, by_offset, model), parallel_loops, prover)
-            )
+            places = places_of(accesses, by_offset, model)
+            results.append(prove_race_free(places, concurrent, prover))
     results += [prove_uniform(sync, prover) for sync in model.syncs]
     for accesses in allocated.values():
         results += Allocation(places_of(accesses, by_offset, model), prover).prove()

@@ -177,7 +177,5 @@ class Prover:
 
 
 def _is_affine(cover: Cover) -> bool:
-    own = (
-        each for each in closure([cover.formula]) if not each.loop_vars.isdisjoint(cover.loop_vars)
-    )
+    own = (e for e in closure([cover.formula]) if not e.loop_vars.isdisjoint(cover.loop_vars))
     return all(each.own_fidelity is Fidelity.EXACT for each in own)

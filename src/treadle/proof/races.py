@@ -39,22 +39,18 @@ from treadle.proof.witness import Run
 _MOST_FAULTS = 16
 
 
-def prove_race_free(places: Places, parallel_loops: Sequence[Loop], prover: Prover) -> Result:
-    """`places` has the accesses that `parallel_loops` make to one buffer, of which some write."""
+def prove_race_free(places: Places, concurrent: Sequence[Loop], prover: Prover) -> Result:
+    """`places` has the accesses that `concurrent` make to one buffer, of which some write."""
     first = next(iter(places))
-    who = (
-        f"threads of {first.kernel.stage}"
-        if first.kernel
-        else f"iterations of {parallel_loops[0].var.name}"
-    )
+    kernel, loop = first.kernel, concurrent[0]
+    who = f"threads of {kernel.stage}" if kernel else f"iterations of {loop.var.name}"
     claim = f"no two {who} race on {first.buffer.name}"
     source = next(each.source for each in places if each.writes)
-    result = Result(
-        Obligation(Kind.RACES, source, lambda: claim), list(places), parallel_loops=parallel_loops
-    )
+    obligation = Obligation(Kind.RACES, source, lambda: claim)
+    result = Result(obligation, list(places), concurrent=concurrent)
     mentioned = [thing for each in places for thing in (*each.facts, *each.index)]
     result.obligation.depends_on_data = fidelity_of(mentioned) is Fidelity.DATA
-    _Search(places, parallel_loops, prover, result, who).run()
+    _Search(places, concurrent, prover, result, who).run()
     return result
 
 
@@ -71,14 +67,9 @@ class _Conflict:
 
 class _Search:
     def __init__(
-        self,
-        places: Places,
-        parallel_loops: Sequence[Loop],
-        prover: Prover,
-        result: Result,
-        who: str,
+        self, places: Places, concurrent: Sequence[Loop], prover: Prover, result: Result, who: str
     ) -> None:
-        self._places, self._parallel, self._prover = places, parallel_loops, prover
+        self._places, self._concurrent, self._prover = places, concurrent, prover
         self._result, self._who = result, who
         kernel = next(iter(places)).kernel
         syncs = kernel.syncs if kernel else []
@@ -126,11 +117,11 @@ class _Search:
 
     def _conflicts(self, first: Access, second: Access) -> Iterator[_Conflict]:
         """`first` is not later in the text."""
-        threads = [loop for loop in self._parallel if loop.is_within_block]
+        threads = [loop for loop in self._concurrent if loop.is_within_block]
         if not self._barriers:
-            yield self._conflict(first, second, self._parallel, [])
+            yield self._conflict(first, second, self._concurrent, [])
             return
-        if blocks := [loop for loop in self._parallel if loop not in threads]:
+        if blocks := [loop for loop in self._concurrent if loop not in threads]:
             yield self._conflict(first, second, blocks, [])
         if not threads:
             return
@@ -148,7 +139,7 @@ class _Search:
     def _lockstep_loops(self, first: Access, second: Access) -> list[Loop]:
         """The kernel's loops around both that hold a barrier, and so run in lockstep."""
         common = common_loops(first, second)
-        inside = common[common.index(self._parallel[-1]) + 1 :]
+        inside = common[common.index(self._concurrent[-1]) + 1 :]
         return [each for each in inside if each in self._with_barriers]
 
     def _sure_barriers(self, access: Access) -> list[Sync]:
@@ -186,7 +177,7 @@ class _Search:
     def _separating_barriers(self, conflict: _Conflict) -> Iterator[Cover]:
         first, second, twins = conflict.first, conflict.second, conflict.twins
         for barrier in sorted(self._barriers, key=lambda each: each.time < first.time):
-            start = barrier.loops.index(next(e for e in self._parallel if e.is_within_block))
+            start = barrier.loops.index(next(e for e in self._concurrent if e.is_within_block))
             own = self._prover.twins(barrier.loops[start:])
             renamed = Renaming(self._prover.algebra, own)
             between = [

@@ -36,7 +36,7 @@ class Result:
     # For bounds: the dimensions that are unknown, or None if it is the flat offset.
     dimensions: list[int] | None = None
     # For races: the loops whose iterations run concurrently.
-    parallel_loops: Sequence[Loop] = ()
+    concurrent: Sequence[Loop] = ()
 
     def doubt(self, doubt: Doubt) -> None:
         obligation = self.obligation

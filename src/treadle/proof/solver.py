@@ -207,10 +207,10 @@ class Space:
                 pending.append((piece, [chosen.parts[at], *passed, *rest]))
         return None
 
-    def least(self, piece: isl.BasicSet, preferences: Sequence[Formula]) -> Point:
-        """A readable point: it meets what it can of `preferences`, and has small values."""
-        for preference in preferences:
-            if not (narrower := self._narrowed(piece, [preference])[0]).is_empty():
+    def least(self, piece: isl.BasicSet, preferred: Sequence[Formula]) -> Point:
+        """A readable point: it meets what it can of `preferred`, and has small values."""
+        for fact in preferred:
+            if not (narrower := self._narrowed(piece, [fact])[0]).is_empty():
                 piece = narrower
         for symbol in (each for each in self.symbols if each.recipe is None):
             value = Form.of(symbol)
@@ -232,18 +232,12 @@ class Region:
         with self.space.solver.asking():
             return all(self.space.search(e, []) is None for e in self.points.get_basic_sets())
 
-    def least_point(self, preferences: Sequence[Formula]) -> Point:
+    def least_point(self, preferred: Sequence[Formula]) -> Point:
         known = set(self.space.symbols)
-        preferences = [
-            preference for preference in preferences if known.issuperset(preference.symbols)
-        ]
+        preferred = [fact for fact in preferred if known.issuperset(fact.symbols)]
         with self.space.solver.asking():
             pieces = [each for each in self.points.get_basic_sets() if not each.is_empty()]
-            points = [self.space.least(each, preferences) for each in pieces[:4]]
+            points = [self.space.least(each, preferred) for each in pieces[:4]]
         return min(
-            points,
-            key=lambda p: (
-                [not preference.at(p) for preference in preferences],
-                [*map(abs, p.values())],
-            ),
+            points, key=lambda p: ([not fact.at(p) for fact in preferred], [*map(abs, p.values())])
         )

@@ -56,11 +56,9 @@ class Allocation:
         return [self._result(each) for each in list(self._places) if each.reads]
 
     def _result(self, read: Access) -> Result:
-        prover = self._prover
-        claim = Obligation(
-            Kind.INITIALISATION, read.source, lambda: f"{describe(read)} finds a value"
-        )
-        result = Result(claim, [read])
+        kind, prover = Kind.INITIALISATION, self._prover
+        obligation = Obligation(kind, read.source, lambda: f"{describe(read)} finds a value")
+        result = Result(obligation, [read])
         about: list[Form | Formula] = [*read.facts, *read.index]
         result.obligation.depends_on_data = fidelity_of(about) is Fidelity.DATA
         finding: Finding = escapes(read)
@@ -136,7 +134,7 @@ class Allocation:
         algebra, element = self._prover.algebra, self._places[read]
         common = common_loops(store, read)
         # Whether another thread's store is sure to come first is a question of races.
-        threads = [loop for loop in read.parallel_loops if loop.thread and loop in common]
+        threads = [loop for loop in read.concurrent if loop.thread and loop in common]
         twins = self._prover.twins([*threads, *carrying])
         renamed = Renaming(algebra, twins)
         index = [renamed.form(each) for each in self._places[store]]

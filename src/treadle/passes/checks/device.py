@@ -8,18 +8,7 @@ from dataclasses import replace
 
 from treadle.arith.facts import negation
 from treadle.ir.dtypes import BOOL, INT32, INT64
-from treadle.ir.expr import (
-    FALSE,
-    TRUE,
-    ZERO,
-    Binary,
-    Expr,
-    Load,
-    Op,
-    Shuffle,
-    Var,
-    index_constant,
-)
+from treadle.ir.expr import FALSE, TRUE, ZERO, Binary, Expr, Load, Op, Shuffle, Var, index_constant
 from treadle.ir.memory import LOCAL, Buffer
 from treadle.ir.ops import cast, const
 from treadle.ir.stmt import (

@@ -262,23 +262,18 @@ class Hoister:
         slow = For(var, extent, check.stmt, loop.kind if is_kept else LoopKind.SERIAL)
         guards = tuple(each for each in check.guards if not each.mentions(var))
         stmt = If(fails, slow, reason=_SLOW_PATH)
-        return [
-            BoundsCheck(
-                check.site, stmt, tuple(clauses), guards, check.indices, extents, is_certain
-            )
-        ]
+        hoisted = replace(check, stmt=stmt, clauses=tuple(clauses), guards=guards, extents=extents)
+        return [replace(hoisted, is_certain=is_certain)]
 
 
 def _out_of(path: tuple[Expr | Let, ...], check: BoundsCheck) -> BoundsCheck | None:
     """`check`, hoisted out of these conditions and definitions."""
-    for outer in reversed(path):
-        if isinstance(outer, Let) and not check.mentions(outer.var):
+    for each in reversed(path):
+        if isinstance(each, Let) and not check.mentions(each.var):
             continue
-        if not _is_repeatable(outer.value if isinstance(outer, Let) else outer):
+        if not _is_repeatable(each.value if isinstance(each, Let) else each):
             return None
-        check = (
-            check.where(outer.var, outer.value) if isinstance(outer, Let) else check.under(outer)
-        )
+        check = check.where(each.var, each.value) if isinstance(each, Let) else check.under(each)
     return check
 
 

@@ -138,9 +138,8 @@ class _Inserter:
         if isinstance(loop, For):
             return RaceChecker(buffer, uses, loop.var, f"iterations of {loop.var.name}")
         axes = BLOCK_AXES if loop in self._plan.with_barriers else (*THREAD_AXES, *BLOCK_AXES)
-        return RaceChecker(
-            buffer, uses, number_along(loop, axes)[0].expr(), f"threads of {loop.stage}"
-        )
+        thread = number_along(loop, axes)[0].expr()
+        return RaceChecker(buffer, uses, thread, f"threads of {loop.stage}")
 
     def _checked(self, stmt: Stmt) -> tuple[list[Stmt], Stmt]:
         """The checks of a statement's own accesses, and the statement to run after them."""

@@ -78,7 +78,7 @@ class Plan:
         return True
 
     def _add_race(self, result: Result) -> bool:
-        first, loop = result.accesses[0], result.parallel_loops[0].stmt
+        first, loop = result.accesses[0], result.concurrent[0].stmt
         stored = [each.stmt.value for each in result.accesses if isinstance(each.stmt, Store)]
         has_vectors = any(each.element.dtype.lanes > 1 for each in result.accesses)
         if loop is None or has_vectors or not all(each.is_pure for each in calls(stored)):

@@ -16,13 +16,7 @@ from treadle.ir.expr import TRUE, ZERO, Binary, Expr, IntImm, Load, Op, Select, 
 from treadle.ir.memory import Buffer, Region
 from treadle.ir.ops import conjunction, const
 from treadle.ir.stmt import Function, Stmt
-from treadle.ir.walk import (
-    map_all_expressions,
-    map_expressions,
-    post_order,
-    rewrite,
-    substitution,
-)
+from treadle.ir.walk import map_all_expressions, map_expressions, post_order, rewrite, substitution
 from treadle.passes.checks.accesses import in_range
 from treadle.passes.simplify import facts_of_arguments
 from treadle.passes.traversal import bodies_with_facts, with_bodies

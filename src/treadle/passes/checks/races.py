@@ -56,20 +56,12 @@ class RaceChecker:
             added["values"] = _token(access.value)
         added |= {role: _word(0) for role in self.shadows if role not in (*added, "values")}
         seen = {role: Var(role, UINT64, source) for role in added}
-        conditions = [
-            _is_all(seen[role], self._mine) for role in seen if role not in (own, "values")
-        ]
+        safe = [_is_all(seen[role], self._mine) for role in seen if role not in (own, "values")]
         if access.value is not None:
-            conditions.append(
-                _is_all(seen[own], self._mine) | _is_all(seen["values"], added["values"])
-            )
-        stmt: Stmt = access.check(
-            conjunction(conditions), f"is raced on by two {self._who}, at {source}", source, _HINT
-        )
+            safe.append(_is_all(seen[own], self._mine) | _is_all(seen["values"], added["values"]))
+        fault = f"is raced on by two {self._who}, at {source}"
+        stmt: Stmt = access.check(conjunction(safe), fault, source, _HINT)
         for role, term in reversed(added.items()):
-            stmt = Let(
-                seen[role],
-                atomic_add(Load(self.shadows[role], [access.offset]), term, source),
-                stmt,
-            )
+            word = Load(self.shadows[role], [access.offset])
+            stmt = Let(seen[role], atomic_add(word, term, source), stmt)
         return stmt

@@ -18,17 +18,15 @@ _ODD = 0x9E3779B97F4A7C15
 class InitChecker:
     """Shadow memory for one declaration of a buffer. Each store leaves a stamp in it."""
 
-    def __init__(
-        self, buffer: Buffer, kernel: OnDevice | None, loop_vars: Sequence[Var], on_gpu: bool
-    ):
-        """`loop_vars` are the variables of the kernel's loops around the declaration."""
+    def __init__(self, buffer: Buffer, kernel: OnDevice | None, loops: Sequence[Var], on_gpu: bool):
+        """`loops` are the variables of the kernel's loops around the declaration."""
         self._is_on_host = on_gpu and kernel is None
         # Clearing this needs a barrier, so it is done once, and each iteration has its own stamp.
         self.is_shared = kernel is not None and buffer.scope.sharing is Sharing.BLOCK
         scope = Scope(GLOBAL.name, Sharing.BLOCK) if self.is_shared else buffer.scope
         self.shadow = shadow_of(buffer, "written", UINT64 if self.is_shared else UINT8, scope)
         self._stamp = const(1, self.shadow.dtype)
-        for var in loop_vars if self.is_shared else ():
+        for var in loops if self.is_shared else ():
             self._stamp = binary(Op.ADD, self._stamp * const(_ODD, UINT64), cast(var, UINT64))
         self._kernel = kernel
 
@@ -36,12 +34,8 @@ class InitChecker:
         if self._kernel is None or not self.is_shared:
             return cleared_by_a_kernel(self.shadow) if self._is_on_host else cleared(self.shadow)
         share = number_along(self._kernel, THREAD_AXES)
-        return block(
-            [
-                cleared(self.shadow, share),
-                Barrier("the shadow memory of a checked build is cleared"),
-            ]
-        )
+        why = "the shadow memory of a checked build is cleared"
+        return block([cleared(self.shadow, share), Barrier(why)])
 
     def _stamps(self, offset: Expr) -> Expr:
         return broadcast(self._stamp, offset.dtype.lanes)

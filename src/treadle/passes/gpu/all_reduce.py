@@ -86,9 +86,7 @@ class _Reduction:
 
     def _save(self, scratch: Sequence[Buffer], slot: Linear) -> Stmt:
         place = self._in_order(self._group, slot)
-        return block(
-            Store(b, place, own) for b, own in zip(scratch, self._accumulators, strict=True)
-        )
+        return block(map(_set, [Load(each, place) for each in scratch], self._accumulators))
 
     def _fetch(self, places: Sequence[Expr], scratch: Sequence[Buffer], slot: Linear) -> Stmt:
         values = [Load(buffer, self._in_order(self._group, slot)) for buffer in scratch]

@@ -74,11 +74,8 @@ def _pipelined(loop: For, asked: Collection[Buffer]) -> Stmt:
     if not halves:
         return loop
     for buffer in halves:
-        remark(
-            Topic.STORAGE,
-            buffer,
-            f"has two copies, one filled an iteration of {loop.var.name} ahead",
-        )
+        text = f"has two copies, one filled an iteration of {loop.var.name} ahead"
+        remark(Topic.STORAGE, buffer, text)
     early = [each for buffer in halves for each in fills(buffer)]
 
     def in_its_half(stmts: list[Stmt], own: list[Buffer]) -> Stmt:
@@ -88,9 +85,7 @@ def _pipelined(loop: For, asked: Collection[Buffer]) -> Stmt:
 
     def fetch(number: Expr) -> Stmt:
         stmt = substitute_in(in_its_half(early, []), {loop.var: number})
-        why = Reason(
-            f"{loop.var.name} may have no further iteration to fetch for", next(iter(halves))
-        )
+        why = Reason(f"{loop.var.name} may have no iteration left to fetch", next(iter(halves)))
         return If(Binary(Op.LT, number, loop.extent), stmt, reason=why)
 
     rest = [each for each in body.stmts if each not in early]

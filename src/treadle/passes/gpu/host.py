@@ -7,16 +7,7 @@ from treadle.arith.facts import Facts
 from treadle.errors import ScheduleError
 from treadle.ir.calls import Callee
 from treadle.ir.memory import Buffer, Sharing
-from treadle.ir.stmt import (
-    NOTHING,
-    Block,
-    For,
-    Function,
-    LoopKind,
-    OnDevice,
-    Stmt,
-    Store,
-)
+from treadle.ir.stmt import NOTHING, Block, For, Function, LoopKind, OnDevice, Stmt, Store
 from treadle.ir.walk import (
     all_expressions,
     bodies,

@@ -44,10 +44,8 @@ def _same_block(write: Access, read: Access, block: Var, buffer: Buffer) -> bool
     pinned = [(f.least(Linear.of(block)), f.greatest(Linear.of(block))) for _, f in (write, read)]
     if pinned[0] == pinned[1] and pinned[0][0] == pinned[0][1]:
         return True
-    written, seen = (
-        cyclic_layouts(buffer, load.indices, block, facts) for load, facts in (write, read)
-    )
-    if written & seen:
+    layouts = [cyclic_layouts(buffer, load.indices, block, facts) for load, facts in (write, read)]
+    if layouts[0] & layouts[1]:
         return True
     for dimension, index in enumerate(write[0].indices):
         run = _run_of(linear(index, write[1]), block)

@@ -28,18 +28,7 @@ from treadle.ir.expr import (
 )
 from treadle.ir.memory import LOCAL, THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.ops import conjunction, const, fold
-from treadle.ir.stmt import (
-    Barrier,
-    Block,
-    For,
-    If,
-    Let,
-    LoopKind,
-    Stmt,
-    Store,
-    While,
-    block,
-)
+from treadle.ir.stmt import Barrier, Block, For, If, Let, LoopKind, Stmt, Store, While, block
 from treadle.ir.walk import bodies, loads, statements
 from treadle.passes.gpu.all_reduce import expand_all_reduces
 from treadle.passes.gpu.barriers import place_barriers
@@ -204,10 +193,8 @@ class _UniformBarriers:
         """How the block finds the greatest `own` of its threads, and where that is left."""
         self.has_searched = True
         search, found = largest_across(own, self._everyone, name, self._config.source)
-        merging = place_barriers(
-            expand_all_reduces(block(search.stmts), self._config), self._config
-        )
-        merging = self.visit(merging, [], facts)
+        merging = expand_all_reduces(block(search.stmts), self._config)
+        merging = self.visit(place_barriers(merging, self._config), [], facts)
         # The last barrier keeps a later search from overwriting what this one still reads.
         last = Barrier(f"threads still read the largest extent of {name}, which is computed again")
         closing = [last] if any(isinstance(e, Barrier) for e in statements(merging)) else []

@@ -83,10 +83,7 @@ class _Splitter:
         assert isinstance(old, Buffer)
         if old.dtype.lanes > 1 and old not in self._buffers:
             lanes = index_constant(old.dtype.lanes)
-            strides = old.strides and (
-                *(fold(Op.MUL, distance, lanes) for distance in old.strides),
-                ONE,
-            )
+            strides = old.strides and (*(fold(Op.MUL, each, lanes) for each in old.strides), ONE)
             shape = (*old.shape, lanes)
             self._buffers[old] = replace(old, shape=shape, dtype=old.dtype.scalar, strides=strides)
         return self._buffers.get(old, old)
