@@ -118,32 +118,24 @@ def at_root(n):
     return s, args
 
 
-def attach_all(s, stages):
+@program(50)
+def attached(n, step=scaled, shape=(1000,)):
+    s, stages, args = chain(n, step, shape)
     host = s[stages[-1]]
     outer = host.split(host.op.axis[0], 32)[0]
     for each in stages[:-1]:
         s[each].compute_at(host, outer)
-
-
-@program(50)
-def attached(n):
-    s, stages, args = chain(n, shape=(1000,))
-    attach_all(s, stages)
     return s, args
 
 
 @program(8)
 def attached_stencils(n):
-    s, stages, args = chain(n, padded)
-    attach_all(s, stages)
-    return s, args
+    return attached(n, padded, None)
 
 
 @program(8)
 def attached_clamps(n):
-    s, stages, args = chain(n, clamped)
-    attach_all(s, stages)
-    return s, args
+    return attached(n, clamped, None)
 
 
 @program(50)
@@ -155,8 +147,8 @@ def grouped(n):
 
 
 @program(50)
-def nested(n):
-    s, stages, args = chain(n)
+def nested(n, step=scaled):
+    s, stages, args = chain(n, step)
     for each, following in itertools.pairwise(stages):
         s[each].compute_at(s[following], following.op.axis[0])
     return s, args
@@ -164,27 +156,20 @@ def nested(n):
 
 @program(2)
 def nested_stencils(n):
-    s, stages, args = chain(n, padded)
-    for each, following in itertools.pairwise(stages):
-        s[each].compute_at(s[following], following.op.axis[0])
-    return s, args
+    return nested(n, padded)
 
 
-def inlined_chain(n, step):
+@program(250)
+def inlined(n, step=scaled):
     s, stages, args = chain(n, step)
     for each in stages[:-1]:
         s[each].compute_inline()
     return s, args
 
 
-@program(250)
-def inlined(n):
-    return inlined_chain(n, scaled)
-
-
 @program(5)
 def inlined_stencils(n):
-    return inlined_chain(n, padded)
+    return inlined(n, padded)
 
 
 @program(250)

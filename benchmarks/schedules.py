@@ -23,21 +23,15 @@ from treadle.cli.matrix_market import read_matrix
 random = np.random.default_rng(0)
 
 
-def from_demo(product):
-    return product.schedule, product.arguments, product.inputs, lambda: product.left @ product.right
-
-
 def dense(size, symbolic=False):
     left, right = random.random((2, size, size), "float32")
-    return (
-        *demo.dense_schedule(te.var("n") if symbolic else size),
-        [left, right],
-        lambda: left @ right,
-    )
+    schedule, arguments = demo.dense_schedule(te.var("n") if symbolic else size)
+    return schedule, arguments, [left, right], lambda: left @ right
 
 
 def sparse(matrix, width):
-    return from_demo(demo.sparse_product(matrix.astype("float32"), width))
+    product = demo.sparse_product(matrix.astype("float32"), width)
+    return product.schedule, product.arguments, product.inputs, lambda: product.left @ product.right
 
 
 def in_vectors(stage):

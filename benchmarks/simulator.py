@@ -8,17 +8,13 @@ Each simulated figure is one first call, so it includes compiling the kernel for
 import argparse
 import functools
 import os
-import time
 
 import numpy as np
+from operators.timing import seconds
 
 import treadle
 from treadle import te
-
-
-def bind(stage, **loops):
-    for name, loop in loops.items():
-        stage.bind(loop, te.thread_axis(name.replace("_", "Idx.")))
+from treadle.ops.gpu.threads import bind
 
 
 def tiled_product(size, threads, per_thread, depth):
@@ -30,18 +26,18 @@ def tiled_product(size, threads, per_thread, depth):
     s = te.create_schedule(c.op)
     tiles = [s.cache_read(each, "shared", [c]) for each in (a, b)]
     fragments = [s.cache_read(each, "local", [c]) for each in tiles if per_thread > 1]
-    totals = s.cache_write(c, "local")
+    sums = s.cache_write(c, "local")
 
     by, bx, rows, columns = s[c].tile(*c.op.axis, threads * per_thread, threads * per_thread)
     ty, tx, _, _ = s[c].tile(rows, columns, per_thread, per_thread)
     bind(s[c], block_y=by, block_x=bx, thread_y=ty, thread_x=tx)
-    s[totals].compute_at(s[c], tx)
-    chunk, step = s[totals].split(s[totals].op.reduce_axis[0], depth)
-    s[totals].reorder(chunk, step, *s[totals].op.axis)
+    s[sums].compute_at(s[c], tx)
+    chunk, inner = s[sums].split(s[sums].op.reduce_axis[0], depth)
+    s[sums].reorder(chunk, inner, *s[sums].op.axis)
     for fragment in fragments:
-        s[fragment].compute_at(s[totals], step)
+        s[fragment].compute_at(s[sums], inner)
     for tile in tiles:
-        s[tile].compute_at(s[totals], chunk)
+        s[tile].compute_at(s[sums], chunk)
         rest, tx = s[tile].split(s[tile].fuse(*tile.op.axis), threads)
         bind(s[tile], thread_y=s[tile].split(rest, threads)[1], thread_x=tx)
     return s, [a, b, c]
@@ -52,12 +48,6 @@ PRODUCTS = {
     "32 x 32 shared tiles": functools.partial(tiled_product, threads=32, per_thread=1, depth=32),
     "8 x 8 register tiles": functools.partial(tiled_product, threads=16, per_thread=8, depth=8),
 }
-
-
-def seconds(call, *args):
-    start = time.perf_counter()
-    call(*args)
-    return time.perf_counter() - start
 
 
 def main():

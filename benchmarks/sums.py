@@ -4,9 +4,9 @@ The plain loop is hand-written, and adds each term to one accumulator of the out
 """
 
 import statistics
-import time
 
 import numpy as np
+from operators.timing import seconds
 
 import treadle
 from treadle import te, tir
@@ -45,11 +45,11 @@ def plain_loop(inputs, shape, length, term) -> te.Tensor:
                 with ib.for_range(0, shape[len(at)]) as index:
                     visit((*at, index))
                 return
-            total = ib.allocate(dtype, 1, "total", scope="local")
-            total[0] = tir.const(0, dtype)
+            accumulator = ib.allocate(dtype, 1, "accumulator", scope="local")
+            accumulator[0] = tir.const(0, dtype)
             with ib.for_range(0, length, "k") as k:
-                total[0] += term(*operands, *at, k)
-            out[at] = total[0]
+                accumulator[0] += term(*operands, *at, k)
+            out[at] = accumulator[0]
 
         visit(())
         return ib.get()
@@ -68,23 +68,17 @@ def compiled(out: te.Tensor, inputs: list[te.Tensor]):
     return call
 
 
-def seconds(call, arrays: list[np.ndarray]) -> float:
-    start = time.perf_counter()
-    call(*arrays)
-    return time.perf_counter() - start
-
-
 def measure(dtype: str, shapes, shape, length, term, numpy) -> tuple[list[float], list[float]]:
     """The default's time over the plain loop's and NumPy's, and the errors of all three."""
     rng = np.random.default_rng(0)
-    # Small enough that no float16 total overflows.
+    # Small enough that no float16 sum overflows.
     arrays = [rng.uniform(0, min(1, 1e4 / length), each).astype(dtype) for each in shapes]
     inputs = [te.placeholder(each, dtype, f"x{at}") for at, each in enumerate(shapes)]
     outs = [declare(inputs, shape, length, term) for declare in (default_sum, plain_loop)]
     calls = [*(compiled(out, inputs) for out in outs), numpy]
     exact = numpy(*(each.astype("float64") for each in arrays))
     errors = [float(np.abs(call(*arrays) / exact - 1).max()) for call in calls]
-    rounds = [[seconds(call, arrays) for call in calls] for _ in range(ROUNDS)]
+    rounds = [[seconds(call, *arrays) for call in calls] for _ in range(ROUNDS)]
     return [statistics.median(each[0] / each[at] for each in rounds) for at in (1, 2)], errors
 
 

@@ -4,6 +4,7 @@ import statistics
 import time
 
 import numpy as np
+from operators.timing import seconds
 
 import treadle
 from treadle import intrinsics, te
@@ -30,12 +31,7 @@ def product(size: int, tail: str) -> treadle.runtime.Module:
 def best_seconds(call, *args) -> float:
     # NumPy's threads spin for a while after a product.
     time.sleep(0.15)
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        call(*args)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(seconds(call, *args) for _ in range(3))
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ def idle():
 
 
 def overheads(task, logs):
-    """The work of the tuner itself, which no number of workers shares out."""
+    """The work of the tuner itself, which more workers cannot speed up."""
     from distributed import Client
 
     # The scheduler of a local cluster runs in this process.

@@ -11,6 +11,7 @@ import statistics
 import time
 
 import numpy as np
+from operators.timing import seconds
 from schedules import parse_work
 
 import treadle
@@ -18,13 +19,7 @@ from treadle import te
 
 
 def build_times(declare):
-    times = []
-    for verify in (False, True):
-        schedule, arguments, *_ = declare()
-        start = time.perf_counter()
-        treadle.build(schedule, arguments, verify=verify)
-        times.append(time.perf_counter() - start)
-    return times
+    return [seconds(treadle.build, *declare()[:2], verify=verify) for verify in (False, True)]
 
 
 def call_timer(declare):
@@ -42,9 +37,7 @@ def call_timer(declare):
         best, deadline = [np.inf, np.inf], time.perf_counter() + 0.3
         while time.perf_counter() < deadline:
             for at, kernel in enumerate(kernels):
-                start = time.perf_counter()
-                kernel(*arrays)
-                best[at] = min(best[at], time.perf_counter() - start)
+                best[at] = min(best[at], seconds(kernel, *arrays))
         return best
 
     return best_times

@@ -1,4 +1,4 @@
-"""Row sums on a GPU, where a warp shares each row. Without a card, the simulator runs them."""
+"""Row sums on a GPU, where a warp shares each row. Without one, the simulator runs them."""
 
 import numpy as np
 

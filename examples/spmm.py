@@ -1,4 +1,4 @@
-"""A sparse matrix in CSR form times a dense one. One kernel serves every graph."""
+"""A sparse matrix in CSR form times a dense one. One kernel handles every graph."""
 
 import numpy as np
 import scipy.sparse

@@ -14,20 +14,20 @@ def row_times_tile():
     row = te.placeholder((DEPTH,), name="row")
     tile = te.placeholder((DEPTH, LANES), name="tile")
     k = te.reduce_axis((0, DEPTH), name="k")
-    totals = te.compute((LANES,), lambda j: te.sum(row[k] * tile[k, j], axis=k), name="totals")
+    sums = te.compute((LANES,), lambda j: te.sum(row[k] * tile[k, j], axis=k), name="totals")
 
     def code(ins, outs):
-        (row, tile), (totals,) = ins, outs
-        vector = totals.vload([0], VECTOR)
-        for step in range(DEPTH):
-            vector += row.vload([step]) * tile.vload([step, 0], VECTOR)
-        reset, update = totals.vstore([0], tir.const(0, VECTOR)), totals.vstore([0], vector)
+        (row, tile), (sums,) = ins, outs
+        vector = sums.vload([0], VECTOR)
+        for at in range(DEPTH):
+            vector += row.vload([at]) * tile.vload([at, 0], VECTOR)
+        reset, update = sums.vstore([0], tir.const(0, VECTOR)), sums.vstore([0], vector)
         return tir.stmt_seq(reset, update), reset, update
 
-    # The tile is a window of a wider matrix, so its rows are some stride apart.
-    window = tir.decl_buffer(tile.shape, strides=[te.var("stride"), 1], offset_factor=1)
+    # The tile is a region of a wider matrix, so its rows are some stride apart.
+    strided = tir.decl_buffer(tile.shape, strides=[te.var("stride"), 1], offset_factor=1)
     anywhere = {"offset_factor": 1}
-    return te.decl_tensor_intrin(totals.op, code, "row_times_tile", {tile: window}, None, anywhere)
+    return te.decl_tensor_intrin(sums.op, code, "row_times_tile", {tile: strided}, None, anywhere)
 
 
 a = te.placeholder((31, 43), name="a")

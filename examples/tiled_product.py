@@ -18,7 +18,7 @@ s[c].reorder(j_outer, i_outer)
 s[c].parallel(j_outer)
 s[c].vectorize(j_inner)
 
-# The totals of one tile stay in registers while k runs.
+# The accumulators of one tile stay in registers while k runs.
 s[tile].compute_at(s[c], i_outer)
 i, j = s[tile].op.axis
 s[tile].reorder(k, i, j)

@@ -17,7 +17,7 @@ from treadle import te, tune
 @tune.template("matmul")
 def matmul(rows, depth, columns):
     cfg = tune.get_config()
-    # A tile's totals are to stay in registers. A task takes some bands of tiles past some panels.
+    # A tile's accumulators should fit in registers. A task takes some bands of a and panels of b.
     cfg.define_split("height", rows, "any", max_factor=8)
     cfg.define_split("width", columns, "any", max_factor=32)
     cfg.define_split("bands", rows, "power2")
@@ -34,12 +34,12 @@ def matmul(rows, depth, columns):
     def padded(panel, k, lane):
         return te.if_then_else(panel * width + lane < columns, b[k, panel * width + lane], 0.0)
 
-    def total(band, panel, row, lane):
+    def element(band, panel, row, lane):
         # A band past the last row repeats it, so that every tile is full.
         return te.sum(a[te.min(band * height + row, rows - 1), k] * packed[panel, k, lane], axis=k)
 
     packed = te.compute((across, depth, width), padded, name="packed")
-    tile = te.compute((down, across, height, width), total, name="tile")
+    tile = te.compute((down, across, height, width), element, name="tile")
     c = te.compute(
         (rows, columns), lambda i, j: tile[i // height, j // width, i % height, j % width], name="c"
     )

@@ -3,7 +3,7 @@
     pip install ".[bench]" && python benchmarks/operators [--chart FILE.png] [MATRIX.mtx ...]
 
 Every result is checked against float64 first. Each library allocates its result inside its time.
-With a CUDA card, it also compares with cuBLAS, cuSPARSE and PyTorch's kernels, through PyTorch.
+With a CUDA GPU, it also compares with cuBLAS, cuSPARSE and PyTorch's kernels, through PyTorch.
 """
 
 import argparse

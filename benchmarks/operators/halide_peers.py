@@ -25,7 +25,7 @@ def compiled(out, shape):
 
 
 def _tiled(out, total, k, panel, width, outer):
-    """Tiles of six rows in registers, past a packed panel."""
+    """Register tiles of six rows, with the right operand packed into panels."""
     out.tile(x, y, xo, yo, xi, yi, width, 6).reorder(xi, yi, yo, xo).vectorize(xi).unroll(yi)
     out.parallel(outer)
     total.compute_at(out, yo).vectorize(x).unroll(y)
@@ -63,7 +63,7 @@ def conv2d(images, weights, stride):
     return lambda: call().reshape(1, filters, size, size)
 
 
-def _row_total(term, length, out, is_max=False):
+def _row_reduction(term, length, out, is_max=False):
     """A reduction of each row, in several vectors of partial results."""
     total, k = hl.Func("total"), hl.RDom([(0, length)])
     total[y] = hl.f32(-np.inf if is_max else 0)
@@ -78,9 +78,9 @@ def _row_total(term, length, out, is_max=False):
 def softmax(values):
     data, length = hl.Buffer(values), values.shape[1]
     power, out = hl.Func("power"), hl.Func("out")
-    peak = _row_total(lambda k: data[k, y], length, out, is_max=True)
+    peak = _row_reduction(lambda k: data[k, y], length, out, is_max=True)
     power[x, y] = hl.exp(data[x, y] - peak[y])
-    total = _row_total(lambda k: power[k, y], length, out)
+    total = _row_reduction(lambda k: power[k, y], length, out)
     out[x, y] = power[x, y] * (1 / total[y])
     power.compute_at(out, y).vectorize(x, 2 * LANES)
     out.vectorize(x, 2 * LANES).parallel(y)
@@ -89,9 +89,9 @@ def softmax(values):
 
 def layer_norm(values, weight, bias):
     data, length, out = hl.Buffer(values), values.shape[1], hl.Func("out")
-    total = _row_total(lambda k: data[k, y], length, out)
+    total = _row_reduction(lambda k: data[k, y], length, out)
     mean = total[y] / length
-    squares = _row_total(lambda k: (data[k, y] - mean) * (data[k, y] - mean), length, out)
+    squares = _row_reduction(lambda k: (data[k, y] - mean) * (data[k, y] - mean), length, out)
     scale = 1 / hl.sqrt(squares[y] / length + hl.f32(1e-5))
     out[x, y] = (data[x, y] - mean) * scale * hl.Buffer(weight)[x] + hl.Buffer(bias)[x]
     out.vectorize(x, 2 * LANES).parallel(y)

@@ -1,4 +1,4 @@
-"""Checking, timing and printing each piece of work, and the chart of the ratios."""
+"""Checks, times and prints each workload, and draws the chart of the ratios."""
 
 import functools
 import statistics
@@ -31,7 +31,7 @@ def _on_the_cpu(work):
     return {"Treadle": own, "PyTorch": functools.partial(work.pytorch, *tensors), **work.others}
 
 
-def _on_the_card(work):
+def _on_the_gpu(work):
     def finished(function, *arguments):
         result = function(*arguments)
         torch.cuda.synchronize()
@@ -39,7 +39,7 @@ def _on_the_card(work):
 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     tensors = [workloads.as_tensor(each, "cuda") for each in work.inputs]
-    # A sparse matrix is checked once, as it moves to the card.
+    # A sparse matrix is checked once, as it moves to the GPU.
     own = [ops.csr(each) if each.is_sparse_csr else each for each in tensors]
     return {
         "Treadle": functools.partial(finished, work.treadle, *own),
@@ -81,7 +81,7 @@ def run(sections, options):
     peaks = peak_flops(options.threads), peak_bandwidth()
     machine = f"{host_processor().name}, {options.threads} threads"
     print(f"{machine}: {peaks[0] / 1e9:.1f} GFLOP/s and {peaks[1] / 1e9:.1f} GB/s at most")
-    has_card, ratios = torch.cuda.is_available() and treadle.cuda().exist, {}
+    has_gpu, ratios = torch.cuda.is_available() and treadle.cuda().exist, {}
     for name in sections:
         if name == "overheads":
             print("overheads")
@@ -89,9 +89,9 @@ def run(sections, options):
             continue
         works = functools.partial(getattr(workloads, name), options.matrices)
         ratios[name] = _section(name, works(), _on_the_cpu, options.rounds, peaks)
-        if has_card:
+        if has_gpu:
             title = f"{name} on {torch.cuda.get_device_name()}"
-            ratios[f"{name}, GPU"] = _section(title, works(), _on_the_card, options.rounds, None)
+            ratios[f"{name}, GPU"] = _section(title, works(), _on_the_gpu, options.rounds, None)
     if options.chart and ratios:
         _draw(ratios, machine, options.chart)
 

@@ -21,14 +21,18 @@ def wait_until_idle():
             return
 
 
+def seconds(call, *args, **options):
+    start = time.perf_counter()
+    call(*args, **options)
+    return time.perf_counter() - start
+
+
 def burst(call):
     """The median of a run of calls. The first wakes the threads, unless it is the only one."""
     wait_until_idle()
     times = []
     while sum(times) < _BURST_SECONDS:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+        times.append(seconds(call))
     return statistics.median(times[1:] or times)
 
 
@@ -42,9 +46,9 @@ def in_turn(calls, rounds):
 
 
 def peak_flops(threads):
-    """Of multiplications and additions that never leave the registers."""
-    lanes, steps = 3 * host_processor().vector_bytes, 1 << 20
-    x, k = te.placeholder((lanes,), name="x"), te.reduce_axis((0, steps), "k")
+    """The rate of multiplications and additions that never leave the registers."""
+    lanes, iterations = 3 * host_processor().vector_bytes, 1 << 20
+    x, k = te.placeholder((lanes,), name="x"), te.reduce_axis((0, iterations), "k")
     chain = te.comm_reducer(lambda a, b: a * b + b, lambda dtype: te.const(0, dtype))
     y = te.compute((threads, lanes), lambda t, i: chain(x[0], axis=k, init=x[i]), name="y")
     s = te.create_schedule(y.op)
@@ -55,7 +59,7 @@ def peak_flops(threads):
     s[y].vectorize(lane)
     kernel = treadle.build(s, [x, y])
     arrays = np.full(lanes, 0.5, "float32"), np.empty((threads, lanes), "float32")
-    return 2 * threads * lanes * steps / min(burst(lambda: kernel(*arrays)) for _ in range(5))
+    return 2 * threads * lanes * iterations / min(burst(lambda: kernel(*arrays)) for _ in range(5))
 
 
 def peak_bandwidth():

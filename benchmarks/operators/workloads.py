@@ -1,4 +1,4 @@
-"""Each piece of work: its inputs, its answer in float64, and how each library does it."""
+"""The workloads: each one's inputs, its answer in float64, and how each library computes it."""
 
 import warnings
 from dataclasses import dataclass, field

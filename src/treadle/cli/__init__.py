@@ -5,9 +5,9 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 
 from treadle.errors import TreadleError, TuningError
+from treadle.version import __version__
 
 __all__ = ["main"]
 
@@ -65,7 +65,7 @@ def _fail(message: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="treadle", description="A tensor-expression compiler.")
-    parser.add_argument("--version", action="version", version=f"treadle {version('treadle')}")
+    parser.add_argument("--version", action="version", version=f"treadle {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     demo = commands.add_parser(
@@ -109,7 +109,7 @@ def _add_run(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "run",
         help="run a program that was written for TVM",
         usage="treadle run [options] (SCRIPT | -m MODULE) [ARGS ...]",
-        description="Run a Python program, with `import tvm` and `import topi` served by Treadle. "
+        description="Run a Python program, with `import tvm` and `import topi` loading Treadle. "
         "Options come before the script, and all that follows it is the script's own.",
         allow_abbrev=False,
     )
@@ -163,7 +163,7 @@ def _add_tune(make: Callable[..., argparse.ArgumentParser]) -> argparse.Argument
     add = tune.add_argument_group("measuring").add_argument
     add("-j", "--jobs", type=int, help="local worker processes (default: one for each core)")
     add("--scheduler", metavar="ADDRESS", help="use the workers of this Dask scheduler")
-    add("--machine", metavar="TEXT", help="only those whose processor or card has this in its name")
+    add("--machine", metavar="TEXT", help="only those whose processor or GPU has this in its name")
     add("--device", help="such as cuda:1 (default: the target's first)")
     add(
         "--simulate",

@@ -20,7 +20,7 @@ from treadle.target.cpu import host_processor
 Row = tuple[str, bool, str]
 
 
-def _way_out(error: TreadleError) -> str:
+def _message(error: TreadleError) -> str:
     return f"{error.message}; {error.hint}" if error.hint else error.message
 
 
@@ -32,7 +32,7 @@ def _targets() -> Iterator[Row]:
         version, known = ".".join(map(str, nvrtc.version())), nvrtc.architectures()
         yield "cuda", True, f"NVRTC {version} compiles for sm_{min(known)} to sm_{max(known)}"
     except TreadleError as error:
-        yield "cuda", True, f"for the simulator only: {_way_out(error)}"
+        yield "cuda", True, f"for the simulator only: {_message(error)}"
     yield "opencl", True, "gives OpenCL C, which the device compiles"
 
 
@@ -40,7 +40,7 @@ def _each_device(make: Callable[[int], Device]) -> Iterator[Row]:
     try:
         require(make(0))
     except TreadleError as error:
-        yield str(make(0)), False, _way_out(error).partition(" is not available: ")[2]
+        yield str(make(0)), False, _message(error).partition(" is not available: ")[2]
     for device in itertools.takewhile(lambda each: each.exist, map(make, itertools.count())):
         yield str(device), True, f"{device.device_name}, version {device.compute_version}"
 
@@ -69,7 +69,7 @@ def _tools() -> Iterator[Row]:
         problem = status.problem if status.enabled else "to turn it on, unset TREADLE_CACHE"
         yield "cache", problem is None, problem or str(status.folder)
     except TreadleError as error:
-        yield "cache", False, _way_out(error)
+        yield "cache", False, _message(error)
 
 
 def show() -> None:

@@ -1,4 +1,4 @@
-"""Matrix Market files as SciPy CSR arrays.
+"""Reading Matrix Market files as SciPy CSR arrays.
 
 SciPy converts the numbers, but it trusts its input: it reads `1,5` and `1D3` as 1, pads a short
 symmetric array with zeros, allocates whatever the header declares, and crashes on a NUL byte. So it
@@ -19,8 +19,6 @@ import scipy.io
 from scipy.sparse import coo_array, csr_array
 
 from treadle.errors import TreadleError
-
-__all__ = ["allocation_limit", "display_name", "read_matrix"]
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_CHARACTERS = 1 << 20

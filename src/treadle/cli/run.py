@@ -1,4 +1,4 @@
-"""`treadle run`: Python itself runs the script, with `tvm` and `topi` served from its start."""
+"""`treadle run`: starts Python on a script, with an import hook for `tvm` and `topi`."""
 
 import argparse
 import os
@@ -17,7 +17,7 @@ _STARTUP = Path(compat.__file__).with_name("startup")
 
 
 def split_command(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our flags, and what Python is to get. As with `python`, all after the script is its own."""
+    """Our flags, and Python's arguments. As with `python`, all after the script is its own."""
     at = 0
     while at < len(words) and words[at].startswith("-"):
         if words[at] in ("-", "--") or words[at].startswith("-m"):

@@ -1,4 +1,4 @@
-"""`treadle cache`."""
+"""`treadle cache`: showing or clearing the cache of compiled code."""
 
 from treadle import cache
 

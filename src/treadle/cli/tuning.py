@@ -1,4 +1,4 @@
-"""`treadle tune`."""
+"""`treadle tune`: tuning a template from the command line."""
 
 import argparse
 import ast
@@ -28,12 +28,12 @@ from treadle.tune.templates import template_named
 from treadle.tune.trials import MeasureErrorNo, MeasureInput, MeasureResult, Record
 
 _TUNERS = {
-    "xgb": "XGBTuner",
-    "genetic": "GATuner",
-    "random": "RandomTuner",
-    "grid": "GridSearchTuner",
+    "xgb": tune.XGBTuner,
+    "genetic": tune.GATuner,
+    "random": tune.RandomTuner,
+    "grid": tune.GridSearchTuner,
 }
-# Where nothing can be written over, there is a line for each new best, and this many more.
+# Without a terminal, there is a line for each new best, and this many more.
 _PLAIN_LINES = 10
 
 
@@ -54,7 +54,7 @@ def _module(place: str) -> ModuleType:
 
 
 def _blamed(doing: str, error: Exception) -> TuningError:
-    """The user's own error, with the last of the user's lines."""
+    """Wrap an error in the user's code, with the line that raised it."""
     if isinstance(error, TreadleError):
         is_command = error.source.file == user_source().file
         return TuningError(f"{error.source}: " * (not is_command) + error.message, hint=error.hint)
@@ -173,7 +173,7 @@ def _own_trials(task: tune.Task, log: str) -> list[Record]:
     return [each for each in records if (each[0].task.workload, str(each[0].target)) == key]
 
 
-def _sum_up(bar: _Bar, task: tune.Task, flags: argparse.Namespace, log: str) -> None:
+def _print_summary(bar: _Bar, task: tune.Task, flags: argparse.Namespace, log: str) -> None:
     for error_no, messages in sorted(bar.failures.items()):
         kind = MeasureErrorNo(error_no).name.lower().replace("_", " ")
         print(f"{len(messages)} failed ({kind}), as in:", *messages[0].splitlines())
@@ -208,7 +208,7 @@ def run(flags: argparse.Namespace) -> None:
         client=flags.scheduler,
         machine=flags.machine,
     )
-    tuner, bar = getattr(tune, _TUNERS[flags.tuner])(task, seed=flags.seed), _Bar()
+    tuner, bar = _TUNERS[flags.tuner](task, seed=flags.seed), _Bar()
     if flags.history:
         tuner.load_history(flags.history)
     call = f"{task.name}({', '.join(map(repr, task.args))})"
@@ -222,8 +222,8 @@ def run(flags: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         print("stopped; the same command resumes")
         if bar.tuners:
-            _sum_up(bar, task, flags, log)
+            _print_summary(bar, task, flags, log)
         raise
-    _sum_up(bar, task, flags, log)
+    _print_summary(bar, task, flags, log)
     if flags.trials and all(each.best_config is None for each in bar.tuners):
         raise TuningError("no candidate ran and gave the right answer")

@@ -1,4 +1,4 @@
-"""Running programs that were written for TVM, in the spelling of any release up to 0.19."""
+"""TVM compatibility: running programs written for any TVM release up to 0.19."""
 
 import sys
 
@@ -11,9 +11,9 @@ __all__ = ["install"]
 
 
 def install(simulate: bool | None = None) -> None:
-    """Serve `import tvm` and `import topi` from Treadle, in this process. It may be called again.
+    """Make `import tvm` and `import topi` load Treadle, in this process. It may be called again.
 
-    `simulate=True` makes `tvm.cuda(0)` the simulator, False makes it the card again, and the
+    `simulate=True` makes `tvm.cuda(0)` the simulator, False makes it the GPU again, and the
     default leaves it as it is.
     """
     for name in PACKAGES:

@@ -1,4 +1,4 @@
-"""What programs ask about the installation."""
+"""TVM's version and build information: `tvm.__version__`, `libinfo` and the LLVM version."""
 
 import os
 

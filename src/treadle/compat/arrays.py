@@ -1,4 +1,4 @@
-"""Making arrays, with `ctx=` as well as `device=`."""
+"""`tvm.nd.array` and `tvm.nd.empty`, which take `ctx=` as well as `device=`."""
 
 import math
 from typing import Any
@@ -47,8 +47,8 @@ def empty(
     """A new array with undefined contents."""
     made = nd.empty(shape, dtype, _place(device, ctx, mem_scope))
     if made.device.device_type == SIMULATOR:
-        # Scripts time kernels on blank inputs, which a card allows and the simulator would refuse.
-        # NaN still gives away a result that depends on them.
+        # Scripts time kernels on blank inputs, which a GPU allows and the simulator would refuse.
+        # NaN still exposes a result that depends on them.
         blank = made.numpy()
         blank.fill(math.nan if as_dtype(made.dtype).is_float else 0)
         made.copyfrom(blank)

@@ -61,7 +61,7 @@ class _GlobalScope:
 
     @property
     def silent(self) -> bool:
-        """Whether a template that was never tuned draws no warning."""
+        """Whether a template that was never tuned gives no warning."""
         return dispatch.ROOT.silent
 
     @silent.setter

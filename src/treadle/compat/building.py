@@ -1,4 +1,4 @@
-"""`lower` and `build`, with the parameters and the inputs of every release."""
+"""`tvm.lower`, `tvm.build` and `IRModule`, with the signatures of every TVM release."""
 
 import contextlib
 import functools
@@ -148,7 +148,7 @@ def build(
     )
     module = make(target=chosen)
     if chosen.kind.is_cpu and (missing := chosen.processor.missing_on_host):
-        # A book names its author's processor, and its readers have others. Code that uses the
+        # Tutorials name their author's processor, so build again for this one. Code that uses the
         # missing instructions by name cannot be built again, and refuses to be called.
         with contextlib.suppress(TreadleError):
             twin = make(target="llvm")

@@ -1,4 +1,4 @@
-"""Declaring operations whose `attrs` hold constants, which programs read with `.value`."""
+"""`te.compute`, `extern` and `scan`, with numbers in `attrs` as IR constants, as in TVM."""
 
 import functools
 from collections.abc import Callable

@@ -1,5 +1,6 @@
-"""Devices by all their names, with the simulator in the card's place on request."""
+"""TVM's device functions under all their names. On request the simulator replaces the GPU."""
 
+import functools
 import re
 import sys
 from typing import Any
@@ -58,4 +59,8 @@ def enabled(target: Any) -> bool:
         return False
 
 
-context, gpu, cl = device, cuda, opencl
+# Treadle has no target for these, so their `.exist` is false.
+ext_dev, hexagon, metal, opengl, rocm, vpi, vulkan, webgpu = (
+    functools.partial(device, name)
+    for name in ("ext_dev", "hexagon", "metal", "opengl", "rocm", "vpi", "vulkan", "webgpu")
+)

@@ -1,4 +1,4 @@
-"""TVM's errors. Programs catch its `InternalError` for their own mistakes, so that is no bug."""
+"""TVM's error classes. Its `InternalError` is also raised for user errors, unlike Treadle's."""
 
 from treadle.errors import TreadleError
 

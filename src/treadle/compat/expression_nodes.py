@@ -1,4 +1,4 @@
-"""The classes of expressions, to construct with and to test against."""
+"""TVM's expression classes, such as `tir.Add`, as constructors and for `isinstance`."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""Making the modules that `namespace.py` lists, when they are imported."""
+"""The import hook that creates the `tvm` and `topi` modules listed in `namespace.py`."""
 
 import importlib
 import sys
@@ -15,7 +15,9 @@ PACKAGES = ("tvm", "topi")
 
 
 def _has_function(module: object, name: str) -> bool:
-    return isinstance(module, Served) and not isinstance(vars(module).get(name, sys), ModuleType)
+    return isinstance(module, CompatModule) and not isinstance(
+        vars(module).get(name, sys), ModuleType
+    )
 
 
 def _canonical(name: str) -> str:
@@ -38,13 +40,13 @@ def _names_from(source: str) -> dict[str, Any]:
     if listed:
         pairs = (each.partition("=") for each in listed.split())
         return {name: getattr(module, original or name) for name, _, original in pairs}
-    # A submodule would hide the one that is served under its name.
+    # A submodule would hide the `tvm` module of the same name.
     found = {name: getattr(module, name) for name in module.__all__}
     return {name: each for name, each in found.items() if not isinstance(each, ModuleType)}
 
 
-class Served(ModuleType):
-    """Its submodules need no import of their own."""
+class CompatModule(ModuleType):
+    """A module under `tvm`. Its submodules are imported on first attribute access."""
 
     def fill(self) -> None:
         names: dict[str, Any] = {}
@@ -71,7 +73,7 @@ class Served(ModuleType):
         return sorted({*vars(self), *self.__all__})
 
     def __repr__(self) -> str:
-        return f"<module {self.__name__!r}, served by Treadle>"
+        return f"<module {self.__name__!r}, provided by Treadle>"
 
 
 class Importer(MetaPathFinder, Loader):
@@ -83,11 +85,11 @@ class Importer(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self, is_package=is_package) if is_served else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return Served(spec.name) if spec.name in namespace.MODULES else StandIn(spec.name)
+        return CompatModule(spec.name) if spec.name in namespace.MODULES else StandIn(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        if isinstance(module, Served):
+        if isinstance(module, CompatModule):
             module.fill()
         elif _canonical(name) != name:
             sys.modules[name] = importlib.import_module(_canonical(name))
@@ -98,4 +100,4 @@ class Importer(MetaPathFinder, Loader):
 
 
 def is_ours(module: object) -> bool:
-    return isinstance(module, Served | StandIn)
+    return isinstance(module, CompatModule | StandIn)

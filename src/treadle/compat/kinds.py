@@ -1,4 +1,4 @@
-"""Classes for the nodes that are a class each in TVM, and not in Treadle."""
+"""Emulated classes, for IR nodes that have a class of their own in TVM but not in Treadle."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Every module that is served, and where its names come from.
+"""The table of `tvm` modules, and where the names of each come from.
 
 A source is a module, which gives its `__all__`, or "module:a b=c", which gives `a`, and `c` as `b`.
 Later sources win.
@@ -19,7 +19,10 @@ _TIR = [
     *_ours("scalars", "calls", "expression_nodes", "statement_nodes", "stages:IterVar"),
     *_ours("rules:CallEffectKind"),
 ]
-_DEVICES = _ours("devices:cl context cpu cuda device gpu opencl", "absent_devices")
+_DEVICES = _ours(
+    "devices:cl=opencl context=device cpu cuda device gpu=cuda opencl",
+    "devices:ext_dev hexagon metal mtl=metal opengl rocm vpi vulkan webgpu",
+)
 _REGISTRY = [
     "treadle.runtime.registry:get_global_func register_func remove_global_func",
     *_ours("errors:TVMError"),
@@ -152,8 +155,8 @@ _OTHER_NAMES = {
 }
 ALIASES = {alias: name for name, aliases in _OTHER_NAMES.items() for alias in aliases.split()}
 
-# Any name can be imported. These are also attributes, as they are in TVM, so that reaching for one
-# says what it belongs to. For any other, `hasattr` is false.
+# Any name can be imported. These are also attributes, as they are in TVM, so that using one gives
+# an error that names the missing feature. For any other, `hasattr` is false.
 UNSUPPORTED = {
     "tvm": "arith auto_scheduler dlight exec hybrid instrument ir_pass meta_schedule micro "
     "relax relay rpc script",

@@ -1,4 +1,4 @@
-"""TVM's containers and small values, which are Python's own here."""
+"""TVM's containers and small value types, mapped to Python's own."""
 
 import numbers
 from typing import Any
@@ -11,23 +11,6 @@ from treadle.ir.dtypes import DType, as_dtype
 from treadle.ir.expr import Operand
 from treadle.ir.ops import as_count, as_expr, const
 from treadle.tensor import axis
-
-__all__ = [
-    "Array",
-    "DataType",
-    "Map",
-    "PackedFunc",
-    "Range",
-    "assert_structural_equal",
-    "const",
-    "convert",
-    "float32",
-    "handle",
-    "int32",
-    "numeric_types",
-    "string_types",
-    "structural_equal",
-]
 
 float32, int32, handle = "float32", "int32", "handle"
 numeric_types, string_types = (float, int, np.float32, np.int32), (str,)

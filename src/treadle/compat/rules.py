@@ -1,4 +1,4 @@
-"""A program's own rules for what a math function becomes on a target, and its own functions."""
+"""User-defined intrinsics and their lowering rules: `register_intrin_lowering` and the like."""
 
 import copy
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class CallEffectKind(IntEnum):
 
 @dataclass(frozen=True)
 class Op:
-    """What a call calls."""
+    """`tvm.ir.Op`: the callee of an intrinsic call."""
 
     name: str
 
@@ -58,7 +58,7 @@ def _is_built_in(name: str) -> bool:
     return name in tir.__all__ or name == "pow"
 
 
-def is_programs_own(name: str) -> bool:
+def is_user_defined(name: str) -> bool:
     return name in _declared and not _is_built_in(name)
 
 
@@ -93,7 +93,7 @@ def register_intrin_lowering(
 def register_intrin_rule(
     target: str, intrin: str, f: Rule | None = None, override: bool = False
 ) -> Any:
-    """The same before 0.8."""
+    """The form that `register_intrin_lowering` had before 0.8."""
     if not override and (str(target), _bare(intrin)) in _rules:
         raise ArgumentError(
             f"{intrin} already has a rule for {target}", hint="pass override=True to replace it"
@@ -106,7 +106,7 @@ def are_in_use() -> bool:
 
 
 def _replacement(node: Expr, kind: str) -> Expr:
-    is_own = isinstance(node, Extern) and is_programs_own(node.name)
+    is_own = isinstance(node, Extern) and is_user_defined(node.name)
     if not isinstance(node, Call | Extern) or not (is_own or isinstance(node, Call)):
         return node
     for target in (kind, _EVERY_TARGET):

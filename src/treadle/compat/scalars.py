@@ -1,4 +1,4 @@
-"""The scalar functions that TVM has and Treadle spells as operators."""
+"""The scalar functions that TVM has and Treadle lacks, or spells as operators."""
 
 import math
 import operator
@@ -59,7 +59,7 @@ pow = tir.power
 def _c_call(name: str, floats: Sequence[Expr], *integers: Expr) -> Expr:
     """For CPUs and CUDA, whose names for these are the same."""
     first = floats[0]
-    # The function must be chosen now, before a weak result has met its dtype.
+    # The function must be chosen now, before the dtype of a weakly typed result is known.
     is_weak = first.is_weak or not first.dtype.is_float
     wide, suffix = ("float64", "") if is_weak or first.dtype == "float64" else ("float32", "f")
     arguments = [each.astype(wide) for each in floats]

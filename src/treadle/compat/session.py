@@ -1,4 +1,4 @@
-"""Putting the build options of `treadle run` into effect, before the script starts."""
+"""Applying the build options of `treadle run`, before the script starts."""
 
 import atexit
 import os

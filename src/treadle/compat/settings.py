@@ -1,4 +1,4 @@
-"""The flags of `treadle run`, on their way to the script's process and to its children."""
+"""The flags of `treadle run`, passed to the script and its children in an environment variable."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Axes and stages, as programs inspect them."""
+"""TVM's attributes for inspecting axes and stages, such as `iter_type` and `all_iter_vars`."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""The classes of statements, to construct with and to test against."""
+"""TVM's statement classes, such as `tir.For`, as constructors and for `isinstance`."""
 
 from enum import IntEnum
 from typing import Any
@@ -41,12 +41,12 @@ def _variable(given: Any) -> Var:
 def _for(loop_var: Any, min: Any, extent: Any, kind: int, *rest: Any, body: Any = None) -> Stmt:
     """Before 0.8 a `device_api` came ahead of the body."""
     var, inside = _variable(loop_var), tir.stmt_seq(rest[-1] if body is None else body)
-    start, step = cast(min, var.dtype), var
+    start, counter = cast(min, var.dtype), var
     if not isinstance(start, IntImm) or start.value != 0:
-        step = Var(f"{var.name}.step", var.dtype)
-        inside = ir.Let(var, start + step, inside)
+        counter = Var(f"{var.name}.step", var.dtype)
+        inside = ir.Let(var, start + counter, inside)
     loop_kind = LoopKind[ForKind(kind).name]
-    return ir.For(step, cast(extent, var.dtype), inside, loop_kind, None, user_source())
+    return ir.For(counter, cast(extent, var.dtype), inside, loop_kind, None, user_source())
 
 
 def _if(condition: Any, then_case: Any, else_case: Any = None) -> Stmt:

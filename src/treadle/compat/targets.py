@@ -1,4 +1,4 @@
-"""Targets, with the spellings and the attributes of every release."""
+"""`tvm.target`, with the spellings and the attributes of every TVM release."""
 
 import re
 from collections.abc import Mapping
@@ -22,8 +22,8 @@ _ABSENT = (
     "vulkan",
     "webgpu",
 )
-# What a tag such as "nvidia/nvidia-a100" contains, for the cards that NVRTC can compile for.
-_CARDS = {
+# What a tag such as "nvidia/nvidia-a100" contains, for the GPUs that NVRTC can compile for.
+_ARCHITECTURES = {
     "t4|rtx-20": "sm_75",
     "a100|a30$": "sm_80",
     "a10$|a40$|rtx-30|rtx-a": "sm_86",
@@ -43,14 +43,14 @@ def _text(given: Any) -> Any:
     if not isinstance(given, str):
         return given
     if given.startswith("nvidia/"):
-        arch = next((arch for cards, arch in _CARDS.items() if re.search(cards, given)), None)
+        arch = next((arch for tag, arch in _ARCHITECTURES.items() if re.search(tag, given)), None)
         return f"cuda -arch={arch}" if arch else "cuda"
     given = re.sub(r"( -[\w-]+) +(?=\w)", r"\1=", given)
     return re.sub(" --?target=", " -mtriple=", given)
 
 
 class Target(core.Target):
-    """A target from a string, a dictionary of its options, or the tag of an NVIDIA card."""
+    """A target from a string, a dictionary of its options, or the tag of an NVIDIA GPU."""
 
     def __init__(self, target: Any, host: Any = None) -> None:
         if host is None and isinstance(target, Mapping):

@@ -103,7 +103,7 @@ class StandIn(ModuleType):
     __subclasscheck__ = __instancecheck__
 
     def __or__(self, other: object) -> "StandIn":
-        """An annotation is no use."""
+        """A type annotation such as `X | None` does not count as a use."""
         return self
 
     __ror__ = __or__

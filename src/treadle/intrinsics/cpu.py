@@ -1,4 +1,4 @@
-"""Products on the CPU's vector units. Each takes a reduction of any length."""
+"""Tensor intrinsics for products on CPU vector units. Each takes a reduction of any length."""
 
 import contextlib
 import numbers
@@ -12,7 +12,7 @@ from treadle.target import Target
 from treadle.target.cpu import Processor
 from treadle.tir.ir_builder import IRBuilder
 
-# By the bytes in a vector: the rows of totals that leave registers for the operands.
+# By the bytes in a vector: the rows of accumulators that leave registers for the operands.
 _TILE_ROWS = {16: 4, 32: 6, 64: 12}
 # The instruction that multiplies int16 lanes and adds them in pairs, by the feature that has it.
 _MULTIPLY_PAIRS = {
@@ -33,7 +33,7 @@ def _count(given: object, what: str) -> int:
     return int(given)
 
 
-def _anywhere(tensor: te.Tensor, last_is_compact: bool = True) -> tir.Buffer:
+def _strided_buffer(tensor: te.Tensor, last_is_compact: bool = True) -> tir.Buffer:
     strides: list[Any] = [te.var(f"{tensor.name}.stride", "int64") for _ in tensor.shape]
     strides[-1] = 1 if last_is_compact else strides[-1]
     return tir.decl_buffer(
@@ -45,7 +45,7 @@ def _anywhere(tensor: te.Tensor, last_is_compact: bool = True) -> tir.Buffer:
 def fma_tile(
     rows: int | None = None, columns: int | None = None, target: str | Target | None = None
 ) -> te.TensorIntrin:
-    """c[i, j] = sum(a[i, k] * b[k, j]) in float32, with the totals in registers.
+    """c[i, j] = sum(a[i, k] * b[k, j]) in float32, with the accumulators in registers.
 
     By default the tile fills the target's registers: read its size from `.shape`. The rows of `b`
     and `c` must be compact.
@@ -70,13 +70,13 @@ def fma_tile(
         def product(adds: bool) -> tir.Stmt:
             ib = IRBuilder()
             out = ib.buffer_ptr(outs[0])
-            totals = ib.allocate("float32", (height, width), "totals", scope="local")
+            partial = ib.allocate("float32", (height, width), "totals", scope="local")
             with tile(ib) as place:
-                totals[place] = out[place] if adds else 0.0
-            with ib.for_range(0, depth, "k") as step, tile(ib) as (i, j):
-                totals[i, j] += ins[0][i, step] * ins[1][step, j]
+                partial[place] = out[place] if adds else 0.0
+            with ib.for_range(0, depth, "k") as position, tile(ib) as (i, j):
+                partial[i, j] += ins[0][i, position] * ins[1][position, j]
             with tile(ib) as place:
-                out[place] = totals[place]
+                out[place] = partial[place]
             return ib.get()
 
         reset = IRBuilder()
@@ -84,7 +84,11 @@ def fma_tile(
             reset.buffer_ptr(outs[0])[place] = 0.0
         return [product(adds=False), reset.get(), product(adds=True)]
 
-    binds = {a: _anywhere(a, last_is_compact=False), b: _anywhere(b), c: _anywhere(c)}
+    binds = {
+        a: _strided_buffer(a, last_is_compact=False),
+        b: _strided_buffer(b),
+        c: _strided_buffer(c),
+    }
     return te.decl_tensor_intrin(c.op, code, "fma_tile", binds)
 
 
@@ -118,23 +122,27 @@ def int8_dot(
     def code(ins: list[tir.Buffer], outs: list[tir.Buffer]) -> list[tir.Stmt]:
         def dot(adds: bool) -> tir.Stmt:
             ib = IRBuilder()
-            out, totals = ib.buffer_ptr(outs[0]), ib.allocate(sums, count, "totals", scope="local")
+            out, partial = ib.buffer_ptr(outs[0]), ib.allocate(sums, count, "totals", scope="local")
             for j in range(count):
-                totals[j] = tir.const(0, sums)
+                partial[j] = tir.const(0, sums)
             with ib.for_range(0, length // lanes, "chunk") as chunk:
                 left = ins[0].vload([chunk * lanes], f"{x_dtype}x{lanes}")
                 for j in range(count):
-                    totals[j] += products(left, ins[1].vload([j, chunk * lanes], f"int8x{lanes}"))
+                    partial[j] += products(left, ins[1].vload([j, chunk * lanes], f"int8x{lanes}"))
             for j in range(count):
-                total = tir.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", totals[j])
+                total = tir.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", partial[j])
                 out[j] = out[j] + total if adds else total
-            with ib.for_range(length - length % lanes, length, "k") as step:
+            with ib.for_range(length - length % lanes, length, "k") as position:
                 for j in range(count):
-                    out[j] += ins[0][step].astype("int32") * ins[1][j, step].astype("int32")
+                    out[j] += ins[0][position].astype("int32") * ins[1][j, position].astype("int32")
             return ib.get()
 
         reset = tir.stmt_seq(*(outs[0].vstore([j], 0) for j in range(count)))
         return [dot(adds=False), reset, dot(adds=True)]
 
-    binds = {x: _anywhere(x), w: _anywhere(w), y: _anywhere(y, last_is_compact=False)}
+    binds = {
+        x: _strided_buffer(x),
+        w: _strided_buffer(w),
+        y: _strided_buffer(y, last_is_compact=False),
+    }
     return te.decl_tensor_intrin(y.op, code, "int8_dot", binds)

@@ -1,4 +1,4 @@
-"""Tensor cores, on tiles of 16 x 16 x 16. A warp runs each of these together."""
+"""Tensor-core intrinsics for 16 x 16 x 16 tiles. The threads of a warp run each one together."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Any library's arrays as NumPy's or a device's, views of those, and results of the same kind."""
+"""Converting any library's arrays to NumPy or device arrays, and results back to the same kind."""
 
 import contextlib
 import ctypes
@@ -25,12 +25,12 @@ Array = np.ndarray[Any, Any] | DeviceArray
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# A smaller result is finished sooner than it can be aligned.
+# For a smaller result, aligning it costs more time than it saves.
 _SMALLEST_ALIGNED_BYTES = 256 << 10
-_TORCH_HAS_NO_ROOM = re.compile("out of memory|can't allocate memory|not enough memory")
+_TORCH_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")
 
 
-class Form(NamedTuple):
+class ArraySpec(NamedTuple):
     """All that choosing a kernel needs to know of an array."""
 
     shape: Shape
@@ -50,10 +50,12 @@ def _swapped(layout: Layout) -> Layout:
     return Layout(layout.address, shape, strides, layout.item_size)
 
 
-def form_of(array: Array) -> Form:
+def spec_of(array: Array) -> ArraySpec:
     if isinstance(array, DeviceArray):
-        return Form(array.described.shape, array.layout.strides, array.dtype.numpy, array.device)
-    return Form(array.shape, array.strides, array.dtype)
+        return ArraySpec(
+            array.described.shape, array.layout.strides, array.dtype.numpy, array.device
+        )
+    return ArraySpec(array.shape, array.strides, array.dtype)
 
 
 def torch_of(value: object) -> Any:
@@ -62,10 +64,10 @@ def torch_of(value: object) -> Any:
     return torch if torch is not None and isinstance(value, torch.Tensor) else None
 
 
-def opened(value: Any, what: str) -> Array:
+def as_array(value: Any, what: str) -> Array:
     """An array on the memory of `value`. `what` names it in an error."""
     if torch_of(value) and value.is_cpu:
-        # Many times quicker than DLPack, which has the explanation if this fails.
+        # Many times quicker than DLPack. If it fails, the DLPack path gives the error.
         try:
             view: Array = value.numpy()
         except (RuntimeError, TypeError):
@@ -78,7 +80,7 @@ def opened(value: Any, what: str) -> Array:
         device = dlpack.device_of(value, what)
         if device.device_type == CUDA:
             if libraries.stream_of(value, device.device_id) is None:
-                return opened(ndarray.from_dlpack(value), what)
+                return as_array(ndarray.from_dlpack(value), what)
             # The kernel will run on the stream that the array's library is using.
             return ndarray.borrow_from_card(value, device, what, dlpack.NO_STREAM, False)
     if (shared := ndarray.shared_view(value, what)) is None:
@@ -115,9 +117,9 @@ def corner(array: Array, shape: Shape) -> Array:
     return array[tuple(map(slice, shape))]
 
 
-def moved(array: np.ndarray[Any, Any], device: Device) -> Array:
+def to_device(array: np.ndarray[Any, Any], device: Device) -> Array:
     """`array` itself on the CPU, and a copy on any other device."""
-    return array if device.device_type == CPU else opened(ndarray.array(array, device), "a copy")
+    return array if device.device_type == CPU else as_array(ndarray.array(array, device), "a copy")
 
 
 def assign(target: Array, source: Array) -> None:
@@ -128,8 +130,8 @@ def assign(target: Array, source: Array) -> None:
         libraries.mark_written(target)
 
 
-def reporting_no_room(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Makes an `AllocationError` of the failure of any library to allocate an array."""
+def reports_out_of_memory(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Turns any library's failure to allocate an array into an `AllocationError`."""
 
     @functools.wraps(function)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -139,7 +141,7 @@ def reporting_no_room(function: Callable[Arguments, Result]) -> Callable[Argumen
             raise
         except (MemoryError, RuntimeError) as error:
             # PyTorch's failures are plain run-time errors.
-            if isinstance(error, RuntimeError) and not _TORCH_HAS_NO_ROOM.search(str(error)):
+            if isinstance(error, RuntimeError) and not _TORCH_OUT_OF_MEMORY.search(str(error)):
                 raise
             reason = str(error).partition("\n")[0] or "out of memory"
             raise AllocationError(
@@ -165,7 +167,7 @@ def host_empty(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     return np.ndarray(shape, dtype, raw, start)
 
 
-def of_kind(model: object, array: Array) -> Any:
+def wrap_like(model: object, array: Array) -> Any:
     """`array`, shared as the same kind as `model`; or as ours, if that kind cannot be made."""
     if isinstance(array, np.ndarray):
         if isinstance(model, np.ndarray):
@@ -183,15 +185,15 @@ def of_kind(model: object, array: Array) -> Any:
 
 
 def new_result(model: Any, shape: Shape, dtype: np.dtype[Any], device: Device) -> tuple[Any, Array]:
-    """An array for a kernel to write, after itself as the caller's kind, or None if not yet."""
+    """A new result: as the caller's kind (or None, to be wrapped later), and as an `Array`."""
     if device.device_type == CPU:
         return None, host_empty(shape, dtype)
     if libraries.stream_of(model, device.device_id) is None:
-        return None, opened(ndarray.empty(shape, dtype, device), "the result")
-    # Its own allocator frees in the order of its streams, where ours would wait for the card.
+        return None, as_array(ndarray.empty(shape, dtype, device), "the result")
+    # The library's allocator frees in stream order, where ours would wait for the GPU.
     if torch_of(model):
         result = model.new_empty(shape)
     else:
         with model.device:
             result = sys.modules["cupy"].empty(shape, dtype)
-    return result, opened(result, "the result")
+    return result, as_array(result, "the result")

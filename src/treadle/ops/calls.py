@@ -1,4 +1,4 @@
-"""What all operators share: from the arguments of a call to its kernel, and to its result."""
+"""The base class of the operators: it turns a call's arguments into a kernel launch."""
 
 import inspect
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle.errors import ArgumentError
 from treadle.ops import arrays, tuning
-from treadle.ops.arrays import Array, Form, Shape
+from treadle.ops.arrays import Array, ArraySpec, Shape
 from treadle.ops.kernels import Launch, compiled
 from treadle.ops.problems import Program, Sparse
 from treadle.runtime.arguments import why_read_only
@@ -24,7 +24,7 @@ _MOST_REMEMBERED_CALLS = 4096
 _NUMPY: Any = np.ndarray
 _FLOATS = np.dtype("float32"), np.dtype("float64")
 
-# An argument of a kernel: the position of an operand, or what makes it from the operands.
+# An argument of a kernel: the position of an operand, or a function of the operands.
 Argument = int | Callable[[Sequence[Any]], Any]
 
 
@@ -34,7 +34,7 @@ class Operand(NamedTuple):
     position: int
     shape: Shape
     is_transposed: bool = False
-    # The shape of the corner of it that is used, if the rest only repeats that.
+    # For a broadcast operand, the shape of the leading part that the rest repeats.
     corner: Shape | None = None
 
 
@@ -46,7 +46,7 @@ class Zeros(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """How a call becomes a problem. An array among `inputs` is a scalar."""
+    """A call's problem, and its kernel's arguments. A NumPy array among `inputs` is a scalar."""
 
     problem: Any
     inputs: Sequence[Operand | Zeros | np.ndarray[Any, Any]]
@@ -56,7 +56,7 @@ class Recipe(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Call:
-    """All that is the same for operands of the same forms. An empty result has no `launch`."""
+    """What is cached for operands of the same specs. An empty result has no `launch`."""
 
     launch: Launch | None
     inputs: Sequence[Argument]
@@ -67,15 +67,15 @@ class _Call:
 
 
 def _argument(
-    source: Operand | Zeros | np.ndarray[Any, Any], forms: Any, device: Device
+    source: Operand | Zeros | np.ndarray[Any, Any], specs: Any, device: Device
 ) -> Argument:
     if isinstance(source, np.ndarray):
         return lambda _: source
     if isinstance(source, Zeros):
-        return lambda _: arrays.moved(np.zeros(source.shape, source.dtype), device)
+        return lambda _: arrays.to_device(np.zeros(source.shape, source.dtype), device)
     position, shape, is_transposed, corner = source
     if not is_transposed and corner is None:
-        if forms[position].shape == shape:
+        if specs[position].shape == shape:
             return position
         if device.device_type == CPU:
             return lambda operands: operands[position].reshape(shape)
@@ -102,7 +102,7 @@ class Operator(ABC):
     _operands: ClassVar[tuple[str, ...]]
     _optional: ClassVar[tuple[str, ...]] = ()
     _first_float: ClassVar[int] = 0
-    # The operand whose kind the result has.
+    # The result is an array of the same library as this operand.
     _model: ClassVar[int] = 0
 
     def __init__(self) -> None:
@@ -114,7 +114,7 @@ class Operator(ABC):
     __call__: Callable[..., Any]
 
     @abstractmethod
-    def _recipe(self, *forms_and_options: Any) -> Recipe:
+    def _recipe(self, *specs_and_options: Any) -> Recipe:
         """Check the shapes and the options. An absent operand is None."""
 
     def plan(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Any:
@@ -122,7 +122,7 @@ class Operator(ABC):
 
         Calls with equal plans share a kernel. `target` defaults to that of the arrays' device.
         """
-        recipe, _, chosen = self._stated(args, kwargs, target)
+        recipe, _, chosen = self._bind(args, kwargs, target)
         return tuning.planned(self._name, recipe.problem, chosen)
 
     def program(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Program:
@@ -138,13 +138,13 @@ class Operator(ABC):
         program: Program = schedules.program(plan)
         return program
 
-    @arrays.reporting_no_room
+    @arrays.reports_out_of_memory
     def task(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> Task:
         """The task of tuning a call with these arguments, which it is measured on."""
-        recipe, operands, chosen = self._stated(args, kwargs, target)
+        recipe, operands, chosen = self._bind(args, kwargs, target)
         on_host = [None if each is None else np.asarray(each) for each in operands]
-        forms = [None if each is None else arrays.form_of(each) for each in on_host]
-        sources = (_argument(each, forms, arrays.HOST) for each in recipe.inputs)
+        specs = [None if each is None else arrays.spec_of(each) for each in on_host]
+        sources = (_argument(each, specs, arrays.HOST) for each in recipe.inputs)
         inputs = [on_host[each] if isinstance(each, int) else each(on_host) for each in sources]
         return create(self.template, tuning.arguments_of(recipe.problem), chosen, inputs=inputs)
 
@@ -159,7 +159,7 @@ class Operator(ABC):
         count = len(self._operands)
         return given[:count], tuple(given[count:])
 
-    def _stated(self, args: Any, kwargs: Any, target: Any) -> tuple[Recipe, list[Any], Target]:
+    def _bind(self, args: Any, kwargs: Any, target: Any) -> tuple[Recipe, list[Any], Target]:
         try:
             bound = inspect.signature(self).bind(*args, **kwargs)
         except TypeError as error:
@@ -167,54 +167,54 @@ class Operator(ABC):
         bound.apply_defaults()
         given, options = self._split(list(bound.args))
         operands = [
-            None if each is None else arrays.opened(each, label)
+            None if each is None else arrays.as_array(each, label)
             for each, label in zip(given, self._labels, strict=True)
         ]
-        forms = [None if each is None else arrays.form_of(each) for each in operands]
-        device = self._common_form(forms).device
-        recipe = self._recipe(*forms, *options)
+        specs = [None if each is None else arrays.spec_of(each) for each in operands]
+        device = self._common_spec(specs).device
+        recipe = self._recipe(*specs, *options)
         if 0 in recipe.result_shape:
             raise ArgumentError(f"{self._name} has no kernel for a result that is empty")
         return recipe, operands, _target_for(device) if target is None else Target(target)
 
-    def _common_form(self, forms: Sequence[Form | None]) -> Form:
-        """The first operand's, if the others have its dtype and its device."""
+    def _common_spec(self, specs: Sequence[ArraySpec | None]) -> ArraySpec:
+        """The first operand's spec, after checking that the others have its dtype and device."""
         present = []
-        for name, form in list(zip(self._operands, forms, strict=True))[self._first_float :]:
-            if form is not None:
-                present.append((name, form))
+        for name, spec in list(zip(self._operands, specs, strict=True))[self._first_float :]:
+            if spec is not None:
+                present.append((name, spec))
             elif name not in self._optional:
                 raise ArgumentError(f"{name} of {self._name} must be an array, not None")
         first_name, first = present[0]
-        for name, form in present:
-            if form.dtype not in _FLOATS:
+        for name, spec in present:
+            if spec.dtype not in _FLOATS:
                 raise ArgumentError(
-                    f"{name} of {self._name} must be float32 or float64, not {form.dtype}",
+                    f"{name} of {self._name} must be float32 or float64, not {spec.dtype}",
                     hint='convert it, as with .astype("float32")',
                 )
-            self._require_alike(name, form, first_name, first.dtype, first.device)
+            self._require_alike(name, spec, first_name, first.dtype, first.device)
         return first
 
     def _require_alike(
-        self, name: str, form: Form, other: str, dtype: np.dtype[Any], device: Device
+        self, name: str, spec: ArraySpec, other: str, dtype: np.dtype[Any], device: Device
     ) -> None:
-        if form.device != device:
+        if spec.device != device:
             movers = "treadle.nd.array(values, device)"
             raise ArgumentError(
-                f"{name} of {self._name} is on {form.device}, but {other} is on {device}",
+                f"{name} of {self._name} is on {spec.device}, but {other} is on {device}",
                 hint=f"move one of them, with {movers}"
                 + (" or treadle.ops.csr(matrix, device)" if self._first_float else ""),
             )
-        if form.dtype != dtype:
+        if spec.dtype != dtype:
             raise ArgumentError(
-                f"{name} of {self._name} is {form.dtype}, but {other} is {dtype}",
+                f"{name} of {self._name} is {spec.dtype}, but {other} is {dtype}",
                 hint="convert one of them, as with .astype",
             )
 
     def _prepare(self, operands: Sequence[Array | None], options: tuple[Any, ...]) -> _Call:
-        forms = [None if each is None else arrays.form_of(each) for each in operands]
-        _, _, dtype, device = self._common_form(forms)
-        problem, sources, output_shape, result_shape = self._recipe(*forms, *options)
+        specs = [None if each is None else arrays.spec_of(each) for each in operands]
+        _, _, dtype, device = self._common_spec(specs)
+        problem, sources, output_shape, result_shape = self._recipe(*specs, *options)
         launch = None
         if math.prod(result_shape):
             target = _target_for(device)
@@ -222,7 +222,7 @@ class Operator(ABC):
             plan = tuning.planned(self._name, problem, target)
             is_validated = isinstance(problem, Sparse) and target.kind.is_cpu
             launch = compiled(self._name, program, plan, target, is_validated)
-        inputs = [_argument(each, forms, device) for each in sources]
+        inputs = [_argument(each, specs, device) for each in sources]
         return _Call(launch, inputs, output_shape, result_shape, np.dtype(dtype.name), device)
 
     def _call_for(self, given: Sequence[Any], options: tuple[Any, ...]) -> tuple[_Call, list[Any]]:
@@ -231,7 +231,7 @@ class Operator(ABC):
         for each in given:
             array = each
             if type(each) is not _NUMPY and each is not None:
-                array = arrays.opened(each, self._labels[len(operands)])
+                array = arrays.as_array(each, self._labels[len(operands)])
             operands.append(array)
             if type(array) is _NUMPY:
                 parts.append((array.shape, array.strides, array.dtype))
@@ -254,17 +254,17 @@ class Operator(ABC):
             self._calls[key] = call
         return call, operands
 
-    def _opened_out(self, out: Any, shape: Shape, dtype: np.dtype[Any], device: Device) -> Array:
-        array = out if type(out) is _NUMPY else arrays.opened(out, f"out of {self._name}")
+    def _checked_out(self, out: Any, shape: Shape, dtype: np.dtype[Any], device: Device) -> Array:
+        array = out if type(out) is _NUMPY else arrays.as_array(out, f"out of {self._name}")
         if isinstance(array, np.ndarray):
             fits = array.shape == shape and array.dtype == dtype and device.device_type == CPU
             if fits and array.flags.forc and array.flags.writeable:
                 return array
-        form = arrays.form_of(array)
-        self._require_alike("out", form, "the result", dtype, device)
-        if form.shape != shape:
+        spec = arrays.spec_of(array)
+        self._require_alike("out", spec, "the result", dtype, device)
+        if spec.shape != shape:
             raise ArgumentError(
-                f"out of {self._name} must have the shape {shape}, not {form.shape}"
+                f"out of {self._name} must have the shape {shape}, not {spec.shape}"
             )
         if reason := why_read_only(array):
             raise ArgumentError(
@@ -272,7 +272,7 @@ class Operator(ABC):
             )
         return array
 
-    @arrays.reporting_no_room
+    @arrays.reports_out_of_memory
     def _run(self, given: Sequence[Any], options: tuple[Any, ...], out: Any) -> Any:
         call, operands = self._call_for(given, options)
         return self._execute(call, operands, given[self._model], out)
@@ -280,7 +280,7 @@ class Operator(ABC):
     def _execute(self, call: _Call, operands: Sequence[Any], model: Any, out: Any) -> Any:
         shape = call.result_shape
         if out is not None:
-            array = self._opened_out(out, shape, call.dtype, call.device)
+            array = self._checked_out(out, shape, call.dtype, call.device)
         elif type(model) is _NUMPY:
             out = array = arrays.host_empty(shape, call.dtype)
         else:
@@ -300,4 +300,4 @@ class Operator(ABC):
                 compact = arrays.host_empty(call.output_shape, call.dtype)
                 call.launch.run(*inputs, compact)
                 arrays.assign(array, compact.reshape(shape))
-        return arrays.of_kind(model, array) if out is None else out
+        return arrays.wrap_like(model, array) if out is None else out

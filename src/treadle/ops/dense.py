@@ -1,4 +1,4 @@
-"""The operators on dense arrays: what each accepts, and the problem that a call states."""
+"""The dense operators. Each checks its arguments, and describes the call as a problem."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.errors import ArgumentError
 from treadle.ops import problems
-from treadle.ops.arrays import Form, Shape
+from treadle.ops.arrays import ArraySpec, Shape
 from treadle.ops.calls import Operand, Operator, Recipe, Zeros
 
 
@@ -21,25 +21,27 @@ def _activation(given: Any) -> str | None:
     raise ArgumentError(f"unknown activation {given!r}", hint=f"use one of {known}")
 
 
-def _optional(position: int, form: Form | None, what: str, length: int, why: str) -> list[Operand]:
-    if form is None:
+def _optional(
+    position: int, spec: ArraySpec | None, what: str, length: int, why: str
+) -> list[Operand]:
+    if spec is None:
         return []
-    if form.shape != (length,):
+    if spec.shape != (length,):
         raise ArgumentError(
-            f"{what} must have the shape {(length,)}, one value for each {why}, not {form.shape}"
+            f"{what} must have the shape {(length,)}, one value for each {why}, not {spec.shape}"
         )
     return [Operand(position, (length,))]
 
 
-def _without_repeats(form: Form) -> Form:
+def _without_repeats(spec: ArraySpec) -> ArraySpec:
     """With one matrix along each leading dimension of stride zero, as from `broadcast_to`."""
-    pairs = zip(form.shape[:-2], form.strides, strict=False)
+    pairs = zip(spec.shape[:-2], spec.strides, strict=False)
     stack = (size if stride else min(size, 1) for size, stride in pairs)
-    return form._replace(shape=(*stack, *form.shape[-2:]))
+    return spec._replace(shape=(*stack, *spec.shape[-2:]))
 
 
-def _dimensions(batch: Shape, a: Form, b: Form) -> list[tuple[int, str]]:
-    """The size of each dimension of the batch and the operands that have it, in the fewest."""
+def _dimensions(batch: Shape, a: ArraySpec, b: ArraySpec) -> list[tuple[int, str]]:
+    """Each batch dimension's size, and the operands that have it. Like neighbours are merged."""
     a_stack, b_stack = ((1,) * (len(batch) - len(e.shape[:-2])) + e.shape[:-2] for e in (a, b))
     each = [
         (size, "a" * (in_a != 1) + "b" * (in_b != 1))
@@ -50,9 +52,11 @@ def _dimensions(batch: Shape, a: Form, b: Form) -> list[tuple[int, str]]:
     return [(math.prod(size for size, _ in run), holders) for holders, run in runs]
 
 
-def _factor(position: int, given: Form, form: Form, stack: Shape, sides: Shape) -> Operand:
-    shape = (*stack, *(sides[::-1] if form.is_transposed else sides))
-    return Operand(position, shape, form.is_transposed, None if form == given else form.shape)
+def _factor(
+    position: int, given: ArraySpec, spec: ArraySpec, stack: Shape, sides: Shape
+) -> Operand:
+    shape = (*stack, *(sides[::-1] if spec.is_transposed else sides))
+    return Operand(position, shape, spec.is_transposed, None if spec == given else spec.shape)
 
 
 class _Matmul(Operator):

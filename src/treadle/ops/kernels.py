@@ -1,4 +1,4 @@
-"""The kernels that this process has compiled, each kept under its plan."""
+"""The operators' in-process cache of compiled kernels, keyed by plan."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from treadle.target import Target
 
 class Launch(NamedTuple):
     run: Callable[..., None]
-    # On the CPU: runs and gives None if the arrays are just what the kernel takes, or else refuses.
+    # The CPU's native entry. It runs and returns None only if the arrays need no conversion.
     attempt: Callable[..., object] | None = None
 
 
@@ -21,12 +21,12 @@ _building = safe_lock()
 
 
 def _direct(kernel: CpuKernel) -> Launch:
-    """Our scalars are arrays already, so they need not keep a call from the native path."""
+    """Try the native entry first. Our scalars are already arrays, so it can take them too."""
     native = kernel._native
 
     def run(*arrays: Any) -> None:
         if native(*arrays) is not None:
-            kernel(*arrays)  # This copies what is strided or overlaps, or else explains.
+            kernel(*arrays)  # This copies what is strided or overlaps, or raises an error.
 
     return Launch(run, native)
 

@@ -1,4 +1,4 @@
-"""Sparse matrices of SciPy, of PyTorch and our own, as checked rows of entries."""
+"""Converting SciPy's and PyTorch's sparse matrices to checked CSR arrays."""
 
 import functools
 import sys
@@ -34,14 +34,14 @@ class CSR:
 
     @property
     def device(self) -> Device:
-        return arrays.form_of(self._values).device
+        return arrays.spec_of(self._values).device
 
     @property
     def values(self) -> ndarray.NDArray:
         """The entries, row after row. Writing to them changes the matrix."""
         return ndarray.from_dlpack(self._values)
 
-    @arrays.reporting_no_room
+    @arrays.reports_out_of_memory
     def scipy(self) -> Any:
         """A copy, as a `scipy.sparse.csr_array`."""
         from scipy.sparse import csr_array  # Slow to load.
@@ -68,7 +68,7 @@ class Rows(NamedTuple):
     columns: Any
     values: Any
     shape: tuple[int, int]
-    # The stored position of each entry, unless that is its own.
+    # Where the caller's matrix stores each entry, or None if the order is the same.
     order: patterns.Indices | None
     # Makes the same kind of matrix from other values in stored order. A true flag shares indices.
     refill: Callable[[Any, bool], Any]
@@ -96,7 +96,7 @@ def _kept(indices: Any, shares: bool) -> Any:
 
 
 def refilled(matrix: Any, new: Any, shares: bool) -> Any:
-    """A SciPy matrix with other values. Its constructors take longer than a small product."""
+    """A SciPy matrix with other values. SciPy's constructors take longer than a small product."""
     # Almost any call sorts the indices of a matrix that is not canonical, and both would see that.
     shares = shares and matrix.has_canonical_format
     result = object.__new__(type(matrix))
@@ -192,14 +192,14 @@ def _torch_rows(torch: Any, matrix: Any) -> Rows:
     return rows._replace(starts=starts, columns=columns)
 
 
-@arrays.reporting_no_room
+@arrays.reports_out_of_memory
 def rows_of(matrix: Any) -> Rows:
     """Any matrix but our own is checked now, since it may have changed since the last call."""
     if type(matrix) is CSR:
         starts, columns, shape = matrix._starts, matrix._columns, matrix._shape
 
         def refill(new: Any, _: bool) -> CSR:
-            return _new_csr(starts, columns, arrays.opened(new, "the values"), shape)
+            return _new_csr(starts, columns, arrays.as_array(new, "the values"), shape)
 
         return Rows(starts, columns, matrix._values, shape, None, refill)
     scipy = sys.modules.get("scipy.sparse")
@@ -214,18 +214,18 @@ def rows_of(matrix: Any) -> Rows:
     )
 
 
-@arrays.reporting_no_room
+@arrays.reports_out_of_memory
 def csr(matrix: Any, device: Device | None = None) -> CSR:
     """A checked copy of any sparse matrix, on `device` or else where the matrix is.
 
     Calls that take it skip the check and the conversion.
     """
     rows = rows_of(matrix)
-    parts = [arrays.opened(each, "the matrix") for each in rows[:3]]
-    place = arrays.form_of(parts[2]).device if device is None else require(device)
+    parts = [arrays.as_array(each, "the matrix") for each in rows[:3]]
+    place = arrays.spec_of(parts[2]).device if device is None else require(device)
     index = patterns.narrowest_index(parts[1].shape[0], rows.shape)
     starts, columns, values = (
-        arrays.opened(ndarray.array(np.asarray(each, dtype), place), "the matrix")
+        arrays.as_array(ndarray.array(np.asarray(each, dtype), place), "the matrix")
         for each, dtype in zip(parts, (index, index, None), strict=True)
     )
     return _new_csr(starts, columns, values, rows.shape)

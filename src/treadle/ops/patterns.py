@@ -13,7 +13,7 @@ from treadle.ops.problems import Program
 from treadle.target import Target
 
 Indices = np.ndarray[Any, Any]
-# The starts of the rows, the columns, and the stored position of each entry unless that is its own.
+# The row starts, the columns, and each entry's stored position (None if the order is the same).
 Pattern = tuple[Indices, Indices, Indices | None]
 
 _INT32, _INT64 = np.dtype("int32"), np.dtype("int64")
@@ -24,12 +24,12 @@ _FEWEST_PARALLEL_INDICES = 1 << 16
 
 def malformed(reason: str) -> ArgumentError:
     return ArgumentError(
-        f"the sparse matrix is malformed: {reason}", hint="mend the code that built or changed it"
+        f"the sparse matrix is malformed: {reason}", hint="fix the code that built or changed it"
     )
 
 
 def _check_program(plan: tuple[str, int]) -> Program:
-    """The result is negative if the matrix is malformed. Each test is in a sign bit."""
+    """The result is negative if the matrix is malformed. Each check sets a sign bit."""
     dtype, parts = plan
     marks, entries = te.size_var("marks", "int64"), te.size_var("entries", "int64")
     starts = te.placeholder((marks,), dtype, name="starts")
@@ -39,14 +39,14 @@ def _check_program(plan: tuple[str, int]) -> Program:
 
     def sweep(name: str, count: Any, fault: Any) -> list[Any]:
         """The whole vectors, which need no mask, and then one masked vector for each part."""
-        steps = count // (parts * _LANES)
-        step = te.reduce_axis((0, steps), name="step")
+        vectors = count // (parts * _LANES)
+        vector = te.reduce_axis((0, vectors), name="step")
 
         def whole(part: Any, lane: Any) -> Any:
-            return either(fault((part * steps + step) * _LANES + lane), axis=step)
+            return either(fault((part * vectors + vector) * _LANES + lane), axis=vector)
 
         def rest(part: Any, lane: Any) -> Any:
-            at = (parts * steps + part) * _LANES + lane
+            at = (parts * vectors + part) * _LANES + lane
             return te.if_then_else(at < count, fault(at), te.const(0, dtype))
 
         return [te.compute((parts, _LANES), f, name=f"{name}_{f.__name__}") for f in (whole, rest)]

@@ -1,4 +1,4 @@
-"""What one call of an operator asks for, and the program that answers it.
+"""Problems: the sizes, dtype and options of one call of an operator.
 
 Each problem lists its kernel's arguments. They are compact, and the same on every target.
 """
@@ -55,8 +55,8 @@ class Matmul:
     b_is_transposed: bool = False
     has_bias: bool = False
     activation: str | None = None
-    # For operands that are broadcast along a part of the batch: its dimensions, and for each
-    # "a", "b", "ab" or "".
+    # For operands that are broadcast along a part of the batch: the batch's dimensions, and the
+    # operands that have each one ("a", "b", "ab" or "").
     stack: tuple[int, ...] = ()
     holders: tuple[str, ...] = ()
 
@@ -160,3 +160,15 @@ class Sparse:
     @property
     def flop(self) -> int:
         return 2 * self.entries * self.width
+
+    @property
+    def is_worth_threads(self) -> bool:
+        """Whether there is enough work to pay for waking the CPU's threads."""
+        return (self.entries + self.rows) * self.width >= 1 << 15
+
+
+def csr_placeholders(plan: Any, rows: Any, entries: Any) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
+    """The sizes are symbolic and only the width is compiled in, so one kernel fits any graph."""
+    starts = te.placeholder((rows + 1,), plan.index_dtype, "starts")
+    columns = te.placeholder((entries,), plan.index_dtype, "columns")
+    return starts, columns, te.placeholder((entries,), plan.dtype, "values")

@@ -1,4 +1,4 @@
-"""For tuning: inputs of a problem's sizes, and its answer in float64 from NumPy and SciPy."""
+"""For tuning the operators: random inputs, and float64 reference answers from NumPy and SciPy."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The operators on sparse matrices: what each accepts, and the problem that a call states."""
+"""The sparse operators. Each checks its arguments, and describes the call as a problem."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,15 +8,17 @@ import numpy as np
 
 from treadle.errors import ArgumentError
 from treadle.ops import arrays, problems
-from treadle.ops.arrays import Form
+from treadle.ops.arrays import ArraySpec
 from treadle.ops.calls import Operand, Operator, Recipe, Zeros
+from treadle.ops.fast_path import FastPath
 from treadle.ops.matrices import Rows, refilled, rows_of
-from treadle.ops.shortcuts import Shortcuts
 
 _MATRIX = "the starts", "the columns", "the matrix"
 
 
-def _stated(matrix: Sequence[Form], count: int, width: int) -> tuple[problems.Sparse, list[Any]]:
+def _problem_of(
+    matrix: Sequence[ArraySpec], count: int, width: int
+) -> tuple[problems.Sparse, list[Any]]:
     starts, columns, values = matrix
     rows, entries = starts.shape[0] - 1, columns.shape[0]
     problem = problems.Sparse(values.dtype.name, starts.dtype.name, rows, count, entries, width)
@@ -28,16 +30,16 @@ class _SparseOperator(Operator):
 
     def __init__(self) -> None:
         super().__init__()
-        self._shortcuts = Shortcuts()
+        self._fast_path = FastPath()
 
-    @arrays.reporting_no_room
+    @arrays.reports_out_of_memory
     def _multiply(self, matrix: Any, rows: Rows, dense: tuple[Any, ...], out: Any) -> Any:
         operands = *rows[:3], *dense
         call, opened = self._call_for(operands, rows.shape)
         result = self._execute(call, opened, operands[self._model], out)
         is_plain = all(isinstance(each, int) for each in call.inputs)
         if call.launch and is_plain and call.output_shape == call.result_shape:
-            self._shortcuts.add(matrix, dense, call.launch, call.result_shape, call.dtype)
+            self._fast_path.add(matrix, dense, call.launch, call.result_shape, call.dtype)
         return result
 
     def _split(self, given: list[Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
@@ -51,7 +53,7 @@ class _Spmm(_SparseOperator):
     _name, _operands, _model = "spmm", (*_MATRIX, "x"), 3
 
     def __call__(self, matrix: Any, x: Any, *, out: Any = None) -> Any:
-        result = self._shortcuts.take(matrix, (x,), out)
+        result = self._fast_path.take(matrix, (x,), out)
         return self._multiply(matrix, rows_of(matrix), (x,), out) if result is None else result
 
     def _recipe(self, *given: Any) -> Recipe:
@@ -62,7 +64,7 @@ class _Spmm(_SparseOperator):
                 f"vector or a matrix with {count} rows"
             )
         width = (*x.shape, 1)[1]
-        problem, inputs = _stated(matrix, count, width)
+        problem, inputs = _problem_of(matrix, count, width)
         inputs.append(Operand(3, (count, width)))
         if not problem.entries:
             # One entry that is in no row.
@@ -80,11 +82,11 @@ class _Sddmm(_SparseOperator):
 
     _name, _operands, _model = "sddmm", (*_MATRIX, "left", "right"), 2
 
-    @arrays.reporting_no_room
+    @arrays.reports_out_of_memory
     def __call__(self, matrix: Any, left: Any, right: Any, *, out: Any = None) -> Any:
         dense = left, right
         if out is None or type(out) is np.ndarray:
-            new = self._shortcuts.take(matrix, dense, out)
+            new = self._fast_path.take(matrix, dense, out)
             if new is not None:
                 return refilled(matrix, new, out is not None)
         rows = rows_of(matrix)
@@ -96,12 +98,12 @@ class _Sddmm(_SparseOperator):
             places[order] = np.arange(len(order))
             new = self._multiply(matrix, rows, dense, None)[places]
             if out is not None:
-                computed = arrays.opened(new, "the result")
-                size, _, dtype, device = arrays.form_of(computed)
-                arrays.assign(self._opened_out(out, size, dtype, device), computed)
+                computed = arrays.as_array(new, "the result")
+                size, _, dtype, device = arrays.spec_of(computed)
+                arrays.assign(self._checked_out(out, size, dtype, device), computed)
         if out is not None:
             is_alike = type(out) is type(values)
-            new = out if is_alike else arrays.of_kind(values, arrays.opened(out, "out"))
+            new = out if is_alike else arrays.wrap_like(values, arrays.as_array(out, "out"))
         return refill(new, out is not None)
 
     def _recipe(self, *given: Any) -> Recipe:
@@ -113,7 +115,7 @@ class _Sddmm(_SparseOperator):
                 f"right as ({count}, width), not {left.shape} and {right.shape}",
                 hint="right has a row for each column of the matrix, so it is not transposed",
             )
-        problem, inputs = _stated(matrix, count, max(width, 1))
+        problem, inputs = _problem_of(matrix, count, max(width, 1))
         if width:
             inputs += [Operand(3, left.shape), Operand(4, right.shape)]
         else:

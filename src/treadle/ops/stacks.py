@@ -1,4 +1,4 @@
-"""The leading dimensions of matmul's operands, which its kernels broadcast without a copy."""
+"""The batch dimensions of matmul's operands, which its kernels broadcast without a copy."""
 
 import functools
 import operator
@@ -26,7 +26,7 @@ class Stacks:
         return [size if operand in each else 1 for size, each in pairs] or [1]
 
     def indices(self, operand: str, n: Any) -> list[Any]:
-        """Of the operand's matrix that goes into the result's matrix `n`."""
+        """The batch indices of the operand's matrix that goes into the result's matrix `n`."""
         digits: list[Any] = []
         for size in reversed(self._sizes):
             digits.insert(0, n % size if len(self._sizes) > 1 else n)

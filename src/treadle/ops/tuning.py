@@ -108,7 +108,7 @@ def _check_stack(problem: Matmul) -> None:
         )
 
 
-def _stated(kind: Any, args: tuple[Any, ...]) -> Any:
+def _checked_problem(kind: Any, args: tuple[Any, ...]) -> Any:
     problem = kind(*serialize_args(args))
     for field in dataclasses.fields(problem):
         name, value = field.name, getattr(problem, field.name)
@@ -137,7 +137,7 @@ def template_of(name: str, kind: Any) -> tune.Template:
     def schedule(*args: Any) -> Program:
         target, config = Target.current() or Target("llvm"), tune.get_config()
         schedules = schedules_of(name, target.kind.is_cpu)
-        plan, knobs = _knobs(schedules, problem := _stated(kind, args), target)
+        plan, knobs = _knobs(schedules, problem := _checked_problem(kind, args), target)
         for knob, values in knobs.items():
             config.define_knob(knob, values)
             plan = _changed(plan, _KNOBS[knob], config[knob].val)
@@ -148,12 +148,12 @@ def template_of(name: str, kind: Any) -> tune.Template:
     def inputs(*args: Any) -> Any:
         from treadle.ops import samples  # SciPy is slow to load.
 
-        return samples.inputs(name, _stated(kind, args))
+        return samples.inputs(name, _checked_problem(kind, args))
 
     def reference(given: Any, *args: Any) -> Any:
         from treadle.ops import samples
 
-        return samples.answer(_stated(kind, args), given)
+        return samples.answer(_checked_problem(kind, args), given)
 
     vars(schedule)["__signature__"] = inspect.signature(kind).replace(return_annotation=Program)
     return tune.template(f"treadle.ops.{name}", schedule, inputs=inputs, reference=reference)

@@ -11,8 +11,8 @@ GRADIENT = "grad_"
 
 
 @dataclass(frozen=True)
-class Wiring:
-    """Each table leads from positions in a backward kernel to positions in the forward one."""
+class ArgumentMap:
+    """Each dictionary maps positions in a backward kernel to positions in the forward one."""
 
     kernel: Variants
     # The forward arguments that it reads, inputs and outputs alike.
@@ -39,8 +39,8 @@ def _is_alike(first: Parameter, second: Parameter) -> bool:
     )
 
 
-def _meanings(forward: Variants, is_output: bool) -> list[tuple[str, int, bool]]:
-    """What a backward argument may be called, for which position, and whether as its gradient."""
+def _allowed_names(forward: Variants, is_output: bool) -> list[tuple[str, int, bool]]:
+    """Each name that a backward argument may have: (name, forward position, is a gradient)."""
     named = list(enumerate(forward.parameters))
     gradients = [
         (GRADIENT + each.name, at, True)
@@ -50,20 +50,20 @@ def _meanings(forward: Variants, is_output: bool) -> list[tuple[str, int, bool]]
     return gradients if is_output else [(each.name, at, False) for at, each in named] + gradients
 
 
-def _wire(forward: Variants, backward: Variants) -> Wiring:
-    wiring = Wiring(backward, {}, {}, {})
+def _match(forward: Variants, backward: Variants) -> ArgumentMap:
+    mapping = ArgumentMap(backward, {}, {}, {})
     for position, parameter in enumerate(backward.parameters):
         what = f"the {'output' if parameter.is_output else 'input'} {parameter.name}"
         what += f" of the backward kernel {backward.name}"
-        meanings = _meanings(forward, parameter.is_output)
-        found = [each for each in meanings if each[0] == parameter.name]
+        allowed = _allowed_names(forward, parameter.is_output)
+        found = [each for each in allowed if each[0] == parameter.name]
         if len(found) > 1:
             raise ArgumentError(
                 f"{what} could stand for any of {len(found)} arguments of {forward.name}",
                 hint="give each tensor and variable a name= of its own",
             )
         if not found:
-            choices = ", ".join(name for name, _, _ in meanings)
+            choices = ", ".join(name for name, _, _ in allowed)
             unread = "" if parameter.is_output else f", or also list it for {forward.name}"
             raise ArgumentError(
                 f"{what} stands for nothing in {forward.name}",
@@ -77,18 +77,18 @@ def _wire(forward: Variants, backward: Variants) -> Wiring:
                 f"{what} is {_describe(parameter)}, but {original.name} in {forward.name} is "
                 f"{_describe(original)}"
             )
-        reads = wiring.incoming if is_gradient else wiring.values
-        (wiring.outgoing if parameter.is_output else reads)[position] = at
-    return wiring
+        reads = mapping.incoming if is_gradient else mapping.values
+        (mapping.outgoing if parameter.is_output else reads)[position] = at
+    return mapping
 
 
-def wire(forward: Variants, backward: Sequence[Variants]) -> list[Wiring]:
-    wirings = [_wire(forward, each) for each in backward]
-    written = [at for each in wirings for at in each.outgoing.values()]
+def match_arguments(forward: Variants, backward: Sequence[Variants]) -> list[ArgumentMap]:
+    mappings = [_match(forward, each) for each in backward]
+    written = [at for each in mappings for at in each.outgoing.values()]
     for at in written:
         if written.count(at) > 1:
             raise ArgumentError(
                 f"{GRADIENT}{forward.parameters[at].name} is written more than once",
                 hint="keep one kernel for it, with the same arguments on each device",
             )
-    return wirings
+    return mappings

@@ -1,4 +1,4 @@
-"""A kernel on each device that it was built for, called with tensors."""
+"""Calling a kernel on PyTorch tensors, with a variant for each device that it was built for."""
 
 import os
 import traceback
@@ -21,7 +21,7 @@ _LIBRARIES = (
 
 
 def blame_caller(error: TreadleError) -> None:
-    """PyTorch's dispatcher stands between an operator and the line that called it."""
+    """Point an error at the user's line, past the frames of PyTorch's dispatcher."""
     if error.source.file.startswith(_LIBRARIES):
         for frame, line in traceback.walk_stack(None):
             if not frame.f_code.co_filename.startswith(_LIBRARIES):
@@ -34,7 +34,7 @@ def dtype_of(parameter: Parameter) -> Any:
 
 
 class Variants:
-    """Kernels that have the same arguments. Those are given by their position."""
+    """One kernel for each device, all with the same arguments. Arguments are keyed by position."""
 
     def __init__(self, first: Kernel) -> None:
         self.name, self.parameters = first.name, first._parameters
@@ -82,10 +82,8 @@ class Variants:
         first = next(iter(tensors), None)
         device = torch.device(next(iter(self._kernels))) if first is None else tensors[first].device
         for at, tensor in tensors.items():
-            what, wanted = (
-                f"the argument {self.parameters[at].name} of {self.name}",
-                self.parameters[at],
-            )
+            wanted = self.parameters[at]
+            what = f"the argument {wanted.name} of {self.name}"
             if tensor.dtype != dtype_of(wanted):
                 raise ArgumentError(
                     f"{what} must have the dtype {dtype_of(wanted)}, not {tensor.dtype}",
@@ -125,7 +123,7 @@ class Variants:
 
 
 def grouped(given: object, role: str) -> list[Variants]:
-    """The kernels in a module, a kernel or a list of those, sorted by their arguments."""
+    """The kernels in a module, a kernel or a list of those, grouped by their arguments."""
     groups: dict[tuple[Parameter, ...], Variants] = {}
     for each in given if isinstance(given, list | tuple) else [given]:
         kernel = each[each.entry_name] if isinstance(each, Module) else each

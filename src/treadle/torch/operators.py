@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 from treadle.codegen.signature import Parameter
 from treadle.errors import ArgumentError, TreadleError
-from treadle.torch.gradients import GRADIENT, Wiring, wire
+from treadle.torch.gradients import GRADIENT, ArgumentMap, match_arguments
 from treadle.torch.kernels import Variants, blame_caller, grouped
 from treadle.torch.shapes import Shapes
 
@@ -59,10 +59,8 @@ def _is_plain_name(name: str) -> bool:
 def _register(name: str, kernel: Variants, shapes: ShapeRule, shape_count: int = 0) -> Any:
     def implementation(is_traced: bool) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            given, further = (
-                dict(zip(kernel.inputs, args, strict=False)),
-                args[len(kernel.inputs) :],
-            )
+            given = dict(zip(kernel.inputs, args, strict=False))
+            further = args[len(kernel.inputs) :]
             try:
                 device = kernel.device_for(given)
                 outputs = kernel.new_outputs(shapes(given, further, is_traced), device)
@@ -87,7 +85,7 @@ def _register(name: str, kernel: Variants, shapes: ShapeRule, shape_count: int =
 
 
 def _refuse_tangents(name: str, kernel: Variants, operator: Any) -> None:
-    """In forward mode PyTorch would take the derivative to be zero, without a word."""
+    """In forward mode PyTorch would take the derivative to be zero, silently."""
     if not hasattr(torch.library, "get_kernel"):
         return
 
@@ -104,7 +102,7 @@ def _refuse_tangents(name: str, kernel: Variants, operator: Any) -> None:
 
     for key in ("AutogradCPU", "AutogradCUDA"):
         usual = torch.library.get_kernel(name, key)
-        # Its own library ends with it, when another operator takes the name.
+        # The operator's own library is dropped with it, when another operator takes the name.
         operator._lib.impl(name, functools.partial(guarded, usual), key, with_keyset=True)
 
 
@@ -113,13 +111,13 @@ def _listed(results: Any) -> Sequence[Any]:
 
 
 class _Derivative:
-    """Arguments go by their position in the forward kernel."""
+    """The autograd formula. Arguments are keyed by their position in the forward kernel."""
 
-    def __init__(self, name: str, forward: Variants, wirings: Sequence[Wiring]) -> None:
+    def __init__(self, name: str, forward: Variants, mappings: Sequence[ArgumentMap]) -> None:
         self._forward = forward
         self._steps = [
             (each, self._operator(f"{name}_backward{number}", each.kernel))
-            for number, each in enumerate(wirings)
+            for number, each in enumerate(mappings)
         ]
 
     @staticmethod
@@ -131,7 +129,7 @@ class _Derivative:
 
         return _register(name, kernel, shapes, len(kernel.outputs))
 
-    def _needed(self, ctx: Any) -> list[tuple[Wiring, Any]]:
+    def _needed(self, ctx: Any) -> list[tuple[ArgumentMap, Any]]:
         return [
             step for step in self._steps if not ctx.wanted.isdisjoint(step[0].outgoing.values())
         ]
@@ -142,7 +140,7 @@ class _Derivative:
         ctx.wanted = {at for at, each in values.items() if getattr(each, "requires_grad", False)}
         values.update(zip(forward.outputs, _listed(output), strict=True))
         tensors = {at for at, each in enumerate(forward.parameters) if each.shape is not None}
-        read = {at for wiring, _ in self._needed(ctx) for at in wiring.values.values()}
+        read = {at for mapping, _ in self._needed(ctx) for at in mapping.values.values()}
         ctx.saved_positions = sorted(read & tensors)
         ctx.save_for_backward(*[values[at] for at in ctx.saved_positions])
         ctx.scalars = {at: values[at] for at in read - tensors}
@@ -150,7 +148,7 @@ class _Derivative:
 
     def gradients(self, ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         forward, steps = self._forward, self._needed(ctx)
-        if missing := ctx.wanted.difference(*(wiring.outgoing.values() for wiring, _ in steps)):
+        if missing := ctx.wanted.difference(*(mapping.outgoing.values() for mapping, _ in steps)):
             name = forward.parameters[min(missing)].name
             error = ArgumentError(
                 f"the argument {name} of {forward.name} requires grad, but no backward kernel "
@@ -161,18 +159,20 @@ class _Derivative:
             raise error
         values = ctx.scalars | dict(zip(ctx.saved_positions, ctx.saved_tensors, strict=True))
         received, found = dict(zip(forward.outputs, incoming, strict=True)), dict[int, Any]()
-        for wiring, operator in steps:
+        for mapping, operator in steps:
             arguments = [
-                values[wiring.values[at]] if at in wiring.values else received[wiring.incoming[at]]
-                for at in wiring.kernel.inputs
+                values[mapping.values[at]]
+                if at in mapping.values
+                else received[mapping.incoming[at]]
+                for at in mapping.kernel.inputs
             ]
-            results = operator(*arguments, *[ctx.shapes[at] for at in wiring.outgoing.values()])
-            found.update(zip(wiring.outgoing.values(), _listed(results), strict=True))
+            results = operator(*arguments, *[ctx.shapes[at] for at in mapping.outgoing.values()])
+            found.update(zip(mapping.outgoing.values(), _listed(results), strict=True))
         return tuple(found[at] if at in ctx.wanted else None for at in forward.inputs)
 
 
 def _default_name(forward: Variants, backward: Sequence[Variants]) -> str:
-    """torch.compile keeps graphs on disk by their operators' names, so this tells their shapes."""
+    """torch.compile keeps graphs on disk by their operators' names, so this hashes the shapes."""
     signatures = repr([each.parameters for each in (forward, *backward)])
     digest = hashlib.sha256(signatures.encode()).hexdigest()[:12]
     name = f"treadle::op_{re.sub('[^A-Za-z0-9]', '_', forward.name)}_{digest}"
@@ -191,9 +191,11 @@ def define(kernel: object, backward: object, name: str | None) -> Any:
         )
     (forward,) = groups
     shapes = Shapes(forward.name, forward.parameters)
-    wirings = wire(forward, [] if backward is None else grouped(backward, "backward kernel"))
+    mappings = match_arguments(
+        forward, [] if backward is None else grouped(backward, "backward kernel")
+    )
     if name is None:
-        name = _default_name(forward, [each.kernel for each in wirings])
+        name = _default_name(forward, [each.kernel for each in mappings])
     parts = name.split("::") if isinstance(name, str) else []
     if len(parts) not in (1, 2) or not all(map(_is_plain_name, parts)):
         raise ArgumentError(
@@ -209,6 +211,6 @@ def define(kernel: object, backward: object, name: str | None) -> Any:
         raise ArgumentError(
             f"PyTorch cannot define the operator {name}: {reason}", hint="choose another name="
         ) from error
-    derivative = _Derivative(name, forward, wirings)
+    derivative = _Derivative(name, forward, mappings)
     operator.register_autograd(derivative.gradients, setup_context=derivative.remember)
     return operator

@@ -1,4 +1,4 @@
-"""Working out the shapes of a kernel's outputs, from sizes that may be PyTorch's symbols."""
+"""Shape inference for a kernel's outputs, from input sizes that may be symbolic in PyTorch."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -73,7 +73,7 @@ def _is_invertible(formula: str, unknown: Sequence[str]) -> bool:
     return len(unknown) == 1 and is_polynomial
 
 
-class _Clue(NamedTuple):
+class _SizeSource(NamedTuple):
     """The dimension of an input that gives a symbolic size."""
 
     variable: str
@@ -82,7 +82,7 @@ class _Clue(NamedTuple):
 
 
 class Shapes:
-    """Arguments are given by their position in the kernel's list."""
+    """Solves a kernel's symbolic sizes from its inputs. Arguments are keyed by position."""
 
     def __init__(self, kernel: str, parameters: Sequence[Parameter]) -> None:
         self._kernel, self._parameters = kernel, parameters
@@ -93,11 +93,11 @@ class Shapes:
             if not each.is_output
             for dimension, formula in enumerate(each.sizes)
         ]
-        self._clues: list[_Clue] = []
+        self._sources: list[_SizeSource] = []
         self._known = {f"{SCALAR}{at}" for at in self._scalars}
-        while clue := self._next_clue():
-            self._clues.append(clue)
-            self._known.add(clue.variable)
+        while source := self._next_source():
+            self._sources.append(source)
+            self._known.add(source.variable)
         for each in parameters:
             is_known = all(map(self._is_known, each.sizes)) and len(each.sizes) == each.rank
             if each.is_output and not is_known:
@@ -111,12 +111,12 @@ class Shapes:
     def _is_known(self, formula: str) -> bool:
         return self._known.issuperset(_variables(formula))
 
-    def _next_clue(self) -> _Clue | None:
+    def _next_source(self) -> _SizeSource | None:
         # The plainest first, since `n * m` says nothing of n where m is zero.
         for at, dimension, formula in sorted(self._dimensions, key=lambda each: len(each[2])):
             unknown = [each for each in _variables(formula) if each not in self._known]
             if _is_invertible(formula, unknown):
-                return _Clue(unknown[0], at, dimension)
+                return _SizeSource(unknown[0], at, dimension)
         return None
 
     def _misfit(self, at: int, tensor: Any) -> str:
@@ -131,7 +131,7 @@ class Shapes:
             if at not in self._scalars and value.dim() != self._parameters[at].rank:
                 raise ArgumentError(self._misfit(at, value))
         known = {f"{SCALAR}{at}": given[at] for at in self._scalars}
-        for variable, at, dimension in self._clues:
+        for variable, at, dimension in self._sources:
             formula, size = self._parameters[at].sizes[dimension], given[at].shape[dimension]
             if formula != variable:
                 base = _value(formula, known | {variable: 0})
@@ -141,7 +141,7 @@ class Shapes:
         return known
 
     def of_outputs(self, given: Mapping[int, Any], is_traced: bool) -> dict[int, list[Any]]:
-        """When `is_traced` no kernel will check the inputs, and PyTorch should learn their ties."""
+        """When `is_traced` no kernel checks the inputs, so tell PyTorch how their sizes relate."""
         known = self._solve(given)
         for at, dimension, formula in self._dimensions if is_traced else ():
             if self._is_known(formula):

@@ -1,4 +1,4 @@
-"""Autotuning: a template defines knobs, a tuner searches them, and a log keeps what it finds."""
+"""Autotuning: a template defines knobs, a tuner searches them, and a log records the results."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -61,7 +61,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """A program that only uses a log need not load the searches."""
+    """Load the tuners on first use, since a program that only reads a log needs none."""
     if name in ("measure", "tuner"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:

@@ -1,10 +1,11 @@
-"""Callbacks. Each gets (tuner, inputs, results) as results arrive."""
+"""Tuning callbacks. Each is called with (tuner, inputs, results) as results arrive."""
 
 import datetime
 import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,26 +29,19 @@ def in_units(amount: float, si_prefix: str) -> float:
 
 
 def duration(seconds: float) -> str:
-    """The time of a call, for people."""
+    """A time in a readable unit."""
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= size:
             return f"{seconds / size:.4g} {unit}"
     return f"{seconds * 1e6:.4g} us"
 
 
+@dataclass(frozen=True)
 class LogWriter:
     """Appends to a log. A search repeats none of the trials that the log holds."""
 
-    def __init__(self, file_out: Any) -> None:
-        self._stream = file_out if record.is_stream(file_out) else None
-        self._path = None if self._stream else os.path.abspath(files.name_of(file_out))
-
-    def __eq__(self, other: object) -> bool:
-        is_alike = isinstance(other, LogWriter) and self._stream is other._stream
-        return is_alike and isinstance(other, LogWriter) and self._path == other._path
-
-    def __hash__(self) -> int:
-        return hash(self._path)
+    _stream: Any = field(hash=False)
+    _path: str | None
 
     def open(self) -> list[Record]:
         """The trials so far. A file that is no log, or cannot be written, is refused untouched."""
@@ -71,11 +65,13 @@ class LogWriter:
 def log_to_file(file_out: Any, protocol: str = "json") -> LogWriter:
     """Append each result to a path or an open file. Trials that a path holds are not repeated."""
     record.check_protocol(protocol)
-    return LogWriter(file_out)
+    if record.is_stream(file_out):
+        return LogWriter(file_out, None)
+    return LogWriter(None, os.path.abspath(files.name_of(file_out)))
 
 
 class Listener:
-    """A callback that also hears when a search begins and ends, and keeps count."""
+    """A callback that is also told when a search begins and ends, and counts its trials."""
 
     def __init__(self) -> None:
         self.tuners: Sequence[Strategy] = ()
@@ -109,7 +105,7 @@ class Listener:
 
 
 class _ProgressLine(Listener):
-    """One line that is written over, which a notebook shows as a terminal does."""
+    """One line that is rewritten in place, which works in notebooks and in terminals."""
 
     def __init__(self, total: int | None, prefix: str, si_prefix: str) -> None:
         super().__init__()

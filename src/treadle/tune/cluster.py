@@ -1,7 +1,7 @@
-"""Dask workers as sites.
+"""Measuring on a Dask cluster.
 
-Each holds a `WorkerPool` as the result of a task, so its processes end when the tuner's client
-goes away. A candidate never runs in the Dask worker itself, so it cannot kill one.
+Each Dask worker holds a `WorkerPool` as the result of a task, so its processes end when the tuner's
+client goes away. A candidate never runs in the Dask worker itself, so it cannot kill one.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from treadle.runtime.device import cpu
 from treadle.tune.config import ConfigEntity
 from treadle.tune.extras import imported
 from treadle.tune.fingerprints import Fingerprint
-from treadle.tune.job_queue import JobQueue, Site, SiteLost
+from treadle.tune.job_queue import JobQueue, Node, NodeLost
 from treadle.tune.machines import machine_of
 from treadle.tune.task import Task
 from treadle.tune.worker_pool import WorkerPool
@@ -24,14 +24,14 @@ from treadle.version import __version__
 
 _POLL_SECONDS = 0.25
 # A search starts without a worker that is busy for longer than this.
-_GREETING_SECONDS = 60
+_PROBE_SECONDS = 60
 
 
 class NoWorkersError(TuningError):
     """A kind of machine has had no worker for too long."""
 
 
-class _DaskSite(Site):
+class _DaskNode(Node):
     def __init__(self, client: Any, address: str, slots: int, job: bytes) -> None:
         self._client, self.address, self.slots = client, address, slots
         self._job, self._pool = job, None
@@ -62,7 +62,7 @@ class _DaskSite(Site):
             with contextlib.suppress(Exception):
                 if future is not None:
                     future.release()
-        raise SiteLost
+        raise NodeLost
 
     def close(self) -> None:
         self._closed = True
@@ -103,7 +103,7 @@ def _connected(address: str) -> Any:
 
 
 class Cluster(JobQueue):
-    """It follows the scheduler's list of workers, and greets each new one."""
+    """A job queue that follows the scheduler's list of workers, and probes each new one."""
 
     keeps_order = False
 
@@ -122,86 +122,86 @@ class Cluster(JobQueue):
         self._job, self._wanted, self._patience = job, wanted, patience
         self._most_slots = most_slots
         self._first, self._here = task.first_fingerprint, machine_of(cpu())
-        self._known: dict[str, _DaskSite] = {}
+        self._known: dict[str, _DaskNode] = {}
         self._refusals: list[TuningError] = []
         self._has_started = False
 
-    def _compare_formulas(self, site: _DaskSite) -> None:
+    def _compare_formulas(self, node: _DaskNode) -> None:
         """A worker imports its own copy of the template's other modules, which may be older."""
-        match site.call("fingerprints", [ConfigEntity(0, None, {}).to_json_dict()]):
+        match node.call("fingerprints", [ConfigEntity(0, None, {}).to_json_dict()]):
             case [Fingerprint(formula)] if self._first and formula != self._first.formula:
                 fault = "the template declares another formula there than here"
-                if site.machine == self._here:
+                if node.machine == self._here:
                     raise TuningError(fault, hint="copy what it imports to the worker's machine")
-                # A template may suit its formula to the machine.
-                self.complaints.put(f"the Dask worker {site.address} is used, but {fault}")
+                # On another kind of machine, a template may declare another formula on purpose.
+                self.warnings.put(f"the Dask worker {node.address} is used, but {fault}")
 
-    def _greet(self, site: _DaskSite) -> None:
+    def _probe(self, node: _DaskNode) -> None:
         try:
-            site.machine = site.call("machine")
-            if (self._wanted or "") in (site.machine or ""):
-                self._compare_formulas(site)
-        except SiteLost:
-            site.is_lost = True
+            node.machine = node.call("machine")
+            if (self._wanted or "") in (node.machine or ""):
+                self._compare_formulas(node)
+        except NodeLost:
+            node.is_lost = True
         except Exception as error:
             reason, hint = getattr(error, "message", repr(error)), getattr(error, "hint", None)
-            message = f"the Dask worker {site.address} cannot be used: {reason}"
+            message = f"the Dask worker {node.address} cannot be used: {reason}"
             self._refusals.append(TuningError(message, source=self._source, hint=hint))
-            self.complaints.put(message)
+            self.warnings.put(message)
         else:
-            is_wanted = (self._wanted or "") in (site.machine or "")
-            # A kind of machine that comes later has no search of its own.
-            if is_wanted and (not self._has_started or site.machine in self._queues):
-                self.add(site)
+            is_wanted = (self._wanted or "") in (node.machine or "")
+            # A kind of machine that joins after the start has no search to work for.
+            if is_wanted and (not self._has_started or node.machine in self._queues):
+                self.add(node)
                 return
-            message = f"no Dask worker is a {self._wanted!r}; {site.address} is a {site.machine!r}"
+            message = f"no Dask worker is a {self._wanted!r}; {node.address} is a {node.machine!r}"
             self._refusals.append(TuningError(message, source=self._source))
-        site.close()
+        node.close()
 
-    def _look(self) -> list[Thread]:
+    def _refresh(self) -> list[Thread]:
         present, has_scheduler = {}, False
         with contextlib.suppress(Exception):
             present, has_scheduler = self._client.nthreads(), True
         for address in self._known.keys() - present.keys():
             self._known[address].has_died, self._known[address].is_lost = has_scheduler, True
-        for site in [each for each in self._known.values() if each.is_lost]:
-            self._known.pop(site.address).close()
-        greetings = []
+        for node in [each for each in self._known.values() if each.is_lost]:
+            self._known.pop(node.address).close()
+        probes = []
         for address in present.keys() - self._known.keys():
-            site = _DaskSite(
+            node = _DaskNode(
                 self._client, address, min(present[address], self._most_slots), self._job
             )
-            self._known[address] = site
-            greetings.append(Thread(target=self._greet, args=(site,), daemon=True))
-            greetings[-1].start()
-        return greetings
+            self._known[address] = node
+            probes.append(Thread(target=self._probe, args=(node,), daemon=True))
+            probes[-1].start()
+        return probes
 
     def start(self) -> None:
-        """Wait for a worker, and greet all that are there by then."""
-        start, greetings = time.monotonic(), self._look()
-        while greetings or not self._queues:
+        """Wait for a worker, and probe all that are there by then."""
+        start, probes = time.monotonic(), self._refresh()
+        while probes or not self._queues:
             waited = time.monotonic() - start
-            if self._queues and waited > _GREETING_SECONDS:
+            if self._queues and waited > _PROBE_SECONDS:
                 break
-            if self._refusals and not greetings:
+            if self._refusals and not probes:
                 raise self._refusals[0]
-            if waited > self._patience + _GREETING_SECONDS * bool(greetings):
+            if waited > self._patience + _PROBE_SECONDS * bool(probes):
                 raise NoWorkersError(
                     f"no Dask worker has answered in {waited:.0f} s",
                     hint="start some with `dask worker ADDRESS`",
                 )
-            if greetings:
-                greetings[0].join(_POLL_SECONDS)
+            if probes:
+                probes[0].join(_POLL_SECONDS)
             else:
                 time.sleep(_POLL_SECONDS)
-            greetings = [each for each in greetings if each.is_alive()] or self._look()
+            probes = [each for each in probes if each.is_alive()] or self._refresh()
         self._has_started = True
         Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
         last_seen = dict.fromkeys(self.machines, time.monotonic())
         while not self._closed.wait(_POLL_SECONDS):
-            self._look()
+            self._refresh()
             now, slots = time.monotonic(), self.slots
             for machine, when in last_seen.items():
                 if slots[machine]:
@@ -213,8 +213,8 @@ class Cluster(JobQueue):
 
     def close(self) -> None:
         super().close()
-        for site in list(self._known.values()):
-            site.close()
+        for node in list(self._known.values()):
+            node.close()
         if self._is_ours:
             with contextlib.suppress(OSError):
                 self._client.close()

@@ -1,4 +1,4 @@
-"""What `get_config` gives a template: it defines knobs on it, and reads their values back."""
+"""Configurations: the `cfg` on which a template defines its knobs and reads their values."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ class Config:
     def define_annotate(
         self, name: str, axes: Iterable[Any], policy: str, **options: Any
     ) -> list[Axis]:
-        """Marks for loops: "try_unroll", "try_vec", "try_unroll_vec", "bind_gpu" and others."""
+        """Loop annotations: "try_unroll", "try_vec", "try_unroll_vec", "bind_gpu" and others."""
         loops = list(axes)
         self._define(name, AnnotateEntity, lambda: annotate_knob(name, loops, policy, options))
         return [Axis() for _ in loops]
@@ -107,7 +107,7 @@ class Config:
         """Keep only the configurations that `filter` accepts. It gets the entities by name."""
 
     def add_flop(self, flop: Any) -> None:
-        """State the work, where it cannot be counted. It serves only to show GFLOP/s."""
+        """State the work, where it cannot be counted. It is used only to show GFLOP/s."""
         if isinstance(flop, IntImm | FloatImm):
             self.flop += flop.value
         elif not isinstance(flop, Operand):
@@ -145,7 +145,7 @@ def first_of(name: str, knob: Knob) -> Entity:
 def _misfit(name: str, entity: object, wanted: str) -> TuningError:
     return TuningError(
         f"the configuration has {entity} for {name}, which the template defines as {wanted}",
-        hint="if it is from a log of an earlier form of the template, tune again with a new log",
+        hint="if it is from a log of an earlier version of the template, tune again with a new log",
     )
 
 

@@ -19,7 +19,7 @@ def key_of(target: object, workload: Any) -> Key:
 
 
 class DispatchContext:
-    """Entering one makes it current, for all threads. What it lacks, the one before it answers."""
+    """Entering one makes it current for all threads. A miss is passed to the enclosing one."""
 
     current: ClassVar[DispatchContext]
     _changes: ClassVar[int] = 0
@@ -41,7 +41,7 @@ class DispatchContext:
         return next((each for each in answers if each is not None), None)
 
     def query(self, target: Any, workload: Any) -> Config:
-        """The same, or else a fallback, with a warning."""
+        """Like `find`, but on a miss it warns and returns a fallback configuration."""
         found = self.find(target, workload)
         if found is not None:
             return found
@@ -53,33 +53,35 @@ class DispatchContext:
         raise NotImplementedError
 
     @staticmethod
-    def _note_change() -> None:
+    def _bump_token() -> None:
         with DispatchContext._changing:
             DispatchContext._changes += 1
 
     def __enter__(self) -> Self:
         with self._changing:
             outer = DispatchContext.current
-            DispatchContext.current = _Again(self) if self in outer._chain() else self
+            DispatchContext.current = _Reentered(self) if self in outer._chain() else self
             DispatchContext.current._old_ctx = outer
-        self._note_change()
+        self._bump_token()
         return self
 
     def __exit__(self, *_: object) -> None:
         # Threads may leave their contexts in any order.
         with self._changing:
             chain = DispatchContext.current._chain()
-            at = [each.context if isinstance(each, _Again) else each for each in chain].index(self)
+            at = [each.context if isinstance(each, _Reentered) else each for each in chain].index(
+                self
+            )
             if at:
                 chain[at - 1]._old_ctx = chain[at + 1]
             else:
                 DispatchContext.current = chain[1]
             chain[at]._old_ctx = None
-        self._note_change()
+        self._bump_token()
 
 
-class _Again(DispatchContext):
-    """Stands for a context that is entered while it is in force already."""
+class _Reentered(DispatchContext):
+    """A proxy for a context that is entered while it is already active."""
 
     def __init__(self, context: DispatchContext) -> None:
         self.context = context
@@ -92,7 +94,7 @@ class _Again(DispatchContext):
 
 
 class ApplyConfig(DispatchContext):
-    """One configuration, for whatever asks."""
+    """Answers every query with one configuration."""
 
     def __init__(self, config: Config) -> None:
         self._config, self.workload = config, None
@@ -103,11 +105,11 @@ class ApplyConfig(DispatchContext):
 
     def update(self, target: Any, workload: Any, cfg: Config) -> None:
         self._config = cfg
-        self._note_change()
+        self._bump_token()
 
 
 class FallbackContext(DispatchContext):
-    """The last resort. Unless it is `silent`, it warns once of each workload."""
+    """The outermost context. Unless it is `silent`, it warns once for each untuned workload."""
 
     def __init__(self) -> None:
         self.silent = False
@@ -130,18 +132,18 @@ class FallbackContext(DispatchContext):
 
     def update(self, target: Any, workload: Any, cfg: Config) -> None:
         self.memory[key_of(target, workload)] = cfg
-        self._note_change()
+        self._bump_token()
 
     def clear_cache(self, target: Any, workload: Any) -> None:
         self.memory.pop(key_of(target, workload), None)
-        self._note_change()
+        self._bump_token()
 
 
 ROOT = DispatchContext.current = FallbackContext()
 
 
 def best_config(target: str | Target | None, workload: Workload) -> Config | None:
-    """What the current context has for a workload. If it has nothing, None, and no warning."""
+    """The current context's configuration for a workload, or None. It never warns."""
     return DispatchContext.current.find(target, workload)
 
 

@@ -1,4 +1,4 @@
-"""What a knob answers with: a split, an order of loops, annotations, or any other value."""
+"""The values that knobs take: a split, a loop order, loop annotations, or any other value."""
 
 import contextlib
 import math
@@ -28,7 +28,7 @@ class Entity:
         return plain_value(self.value)
 
     def as_numbers(self) -> list[float]:
-        """For a model to learn from."""
+        """Its features, for the cost model."""
         return [float(each) for each in self.value]
 
     def __eq__(self, other: object) -> bool:
@@ -111,7 +111,7 @@ class AnnotateEntity(Entity):
     ) -> list[Any]:
         """Annotate these loops of `op`, or attach each group of `source` to one of them.
 
-        Given the loops' extents, it declines to unroll more than `max_unroll` steps, or to
+        Given the loops' extents, it declines to unroll more than `max_unroll` iterations, or to
         vectorize at a width that is not in `vec_size`.
         """
         stage, loops = sch[op], list(axes)
@@ -126,7 +126,9 @@ class AnnotateEntity(Entity):
             extent = axis_lens[at] if axis_lens else None
             if annotation == "unroll":
                 if extent and max_unroll and extent > max_unroll:
-                    _decline(cfg, f"unrolling {extent} steps is more than max_unroll={max_unroll}")
+                    _decline(
+                        cfg, f"unrolling {extent} iterations is more than max_unroll={max_unroll}"
+                    )
                 stage.unroll(loops[at])
             elif annotation == "vec":
                 if extent and vec_size and extent not in vec_size:
@@ -157,7 +159,7 @@ class OtherOptionEntity(Entity):
 
     @property
     def plain(self) -> Any:
-        """What a log cannot hold, such as a function, goes by its name and its position."""
+        """A value that a log cannot hold, such as a function, is logged as name and position."""
         with contextlib.suppress(TuningError):
             if not self._is_ambiguous:
                 return plain_value(self.val)
@@ -190,5 +192,5 @@ def _numbers_in(value: Any) -> list[float]:
         return [number for each in value for number in _numbers_in(each)]
     if isinstance(value, numbers.Real):
         return [float(value)]
-    # A tree needs only to tell the values apart.
+    # A decision tree only needs to tell the values apart, so a hash will do.
     return [float(int.from_bytes(repr(value).encode()) % 65521)]

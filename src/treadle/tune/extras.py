@@ -1,4 +1,4 @@
-"""Importing what the extra `[tune]` installs."""
+"""Importing the optional packages of `treadle[tune]`."""
 
 import importlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""Digests of a program's formula and of its schedule, which tell whether a logged trial is of it.
+"""Hashes of a program's formula and schedule, which tell whether a logged trial is still valid.
 
 Logs keep them, so they must be the same in every process and every later release. They are made
 only of what the user declared, in the words that are written out here: no name of a tensor, a
@@ -38,7 +38,7 @@ from treadle.tensor.reduction import Reduce
 from treadle.tensor.scan import ScanOp
 from treadle.tune.space import ConfigSpace
 
-# How many of a knob's values go into an edition.
+# How many of a knob's values `edition_of` hashes.
 _SAMPLED_VALUES = 32
 _STATEMENTS: dict[type[Stmt], str] = {
     If: "if",
@@ -63,7 +63,7 @@ class Fingerprint(NamedTuple):
 
 
 def digest(*parts: Any) -> str:
-    """Of anything that JSON can hold."""
+    """A short hash of any values that JSON can hold."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
@@ -82,7 +82,7 @@ class _Numbering:
 
 
 class _Formula:
-    """The digests of a program's parts. The tensors in `given` are taken for inputs."""
+    """Hashes a program's formula. The tensors in `given` are treated as inputs."""
 
     def __init__(self, given: Sequence[Tensor]) -> None:
         self._given, self._free = set(given), _Numbering()
@@ -262,7 +262,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def fingerprint_of(made: Any, template_args: Sequence[Any] = ()) -> Fingerprint | None:
-    """That of what a template returned, if it is a schedule and its arguments.
+    """The fingerprint of what a template returned, if that is a schedule and its arguments.
 
     A template is tuned on placeholders, so it does not matter how its arguments are computed.
     """
@@ -289,9 +289,9 @@ def fingerprint_of(made: Any, template_args: Sequence[Any] = ()) -> Fingerprint 
 
 
 def edition_of(space: ConfigSpace, first: Fingerprint | None) -> str:
-    """A digest of a template as a whole: its knobs, and the program of their first values.
+    """A template's edition: a hash of its knobs, and of the program of their first values.
 
-    It lets trials be grouped without their template. It misses some edits, so it vouches for none.
+    It groups trials without their template. It misses some edits, so it cannot validate a trial.
     """
     knobs = []
     for name, knob in space.space_map.items():

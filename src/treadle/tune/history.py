@@ -1,4 +1,4 @@
-"""Using the fastest configurations of a log."""
+"""`apply_history_best`: a dispatch context that answers with a log's fastest configurations."""
 
 import contextlib
 from collections import Counter
@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.errors import TargetError, warn
 from treadle.runtime.device import device
-from treadle.tune.choosing import Choice, Chooser, Rivals
+from treadle.tune.choosing import Choice, Chooser, TrialGroup
 from treadle.tune.config import Config
 from treadle.tune.dispatch import DispatchContext, Key, key_of
 from treadle.tune.machines import machine_of, model_of
@@ -17,34 +17,33 @@ from treadle.tune.trials import Record
 class ApplyHistoryBest(DispatchContext):
     """The fastest trial without an error, of each workload on each kind of target.
 
-    `records` is a log's path, an open log, an iterable of trials, or a list of those. Only the
-    times of one machine are compared: that which `machine` is part of the name of, or else the one
-    most like this. A trial of another formula, or with a value that the template no longer offers,
-    is passed over.
+    `records` is a log's path, an open log, an iterable of trials, or a list of those. Times are
+    compared only within one machine: the one whose name contains `machine`, or else the one most
+    like this. A trial of another formula, or with a value that is no longer offered, is ignored.
     """
 
     def __init__(self, records: Any, machine: str | None = None) -> None:
         self._machine = machine
-        self._sound: dict[Key, dict[str | None, Rivals]] = {}
+        self._groups: dict[Key, dict[str | None, TrialGroup]] = {}
         self._trials: Counter[str | None] = Counter()
         self._chosen: dict[Key, Config] = {}
         self._warned: set[Key] = set()
         self.load(records)
 
     def load(self, records: Any) -> None:
-        """Take in more trials."""
+        """Add more trials."""
         for trial, result in records_in(records):
             is_wanted = self._machine is None or self._machine in (result.machine or "")
             if result.error_no or not is_wanted:
                 continue
             self._trials[result.machine] += 1
-            sound = self._sound.setdefault(key_of(trial.target, trial.task.workload), {})
-            sound.setdefault(result.machine, Rivals()).add((trial, result))
-        self._note_change()
+            groups = self._groups.setdefault(key_of(trial.target, trial.task.workload), {})
+            groups.setdefault(result.machine, TrialGroup()).add((trial, result))
+        self._bump_token()
 
     def _nearest_first(self, key: Key) -> tuple[list[str | None], list[str | None]]:
-        """The machines with this one's processor or card, and the others."""
-        machines = sorted(self._sound[key], key=lambda each: -self._trials[each])
+        """The machines with this one's processor or GPU, and the others."""
+        machines = sorted(self._groups[key], key=lambda each: -self._trials[each])
         if len(machines) == 1:
             return machines, []
         here = ""
@@ -55,11 +54,11 @@ class ApplyHistoryBest(DispatchContext):
 
     def _choice(self, target: Any, workload: Any) -> Choice | None:
         key = key_of(target, workload)
-        if key not in self._sound:
+        if key not in self._groups:
             return None
         chooser, (alike, others) = Chooser(target, workload), self._nearest_first(key)
         for machine in (*alike, *others):
-            if (choice := chooser.choose(self._sound[key][machine])) is None:
+            if (choice := chooser.choose(self._groups[key][machine])) is None:
                 continue
             if machine in others:
                 warn(
@@ -71,8 +70,8 @@ class ApplyHistoryBest(DispatchContext):
         if key not in self._warned:
             self._warned.add(key)
             warn(
-                f"the log's trials of {key[1]} are not used, because the template is not as it was "
-                f"when they were made: {chooser.reason}",
+                f"the log's trials of {key[1]} are not used, because the template has changed "
+                f"since they were made: {chooser.reason}",
                 hint="tune it again; the same log will do",
             )
         return None
@@ -91,7 +90,7 @@ class ApplyHistoryBest(DispatchContext):
 
     def update(self, target: Any, workload: Any, cfg: Config) -> None:
         self._chosen[key_of(target, workload)] = cfg
-        self._note_change()
+        self._bump_token()
 
 
 apply_history_best = ApplyHistoryBest

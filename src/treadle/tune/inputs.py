@@ -19,7 +19,7 @@ _HOW = "give inputs= to the template or the task, as a list of arrays and scalar
 
 
 def portable(given: Any) -> Given:
-    """The user's inputs as NumPy's arrays and scalars, which any process can take."""
+    """The user's inputs as NumPy's arrays and scalars, which can be sent to a worker."""
 
     def host(value: Any) -> Any:
         if isinstance(value, NDArray):
@@ -62,7 +62,7 @@ def _by_position(given: Given, args: Sequence[Tensor | Var]) -> list[Any]:
     if len(given) != len(inputs):
         raise TuningError(
             f"{len(given)} inputs were given, but the kernel takes {', '.join(names)}",
-            hint=f"give one for each, or for each of {', '.join(inputs)}; None is made up",
+            hint=f"give one for each, or for each of {', '.join(inputs)}; None means random values",
         )
     values = iter(given)
     return [None if is_output(arg) else next(values) for arg in args]
@@ -99,7 +99,7 @@ def _solved(given: Given, args: Sequence[Tensor | Var], values: list[Any]) -> di
     return known
 
 
-def _steering(function: Function) -> set[str]:
+def _index_arguments(function: Function) -> set[str]:
     """The names of the arguments that the kernel takes positions or loop bounds from."""
     stmts, roots = list(statements(function.body)), all_expressions(function.body)
     positions = [index for load in loads(roots) for index in load.indices]
@@ -124,7 +124,7 @@ def _random(
 ) -> Any:
     """Mostly positive, so that long sums do not cancel."""
     if arg.dtype.is_float:
-        # Few values lie near the ends of a bell, so even in 16 bits an argmax seldom ties.
+        # A bell curve has few values near its ends, so even in 16 bits an argmax seldom ties.
         shares = rng.beta(6, 6, shape) if avoids_ties else rng.random(shape)
         return np.asarray(least + (1 - least) * shares).astype(arg.dtype.numpy)
     low, high = (0, 1) if arg.dtype.is_bool else (max(arg.dtype.limits[0], int(least * 8)), 8)
@@ -141,7 +141,7 @@ def _converted(value: Any, shape: tuple[int, ...], arg: Tensor | Var) -> Any:
     raise TuningError(f"the input for {arg.name} has {value.dtype} values that {arg.dtype} lacks")
 
 
-def made_up(given: Given, args: Sequence[Tensor | Var]) -> list[str]:
+def generated_inputs(given: Given, args: Sequence[Tensor | Var]) -> list[str]:
     """The names of the inputs that get random values."""
     pairs = zip(args, _by_position(given, args), strict=True)
     return [
@@ -156,9 +156,9 @@ def arguments(
     is_signed: bool,
     avoids_ties: bool = False,
 ) -> list[Any]:
-    """A value for each argument. An output starts as what no kernel would write."""
+    """A value for each argument. Outputs are poisoned, so that a missing store shows."""
     values = _by_position(given, args)
-    known, steering = _solved(given, args, values), _steering(function)
+    known, indices = _solved(given, args, values), _index_arguments(function)
     rng, made = np.random.default_rng(0), []
     for arg, value in zip(args, values, strict=True):
         lanes = (arg.dtype.lanes,) * (arg.dtype.lanes > 1)
@@ -168,10 +168,10 @@ def arguments(
             made.append(_converted(np.asarray(scalar), shape, arg))
         elif is_output(arg):
             made.append(np.full(shape, np.nan if arg.dtype.is_float else 113, arg.dtype.numpy))
-        elif arg.name in steering:
+        elif arg.name in indices:
             raise TuningError(
                 f"{arg.name} (declared at {arg.op.source}) holds indices or loop bounds, so "
-                "random values would not do",
+                "it cannot take random values",
                 hint=_HOW,
             )
         else:

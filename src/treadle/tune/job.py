@@ -1,4 +1,4 @@
-"""What a worker is told of a search, and what it answers."""
+"""The messages between a tuner and its workers: the job, and the outcome of each request."""
 
 import contextlib
 import copy
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     error_no: MeasureErrorNo
     message: str = ""
     costs: tuple[float, ...] = ()
-    # The time that the worker spent, without its waits.
+    # The time that the worker spent, less its waits for locks.
     seconds: float = 0
     arg_info: tuple[tuple[Any, str], ...] | None = None
     fingerprint: Fingerprint | None = None
@@ -43,7 +43,7 @@ class Job:
     runner: LocalRunner | None
     device: Device | None
     verifies: bool
-    # What `register_func` was given, each packed by itself.
+    # The functions from `register_func`, each pickled separately.
     functions: dict[str, bytes]
 
 
@@ -62,7 +62,7 @@ def packed_job(task: Task, option: MeasureOption, runs: bool) -> bytes:
     task.template.inputs = None
     functions = {}
     for name, function in registry.registered().items():
-        with contextlib.suppress(TuningError):  # Most have nothing to do with this template.
+        with contextlib.suppress(TuningError):  # Skip one that cannot be pickled: most are unused.
             functions[name] = pickling.pack(function, template)
     device = None if timer is None else timer.device_for(task.target)
     verifies = options.defaults.verify

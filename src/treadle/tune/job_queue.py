@@ -1,4 +1,4 @@
-"""Sharing requests out among sites, which may come and go. Each request is answered once."""
+"""A queue of requests for machines that may join and leave. Each request is answered once."""
 
 import contextlib
 import itertools
@@ -20,16 +20,16 @@ from treadle.version import __version__
 _MOST_LOSSES = 5
 
 
-class SiteLost(Exception):
+class NodeLost(Exception):
     """The request was not answered, and no later one will be."""
 
 
-class Site(ABC):
-    """A machine's worker processes."""
+class Node(ABC):
+    """A machine that takes requests. `slots` is how many it can work on at once."""
 
     slots: int
     machine: str | None = None
-    # It can be lost without having died, as when the scheduler goes.
+    # It can be lost without having died, as when the scheduler stops.
     is_lost = has_died = False
 
     @abstractmethod
@@ -39,7 +39,7 @@ class Site(ABC):
     def close(self) -> None: ...
 
 
-class LocalSite(Site):
+class LocalNode(Node):
     def __init__(self, job: bytes, slots: int) -> None:
         self._pool, self.slots = WorkerPool(job, [], __version__), slots
 
@@ -59,55 +59,55 @@ class _Request:
 
 
 class JobQueue:
-    """A thread for each slot of each site takes the requests for that site's kind of machine."""
+    """A thread for each slot of each node takes the requests for that node's kind of machine."""
 
     # Whether results are passed on in the order of their requests.
     keeps_order = True
 
     def __init__(self) -> None:
-        self._sites: list[Site] = []
+        self._nodes: list[Node] = []
         self._queues: dict[str | None, queue.PriorityQueue[_Request]] = {}
         self._serials, self._lock = itertools.count(), threading.Lock()
         self._closed = threading.Event()
-        # No line of the user's is running in the threads.
+        # For errors in the threads, which have no user code on their stacks.
         self._source = user_source()
-        # For the user to hear of, from the thread that runs the search.
-        self.complaints: queue.SimpleQueue[str] = queue.SimpleQueue()
+        # Raised later, by the thread that runs the search.
+        self.warnings: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     @property
     def machines(self) -> list[str | None]:
-        """Those with the most slots first."""
+        """The kinds of machine, those with the most slots first."""
         return sorted(self._queues, key=lambda each: (-self.slots[each], each))
 
     @property
     def slots(self) -> Counter[str | None]:
         with self._lock:
-            present = [each for each in self._sites if not each.is_lost]
+            present = [each for each in self._nodes if not each.is_lost]
         return Counter(each.machine for each in present for _ in range(each.slots))
 
-    def add(self, site: Site) -> None:
+    def add(self, node: Node) -> None:
         with self._lock:
-            self._sites.append(site)
-            requests = self._queues.setdefault(site.machine, queue.PriorityQueue())
-        for _ in range(site.slots):
-            threading.Thread(target=self._serve, args=(site, requests), daemon=True).start()
+            self._nodes.append(node)
+            requests = self._queues.setdefault(node.machine, queue.PriorityQueue())
+        for _ in range(node.slots):
+            threading.Thread(target=self._serve, args=(node, requests), daemon=True).start()
 
     def submit(self, machine: str | None, method: str, *args: Any) -> Future[Any]:
-        # A plan waits for its features, so they go first.
+        # The tuner cannot propose candidates until it has their features, so those go first.
         request = _Request((method != "features", next(self._serials)), (method, *args))
         self._queues[machine].put(request)
         return request.answer
 
-    def _answer(self, site: Site, request: _Request) -> bool:
+    def _answer(self, node: Node, request: _Request) -> bool:
         """Whether the request is settled."""
         try:
             if not request.answer.cancelled():
-                request.answer.set_result(site.call(*request.call))
-        except SiteLost:
-            site.is_lost, request.losses = True, request.losses + site.has_died
+                request.answer.set_result(node.call(*request.call))
+        except NodeLost:
+            node.is_lost, request.losses = True, request.losses + node.has_died
             if request.losses < _MOST_LOSSES:
                 return False
-            message = f"{request.losses} workers died while they had it"
+            message = f"{request.losses} workers died while measuring it"
             request.answer.set_result(Outcome(MeasureErrorNo.UNKNOWN_ERROR, message))
         except Exception as error:
             if isinstance(error, TreadleError):
@@ -115,12 +115,12 @@ class JobQueue:
             request.answer.set_exception(error)
         return True
 
-    def _serve(self, site: Site, requests: queue.PriorityQueue[_Request]) -> None:
-        while not (self._closed.is_set() or site.is_lost):
+    def _serve(self, node: Node, requests: queue.PriorityQueue[_Request]) -> None:
+        while not (self._closed.is_set() or node.is_lost):
             # A request may be cancelled while it is being answered.
             with contextlib.suppress(queue.Empty, InvalidStateError):
                 request = requests.get(timeout=0.5)
-                if site.is_lost or not self._answer(site, request):
+                if node.is_lost or not self._answer(node, request):
                     requests.put(request)
 
     def _fail(self, machine: str | None, error: Exception) -> None:
@@ -132,9 +132,9 @@ class JobQueue:
     def close(self) -> None:
         self._closed.set()
         with self._lock:
-            sites = list(self._sites)
-        for site in sites:
-            site.close()
+            nodes = list(self._nodes)
+        for node in nodes:
+            node.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""The numbered choices of one knob. They are counted and computed, so none needs listing."""
+"""Knobs, as numbered sequences of choices. A choice is computed from its number, and not stored."""
 
 import itertools
 import math
@@ -34,6 +34,8 @@ class Axis:
 class Knob(ABC):
     """A sequence of entities."""
 
+    _title: str
+
     @property
     @abstractmethod
     def count(self) -> int: ...
@@ -43,7 +45,7 @@ class Knob(ABC):
 
     @abstractmethod
     def guess_position(self, entity: Entity) -> int:
-        """Where `entity` is, if it is there. Otherwise anything, or a LookupError or ValueError."""
+        """The position of `entity`. If it is absent: any number, a LookupError or a ValueError."""
 
     def position(self, entity: Entity) -> int | None:
         try:
@@ -56,7 +58,7 @@ class Knob(ABC):
         return self.at(0)
 
     def near(self, position: int, rng: random.Random) -> int:
-        """A choice like this one, for a search to step to."""
+        """The position of a random similar choice, for a search to mutate to."""
         step = round((2 + self.count / 4) ** rng.random() ** 2)
         return min(max(position + rng.choice((-step, step)), 0), self.count - 1)
 
@@ -65,6 +67,9 @@ class Knob(ABC):
 
     def __len__(self) -> int:
         return self.count
+
+    def __repr__(self) -> str:
+        return f"{self._title} len={self.count}"
 
     @property
     def entities(self) -> list[Entity]:
@@ -89,72 +94,66 @@ class Listed(Knob):
     def guess_position(self, entity: Entity) -> int:
         return self._positions[entity]
 
-    def __repr__(self) -> str:
-        return f"{self._title} len={self.count}"
 
-
-class Words(Knob):
-    """Sequences of symbols in dictionary order, made one symbol at a time."""
+class _Sequences(Knob):
+    """The sequences of symbols that a state machine accepts, numbered in dictionary order."""
 
     def __init__(self, kind: type[ReorderEntity | AnnotateEntity], start: Any, title: str) -> None:
         self._kind, self._start, self._title = kind, start, title
 
     @abstractmethod
-    def _steps(self, state: Any) -> Iterator[tuple[Any, Any]]:
+    def _transitions(self, state: Any) -> Iterator[tuple[Any, Any]]:
         """Each symbol that may come next, and the state after it."""
 
     @abstractmethod
-    def _endings(self, state: Any) -> int:
-        """How many ways there are to finish."""
+    def _completions(self, state: Any) -> int:
+        """How many sequences start from this state."""
 
     @cached_property
     def count(self) -> int:
-        return self._endings(self._start)
+        return self._completions(self._start)
 
     def at(self, position: int) -> Entity:
-        word, state = [], self._start
-        while steps := list(self._steps(state)):
-            for symbol, state in steps:
-                if position < (endings := self._endings(state)):
-                    word.append(symbol)
+        symbols, state = [], self._start
+        while transitions := list(self._transitions(state)):
+            for symbol, state in transitions:
+                if position < (completions := self._completions(state)):
+                    symbols.append(symbol)
                     break
-                position -= endings
-        return self._kind(word)
+                position -= completions
+        return self._kind(symbols)
 
     def guess_position(self, entity: Entity) -> int:
         position, state = 0, self._start
         for wanted in entity.value:
-            for symbol, state in list(self._steps(state)):  # noqa: B020
+            for symbol, state in list(self._transitions(state)):  # noqa: B020
                 if symbol == wanted:
                     break
-                position += self._endings(state)
+                position += self._completions(state)
         return position
 
     def near(self, position: int, rng: random.Random) -> int:
-        word = list(self.at(position).value)
-        if len(word) > 1:
-            at = rng.randrange(len(word) - 1)
-            word[at : at + 2] = word[at + 1], word[at]
-        found = self.position(self._kind(word))
+        symbols = list(self.at(position).value)
+        if len(symbols) > 1:
+            at = rng.randrange(len(symbols) - 1)
+            symbols[at : at + 2] = symbols[at + 1], symbols[at]
+        found = self.position(self._kind(symbols))
         return super().near(position, rng) if found in (None, position) else found
-
-    def __repr__(self) -> str:
-        return f"{self._title} len={self.count}"
 
 
 Chains = tuple[tuple[int, ...], ...]
 
 
-class _Orders(Words):
-    """Groups of loops in turn. A group merges its chains in any way that keeps each in order."""
+class _Orders(_Sequences):
+    """Loop orders: one group after another, each an order-preserving merge of its chains."""
 
-    def _steps(self, state: tuple[Chains, ...]) -> Iterator[tuple[Any, Any]]:
+    def _transitions(self, state: tuple[Chains, ...]) -> Iterator[tuple[Any, Any]]:
         groups = [chains for chains in state if any(chains)]
         for at, chain in enumerate(groups[0] if groups else ()):
             if chain:
                 yield chain[0], ((*groups[0][:at], chain[1:], *groups[0][at + 1 :]), *groups[1:])
 
-    def _endings(self, state: tuple[Chains, ...]) -> int:
+    def _completions(self, state: tuple[Chains, ...]) -> int:
         return math.prod(
             math.factorial(sum(map(len, chains)))
             // math.prod(math.factorial(len(chain)) for chain in chains)
@@ -162,18 +161,21 @@ class _Orders(Words):
         )
 
 
-class _Marks(Words):
-    """A mark for each loop, of which at most one is "vec"."""
+class _Annotations(_Sequences):
+    """An annotation for each loop, of which at most one is "vec"."""
 
-    def _steps(self, state: tuple[int, tuple[str, ...]]) -> Iterator[tuple[Any, Any]]:
-        loops, marks = state
-        for mark in marks if loops else ():
-            yield mark, (loops - 1, tuple(x for x in marks if (x, mark) != ("vec", "vec")))
+    def _transitions(self, state: tuple[int, tuple[str, ...]]) -> Iterator[tuple[Any, Any]]:
+        loops, annotations = state
+        for annotation in annotations if loops else ():
+            yield (
+                annotation,
+                (loops - 1, tuple(x for x in annotations if (x, annotation) != ("vec", "vec"))),
+            )
 
-    def _endings(self, state: tuple[int, tuple[str, ...]]) -> int:
-        loops, marks = state
-        others = len(set(marks) - {"vec"})
-        with_vector = loops * others ** (loops - 1) if loops and "vec" in marks else 0
+    def _completions(self, state: tuple[int, tuple[str, ...]]) -> int:
+        loops, annotations = state
+        others = len(set(annotations) - {"vec"})
+        with_vector = loops * others ** (loops - 1) if loops and "vec" in annotations else 0
         return int(others**loops + with_vector)
 
 
@@ -230,7 +232,7 @@ _LEVELS = {
 def annotate_knob(name: str, axes: Sequence[Any], policy: str, options: dict[str, Any]) -> Knob:
     title = f"Annotate(policy={policy})"
     if policy in _TRIES:
-        return _Marks(AnnotateEntity, (len(axes), ("none", *policy.split("_")[1:])), title)
+        return _Annotations(AnnotateEntity, (len(axes), ("none", *policy.split("_")[1:])), title)
     if policy == "locate_cache":
         anchors = _needed(options, "num_anchor", name, policy)
         places = itertools.combinations(range(len(axes)), anchors)

@@ -1,4 +1,4 @@
-"""Naming the processor or card that a time was taken on. Only times of one name are compared."""
+"""The name of the processor or GPU that a time was taken on. Times compare only within a name."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Measuring candidates of one task, here or on a cluster."""
+"""Measuring the candidates of one task, on this machine or on a cluster."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from treadle.tune.cluster import Cluster
 from treadle.tune.config import ConfigEntity
 from treadle.tune.fingerprints import Fingerprint
 from treadle.tune.job import Outcome, packed_job
-from treadle.tune.job_queue import JobQueue, LocalSite
+from treadle.tune.job_queue import JobQueue, LocalNode
 from treadle.tune.settings import (
     BuildResult,
     LocalBuilder,
@@ -40,11 +40,11 @@ __all__ = [
     "measure_option",
 ]
 
-# Each process holds a copy of the arguments, and on a card a context too.
-_MOST_PROCESSES, _MOST_PROCESSES_ON_A_CARD = 32, 8
+# Each process holds a copy of the arguments, and on a GPU a context too.
+_MOST_PROCESSES, _MOST_GPU_PROCESSES = 32, 8
 # How many candidates one request lowers. A request on Dask costs about as much as one of them.
 _FEWEST_LOWERED, _MOST_LOWERED = 8, 16
-# How many one request only declares, which is much quicker.
+# How many candidates one request fingerprints, which is much quicker.
 _MOST_DECLARED = 64
 
 Wait = Callable[[list[Future[Any]]], object]
@@ -102,7 +102,7 @@ class Measurer:
     def fingerprints(
         self, machine: str | None, configs: Sequence[ConfigEntity]
     ) -> list[Fingerprint | None]:
-        """What the template declares on that machine, where it may differ from this one."""
+        """The fingerprints on that machine, where the template may declare another program."""
         items = [each.to_json_dict() for each in configs]
         return self._for_each(machine, "fingerprints", items, _MOST_DECLARED, futures.wait)
 
@@ -112,15 +112,15 @@ class Measurer:
         candidates: Sequence[Candidate],
         wait: Wait = futures.wait,
     ) -> list[Any]:
-        """A row for each, or None if it is refused, or hangs or crashes."""
+        """The features of each candidate, or None if it is refused, hangs or crashes."""
         share = math.ceil(len(candidates) / max(self.jobs.slots[machine], 1))
         items = [(args, config.to_json_dict()) for args, config in candidates]
         size = min(max(share, _FEWEST_LOWERED), _MOST_LOWERED)
         return self._for_each(machine, "features", items, size, wait)
 
-    def pass_on_complaints(self) -> None:
-        while not self.jobs.complaints.empty():
-            warn(self.jobs.complaints.get())
+    def forward_warnings(self) -> None:
+        while not self.jobs.warnings.empty():
+            warn(self.jobs.warnings.get())
 
 
 @contextlib.contextmanager
@@ -132,15 +132,15 @@ def measuring(task: Task, option: MeasureOption, runs: bool = True) -> Iterator[
     with contextlib.ExitStack() as stack:
         is_exported = isinstance(option["runner"], Runner)
         folder = stack.enter_context(tempfile.TemporaryDirectory()) if is_exported else ""
-        most = _MOST_PROCESSES if task.target.kind.is_cpu else _MOST_PROCESSES_ON_A_CARD
+        most = _MOST_PROCESSES if task.target.kind.is_cpu else _MOST_GPU_PROCESSES
         asked = option["builder"].n_parallel
         if option["client"] is None:
-            site = LocalSite(job, asked or min(usable_cpus(), most))
-            stack.callback(site.close)
-            site.machine, jobs = site.call("machine"), stack.enter_context(JobQueue())
-            if (wanted or "") not in (site.machine or ""):
-                raise TuningError(f"this machine is a {site.machine!r}, not a {wanted!r}")
-            jobs.add(site)
+            node = LocalNode(job, asked or min(usable_cpus(), most))
+            stack.callback(node.close)
+            node.machine, jobs = node.call("machine"), stack.enter_context(JobQueue())
+            if (wanted or "") not in (node.machine or ""):
+                raise TuningError(f"this machine is a {node.machine!r}, not a {wanted!r}")
+            jobs.add(node)
         else:
             cluster = Cluster(
                 option["client"], task, job, asked or most, wanted, option["patience"]

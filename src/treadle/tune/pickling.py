@@ -1,4 +1,4 @@
-"""Sending a template to another process, which may have neither its file nor its notebook."""
+"""Pickling a template for another process, which may have neither its file nor its notebook."""
 
 import contextlib
 import functools
@@ -43,14 +43,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         name = value.__name__ if isinstance(value, ModuleType) else ""
         if name and type(value) is not ModuleType and sys.modules.get(name) is value:
             return importlib.import_module, (name,)
-        # A function under `functools.cache` would go by its name, even from a script.
+        # A function under `functools.cache` would be pickled by name, even from a script.
         if isinstance(value, _CACHED) and not _is_importable(value.__module__):
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
     @classmethod
     def dumps(cls, value: Any) -> bytes:
-        # What names no module is looked for in all of them, and deprecated ones complain.
+        # pickle searches every module for an object with no `__module__`, and deprecated ones warn.
         with _lock, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             cls(stream := io.BytesIO()).dump(value)
         return stream.getvalue()
@@ -78,7 +78,7 @@ def _by_value(module: ModuleType | None) -> Iterator[None]:
 
 
 def _dumps(value: Any, template: Template) -> bytes:
-    """What `value` uses of the template's own file goes with it, if it can."""
+    """What `value` uses of the template's own file is pickled by value, if possible."""
     with contextlib.suppress(Exception), _by_value(_users_module(template)):
         return _Pickler.dumps(value)
     try:

@@ -1,4 +1,4 @@
-"""Arguments and knob values as a log holds them: numbers, strings, None and tuples of those."""
+"""Serializing arguments and knob values for a log: numbers, strings, None and tuples of those."""
 
 import enum
 import numbers
@@ -55,7 +55,7 @@ def serialize_args(args: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def detached(arg: Any) -> Any:
-    """An argument as the template is to get it, without the tensors and constants of a program."""
+    """A template's argument, with only its tensors and IR constants serialized."""
     if type(arg) is list:
         return [detached(each) for each in arg]
     if isinstance(arg, tuple) and not hasattr(arg, "_fields"):

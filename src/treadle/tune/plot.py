@@ -16,7 +16,7 @@ _FORMATS = "png", "svg", "pdf"
 
 
 def check_path(path: files.Path) -> str:
-    """Its format. The plot is drawn last, so a mistake in its name should show first."""
+    """Return the path's format. A bad path should be refused before the search, not after."""
     name = files.name_of(path)
     suffix = os.path.splitext(name)[1].removeprefix(".").lower()
     if suffix not in _FORMATS:

@@ -1,4 +1,4 @@
-"""The log: one trial on each line, as JSON.
+"""Reading and writing tuning logs, which have one trial on each line, as JSON.
 
 docs/tuning.md gives the format. Every later release must read what an earlier one wrote.
 """
@@ -15,7 +15,7 @@ from typing import IO, Any
 from treadle.errors import LogError, TargetError, TreadleError
 from treadle.runtime import files
 from treadle.target import Target
-from treadle.tune.choosing import Chooser, Rivals
+from treadle.tune.choosing import Chooser, TrialGroup
 from treadle.tune.config import ConfigEntity
 from treadle.tune.fingerprints import Fingerprint
 from treadle.tune.plain import kind_of
@@ -35,7 +35,7 @@ __all__ = [
 # AutoTVM's are 0.1 and 0.2.
 LOG_VERSION = 1
 _OPENINGS = b'{"input": [', b'{"i": ['
-_MARK = "\ufeff"
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 class MissingLogError(LogError, FileNotFoundError):
@@ -52,7 +52,7 @@ def check_protocol(protocol: str) -> None:
 
 
 def encode(inp: MeasureInput, result: MeasureResult, protocol: str = "json") -> str:
-    """One line, without its end. It is JSON under either protocol, since a pickle is a program."""
+    """One line, with no newline. Either protocol gives JSON, since loading a pickle runs code."""
     check_protocol(protocol)
     costs = [FAILED_COST] if result.error_no else [float(each) for each in result.costs]
     figures = [costs, int(result.error_no), float(result.all_cost), float(result.timestamp)]
@@ -70,7 +70,7 @@ def encode(inp: MeasureInput, result: MeasureResult, protocol: str = "json") -> 
         "version": LOG_VERSION,
         "machine": result.machine,
     }
-    # Earlier releases pass over the keys that they do not know.
+    # Earlier releases ignore the keys that they do not know.
     optional = {"error": result.message, "edition": inp.task.edition}
     if fingerprint := _fingerprint(inp, result):
         optional |= {"formula": fingerprint.formula, "schedule": fingerprint.schedule}
@@ -78,14 +78,14 @@ def encode(inp: MeasureInput, result: MeasureResult, protocol: str = "json") -> 
 
 
 def _fingerprint(inp: MeasureInput, result: MeasureResult) -> Fingerprint | None:
-    """A result that the user measured has none, so the template of its task is asked."""
+    """A result that the user measured has no fingerprint, so the template is run for one."""
     if result.fingerprint or result.error_no or inp.task.edition is None:
         return result.fingerprint
     return inp.task.fingerprint(ConfigEntity.from_json_dict(inp.config.to_json_dict()))
 
 
-def _is_number(value: object) -> bool:
-    return type(value) in (int, float) and isinstance(value, int | float) and math.isfinite(value)
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
 
 
 def _result(figures: Any, row: dict[str, Any]) -> MeasureResult:
@@ -141,14 +141,14 @@ def decode(row: str, protocol: str = "json") -> Record:
     except TreadleError as error:
         raise LogError(error.message, hint=error.hint) from None
     except (RecursionError, OverflowError, ValueError) as error:
-        raise LogError(f"it holds what no trial does ({error})") from None
+        raise LogError(f"it is not a valid trial ({error})") from None
 
 
 def _is_torn(line: bytes) -> bool:
     """Whether it is the start of a trial, left by a writer that died. A power cut adds zeros."""
     if line.endswith(b"\n"):
         return False
-    start = line.removeprefix(_MARK.encode()).rstrip(b"\0")
+    start = line.removeprefix(_BYTE_ORDER_MARK.encode()).rstrip(b"\0")
     if not any(start[: len(each)] == each[: len(start)] for each in _OPENINGS):
         return False
     try:
@@ -159,12 +159,12 @@ def _is_torn(line: bytes) -> bool:
 
 
 def load_from_buffer(file: Iterable[str | bytes]) -> Iterator[Record]:
-    """The trials in an open file. Blank lines, comments and a torn last line are passed over."""
+    """The trials in an open file. Blank lines, comments and a torn last line are skipped."""
     name = getattr(file, "name", "the log")
     for number, given in enumerate(file, 1):
         line = given.encode(errors="surrogatepass") if isinstance(given, str) else given
         try:
-            text = "" if _is_torn(line) else line.decode().lstrip(_MARK).strip()
+            text = "" if _is_torn(line) else line.decode().lstrip(_BYTE_ORDER_MARK).strip()
             if text and not text.startswith("#"):
                 yield decode(text)
         except UnicodeDecodeError:
@@ -173,7 +173,7 @@ def load_from_buffer(file: Iterable[str | bytes]) -> Iterator[Record]:
         except LogError as error:
             raise LogError(
                 f"cannot read line {number} of {name}: {error.message}",
-                hint=error.hint or "mend or delete that line",
+                hint=error.hint or "fix or delete that line",
             ) from None
 
 
@@ -257,16 +257,16 @@ def records_in(source: Any) -> Iterator[Record]:
             raise LogError(f"expected a log's path, an open log or its trials, not {source!r:.80}")
 
 
-def _worth_keeping(rivals: Rivals) -> list[Record]:
+def _worth_keeping(group: TrialGroup) -> list[Record]:
     """The fastest of each edition, and the one that the template would use now, if it is loaded."""
-    editions: dict[str | None, Rivals] = defaultdict(Rivals)
-    for record in rivals.records:
+    editions: dict[str | None, TrialGroup] = defaultdict(TrialGroup)
+    for record in group.records:
         editions[record[0].task.edition].add(record)
     kept = {id(each.fastest) for each in editions.values()}
-    trial = rivals.fastest[0]
-    if choice := Chooser(trial.target, trial.task.workload).choose(rivals):
+    trial = group.fastest[0]
+    if choice := Chooser(trial.target, trial.task.workload).choose(group):
         kept.add(id(choice.record))
-    return [record for record in rivals.records if id(record) in kept]
+    return [record for record in group.records if id(record) in kept]
 
 
 def pick_best(in_file: Any, out_file: Any) -> None:
@@ -275,12 +275,12 @@ def pick_best(in_file: Any, out_file: Any) -> None:
     Trials of different editions of a template do not compete, so an old time displaces no new one.
     """
     is_path = not is_stream(out_file)
-    groups: dict[Any, Rivals] = defaultdict(Rivals)
+    groups: dict[Any, TrialGroup] = defaultdict(TrialGroup)
     earlier = out_file if is_path and os.path.isfile(files.name_of(out_file)) else None
     for trial, result in records_in([in_file, earlier]):
         if result.seconds < math.inf:
             groups[kind_of(trial.target), trial.task.workload, result.machine].add((trial, result))
-    best = [record for rivals in groups.values() for record in _worth_keeping(rivals)]
+    best = [record for group in groups.values() for record in _worth_keeping(group)]
     if is_path:
         files.write(out_file, _lines(best))
     else:

@@ -1,4 +1,4 @@
-"""Computing the outputs that a program's candidates are checked against."""
+"""Computing the reference outputs that a program's candidates are checked against."""
 
 import contextlib
 import copy
@@ -18,7 +18,7 @@ from treadle.tensor.operation import Tensor
 from treadle.tune import samples
 from treadle.tune.inputs import is_output
 from treadle.tune.job import Job
-from treadle.tune.samples import Judge, Outputs, Sample, Stand
+from treadle.tune.samples import Comparator, DeviceArguments, Outputs, Sample
 from treadle.tune.task import Program
 from treadle.tune.timing import one_call
 from treadle.tune.variants import Variant, variant_of
@@ -26,7 +26,7 @@ from treadle.tune.variants import Variant, variant_of
 Arguments = Sequence[Tensor | Var]
 
 
-class ByHand:
+class UserReference:
     """The template's own `reference=`."""
 
     def __init__(self, job: Job, program: Program) -> None:
@@ -47,7 +47,7 @@ class ByHand:
             reason = error.message if isinstance(error, TreadleError) else repr(error)
             raise TuningError(f"the reference of {task.name} failed: {reason}") from None
 
-    def lenient_judge(self, sample: Sample) -> Judge:
+    def lenient_comparator(self, sample: Sample) -> Comparator:
         """On narrow floats the reference may round worse than a kernel, so it is given float64."""
 
         def widened(array: Any) -> Any:
@@ -55,11 +55,11 @@ class ByHand:
 
         with contextlib.suppress(TuningError):
             exact = self._answer(sample.arguments, widened)
-            return Judge(replace(sample, expected=exact), [sample.expected])
-        return Judge(sample)
+            return Comparator(replace(sample, expected=exact), [sample.expected])
+        return Comparator(sample)
 
 
-class ByCompiler:
+class CompiledReference:
     """The unscheduled program in float64. `on_device` builds one that has no form for the CPU."""
 
     def __init__(self, job: Job, program: Program, on_device: Callable[[], Module]) -> None:
@@ -71,11 +71,11 @@ class ByCompiler:
     def _built(self, args: Arguments) -> Module:
         outputs = [x.op for x in args if isinstance(x, Tensor) and is_output(x)]
         schedule = te.create_schedule(outputs or self._program[0].outputs)
-        # Only the outermost loops are shared out, which moves no operation.
-        for stage in schedule.stages if samples.always_ends(args) else ():
+        # Only the outermost loops run in parallel, which reorders no arithmetic.
+        for stage in schedule.stages if samples.always_terminates(args) else ():
             for axis in [x for x in getattr(stage.op, "axis", ()) if x.dom.extent != 1][:1]:
                 stage.parallel(axis)
-        # Even where candidates go untested, this run is what shows that the inputs are valid.
+        # Even if candidates are built without checks, this run must show that the inputs are valid.
         builder = copy.copy(self._job.builder)
         builder.build_kwargs = builder.build_kwargs | {"verify": True}
         return builder.build((schedule, list(args)), "llvm")
@@ -85,13 +85,13 @@ class ByCompiler:
     ) -> Outputs:
         """The outputs, rounded to their declared dtypes."""
         pairs = zip(args, values, strict=True)
-        stand = Stand(
+        placed = DeviceArguments(
             [x.astype(arg.dtype.numpy) if is_output(arg) else x for arg, x in pairs], device
         )
-        one_call(module, device, stand.arrays)
+        one_call(module, device, placed.arrays)
         places = [at for at, arg in enumerate(args) if is_output(arg)]
         with np.errstate(over="ignore"):
-            return {at: stand.arrays[at].numpy().astype(values[at].dtype) for at in places}
+            return {at: placed.arrays[at].numpy().astype(values[at].dtype) for at in places}
 
     def _variant(self, variant: Variant, values: Sequence[Any]) -> Outputs | None:
         with contextlib.suppress(TreadleError):
@@ -109,11 +109,11 @@ class ByCompiler:
         return self._run(module, self._declared, values, device)
 
     def expected(self, values: Sequence[Any]) -> Outputs:
-        # Where the copy fails, the declared program says why in the user's terms, or else works.
+        # If the float64 copy fails, the declared program either works or gives a clearer error.
         return self._variant(Variant.EXACT, values) or self._as_declared(values)
 
-    def lenient_judge(self, sample: Sample) -> Judge:
-        """It also passes what is no further from the exact answer than rounding can take it."""
+    def lenient_comparator(self, sample: Sample) -> Comparator:
+        """Also accepts any answer that is within the measured rounding error of the exact one."""
         values, others = sample.arguments, []
         with contextlib.suppress(TreadleError):
             others.append(self._as_declared(values))
@@ -125,11 +125,11 @@ class ByCompiler:
             )
             if in_order := self._variant(Variant.IN_ORDER, values):
                 others.append({at: _drifted(sample.expected[at], x) for at, x in in_order.items()})
-        return Judge(sample, others)
+        return Comparator(sample, others)
 
 
 def _drifted(exact: Any, in_order: Any) -> Any:
-    """Twice as far off as the sum in order, since the errors of other orders lean the same way."""
+    """Twice the error of the sequential sum, since other orders are biased the same way."""
     if not samples.is_float(exact):
         return in_order
     exact, in_order = samples.wide(exact), samples.wide(in_order)

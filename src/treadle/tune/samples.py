@@ -1,4 +1,4 @@
-"""The result that every candidate must match, and how nearly."""
+"""Samples: the inputs and expected outputs that candidates are checked on, and the tolerances."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from treadle.tensor.reduction import Reduce
 from treadle.tune.inputs import is_output
 
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
-# A sum that is added in order can lose most of its terms. Beyond this share of the exact answer,
+# A sum that is added in order can lose most of its terms. Beyond this fraction of the exact answer,
 # the candidate is of no use, however legal its schedule.
 MOST_DRIFT = 0.1
 
@@ -39,8 +39,8 @@ def reductions(args: Sequence[Tensor | Var]) -> list[Reduce]:
     return [each for each in found if each is not None]
 
 
-def always_ends(args: Sequence[Tensor | Var]) -> bool:
-    """Whether the program is formulas alone, with no code by hand and no calls."""
+def always_terminates(args: Sequence[Tensor | Var]) -> bool:
+    """Whether the program is only formulas, with no hand-written code and no external calls."""
     return all(
         isinstance(op, PlaceholderOp)
         or (isinstance(op, ComputeOp) and not any(each.has_calls for each in op.body))
@@ -64,12 +64,12 @@ def tolerance_of(args: Sequence[Tensor | Var]) -> float:
 
 
 def tolerance_with_sums(args: Sequence[Tensor | Var]) -> float:
-    """An estimate that grows with the length of the sums, for where their error is not measured."""
+    """A tolerance that grows with the length of the sums, for when their error is not measured."""
     spacing = 2.0**-52 if _narrowest(args) == "float64" else 2.0**-23
     extents = ([span.extent for span in each.ranges] for each in reductions(args))
     counts = (math.prod(x.value for x in each if isinstance(x, IntImm)) for each in extents)
     terms = max(counts, default=1)
-    # Once a total dwarfs its terms, the errors of a plain sum all lean one way.
+    # Once the accumulator dwarfs the terms, the errors of a plain sum all have one sign.
     drift = spacing * max(2 * math.sqrt(terms), terms / 32)
     return max(tolerance_of(args), min(drift, MOST_DRIFT))
 
@@ -112,7 +112,7 @@ class Sample:
     atol: float | None
 
 
-class Stand:
+class DeviceArguments:
     """A sample's arguments, with its arrays on a device."""
 
     def __init__(self, values: Sequence[Any], device: Device) -> None:
@@ -129,7 +129,7 @@ def _magnitudes(array: Any) -> Any:
     return np.nan_to_num(np.abs(array), nan=0, posinf=0)
 
 
-class Judge:
+class Comparator:
     """Compares outputs with a sample's. `others` are answers that are right too.
 
     A float may be as far off as any of those, plus the tolerance. An integer must lie among them.

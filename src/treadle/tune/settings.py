@@ -1,4 +1,4 @@
-"""How candidates are built and timed, and where."""
+"""The builder, runner and `measure_option`: how and where candidates are built and timed."""
 
 import math
 import numbers
@@ -33,7 +33,7 @@ class LocalBuilder:
     """Builds in `n_parallel` processes, one for each core by default, within `timeout` seconds.
 
     `build_kwargs` go to `treadle.build`, which otherwise has its defaults.
-    The rest is for old scripts.
+    The other parameters are accepted for AutoTVM scripts.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Runner:
         self.task = task
 
     def get_build_kwargs(self) -> dict[str, Any]:
-        """More for `treadle.build`."""
+        """Extra keyword arguments for `treadle.build`."""
         return {}
 
     def run(
@@ -147,7 +147,7 @@ def measure_option(
 ) -> MeasureOption:
     """The settings of a search. `client` is a `distributed.Client`, or a scheduler's address.
 
-    `machine` keeps to the workers whose processor or card has that text in its name. With no
+    `machine` selects the workers whose processor or GPU has that text in its name. With no
     worker left, a search waits `patience` seconds for one.
     """
     builder = LocalBuilder() if builder == "local" else builder

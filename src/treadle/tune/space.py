@@ -1,4 +1,4 @@
-"""A template's configurations, numbered in mixed radix with the first knob changing fastest."""
+"""A template's configuration space, numbered in mixed radix. The first knob changes fastest."""
 
 import itertools
 import math
@@ -33,7 +33,7 @@ __all__ = [
     "SplitEntity",
 ]
 
-# No more configurations than this are shown to a multi_filter in one go.
+# The most configurations that a multi_filter is called on in one go.
 _MOST_FILTERED = 1 << 18
 
 
@@ -42,7 +42,7 @@ class ConfigIndexError(TuningError, IndexError):
 
 
 def shuffled(start: int, end: int, rng: random.Random) -> Iterator[int]:
-    """A range in random order. It keeps only what it has moved, so any range will do."""
+    """A range in random order. It stores only the swapped entries, so the range may be huge."""
     moved: dict[int, int] = {}
     for first in range(start, end):
         at = rng.randrange(first, end)
@@ -119,7 +119,7 @@ class ConfigSpace(Config):
         return ConfigEntity(index, None, self._entities(index))
 
     def index_of(self, config: Config, may_lack_knobs: bool = False) -> int | None:
-        """The number that a configuration has here, whatever it had where it was made.
+        """The index of a configuration in this space, found from its values.
 
         If it `may_lack_knobs`, those take their first values.
         """
@@ -135,8 +135,8 @@ class ConfigSpace(Config):
         index = self.knob2point([each or 0 for each in positions])
         return index if self.is_index_valid(index) else None
 
-    def objection_to(self, config: Config) -> str:
-        """Why a configuration has no number here."""
+    def why_absent(self, config: Config) -> str:
+        """Why a configuration is not in this space."""
         for name, entity in config._entity_map.items():
             if name not in self.space_map:
                 return f"it has no knob {name!r}"
@@ -183,7 +183,7 @@ class ConfigSpace(Config):
         return next(itertools.islice(self.valid_among(iter(later)), abs(n) - 1, None), None)
 
     def mutated(self, index: int, rng: random.Random) -> int:
-        """A number whose configuration differs in one knob, if any has a choice."""
+        """The index of a configuration that differs in one knob, if any knob has a choice."""
         positions, knobs = self.point2knob(index), list(self.space_map.values())
         if weights := [math.log(knob.count) ** 0.5 for knob in knobs if self.range_length > 1]:
             (at,) = rng.choices(range(len(knobs)), weights)

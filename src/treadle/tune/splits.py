@@ -1,4 +1,4 @@
-"""The ways to split a loop. They are numbered with the innermost factor changing slowest."""
+"""The knob of `define_split`. Splits are numbered with the innermost factor changing slowest."""
 
 import bisect
 import math
@@ -12,7 +12,7 @@ from treadle.tune.entities import Entity, SplitEntity
 from treadle.tune.knobs import Axis, Knob, Listed, unknown_policy
 
 _POLICIES = "factors", "power2", "verbose", "any", "candidate"
-# A filter has to be shown each split, which takes about a second for this many.
+# A filter is called on each split, which takes about a second for this many.
 _MOST_FILTERED = 1 << 20
 
 
@@ -32,7 +32,7 @@ class _Splits(Knob):
         self._counts: dict[tuple[int, int], int] = {}
 
     def _runs(self, room: int) -> Iterator[tuple[int, int, int]]:
-        """Ranges of the factors that fit, and the room that all those in a range leave."""
+        """(start, stop, quotient) for each range of the factors with the same `room // factor`."""
         start, factors = 0, self._factors
         while start < len(factors) and (left := room // factors[start]):
             stop = bisect.bisect_right(factors, room // left) if self._has_tails else start + 1
@@ -97,9 +97,6 @@ class _Splits(Knob):
     def near(self, position: int, rng: random.Random) -> int:
         return _near(self, self._factors, position, rng)
 
-    def __repr__(self) -> str:
-        return f"{self._title} len={self.count}"
-
 
 class _Filtered(Listed):
     def __init__(self, entities: Sequence[Entity], title: str) -> None:
@@ -111,7 +108,7 @@ class _Filtered(Listed):
 
 
 def _near(knob: Knob, factors: Sequence[int], position: int, rng: random.Random) -> int:
-    """Change one factor by a step or a ratio, or trade it with that of another level."""
+    """Move one factor to its neighbour, scale it, or swap it with that of another level."""
     old = knob.at(position).value
     for _ in range(8 if len(old) > 1 else 0):
         size, level, other = list(old), rng.randrange(1, len(old)), rng.randrange(1, len(old))

@@ -14,7 +14,7 @@ from treadle.tune.trials import Candidate, MeasureInput, MeasureResult, Record
 class Strategy:
     """Proposes candidates for one kind of machine, and keeps the best result so far."""
 
-    # Whether it can propose more while results are out, and take results that it did not ask for.
+    # Whether it can propose more while results are pending, and accept results it did not ask for.
     is_streaming = False
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -32,12 +32,12 @@ class Strategy:
         self.machine: str | None = None
         self.by_machine: dict[str | None, Strategy] = {}
         self.history: list[Record] = []
-        # Of the present call of `tune`: the trials that it is to make, and those that are left.
+        # The number of trials in the present call of `tune`, and how many of them are left.
         self.n_trial = self.ttl = 0
-        # How many earlier trials it passed over, since the template or its inputs had changed.
+        # How many earlier trials it ignored, since the template or its inputs had changed.
         self.outdated = 0
         self.early_stopping: int | None = None
-        # While it runs: how many candidates can be out at once, and what lowers candidates.
+        # During a search: how many candidates can be pending, and what computes their features.
         self.slots = 1
         self.featurize: Callable[[Sequence[Candidate]], list[Any]] | None = None
         Strategy.reset(self)
@@ -55,13 +55,13 @@ class Strategy:
         raise NotImplementedError
 
     def update(self, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
-        """Hear what came of some candidates."""
+        """Receive the results of some candidates."""
 
     def withdraw(self, configs: Sequence[ConfigEntity]) -> None:
-        """Hear that these were proposed, but that the search ended before they were measured."""
+        """Take back candidates that were still unmeasured when the search ended."""
 
     def load_history(self, data_set: Any, min_seed_records: int = 16) -> None:
-        """Take in a log or its trials. Those of this task on this machine are not made again."""
+        """Load a log or its trials. Those of this task on this machine are not repeated."""
         self.history += records_in(data_set)
 
     def for_machine(self, machine: str | None) -> "Strategy":

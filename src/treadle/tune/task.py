@@ -1,4 +1,4 @@
-"""A task: a template, with its arguments and its target."""
+"""Tuning tasks: a template, with its arguments and its target."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -16,13 +16,11 @@ from treadle.tune.plain import Workload, args_to_workload, deserialize_args, det
 from treadle.tune.space import ConfigSpace
 from treadle.tune.templates import Template, template_named
 
-__all__ = ["Task", "create"]
-
 Program = tuple[Schedule, list[Any]]
 
 
 class Task:
-    """One from a log has only its name and its arguments, until its template is needed."""
+    """A task that is read from a log has only a name and arguments, until it needs its template."""
 
     def __init__(self, name: str, args: Sequence[Any]) -> None:
         self.name = name
@@ -32,7 +30,7 @@ class Task:
         self.target = Target("llvm")
         # The arrays to measure with, if they are not the template's.
         self.inputs: Any = None
-        # Which form of the template it was made from. Older logs do not say.
+        # A hash of the template as it was then: see `edition_of`. Older logs have none.
         self.edition: str | None = None
 
     @cached_property
@@ -66,7 +64,7 @@ class Task:
         return program
 
     def fingerprint(self, config: Config) -> Fingerprint | None:
-        """That of a configuration's program. None if the template raises or declines."""
+        """A configuration's fingerprint, or None if the template raises or declines."""
         try:
             program = self.accepted(config)
         except (Exception, SystemExit):
@@ -92,7 +90,7 @@ class Task:
 
     @property
     def first_fingerprint(self) -> Fingerprint | None:
-        """That of the program that the knobs' first values declare."""
+        """The fingerprint of the program with each knob at its first value."""
         return self._definition[1]
 
     @cached_property
@@ -137,7 +135,7 @@ def create(
 
     `inputs` has the arrays and scalars to measure with: a list in the order of the kernel's
     arguments, with or without the outputs, or a dictionary by name, or a function of `args` that
-    gives either. What it leaves out, or gives as None, is made up.
+    gives either. What it leaves out, or gives as None, gets random values.
     """
     if isinstance(task_name, str):
         template = template_named(task_name)

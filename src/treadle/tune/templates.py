@@ -1,4 +1,4 @@
-"""Templates: functions that give a schedule for each configuration."""
+"""Schedule templates: functions that return a schedule for each configuration."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Timing a candidate, for no longer than its result is worth."""
+"""Timing a candidate, with fewer repeats for one that is clearly slower than the best."""
 
 import contextlib
 import time
@@ -12,7 +12,8 @@ from treadle.runtime.module import Module
 from treadle.target.cpu import host_caches
 from treadle.tune.settings import LocalRunner
 
-# A first call is slowed by cold caches and sleeping threads, so it is judged leniently.
+# Multiples of the best time that end a timing, after the first call and after the first repeat.
+# A first call is slowed by cold caches and sleeping threads, so its limit is higher.
 _HOPELESS, _UNPROMISING = 3.0, 1.3
 # Cutting shorter measurements than this would save nothing.
 _NOTICEABLE_SECONDS = 0.01

@@ -1,4 +1,4 @@
-"""A trial: what was tried, and what came of it."""
+"""Trials: a candidate (`MeasureInput`), and the result of measuring it (`MeasureResult`)."""
 
 import enum
 import math
@@ -44,7 +44,7 @@ class _Figures(NamedTuple):
 class MeasureResult(_Figures):
     """Seconds per call in each repeat, the error, the seconds that the trial took, and its date.
 
-    `machine` names the processor or the card, and `message` says what went wrong. `fingerprint`
+    `machine` names the processor or the GPU, and `message` says what went wrong. `fingerprint`
     is that of the program that was tried, where it is known.
     """
 
@@ -72,8 +72,8 @@ class MeasureResult(_Figures):
         return math.inf if self.error_no or not self.costs else statistics.fmean(self.costs)
 
     def __repr__(self) -> str:
-        said = f", message={self.message!r}" if self.message else ""
-        return f"{super().__repr__()[:-1]}{said})"
+        message = f", message={self.message!r}" if self.message else ""
+        return f"{super().__repr__()[:-1]}{message})"
 
 
 Record = tuple[MeasureInput, MeasureResult]

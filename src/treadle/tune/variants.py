@@ -1,4 +1,4 @@
-"""Copies of a declared program that round differently, to show which answers are right for it."""
+"""Copies of a program that round differently, which bound the answers that count as correct."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ from treadle.tensor.reduction import Combiner, Reduce
 from treadle.tensor.scan import ScanOp
 from treadle.tune.inputs import is_output
 
-# Its multiples fall evenly between the whole numbers.
+# The fractional parts of its multiples are evenly spread.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 # Two sums that nearly tie change places only if their errors differ, so a program that gives
 # integers, such as an argmax, is tried with errors this many times larger.
@@ -43,7 +43,7 @@ class Variant(enum.Enum):
     EXACT = enum.auto()
     # Each sum adds one term at a time, which is the least accurate order that a schedule gives.
     IN_ORDER = enum.auto()
-    # Each sum is as far off as chance can round it. BELOW also breaks ties the other way.
+    # Each sum is off by a likely bound on its rounding error. BELOW also breaks ties the other way.
     ABOVE = enum.auto()
     BELOW = enum.auto()
 
@@ -65,8 +65,8 @@ class _Retyper:
 
     def bind(self, var: Var) -> Var:
         dtype = self._widened(var.dtype)
-        twin = self._done[var.serial] = var if dtype is var.dtype else Var(var.name, dtype)
-        return twin
+        copy = self._done[var.serial] = var if dtype is var.dtype else Var(var.name, dtype)
+        return copy
 
     def __call__(self, root: Expr) -> Expr:
         done = self._done
@@ -118,7 +118,7 @@ def _float_sums(combiner: Combiner) -> list[int]:
     return [at for at in combiner.plain_sums if combiner.totals[at].dtype.is_float]
 
 
-def _stepwise(combiner: Combiner) -> Combiner:
+def _sequential(combiner: Combiner) -> Combiner:
     """The same reducer, in a form that the compiler does not take for a sum and add in blocks."""
     results = list(combiner.results)
     for at in _float_sums(combiner):
@@ -128,7 +128,7 @@ def _stepwise(combiner: Combiner) -> Combiner:
 
 
 def _backwards(reduction: Reduce) -> Callable[[Expr], Expr]:
-    """What turns the order of the terms round, if a schedule may change it."""
+    """A substitution that reverses the order of the terms, if a schedule may reorder them."""
     axes = {axis.var for axis in reduction.axis}
     is_box = all(axes.isdisjoint(x.min.variables | x.extent.variables) for x in reduction.ranges)
     if reduction.combiner.is_built_in or not is_box or order_counterexample(reduction.combiner):
@@ -142,12 +142,8 @@ def _backwards(reduction: Reduce) -> Callable[[Expr], Expr]:
 
 def _buffer_of(old: DeclaredBuffer, dtype: DType) -> DeclaredBuffer:
     new = DeclaredBuffer(old.name, old.shape, dtype, old.scope.name if old.has_scope else "")
-    new.strides, new.elem_offset, new.offset_factor = (
-        old.strides,
-        old.elem_offset,
-        old.offset_factor,
-    )
-    new.broadcasts = old.broadcasts
+    new.strides, new.elem_offset = old.strides, old.elem_offset
+    new.offset_factor, new.broadcasts = old.offset_factor, old.broadcasts
     return new
 
 
@@ -157,7 +153,7 @@ class _Copier:
         self._widened = _double if variant is Variant.EXACT else lambda dtype: dtype
         self._gives_integers = any(not x.dtype.is_float for op in roots for x in op.outputs)
         operations = producers_first(roots)
-        self.twins: dict[Indexable, Tensor] = {
+        self.copies: dict[Indexable, Tensor] = {
             state: te.placeholder(state.shape, self._widened(state.dtype), state.name)
             for op in operations
             if isinstance(op, ScanOp)
@@ -165,16 +161,16 @@ class _Copier:
         }
         for op in operations:
             if not isinstance(op, PlaceholderOp):
-                self.twins.update(zip(op.outputs, self._outputs(op), strict=True))
+                self.copies.update(zip(op.outputs, self._outputs(op), strict=True))
 
-    def _twin(self, tensor: Tensor, dtype: DType) -> Tensor:
-        twin = self.twins.get(tensor, tensor)
-        return twin if twin.dtype is dtype else twin.astype(dtype)
+    def _copy_of(self, tensor: Tensor, dtype: DType) -> Tensor:
+        copy = self.copies.get(tensor, tensor)
+        return copy if copy.dtype is dtype else copy.astype(dtype)
 
     def _outputs(self, op: Operation) -> Sequence[Tensor]:
         if isinstance(op, ScanOp):
             first, rest, states = (
-                [self._twin(each, self._widened(each.dtype)) for each in part]
+                [self._copy_of(each, self._widened(each.dtype)) for each in part]
                 for part in (op.init, op.update, op.state_placeholder)
             )
             return ScanOp(op.name, (first, rest, states), [], op.tag, op.attrs).outputs
@@ -183,15 +179,17 @@ class _Copier:
         assert isinstance(op, ComputeOp)
         combiner = None if op.reduction is None else op.reduction.combiner
         if _takes_addresses([*op.body, *(combiner.results if combiner else ())]):
-            change = redirection({each: self._twin(each, each.dtype) for each in op.input_tensors})
+            change = redirection(
+                {each: self._copy_of(each, each.dtype) for each in op.input_tensors}
+            )
             body = list(map(change, op.body))
         elif op.reduction is None:
-            body = list(map(_Retyper(self._widened, self.twins), op.body))
+            body = list(map(_Retyper(self._widened, self.copies), op.body))
         else:
             body = list(self._reduction(op, op.reduction).outputs())
         copy = ComputeOp(op.name, op.axis, body, has_typed_indices=op.has_typed_indices)
         pairs = zip(copy.outputs, op.outputs, strict=True)
-        return [self._twin(new, self._widened(old.dtype)) for new, old in pairs]
+        return [self._copy_of(new, self._widened(old.dtype)) for new, old in pairs]
 
     def _extern(self, op: ExternOp) -> ExternOp:
         ins, outs, body = op.input_placeholders, op.output_placeholders, op.body
@@ -203,35 +201,35 @@ class _Copier:
             buffers = {each: _buffer_of(each, _double(each.dtype)) for each in own}
             ins, outs = ([buffers[each] for each in side] for side in (ins, outs))
             body = _Retyper(_double, buffers).statement(body)
-        inputs = [self._twin(x, buffer.dtype) for x, buffer in zip(op.inputs, ins, strict=True)]
+        inputs = [self._copy_of(x, buffer.dtype) for x, buffer in zip(op.inputs, ins, strict=True)]
         return ExternOp(op.name, inputs, (ins, outs), body, op.tag, op.attrs)
 
     def _reduction(self, op: ComputeOp, old: Reduce) -> Reduce:
         """It accumulates in a wider dtype, which a stage after it rounds if need be."""
         is_in_order = self._variant is Variant.IN_ORDER
         combiner = _Retyper(_accumulator if is_in_order else _double, {}).combiner(old.combiner)
-        combiner = _stepwise(combiner) if is_in_order else combiner
-        retyped = _Retyper(self._widened, self.twins)
+        combiner = _sequential(combiner) if is_in_order else combiner
+        retyped = _Retyper(self._widened, self.copies)
         ranges = [replace(x, min=retyped(x.min), extent=retyped(x.extent)) for x in old.ranges]
         source, init = (
-            [cast(retyped(x), total.dtype) for x, total in zip(part, combiner.totals, strict=False)]
+            [cast(retyped(x), each.dtype) for x, each in zip(part, combiner.totals, strict=False)]
             for part in (old.source, old.init)
         )
         new = Reduce(combiner, old.axis, ranges, source, init, retyped(old.condition))
         if self._variant in (Variant.ABOVE, Variant.BELOW):
             for at in _float_sums(old.combiner):
                 source[at] += self._error(op, new, old.source[at].dtype) * tir.abs(source[at])
-        turned = _backwards(new) if self._variant is Variant.BELOW else lambda expr: expr
+        reverse = _backwards(new) if self._variant is Variant.BELOW else lambda expr: expr
         return Reduce(
-            combiner, old.axis, ranges, [*map(turned, source)], init, turned(new.condition)
+            combiner, old.axis, ranges, [*map(reverse, source)], init, reverse(new.condition)
         )
 
     def _error(self, op: ComputeOp, reduction: Reduce, dtype: DType) -> Expr:
-        """The rounding error of a sum, as a share of its terms' magnitudes.
+        """The rounding error of a sum, as a fraction of its terms' magnitudes.
 
         It grows as the root of their count, and differs between elements and between stages.
         """
-        count, phase = const(1, FLOAT64), const(len(self.twins), FLOAT64)
+        count, phase = const(1, FLOAT64), const(len(self.copies), FLOAT64)
         for span in reduction.ranges:
             count *= cast(span.extent, FLOAT64)
         for axis in op.axis:
@@ -245,4 +243,4 @@ class _Copier:
 def variant_of(args: Sequence[Tensor | Var], variant: Variant) -> list[Tensor | Var]:
     """The arguments of the copy. Its inputs are the same, and its outputs may be wider."""
     copier = _Copier(variant, [x.op for x in args if isinstance(x, Tensor) and is_output(x)])
-    return [copier.twins.get(x, x) if isinstance(x, Tensor) else x for x in args]
+    return [copier.copies.get(x, x) if isinstance(x, Tensor) else x for x in args]

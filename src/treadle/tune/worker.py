@@ -1,6 +1,7 @@
-"""The program of a worker process. It reads requests from one pipe, and answers on another.
+"""The main program of a worker process. It reads requests from one pipe, and answers on another.
 
-It is run by its path. So the user's script is never imported, and loading Treadle waits its turn.
+It is run by its path, so the user's script is never imported, and Treadle is imported under the
+machine's lock, where that disturbs no timing.
 """
 
 import json
@@ -17,7 +18,7 @@ from typing import IO, Any
 
 
 def _listen(pipe: IO[bytes], requests: queue.SimpleQueue[bytes]) -> None:
-    """The pipe ends when the tuner does, even if it is killed. So does what we have started."""
+    """The pipe closes when the tuner ends, even by a kill. Then kill this process group."""
     try:
         while True:
             requests.put(pickle.load(pipe))
@@ -43,14 +44,15 @@ def main(reading: int, writing: int, path: list[str]) -> None:
         replies.write(pickle.dumps((kind, value)))
         replies.flush()
 
-    with runpy.run_path(os.path.join(os.path.dirname(__file__), "locks.py"))["turn"](False):
+    locks = runpy.run_path(os.path.join(os.path.dirname(__file__), "locks.py"))
+    with locks["machine_lock"](False):
         sys.path[:] = path
-        from treadle.tune.bench import Bench
+        from treadle.tune.evaluator import Evaluator
 
-        bench = Bench(send)
+        evaluator = Evaluator(send)
     while True:
         method, args = pickle.loads(requests.get())
-        send(*bench.answer(method, args))
+        send(*evaluator.answer(method, args))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Worker processes on one machine. They talk through pipes, and are replaced when they die."""
+"""A pool of worker processes on one machine. They talk through pipes, and are replaced on death."""
 
 import contextlib
 import json
@@ -20,9 +20,9 @@ from treadle.tune.job import Outcome, Phase
 from treadle.tune.trials import MeasureErrorNo
 from treadle.version import __version__
 
-# LLVM never gives back all the memory of a module.
+# A worker is replaced after this many, since LLVM never frees all the memory of a module.
 _REQUESTS_PER_PROCESS = 1000
-_LAST_WORDS = 400
+_STDERR_TAIL_BYTES = 400
 
 
 class _Process:
@@ -63,7 +63,7 @@ class _Process:
                     phase, start = reply[1], time.perf_counter()
                 else:
                     fingerprint = reply[1]
-            # What this request printed would be no explanation of a later death.
+            # What this request printed must not be quoted as the cause of a later crash.
             self._errors.truncate(self._errors.seek(0))
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             reply = "done", self._death(phase, time.perf_counter() - start)
@@ -82,18 +82,18 @@ class _Process:
         if status == -signal.SIGALRM:
             error_no = MeasureErrorNo.RUN_TIMEOUT if is_running else MeasureErrorNo.BUILD_TIMEOUT
             return Outcome(error_no, f"it passed its time limit while {phase}", seconds=seconds)
-        said = ""
+        printed = ""
         with contextlib.suppress(OSError, ValueError):
-            self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - _LAST_WORDS, 0))
-            said = self._errors.read().decode(errors="replace").strip()
+            self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - _STDERR_TAIL_BYTES, 0))
+            printed = self._errors.read().decode(errors="replace").strip()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        message = f"its process died while {phase} ({cause})" + (f": {said}" if said else "")
+        message = f"its process died while {phase} ({cause})" + (f": {printed}" if printed else "")
         error_no = MeasureErrorNo.RUNTIME_DEVICE if is_running else MeasureErrorNo.COMPILE_HOST
         return Outcome(error_no, message, seconds=seconds)
 
     def kill(self) -> None:
-        """With whatever it has started, such as a compiler that hangs."""
-        if not self._is_killed:  # Its number may since have gone to another.
+        """Kill it and its children, such as a compiler that hangs."""
+        if not self._is_killed:  # Its pid may since have been reused.
             self._is_killed = True
             with contextlib.suppress(OSError):
                 os.killpg(self._child.pid, signal.SIGKILL)
@@ -112,7 +112,7 @@ def _close_all(processes: set[_Process], owner: int) -> None:
 
 
 class WorkerPool:
-    """Each thread that calls it gets a process. They all end when it is closed or forgotten."""
+    """Each thread that calls it gets a process. They end when it is closed or collected."""
 
     def __init__(self, job: bytes, path: Sequence[str], version: str) -> None:
         if version != __version__:
@@ -163,7 +163,7 @@ class WorkerPool:
         process = self._take()
         try:
             if method == "trial" and not process.has_sample:
-                # If the first values fail, each process makes a sample from its own candidate.
+                # If the first configuration fails, each process makes its own sample.
                 if not isinstance(self._sample, Outcome):
                     process.ask("adopt", self._sample)
                 process.has_sample = True
@@ -172,7 +172,7 @@ class WorkerPool:
             self._release(process)
 
     def call(self, method: str, *args: Any) -> Any:
-        """What a method of `Bench` gives. "machine" gives the name of this one."""
+        """Call a method of `Evaluator` in a worker. "machine" returns the machine's name."""
         if method == "machine":
             self._release(self._take())
             return self._machine

@@ -1,4 +1,4 @@
-"""C++ as LLVM text, for the import_llvm pragma."""
+"""`tvm.contrib.clang`: compiling C++ to LLVM text, for the import_llvm pragma."""
 
 import os
 import re

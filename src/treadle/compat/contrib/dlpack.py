@@ -1,4 +1,4 @@
-"""Calling kernels on the tensors of other libraries."""
+"""`tvm.contrib.dlpack`: calling kernels on the tensors of other libraries."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""LLVM text for C++ that a compiler without LLVM has made into a library."""
+"""The fallback without clang: build C++ as a library, and generate LLVM stubs that call it."""
 
 import ctypes
 import os
@@ -43,7 +43,7 @@ inline const char* describe(...) { return "?"; }
 
 
 def run_compiler(command: Sequence[str]) -> str:
-    """What it prints."""
+    """Run a compiler, and return its standard output."""
     try:
         ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     except OSError as error:

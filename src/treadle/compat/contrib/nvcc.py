@@ -1,4 +1,4 @@
-"""Compiling CUDA text, with NVRTC in the place of nvcc, and what a card can do."""
+"""`tvm.contrib.nvcc`: compiling CUDA with NVRTC in place of nvcc, and querying a GPU's features."""
 
 import re
 from typing import Any
@@ -71,12 +71,12 @@ def compile_cuda(
 
 
 def get_cuda_version(cuda_path: str | None = None) -> tuple[int, int]:
-    """That of NVRTC."""
+    """The version of NVRTC."""
     return nvrtc.version()
 
 
 def get_target_compute_version(target: Any = None) -> str:
-    """That of the target's -arch, or else of the first card."""
+    """The compute version of the target's -arch, or else of the first GPU."""
     if match := re.fullmatch(r"sm_([0-9]+)([0-9])[af]?", _named_arch(target) or ""):
         return f"{match[1]}.{match[2]}"
     return devices.cuda().compute_version
@@ -101,7 +101,7 @@ def have_bf16(compute_version: str) -> bool:
 
 
 def have_fp8(compute_version: str) -> bool:
-    """Treadle has no 8-bit floats, whatever the card has."""
+    """Treadle has no 8-bit floats, whatever the GPU has."""
     return False
 
 

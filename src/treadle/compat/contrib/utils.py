@@ -1,4 +1,4 @@
-"""Temporary folders, and other small helpers."""
+"""`tvm.contrib.utils`: temporary folders, and other small helpers."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ def _remove(folder: str, owner: int) -> None:
 
 
 class TempDirectory:
-    """A new folder, which goes when this object does."""
+    """A new folder, which is removed when this object is collected."""
 
     def __init__(self, custom_path: Any = None, keep_for_debug: bool | None = None) -> None:
         try:
@@ -65,5 +65,5 @@ tempdir = TempDirectory
 
 
 def memoize(key: str, save_at_exit: bool = False) -> Callable[[Any], Any]:
-    """A decorator that leaves its function to compute its result each time."""
+    """Accepts TVM's decorator, but caches nothing."""
     return lambda function: function

@@ -1,4 +1,4 @@
-"""Python imports this as it starts, since `treadle run` puts its folder first on PYTHONPATH.
+"""The start-up hook of `treadle run`, which puts this folder first on PYTHONPATH.
 
 So the script runs under Python itself, and its children can import `tvm` too. Treadle is loaded
 only when it is needed, which leaves a script free to set variables such as OMP_NUM_THREADS first.
@@ -49,7 +49,7 @@ def _start() -> None:
         _load("treadle.compat.session").start()
 
 
-def _run_the_hidden_one() -> None:
+def _run_shadowed_sitecustomize() -> None:
     """The system or the user may have a sitecustomize too."""
     ours = sys.modules.pop("sitecustomize")
     try:
@@ -61,4 +61,4 @@ def _run_the_hidden_one() -> None:
 
 if __name__ == "sitecustomize":
     _start()
-    _run_the_hidden_one()
+    _run_shadowed_sitecustomize()

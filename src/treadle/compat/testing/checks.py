@@ -34,7 +34,7 @@ def assert_allclose(
 
 
 def install_request_hook(depth: int) -> None:
-    """The tutorials call this to send their downloads to a mirror. They go to their own hosts."""
+    """The tutorials call this to send their downloads to a mirror. Here it does nothing."""
 
 
 def main() -> NoReturn:

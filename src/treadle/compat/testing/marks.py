@@ -1,4 +1,4 @@
-"""Which targets tests can run on here, and decorators that skip the tests that need others."""
+"""`tvm.testing.requires_*`: decorators that skip a test unless this machine can run it."""
 
 import functools
 import importlib.util
@@ -66,7 +66,7 @@ class Requirement:
         return func
 
 
-def _has_card(least: tuple[int, int] = (0, 0)) -> bool:
+def _has_gpu(least: tuple[int, int] = (0, 0)) -> bool:
     if not device_enabled("cuda"):
         return False
     return nvcc.parse_compute_version(devices.cuda().compute_version) >= least
@@ -85,12 +85,12 @@ def _has_feature(name: str) -> Callable[[], bool]:
 
 def requires_cuda_compute_version(major_version: int, minor_version: int = 0) -> Requirement:
     name = f"CUDA {major_version}.{minor_version}"
-    return Requirement(name, lambda: _has_card((major_version, minor_version)), "gpu", "cuda")
+    return Requirement(name, lambda: _has_gpu((major_version, minor_version)), "gpu", "cuda")
 
 
 def requires_nvcc_version(major_version: int, minor_version: int = 0, *_: int) -> Requirement:
     wanted = major_version, minor_version
-    return Requirement(f"NVRTC {wanted}", lambda: _has_card() and _has_nvrtc(wanted), "gpu", "cuda")
+    return Requirement(f"NVRTC {wanted}", lambda: _has_gpu() and _has_nvrtc(wanted), "gpu", "cuda")
 
 
 def requires_llvm_minimum_version(major_version: int) -> Requirement:
@@ -108,12 +108,12 @@ def skip_if_32bit(reason: str) -> Requirement:
 
 _REQUIREMENTS = {
     **{f"requires_{name}": Requirement(name, lambda: False) for name in _ABSENT.split()},
-    "requires_cuda": Requirement("CUDA", _has_card, "gpu", "cuda"),
-    "requires_gpu": Requirement("a GPU", lambda: _has_card() or device_enabled("opencl"), "gpu"),
+    "requires_cuda": Requirement("CUDA", _has_gpu, "gpu", "cuda"),
+    "requires_gpu": Requirement("a GPU", lambda: _has_gpu() or device_enabled("opencl"), "gpu"),
     "requires_llvm": Requirement("LLVM", lambda: device_enabled("llvm"), "llvm"),
     "requires_opencl": Requirement("OpenCL", lambda: device_enabled("opencl"), "gpu", "opencl"),
     "requires_tensorcore": Requirement(
-        "a card with tensor cores", lambda: _has_card((7, 0)), "gpu", "cuda", "tensorcore"
+        "a GPU with tensor cores", lambda: _has_gpu((7, 0)), "gpu", "cuda", "tensorcore"
     ),
     "requires_x86": Requirement("x86", _has_feature("sse2")),
     "requires_x86_avx512": Requirement("AVX-512", _has_feature("avx512bw")),

@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 
 
 def _scope() -> str:
-    """Wide, so that any fixture can use a parameter. But in a class it is a method of each test."""
+    """Session scope lets any fixture use a parameter. In a class it is a method of each test."""
     return "function" if "__qualname__" in sys._getframe(2).f_locals else "session"
 
 

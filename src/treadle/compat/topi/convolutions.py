@@ -1,4 +1,4 @@
-"""Two-dimensional convolutions."""
+"""topi's two-dimensional convolutions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -49,11 +49,8 @@ def conv2d(
 ) -> Any:
     """A padded copy of the input, and the sum that reads it."""
     if isinstance(dilation, str):  # Before 0.5: (..., padding, layout, out_dtype).
-        dilation, layout, out_dtype = (
-            1,
-            dilation,
-            out_dtype if data_layout == "NCHW" else data_layout,
-        )
+        out_dtype = out_dtype if data_layout == "NCHW" else data_layout
+        dilation, layout = 1, dilation
     if kernel_layout and sorted(str(kernel_layout)) != sorted("OIHW"):  # Before 0.10.
         kernel_layout, out_dtype = "", kernel_layout
     order = layout or data_layout

@@ -1,4 +1,4 @@
-"""Arithmetic on whole tensors, which broadcast as in NumPy."""
+"""topi's elementwise operators, which broadcast as in NumPy."""
 
 import functools
 import operator

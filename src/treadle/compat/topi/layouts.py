@@ -1,4 +1,4 @@
-"""The same elements in another shape."""
+"""topi's shape transforms: reshape, transpose, concatenate and the like."""
 
 import itertools
 from collections.abc import Iterable, Sequence

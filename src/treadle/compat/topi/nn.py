@@ -1,4 +1,4 @@
-"""Layers of neural networks."""
+"""`topi.nn`: padding, activations, softmax and dense layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -118,7 +118,7 @@ class _Rows:
 
 
 def _widened(term: Any) -> Any:
-    """A 16-bit float as float32, since the total of a long row may not fit 16 bits."""
+    """A 16-bit float as float32, since the sum of a long row may not fit 16 bits."""
     return term.astype("float32") if term.dtype in ("float16", "bfloat16") else term
 
 

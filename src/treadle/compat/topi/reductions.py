@@ -1,4 +1,4 @@
-"""Reductions over the axes of a whole tensor."""
+"""topi's reductions over the axes of a tensor, and its matmul."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -42,7 +42,7 @@ def _plain(reducer: Any) -> Callable[..., Any]:
 
 
 def _position(name: str, beats: Callable[[Any, Any], Any], worst: Any) -> Callable[..., Any]:
-    """The first of equals wins, under any schedule."""
+    """argmax or argmin. The lowest index wins a tie, under any schedule."""
 
     def better(best: Any, new: Any) -> Any:
         is_earlier = (new[1] == best[1]) & (new[0] < best[0])

@@ -1,4 +1,4 @@
-"""NumPy's answers, for `topi.testing`."""
+"""`topi.testing`: reference implementations in NumPy."""
 
 from collections.abc import Sequence
 from typing import Any

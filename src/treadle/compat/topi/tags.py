@@ -1,4 +1,4 @@
-"""The tags that tell operations apart."""
+"""`topi.tag`: the tags that classify operations."""
 
 __all__ = [
     "BROADCAST",

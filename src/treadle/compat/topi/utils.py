@@ -1,4 +1,4 @@
-"""Shapes as Python numbers, and walking a schedule."""
+"""`topi.utils`: constant shapes, flat indices, `traverse_inline`, and argument checks."""
 
 import functools
 import numbers

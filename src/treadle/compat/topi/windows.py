@@ -1,4 +1,4 @@
-"""Layers that slide a window over each channel of an image by itself."""
+"""topi's depthwise convolution and pooling."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -74,15 +74,15 @@ def pool2d(
     padded = pad(data, before, spare, filler, "pad_temp") if any(before + spare) else data
     over = {at: te.reduce_axis((0, taps[at]), f"rv{side}") for side, at in enumerate(axes)}
     reducer = te.max if pool_type == "max" else te.sum
-    # A mean fits 16 bits where its total and its count do not.
+    # A mean fits 16 bits where its sum and its count do not.
     is_widened = pool_type == "avg" and data.dtype in ("float16", "bfloat16")
-    total_dtype = "float32" if is_widened else data.dtype
+    sum_dtype = "float32" if is_widened else data.dtype
 
     def window(*where: Any) -> Any:
         read = [
             i * steps[at] + over[at] * gaps[at] if at in over else i for at, i in enumerate(where)
         ]
-        return reducer(padded(*read).astype(total_dtype), axis=list(over.values()))
+        return reducer(padded(*read).astype(sum_dtype), axis=list(over.values()))
 
     if pool_type == "max":
         return declare(shape, window, "pool_max", "pool_max")
@@ -97,7 +97,7 @@ def pool2d(
 
     def mean(*where: Any) -> Any:
         down, across = (counted(at, where[at]) for at in axes)
-        return te.div(total(*where), (down * across).astype(total_dtype)).astype(data.dtype)
+        return te.div(total(*where), (down * across).astype(sum_dtype)).astype(data.dtype)
 
     return declare(shape, mean, "pool_avg", tags.ELEMWISE)
 

@@ -1,4 +1,4 @@
-"""A convolution, as a product of the filters with windows that are gathered as they are packed."""
+"""conv2d on the CPU: a GEMM of the filters and image patches, which are gathered when packed."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from typing import Any
 
 from treadle import te
 from treadle.ops.cpu.product import Product, Tiles, choose_tiles, tile_choices
-from treadle.ops.cpu.sizes import capacities_of
 from treadle.ops.problems import ACTIVATIONS, Choices, Conv2d, Program
+from treadle.ops.sizes import capacities_of
 from treadle.target import Target
 
 

@@ -1,4 +1,4 @@
-"""The exponential of a number that is not positive, in two thirds of the work of `te.exp`."""
+"""A fast exp for arguments that are at most zero, in two thirds of the work of `te.exp`."""
 
 import math
 from typing import Any
@@ -20,7 +20,9 @@ def decay(x: Any) -> Any:
     x = te.if_then_else(x < least, least, x)
     rounded = x * (1 / math.log(2)) + _ROUNDER
     remainder = (rounded - _ROUNDER) * -math.log(2) + x
-    total: Any = _SERIES[0]
+    polynomial: Any = _SERIES[0]
     for term in _SERIES[1:]:
-        total = total * remainder + term
-    return total * tir.reinterpret("float32", tir.reinterpret("uint32", rounded) << _FRACTION_BITS)
+        polynomial = polynomial * remainder + term
+    return polynomial * tir.reinterpret(
+        "float32", tir.reinterpret("uint32", rounded) << _FRACTION_BITS
+    )

@@ -1,4 +1,4 @@
-"""Layer normalisation, with the mean and the variance from one pass.
+"""layer_norm on the CPU, with the mean and the variance from one pass.
 
 That pass measures from a guess at the mean, or else a large mean would swamp the variance. The
 guess is the mean of an eighth of the row, which cannot be more than sqrt(7) deviations out.
@@ -9,8 +9,8 @@ from typing import Any
 
 from treadle import te
 from treadle.ops.cpu.rows import Rows
-from treadle.ops.cpu.sizes import capacities_of, floor_pow2
 from treadle.ops.problems import Choices, LayerNorm, Program, sums
+from treadle.ops.sizes import capacities_of, floor_pow2
 from treadle.target import Target
 
 _MOST_ROWS_TOGETHER = 4
@@ -59,7 +59,7 @@ def program(plan: Plan) -> Program:
         return te.rsqrt(te.max(variance, te.const(0, dtype)) + eps)
 
     scale = te.compute((rows,), inverse_deviation, "scale")
-    # The guess and its error stay apart, since their sum would be rounded.
+    # The guess and its error are subtracted separately, since their sum would be rounded.
     shift = te.compute((rows,), lambda i: -total[i] * share * scale[i], "shift")
 
     def normalised(i: Any, j: Any) -> Any:

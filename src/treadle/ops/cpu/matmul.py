@@ -1,22 +1,22 @@
-"""A matrix product. Its sizes are symbolic, so one kernel serves all shapes with the same tiles."""
+"""matmul on the CPU. Sizes are symbolic, so one kernel handles all shapes with the same tiles."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle import te
 from treadle.ops.cpu.product import Product, Tiles, choose_tiles, tile_choices
-from treadle.ops.cpu.sizes import capacities_of, floor_pow2
 from treadle.ops.problems import ACTIVATIONS, Choices, Matmul, Program
+from treadle.ops.sizes import capacities_of, floor_pow2
 from treadle.ops.stacks import Stacks
 from treadle.target import Target
 from treadle.target.cpu import Capacities
 
-# Each row of a panel lies in another page, where the processor does not look by itself.
+# Each row of a panel is in another page, and the hardware prefetcher does not cross pages.
 _ROWS_AHEAD = 8
 _FEW_ROWS = 96
 # Odd, or the panels of a piece of the depth would all fall in the same sets of the cache.
 _PACKED_PIECE = 65
-# No more rows of b than the processor can follow at once.
+# No more rows of b than the hardware prefetcher can track at once.
 _UNPACKED_PIECE = 8
 _LONG_PIECE = 1024
 
@@ -33,7 +33,7 @@ def _in_pieces(problem: Matmul, machine: Capacities, tiles: Tiles) -> Tiles:
     is_packed = problem.rows > tiles.rows
     depth = _PACKED_PIECE if is_packed else _UNPACKED_PIECE
     spare = problem.batch * problem.columns // (machine.cores * tiles.columns)
-    # Beside the packed piece, the cache holds the totals and the piece that is on its way.
+    # Beside the packed piece, the cache holds the accumulators and the piece being prefetched.
     fitting = machine.cache // 4 // (depth - 1) // tiles.columns
     panels = floor_pow2(min(spare, fitting))
     pieces = replace(tiles, panels=panels, row_parts=1, depth=depth, is_packed=is_packed)

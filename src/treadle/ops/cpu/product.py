@@ -1,10 +1,10 @@
-"""The tiled product behind matmul and conv2d.
+"""Register-tiled GEMM with the right operand packed into panels, for matmul and conv2d.
 
 A task packs a few panels of the right operand, each one tile wide and the whole depth long, into
-its core's cache. It then takes the left operand a few rows at a time, where they lie, past each
-panel. A tile's totals stay in registers until they are done, so an activation is free.
+its core's cache. It then multiplies each panel by a few rows at a time of the left operand, which
+is not packed. A tile's accumulators stay in registers to the end, so an activation is free.
 
-A task with few rows may instead keep all its totals in the cache, and pack the depth in pieces.
+A task with few rows may instead keep its accumulators in the cache, and pack the depth in pieces.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.sizes import ceil_divide, floor_pow2
 from treadle.ops.problems import Choices
+from treadle.ops.sizes import ceil_divide, floor_pow2
 from treadle.target.cpu import Capacities
 
 # With fewer tasks for each core, one that finishes early has none to take over.
@@ -27,20 +27,20 @@ _LEAST_PARALLEL_WORK = 1 << 17
 class Tiles:
     rows: int
     columns: int
-    # How many panels a task packs, and among how many tasks their rows are shared out.
+    # How many panels a task packs, and among how many tasks the rows are divided.
     panels: int
     row_parts: int
     is_parallel: bool
     # How much of the depth is packed at a time. Zero is all of it.
     depth: int = 0
-    # If not, the right operand is read where it lies, which is enough for one band of rows.
+    # If not, the right operand is read in place, which is enough for one band of rows.
     is_packed: bool = True
 
 
 def choose_tiles(machine: Capacities, batch: int, rows: int, depth: int, columns: int) -> Tiles:
     vectors = 2 if columns > machine.lanes else 1
     width = vectors * machine.lanes
-    # The totals, a row of the panel, and one value of the left operand fill the registers.
+    # The accumulators, a row of the panel, and one value of the left operand fill the registers.
     height = min((machine.registers - 4) // 2, 12, floor_pow2(2 * rows - 1))
     is_parallel = batch * rows * depth * columns >= _LEAST_PARALLEL_WORK
     cores, across = machine.cores if is_parallel else 1, ceil_divide(columns, width)
@@ -100,12 +100,12 @@ class Product:
         )
         k = [te.reduce_axis((0, size), name) for name, size in depths.items()]
 
-        def total(n: Any, band: Any, panel: Any, row: Any, lane: Any) -> Any:
+        def element(n: Any, band: Any, panel: Any, row: Any, lane: Any) -> Any:
             # A band past the last row repeats it, so that every tile is full.
             value = left(n, te.min(band * height + row, rows - 1), *k)
             return te.sum(value * self.packed[n, panel, *k, lane], axis=k)
 
-        self.tile = te.compute((batch, down, across, height, width), total, name="tile")
+        self.tile = te.compute((batch, down, across, height, width), element, name="tile")
 
     def __getitem__(self, place: tuple[Any, Any, Any]) -> Any:
         (n, i, j), height, width = place, self._tiles.rows, self._tiles.columns
@@ -123,21 +123,21 @@ class Product:
             stage.parallel(task)
         stage.vectorize(lane)
 
-        totals, home = s[self.tile], (stage, task)
-        totals.compute_at(stage, task if tiles.depth else panel)
+        sums, home = s[self.tile], (stage, task)
+        sums.compute_at(stage, task if tiles.depth else panel)
         if tiles.depth:
             # Each piece is summed from zero, so a long sum keeps its small terms.
-            piece = s.rfactor(self.tile, totals.split(totals.op.reduce_axis[0], tiles.depth)[0])
-            (self.piece,), (*_, band, panel, row, lane) = totals.op.reduce_axis, totals.op.axis
-            totals.reorder(self.piece, band, panel, row, lane)
-            totals.unroll(row)
-            totals.vectorize(lane)
-            s[piece].compute_at(totals, panel)
-            totals, home = s[piece], (totals, self.piece)
-        *_, row, lane = totals.op.axis
-        totals.reorder(*totals.op.reduce_axis, row, lane)
-        totals.unroll(row)
-        totals.vectorize(lane)
+            piece = s.rfactor(self.tile, sums.split(sums.op.reduce_axis[0], tiles.depth)[0])
+            (self.piece,), (*_, band, panel, row, lane) = sums.op.reduce_axis, sums.op.axis
+            sums.reorder(self.piece, band, panel, row, lane)
+            sums.unroll(row)
+            sums.vectorize(lane)
+            s[piece].compute_at(sums, panel)
+            sums, home = s[piece], (sums, self.piece)
+        *_, row, lane = sums.op.axis
+        sums.reorder(*sums.op.reduce_axis, row, lane)
+        sums.unroll(row)
+        sums.vectorize(lane)
         if tiles.is_packed:
             s[self.packed].compute_at(*home)
         else:

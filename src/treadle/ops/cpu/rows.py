@@ -1,18 +1,18 @@
-"""Work on whole rows, so that each pass after the first finds its row in cache."""
+"""Row reductions on the CPU. A task takes whole rows, so later passes find them in cache."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.sizes import floor_pow2
 from treadle.ops.problems import Choices
+from treadle.ops.sizes import floor_pow2
 from treadle.target.cpu import Capacities
 
-# Enough independent totals to hide the latency of an addition.
+# Enough independent accumulators to hide the latency of an addition.
 _VECTORS = 4
 _LEAST_PARALLEL_ELEMENTS = 1 << 14
 # Beyond this many terms in each lane, rounding piles up.
-_MOST_PLAIN_STEPS = 128
+_MOST_PLAIN_TERMS = 128
 
 
 def _factored(s: te.Schedule, stage: Any, axis: Any, place: int) -> Any:
@@ -33,14 +33,14 @@ class Rows:
     is_parallel: bool
     # How many rows a task takes, so that they share what is read for each column.
     together: int = 1
-    # If so, runs of a row are totalled apart, so that rounding cannot pile up.
+    # If so, runs of a row are summed separately, so that rounding cannot pile up.
     is_long: bool = False
 
     @staticmethod
-    def chosen(machine: Capacities, elements: int, length: int, steps: int = 0) -> "Rows":
-        """`length` elements are adjacent. `steps` is given if each lane reduces a column."""
+    def chosen(machine: Capacities, elements: int, length: int, terms: int = 0) -> "Rows":
+        """`length` elements are adjacent. `terms` is given if each lane sums a column."""
         lanes = machine.lanes * min(_VECTORS, floor_pow2(length // (4 * machine.lanes)))
-        is_long = (steps or length // lanes) > _MOST_PLAIN_STEPS
+        is_long = (terms or length // lanes) > _MOST_PLAIN_TERMS
         return Rows(lanes, elements >= _LEAST_PARALLEL_ELEMENTS, is_long=is_long)
 
     @staticmethod
@@ -51,9 +51,9 @@ class Rows:
     def schedule(self, s: te.Schedule, out: Any) -> None:
         """Every other stage of `s` has one value for each row, or one for each element."""
         task, row = s[out].split(out.op.axis[0], self.together)
-        step, lane = s[out].split(out.op.axis[1], self.lanes)
+        vector, lane = s[out].split(out.op.axis[1], self.lanes)
         s[out].vectorize(lane)
-        s[out].reorder(step, row)
+        s[out].reorder(vector, row)
         s[out].unroll(row)
         if self.is_parallel:
             s[out].parallel(task)

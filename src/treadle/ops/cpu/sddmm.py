@@ -1,6 +1,6 @@
-"""A dense product, at the entries of a sparse matrix.
+"""sddmm on the CPU: a dense product, sampled at the entries of a sparse matrix.
 
-The result has an element for each entry, but the loops run over rows, since a row tells its
+The result has an element for each entry, but the loops run over rows, since CSR maps a row to its
 entries and not the reverse. So they are written out with the IR builder.
 """
 
@@ -9,9 +9,8 @@ from typing import Any
 
 from treadle import te, tir
 from treadle.errors import ArgumentError
-from treadle.ops.cpu.sizes import capacities_of
-from treadle.ops.cpu.sparse import is_parallel, matrix_of
-from treadle.ops.problems import Choices, Program, Sparse
+from treadle.ops.problems import Choices, Program, Sparse, csr_placeholders
+from treadle.ops.sizes import capacities_of
 from treadle.target import Target
 
 # A longer row is a loop over vectors.
@@ -23,7 +22,7 @@ class Plan:
     dtype: str
     index_dtype: str
     width: int
-    # How many totals a dot product keeps.
+    # How many accumulators a dot product keeps.
     lanes: int
     is_parallel: bool
 
@@ -34,36 +33,35 @@ class Plan:
 
 def plan(problem: Sparse, target: Target) -> Plan:
     lanes = 2 * capacities_of(target, problem.dtype).lanes
-    return Plan(problem.dtype, problem.index_dtype, problem.width, lanes, is_parallel(problem))
+    return Plan(problem.dtype, problem.index_dtype, problem.width, lanes, problem.is_worth_threads)
 
 
 def _dot(ib: Any, term: Any, plan: Plan) -> Any:
-    """The sum of `term(feature)`: in vectors of totals, which are then folded in halves."""
+    """The sum of `term(feature)`: in vectors of accumulators, which are then folded in halves."""
     lanes, width = plan.lanes, plan.width
-    totals = ib.allocate(plan.dtype, lanes, "totals", scope="local")
+    sums = ib.allocate(plan.dtype, lanes, "totals", scope="local")
     whole, rest = divmod(width, lanes)
     with ib.for_range(0, lanes, "lane", kind="vectorize") as lane:
-        totals[lane] = term(lane) if whole else te.const(0, plan.dtype)
+        sums[lane] = term(lane) if whole else te.const(0, plan.dtype)
+    kind = "unroll" if whole <= _MOST_UNROLLED else "serial"
     with (
-        ib.for_range(
-            1, whole, "step", kind="unroll" if whole <= _MOST_UNROLLED else "serial"
-        ) as step,
+        ib.for_range(1, whole, "step", kind=kind) as vector,
         ib.for_range(0, lanes, "lane", kind="vectorize") as lane,
     ):
-        totals[lane] += term(step * lanes + lane)
+        sums[lane] += term(vector * lanes + lane)
     if rest:
         # The last vector overlaps the one before, or is masked if there is none.
         start = max(width - lanes, 0)
         with ib.for_range(0, lanes, "lane", kind="vectorize") as lane:
             is_new = te.all(start + lane >= whole * lanes, start + lane < width)
-            totals[lane] += te.if_then_else(is_new, term(start + lane), te.const(0, plan.dtype))
+            sums[lane] += te.if_then_else(is_new, term(start + lane), te.const(0, plan.dtype))
     while lanes > 1:
         lanes //= 2
         halves = ib.allocate(plan.dtype, lanes, "halves", scope="local")
         with ib.for_range(0, lanes, "lane", kind="vectorize") as lane:
-            halves[lane] = totals[lane] + totals[lane + lanes]
-        totals = halves
-    return totals[0]
+            halves[lane] = sums[lane] + sums[lane + lanes]
+        sums = halves
+    return sums[0]
 
 
 def choices(problem: Sparse, target: Target) -> Choices:
@@ -75,7 +73,7 @@ def program(plan: Plan) -> Program:
     rows, count, entries = (te.size_var(name, "int64") for name in ("rows", "count", "entries"))
     left = te.placeholder((rows, plan.width), plan.dtype, "left")
     right = te.placeholder((count, plan.width), plan.dtype, "right")
-    inputs = [*matrix_of(plan, rows, entries), left, right]
+    inputs = [*csr_placeholders(plan, rows, entries), left, right]
 
     def code(ins: list[tir.Buffer], outs: list[tir.Buffer]) -> tir.Stmt:
         ib = tir.ir_builder.create()

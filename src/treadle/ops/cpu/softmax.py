@@ -1,4 +1,4 @@
-"""Softmax, with one exponential for each element."""
+"""softmax on the CPU, with one exponential for each element."""
 
 import math
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from typing import Any
 from treadle import te
 from treadle.ops.cpu.decay import decay
 from treadle.ops.cpu.rows import Rows, in_lanes
-from treadle.ops.cpu.sizes import capacities_of
 from treadle.ops.problems import Choices, Program, Softmax
+from treadle.ops.sizes import capacities_of
 from treadle.target import Target
 
-# One instruction, where `te.max` takes three to pass a NaN on. Here the exponential passes it on.
+# One instruction, where `te.max` takes three to propagate NaN. Here the exponential does that.
 _greatest = te.comm_reducer(
     lambda a, b: te.if_then_else(a > b, a, b), lambda dtype: te.const(-math.inf, dtype), "greatest"
 )
@@ -27,8 +27,8 @@ class Plan:
 def plan(problem: Softmax, target: Target) -> Plan:
     elements, has_inner = problem.rows * problem.length * problem.inner, problem.inner > 1
     adjacent = problem.inner if has_inner else problem.length
-    machine, steps = capacities_of(target, problem.dtype), problem.length if has_inner else 0
-    return Plan(problem.dtype, has_inner, Rows.chosen(machine, elements, adjacent, steps))
+    machine, terms = capacities_of(target, problem.dtype), problem.length if has_inner else 0
+    return Plan(problem.dtype, has_inner, Rows.chosen(machine, elements, adjacent, terms))
 
 
 def choices(problem: Softmax, target: Target) -> Choices:

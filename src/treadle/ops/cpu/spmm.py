@@ -1,4 +1,4 @@
-"""A sparse matrix times a dense one. A strip of each row of the result is summed in registers.
+"""spmm on the CPU. A strip of each row of the result is accumulated in registers.
 
 Where each row of `x` is read many times, it pays to pack a strip of it first: the copy is aligned,
 and may fit a cache that `x` overflows.
@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.cpu.sizes import capacities_of, ceil_divide, floor_pow2
-from treadle.ops.cpu.sparse import is_parallel, matrix_of
-from treadle.ops.problems import Choices, Program, Sparse
+from treadle.ops.problems import Choices, Program, Sparse, csr_placeholders
+from treadle.ops.sizes import capacities_of, ceil_divide, floor_pow2
 from treadle.target import Target
 
 # How often a row must be read for packing it to pay.
@@ -26,7 +25,7 @@ class Plan:
     # "none", "shared" for one copy of a strip, or "private" for a copy in each task.
     packing: str
     rows_per_task: int
-    # With private copies, among how many tasks the rows are shared out.
+    # With private copies, among how many tasks the rows are divided.
     row_parts: int
     is_parallel: bool
 
@@ -36,7 +35,7 @@ def plan(problem: Sparse, target: Target) -> Plan:
     strip, packing = machine.lanes * machine.registers // 2, "none"
     uses, parts = problem.entries // count, ceil_divide(machine.cores, ceil_divide(width, strip))
     fitting = floor_pow2(machine.shared_cache // 2 // count)
-    # Out of line, such a row is two misses instead of one.
+    # Unless it is aligned to a cache line, such a row costs two misses instead of one.
     is_one_far_line = width == machine.line and count * width > machine.shared_cache // 4
     is_better = fitting <= width // 3 or is_one_far_line
     if uses >= _LEAST_USES and machine.line <= fitting and is_better:
@@ -44,7 +43,7 @@ def plan(problem: Sparse, target: Target) -> Plan:
     elif uses >= 2 * _LEAST_USES * parts and width >= strip and count * strip <= 2 * machine.cache:
         packing = "private"
     layout = min(strip, width), packing, 32, parts if packing == "private" else 1
-    return Plan(problem.dtype, problem.index_dtype, width, *layout, is_parallel(problem))
+    return Plan(problem.dtype, problem.index_dtype, width, *layout, problem.is_worth_threads)
 
 
 def choices(problem: Sparse, target: Target) -> Choices:
@@ -60,7 +59,7 @@ def choices(problem: Sparse, target: Target) -> Choices:
 
 def program(plan: Plan) -> Program:
     rows, count, entries = (te.size_var(name, "int64") for name in ("rows", "count", "entries"))
-    starts, columns, values = matrix_of(plan, rows, entries)
+    starts, columns, values = csr_placeholders(plan, rows, entries)
     x, strip = te.placeholder((count, plan.width), plan.dtype, "x"), plan.strip
     strips, is_packed = ceil_divide(plan.width, strip), plan.packing != "none"
 

@@ -1,4 +1,4 @@
-"""conv2d on a GPU: the product of the weights and the image's patches, which are never stored.
+"""conv2d on a GPU, as an implicit GEMM of the weights and the image's patches.
 
 The geometry is compiled in, so that finding a patch divides only by constants.
 """

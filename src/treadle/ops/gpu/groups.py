@@ -1,29 +1,18 @@
-"""What spmm and sddmm share: a group of threads that lies along the width of a dense row."""
+"""Helpers for spmm and sddmm on a GPU, where a group of threads spans the width of a dense row."""
 
-from typing import Any
-
-from treadle import te
-from treadle.ops.gpu.threads import WARP, ceil_pow2, lanes_of, pieces
+from treadle.ops.gpu.threads import WARP, lanes_of
 from treadle.ops.problems import Sparse
+from treadle.ops.sizes import ceil_divide, ceil_pow2
 
 BLOCK = 128
 
 
 def group_for(problem: Sparse) -> tuple[int, int]:
-    """Its threads, and the adjacent elements that each loads. A narrow row takes part of a warp."""
+    """A group's threads (at most a warp), and the adjacent elements that each one loads."""
     widest = lanes_of(problem.dtype)
     lanes = widest if problem.width % widest == 0 else 1
-    return min(ceil_pow2(pieces(problem.width, lanes)), WARP), lanes
+    return min(ceil_pow2(ceil_divide(problem.width, lanes)), WARP), lanes
 
 
 def halvings(most: int) -> list[int]:
     return [most >> power for power in range(most.bit_length())]
-
-
-def matrix(dtype: str, index_dtype: str, rows: Any) -> list[Any]:
-    entries = te.size_var("entries", index_dtype)
-    return [
-        te.placeholder((rows + 1,), index_dtype, name="starts"),
-        te.placeholder((entries,), index_dtype, name="columns"),
-        te.placeholder((entries,), dtype, name="values"),
-    ]

@@ -1,6 +1,6 @@
 """layer_norm on a GPU.
 
-Both moments are taken about a guess at the mean, so a large mean does not spoil them. The guess is
+Both moments are taken about a guess at the mean, so a large mean costs no accuracy. The guess is
 itself measured from the row's first element, which makes it exact for a constant row.
 """
 

@@ -1,4 +1,4 @@
-"""A matrix product in shared and register tiles, for matmul and conv2d.
+"""Shared-memory and register-tiled GEMM on a GPU, for matmul and conv2d.
 
 A block of 16 x 16 threads computes a tile. A thread's share is a few squares of one vector's side,
 16 vectors apart, so that neighbouring threads read neighbouring vectors of shared memory.
@@ -9,20 +9,21 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle import te
-from treadle.ops.gpu.threads import bind, cut, lanes_of, pieces
+from treadle.ops.gpu.threads import bind, lanes_of, split_into
 from treadle.ops.problems import Choices
+from treadle.ops.sizes import ceil_divide
 from treadle.target.gpu import Gpu
 
 _SIDE = 16
-# A sector of float32: what one row gives to a warp that fetches along the depth.
+# The float32 values in a 32-byte sector: what a warp reads of each row when it fetches along k.
 _RUN = 8
-# A depth beyond the first is summed in pieces of the second, so that no term is swamped.
+# A depth above _DEEP is summed in pieces of _PIECE, so that rounding loses no small term.
 _DEEP, _PIECE = 1 << 13, 1 << 10
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """What a block computes, and the depth that it takes in one step."""
+    """What a block computes, and the depth that it takes in one iteration."""
 
     rows: int
     columns: int
@@ -32,12 +33,12 @@ class Tiles:
 
 
 def tiles_for(gpu: Gpu, dtype: str, batch: int, rows: int, columns: int, depth: int) -> Tiles:
-    """Large tiles load least for each product, and small ones keep a card busy with less."""
+    """Large tiles need fewer loads for each product, and small ones fill a GPU with less work."""
     small = _SIDE * lanes_of(dtype)
     large = 2 * small
-    blocks = batch * pieces(rows, large) * pieces(columns, large)
+    blocks = batch * ceil_divide(rows, large) * ceil_divide(columns, large)
     if min(rows, columns) > small and blocks >= gpu.multiprocessors:
-        # A second copy would take them past 128 registers, and leave room for only one block.
+        # Double buffering would need over 128 registers, and leave room for only one block.
         return Tiles(large, large, 16, is_double_buffered=False)
     return Tiles(small, small, 16, is_double_buffered=True, is_in_pieces=depth > _DEEP)
 
@@ -66,7 +67,7 @@ class Product:
 
     def __init__(self, tiles: Tiles, batch: Any, depth: Any, left: Factor, right: Factor) -> None:
         self._tiles, self._factors = tiles, (left, right)
-        steps = pieces(depth, tiles.depth)
+        steps = ceil_divide(depth, tiles.depth)
 
         def padded(factor: Factor, side: int) -> Any:
             def element(n: Any, tile: Any, step: Any, k: Any, i: Any) -> Any:
@@ -75,12 +76,12 @@ class Product:
                 is_inside = te.all(position < factor.extent, level < depth)
                 return te.if_then_else(is_inside, value, te.const(0, value.dtype))
 
-            shape = batch, pieces(factor.extent, side), steps, tiles.depth, side
+            shape = batch, ceil_divide(factor.extent, side), steps, tiles.depth, side
             return te.compute(shape, element, name=f"{factor.name}_tile")
 
         a, b = self._shared = padded(left, tiles.rows), padded(right, tiles.columns)
         step, k = te.reduce_axis((0, steps), "step"), te.reduce_axis((0, tiles.depth), "k")
-        self._total: Any = te.compute(
+        self._sum: Any = te.compute(
             (batch, a.shape[1], b.shape[1], tiles.rows, tiles.columns),
             lambda n, p, q, i, j: te.sum(a[n, p, step, k, i] * b[n, q, step, k, j], axis=[step, k]),
             name="total",
@@ -88,13 +89,13 @@ class Product:
 
     def __call__(self, n: Any, i: Any, j: Any) -> Any:
         rows, columns = self._tiles.rows, self._tiles.columns
-        return self._total[n, i // rows, j // columns, i % rows, j % columns]
+        return self._sum[n, i // rows, j // columns, i % rows, j % columns]
 
     def schedule(self, s: te.Schedule, out: Any, batch: Any, rows: Any, columns: Any) -> None:
-        """`out` reads one element of the product in each step of these three loops."""
-        tiles, total, lanes = self._tiles, self._total, lanes_of(out.dtype)
-        i = cut(s[out], rows, tiles.rows // (_SIDE * lanes), _SIDE, lanes)
-        j = cut(s[out], columns, tiles.columns // (_SIDE * lanes), _SIDE, lanes)
+        """`out` reads one element of the product in each iteration of these three loops."""
+        tiles, accumulator, lanes = self._tiles, self._sum, lanes_of(out.dtype)
+        i = split_into(s[out], rows, tiles.rows // (_SIDE * lanes), _SIDE, lanes)
+        j = split_into(s[out], columns, tiles.columns // (_SIDE * lanes), _SIDE, lanes)
         s[out].reorder(batch, *(loop for pair in zip(i, j, strict=True) for loop in pair))
         bind(s[out], block_z=batch, block_y=i[0], block_x=j[0], thread_y=i[2], thread_x=j[2])
         for square in (i[1], j[1]):
@@ -102,32 +103,32 @@ class Product:
         s[out].unroll(i[3])
         s[out].vectorize(j[3])
 
-        step, k = total.op.reduce_axis
-        s[total].compute_at(s[out], j[2])
+        step, k = accumulator.op.reduce_axis
+        s[accumulator].compute_at(s[out], j[2])
         if tiles.is_in_pieces:
-            piece = s.rfactor(total, s[total].split(step, _PIECE // tiles.depth)[0])
-            (across,) = s[total].op.reduce_axis
-            s[total].reorder(across, *s[total].op.axis)
-            s[piece].compute_at(s[total], across)
-            total, (k, step) = piece, piece.op.reduce_axis
-        s[total].reorder(step, k, *total.op.axis)
-        s[total].unroll(k)
+            piece = s.rfactor(accumulator, s[accumulator].split(step, _PIECE // tiles.depth)[0])
+            (across,) = s[accumulator].op.reduce_axis
+            s[accumulator].reorder(across, *s[accumulator].op.axis)
+            s[piece].compute_at(s[accumulator], across)
+            accumulator, (k, step) = piece, piece.op.reduce_axis
+        s[accumulator].reorder(step, k, *accumulator.op.axis)
+        s[accumulator].unroll(k)
         for shared, factor in zip(self._shared, self._factors, strict=True):
-            private: Any = s.cache_read(shared, "local", [total])
-            s[private].compute_at(s[total], k)
+            private: Any = s.cache_read(shared, "local", [accumulator])
+            s[private].compute_at(s[accumulator], k)
             s[private].vectorize(private.op.axis[-1])
-            s[shared].compute_at(s[total], step)
+            s[shared].compute_at(s[accumulator], step)
             _fetch(s[shared], lanes, factor.is_adjacent_in_depth)
             if tiles.is_double_buffered:
                 s[shared].double_buffer()
 
 
 def _fetch(stage: Any, lanes: int, is_adjacent_in_depth: bool) -> None:
-    """All the threads fill a tile, in vectors along whatever is adjacent."""
+    """Fetch a tile cooperatively, in vectors along the dimension that is contiguous."""
     k, i = stage.op.axis[-2:]
     stage.set_scope("shared")
     if is_adjacent_in_depth:
-        run, vector, lane = cut(stage, k, _RUN // lanes, lanes)
+        run, vector, lane = split_into(stage, k, _RUN // lanes, lanes)
         stage.reorder(run, i, vector, lane)
         vectors = stage.fuse(run, i, vector)
         # The stores are transposed. This puts those of a warp in different banks.
@@ -135,7 +136,7 @@ def _fetch(stage: Any, lanes: int, is_adjacent_in_depth: bool) -> None:
     else:
         vector, lane = stage.split(i, lanes)
         vectors = stage.fuse(k, vector)
-    turn, y, x = cut(stage, vectors, _SIDE, _SIDE)
+    outer, y, x = split_into(stage, vectors, _SIDE, _SIDE)
     bind(stage, thread_y=y, thread_x=x)
-    stage.unroll(turn)
+    stage.unroll(outer)
     stage.vectorize(lane)

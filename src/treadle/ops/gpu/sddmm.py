@@ -1,4 +1,4 @@
-"""sddmm on a GPU. Each block takes as many entries, so a long row holds nothing up.
+"""sddmm on a GPU. Every block takes the same number of entries, so long rows are balanced.
 
 Each thread first finds the row of one entry. Groups of threads then share each dot product.
 """
@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.groups import BLOCK, group_for, halvings, matrix
-from treadle.ops.gpu.threads import bind, cut, pieces, sizes
-from treadle.ops.problems import Choices, Program, Sparse
+from treadle.ops.gpu.groups import BLOCK, group_for, halvings
+from treadle.ops.gpu.threads import bind, sizes, split_into
+from treadle.ops.problems import Choices, Program, Sparse, csr_placeholders
+from treadle.ops.sizes import ceil_divide
 from treadle.target import Target
 
 
@@ -20,12 +21,12 @@ class Plan:
     width: int
     threads: int
     lanes: int
-    # The steps of the search, which serves up to 2 ** row_bits rows.
+    # The steps of the binary search for an entry's row, enough for 2 ** row_bits rows.
     row_bits: int
 
 
 def plan(problem: Sparse, target: Target) -> Plan:
-    row_bits = min(8 * pieces(max(problem.rows.bit_length(), 16), 8), 31)
+    row_bits = min(8 * ceil_divide(max(problem.rows.bit_length(), 16), 8), 31)
     return Plan(problem.dtype, problem.index_dtype, problem.width, *group_for(problem), row_bits)
 
 
@@ -35,7 +36,7 @@ def choices(problem: Sparse, target: Target) -> Choices:
 
 def program(plan: Plan) -> Program:
     (rows, count), width = sizes("rows count"), plan.width
-    starts, columns, values = matrix(plan.dtype, plan.index_dtype, rows)
+    starts, columns, values = csr_placeholders(plan, rows, te.size_var("entries", plan.index_dtype))
     left = te.placeholder((rows, width), plan.dtype, name="left")
     right = te.placeholder((count, width), plan.dtype, name="right")
 
@@ -55,13 +56,13 @@ def program(plan: Plan) -> Program:
 
     s = te.create_schedule(out.op)
     groups = BLOCK // plan.threads
-    block, _, group = cut(s[out], out.op.axis[0], plan.threads, groups)
+    block, _, group = split_into(s[out], out.op.axis[0], plan.threads, groups)
     bind(s[out], block_x=block, thread_y=group)
     s[row].compute_at(s[out], block)
     y, x = s[row].split(row.op.axis[0], plan.threads)
     bind(s[row], thread_y=y, thread_x=x)
 
-    _, thread, lane = cut(s[dot], k, plan.threads, plan.lanes)
+    _, thread, lane = split_into(s[dot], k, plan.threads, plan.lanes)
     partial = s.rfactor(dot, s[dot].fuse(thread, lane))
     thread, lane = s[dot].split(s[dot].op.reduce_axis[0], plan.lanes)
     s[dot].compute_at(s[out], group)

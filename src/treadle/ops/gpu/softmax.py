@@ -6,8 +6,9 @@ from typing import Any
 
 from treadle import te
 from treadle.ops.gpu.rows import RowGroup, Rows, row_group_for, row_groups_for
-from treadle.ops.gpu.threads import WARP, bind, ceil_pow2, sizes
+from treadle.ops.gpu.threads import WARP, bind, sizes
 from treadle.ops.problems import Choices, Program, Softmax
+from treadle.ops.sizes import ceil_pow2
 from treadle.target import Target
 
 _BLOCK = 256
@@ -16,7 +17,7 @@ _BLOCK = 256
 @dataclass(frozen=True)
 class Plan:
     dtype: str
-    # Along the last axis there is a team. Along any other, a block takes some adjacent columns.
+    # Along the last axis a group of threads takes a row. Otherwise a block takes adjacent columns.
     row_group: RowGroup | None
     columns: int | None
 
@@ -62,9 +63,9 @@ def _down_columns(dtype: str, columns: int) -> Program:
 
     s = te.create_schedule(out.op)
     row, position, column = out.op.axis
-    step, share = s[out].split(position, _BLOCK // columns)
+    outer, share = s[out].split(position, _BLOCK // columns)
     group, column = s[out].split(column, columns)
-    s[out].reorder(row, group, share, column, step)
+    s[out].reorder(row, group, share, column, outer)
     bind(s[out], block_x=s[out].fuse(row, group), thread_y=share, thread_x=column)
     for stage, axis in ((peak, j), (total, k)):
         s[stage].compute_at(s[out], column)

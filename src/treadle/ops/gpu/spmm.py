@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import te
-from treadle.ops.gpu.groups import BLOCK, group_for, halvings, matrix
-from treadle.ops.gpu.threads import bind, ceil_pow2, cut, pieces, sizes
-from treadle.ops.problems import Choices, Program, Sparse
+from treadle.ops.gpu.groups import BLOCK, group_for, halvings
+from treadle.ops.gpu.threads import bind, sizes, split_into
+from treadle.ops.problems import Choices, Program, Sparse, csr_placeholders
+from treadle.ops.sizes import ceil_divide, ceil_pow2
 from treadle.target import Target
 
-# Entries whose loads are in flight together.
+# The entries that a thread takes in one iteration of `turn`. Their loads are in flight together.
 _UNROLLED = 4
 
 
@@ -26,8 +27,8 @@ class Plan:
 
 def plan(problem: Sparse, target: Target) -> Plan:
     threads, lanes = group_for(problem)
-    turns = problem.entries // (problem.rows * _UNROLLED)
-    groups = min(ceil_pow2(turns + 1) // 2 or 1, BLOCK // threads)
+    batches = problem.entries // (problem.rows * _UNROLLED)
+    groups = min(ceil_pow2(batches + 1) // 2 or 1, BLOCK // threads)
     return Plan(problem.dtype, problem.index_dtype, problem.width, threads, lanes, groups)
 
 
@@ -38,10 +39,9 @@ def choices(problem: Sparse, target: Target) -> Choices:
 
 def program(plan: Plan) -> Program:
     (rows, count), width = sizes("rows count"), plan.width
-    starts, columns, values = matrix(plan.dtype, plan.index_dtype, rows)
+    entries, groups = te.size_var("entries", plan.index_dtype), plan.groups
+    starts, columns, values = csr_placeholders(plan, rows, entries)
     x = te.placeholder((count, width), plan.dtype, name="x")
-
-    groups, entries = plan.groups, values.shape[0]
 
     def length(i: Any) -> Any:
         return starts[i + 1] - starts[i]
@@ -54,7 +54,7 @@ def program(plan: Plan) -> Program:
         return x[columns[starts[i] + te.min(offset(group, turn, slot), length(i) - 1)], j]
 
     def share(i: Any, group: Any, j: Any) -> Any:
-        turn = te.reduce_axis((0, pieces(length(i), _UNROLLED * groups)), "turn")
+        turn = te.reduce_axis((0, ceil_divide(length(i), _UNROLLED * groups)), "turn")
         slot = te.reduce_axis((0, _UNROLLED), "slot")
         k = offset(group, turn, slot)
         term = values[starts[i] + k] * gathered[i, group, turn, slot, j]
@@ -70,7 +70,7 @@ def program(plan: Plan) -> Program:
 
     s = te.create_schedule(out.op)
     block, row = s[out].split(out.op.axis[0], min(BLOCK // (plan.threads * groups), 64))
-    strip, thread, lane = cut(s[out], out.op.axis[1], plan.threads, plan.lanes)
+    strip, thread, lane = split_into(s[out], out.op.axis[1], plan.threads, plan.lanes)
     s[out].reorder(block, strip, row, thread, lane)
     bind(s[out], block_x=block, block_y=strip, thread_z=row, thread_x=thread)
     s[out].vectorize(lane)

@@ -1,4 +1,4 @@
-"""What the GPU schedules share."""
+"""Helpers for the GPU schedules: vector widths, splitting loops, and binding them to threads."""
 
 from typing import Any
 
@@ -15,14 +15,6 @@ def lanes_of(dtype: str) -> int:
     return _VECTOR_BYTES // np.dtype(dtype).itemsize
 
 
-def ceil_pow2(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
-def pieces(whole: Any, piece: int) -> Any:
-    return (whole + (piece - 1)) // piece
-
-
 def sizes(names: str) -> list[Any]:
     return [te.size_var(name) for name in names.split()]
 
@@ -33,8 +25,8 @@ def bind(stage: te.Stage, **loops: Any) -> None:
         stage.bind(loop, te.thread_axis(name.replace("_", "Idx.")))
 
 
-def cut(stage: te.Stage, loop: Any, *extents: int) -> list[Any]:
-    """Split a loop into one for the rest, and inside that one of each extent."""
+def split_into(stage: te.Stage, loop: Any, *extents: int) -> list[Any]:
+    """Split a loop into an outer loop, and one inner loop for each extent."""
     loops = []
     for at in range(len(extents)):
         outer, loop = stage.split(loop, int(np.prod(extents[at:])))

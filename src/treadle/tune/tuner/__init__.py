@@ -1,4 +1,4 @@
-"""The searches."""
+"""The tuners: grid, random, genetic and model-guided search."""
 
 from treadle.tune.tuner.base import Tuner
 from treadle.tune.tuner.genetic import GATuner

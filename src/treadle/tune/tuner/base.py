@@ -1,4 +1,4 @@
-"""What all tuners share."""
+"""The base classes of all tuners."""
 
 import math
 import random
@@ -47,7 +47,7 @@ class Tuner(Strategy):
         if not all(callable(each) for each in listed if each is not None):
             raise TuningError(f"callbacks must be a list of functions, not {callbacks!r}")
         run = Run(self, trials, early_stopping or None, list(filter(None, listed)), log, si_prefix)
-        run.search(checked_option(measure_option))
+        run.execute(checked_option(measure_option))
 
 
 class Search(Tuner):
@@ -67,7 +67,7 @@ class Search(Tuner):
         self._spare: deque[int] = deque()
 
     def unvisited(self) -> Iterator[int]:
-        """The next of the indices that are left, for as long as it is read."""
+        """Yields the indices that have not been visited, and consumes each one that it yields."""
         while self._has_spare():
             yield self._spare.popleft()
 
@@ -117,10 +117,10 @@ class Search(Tuner):
         self.planned.extendleft(each.index for each in reversed(configs))
 
     def fastest(self, count: int) -> list[int]:
-        sound = [index for index, seconds in self.times.items() if seconds < math.inf]
-        return sorted(sound, key=self.times.__getitem__)[:count]
+        passed = [index for index, seconds in self.times.items() if seconds < math.inf]
+        return sorted(passed, key=self.times.__getitem__)[:count]
 
     def crossed(self, first: int, second: int) -> int:
-        """Each knob from one of the two."""
+        """Uniform crossover: each knob's value comes from either parent."""
         pairs = zip(self.space.point2knob(first), self.space.point2knob(second), strict=True)
         return self.space.knob2point([self.rng.choice(pair) for pair in pairs])

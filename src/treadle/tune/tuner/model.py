@@ -1,4 +1,4 @@
-"""XGBoost's guess at how fast a configuration is, as a share of the best speed so far."""
+"""An XGBoost cost model. It predicts a configuration's speed, as a fraction of the best so far."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle.analysis.features import WIDTH
 from treadle.errors import TuningError
-from treadle.tune import standing
+from treadle.tune import staleness
 from treadle.tune.config import ConfigEntity
 from treadle.tune.extras import imported
 from treadle.tune.measure import measuring
@@ -58,7 +58,7 @@ class XGBoostCostModel:
         self.knob_width = sum(self._widths)
         self._rows: dict[int, Rows | None] = {}
         self.bst: Any = None
-        # Ranks have no unit, so they are brought to the range of a share.
+        # Ranks have no unit, so they are scaled to a range of one.
         self._scale = 1.0
         self.base_model: XGBoostCostModel | None = None
         # Lowers candidates on a search's workers. Without it, workers are started each time.
@@ -97,7 +97,7 @@ class XGBoostCostModel:
         return np.column_stack([matrix, self.base_model._scores(rows)])
 
     def _train(self, rows: Sequence[Rows | None], speeds: Any, groups: Sequence[int]) -> None:
-        """Each group's speeds are shares of its own best, and only those are ranked together."""
+        """Speeds are fractions of their group's best, and are ranked only within the group."""
         matrix, is_ranked = self._matrix(rows), self.loss_type != "reg"
         settings = {
             "objective": _OBJECTIVES[self.loss_type],
@@ -137,14 +137,14 @@ class XGBoostCostModel:
         return np.where([each is None for each in rows], -np.inf, self._scores(rows))
 
     def influences(self) -> list[float]:
-        """For a model of the knobs alone: the share of each in what it has learnt."""
+        """Each knob's fraction of the feature importance, for a model of the knobs alone."""
         gains = self.bst.get_score(importance_type="total_gain") if self.bst else {}
         columns = (gains.get(f"f{at}", 0.0) for at in range(self.knob_width))
         sums = [sum(itertools.islice(columns, width)) + 1e-12 for width in self._widths]
         return [each / sum(sums) for each in sums]
 
     def _current(self, records: Sequence[Record]) -> list[Record]:
-        """Without the trials of what the template no longer declares, whose times would mislead."""
+        """Drop the trials of programs that the template no longer declares: they would mislead."""
         workloads: dict[Any, list[Record]] = defaultdict(list)
         for record in records:
             workloads[record[0].task.workload].append(record)
@@ -156,7 +156,7 @@ class XGBoostCostModel:
                 space = task.config_space
             except Exception:
                 continue  # It no longer takes those arguments.
-            found += standing.current(own, space, functools.partial(map, task.fingerprint))
+            found += staleness.current(own, space, functools.partial(map, task.fingerprint))
         return found
 
     def fit_log(

@@ -1,4 +1,7 @@
-"""Searches that learn nothing."""
+"""Grid search and random search."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
 
 from treadle.errors import TuningError
 from treadle.tune.space import shuffled
@@ -8,6 +11,9 @@ from treadle.tune.tuner.base import Search
 
 class _OverRange(Search):
     """`range_idx` is the first and the last index to try."""
+
+    @abstractmethod
+    def _order(self) -> Iterator[int]: ...
 
     def __init__(
         self, task: Task, range_idx: tuple[int, int] | None = None, *, seed: int | None = None
@@ -23,6 +29,7 @@ class _OverRange(Search):
                     f"not {range_idx!r}"
                 )
         self.range_length = self.end_idx - self.begin_idx
+        self._rest = self.space.valid_among(self._order())
 
     # What these were called up to TVM 0.10.
     index_offset = property(lambda self: self.begin_idx)
@@ -36,23 +43,17 @@ class _OverRange(Search):
 class GridSearchTuner(_OverRange):
     """Tries the configurations in order, from the first to the last index of `range_idx`."""
 
-    def __init__(
-        self, task: Task, range_idx: tuple[int, int] | None = None, *, seed: int | None = None
-    ) -> None:
-        super().__init__(task, range_idx, seed=seed)
-        self._rest = self.space.valid_among(iter(range(self.begin_idx, self.end_idx)))
+    def _order(self) -> Iterator[int]:
+        return iter(range(self.begin_idx, self.end_idx))
 
     @property
     def index(self) -> int:
-        """That of the next configuration."""
+        """The index of the next configuration."""
         return (self.planned or self._spare)[0] if self.has_next() else self.end_idx
 
 
 class RandomTuner(_OverRange):
     """Tries the configurations in random order, from the first to the last of `range_idx`."""
 
-    def __init__(
-        self, task: Task, range_idx: tuple[int, int] | None = None, *, seed: int | None = None
-    ) -> None:
-        super().__init__(task, range_idx, seed=seed)
-        self._rest = self.space.valid_among(shuffled(self.begin_idx, self.end_idx, self.rng))
+    def _order(self) -> Iterator[int]:
+        return shuffled(self.begin_idx, self.end_idx, self.rng)

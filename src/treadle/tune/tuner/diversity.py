@@ -1,4 +1,4 @@
-"""Choosing candidates that are promising, and unlike those that were tried.
+"""Diversity-aware selection: candidates with high scores that are unlike those already tried.
 
 A model is surest near the best so far, so by itself it would vary only the knobs that matter least.
 """
@@ -10,13 +10,13 @@ import numpy as np
 
 from treadle.tune.space import ConfigSpace
 
-# Two configurations that differ in knobs of a tenth of the influence are e**-2 alike.
+# Two configurations that differ in knobs of a tenth of the influence have a likeness of e**-2.
 _SHARPNESS = 20.0
 _MOST_COMPARED = 2000
 
 
-class Crowding:
-    """`influences` has each knob's share. What is like nothing tried gains all of `bonus`."""
+class Diversity:
+    """`influences` has each knob's importance. A wholly novel candidate gains all of `bonus`."""
 
     def __init__(
         self, space: ConfigSpace, tried: Iterable[int], influences: Sequence[float], bonus: float
@@ -34,7 +34,7 @@ class Crowding:
         return np.exp(-np.einsum("ij,j->i", many != one, self._weights))
 
     def pick(self, indices: Sequence[int], scores: Any, count: int) -> list[int]:
-        """The best by score and novelty together. Each that is picked crowds the rest."""
+        """The best by score plus novelty. Each pick lowers the novelty of those like it."""
         positions, scores = self._positions(indices), np.array(scores, np.float64)
         crowds = np.array([self._likeness(self._tried, each).sum() for each in positions])
         picked = []

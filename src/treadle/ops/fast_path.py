@@ -1,7 +1,7 @@
-"""The short way for the commonest sparse call: SciPy's CSR and NumPy, at sizes seen before.
+"""The fast path for the commonest sparse call: SciPy's CSR and NumPy, at sizes seen before.
 
-A small product takes less time than looking its arguments over in Python. Here the kernels do that:
-they refuse a wrong dtype, shape or layout. Whatever is refused goes the long way, which explains.
+A small product takes less time than checking its arguments in Python. So here the kernels check
+them, and refuse a wrong dtype, shape or layout. A refused call takes the general path.
 """
 
 import sys
@@ -23,14 +23,14 @@ def _key(matrix: Any, dense: tuple[Any, ...]) -> tuple[Any, ...]:
     return type(matrix), type(first), sizes, dispatch_token()
 
 
-class Shortcuts:
+class FastPath:
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[Any, ...]] = {}
 
     def add(
         self, matrix: Any, dense: tuple[Any, ...], launch: Launch, shape: arrays.Shape, dtype: Any
     ) -> None:
-        """After a call that went the long way, and handed its operands to `launch` unchanged."""
+        """Remember a call on the general path that passed its operands to `launch` unchanged."""
         scipy: Any = sys.modules.get("scipy.sparse")
         if scipy is None or type(matrix) not in (scipy.csr_array, scipy.csr_matrix):
             return

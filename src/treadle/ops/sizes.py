@@ -1,4 +1,6 @@
-"""The sizes that the CPU schedules are fitted to, and ways to round them."""
+"""The machine's capacities, and rounding sizes, for the operators' schedules."""
+
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +13,13 @@ def capacities_of(target: Target, dtype: str) -> Capacities:
     return target.processor.capacities(np.dtype(dtype).itemsize, usable_cpus())
 
 
-def ceil_divide(a: int, b: int) -> int:
-    return -(-a // b)
+def ceil_divide(a: Any, b: int) -> Any:
+    """For an integer, or a symbolic size."""
+    return (a + (b - 1)) // b
+
+
+def ceil_pow2(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
 
 
 def floor_pow2(most: int) -> int:
