@@ -13,7 +13,7 @@ from support.tuning import increment, indices, knob, rows, wait_for
 
 from treadle import tune
 from treadle.errors import TreadleWarning, TuningError
-from treadle.tune.job_queue import JobQueue, Site, SiteLost
+from treadle.tune.job_queue import JobQueue, Node, NodeLost
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_locks")]
 
@@ -55,14 +55,14 @@ def cluster(tmp_path):
             process.wait()
 
 
-class Doomed(Site):
+class Doomed(Node):
     slots = 8
 
     def __init__(self, has_died):
         self.has_died = has_died
 
     def call(self, method, *args):
-        raise SiteLost
+        raise NodeLost
 
     def close(self):
         pass

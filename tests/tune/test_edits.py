@@ -106,7 +106,7 @@ def filtering(s, y, loops):
     [
         ({"factors": [1, 3]}, "does not offer 2 for 'factor'"),
         ({"name": "width"}, "has no knob 'factor'"),
-        ({"formula": lambda x, factor: x * 3}, "its formula is another"),
+        ({"formula": lambda x, factor: x * 3}, "its formula has changed"),
         ({"more": declining}, "declines"),
         ({"more": filtering}, "multi_filter rejects"),
     ],

@@ -116,7 +116,7 @@ class Harmful:
         (lambda path: b"llvm\t" + base64.b64encode(pickle.dumps(Harmful(path))), "is not JSON"),
         (lambda path: pickle.dumps(Harmful(path)), "is not UTF-8"),
         (lambda path: b"[1, 2]", "lacks the input"),
-        (lambda path: b"[" * 100_000, "what no trial does"),
+        (lambda path: b"[" * 100_000, "not a valid trial"),
         (lambda path: LINES[0].replace(b'"version": 1', b'"version": 2'), "upgrade Treadle$"),
         (lambda path: LINES[0].replace(b"0.004", b"NaN"), "its result"),
         (lambda path: LINES[0].replace(b"0.004", b"-1"), "its result"),

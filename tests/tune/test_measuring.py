@@ -17,7 +17,7 @@ from treadle.errors import TreadleWarning, TuningError
 from treadle.tune import MeasureErrorNo as Error
 from treadle.tune import pickling
 from treadle.tune.inputs import arguments, portable
-from treadle.tune.samples import Judge, Sample, tolerance_with_sums
+from treadle.tune.samples import Comparator, Sample, tolerance_with_sums
 from treadle.tune.timing import costs_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_locks")]
@@ -166,8 +166,8 @@ def test_inputs_that_do_not_fit_are_named(given, words):
 
 def test_only_rounding_is_forgiven():
     def fault(expected, actual):
-        judge = Judge(Sample("", [], {0: np.array(expected)}, 1e-4, None))
-        return judge.fault(0, "y", np.array(actual))
+        comparator = Comparator(Sample("", [], {0: np.array(expected)}, 1e-4, None))
+        return comparator.fault(0, "y", np.array(actual))
 
     assert fault([1.0, 0.0, np.nan, np.inf], [1.00001, 1e-6, np.nan, np.inf]) is None
     assert fault([1.0, 2.0], [1.0, np.nan]).startswith("y[1] is nan, and should be 2.0; 1 of 2")
@@ -180,9 +180,9 @@ def test_a_better_order_of_a_long_sum_passes_and_a_lost_part_does_not(terms, rng
     x, k = te.placeholder((terms,)), te.reduce_axis((0, terms))
     rtol = tolerance_with_sums([x, te.compute((), lambda: te.sum(x[k], axis=k))])
     values = rng.uniform(-0.5, 1, terms).astype("float32") ** 2
-    judge = Judge(Sample("", [], {0: np.asarray(np.cumsum(values)[-1])}, rtol, None))
-    assert judge.fault(0, "y", np.asarray(values.sum())) is None
-    assert judge.fault(0, "y", np.asarray(values[: terms * 4 // 5].sum()))
+    comparator = Comparator(Sample("", [], {0: np.asarray(np.cumsum(values)[-1])}, rtol, None))
+    assert comparator.fault(0, "y", np.asarray(values.sum())) is None
+    assert comparator.fault(0, "y", np.asarray(values[: terms * 4 // 5].sum()))
 
 
 def test_a_hopeless_candidate_is_not_timed_again():

@@ -236,7 +236,7 @@ def test_inputs_that_are_no_valid_indices_are_blamed_and_tried_again(reference, 
     log = tmp_path / "a.log"
     with pytest.warns(TreadleWarning, match=r"(?s)random values of picks, t.*inputs=.*t\["):
         search(None)
-    with pytest.warns(TreadleWarning, match="the inputs that were given fail a run-time test"):
+    with pytest.warns(TreadleWarning, match="the inputs that were given fail a run-time check"):
         search([np.full(64, 3), np.ones(3)])
     search({"picks": np.arange(64) % 3})
     assert [row["result"][1] for row in rows(log)] == [Error.RUNTIME_DEVICE] * 4 + [0, 0]
