@@ -54,8 +54,8 @@ def _gpu(index: int) -> Card:
     count = driver().call("cuDeviceGetCount")
     if not 0 <= index < count:
         raise Unavailable(
-            f"there is no such card, as the driver sees {count}",
-            "cards are numbered from 0, among those in CUDA_VISIBLE_DEVICES",
+            f"there is no such GPU, as the driver sees {count}",
+            "GPUs are numbered from 0, among those in CUDA_VISIBLE_DEVICES",
         )
     return Card(driver(), index)
 
@@ -83,7 +83,7 @@ class Card(Backend):
         if (major, minor) < _OLDEST_CAPABILITY:
             raise Unavailable(
                 f"{name} has compute capability {major}.{minor}, which NVRTC no longer supports",
-                "treadle.opencl() can use this card",
+                "treadle.opencl() can use this GPU",
             )
         self._capability = major, minor
         x, y, z = (self._attribute(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ")

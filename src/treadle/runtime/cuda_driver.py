@@ -9,7 +9,7 @@ from treadle.runtime.backend import FEWER_RESOURCES, Unavailable
 from treadle.runtime.forks import ForkGuard
 
 _AFTER_A_FAULT = (
-    "a kernel that was launched earlier went wrong, and this process cannot use the card again; "
+    "a kernel that was launched earlier went wrong, and this process cannot use the GPU again; "
     "treadle.simulator() shows which access is at fault"
 )
 _HINTS = {
@@ -17,7 +17,7 @@ _HINTS = {
     "CUDA_ERROR_MISALIGNED_ADDRESS": _AFTER_A_FAULT,
     "CUDA_ERROR_LAUNCH_FAILED": _AFTER_A_FAULT,
     "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": FEWER_RESOURCES,
-    "CUDA_ERROR_LAUNCH_TIMEOUT": "a card that drives a display stops long kernels; do less in each",
+    "CUDA_ERROR_LAUNCH_TIMEOUT": "a GPU that drives a display stops long kernels; do less in each",
     "CUDA_ERROR_NO_DEVICE": "check nvidia-smi and CUDA_VISIBLE_DEVICES",
 }
 

@@ -132,7 +132,7 @@ def backend_of(device: Device) -> Backend:
     except TreadleError as error:
         hints = [error.hint] if error.hint else []
         if device.device_type == CUDA:
-            hints.append("treadle.simulator() runs CUDA modules without a card")
+            hints.append("treadle.simulator() runs CUDA modules without a GPU")
         raise TargetError(
             f"the device {device} is not available: {error.message}", hint="; ".join(hints) or None
         ) from None

@@ -117,7 +117,7 @@ def _open(capsule: object, what: str) -> _Unversioned | _Versioned:
     if name != _VERSIONED:
         raise ArgumentError(
             f"{what} is not a DLPack capsule, or is one that was already used",
-            hint="a capsule serves once: pass the array itself, or keep what "
+            hint="a capsule can be used only once: pass the array itself, or keep what "
             "treadle.nd.from_dlpack gives",
         )
     managed = _Versioned.from_address(_capsule_pointer(capsule, name))

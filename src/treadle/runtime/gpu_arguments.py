@@ -154,7 +154,7 @@ class GpuArguments(Arguments):
             what = f"is a DLPack array on {dlpack.device_of(value, self._label(position))}"
         else:
             what = f"is of the type {type(value).__name__}"
-        others = ", and other libraries' on a card" if self._target_kind == "cuda" else ""
+        others = ", and other libraries' on a GPU" if self._target_kind == "cuda" else ""
         return ArgumentError(
             f"{self._label(position)} {what}; a kernel for {self._target_kind} takes "
             f"treadle.nd arrays on its device{others}",

@@ -94,7 +94,7 @@ class GpuKernel(Kernel):
             run(1)
             return timing.measure(run)
         seconds = seconds_to(run, 1)
-        warn(_SIMULATED, hint="time it on a card, as treadle.cuda()")
+        warn(_SIMULATED, hint="time it on a GPU, as treadle.cuda()")
         return BenchmarkResult((seconds,) * timing.repeat, _SIMULATED)
 
 

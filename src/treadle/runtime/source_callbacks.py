@@ -42,7 +42,7 @@ def apply_callbacks(code: DeviceCode) -> DeviceCode:
             )
         if _words(source) != _words(code.source) and not cuda().exist:
             warn(
-                f"{_POSTPROC} changed the CUDA text, but there is no card to run it on: the "
+                f"{_POSTPROC} changed the CUDA text, but there is no GPU to run it on: the "
                 "simulator runs the kernel as it was scheduled"
             )
         code = replace(code, source=source)

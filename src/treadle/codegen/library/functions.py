@@ -45,7 +45,7 @@ class _Functions:
             self._open = self.driver.define_opening()
         placement = self.driver.placement if self.driver else tensors.ON_CPU
         cpu, entries = compiled.code.processor, compiled.entries
-        self._check_processor = processor.define_test(unit, cpu.name, cpu.features)
+        self._check_processor = processor.define_processor_check(unit, cpu.name, cpu.features)
         self._check_tensor = tensors.define_tensor_check(unit, placement)
         self._check_overlaps = tensors.define_overlap_check(unit, placement)
         self._explain = define_explanation(unit, compiled.failures)

@@ -98,8 +98,8 @@ def _cpuid(b: Writer, leaf: Value, subleaf: Value) -> list[Value]:
     return [b.extract_value(registers, at) for at in range(4)]
 
 
-def define_test(unit: Unit, processor: str, features: Iterable[str]) -> Writer:
-    """`status test(message)`. On a processor that is not x86 it always passes."""
+def define_processor_check(unit: Unit, processor: str, features: Iterable[str]) -> Writer:
+    """`status check(message)`. On a processor that is not x86 it always passes."""
     b = unit.function("test_processor", POINTER)
     rows = [(name, *map(i32, _PROBES[name])) for name in sorted(features) if name in _PROBES]
     if not IS_X86 or not rows:

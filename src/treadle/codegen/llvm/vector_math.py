@@ -7,12 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import partial
-from typing import Any
 
 from llvmlite import ir
 
 from treadle.codegen.llvm import polynomials
-from treadle.codegen.llvm.builder import Value
+from treadle.codegen.llvm.builder import Builder, Type, Value
 from treadle.errors import InternalError
 
 # More digits than a double holds, because `_Floats.split` keeps the excess.
@@ -23,7 +22,7 @@ _LOG10_2 = Decimal("0.3010299956639811952137388947244930267682")
 class _Floats:
     """Emits operations on one float or float vector type. Python numbers stand for constants."""
 
-    def __init__(self, builder: Any, float_type: Any, may_fuse: bool) -> None:
+    def __init__(self, builder: Builder, float_type: Type, may_fuse: bool) -> None:
         lanes = float_type.count if isinstance(float_type, ir.VectorType) else None
         element = float_type.element if lanes else float_type
         if isinstance(element, ir.FloatType):
@@ -36,7 +35,6 @@ class _Floats:
         self._type, self._may_fuse = float_type, may_fuse
         integer = ir.IntType(self.width)
         self._integer_type = ir.VectorType(integer, lanes) if lanes else integer
-        self._suffix = f"v{lanes}f{self.width}" if lanes else f"f{self.width}"
 
     def value(self, x: Value | float) -> Value:
         return x if isinstance(x, ir.Value) else ir.Constant(self._type, float(x))
@@ -68,12 +66,7 @@ class _Floats:
         return self.add(self.multiply(a, b), c)
 
     def intrinsic(self, name: str, *operands: Value | float) -> Value:
-        module, symbol = self.builder.module, f"llvm.{name}.{self._suffix}"
-        function = module.globals.get(symbol)
-        if function is None:
-            signature = ir.FunctionType(self._type, [self._type] * len(operands))
-            function = ir.Function(module, signature, symbol)
-        return self.builder.call(function, [self.value(operand) for operand in operands])
+        return self.builder.intrinsic(name, self._type, *map(self.value, operands))
 
     def compare(self, a: Value, relation: str, b: float) -> Value:
         """False where `a` is NaN."""
@@ -228,7 +221,7 @@ _EMITTERS: dict[str, Callable[[_Floats, Value], Value]] = {
 FUNCTIONS: frozenset[str] = frozenset(_EMITTERS)
 
 
-def emit(builder: ir.IRBuilder, name: str, x: ir.Value, may_fuse: bool = True) -> ir.Value:
+def emit(builder: Builder, name: str, x: Value, may_fuse: bool = True) -> Value:
     """Emit one of `FUNCTIONS` for a float, a double, or a vector of either.
 
     LLVM fuses constants even for a processor that cannot, unless `may_fuse` is false.

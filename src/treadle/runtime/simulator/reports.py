@@ -211,8 +211,8 @@ class FaultReport:
             parts[_MOST_NAMED:] = ["and so on"]
         return (
             f"only some threads of {where} reach a {what}: {'; '.join(parts)}",
-            f"all the threads of a {whole} must reach the same {what} in the same step, so no "
-            "condition or loop extent around it may differ between them",
+            f"all the threads of a {whole} must reach the same {what} in the same iteration, so "
+            "no condition or loop extent around it may differ between them",
         )
 
     def _unequal_operands(self, warp: str, positions: list[tuple[int, ...]]) -> tuple[str, str]:
