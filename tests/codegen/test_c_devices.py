@@ -173,7 +173,7 @@ def test_cuda_kernels_run_on_the_callers_stream(mock, folder, rng):
 
 
 @apart
-def test_each_card_gets_its_own_cubin_once(mock, folder, rng):
+def test_each_gpu_gets_its_own_cubin_once(mock, folder, rng):
     lib = mock.begin(scaled_sum(target="cuda"), folder)
     mock.gpus[2].capability = (12, 1)
     for gpu in mock.gpus:

@@ -353,7 +353,9 @@ def test_objects_link_statically_side_by_side(tmp_path):
 @x86_only
 def test_a_library_finds_the_same_features_as_llvm():
     unit, host = Unit(), host_processor()
-    test = processor.define_test(unit, "everything", host.features | host.disabled).function
+    test = processor.define_processor_check(
+        unit, "everything", host.features | host.disabled
+    ).function
     test.linkage = "external"
     code = LoadedCode(NativeCode(str(unit.module), processor.BASELINE).object_file, [test.name])
     message = ctypes.create_string_buffer(1024)

@@ -12,7 +12,7 @@ from support.handwritten import buffers, function_of, launched, run_on, simulate
 import treadle
 from treadle import te, tir
 from treadle.codegen import nvrtc
-from treadle.errors import DeviceError, ExpressionError, TargetError
+from treadle.errors import CheckError, DeviceError, ExpressionError, TargetError
 from treadle.ir.memory import LOCAL
 from treadle.ir.stmt import Barrier, Block, While, block
 
@@ -188,7 +188,7 @@ def test_an_atomic_reads_its_element():
     blank = treadle.nd.empty((4,), "int32", treadle.simulator())
     with pytest.raises(DeviceError, match=r"updates total\[0\] .* which nothing wrote"):
         simulate(ib, params, blank, zero)
-    with pytest.raises(DeviceError, match=r"updates total\[4\] .* out of bounds"):
+    with pytest.raises(CheckError, match=r"total\[4\] would be written"):
         simulate(ib, params, zero, zero + 4)
 
 

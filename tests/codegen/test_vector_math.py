@@ -13,6 +13,7 @@ import scipy.special
 from llvmlite import ir
 
 from treadle.codegen.llvm import vector_math
+from treadle.codegen.llvm.builder import Builder
 from treadle.codegen.llvm.machine import NativeCode
 from treadle.errors import InternalError
 from treadle.runtime.execution_engine import LoadedCode
@@ -58,8 +59,8 @@ def loop_module(name: str, dtype: str, lanes: int | None) -> ir.Module:
     function = ir.Function(module, signature, "apply")
     data, count = function.args
     entry, loop, done = (function.append_basic_block() for _ in range(3))
-    ir.IRBuilder(entry).branch(loop)
-    builder = ir.IRBuilder(loop)
+    Builder(entry).branch(loop)
+    builder = Builder(loop)
     index = builder.phi(index_type)
     address = builder.gep(data, [builder.mul(index, index_type(lanes or 1))], source_etype=element)
     result = vector_math.emit(builder, name, builder.load(address, typ=value_type, align=1))
@@ -68,7 +69,7 @@ def loop_module(name: str, dtype: str, lanes: int | None) -> ir.Module:
     index.add_incoming(index_type(0), entry)
     index.add_incoming(following, loop)
     builder.cbranch(builder.icmp_signed("<", following, count), loop, done)
-    ir.IRBuilder(done).ret_void()
+    Builder(done).ret_void()
     return module
 
 
@@ -230,7 +231,7 @@ def test_intrinsics_declared_by_other_code_are_reused() -> None:
     module, vector = ir.Module(), ir.VectorType(ir.FloatType(), 4)
     declared = ir.Function(module, ir.FunctionType(vector, [vector] * 3), "llvm.fmuladd.v4f32")
     function = ir.Function(module, ir.FunctionType(vector, [vector]), "f")
-    builder = ir.IRBuilder(function.append_basic_block())
+    builder = Builder(function.append_basic_block())
     builder.ret(vector_math.emit(builder, "exp", function.args[0]))
     assert list(module.functions) == [declared, function]
 
@@ -238,4 +239,4 @@ def test_intrinsics_declared_by_other_code_are_reused() -> None:
 @pytest.mark.parametrize(("name", "x"), [("sin", ir.FloatType()(1)), ("exp", ir.HalfType()(1))])
 def test_unsupported_requests_are_internal_errors(name: str, x: ir.Value) -> None:
     with pytest.raises(InternalError):
-        vector_math.emit(ir.IRBuilder(), name, x)
+        vector_math.emit(Builder(), name, x)

@@ -105,7 +105,7 @@ def test_the_template_of_a_broadcast_stack_checks_its_own_answer(rng):
 
 
 @with_libraries
-def test_an_expanded_stack_on_a_card(mock, rng, torch, cupy, jax, other):
+def test_an_expanded_stack_on_a_gpu(mock, rng, torch, cupy, jax, other):
     a, b = normal(rng, (1, 2, 5, 7), (7, 3))
     left = other.array(a).view(lambda each: np.broadcast_to(each, (3, 2, 5, 7)))
     right = other.array(b).view(lambda each: np.broadcast_to(each, (2, 7, 3)))

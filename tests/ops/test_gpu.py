@@ -37,7 +37,7 @@ def test_no_registers_spill(name):
 
 
 @with_libraries
-def test_a_tensor_on_a_card_stays_on_its_stream(mock, rng, torch, cupy, jax, other):
+def test_a_tensor_on_a_gpu_stays_on_its_stream(mock, rng, torch, cupy, jax, other):
     x = rng.standard_normal((2, 3, 4), "float32")
     torch.array_type.is_cpu = False
     torch.array_type.new_empty = lambda _, shape: torch.array(np.full(shape, np.nan, "float32"))

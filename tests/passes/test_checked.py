@@ -208,7 +208,7 @@ def test_what_is_proved_costs_nothing():
 def test_what_cannot_be_checked_is_named():
     x = te.placeholder((8,), name="x")
     y = te.extern((8,), [x], lambda i, o: tir.call_packed("fill", i[0], o[0]), name="y")
-    with pytest.warns(treadle.TreadleWarning, match="cannot test.*by fill"):
+    with pytest.warns(treadle.TreadleWarning, match="cannot check.*by fill"):
         treadle.build(te.create_schedule(y.op), [x, y], checked=True)
 
 

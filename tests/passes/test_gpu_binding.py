@@ -252,6 +252,6 @@ def test_full_tiles_have_no_guards_when_the_reduction_is_unrolled(size):
     (total,) = [stage for stage in s.stages if stage.name == "c.local"]
     total.unroll(total.leaf_iter_vars[1])
     source = source_of(treadle.build(s, args, "cuda"))
-    before_updates = re.findall(r"(.*)\n\s*c_local\[.*\] = c_local", source)
+    before_updates = re.findall(r"(.*)\n\s*c_local\[.*\] = fmaf?\(", source)
     assert "if (" not in before_updates[0] and "if (" in before_updates[-1]
     assert set(re.findall(r"float a_shared_local\[(\d+)\]", source)) == {"4"}

@@ -353,8 +353,8 @@ def test_a_kernel_runs_in_order_on_a_busy_stream(torch, cuda):
 
 @pytest.mark.gpu
 def test_an_operator_on_a_gpu(torch, cuda):
-    (on_cpu, *for_cpu), (on_card, *for_card) = product(), product("cuda")
-    op = custom_op([on_cpu, on_card], for_cpu + for_card)
+    (on_cpu, *for_cpu), (on_gpu, *for_gpu) = product(), product("cuda")
+    op = custom_op([on_cpu, on_gpu], for_cpu + for_gpu)
     a, b = random(torch, 3, 5, device=cuda), random(torch, 5, 4, device=cuda)
     torch.testing.assert_close(op(a, b, 0.5), 0.5 * a @ b)
     assert torch.autograd.gradcheck(op, (a, b, 0.5))

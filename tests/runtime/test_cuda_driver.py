@@ -37,7 +37,7 @@ def sample(target="cuda"):
 
 
 @on_mock_driver
-def test_cards_describe_themselves_without_a_context(mock, rng):
+def test_gpus_describe_themselves_without_a_context(mock, rng):
     assert [treadle.cuda(at).exist for at in range(-1, 4)] == [False, True, True, False, False]
     assert (GPU.device_name, GPU.compute_version, GPU.warp_size) == ("Mock GPU 0", "8.6", 32)
     assert (GPU.max_threads_per_block, GPU.max_thread_dimensions) == (1024, [1024, 1024, 64])
@@ -49,9 +49,9 @@ def test_cards_describe_themselves_without_a_context(mock, rng):
 
 
 @on_mock_driver
-def test_an_absent_card_says_why(mock, rng):
+def test_an_absent_gpu_says_why(mock, rng):
     for index, settings, reason in [
-        (3, {}, "no such card, as the driver sees 3"),
+        (3, {}, "no such GPU, as the driver sees 3"),
         (2, {}, r"Mock GPU 2 has compute capability 7\.0"),
         (0, {"gpus": []}, r"cuInit failed with CUDA_ERROR_NO_DEVICE \(mock no_device\)"),
         (0, {"version": 12040}, r"driver is for CUDA 12\.4"),
@@ -65,7 +65,7 @@ def test_an_absent_card_says_why(mock, rng):
 
 
 @on_mock_driver
-def test_one_module_runs_on_two_cards_and_the_simulator(mock, rng):
+def test_one_module_runs_on_two_gpus_and_the_simulator(mock, rng):
     module = sample()
     assert mock.calls == []
     for device in [GPU, treadle.cuda(1), treadle.simulator()] * 2:
@@ -84,7 +84,7 @@ def test_one_module_runs_on_two_cards_and_the_simulator(mock, rng):
 
 
 @on_mock_driver
-def test_an_architecture_that_the_card_cannot_run_is_replaced(mock, rng):
+def test_an_architecture_that_the_gpu_cannot_run_is_replaced(mock, rng):
     module = sample("cuda -arch=sm_80")
     for index in (0, 1):
         check_mirror(module, treadle.cuda(index), rng)
@@ -113,12 +113,12 @@ def test_a_loaded_module_needs_nvrtc_only_for_another_architecture(mock, rng):
         ("sm_100f", (10, 3), "sm_100f"),
     ],
 )
-def test_which_cubins_a_card_runs(wanted, capability, chosen):
+def test_which_cubins_a_gpu_runs(wanted, capability, chosen):
     assert arch_for(wanted, *capability) == chosen
 
 
 @on_mock_driver
-def test_shared_memory_up_to_the_limit_of_each_card(mock, rng):
+def test_shared_memory_up_to_the_limit_of_each_gpu(mock, rng):
     module, most = sample(), (99 << 10) // 4
     check_reverse(module, GPU, rng, most)
     check_reverse(module, treadle.cuda(1), rng, most + 1)
@@ -172,7 +172,7 @@ def test_memory_and_modules_outlive_the_kernels_that_use_them(mock, rng):
 
 
 @on_mock_driver
-def test_spare_memory_is_bounded_and_given_up_when_the_card_is_full(mock, rng):
+def test_spare_memory_is_bounded_and_given_up_when_the_gpu_is_full(mock, rng):
     gpu = mock.gpus[0]
     for size in [*range(256, 40_000, 256), *range(1 << 20, 5 << 20, 1 << 19)]:
         treadle.nd.empty(size, "uint8", GPU)
@@ -243,7 +243,7 @@ def test_failures_come_with_their_stage_and_a_way_out(mock, rng):
 
 
 @on_mock_driver
-def test_timing_waits_for_the_card(mock, rng):
+def test_timing_waits_for_the_gpu(mock, rng):
     module, x, out = sample(), poisoned_on(GPU, 5), poisoned_on(GPU, 5)
     result = module.time_evaluator("mirror", GPU, number=3, repeat=2)(x, out)
     steps = [name[2] for name in mock.calls if name in ("cuLaunchKernel", "cuCtxSynchronize")]

@@ -92,7 +92,7 @@ def test_using_an_absent_device_says_why(absent, reason):
     assert absent.exist is False
     uses = [absent.sync, lambda: absent.warp_size, lambda: nd.array([1]).copyto(absent)]
     for use in uses:
-        with pytest.raises(TargetError, match=f"(?s)test_gpu_runtime.*not available.*{reason}"):
+        with pytest.raises(TargetError, match=f"(?s)test_gpu.*not available.*{reason}"):
             use()
     with pytest.raises(TargetError, match="whole number, not '0'"):
         treadle.cuda("0")

@@ -219,13 +219,13 @@ class MockDriver:
         slot = c_void_p.in_dll(ctypes.CDLL(library), "lookup")
         slot.value = ctypes.cast(self._lookup, c_void_p).value
         self._lock, self._handles = threading.RLock(), iter(range(0x10000, 1 << 60, 16))
-        self._thread, load = threading.local(), cuda_backend.Card.load
+        self._thread, load = threading.local(), cuda_backend.CudaBackend.load
 
         def load_and_tell(gpu, code):
             self._thread.code = code  # The simulator runs this, since it cannot run a cubin.
             return load(gpu, code)
 
-        cuda_backend.Card.load = load_and_tell
+        cuda_backend.CudaBackend.load = load_and_tell
         self.reset()
 
     def reset(self):
@@ -241,7 +241,7 @@ class MockDriver:
         self.failures = {}
         self.contexts.clear()
         cuda_driver.driver.cache_clear()
-        cuda_backend._card.cache_clear()
+        cuda_backend._gpu.cache_clear()
 
     @property
     def contexts(self):

@@ -50,14 +50,14 @@ def open_device(index: int) -> Backend:
 
 
 @functools.cache
-def _gpu(index: int) -> Card:
+def _gpu(index: int) -> CudaBackend:
     count = driver().call("cuDeviceGetCount")
     if not 0 <= index < count:
         raise Unavailable(
             f"there is no such GPU, as the driver sees {count}",
             "GPUs are numbered from 0, among those in CUDA_VISIBLE_DEVICES",
         )
-    return Card(driver(), index)
+    return CudaBackend(driver(), index)
 
 
 def arch_for(wanted: str | None, major: int, minor: int) -> str:
@@ -72,7 +72,7 @@ def arch_for(wanted: str | None, major: int, minor: int) -> str:
     return f"sm_{major}{minor}"
 
 
-class Card(Backend):
+class CudaBackend(Backend):
     target_kind = "cuda"
 
     def __init__(self, driver: Driver, index: int) -> None:
@@ -195,7 +195,7 @@ class Card(Backend):
 
 
 class CudaMemory(FinalisedMemory):
-    _gpu: Card
+    _gpu: CudaBackend
     _is_lent = False
 
     def _queue(self, copy: str, target: int, source: int) -> None:
@@ -223,17 +223,17 @@ class CudaMemory(FinalisedMemory):
 
 
 class _DefaultStreamMemory(CudaMemory, CachedMemory[int]):
-    def __init__(self, gpu: Card, size: int) -> None:
+    def __init__(self, gpu: CudaBackend, size: int) -> None:
         super().__init__(gpu.allocator, size)
         self._gpu, self.address = gpu, self.block
 
 
-def _free_on_stream(gpu: Card, address: int, owner: Owner) -> None:
+def _free_on_stream(gpu: CudaBackend, address: int, owner: Owner) -> None:
     gpu.call("cuMemFreeAsync", address, owner.stream)
 
 
 class _StreamMemory(CudaMemory):
-    def __init__(self, gpu: Card, size: int) -> None:
+    def __init__(self, gpu: CudaBackend, size: int) -> None:
         self._gpu, self.size, self.address = gpu, size, gpu.obtain_on_stream(size)
         owner = Owner(gpu.streams.current)
         self._end_with(gpu.allocator, _free_on_stream, gpu, self.address, owner)
@@ -245,7 +245,7 @@ class _Mapped(FinalisedMemory):
 
     host_view: Bytes
 
-    def __init__(self, gpu: Card, size: int) -> None:
+    def __init__(self, gpu: CudaBackend, size: int) -> None:
         self._gpu, self.size, self.address = gpu, size, int(gpu.call("cuMemAllocHost", size))
         self._end_with(gpu.allocator, gpu.after_all_work, gpu.call, "cuMemFreeHost", self.address)
         self.host_view = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
@@ -261,7 +261,7 @@ class _Mapped(FinalisedMemory):
         other.download(self.host_view)
 
 
-def _return_to_owner(gpu: Card, owner: object, waits: bool) -> None:
+def _return_to_owner(gpu: CudaBackend, owner: object, waits: bool) -> None:
     """Once `owner` is dropped, its library may use the memory for something else, on any stream."""
     if waits:
         gpu.call("cuStreamSynchronize", LEGACY_STREAM)
@@ -272,7 +272,7 @@ class BorrowedMemory(CudaMemory):
 
     is_borrowed = True
 
-    def __init__(self, gpu: Card, span: range, owner: object, outlives_call: bool) -> None:
+    def __init__(self, gpu: CudaBackend, span: range, owner: object, outlives_call: bool) -> None:
         self._gpu, self.size, self.address = gpu, len(span), span.start if span else _NOWHERE
         self._end_with(gpu.allocator, _return_to_owner, gpu, owner, outlives_call)
 
@@ -280,14 +280,16 @@ class BorrowedMemory(CudaMemory):
 class _Module:
     """A cubin on a GPU, which is unloaded with this object."""
 
-    def __init__(self, gpu: Card, cubin: bytes) -> None:
+    def __init__(self, gpu: CudaBackend, cubin: bytes) -> None:
         self.handle = gpu.call("cuModuleLoadData", cubin)
         unload = gpu.after_all_work, gpu.call, "cuModuleUnload", self.handle
         weakref.finalize(self, gpu.allocator.finalise, *unload).atexit = False
 
 
 class _Launcher:
-    def __init__(self, gpu: Card, module: _Module, kernel: DeviceKernel, symbol: str) -> None:
+    def __init__(
+        self, gpu: CudaBackend, module: _Module, kernel: DeviceKernel, symbol: str
+    ) -> None:
         self._gpu, self._module, self._kernel = gpu, module, kernel
         self._function = gpu.call("cuModuleGetFunction", module.handle, symbol.encode())
         if kernel.dynamic_offsets is not None:

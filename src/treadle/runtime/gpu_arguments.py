@@ -14,7 +14,7 @@ from treadle.runtime import dlpack, libraries
 from treadle.runtime.arguments import Arguments
 from treadle.runtime.backend import Memory
 from treadle.runtime.device import CUDA, Device, backend_of, device
-from treadle.runtime.ndarray import DeviceArray, NDArray, borrow_from_card
+from treadle.runtime.ndarray import DeviceArray, NDArray, borrow_from_gpu
 
 
 def devices_for(target_kind: str) -> str:
@@ -128,10 +128,10 @@ class GpuArguments(Arguments):
             raise self._misplaced(position, value)
         if (stream := libraries.stream_of(value, place.device_id)) is not None:
             self._streams.append(stream)
-            return borrow_from_card(value, place, label, dlpack.NO_STREAM, outlives_call=False)
+            return borrow_from_gpu(value, place, label, dlpack.NO_STREAM, outlives_call=False)
         # Its library cannot be told when the kernel has finished with the array.
         self._uses_own = self.waits = True
-        return borrow_from_card(value, place, label, libraries.LEGACY_STREAM, outlives_call=False)
+        return borrow_from_gpu(value, place, label, libraries.LEGACY_STREAM, outlives_call=False)
 
     def _choose_device(self, position: int, array: DeviceArray) -> None:
         if array.backend.target_kind != self._target_kind:

@@ -14,7 +14,7 @@ from treadle.errors import AllocationError, ArgumentError, ExpressionError
 from treadle.ir.dtypes import DType, as_dtype
 from treadle.runtime import dlpack, host_memory, libraries, strided
 from treadle.runtime.backend import Backend, Memory
-from treadle.runtime.cuda_backend import BorrowedMemory, Card, CudaMemory
+from treadle.runtime.cuda_backend import BorrowedMemory, CudaBackend, CudaMemory
 from treadle.runtime.device import CPU, CUDA, Device, backend_of, cpu, require
 from treadle.runtime.reports import raise_failures
 
@@ -220,7 +220,10 @@ class DeviceArray(NDArray):
     ) -> object:
         if dl_device is not None and dl_device[0] == CPU and copy is not False:
             return dlpack.export(self.numpy(), max_version=max_version, copy=True)
-        if not isinstance(self.backend, Card) or dl_device not in (None, self.__dlpack_device__()):
+        if not isinstance(self.backend, CudaBackend) or dl_device not in (
+            None,
+            self.__dlpack_device__(),
+        ):
             place = "" if dl_device is None else f" with {Device(*map(int, dl_device))}"
             raise _NotShared(
                 f"an array on {self.device} cannot be shared{place} through DLPack",
@@ -271,12 +274,12 @@ def shared_view(value: object, what: str) -> npt.NDArray[Any] | None:
     return dlpack.view(value, what) if dlpack.is_exporter(value) else None
 
 
-def borrow_from_card(
+def borrow_from_gpu(
     exporter: object, device: Device, what: str, stream: int, outlives_call: bool
 ) -> DeviceArray:
     """`stream` is the one that the exporter must make wait for its own work on the array."""
     gpu = backend_of(device)
-    assert isinstance(gpu, Card)
+    assert isinstance(gpu, CudaBackend)
     owner, _, layout, dtype, is_writeable = dlpack.borrow(exporter, device, what, stream=stream)
     memory = BorrowedMemory(gpu, layout.span, owner, outlives_call)
     array = DeviceArray(layout.shape, dtype, device, memory)
@@ -292,9 +295,9 @@ def _if_on_gpu(value: object) -> DeviceArray | None:
     device = dlpack.device_of(value, "the array")
     if device.device_type != CUDA:
         return None
-    array = borrow_from_card(value, device, "the array", libraries.LEGACY_STREAM, True)
+    array = borrow_from_gpu(value, device, "the array", libraries.LEGACY_STREAM, True)
     if not hasattr(value, "__dlpack__"):
-        assert isinstance(array.backend, Card)
+        assert isinstance(array.backend, CudaBackend)
         array.backend.hand_over(libraries.LEGACY_STREAM)  # A capsule takes no stream to order.
     return array
 

@@ -56,8 +56,8 @@ tuner.tune(n_trial=10, measure_option=option, early_stopping=None, callbacks=cal
 assert heard.getvalue().count("GFLOPS") == 4 and not tuner.has_next()
 
 option = autotvm.measure_option(autotvm.LocalBuilder(timeout=600, n_parallel=1), runner="local")
-on_card = autotvm.task.create(doubled, args=(9,), target="cuda")
-autotvm.tuner.GridSearchTuner(on_card).tune(2, option, callbacks=callbacks[1:])
+on_gpu = autotvm.task.create(doubled, args=(9,), target="cuda")
+autotvm.tuner.GridSearchTuner(on_gpu).tune(2, option, callbacks=callbacks[1:])
 
 assert [result.error_no for _, result in autotvm.record.load_from_file(log)] == [0] * 6
 autotvm.record.pick_best(log, folder.relpath("best.log"))
