@@ -11,6 +11,6 @@ def load_module(path: files.Path, fmt: str = "") -> Any:
     A device's own file (.ptx, .cubin, .cu or .cl) gives a `DeviceModule`, for `import_module`.
     `fmt` stands in for its suffix. A module is a program, so load only what you trust.
     """
-    from treadle.runtime.shipping.load import load  # Most programs never read a module.
+    from treadle.runtime.module_reader import load  # Most programs never read a module.
 
     return load(path, fmt)

@@ -1,1 +1,1 @@
-"""Saved modules: their format, and writing, linking and reading them."""
+"""Saved modules: their file format, and writing and linking them."""
