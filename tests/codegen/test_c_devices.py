@@ -45,7 +45,7 @@ class LibraryDriver(MockDriver):
         return library(module, folder)
 
 
-class OnCard:
+class OnCuda:
     """Arrays that a C program would have from cudaMalloc."""
 
     def __init__(self, mock, index=0):
@@ -163,10 +163,10 @@ def test_a_library_opens_without_a_driver_and_says_so_when_called(tmp_path, targ
 def test_cuda_kernels_run_on_the_callers_stream(mock, folder, rng):
     lib = mock.begin(build(sample_functions(), "cuda -arch=sm_80"), folder)
     assert not mock.calls
-    check_samples(lib, OnCard(mock), rng, long=20_000)
+    check_samples(lib, OnCuda(mock), rng, long=20_000)
     assert set(mock.gpus[0].clocks) == {STREAM} and "cuStreamSynchronize" not in mock.calls
     assert mock.calls.count("cuInit") == mock.calls.count("cuModuleLoadData") == 1
-    later = OnCard(mock, 1)
+    later = OnCuda(mock, 1)
     status, text = call(lib.treadle_mirror, output(later, 4), output(later, 4), None)
     assert status == Status.DRIVER_ERROR
     assert text.endswith("CUDA_ERROR_INVALID_VALUE (1); the library has code for sm_80")
@@ -179,23 +179,23 @@ def test_each_gpu_gets_its_own_cubin_once(mock, folder, rng):
     for gpu in mock.gpus:
         gpu.has_pools = False
     for index in 0, 1, 2, 0:
-        place = OnCard(mock, index)
+        place = OnCuda(mock, index)
         before = len(place.gpu.memories)
         assert check_sum(lib, place, rng) == (Status.OK, "")
         assert len(place.gpu.memories) == before + 3, "the temporary is left"
     assert [name[:-1] for name in mock.loaded] == ["sm_8", "sm_9", "sm_12"]
     with ThreadPoolExecutor(3) as pool:
-        places = [OnCard(mock, index) for index in range(3)]
+        places = [OnCuda(mock, index) for index in range(3)]
         assert {*pool.map(check_sum, [lib] * 3, places, rng.spawn(3))} == {(Status.OK, "")}
 
 
 @apart
 def test_tensors_in_the_wrong_place_never_reach_the_driver(mock, folder, rng):
     lib = mock.begin(scaled_sum(target="cuda -arch=sm_80"), folder)
-    place, x = OnCard(mock), rng.random(8, "float32")
+    place, x = OnCuda(mock), rng.random(8, "float32")
     a, b = place.put(x), place.put(x)
     for c, status, text in [
-        (x, Status.WRONG_DEVICE, "must be on a CUDA card, not on a device of type 1"),
+        (x, Status.WRONG_DEVICE, "must be on a CUDA GPU, not on a device of type 1"),
         (
             place.put(x, device_id=1),
             Status.WRONG_DEVICE,
@@ -209,7 +209,7 @@ def test_tensors_in_the_wrong_place_never_reach_the_driver(mock, folder, rng):
     for index in -1, 3, 64:
         given = [place.put(x, device_id=index) for _ in range(3)]
         found = call(lib.treadle_add, *given, None)
-        assert found == (Status.WRONG_DEVICE, f"there is no CUDA card with the id {index}")
+        assert found == (Status.WRONG_DEVICE, f"there is no CUDA GPU with the id {index}")
     empty = [tensor(x[:0], data=None, device_type=2) for _ in range(3)]
     assert (
         call(lib.treadle_add, *empty, None)[0] == Status.OK and "cuLaunchKernel" not in mock.calls
@@ -219,7 +219,7 @@ def test_tensors_in_the_wrong_place_never_reach_the_driver(mock, folder, rng):
 @apart
 def test_a_failure_of_the_driver_is_returned_and_the_next_call_works(mock, folder, rng):
     lib = mock.begin(scaled_sum(target="cuda -arch=sm_80"), folder)
-    place = OnCard(mock)
+    place = OnCuda(mock)
     for name, code, status, text in [
         ("cuInit", Code.NO_DEVICE, Status.NO_DRIVER, r"cuInit failed with \w+NO_DEVICE \(100\)"),
         ("cuDevicePrimaryCtxRetain", 12345, Status.DRIVER_ERROR, r"an unknown error \(12345\)"),
@@ -279,7 +279,7 @@ def test_a_checked_build_reports_from_the_device(mock, folder, rng):
     opencl = library(gather("opencl", checked=True), folder, "opencl")
     table, good = rng.random(9, "float32"), rng.integers(0, 9, 20, "int32")
     bad = np.where(np.arange(20) == 13, np.int32(4321), good)
-    for lib, place in (cuda, OnCard(mock)), (opencl, OnOpenCl()):
+    for lib, place in (cuda, OnCuda(mock)), (opencl, OnOpenCl()):
         out, given = output(place, 20), place.put(table)
         status, text = call(lib.treadle_gather, given, place.put(bad), out, place.queue)
         assert status == Status.CHECK_FAILED and re.search("table.*4321", text)
@@ -295,7 +295,7 @@ def test_a_default_build_reports_at_its_wait(mock, folder, rng):
     assert "treadle_gather_wait(int32_t device_id, void *queue," in module.get_source("h")
     table, good = rng.random(9, "float32"), rng.integers(0, 9, 20, "int32")
     bad = np.where(np.arange(20) == 13, np.int32(-4321), good)
-    for lib, place in (cuda, OnCard(mock)), (opencl, OnOpenCl()), (opencl, OnOpenCl()):
+    for lib, place in (cuda, OnCuda(mock)), (opencl, OnOpenCl()), (opencl, OnOpenCl()):
         out, given = output(place, 20), place.put(table)
         assert call(lib.treadle_gather_wait, 0, place.queue)[0] == Status.OK
         for _ in range(2):

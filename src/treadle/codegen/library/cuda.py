@@ -33,7 +33,7 @@ _IMAGE = Record(contents=POINTER)
 class CudaDriver(Driver):
     """It works in each GPU's primary context, as the CUDA runtime does."""
 
-    placement = Placement("a CUDA card", (2, 13), is_aligned=True)
+    placement = Placement("a CUDA GPU", (2, 13), is_aligned=True)
 
     def __init__(self, unit: Unit, code: DeviceCode, has_reports: bool) -> None:
         names = *_FUNCTIONS, *["cuMemAllocHost"] * has_reports
@@ -82,8 +82,8 @@ class CudaDriver(Driver):
             b.icmp_unsigned(">=", device_id, i32(_MOST_GPUS)),
             b.test(self._call(b, "cuDeviceGet", number, device_id), "!=", 0),
         )
-        b.fail_if(is_unknown, Status.WRONG_DEVICE, "there is no CUDA card with the id ", device_id)
-        gpus = self._unit.variable("cards", self._gpu.type, _MOST_GPUS)
+        b.fail_if(is_unknown, Status.WRONG_DEVICE, "there is no CUDA GPU with the id ", device_id)
+        gpus = self._unit.variable("gpus", self._gpu.type, _MOST_GPUS)
         gpu, device = b.row(gpus, self._gpu, b.sext(device_id, I64)), b.load(number, typ=I32)
         b.put(session, SESSION, loaded=gpu)
         with b.when(b.test(b.get(gpu, self._gpu, "context"), "==", None)):
@@ -138,7 +138,7 @@ class CudaDriver(Driver):
                 self._say_failure(b, "cuModuleLoadData", status)
                 held = f"; the library has code for {', '.join(self._code.cubins)}"
             else:
-                held = "the library was saved without NVRTC, so it has no code for any card"
+                held = "the library was saved without NVRTC, so it has no code for any GPU"
             b.fail(Status.DRIVER_ERROR, held)
         return b.load(module, typ=POINTER)
 
@@ -175,7 +175,7 @@ class CudaDriver(Driver):
         sizes, largest = [*extents, shared], zero
         for each in sizes:
             largest = b.intrinsic("smax", I64, largest, each)
-        too_large = "no card allows a launch with the size ", largest
+        too_large = "no GPU allows a launch with the size ", largest
         b.fail_if(b.test(largest, ">", _LONGEST_EXTENT), Status.DRIVER_ERROR, *too_large)
         most = max(
             (len(each.buffers) + len(each.scalars) for each in self._code.kernels), default=0
