@@ -39,7 +39,7 @@ def test_explain_shows_the_inferred_range():
     report = str(explanation)
     assert all(word in report for word in ("staged", "shared", "blockIdx.x", "threadIdx.x", "32"))
     stage = explanation.stages["staged"]
-    assert stage.place.startswith("in each step of i.outer of result, which is blockIdx.x")
+    assert stage.place.startswith("in each iteration of i.outer of result, which is blockIdx.x")
     assert stage.region == "staged[blockIdx.x * 32 : +32], 32 elements"
     assert stage.causes[0].startswith("result reads staged[blockIdx.x * 32 + threadIdx.x]")
     assert stage.buffers == (
@@ -99,7 +99,7 @@ def test_an_attached_argument_is_two_stages():
     s[staged].compute_at(s[result], result.op.axis[0])
     stages = explain(s, [source, staged, result]).stages
     assert stages["staged"].place == "at the root"
-    assert "the caller's array is computed apart" in stages["staged_1"].place
+    assert "the caller's array is computed separately" in stages["staged_1"].place
 
 
 def test_stages_of_one_name_are_told_apart():
@@ -173,7 +173,7 @@ def test_nested_and_reducing_loops_that_cannot_do_as_asked():
         s[c].vectorize(c.op.reduce_axis[0])
     assert [loss.message for loss in losses(explain(s, [a, b, c]), "scalar loop")] == [
         "i stays scalar: it holds the vectorized loop j",
-        "k stays scalar: it reduces, so its steps depend on each other",
+        "k stays scalar: it reduces, so its iterations depend on each other",
     ]
     s, (a, b, c) = matmul(16, 16, 16)
     s[c].parallel(c.op.axis[0])
@@ -273,9 +273,10 @@ def shared_product(doubled=False):
 def test_each_barrier_has_its_reason():
     barriers = explain(*shared_product()).stages["b.shared"].barriers
     assert barriers == (
-        "in each step of k.outer: what follows reads b.shared, which other threads have written",
-        "in each step of k.outer: the next step of k.outer overwrites b.shared, which other "
-        "threads may still be reading",
+        "in each iteration of k.outer: what follows reads b.shared, which other threads have "
+        "written",
+        "in each iteration of k.outer: the next iteration of k.outer overwrites b.shared, which "
+        "other threads may still be reading",
     )
     assert source_of(treadle.build(*shared_product(), "cuda")).count("__syncthreads") == 2
 
@@ -321,7 +322,7 @@ def test_a_factored_reduction_across_threads():
     stages = explain(s, [x, y]).stages
     assert stages["y.rf"].region == "y.rf[threadIdx.x, blockIdx.x], 1 element"
     assert stages["y.rf"].guards[0].condition == "k.outer * 96 + threadIdx.x < 1000"
-    assert stages["y"].loops[1].remark == "the threads then merge their totals"
+    assert stages["y"].loops[1].remark == "the threads then merge their partial results"
     assert len(stages["y"].barriers) == 1 and stages["y.rf"].repeats == 1
 
 
@@ -382,7 +383,7 @@ def test_a_scan_is_launched_at_each_step():
     assert explanation.stages["step"].region == "step[sums.idx + 1, 0:64], 64 elements"
     assert explanation.stages["sums"].loops[0].extent == 9
     once, stepped = explanation.kernels
-    assert not once.remarks and stepped.remarks == ("it is launched at each step of sums.idx",)
+    assert not once.remarks and stepped.remarks == ("it is launched in each iteration of sums.idx",)
     assert {each.requests for each in stepped.traffic} == {18}
 
 
@@ -492,4 +493,4 @@ def test_the_proof_is_summed_up():
     overrun = explain(te.create_schedule(y.op), [x, y])
     assert f"refuted   {line(-2)}" in str(overrun) and "refuted" in overrun.html()
     gathered = str(explain(*sparse_product(scipy.sparse.eye(20, format="csr"), 4)))
-    assert "the kernel tests that" in gathered and "columns[...]" in gathered
+    assert "the kernel checks that" in gathered and "columns[...]" in gathered

@@ -87,7 +87,7 @@ class RegionReporter:
             kind = "a scan" if isinstance(stage.declared, ScanOp) else "hand-written code"
             return [f"{kind} is always computed in full"]
         if stage.home is not None:
-            rows = "the first rows" if stage.home.is_init else "one row at each step"
+            rows = "the first rows" if stage.home.is_init else "one row at each time step"
             return [f"it fills {rows} of {stage.home.scan.name}"]
         if (reaches := self._layout.regions.causes.get(stage)) is not None:
             reads = [(self._read(read), reach) for read, reach in reaches.items()]

@@ -34,8 +34,8 @@ def check_block_ownership(body: Stmt, config: LaunchConfig) -> Stmt:
                         f"block reads {read[0]}, which another may write as {others[0][0]}, and "
                         "blocks cannot wait for each other",
                         source=config.source,
-                        hint="bind init and update to blocks alike, on an axis that the steps do "
-                        "not read across; or leave out env_threads, to launch each step",
+                        hint="bind init and update to blocks alike, on an axis that update does "
+                        "not read across; or leave out env_threads, to launch each time step",
                     )
     return body
 
