@@ -30,6 +30,7 @@ _SCALARS = {
 }
 _INTERNAL = {"index": (Kind.INT, 64), "handle": (Kind.HANDLE, 64)}
 _ALIASES = {"int": "int32", "uint": "uint32", "float": "float32", "uint1": "bool"}
+_ABSTRACT = np.generic, np.number, np.integer, np.signedinteger, np.unsignedinteger, np.floating
 MAX_LANES = 1024
 
 
@@ -40,6 +41,15 @@ class DType(str):
     bits: int
     lanes: int
     scalar: DType
+
+    def __eq__(self, other: object) -> bool:
+        """It also equals NumPy's and PyTorch's dtype of the same name."""
+        return str.__eq__(self, other if isinstance(other, str) else _name_of(other)) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
     def with_lanes(self, lanes: int) -> DType:
         return _dtype(str(self.scalar), lanes)
@@ -105,15 +115,21 @@ INDEX = _dtype("index", 1)
 HANDLE = _dtype("handle", 1)
 
 
+def _name_of(given: object) -> object:
+    if isinstance(given, np.dtype):
+        return str(given)
+    if isinstance(given, type):
+        is_concrete = issubclass(given, np.generic) and given not in _ABSTRACT
+        return str(np.dtype(given)) if is_concrete else given.__name__
+    is_torch = (type(given).__module__, type(given).__name__) == ("torch", "dtype")
+    return str(given).removeprefix("torch.") if is_torch else given
+
+
 def as_dtype(given: object) -> DType:
-    """The dtype that a string or a NumPy dtype names."""
+    """The dtype that a string names, or a dtype of NumPy, PyTorch or JAX."""
     if isinstance(given, DType):
         return given
-    name = given
-    if isinstance(given, np.dtype) or (isinstance(given, type) and issubclass(given, np.generic)):
-        name = str(np.dtype(given))
-    elif isinstance(given, type):
-        name = given.__name__
+    name = _name_of(given)
     if isinstance(name, str) and (match := re.fullmatch(r"(.+?)(?:x([1-9][0-9]{0,3}))?", name)):
         scalar, lanes = _ALIASES.get(match[1], match[1]), int(match[2] or 1)
         if scalar in _SCALARS and lanes <= MAX_LANES:

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 import treadle.ir.expr as ir
+import treadle.ir.tracing as tracing
 from treadle.errors import ExpressionError
 from treadle.ir import callers
 from treadle.ir.dtypes import INDEX
@@ -47,7 +48,10 @@ def _plain(side: Any) -> Any:
 
 def decide(test: ir.Equality, caller: FrameType) -> bool:
     """The truth of `test` for the code in `caller`."""
-    if (frame := callers.user_frame(caller)) and _is_unknown(test, frame):
+    frame = callers.user_frame(caller)
+    if frame and tracing.current.get() and (answer := _traced(test)) is not None:
+        return answer
+    if frame and _is_unknown(test, frame):
         raise ExpressionError(
             f"{test} has no truth value until the kernel runs, so Python's if, and, or, not and in "
             "cannot use it",
@@ -56,6 +60,13 @@ def decide(test: ir.Equality, caller: FrameType) -> bool:
     left, right = _plain(test.left), _plain(test.right)
     is_symbolic = isinstance(left, ir.Operand) or isinstance(right, ir.Operand)
     return bool(left is right if is_symbolic else left == right) == (test.op is ir.Op.EQ)
+
+
+def _traced(test: ir.Equality) -> bool | None:
+    """The answer for the call that `jit` is tracing, if the sides are its sizes or scalars."""
+    if isinstance(test.right, ir.Indexable):
+        return None
+    return tracer.holds(expr) if (tracer := tracing.tracer_for(expr := test.as_expr())) else None
 
 
 def _is_unknown(test: ir.Equality, frame: FrameType) -> bool:
@@ -78,7 +89,7 @@ def _is_unknown(test: ir.Equality, frame: FrameType) -> bool:
         operation = callers.operation(frame)
         if operation in _SEARCHES or (are_listed and operation not in ("", "bool")):
             return False
-    return any(map(_is_not_a_size, exprs))
+    return any(map(is_not_a_size, exprs))
 
 
 def _element(side: Any) -> Any:
@@ -93,7 +104,7 @@ def varies(expr: ir.Expr) -> bool:
     return is_indexed or expr.has_loads or expr.has_calls
 
 
-def _is_not_a_size(expr: ir.Expr) -> bool:
+def is_not_a_size(expr: ir.Expr) -> bool:
     return varies(expr) or not all(var.is_size for var in expr.variables)
 
 
@@ -105,10 +116,15 @@ def check_key(key: ir.Operand, caller: FrameType) -> None:
     frame = callers.user_frame(caller)
     if frame is None or (operation := callers.operation(frame)) not in ("in", "[]", "get"):
         return
+    if tracer := tracing.tracer_for(key.as_expr()):
+        tracer.value_of(key.as_expr())  # The function is traced again with a constant here.
+        return
+    if not in_formula.get():
+        return
     # A literal is not a memo. Indexing one raises KeyError, so that may be left to fail.
     is_numeric = callers.has_literal_table(frame, with_constant_keys=operation == "[]")
     is_numeric = is_numeric or any(map(_holds_numbers, callers.named_values(frame)))
-    if is_numeric and _is_not_a_size(key.as_expr()):
+    if is_numeric and is_not_a_size(key.as_expr()):
         raise ExpressionError(
             f"{key} has no value until the kernel runs, so Python cannot look it up in a set or a "
             "dict",

@@ -22,6 +22,8 @@ import numpy as np
 import treadle.ir.equality as equality
 import treadle.ir.misuse as misuse
 import treadle.ir.ops as ops
+import treadle.ir.powers as powers
+import treadle.ir.tracing as tracing
 from treadle.errors import ExpressionError, LimitError, Source, user_source
 from treadle.forking import safe_lock
 from treadle.ir.dtypes import BOOL, FLOAT32, HANDLE, INDEX, DType, as_dtype, numpy_dtype
@@ -142,7 +144,7 @@ class Operand(Symbolic):
         return Equality(Op.NE, self, other) if _is_operand(other) else NotImplemented
 
     def __hash__(self) -> int:
-        if equality.in_formula.get():
+        if equality.in_formula.get() or tracing.current.get():
             equality.check_key(self, sys._getframe(1))
         return id(self) >> 4
 
@@ -155,13 +157,14 @@ class Operand(Symbolic):
     def __invert__(self) -> Expr:
         return ops.invert(self)
 
-    def __pow__(self, other: object) -> NoReturn:
-        raise ExpressionError("expressions have no ** operator", hint="use te.power(x, y)")
+    def __pow__(self, other: Any) -> Any:
+        return NotImplemented if isinstance(other, Indexable) else powers.power(self, other)
 
-    __rpow__ = __pow__
+    def __rpow__(self, other: Any) -> Expr:
+        return powers.power(other, self)
 
-    def __abs__(self) -> NoReturn:
-        raise ExpressionError("the builtin abs() does not take expressions", hint="use te.abs(x)")
+    def __abs__(self) -> Expr:
+        return ops.absolute(self)
 
     def __round__(self, digits: object = None) -> NoReturn:
         raise ExpressionError(
@@ -169,12 +172,22 @@ class Operand(Symbolic):
         )
 
     def __bool__(self) -> bool:
+        if tracer := tracing.tracer_for(expr := self.as_expr()):
+            return tracer.holds(expr if expr.dtype.is_bool else ops.binary(Op.NE, expr, 0))
         raise misuse.no_truth(self, sys._getframe(1))
 
     def __index__(self) -> int:
+        expr = self.as_expr()
+        if not expr.dtype.is_float and (tracer := tracing.tracer_for(expr)):
+            return int(tracer.value_of(expr))
         raise misuse.no_number(self, sys._getframe(1))
 
     __trunc__ = __index__
+
+    def __float__(self) -> float:
+        if tracer := tracing.tracer_for(expr := self.as_expr()):
+            return float(tracer.value_of(expr))
+        raise misuse.no_number(self, sys._getframe(1))
 
     def equal(self, other: ExprLike) -> Expr:
         """The comparison `self == other`, always as an expression."""
@@ -233,12 +246,12 @@ class Expr(Operand, Immutable):
         "form",
         "has_calls",
         "has_loads",
+        "has_reductions",
         "is_weak",
         "operands",
         "serial",
         "variables",
     )
-    # A reduction is a whole body and never an operand.
     is_reduction: ClassVar[bool] = False
     is_foreign: ClassVar[bool] = False
 
@@ -250,6 +263,8 @@ class Expr(Operand, Immutable):
     has_loads: bool
     # Whether it holds a call to foreign code, or a pointer for one.
     has_calls: bool
+    # In a tensor's formula a reduction is the whole body: `te.compute` lifts out any other.
+    has_reductions: bool
     # Whether it is a weak float, which adopts the dtype of the other float operand. See weak.py.
     is_weak: bool
     # The cached result of `Linear.of`.
@@ -258,13 +273,9 @@ class Expr(Operand, Immutable):
     @classmethod
     def _create(cls, dtype: DType, operands: tuple[Expr, ...]) -> Self:
         depth, variables, has_loads = 0, _NO_VARIABLES, cls is Load
-        has_calls = cls.is_foreign
+        has_calls, has_reductions = cls.is_foreign, cls.is_reduction
         for operand in operands:
-            if operand.is_reduction:
-                raise ExpressionError(
-                    "a reduction must be the whole body of a te.compute",
-                    hint="give the reduction a te.compute of its own, and use that tensor here",
-                )
+            has_reductions = has_reductions or operand.has_reductions
             depth = max(depth, operand.depth)
             has_loads = has_loads or operand.has_loads
             has_calls = has_calls or operand.has_calls
@@ -278,7 +289,7 @@ class Expr(Operand, Immutable):
         node = object.__new__(cls)
         node.dtype, node.operands, node.serial = dtype, operands, next(_serials)
         node.depth, node.variables, node.has_loads = depth + 1, variables, has_loads
-        node.has_calls, node.form = has_calls, None
+        node.has_calls, node.has_reductions, node.form = has_calls, has_reductions, None
         # The float operands of one operation are all weak or all strong.
         node.is_weak = bool(operands) and operands[-1].is_weak and dtype.is_float
         return node
@@ -341,6 +352,9 @@ class IntImm(Expr):
         return self.value
 
     __trunc__ = __index__
+
+    def __float__(self) -> float:
+        return float(self.value)
 
     def __format__(self, spec: str) -> str:
         return format(self.value, spec) if spec else str(self)

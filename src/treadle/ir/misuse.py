@@ -22,7 +22,10 @@ _OTHER_NAMES = {
     "te.abs(x)": "absolute fabs",
     "te.all(a, b)": "all logical_and",
     "te.any(a, b)": "any logical_or",
-    "a reducer from te.comm_reducer": "prod argmax argmin",
+    "a reducer from te.comm_reducer": "prod",
+    "te.argmax(x[k], axis=k) with k = te.reduce_axis((0, n))": "argmax",
+    "te.argmin(x[k], axis=k) with k = te.reduce_axis((0, n))": "argmin",
+    "te.einsum, or the @ operator": "dot inner matmul einsum",
     "te.exp(x) - 1": "expm1",
     "te.fmod(x, y)": "fmod",
     "te.if_then_else(condition, a, b)": "where select heaviside",
@@ -37,7 +40,7 @@ _OTHER_NAMES = {
     "te.nearbyint(x), or te.round(x) to take halves away from zero": "rint round around",
     "te.power(x, y)": "pow power float_power exp2",
     "te.sigmoid(x)": "expit",
-    "te.sum(x[k], axis=k) with k = te.reduce_axis((0, n))": "sum mean dot inner matmul einsum",
+    "te.sum(x[k], axis=k) with k = te.reduce_axis((0, n))": "sum mean",
     "the expression as it is, with te's own functions": "tensor as_tensor",
     "-x": "negative neg",
     "~x": "logical_not invert",
@@ -61,6 +64,7 @@ _ARITHMETIC = {
     "divide": "truediv",
     "floor_divide": "floordiv",
     "remainder": "mod",
+    "power": "pow",
     "bitwise_and": "and",
     "bitwise_or": "or",
     "bitwise_xor": "xor",
@@ -155,11 +159,14 @@ def _call(function: Any, name: str, library: str, args: Any, options: Any) -> An
     if symbol is None:
         return function(*_with_numbers(args), **_with_numbers(options))
     spelling = _SPELLINGS.get(name, _ANY_FUNCTION)
-    if name.startswith("__") or name in (*_METHODS, "take", *_ARITHMETIC.values(), "div"):
+    is_operator = (
+        name in (*_METHODS, "take", *_ARITHMETIC.values(), "div") and name not in _SPELLINGS
+    )
+    if name.startswith("__") or is_operator:
         message, hint = f"a formula cannot use a {library} array", TABLE_HINT
     elif isinstance(symbol, ir.Indexable):
         message = f"{library}'s {name} cannot take the tensor {symbol.name}, which holds no data"
-        hint = f"declare the result with te.compute, and in its formula use {spelling}"
+        hint = f"use {spelling}"
     else:
         message = (
             f"{library}'s {name} cannot take {symbol}, which has no value until the kernel runs"

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+import treadle.ir.equality as equality
 import treadle.ir.expr as ir
 import treadle.ir.misuse as misuse
+import treadle.ir.tracing as tracing
 import treadle.ir.weak as weak
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import (
@@ -26,6 +28,7 @@ from treadle.ir.dtypes import (
     UINT8,
     UINT64,
     DType,
+    Kind,
     as_dtype,
     numpy_dtype,
     promote,
@@ -200,14 +203,23 @@ def unify(left: Any, right: Any) -> tuple[ir.Expr, ir.Expr]:
     return cast(left, dtype), cast(right, dtype)
 
 
+def _is_true_division(divisor: Any) -> bool:
+    """Early TVM scripts wrote `i / 2` to round, so outside `jit` only `x / size` is taken."""
+    is_size = isinstance(divisor, ir.Expr) and not equality.is_not_a_size(divisor)
+    return is_size or tracing.current.get() is not None
+
+
 def binary(op: ir.Op, left: Any, right: Any) -> ir.Expr:
     a, b = unify(left, right)
+    if op is ir.Op.DIV and not a.dtype.is_float:
+        if not _is_true_division(right):
+            raise ExpressionError(
+                f"/ is ambiguous on the integers {a} and {b}",
+                hint="use // to round down, te.truncdiv to round to zero, or a float such as 2.0",
+            )
+        a, b = weak.weaken(as_operand(left)), weak.weaken(as_operand(right))
+        a, b = unify(a, b)
     dtype = a.dtype
-    if op is ir.Op.DIV and not dtype.is_float:
-        raise ExpressionError(
-            f"/ is ambiguous on the integers {a} and {b}",
-            hint='use // to round down, te.truncdiv to round to zero, or .astype("float32")',
-        )
     if dtype.is_float and op not in (*_FLOAT_FOLDS, "min", "max", *_COMPARISON_FOLDS):
         hint = "use te.floor(a / b) or te.fmod(a, b)" if op in ("//", "%") else None
         raise ExpressionError(f"{op} needs integers, but its operands are {dtype}", hint=hint)
@@ -267,6 +279,15 @@ def negative(value: Any) -> ir.Expr:
     if value.dtype.is_float:
         return ir.Call(value.dtype, "negative", [value])  # 0 - x would lose the sign of a zero.
     return binary(ir.Op.SUB, const(0, value.dtype), value)
+
+
+def absolute(value: Any) -> ir.Expr:
+    """The magnitude. The least value of a signed integer wraps to itself."""
+    value = as_operand(value)
+    if isinstance(value, ir.IntImm):
+        return ir.IntImm(value.dtype, value.dtype.wrap(abs(value.value)))
+    is_signed = value.dtype.kind in (Kind.INT, Kind.FLOAT)
+    return ir.Call(value.dtype, "abs", [value]) if is_signed else value
 
 
 def invert(value: Any) -> ir.Expr:

@@ -81,6 +81,12 @@ class Context:
 
 def normalize(body: Stmt, context: Context, name: str, source: Source) -> Stmt:
     """Normalize `body`. `name` and `source` identify its stage or intrinsic in errors."""
+    if any(each.has_reductions for each in all_expressions(body)):
+        raise ExpressionError(
+            f"{name} is written by hand, so it cannot hold a reduction such as te.sum",
+            source=source,
+            hint="write the loop with for_range, or pass in a te.compute that holds the reduction",
+        )
     return _Normalizer(body, context.values, name, source).statement(body, context)
 
 

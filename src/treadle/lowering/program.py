@@ -7,7 +7,7 @@ from treadle.arith.indexing import to_index
 from treadle.arith.linear import Linear
 from treadle.errors import ScheduleError
 from treadle.ir.expr import ONE, ZERO, Binary, Expr, Indexable, Load, Op, Select
-from treadle.ir.walk import load_rewriter, redirection
+from treadle.ir.walk import load_rewriter, loads, redirection
 from treadle.lowering.coverage import wholly_read
 from treadle.lowering.externs import binds_threads
 from treadle.lowering.limits import check_nesting
@@ -18,6 +18,7 @@ from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage, check_inlinable
 from treadle.tensor.extern import ExternOp
 from treadle.tensor.indexed import indexed
+from treadle.tensor.nesting import RAGGED
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
 from treadle.tensor.scan import ScanOp
 
@@ -40,6 +41,16 @@ def _attachments(schedule: Schedule) -> dict[Stage, Attachment]:
     return found
 
 
+def _innermost_reading(stage: Stage, host: LoweredStage) -> AttachPoint:
+    """The innermost loop of `host` on which the element that it reads of `stage` depends."""
+    reads = [e for e in loads(host.op.body) if e.source in stage.origin_op.outputs]
+    used = {var for load in reads for var in load.variables}
+    axes = [axis for axis in host.op.axis + host.op.reduce_axis if axis.var in used]
+    last = len(host.plan.leaves) - 1
+    position = max((host.plan.innermost_piece(axis) or 0 for axis in axes), default=last)
+    return AttachPoint(host, position, stage.op.source)
+
+
 def _attach_point(
     schedule: Schedule,
     stage: Stage,
@@ -54,7 +65,8 @@ def _attach_point(
         loops = len(readers[0].plan.leaves)
         return AttachPoint(stages[readers[0]], loops - 1, plan.inlined_at) if loops else None
     if attachment is None:
-        return None
+        is_ragged = stage.op.tag == RAGGED
+        return _innermost_reading(stage, stages[readers[-1]]) if is_ragged else None
     host, axis, source = schedule[attachment.host], attachment.axis, attachment.source
     start = f"{stage.name} cannot be computed at {axis.name} of {host.name}"
     if stages[host].inlined:

@@ -6,10 +6,11 @@ from treadle.schedule.stage import Stage
 from treadle.te import schedule
 from treadle.tensor.axis import reduce_axis, thread_axis
 from treadle.tensor.declare import compute, placeholder, size_var, var
+from treadle.tensor.einsum import einsum
 from treadle.tensor.extern import ExternOp, extern
 from treadle.tensor.intrinsic import TensorIntrin, decl_tensor_intrin
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor
-from treadle.tensor.reduction import comm_reducer
+from treadle.tensor.reduction import argmax, argmin, comm_reducer
 from treadle.tensor.reduction import max_reducer as max
 from treadle.tensor.reduction import min_reducer as min
 from treadle.tensor.reduction import sum_reducer as sum
@@ -28,11 +29,14 @@ __all__ = [
     "Stage",
     "Tensor",
     "TensorIntrin",
+    "argmax",
+    "argmin",
     "comm_reducer",
     "compute",
     "const",
     "create_schedule",
     "decl_tensor_intrin",
+    "einsum",
     "extern",
     "max",
     "max_value",

@@ -19,8 +19,7 @@ from treadle.ir.ops import as_expr, const
 from treadle.ir.walk import deep_recursion
 from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import AxisKind, AxisVar, axis_over
-from treadle.tensor.operation import ComputeOp, PlaceholderOp, Tensor
-from treadle.tensor.reduction import Reduce
+from treadle.tensor.operation import PlaceholderOp, Tensor, declared_op
 from treadle.tensor.tags import resolved_tag
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -64,10 +63,6 @@ def as_shape(given: Any, name: str) -> tuple[Expr, ...]:
     given = given.tolist() if isinstance(given, np.ndarray) else given
     is_sequence = isinstance(given, Iterable) and not isinstance(given, str)
     return tuple(_size(size, name) for size in (given if is_sequence else [given]))
-
-
-def is_same_size(first: Expr, second: Expr) -> bool:
-    return simplify(to_index(first), Facts()) is simplify(to_index(second), Facts())
 
 
 def placeholder(shape: Any, dtype: object = None, name: str = "placeholder") -> Tensor:
@@ -125,16 +120,5 @@ def compute(
             f"the formula of {name} gives a pointer or nothing, and a tensor holds numbers",
             hint='give the call the dtype of its result, such as "float32"',
         )
-    chosen = list(range(len(body)))
-    if reductions := [each for each in body if isinstance(each, Reduce)]:
-        whole = reductions[0].outputs()
-        if any(all(each is not output for output in whole) for each in body):
-            raise ExpressionError(
-                f"the outputs of {name} must all come from one reduction, or from none",
-                hint="use a te.compute for each, or reduce a tuple with te.comm_reducer",
-            )
-        # Outputs that the user leaves out are still needed to compute the others.
-        body, chosen = whole, [each.value_index for each in reductions]
-    op = ComputeOp(name, axes, body, resolved_tag(tag), attrs)
-    op.results = tuple(map(op.output, chosen))
-    return op.results[0] if len(chosen) == 1 else op.results
+    op = declared_op(name, axes, body, resolved_tag(tag), attrs)
+    return op.results[0] if len(op.results) == 1 else op.results

@@ -10,8 +10,9 @@ from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Stmt
 from treadle.tensor.arguments import as_list
 from treadle.tensor.buffers import DeclaredBuffer, decl_buffer
-from treadle.tensor.declare import as_shape, is_same_size
+from treadle.tensor.declare import as_shape
 from treadle.tensor.operation import Operation, Tensor
+from treadle.tensor.sizes import is_same_size
 from treadle.tensor.statements import as_statement
 from treadle.tensor.tags import resolved_tag
 

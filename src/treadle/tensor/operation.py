@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from treadle.errors import ExpressionError, Source, user_source
 from treadle.forking import cached_property
+from treadle.ir import tracing
 from treadle.ir.callers import user_frame
-from treadle.ir.dtypes import DType, as_dtype
-from treadle.ir.equality import in_formula
-from treadle.ir.expr import ZERO, Expr, Immutable, Indexable, IntImm, Load, Op, Operand, Symbolic
+from treadle.ir.dtypes import DType
+from treadle.ir.equality import in_formula, varies
+from treadle.ir.expr import Expr, Immutable, Load, Op, Operand
 from treadle.ir.misuse import no_truth
-from treadle.ir.ops import as_count, as_expr, binary, cast, negative
+from treadle.ir.ops import as_count, as_expr, binary
 from treadle.ir.printer import format_shape
 from treadle.ir.walk import loads
 from treadle.tensor.arguments import not_an_integer
 from treadle.tensor.axis import AxisKind, IterVar, axis_over
+from treadle.tensor.einsum import matmul
+from treadle.tensor.nesting import is_one_reduction, lift_reductions
 from treadle.tensor.reduction import Reduce
+from treadle.tensor.whole import Formula, WholeTensor, elementwise, sliced, wrapped
 
 
 class Operation(Immutable):
@@ -140,90 +143,93 @@ def producers_first(outputs: Sequence[Operation]) -> list[Operation]:
     return order
 
 
-def _tensor_operator(op: Op, name: str, reflected: bool = False) -> Any:
-    def method(self: Tensor, other: Any) -> Tensor | Expr:
-        operands = (other, self) if reflected else (self, other)
-        if not self.shape and isinstance(other, Operand):
-            return binary(op, *operands)
-        return elementwise(name, functools.partial(binary, op), *operands)
+def declared_op(
+    name: str,
+    axes: Sequence[IterVar],
+    results: Sequence[Expr],
+    tag: str = "",
+    attrs: Mapping[str, Any] | None = None,
+) -> ComputeOp:
+    """The operation of a formula as the user wrote it. A nested reduction gets its own."""
+    body = lift_reductions(name, axes, results, lambda *parts: ComputeOp(*parts).outputs)
+    chosen = list(range(len(body)))
+    if is_one_reduction(body):
+        # Outputs that the user leaves out are still needed to compute the others.
+        reductions = [each for each in body if isinstance(each, Reduce)]
+        body, chosen = list(reductions[0].outputs()), [each.value_index for each in reductions]
+    op = ComputeOp(name, axes, body, tag, attrs)
+    op.results = tuple(map(op.output, chosen))
+    return op
 
-    return method
 
-
-class Tensor(Indexable, Immutable, Symbolic):
+class Tensor(WholeTensor, Immutable):
     """One output of an operation. Index it to read an element."""
 
     def __init__(self, op: Operation, value_index: int, dtype: DType) -> None:
         self.op, self.value_index = op, value_index
         self.name, self.shape, self.dtype = op.name, op.shape, dtype
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    @staticmethod
+    def declare(name: str, shape: Sequence[Expr], formula: Formula, tag: str) -> Tensor:
+        axes = [axis_over(f"ax{at}", AxisKind.SPATIAL, size) for at, size in enumerate(shape)]
+        return declared_op(name, axes, [as_expr(formula(*axes))], tag).results[0]
 
     def __call__(self, *indices: Any) -> Expr:
         if len(indices) != self.ndim:
-            raise ExpressionError(
-                f"{self.name} has the shape {format_shape(self.shape)}, so it takes "
-                f"{self.ndim} indices, not {len(indices)}"
-            )
-        return Load(self, [self._index(index) for index in indices])
+            raise self._wrong_rank(len(indices))
+        return Load(self, [self._index(at, index) for at, index in enumerate(indices)])
 
-    def _index(self, given: Any) -> Expr:
-        if given is None or given is Ellipsis or isinstance(given, slice):
+    def _wrong_rank(self, count: int) -> ExpressionError:
+        return ExpressionError(
+            f"{self.name} has the shape {format_shape(self.shape)}, so it takes {self.ndim} "
+            f"indices, not {count}"
+        )
+
+    def _index(self, dimension: int, given: Any) -> Expr:
+        if isinstance(given, WholeTensor) and given.shape:
             raise ExpressionError(
-                f"{self.name} cannot be sliced", hint="declare the slice with te.compute"
+                f"{self.name} cannot be indexed by the whole tensor {given.name}",
+                hint=f"use treadle.oplib.take, or {self.name}[{given.name}[i]] in a te.compute",
             )
         index = as_count(given)
         if index.dtype.is_float or index.dtype.lanes > 1:
             raise not_an_integer(f"an index of {self.name}", index)
-        return index
+        is_from_the_end = isinstance(given, int) and given < 0 and tracing.current.get()
+        return wrapped(self, dimension, index) if is_from_the_end else index
 
-    def __getitem__(self, indices: Any) -> Any:
-        return TensorSlice(self, ())[indices]
+    def __getitem__(self, given: Any) -> Any:
+        indices = tuple(given) if isinstance(given, tuple | list) else (given,)
+        if isinstance(given, list) and tracing.current.get() and not in_formula.get():
+            raise ExpressionError(
+                f"{self.name} cannot be indexed by a list", hint="use treadle.oplib.take"
+            )
+        if any(each is None or each is Ellipsis or isinstance(each, slice) for each in indices):
+            return sliced(self, indices)
+        return TensorSlice(self, indices) if len(indices) < self.ndim else self(*indices)
 
     def __iter__(self) -> NoReturn:
         raise ExpressionError(f"{self.name} is one tensor, and cannot be unpacked or iterated over")
 
-    __add__, __radd__ = _tensor_operator(Op.ADD, "T_add"), _tensor_operator(Op.ADD, "T_add", True)
-    __sub__, __rsub__ = (
-        _tensor_operator(Op.SUB, "T_subtract"),
-        _tensor_operator(Op.SUB, "T_subtract", True),
-    )
-    __mul__, __rmul__ = (
-        _tensor_operator(Op.MUL, "T_multiply"),
-        _tensor_operator(Op.MUL, "T_multiply", True),
-    )
-    __truediv__, __rtruediv__ = (
-        _tensor_operator(Op.DIV, "T_divide"),
-        _tensor_operator(Op.DIV, "T_divide", True),
-    )
-    __floordiv__ = _tensor_operator(Op.FLOORDIV, "T_floor_divide")
-    __rfloordiv__ = _tensor_operator(Op.FLOORDIV, "T_floor_divide", True)
-    __mod__, __rmod__ = (
-        _tensor_operator(Op.FLOORMOD, "T_mod"),
-        _tensor_operator(Op.FLOORMOD, "T_mod", True),
-    )
+    def __matmul__(self, other: Any) -> Any:
+        return matmul(self, other)
 
-    __lt__, __le__ = _tensor_operator(Op.LT, "T_less"), _tensor_operator(Op.LE, "T_less_equal")
-    __gt__, __ge__ = (
-        _tensor_operator(Op.GT, "T_greater"),
-        _tensor_operator(Op.GE, "T_greater_equal"),
-    )
-    __pow__ = __rpow__ = Operand.__pow__
-
-    # Tensors compare by identity. A scalar tensor also compares with a number, and in a formula
-    # with another scalar tensor.
+    # Tensors compare by identity, so that lists of them work. With a number, or a scalar tensor in
+    # a formula, the elements are compared. In a `jit` function they always are.
     def __eq__(self, other: Any) -> Any:
-        return self() == other if self._meets_number(other) else NotImplemented
+        return self._compare(Op.EQ, other)
 
     def __ne__(self, other: Any) -> Any:
-        return self() != other if self._meets_number(other) else NotImplemented
+        return self._compare(Op.NE, other)
 
-    def _meets_number(self, other: object) -> bool:
+    def _compare(self, op: Op, other: Any) -> Any:
         is_scalar = isinstance(other, Tensor) and not other.shape and other is not self
-        is_number = isinstance(other, numbers.Real) or (is_scalar and in_formula.get())
-        return is_number and not self.shape
+        if not self.shape and (isinstance(other, numbers.Real) or (is_scalar and in_formula.get())):
+            return self() == other if op is Op.EQ else self() != other
+        is_traced = tracing.current.get() and user_frame(sys._getframe(2))
+        if is_traced and isinstance(other, numbers.Real | Tensor | Operand):
+            name = "T_equal" if op is Op.EQ else "T_not_equal"
+            return elementwise(name, lambda a, b: binary(op, a, b), self, other)
+        return NotImplemented
 
     def __bool__(self) -> bool:
         """True, for `if bias:`. But a comparison, as in `max(A, B)`, has no truth value."""
@@ -234,69 +240,44 @@ class Tensor(Indexable, Immutable, Symbolic):
 
     __hash__ = object.__hash__
 
-    def __neg__(self) -> Tensor:
-        return elementwise("T_negative", negative, self)
-
-    def astype(self, dtype: object) -> Tensor:
-        return elementwise("T_cast", lambda value: cast(value, as_dtype(dtype)), self)
-
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={format_shape(self.shape)}, dtype={self.dtype!r})"
 
 
-class TensorSlice(Operand):
-    """A partly indexed tensor: the `A[i]` of `A[i][j]`."""
+class TensorSlice(Tensor):
+    """A partly indexed tensor: the `A[i]` of `A[i][j]`, or a row such as `A[0]`.
+
+    Its elements are read from the tensor itself. It gets a stage only if its `op` is asked for.
+    """
 
     def __init__(self, tensor: Tensor, indices: tuple[Any, ...]) -> None:
         self.tensor, self.indices = tensor, indices
+        self.name, self.dtype, self.value_index = tensor.name, tensor.dtype, 0
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:  # type: ignore[override]
+        indices = [self.tensor._index(at, each) for at, each in enumerate(self.indices)]
+        if any(varies(var) for index in indices for var in index.variables):
+            raise self.tensor._wrong_rank(len(indices))
+        return self.tensor.shape[len(indices) :]
+
+    @cached_property
+    def op(self) -> Operation:  # type: ignore[override]
+        op = self.declare("T_slice", self.shape, self, "injective").op
+        op.outputs = op.results = (self,)
+        return op
+
+    def __call__(self, *indices: Any) -> Expr:
+        first = [
+            wrapped(self.tensor, at, as_count(each)) if isinstance(each, int) and each < 0 else each
+            for at, each in enumerate(self.indices)
+        ]
+        return self.tensor(*first, *indices)
 
     def __getitem__(self, more: Any) -> Any:
-        indices = self.indices + (tuple(more) if isinstance(more, tuple | list) else (more,))
-        if len(indices) < self.tensor.ndim:
-            return TensorSlice(self.tensor, indices)
-        return self.tensor(*indices)
-
-    def __iter__(self) -> NoReturn:
-        self.tensor.__iter__()
-
-    def as_expr(self) -> Expr:
-        return self.tensor(*self.indices)
+        return self.tensor[
+            self.indices + (tuple(more) if isinstance(more, tuple | list) else (more,))
+        ]
 
     def __repr__(self) -> str:
         return f"{self.tensor.name}{list(self.indices)}"
-
-
-def _is_one(size: Expr) -> bool:
-    return isinstance(size, IntImm) and size.value == 1
-
-
-def _broadcast_shape(tensors: Sequence[Tensor]) -> list[Expr]:
-    shape = []
-    for position in range(-max(tensor.ndim for tensor in tensors), 0):
-        sizes = [tensor.shape[position] for tensor in tensors if tensor.ndim >= -position]
-        wide = [size for size in sizes if not _is_one(size)] or sizes
-        if any(size != wide[0] for size in wide):
-            described = " with ".join(f"{t.name} {format_shape(t.shape)}" for t in tensors)
-            raise ExpressionError(
-                f"cannot broadcast {described}",
-                hint="each pair of sizes must be the same number or variable, or one must be 1",
-            )
-        shape.append(wide[0])
-    return shape
-
-
-def elementwise(
-    name: str, formula: Callable[..., Expr], *operands: Any, tag: str = "broadcast"
-) -> Tensor:
-    """Apply `formula` to each element of tensors and scalars, which broadcast as in NumPy."""
-    shape = _broadcast_shape([each for each in operands if isinstance(each, Tensor)])
-    axes = [axis_over(f"ax{at}", AxisKind.SPATIAL, size) for at, size in enumerate(shape)]
-
-    def element(operand: Any) -> Any:
-        if not isinstance(operand, Tensor):
-            return operand
-        own = zip(axes[len(axes) - operand.ndim :], operand.shape, strict=True)
-        return operand(*[ZERO if _is_one(size) else axis for axis, size in own])
-
-    body = as_expr(formula(*map(element, operands)))
-    return ComputeOp(name, axes, [body], tag=tag).output(0)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from treadle.errors import ExpressionError
-from treadle.ir.dtypes import FLOAT32, DType
-from treadle.ir.expr import TRUE, Binary, Call, Expr, Op, Var
+from treadle.ir.dtypes import FLOAT32, INT64, UINT64, DType, Kind
+from treadle.ir.expr import TRUE, Binary, Call, Expr, Op, Select, Var
 from treadle.ir.ops import (
     as_condition,
     as_expr,
@@ -27,6 +27,7 @@ from treadle.ir.ops import (
 from treadle.ir.walk import post_order, substitution
 from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import AxisKind, AxisVar, IterVar, Range
+from treadle.tensor.whole import WholeTensor, on_tensors, reduced
 
 _ROUNDING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV})
 
@@ -148,6 +149,11 @@ def _gains_from_float32(combiner: Combiner) -> bool:
     )
 
 
+def _reduces_a_tensor(expr: object, axis: object) -> bool:
+    """Whether the call is as in NumPy, on a whole tensor and the numbers of its dimensions."""
+    return isinstance(expr, WholeTensor) and not any(isinstance(e, IterVar) for e in as_list(axis))
+
+
 class CommReducer:
     """A reducer, such as `te.sum`. Without an axis it combines its arguments elementwise."""
 
@@ -162,12 +168,18 @@ class CommReducer:
         self.__name__, self._is_built_in = name, is_built_in
 
     def __call__(self, expr: Any, *more: Any, **options: Any) -> Any:
-        """Reduce as in `(expr, axis, where=None, init=None)`, or combine two or more operands."""
+        """Reduce as in `(expr, axis, where=None, init=None)`, or combine two or more operands.
+
+        A whole tensor is reduced as in `(tensor, axis=None, keepdims=False)`.
+        """
+        is_plain = not more and options.keys() <= {"axis", "keepdims"}
+        if is_plain and _reduces_a_tensor(expr, options.get("axis")):
+            return reduced(self.__name__, self._reduce_elements, expr, **options)
         first = more[0] if more else None
         has_axis = isinstance(first, tuple | list) or (isinstance(first, IterVar) and first.reduces)
         operands = [expr, *more] if more else as_list(expr)
         if not has_axis and not options and len(operands) > (not isinstance(expr, tuple | list)):
-            return as_operand(functools.reduce(self._fcombine, operands))
+            return on_tensors(self._combine, self.__name__)(*operands)
         try:
             given = inspect.signature(self._reduce).bind(expr, *more, **options)
         except TypeError as error:
@@ -176,6 +188,15 @@ class CommReducer:
                 hint="pass axis=te.reduce_axis((begin, end)), or a second operand",
             ) from None
         return self._reduce(*given.args, **given.kwargs)
+
+    def _reduce_elements(self, element: Expr, axes: list[IterVar]) -> Any:
+        """As in NumPy, a whole tensor of integers or bools is summed in 64 bits."""
+        if self is sum_reducer and not element.dtype.is_float:
+            element = cast(element, UINT64 if element.dtype.kind is Kind.UINT else INT64)
+        return self._reduce(element, axes) if axes else element
+
+    def _combine(self, *operands: Any) -> Expr:
+        return as_operand(functools.reduce(self._fcombine, operands))
 
     def _reduce(self, expr: Any, axis: Any, where: Any = None, init: Any = None) -> Any:
         axes = as_list(axis)
@@ -299,3 +320,33 @@ max_reducer = _built_in(
     Op.MAX, "max", lambda t: const(-math.inf, t) if t.is_float else min_value(t)
 )
 min_reducer = _built_in(Op.MIN, "min", lambda t: const(math.inf, t) if t.is_float else max_value(t))
+
+
+def _arg_reducer(name: str, beats: Op, plain: CommReducer) -> Callable[..., Any]:
+    def combine(best: Sequence[Expr], new: Sequence[Expr]) -> list[Expr]:
+        is_earlier = new[0] < best[0]
+        wins = binary(beats, new[1], best[1]) | (new[1].equal(best[1]) & is_earlier)
+        if new[1].dtype.is_float:
+            wins |= binary(Op.NE, new[1], new[1]) & (best[1].equal(best[1]) | is_earlier)
+        return [Select(wins, *pair) for pair in zip(new, best, strict=True)]
+
+    reducer = CommReducer(combine, lambda at, t: (max_value(at), plain._fidentity(t)), name)
+
+    def position(expr: Any, axis: Any = None, where: Any = None, keepdims: bool = False) -> Any:
+        if _reduces_a_tensor(expr, axis) and where is None:
+            return reduced(name, position, expr, axis, keepdims)
+        axes = as_list(axis)
+        index: Expr = const(0)
+        for each, span in zip(axes, reducer._ranges(axes), strict=True):
+            index = each.var if each is axes[0] else index * span.extent + (each.var - span.min)
+        return reducer((index, as_expr(expr)), axis=axes, where=where)[0] if axes else index
+
+    position.__name__ = position.__qualname__ = name
+    position.__doc__ = (
+        f"The value of `axis` at which `expr` first has its {plain.__name__}, or is first NaN."
+    )
+    return position
+
+
+argmax = _arg_reducer("argmax", Op.GT, max_reducer)
+argmin = _arg_reducer("argmin", Op.LT, min_reducer)

@@ -14,9 +14,9 @@ from treadle.ir.printer import format_shape
 from treadle.ir.walk import certain_loads, deep_recursion
 from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import AxisKind, IterVar, Range, counting_dtype
-from treadle.tensor.declare import is_same_size
 from treadle.tensor.indexed import indexed, position_of, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
+from treadle.tensor.sizes import is_same_size
 from treadle.tensor.tags import resolved_tag
 
 

@@ -1,14 +1,16 @@
-"""Scalar math, division and logic functions on expressions."""
+"""Math, division and logic functions, on expressions and on whole tensors."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import treadle.ir.expr as ir
 from treadle.arith.evaluate import fold_constant
 from treadle.errors import ExpressionError
-from treadle.ir.dtypes import BOOL, FLOAT64, Kind, as_dtype
-from treadle.ir.expr import FALSE, Call, Expr, ExprLike, FloatImm, IntImm, Op, Select
+from treadle.ir.dtypes import BOOL, FLOAT64, as_dtype
+from treadle.ir.expr import FALSE, Call, Expr, ExprLike, FloatImm, Op, Select
 from treadle.ir.ops import (
+    absolute,
     as_condition,
     as_count,
     as_expr,
@@ -21,6 +23,7 @@ from treadle.ir.ops import (
     unify,
 )
 from treadle.ir.weak import weaken
+from treadle.tensor.whole import on_tensors
 
 # The functions that both `te` and `tir` export.
 __all__ = [
@@ -68,13 +71,13 @@ __all__ = [
     "truncmod",
 ]
 
-Unary = Callable[[ExprLike], Expr]
+Unary = Callable[..., Any]
 
 
 def _named(name: str, doc: str) -> Callable[[Unary], Unary]:
     def rename(function: Unary) -> Unary:
         function.__name__, function.__qualname__, function.__doc__ = name, name, doc
-        return function
+        return on_tensors(function)
 
     return rename
 
@@ -131,21 +134,19 @@ isinf = _classification("isinf", False)
 isfinite = _classification("isfinite", True)
 
 
+@on_tensors
 def rsqrt(x: ExprLike) -> Expr:
     """1 / sqrt(x)."""
     return binary(Op.DIV, 1, sqrt(x))
 
 
+@on_tensors
 def abs(x: ExprLike) -> Expr:
     """The magnitude of x. The least value of a signed integer wraps to itself."""
-    value = as_operand(x)
-    if isinstance(value, IntImm):
-        return IntImm(value.dtype, value.dtype.wrap(max(value.value, -value.value)))
-    return (
-        Call(value.dtype, "abs", [value]) if value.dtype.kind in (Kind.INT, Kind.FLOAT) else value
-    )
+    return absolute(x)
 
 
+@on_tensors
 def popcount(x: ExprLike) -> Expr:
     """The number of bits that are set in x."""
     value = as_expr(x)
@@ -154,6 +155,7 @@ def popcount(x: ExprLike) -> Expr:
     return Call(value.dtype, "popcount", [value])
 
 
+@on_tensors
 def reinterpret(dtype: object, x: ExprLike) -> Expr:
     """The bits of x, read as another dtype of the same width."""
     value, wanted = as_expr(x), as_dtype(dtype)
@@ -162,6 +164,7 @@ def reinterpret(dtype: object, x: ExprLike) -> Expr:
     return Call(wanted, "reinterpret", [value])
 
 
+@on_tensors
 def power(x: ExprLike, y: ExprLike) -> Expr:
     """x to the power y."""
     base, exponent = unify(x, y)
@@ -173,32 +176,38 @@ def power(x: ExprLike, y: ExprLike) -> Expr:
     return Call(base.dtype, "power", [base, exponent])
 
 
+@on_tensors
 def fmod(x: ExprLike, y: ExprLike) -> Expr:
     """The remainder of x / y, with the sign of x."""
     a, b = unify(x, y)
     return Call(a.dtype, "fmod", [a, b]) if a.dtype.is_float else truncmod(a, b)
 
 
+@on_tensors
 def div(a: ExprLike, b: ExprLike) -> Expr:
     """a / b as in C: integers round towards zero."""
     return binary(Op.DIV if unify(a, b)[0].dtype.is_float else Op.TRUNCDIV, a, b)
 
 
+@on_tensors
 def truncdiv(a: ExprLike, b: ExprLike) -> Expr:
     """The integer quotient, rounded towards zero."""
     return binary(Op.TRUNCDIV, a, b)
 
 
+@on_tensors
 def truncmod(a: ExprLike, b: ExprLike) -> Expr:
     """The integer remainder, with the sign of a."""
     return binary(Op.TRUNCMOD, a, b)
 
 
+@on_tensors
 def floordiv(a: ExprLike, b: ExprLike) -> Expr:
     """a // b."""
     return binary(Op.FLOORDIV, a, b)
 
 
+@on_tensors
 def floormod(a: ExprLike, b: ExprLike) -> Expr:
     """a % b."""
     return binary(Op.FLOORMOD, a, b)
@@ -207,17 +216,20 @@ def floormod(a: ExprLike, b: ExprLike) -> Expr:
 indexdiv, indexmod = floordiv, floormod
 
 
+@on_tensors
 def all(*conditions: ExprLike) -> Expr:
     """Whether every condition holds. It short-circuits, so each can guard the loads after it."""
     return conjunction(map(as_condition, conditions))
 
 
+@on_tensors
 def any(*conditions: ExprLike) -> Expr:
     """Whether some condition holds. It short-circuits, so each can guard the loads after it."""
     start: Expr = FALSE
     return functools.reduce(functools.partial(binary, Op.OR), map(as_condition, conditions), start)
 
 
+@on_tensors
 def if_then_else(cond: ExprLike, t: ExprLike, f: ExprLike) -> Expr:
     """t where cond holds, and f elsewhere. Loads in the arm not chosen may be out of bounds."""
     return Select(cond, t, f)

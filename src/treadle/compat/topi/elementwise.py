@@ -11,7 +11,7 @@ from treadle.compat.topi.utils import check_tensor, declare
 from treadle.errors import ExpressionError
 from treadle.ir.expr import Op
 from treadle.ir.ops import as_operand, binary, negative
-from treadle.tensor.operation import elementwise
+from treadle.tensor.whole import elementwise
 
 _OPERATORS = {
     "add": Op.ADD,
