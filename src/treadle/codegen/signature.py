@@ -8,7 +8,7 @@ from treadle.codegen.size_formulas import array_shape, size_formulas
 from treadle.errors import ArgumentError, Source
 from treadle.ir.dtypes import INDEX, DType, Kind
 from treadle.ir.expr import Cast, Var
-from treadle.ir.memory import Buffer
+from treadle.ir.memory import Buffer, StridedArgument
 from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Complaint, Function, Let
 from treadle.ir.walk import all_expressions, declared_buffers, statements
@@ -29,6 +29,9 @@ class Parameter:
     # written. For hand-written code, neither may be known. Neither affects how it is called.
     is_overwritten: bool = field(default=False, compare=False, repr=False)
     is_read_first: bool = field(default=False, compare=False, repr=False)
+    # None if it must be compact. Otherwise its strides are read at the call, and this is the
+    # dimension whose stride must be 1, or -1.
+    unit_stride: int | None = None
 
 
 class Fault(Enum):
@@ -85,7 +88,9 @@ def parameters(function: Function) -> list[Parameter]:
     for each, sizes in zip(function.params, size_formulas(function), strict=True):
         shape = None if isinstance(each, Var) else format_shape(array_shape(each))
         is_output = isinstance(each, Buffer) and each in function.outputs
-        found.append(Parameter(each.name, each.dtype, shape, is_output, len(sizes), sizes))
+        unit = each.unit_stride if isinstance(each, StridedArgument) else None
+        details = shape, is_output, len(sizes), sizes
+        found.append(Parameter(each.name, each.dtype, *details, unit_stride=unit))
     return found
 
 
@@ -103,6 +108,8 @@ def size_sources(function: Function) -> dict[Var, tuple[int, int]]:
     sizes = [size for buffer in [*dict(buffers).values(), *declared] for size in buffer.shape]
     used = {var for expr in [*sizes, *all_expressions(function.body)] for var in expr.variables}
     known = {*scalars, *sources, *(each.var for each in stmts if isinstance(each, Let))}
+    strides = [e for _, b in buffers if isinstance(b, StridedArgument) for e in b.strides]
+    known.update(var for stride in strides for var in stride.variables)
     if unknown := [var for var in used - known if var.dtype is not INDEX]:
         var = min(unknown, key=lambda var: var.serial)
         raise ArgumentError(

@@ -8,7 +8,7 @@ from treadle.driver.pipeline import resolve_target, trace_passes
 from treadle.errors import ArgumentError, ScheduleError, user_source, warn
 from treadle.ir.check import check_well_formed
 from treadle.ir.dtypes import HANDLE
-from treadle.ir.expr import Var
+from treadle.ir.expr import IntImm, Var
 from treadle.ir.printer import format_function
 from treadle.ir.stmt import Function
 from treadle.ir.walk import deep_recursion
@@ -126,6 +126,12 @@ def _checked_binds(binds: object) -> dict[Tensor, DeclaredBuffer]:
     return dict(binds)
 
 
+def _unit_stride(buffer: DeclaredBuffer) -> int:
+    """The last dimension that is declared to have the stride 1, or -1."""
+    ones = [at for at, e in enumerate(buffer.strides) if isinstance(e, IntImm) and e.value == 1]
+    return max(ones, default=-1)
+
+
 def _arguments(
     schedule: Schedule, args: object, binds: Mapping[Tensor, DeclaredBuffer]
 ) -> list[Tensor | Var]:
@@ -156,7 +162,8 @@ def lower(
 ) -> LoweredFunction:
     """The loop nest of a schedule. Without `args` it takes the placeholders, then the results.
 
-    `binds` gives tensors the buffers of `tir.decl_buffer`, which may then stand in `args`.
+    `binds` gives tensors the buffers of `tir.decl_buffer`, which may then stand in `args`. One
+    with `strides` takes a strided array in place: every stride but a 1 is read at the call.
     `simple_mode` changes nothing: the result is always fit to print and to build.
     `trace` prints the code after each pass that changes it, those of `target` included. The result
     is the same for every target.
@@ -192,6 +199,12 @@ def _lowered(inp: object, args: object, name: object, binds: object) -> LoweredF
         checked = _arguments(inp, args, buffers)
         stretched = [tensor for tensor, buffer in buffers.items() if buffer.broadcasts]
         function = lower_schedule(inp, checked, name, stretched, record)
+    strided = [
+        (at, _unit_stride(buffers[arg]))
+        for at, arg in enumerate(checked)
+        if isinstance(arg, Tensor) and arg in buffers and buffers[arg].strides
+    ]
+    function = replace(function, strided=tuple(strided))
     by_formula = {
         param
         for param, arg in zip(function.params, checked, strict=True)

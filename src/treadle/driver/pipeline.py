@@ -8,10 +8,12 @@ from treadle.driver.safety import verify_and_instrument, without_warp_registers
 from treadle.errors import TreadleError, TreadleWarning
 from treadle.ir.stmt import Function
 from treadle.lowering.externs import binds_threads
-from treadle.passes.pipeline import Machine, Observer, arrange, finish
+from treadle.passes.pipeline import Machine, Observer, PortableC, arrange, finish
 from treadle.passes.remarks import Remark, collecting_remarks
+from treadle.passes.strided_arguments import with_strides
 from treadle.runtime.device import default_arch
 from treadle.target import Target
+from treadle.target.gpu import Gpu
 
 _VERIFYING = "verifying"
 
@@ -48,6 +50,9 @@ def run_pipeline(
     instrumented = verify_and_instrument(arranged, lowered, checkable, verifies, checked)
     if observe is not None:
         observe(_VERIFYING, instrumented)
+    # The tables of a checked build, and C text, are laid out for compact arguments.
+    if not checked and not isinstance(machine, PortableC):
+        instrumented = with_strides(instrumented, isinstance(machine, Gpu))
     return finish(instrumented, machine, observe)
 
 

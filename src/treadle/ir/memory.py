@@ -8,8 +8,8 @@ from enum import IntEnum, StrEnum
 
 from treadle.errors import ScheduleError, Source
 from treadle.ir.dtypes import DType
-from treadle.ir.expr import ONE, Expr, Indexable, Op, Var
-from treadle.ir.ops import fold
+from treadle.ir.expr import ONE, ZERO, Expr, Indexable, Op, Select, SizeVar, Var
+from treadle.ir.ops import conjunction, fold
 
 
 class Thread(StrEnum):
@@ -137,3 +137,38 @@ class Buffer(Indexable):
 
     def __repr__(self) -> str:
         return f"Buffer({self.name!r})"
+
+
+class StridedArgument(Buffer):
+    """An argument whose strides are read at the call, except for one that may be known to be 1.
+
+    Offsets count from its lowest element, which a negative stride puts before the first.
+    """
+
+    strides: tuple[Expr, ...]
+
+    @property
+    def unit_stride(self) -> int:
+        """The dimension whose stride is 1, or -1."""
+        return next((at for at, stride in enumerate(self.strides) if stride is ONE), -1)
+
+    def _reach(self, op: Op) -> Expr:
+        total: Expr = ZERO
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            length = fold(Op.MUL, fold(Op.SUB, size, ONE), stride)
+            if not all(isinstance(var, SizeVar) for var in stride.variables):
+                total = fold(Op.ADD, total, fold(op, length, ZERO))
+            elif op is Op.MAX:
+                total = fold(Op.ADD, total, length)
+        return total
+
+    @property
+    def origin(self) -> Expr:
+        """The offset of the element whose indices are all zero."""
+        return fold(Op.SUB, ZERO, self._reach(Op.MIN))
+
+    @property
+    def element_count(self) -> Expr:
+        """From its lowest element to its highest, with the gaps."""
+        count = fold(Op.ADD, fold(Op.ADD, self.origin, self._reach(Op.MAX)), ONE)
+        return Select(conjunction(fold(Op.LT, ZERO, size) for size in self.shape), count, ZERO)

@@ -223,3 +223,5 @@ class Function:
     body: Stmt
     # What each import_llvm pragma gave, and its line: LLVM text, or the path of a .ll or .bc file.
     imports: tuple[tuple[str, Source], ...] = ()
+    # Each argument that may be strided: its position, and its dimension of stride 1 or else -1.
+    strided: tuple[tuple[int, int], ...] = ()

@@ -20,17 +20,6 @@ _launches: dict[Hashable, Launch] = {}
 _building = safe_lock()
 
 
-def _direct(kernel: CpuKernel) -> Launch:
-    """Try the native entry first. Our scalars are already arrays, so it can take them too."""
-    native = kernel._native
-
-    def run(*arrays: Any) -> None:
-        if native(*arrays) is not None:
-            kernel(*arrays)  # This copies what is strided or overlaps, or raises an error.
-
-    return Launch(run, native)
-
-
 def compiled(
     name: str,
     program: Callable[[Any], Program],
@@ -45,7 +34,6 @@ def compiled(
             if key not in _launches:
                 verify = False if is_validated else None
                 kernel = build(*program(plan), target, name=name, verify=verify)[name]
-                _launches[key] = (
-                    _direct(kernel) if isinstance(kernel, CpuKernel) else Launch(kernel)
-                )
+                native = kernel._native if isinstance(kernel, CpuKernel) else None
+                _launches[key] = Launch(kernel, native)
     return _launches[key]

@@ -7,7 +7,7 @@ from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import recombine
 from treadle.ir.expr import ZERO, Binary, Broadcast, Expr, Load, Op, Ramp
-from treadle.ir.memory import Buffer
+from treadle.ir.memory import Buffer, StridedArgument
 from treadle.ir.stmt import Prefetch, Stmt, Store
 from treadle.ir.walk import certain_loads, expressions, map_expressions, rewrite
 from treadle.passes.traversal import bodies_with_facts, with_bodies
@@ -24,7 +24,7 @@ def flat_offset(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> Expr:
             return Ramp(first, lanes.stride, lanes.dtype.lanes)
         row = flat_offset(buffer, [*outer, ZERO], facts)
         return Binary(Op.ADD, Broadcast(row, lanes.dtype.lanes), lanes)
-    offset = Linear.of(0)
+    offset = Linear.of(buffer.origin if isinstance(buffer, StridedArgument) else 0)
     if buffer.strides is not None:
         for index, stride in zip(indices, buffer.strides, strict=True):
             offset += Linear.of(index) * Linear.of(stride)

@@ -19,6 +19,8 @@ from treadle.runtime.ndarray import DeviceArray, shared_view
 from treadle.runtime.strided import Layout
 
 Array = NDArray[Any]
+# Beyond this many tries at whether two views share memory, copying one is quicker.
+_MOST_OVERLAP_WORK: Any = 1000
 
 
 @functools.cache
@@ -42,6 +44,17 @@ def why_read_only(array: Array | DeviceArray) -> str | None:
         return "read-only, since some of its elements share memory"
     is_writeable = array.is_writeable if isinstance(array, DeviceArray) else array.flags.writeable
     return None if is_writeable else "read-only"
+
+
+def takes_strides(parameter: Parameter, layout: Layout) -> bool:
+    """Whether a strided parameter takes an array of this layout as it is."""
+    return parameter.unit_stride is not None and all(
+        stride == layout.item_size
+        if at == parameter.unit_stride
+        else stride % layout.item_size == 0
+        for at, stride in enumerate(layout.strides)
+        if layout.shape[at] > 1
+    )
 
 
 class Arguments(ABC):
@@ -72,8 +85,9 @@ class Arguments(ABC):
     def _scalar(self, position: int, value: Any) -> Array:
         dtype = self._parameters[position].dtype
         kind, numpy_dtype, least, greatest = _plain_scalars(dtype)
+        shape = (dtype.lanes,) * (dtype.lanes > 1)
         if type(value) is kind and least <= value <= greatest:
-            return np.array([value] * dtype.lanes, numpy_dtype)
+            return np.array([value] * dtype.lanes if shape else value, numpy_dtype)
         libraries.refuse_masked(value, self._label(position))
         if isinstance(value, IntImm | FloatImm):
             value = value.value
@@ -88,9 +102,7 @@ class Arguments(ABC):
         try:
             if dtype.is_float or dtype.limits[0] <= number <= dtype.limits[1]:
                 with np.errstate(over="ignore"):
-                    return np.full(
-                        dtype.lanes, float(value) if dtype.is_float else value, dtype.numpy
-                    )
+                    return np.full(shape, float(value) if dtype.is_float else value, dtype.numpy)
         except OverflowError:
             pass
         raise ArgumentError(f"{self._label(position)} is {value}, which does not fit {dtype}")
@@ -150,6 +162,26 @@ class Arguments(ABC):
         return ArgumentError(message)
 
 
+def _is_taken(parameter: Parameter, array: Array) -> bool:
+    if parameter.unit_stride is None or not array.size:
+        return array.flags.c_contiguous
+    return takes_strides(parameter, Layout(0, array.shape, array.strides, array.itemsize))
+
+
+def _copy_for(parameter: Parameter, array: Array) -> Array:
+    unit = parameter.unit_stride
+    if unit is None or not 0 <= unit < array.ndim:
+        return array.copy(order="C")
+    return np.moveaxis(np.moveaxis(array, unit, -1).copy(order="C"), -1, unit)
+
+
+def _may_overlap(first: Array, second: Array) -> bool:
+    try:
+        return np.shares_memory(first, second, _MOST_OVERLAP_WORK)
+    except np.exceptions.TooHardError:
+        return True
+
+
 class CpuArguments(Arguments):
     """The arguments of a CPU kernel, as NumPy arrays."""
 
@@ -177,19 +209,20 @@ class CpuArguments(Arguments):
         return array if array.dtype is dtype else array.view(dtype)
 
     def separate(self) -> None:
-        """Replace by a copy each strided array, and each input that overlaps an output."""
+        """Copy each array of a layout that the kernel lacks, and each input under an output."""
         arrays = self.arrays
         outputs = [at for at, each in enumerate(self._parameters) if each.is_output]
         for later, second in enumerate(outputs):
             for first in outputs[:later]:
                 if np.shares_memory(arrays[first], arrays[second]):
                     raise self._overlapping_outputs(first, second)
-        direct = [arrays[at] for at in outputs if arrays[at].flags.c_contiguous]
+        fits = [_is_taken(*pair) for pair in zip(self._parameters, arrays, strict=True)]
+        direct = [arrays[at] for at in outputs if fits[at]]
         for at, array in enumerate(arrays):
-            overlaps = at not in outputs and any(np.may_share_memory(array, d) for d in direct)
-            if overlaps or not array.flags.c_contiguous:
+            overlaps = at not in outputs and any(_may_overlap(array, each) for each in direct)
+            if overlaps or not fits[at]:
                 try:
-                    arrays[at] = array.copy(order="C")
+                    arrays[at] = _copy_for(self._parameters[at], array)
                 except MemoryError:
                     raise self._no_room_for_copy(at, array.nbytes) from None
                 if at in outputs:

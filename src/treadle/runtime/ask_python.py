@@ -28,7 +28,7 @@ CONTEXT_PARAMETER = Parameter(CONTEXT.name, CONTEXT.dtype, None, False)
 @functools.cache
 def symbols() -> dict[str, int]:
     source = Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")
-    return {ASK_PYTHON: python_extension(source, ASK_PYTHON)}
+    return {ASK_PYTHON: python_extension(source, ASK_PYTHON)[0]}
 
 
 class _RequestHandler:
@@ -88,7 +88,7 @@ def with_callbacks(native: NativeCall, entry: EntryPoint) -> NativeCall:
         handler, exceptions = _RequestHandler(entry.python_calls, arguments), list[BaseException]()
         context = handler.handle, exceptions
         try:
-            failure = native(*arguments, np.array([id(context)], np.uint64))
+            failure = native(*arguments, np.array(id(context), np.uint64))
             if exceptions:
                 for array, parameter in zip(arguments, entry.parameters, strict=True):
                     if parameter.is_output:

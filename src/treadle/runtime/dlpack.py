@@ -57,15 +57,25 @@ class _Tensor(ctypes.Structure):
 
 
 class Described:
-    """A compact array, and as `tensor` the bytes of its DLTensor, which point into this object."""
+    """An array, and as `tensor` the bytes of its DLTensor, which point into this object."""
 
-    __slots__ = ("_sizes", "shape", "tensor")
+    __slots__ = ("_sizes", "_strides", "shape", "tensor")
 
-    def __init__(self, address: int, device: Device, shape: tuple[int, ...], dtype: DType) -> None:
-        self.shape, self._sizes = shape, (ctypes.c_int64 * len(shape))(*shape)
+    def __init__(
+        self,
+        address: int,
+        device: Device,
+        shape: tuple[int, ...],
+        dtype: DType,
+        strides: tuple[int, ...] | None = None,
+    ) -> None:
+        """`strides` count elements. Without them it is compact."""
+        words = ctypes.c_int64 * len(shape)
+        self.shape, self._sizes = shape, words(*shape)
+        self._strides = None if strides is None else words(*strides)
         place = address, device.device_type, device.device_id
         element = type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes
-        self.tensor = bytes(_Tensor(*place, len(shape), *element, self._sizes))
+        self.tensor = bytes(_Tensor(*place, len(shape), *element, self._sizes, self._strides))
 
 
 @functools.cache
@@ -103,6 +113,26 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 _rename_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_SetName", ctypes.pythonapi)
 )
+
+
+class _ExchangeApi(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("previous", ctypes.c_void_p),
+        ("allocate", ctypes.c_void_p),
+        ("export", ctypes.c_void_p),
+        ("adopt", ctypes.c_void_p),
+        ("read", ctypes.c_void_p),
+    )
+
+
+def tensor_reader(array_type: type) -> int | None:
+    """The C function that fills a DLTensor from such an array, if its library has one."""
+    capsule = getattr(array_type, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule":
+        return None
+    api = _ExchangeApi.from_address(_capsule_pointer(capsule, _capsule_name(capsule)))
+    return api.read if api.version[0] == 1 else None
 
 
 def is_exporter(value: object) -> bool:

@@ -62,9 +62,9 @@ def keep_forever(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
-def python_extension(source: str, name: str) -> int:
-    """The address of a function in LLVM IR that may use CPython's API."""
+def python_extension(source: str, *names: str) -> list[int]:
+    """The addresses of functions in LLVM IR that may use CPython's API."""
     imports = _addresses(re.findall(r"@(_?Py\w+)", source), ctypes.pythonapi)
-    code = LoadedCode(NativeCode(source, host_processor()).object_file, [name], imports)
+    code = LoadedCode(NativeCode(source, host_processor()).object_file, names, imports)
     keep_forever(code)
-    return code.address(name)
+    return [code.address(name) for name in names]

@@ -3,12 +3,15 @@
 import ctypes
 import functools
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from treadle.codegen.signature import Parameter, type_code
+from treadle.runtime.dlpack import tensor_reader
 from treadle.runtime.execution_engine import keep_forever, python_extension
 from treadle.runtime.libraries import mark_written
 from treadle.runtime.ndarray import NDArray
@@ -17,7 +20,8 @@ NativeCall = Callable[..., tuple[int, bytes] | None]
 NEEDS_CONVERSION, BAD_THREAD_COUNT = -1, -2
 
 _METH_FASTCALL = 0x80
-_C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
+_INPUT, _OUTPUT, _SCALAR = range(3)
+_COMPACT = -2
 
 
 class _MethodDef(ctypes.Structure):
@@ -29,36 +33,79 @@ class _MethodDef(ctypes.Structure):
     )
 
 
+class _Libraries(ctypes.Structure):
+    """What the native code knows of NumPy, of our own arrays and, once it is in use, of PyTorch."""
+
+    _fields_ = (
+        ("array_type", ctypes.py_object),
+        ("wrapper_type", ctypes.py_object),
+        ("mark_written", ctypes.py_object),
+        ("tensor_type", ctypes.py_object),
+        ("parameter_type", ctypes.py_object),
+        ("read_tensor", ctypes.c_void_p),
+        ("requires_grad", ctypes.py_object),
+        ("is_neg", ctypes.py_object),
+        ("is_grad_enabled", ctypes.py_object),
+        ("increment_version", ctypes.py_object),
+    )
+
+
+_libraries = _Libraries(np.ndarray, NDArray, mark_written)
+keep_forever(_libraries)
 _new_function = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
+def notice_pytorch() -> None:
+    """Let later calls take PyTorch's tensors directly, if it is loaded and has the exchange API."""
+    torch: Any = sys.modules.get("torch")
+    if _libraries.read_tensor or not hasattr(torch, "nn"):
+        return
+    if (reader := tensor_reader(torch.Tensor)) is not None:
+        _libraries.requires_grad, _libraries.is_neg = "requires_grad", torch.Tensor.is_neg
+        _libraries.is_grad_enabled = torch.is_grad_enabled
+        # The public function, which only forwards to the private one, takes thrice as long.
+        public = torch.autograd.graph.increment_version
+        _libraries.increment_version = getattr(torch._C, "_increment_version", public)
+        # These come last, since the native code uses the others once it knows the types.
+        _libraries.read_tensor = reader
+        _libraries.tensor_type, _libraries.parameter_type = torch.Tensor, torch.nn.Parameter
+
+
 @functools.cache
-def _method() -> _MethodDef:
+def _methods() -> list[_MethodDef]:
     head = f"%Head = type {{ [{object.__basicsize__ - 8} x i8], ptr }}\n"
     source = head + Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")
-    method = _MethodDef(
-        b"kernel", python_extension(source, "treadle_fast_call"), _METH_FASTCALL, None
-    )
-    # The functions made from it point into it, and may be freed last of all.
-    keep_forever((method, mark_written))
-    return method
+    source = source.replace("SWAPPED_ORDER", str(ord(">" if sys.byteorder == "little" else "<")))
+    addresses = python_extension(source, "treadle_fast_call", "treadle_call_key")
+    methods = [_MethodDef(b"kernel", address, _METH_FASTCALL, None) for address in addresses]
+    # The functions made from them point into them, and may be freed last of all.
+    keep_forever(methods)
+    return methods
 
 
 def _expected(parameter: Parameter) -> bytes:
-    dtype = parameter.dtype
-    flags = _C_CONTIGUOUS | (_WRITEABLE if parameter.is_output else 0)
-    # NumPy keeps one descriptor for each of these dtypes, so its address identifies the dtype.
-    descriptor, size = id(dtype.numpy), dtype.scalar.bytes
-    return struct.pack("PqiBBH", descriptor, size, flags, type_code(dtype), 8 * size, 1)
+    dtype, unit_stride = parameter.dtype, parameter.unit_stride
+    role = _SCALAR if parameter.shape is None else _OUTPUT if parameter.is_output else _INPUT
+    element = id(dtype.numpy.type), dtype.scalar.bytes, type_code(dtype), 8 * dtype.scalar.bytes, 1
+    layout = _COMPACT if unit_stride is None else unit_stride
+    return struct.pack("PqBBHiii", *element, role, layout, dtype.lanes)
 
 
-def native_call(address: int, parameters: Sequence[Parameter], configure_pool: int) -> NativeCall:
+def native_call(
+    address: int, parameters: Sequence[Parameter], configure_pool: int, checks_overlaps: bool
+) -> NativeCall:
     """A function that runs the kernel at `address`, and returns None or (status, detail)."""
-    types = id(np.ndarray), id(NDArray)
-    header = struct.pack(
-        "PPPPqP", address, configure_pool, *types, len(parameters), id(mark_written)
-    )
-    call: NativeCall = _new_function(_method(), header + b"".join(map(_expected, parameters)), None)
+    pointers = address, configure_pool, ctypes.addressof(_libraries)
+    table = struct.pack("PPPqq", *pointers, len(parameters), not checks_overlaps)
+    table += b"".join(map(_expected, parameters))
+    call: NativeCall = _new_function(_methods()[0], table, None)
     return call
+
+
+def call_key() -> Callable[..., bytes | None]:
+    """A function that gives the types, layouts and constants of its arguments as a key."""
+    table = struct.pack("P", ctypes.addressof(_libraries))
+    key: Callable[..., bytes | None] = _new_function(_methods()[1], table, None)
+    return key

@@ -11,7 +11,7 @@ import numpy as np
 from treadle.codegen.signature import Parameter
 from treadle.errors import AllocationError, ArgumentError
 from treadle.runtime import dlpack, libraries
-from treadle.runtime.arguments import Arguments
+from treadle.runtime.arguments import Arguments, takes_strides
 from treadle.runtime.backend import Memory
 from treadle.runtime.device import CUDA, Device, backend_of, device
 from treadle.runtime.ndarray import DeviceArray, NDArray, borrow_from_gpu
@@ -117,7 +117,21 @@ class GpuArguments(Arguments):
         if memory is None or memory.size < array.memory.size:
             self.memories[array.memory.address] = array.memory
         self._given[position] = array
-        return array.described
+        return self._described(position, array)
+
+    def _is_taken(self, position: int, array: DeviceArray) -> bool:
+        layout = array.spread
+        if layout is None:
+            return True
+        is_simple = layout.address % layout.item_size == 0 and min(layout.strides, default=0) >= 0
+        return is_simple and takes_strides(self._parameters[position], layout)
+
+    def _described(self, position: int, array: DeviceArray) -> dlpack.Described:
+        if self._parameters[position].unit_stride is None:
+            return array.described
+        layout = array.layout
+        strides = tuple(max(each // layout.item_size, 0) for each in layout.strides)
+        return dlpack.Described(layout.address, array.device, layout.shape, array.dtype, strides)
 
     def _borrow(self, position: int, value: object) -> DeviceArray:
         if isinstance(value, NDArray | np.ndarray) or not dlpack.is_exporter(value):
@@ -163,18 +177,18 @@ class GpuArguments(Arguments):
         )
 
     def _to_be_copied(self) -> list[int]:
-        """The position of each strided array, and of each input that overlaps an output."""
+        """Each array of a layout that the kernel lacks, and each input that overlaps an output."""
         given = self._given
         outputs = [at for at in given if self._parameters[at].is_output]
         for first, second in itertools.combinations(outputs, 2):
             one, other = given[first], given[second]
             if one.may_overlap(other) and dlpack.share_bytes(one.layout, other.layout):
                 raise self._overlapping_outputs(first, second)
-        direct = [given[at] for at in outputs if given[at].spread is None]
+        direct = [given[at] for at in outputs if self._is_taken(at, given[at])]
         return [
             at
             for at, array in given.items()
-            if array.spread is not None
+            if not self._is_taken(at, array)
             or (at not in outputs and any(map(array.may_overlap, direct)))
         ]
 
@@ -190,4 +204,5 @@ class GpuArguments(Arguments):
                 self._copied_outputs.append((array, copy))
             else:
                 inputs[array] = copy
-            self.arrays[at], self.memories[copy.memory.address] = copy.described, copy.memory
+            self.arrays[at] = self._described(at, copy)
+            self.memories[copy.memory.address] = copy.memory

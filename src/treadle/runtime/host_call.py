@@ -25,7 +25,7 @@ Outcome = tuple[int, bytes] | None
 def _native() -> Callable[[int, bytes, object], Outcome]:
     source = Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")
     types = ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.py_object
-    return ctypes.PYFUNCTYPE(*types)(python_extension(source, "treadle_host_call"))
+    return ctypes.PYFUNCTYPE(*types)(*python_extension(source, "treadle_host_call"))
 
 
 class _Context:

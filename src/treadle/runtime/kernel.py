@@ -12,7 +12,13 @@ from treadle.runtime.arguments import CpuArguments
 from treadle.runtime.benchmark import BenchmarkResult, Timing
 from treadle.runtime.device import CPU, Device
 from treadle.runtime.execution_engine import LoadedCode
-from treadle.runtime.fast_call import BAD_THREAD_COUNT, NEEDS_CONVERSION, NativeCall, native_call
+from treadle.runtime.fast_call import (
+    BAD_THREAD_COUNT,
+    NEEDS_CONVERSION,
+    NativeCall,
+    native_call,
+    notice_pytorch,
+)
 from treadle.runtime.libraries import call_untraced
 
 
@@ -62,23 +68,25 @@ class CpuKernel(Kernel):
         super().__init__(compiled, entry, code)
         configure = thread_pool.symbols()["treadle_pool_configure"] if entry.is_parallel else 0
         taken = entry.parameters + [ask_python.CONTEXT_PARAMETER] * bool(entry.python_calls)
-        self._native: NativeCall = native_call(code.address(entry.symbol), taken, configure)
-        if entry.python_calls:
-            self._native = ask_python.with_callbacks(self._native, entry)
-        self._takes_scalars = any(each.shape is None for each in entry.parameters)
-        if self._processor.missing_on_host:
-            self._native = self._refuse_to_run
+
+        def wrapped(checks_overlaps: bool) -> NativeCall:
+            if self._processor.missing_on_host:
+                return self._refuse_to_run
+            native = native_call(code.address(entry.symbol), taken, configure, checks_overlaps)
+            return ask_python.with_callbacks(native, entry) if entry.python_calls else native
+
+        # The second is for arguments that `CpuArguments.separate` has been through.
+        self._native, self._separated = wrapped(True), wrapped(False)
 
     def __call__(self, *args: Any) -> None:
-        # The native call takes a scalar as an array, so only `Arguments` may decide what is one.
-        failure = (NEEDS_CONVERSION, b"") if self._takes_scalars else self._native(*args)
-        if failure is None:
-            return
+        if (failure := self._native(*args)) is not None:
+            call_untraced(self._recover, args, failure)
+
+    def _recover(self, args: Sequence[Any], failure: tuple[int, bytes]) -> None:
+        """Convert the arguments that the native call has declined, or raise its failure."""
         if failure[0] != NEEDS_CONVERSION:
             raise self._error(CpuArguments(self.name, self._parameters, args), *failure)
-        call_untraced(self._convert_and_run, args)
-
-    def _convert_and_run(self, args: Sequence[Any]) -> None:
+        notice_pytorch()
         self._run(args).write_back()
 
     def _run(self, args: Sequence[Any]) -> CpuArguments:
@@ -86,7 +94,7 @@ class CpuKernel(Kernel):
         failure = self._native(*arguments.arrays)
         if failure is not None and failure[0] == NEEDS_CONVERSION:
             arguments.separate()
-            failure = self._native(*arguments.arrays)
+            failure = self._separated(*arguments.arrays)
         if failure is not None:
             raise self._error(arguments, *failure)
         return arguments
@@ -117,7 +125,7 @@ class CpuKernel(Kernel):
 
         def run(number: int) -> None:
             for _ in range(number):
-                if failure := self._native(*arguments.arrays):
+                if failure := self._separated(*arguments.arrays):
                     raise self._error(arguments, *failure)
 
         result = timing.measure(run)

@@ -120,7 +120,7 @@ class DeviceArray(NDArray):
         self.backend: Backend = backend_of(device)
         self.memory = memory or self.backend.allocate(math.prod(shape) * dtype.scalar.bytes)
         self.described = dlpack.Described(self.memory.address, device, shape, dtype.scalar)
-        # Its layout, if it is another library's and is strided or misaligned. No kernel takes that.
+        # Its layout, if it is another library's and is strided or misaligned.
         self.spread: strided.Layout | None = None
         # The other library's array, for `libraries.mark_written`.
         self.exporter: object = None

@@ -50,7 +50,7 @@ class _Functions:
         self._check_overlaps = tensors.define_overlap_check(unit, placement)
         self._explain = define_explanation(unit, compiled.failures)
         self._most = max(len(each.parameters) for each in entries) + 1
-        self._stride = max((p.rank for each in entries for p in each.parameters), default=0) + 1
+        self._stride = max((p.rank for each in entries for p in each.parameters), default=0) * 2 + 1
         self._invoke = self._define_invocation()
         for helper in (self._check_processor, self._check_tensor, self._explain, self._invoke):
             helper.function.attributes.add("noinline")

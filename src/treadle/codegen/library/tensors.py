@@ -30,10 +30,12 @@ PARAMETER = Record(
     bits=I32,
     lanes=I32,
     is_output=I32,
+    unit_stride=I32,
 )
 SPAN = Record(start=I64, bytes=I64)
 # No address space is larger.
 _MOST_BYTES = 1 << 56
+_COMPACT = -2
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ def parameter_table(unit: Unit, entry: EntryPoint) -> Value:
     for at, each in enumerate(entry.parameters):
         dtype, label = each.dtype, f"argument {at + 1} ({each.name}) of {entry.name}"
         numbers = each.rank, type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes, each.is_output
-        rows.append([label, str(dtype), each.shape, *map(i32, numbers)])
+        unit_stride = _COMPACT if each.unit_stride is None else each.unit_stride
+        rows.append([label, str(dtype), each.shape, *map(i32, (*numbers, unit_stride))])
     return unit.table(PARAMETER, rows)
 
 
@@ -71,8 +74,13 @@ class _TensorCheck:
         rank = self._check_rank(lanes)
         element = b.sext(b.udiv(self._wanted("bits"), i32(8)), I64)
         size = self._measure(rank, b.mul(element, b.sext(lanes, I64)))
-        self._check_strides(rank, size)
-        self._locate(size, element)
+        span = b.holding(size)
+        with b.if_else(b.test(self._wanted("unit_stride"), "==", _COMPACT)) as (compact, strided):
+            with compact:
+                self._check_strides(rank, size)
+            with strided:
+                b.store(self._take_strides(rank, size, element), span)
+        self._locate(b.word(span, 0), element)
         b.succeed()
 
     def _has(self, name: str) -> Value:
@@ -145,6 +153,33 @@ class _TensorCheck:
             )
             b.store(b.mul(compact, extent), stride)
 
+    def _take_strides(self, rank: Value, size: Value, element_bytes: Value) -> Value:
+        """Put the strides after the sizes, and give the bytes that the tensor spans."""
+        b, given, one = self.b, self._has("strides"), constant(I64, 1)
+        taken, compact, span = b.element(self._sizes, I64, rank), b.holding(1), b.holding(1)
+        unit, is_output = b.sext(self._wanted("unit_stride"), I64), self._wanted("is_output")
+        b.put(self._packed, TENSOR, strides=taken)
+        with b.counting(constant(I64, 0), rank, "back") as back:
+            at = b.sub(b.sub(rank, one), back)
+            extent, slot = b.word(self._sizes, at), b.element(taken, I64, at)
+            b.store(b.word(compact, 0), slot)
+            b.store(b.mul(b.word(compact, 0), extent), compact)
+            with b.when(b.and_(b.test(size, "!=", 0), b.test(extent, ">", 1))):
+                with b.when(b.test(given, "!=", None)):
+                    b.store(b.word(given, at), slot)
+                stride, last = b.word(slot, 0), b.sub(extent, one)
+                found = " has the stride ", stride, " in dimension ", at
+                is_wrong = b.and_(b.test(at, "==", unit), b.test(stride, "!=", 1))
+                self._refuse(is_wrong, Status.WRONG_LAYOUT, *found, ", which must be 1")
+                is_far = b.icmp_unsigned(">", stride, b.udiv(constant(I64, _MOST_BYTES >> 6), last))
+                self._refuse(
+                    is_far, Status.WRONG_LAYOUT, *found, ", which is negative or too large"
+                )
+                repeats = b.and_(b.test(is_output, "!=", 0), b.test(stride, "==", 0))
+                self._refuse(repeats, Status.OVERLAP, *found, ", but it is an output")
+                b.store(b.add(b.word(span, 0), b.mul(last, stride)), span)
+        return b.select(b.test(size, "==", 0), size, b.mul(b.word(span, 0), element_bytes))
+
     def _locate(self, size: Value, element_bytes: Value) -> None:
         b, placement, offset = self.b, self._placement, self._has("byte_offset")
         data, has_elements = self._has("data"), b.test(size, "!=", 0)
@@ -167,7 +202,7 @@ class _TensorCheck:
 def define_tensor_check(unit: Unit, placement: Placement) -> Writer:
     """`status accept(given, declared, packed, sizes, span, message)`.
 
-    It fills `packed` as an entry point takes it, with its shape in `sizes`, which has a spare word.
+    It fills `packed` as an entry point takes it, with its shape and any strides in `sizes`.
     """
     return _TensorCheck(unit, placement).b
 

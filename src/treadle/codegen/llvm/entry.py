@@ -2,7 +2,8 @@
 
 In C it is `int32_t entry(DLTensor *arguments, int64_t *detail)`. A scalar is a tensor of rank 0.
 `detail` has room for `DETAIL_WORDS` words, of which the first two are zero.
-The caller guarantees the dtypes, compact rows, and that no output overlaps another argument.
+The caller guarantees the dtypes, the layouts that `Parameter` states, and that no output overlaps
+another argument. A strided argument's `strides` are not null.
 The entry point of a GPU module also takes a device, as `host.py` describes. That of a CPU kernel
 which calls Python has one more tensor, as `python_frame.py` describes.
 """
@@ -13,7 +14,16 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from treadle.codegen.llvm import memory
-from treadle.codegen.llvm.builder import I32, I64, POINTER, Value, constant, like, plain_name
+from treadle.codegen.llvm.builder import (
+    I32,
+    I64,
+    POINTER,
+    Value,
+    constant,
+    like,
+    memory_type,
+    plain_name,
+)
 from treadle.codegen.llvm.frame import Frame
 from treadle.codegen.llvm.host import HostFrame, HostStatements
 from treadle.codegen.llvm.machine import NativeCode
@@ -26,14 +36,14 @@ from treadle.codegen.size_formulas import array_shape
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import SizeVar, Var
 from treadle.ir.kernel import DeviceKernel
-from treadle.ir.memory import Buffer
+from treadle.ir.memory import Buffer, StridedArgument
 from treadle.ir.stmt import Deferred, For, Function, LoopKind
 from treadle.ir.walk import statements
 from treadle.target.cpu import Processor
 
 # data, device type, device id, rank, dtype, shape, strides, byte offset
 _DL_TENSOR = ir.LiteralStructType([POINTER, I32, I32, I32, I32, POINTER, POINTER, I64])
-_DATA, _RANK, _SHAPE = 0, 3, 5
+_DATA, _RANK, _SHAPE, _STRIDES = 0, 3, 5, 6
 
 
 @dataclass(frozen=True)
@@ -104,6 +114,19 @@ class _Arguments:
                 reasons = ", ".join(origins[var] for var in origins if var in size.variables)
                 differs = b.icmp_signed("!=", self._size(at, dimension), expected)
                 self._refuse(differs, Failure(Fault.SIZE, reasons, at, dimension), expected)
+        for at, param in enumerate(self._function.params):
+            if isinstance(param, StridedArgument):
+                self._read_strides(at, param)
+
+    def _read_strides(self, argument: int, buffer: StridedArgument) -> None:
+        b, expressions = self._b, self._frame.expressions
+        for dimension, stride in enumerate(buffer.strides):
+            for var in stride.variables:
+                word = b.element(self._field(argument, _STRIDES), I64, dimension)
+                expressions.variables[var] = b.load(word, typ=I64)
+        lowest = b.neg(expressions.value(buffer.origin))
+        element = memory_type(buffer.dtype)
+        expressions.addresses[buffer] = b.element(expressions.addresses[buffer], element, lowest)
 
 
 def _new_entry(state: ModuleState, function: Function, pointers: int) -> Value:

@@ -35,7 +35,7 @@ KINDS = {
         EntryPoint, "name symbol parameters is_parallel python_calls defers_checks"
     ),
     "Parameter": saved_as(
-        Parameter, "name dtype shape is_output rank sizes is_overwritten is_read_first"
+        Parameter, "name dtype shape is_output rank sizes is_overwritten is_read_first unit_stride"
     ),
     "Failure": saved_as(Failure, "fault subject argument dimension source parts hint"),
     "PythonCall": saved_as(PythonCall, "name source operands result"),
