@@ -9,10 +9,12 @@ from treadle.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from treadle import cache, intrinsics, nd, runtime, tune
+    from treadle.autoscheduler import autoschedule
     from treadle.driver.build import build
     from treadle.driver.lower import LoweredFunction, lower
     from treadle.driver.verify import verify
     from treadle.explanation import Explanation, explain
+    from treadle.frontend.function import jit
     from treadle.runtime.device import cpu, cuda, device, opencl, simulator
     from treadle.runtime.registry import get_global_func, register_func
 
@@ -21,6 +23,7 @@ __all__ = [
     "LoweredFunction",
     "TreadleError",
     "TreadleWarning",
+    "autoschedule",
     "build",
     "cache",
     "cpu",
@@ -30,6 +33,7 @@ __all__ = [
     "explain",
     "get_global_func",
     "intrinsics",
+    "jit",
     "lower",
     "nd",
     "opencl",
@@ -46,6 +50,8 @@ __all__ = [
 # The compiler and LLVM load on first use, and so do these modules.
 _MODULES = "cache", "compat", "intrinsics", "nd", "ops", "runtime", "torch", "tune"
 _HOMES = {
+    "autoschedule": "autoscheduler",
+    "jit": "frontend.function",
     "build": "driver.build",
     "verify": "driver.verify",
     **dict.fromkeys(("Explanation", "explain"), "explanation"),

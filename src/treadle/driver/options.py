@@ -1,10 +1,14 @@
 """The defaults of `build`, which `treadle run` sets for a whole script."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from treadle.driver.lower import LoweredFunction
-from treadle.target import Target
+if TYPE_CHECKING:  # `jit` reads the defaults, and on a warm start imports no more of the compiler.
+    from treadle.driver.lower import LoweredFunction
+    from treadle.target import Target
 
 
 @dataclass

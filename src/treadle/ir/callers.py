@@ -44,6 +44,17 @@ def _running(frame: FrameType) -> list[dis.Instruction]:
     return [each for each in done if start <= _span(each)[0] and _span(each)[1] <= end]
 
 
+def assigned_name(frame: FrameType | None) -> str | None:
+    """The variable that the result of the running call is about to be assigned to."""
+    if frame is None:
+        return None
+    following = (each for each in _instructions(frame.f_code) if each.offset > frame.f_lasti)
+    store = next((each for each in following if each.opname not in ("CALL", "EXTENDED_ARG")), None)
+    if store is None or not store.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+        return None
+    return str(store.argval[0] if isinstance(store.argval, tuple) else store.argval)
+
+
 def operation(frame: FrameType | None) -> str:
     """The running operation: "in", "[]", the callee's name ("()" if it has none), or else ""."""
     if frame is None:

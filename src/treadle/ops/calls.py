@@ -10,14 +10,15 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from treadle.errors import ArgumentError
-from treadle.ops import arrays, tuning
-from treadle.ops.arrays import Array, ArraySpec, Shape
+from treadle.frontend import arrays
+from treadle.frontend.arrays import Array, ArraySpec, Shape
+from treadle.ops import tuning
 from treadle.ops.kernels import Launch, compiled
 from treadle.ops.problems import Program, Sparse
 from treadle.runtime.arguments import why_read_only
-from treadle.runtime.device import CPU, CUDA, Device, backend_of
+from treadle.runtime.device import CPU, Device
 from treadle.runtime.libraries import mark_written
-from treadle.target import Target, cuda
+from treadle.target import Target
 from treadle.tune import Task, create, dispatch_token
 
 _MOST_REMEMBERED_CALLS = 4096
@@ -85,12 +86,6 @@ def _argument(
         return arrays.reshaped(arrays.transposed(array) if is_transposed else array, shape)
 
     return rearranged
-
-
-def _target_for(device: Device) -> Target:
-    if device.device_type == CUDA:
-        return cuda(f"sm_{device.compute_version.replace('.', '')}")
-    return Target("llvm" if device.device_type == CPU else backend_of(device).target_kind)
 
 
 class Operator(ABC):
@@ -175,7 +170,7 @@ class Operator(ABC):
         recipe = self._recipe(*specs, *options)
         if 0 in recipe.result_shape:
             raise ArgumentError(f"{self._name} has no kernel for a result that is empty")
-        return recipe, operands, _target_for(device) if target is None else Target(target)
+        return recipe, operands, arrays.target_for(device) if target is None else Target(target)
 
     def _common_spec(self, specs: Sequence[ArraySpec | None]) -> ArraySpec:
         """The first operand's spec, after checking that the others have its dtype and device."""
@@ -217,7 +212,7 @@ class Operator(ABC):
         problem, sources, output_shape, result_shape = self._recipe(*specs, *options)
         launch = None
         if math.prod(result_shape):
-            target = _target_for(device)
+            target = arrays.target_for(device)
             program = tuning.schedules_of(self._name, target.kind.is_cpu).program
             plan = tuning.planned(self._name, problem, target)
             is_validated = isinstance(problem, Sparse) and target.kind.is_cpu

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import ArgumentError
+from treadle.frontend.arrays import ArraySpec, Shape
 from treadle.ops import problems
-from treadle.ops.arrays import ArraySpec, Shape
 from treadle.ops.calls import Operand, Operator, Recipe, Zeros
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ops import arrays, patterns
+from treadle.frontend import arrays
+from treadle.ops import patterns
 from treadle.ops.kernels import Launch
 from treadle.tune.dispatch import dispatch_token
 

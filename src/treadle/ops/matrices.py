@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.errors import ArgumentError
-from treadle.ops import arrays, patterns
+from treadle.frontend import arrays
+from treadle.ops import patterns
 from treadle.ops.patterns import Pattern, malformed
 from treadle.runtime import ndarray
 from treadle.runtime.device import Device, require

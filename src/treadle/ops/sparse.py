@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import ArgumentError
-from treadle.ops import arrays, problems
-from treadle.ops.arrays import ArraySpec
+from treadle.frontend import arrays
+from treadle.frontend.arrays import ArraySpec
+from treadle.ops import problems
 from treadle.ops.calls import Operand, Operator, Recipe, Zeros
 from treadle.ops.fast_path import FastPath
 from treadle.ops.matrices import Rows, refilled, rows_of

@@ -1,5 +1,6 @@
 """Let an output overwrite an input, where each element of the input is read only for itself."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from treadle.ir.expr import Load, Var
@@ -75,3 +76,9 @@ def overwriting(function: Function, source: int, target: int) -> Function | None
             return None
     body = block(nests, whole.buffers if isinstance(whole, Block) else ())
     return replace(function, body=replace_buffers(body, {old: new}))
+
+
+def without_parameters(function: Function, positions: Collection[int]) -> Function:
+    kept = [at for at in range(len(function.params)) if at not in positions]
+    strided = tuple((kept.index(at), unit) for at, unit in function.strided if at in kept)
+    return replace(function, params=tuple(function.params[at] for at in kept), strided=strided)

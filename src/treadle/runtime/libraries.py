@@ -99,14 +99,14 @@ def exporting(array: Any, what: str) -> Iterator[Any]:
 
 
 # Filled at first use. torch.compile would look through `functools.cache`, with a warning.
-_untraced: list[Callable[..., None]] = []
+_untraced: list[Callable[..., Any]] = []
 
 
-def _call(function: Callable[..., None], args: tuple[Any, ...]) -> None:
-    function(*args)
+def _call(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    return function(*args)
 
 
-def call_untraced(function: Callable[..., None], *args: Any) -> None:
+def call_untraced(function: Callable[..., Any], *args: Any) -> Any:
     """torch.compile follows every call below a compiled function, and fails on raw pointers."""
     if "torch._dynamo" not in sys.modules:
         return function(*args)

@@ -10,6 +10,7 @@ from treadle.codegen.device_code import DeviceCode
 from treadle.errors import ArgumentError, TargetError, warn
 from treadle.runtime.device import cuda
 from treadle.runtime.registry import Function, get_global_func
+from treadle.target import Target
 
 _POSTPROC, _COMPILE = "tvm_callback_cuda_postproc", "tvm_callback_cuda_compile"
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -27,6 +28,11 @@ def _call(callback: Function, code: DeviceCode) -> Any:
 
 def _words(source: str) -> list[str]:
     return _COMMENT.sub(" ", source).split()
+
+
+def has_callbacks(target: Target) -> bool:
+    names = (_POSTPROC, _COMPILE) if target.kind.name == "cuda" else ()
+    return any(get_global_func(each, allow_missing=True) for each in names)
 
 
 def apply_callbacks(code: DeviceCode) -> DeviceCode:

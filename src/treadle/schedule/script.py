@@ -5,7 +5,7 @@ import math
 import numbers
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import INT32
@@ -19,7 +19,7 @@ from treadle.tensor.intrinsic import TensorIntrin
 from treadle.tensor.operation import ComputeOp, Operation, Tensor, producers_first
 from treadle.tensor.scan import ScanOp
 
-_RESERVED = "s", "te", "intrinsics", "stage", "_"
+RESERVED = "s", "te", "intrinsics", "stage", "_"
 
 
 def script_of(outputs: Sequence[Operation], history: Sequence[Step]) -> str:
@@ -27,7 +27,18 @@ def script_of(outputs: Sequence[Operation], history: Sequence[Step]) -> str:
         return _Writer(outputs, history).text
 
 
-def _identifier(name: str) -> str:
+def calls_of(
+    outputs: Sequence[Operation],
+    history: Sequence[Step],
+    names: Mapping[Tensor, str],
+    taken: Iterable[str],
+) -> str:
+    """The same without its heading, for code that has these tensors and uses the names `taken`."""
+    with deep_recursion():
+        return _Writer(outputs, history, names, taken).body
+
+
+def identifier(name: str) -> str:
     # Python reads identifiers in this normal form, so two spellings would be one variable.
     text = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", name))
     if keyword.iskeyword(text) or text == "__debug__":
@@ -45,12 +56,20 @@ def _float(number: float) -> str:
 
 
 class _Writer:
-    def __init__(self, outputs: Sequence[Operation], history: Sequence[Step]) -> None:
-        self._uses = dict.fromkeys(_RESERVED, 1)
+    def __init__(
+        self,
+        outputs: Sequence[Operation],
+        history: Sequence[Step],
+        names: Mapping[Tensor, str] | None = None,
+        taken: Iterable[str] = (),
+    ) -> None:
+        names = names or {}
+        self._uses = dict.fromkeys((*RESERVED, *names.values(), *taken), 1)
         # By id: the variable of each group, intrinsic, scalar and axis variable.
         self._names: dict[int, str] = {}
         # For each operation, a variable that holds one of its tensors, and which one.
-        self._tensors: dict[Operation, tuple[str, int]] = {}
+        self._tensors = {tensor.op: (name, tensor.value_index) for tensor, name in names.items()}
+        held = {*self._tensors, *outputs}
         self._declared = dict.fromkeys(producers_first(outputs))
         self._sizes = {
             id(size): (op.output(0), dimension)
@@ -58,25 +77,27 @@ class _Writer:
             for dimension, size in enumerate(op.output(0).shape)
         }
         # What the script cannot make, and takes from the code around it.
-        self._given = [self._name_tensor(op.results[0], op.name) for op in outputs]
+        self._given = [
+            self._tensors[op][0]
+            if op in self._tensors
+            else self._name_tensor(op.results[0], op.name)
+            for op in outputs
+        ]
         results, self._imports = ", ".join(f"{name}.op" for name in self._given), {"te"}
         self._lines: list[str] = []
         for step in history:
             self._write(step)
-        lines = [
-            f"# Needs: {', '.join(self._given)}",
-            f"from treadle import {', '.join(sorted(self._imports))}",
-            "",
-            f"s = te.create_schedule({results if len(outputs) == 1 else f'[{results}]'})",
-        ]
-        others = {op: name for op, (name, _) in self._tensors.items() if op not in outputs}
+        lines = [f"s = te.create_schedule({results if len(outputs) == 1 else f'[{results}]'})"]
+        others = {op: name for op, (name, _) in self._tensors.items() if op not in held}
         if not others.keys().isdisjoint(self._declared):
-            names = [others.get(op, "_") for op in self._declared]
-            lines.append(f"{_targets(names)} = (stage.op.output(0) for stage in s.stages)")
-        self.text = "\n".join([*lines, *self._lines, ""])
+            stages = [others.get(op, "_") for op in self._declared]
+            lines.append(f"{_targets(stages)} = (stage.op.output(0) for stage in s.stages)")
+        self.body = "\n".join([*lines, *self._lines, ""])
+        imports = f"from treadle import {', '.join(sorted(self._imports))}"
+        self.text = f"# Needs: {', '.join(self._given)}\n{imports}\n\n{self.body}"
 
     def _fresh(self, wanted: str) -> str:
-        name = base = _identifier(wanted)
+        name = base = identifier(wanted)
         while name in self._uses:
             self._uses[base] += 1
             name = f"{base}_{self._uses[base]}"

@@ -3,6 +3,7 @@
 import inspect
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index
 from treadle.arith.simplify import simplify
 from treadle.errors import ExpressionError
+from treadle.ir import callers, tracing
 from treadle.ir.dtypes import HANDLE, as_dtype
 from treadle.ir.equality import declaring_formula
 from treadle.ir.expr import Expr, FloatImm, IntImm, SizeVar, Var, note_sizes
@@ -106,6 +108,8 @@ def compute(
 
     If `fcompute` returns several values, the result is a tuple of tensors.
     """
+    if name == "compute" and tracing.current.get():
+        name = callers.assigned_name(callers.user_frame(sys._getframe(1))) or name
     sizes = as_shape(shape, name)
     names = _axis_names(fcompute, len(sizes), name, varargs_names)
     axes = [axis_over(n, AxisKind.SPATIAL, size) for n, size in zip(names, sizes, strict=True)]

@@ -14,9 +14,10 @@ import numpy as np
 
 from treadle.errors import AllocationError, ArgumentError, TreadleError
 from treadle.runtime import dlpack, libraries, ndarray
-from treadle.runtime.device import CPU, CUDA, Device, cpu
+from treadle.runtime.device import CPU, CUDA, Device, backend_of, cpu
 from treadle.runtime.ndarray import DeviceArray, NDArray
 from treadle.runtime.strided import Layout
+from treadle.target import Target, cuda
 from treadle.target.cpu import CACHE_LINE
 
 HOST = cpu()
@@ -56,6 +57,12 @@ def spec_of(array: Array) -> ArraySpec:
             array.described.shape, array.layout.strides, array.dtype.numpy, array.device
         )
     return ArraySpec(array.shape, array.strides, array.dtype)
+
+
+def target_for(device: Device) -> Target:
+    if device.device_type == CUDA:
+        return cuda(f"sm_{device.compute_version.replace('.', '')}")
+    return Target("llvm" if device.device_type == CPU else backend_of(device).target_kind)
 
 
 def torch_of(value: object) -> Any:
@@ -145,7 +152,7 @@ def reports_out_of_memory(function: Callable[Arguments, Result]) -> Callable[Arg
                 raise
             reason = str(error).partition("\n")[0] or "out of memory"
             raise AllocationError(
-                f"there is no room for an array that the operator needs: {reason}",
+                f"there is no room for an array that the call needs: {reason}",
                 hint="work on smaller pieces; compact arrays and CSR matrices are not copied",
             ) from None
 
@@ -167,13 +174,19 @@ def host_empty(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     return np.ndarray(shape, dtype, raw, start)
 
 
+def _as_bfloat16(torch: Any, array: np.ndarray[Any, Any]) -> Any:
+    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+
+
 def wrap_like(model: object, array: Array) -> Any:
     """`array`, shared as the same kind as `model`; or as ours, if that kind cannot be made."""
     if isinstance(array, np.ndarray):
         if isinstance(model, np.ndarray):
             return array
         if torch := torch_of(model):
-            return torch.from_numpy(array)
+            return (
+                torch.from_numpy(array) if array.dtype.kind != "V" else _as_bfloat16(torch, array)
+            )
     ours = ndarray.from_dlpack(array)
     if isinstance(model, NDArray):
         return ours
@@ -191,8 +204,8 @@ def new_result(model: Any, shape: Shape, dtype: np.dtype[Any], device: Device) -
     if libraries.stream_of(model, device.device_id) is None:
         return None, as_array(ndarray.empty(shape, dtype, device), "the result")
     # The library's allocator frees in stream order, where ours would wait for the GPU.
-    if torch_of(model):
-        result = model.new_empty(shape)
+    if torch := torch_of(model):
+        result = model.new_empty(shape, dtype=getattr(torch, dtype.name))
     else:
         with model.device:
             result = sys.modules["cupy"].empty(shape, dtype)

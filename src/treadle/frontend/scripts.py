@@ -1,0 +1,104 @@
+"""Print a `jit` function's program as Python that declares it and makes its schedule."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from treadle.frontend.arguments import Call, Verbatim
+from treadle.frontend.kernels import Program
+from treadle.ir.expr import Var
+from treadle.schedule.schedule import Schedule
+from treadle.schedule.script import RESERVED, calls_of, identifier
+from treadle.tensor.operation import Tensor
+
+
+class _Names:
+    def __init__(self, taken: Iterable[str]) -> None:
+        self.taken = {*RESERVED, "args", "binds", "tir", *taken}
+
+    def fresh(self, wanted: str) -> str:
+        base = name = identifier(wanted).strip("_") or "t"
+        base, number = identifier(base), 1
+        while name in self.taken or name != identifier(name):
+            name = f"{base}_{(number := number + 1)}"
+        self.taken.add(name)
+        return name
+
+
+def _tuple(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _call_text(function: str, bound: inspect.BoundArguments) -> str:
+    parts, is_named = [], False
+    for name, value in bound.arguments.items():
+        parameter = bound.signature.parameters[name]
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            parts += map(repr, value)
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            parts += [f"{key}={each!r}" for key, each in value.items()]
+        else:
+            has_rest = any(e.kind is e.VAR_POSITIONAL for e in bound.signature.parameters.values())
+            is_fixed = parameter.kind is parameter.POSITIONAL_ONLY or (
+                has_rest and parameter.kind is not parameter.KEYWORD_ONLY
+            )
+            is_optional = parameter.default is not parameter.empty
+            is_named = not is_fixed and (
+                is_named or is_optional or parameter.kind is parameter.KEYWORD_ONLY
+            )
+            parts.append(f"{name}={value!r}" if is_named else repr(value))
+    return f"{function}({', '.join(parts)})"
+
+
+def script(call: Call, program: Program, schedule: Schedule) -> str:
+    """It leaves `s` and `args`, and `binds` if an array is strided. A float is a constant in it."""
+    trace, function = program.trace, identifier(call.function)
+    names, lines = _Names([function]), list[str]()
+    sizes = dict.fromkeys(e for each in trace.inputs for e in each.shape if isinstance(e, Var))
+    integers = {at: var for at, var in trace.scalars.items() if var.dtype.is_integer}
+    variables: dict[Any, str] = {}
+    for var in (*sizes, *integers.values()):
+        variables[var] = name = names.fresh("n" if var in sizes else var.name)
+        lines.append(
+            f'{name} = te.{"size_var" if var in sizes else "var"}("{name}", "{var.dtype}")'
+        )
+    tensors: dict[Tensor, str] = {}
+    for each in trace.inputs:
+        shape = _tuple([variables[e] if isinstance(e, Var) else str(e) for e in each.shape])
+        tensors[each] = name = names.fresh(each.name)
+        lines.append(f'{name} = te.placeholder({shape}, "{each.dtype}", name="{name}")')
+    tensors |= {each: names.fresh(each.name) for each in trace.results}
+    scalars = [
+        Verbatim(variables[integers[at]]) if at in integers else _number(each.value, each.dtype)
+        for at, each in enumerate(call.scalars)
+    ]
+    bound = call.with_values([Verbatim(tensors[each]) for each in trace.inputs], scalars)
+    results = [tensors[each] for each in trace.results]
+    targets = results[0] if trace.pack is None else _tuple(results)
+    lines.append(f"{targets} = {_call_text(function, bound)}")
+    args = [
+        *(tensors[e] for e in trace.inputs),
+        *(variables[e] for e in integers.values()),
+        *results,
+    ]
+    body = calls_of(schedule.outputs, schedule.graph.history, tensors, names.taken)
+    ending = [f"args = [{', '.join(args)}]"]
+    if binds := program.binds:
+        ending.append("binds = {")
+        for tensor, buffer in binds.items():
+            strides = ", ".join('te.var("stride")' if e.variables else "1" for e in buffer.strides)
+            name = tensors[tensor]
+            ending.append(
+                f"    {name}: tir.decl_buffer({name}.shape, {name}.dtype, strides=[{strides}]),"
+            )
+        ending.append("}")
+    imports = ["intrinsics"] * ("intrinsics." in body) + ["te"] + ["tir"] * bool(binds)
+    heading = f"from treadle import {', '.join(imports)}"
+    return "\n".join([heading, "", *lines, "", body + "\n".join(ending), ""])
+
+
+def _number(value: Any, dtype: str | None) -> Any:
+    number = repr(float(value)) if dtype is None or "float" in dtype else repr(value)
+    number = f'float("{number}")' if number.lstrip("-") in ("inf", "nan") else number
+    is_typed = dtype is not None and "float" in dtype
+    return Verbatim(f'te.const({number}, "{dtype}")' if is_typed else number)

@@ -1,0 +1,198 @@
+"""The kernels of one function, and the choice of which sizes are symbolic in the next."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from treadle.errors import ArgumentError, TreadleError
+from treadle.frontend import captures
+from treadle.frontend.arguments import ArrayArgument, Call
+from treadle.frontend.arrays import ArraySpec
+from treadle.frontend.kernels import Built, Layouts, Program, kernel_for
+from treadle.frontend.tracing import Slot, Trace, trace
+from treadle.ir.expr import Var
+from treadle.runtime.ndarray import DeviceArray
+from treadle.runtime.strided import Layout
+from treadle.target import Target
+
+MOST_KERNELS = 64
+# Which dimensions are symbolic from the start: all, none ever, or some of each parameter.
+Dynamic = bool | Mapping[str, Collection[int] | None] | None
+
+
+def unit_stride(spec: ArraySpec) -> int | None:
+    """None if the array is compact. Otherwise its dimension of stride 1, or -1."""
+    size = spec.dtype.itemsize
+    if Layout(0, spec.shape, spec.strides, size).is_plain:
+        return None
+    pairs = list(enumerate(zip(spec.shape, spec.strides, strict=True)))
+    units = [at for at, (count, stride) in pairs if stride == size and count > 1]
+    return max(units or [at for at, (count, _) in pairs[-1:] if count == 1], default=-1)
+
+
+def _place(argument: ArrayArgument) -> Hashable:
+    array, spec = argument.array, argument.spec
+    address = array.memory.address if isinstance(array, DeviceArray) else array.ctypes.data
+    strides = [e for e, count in zip(spec.strides, spec.shape, strict=True) if count > 1]
+    return address, spec.shape, strides, spec.dtype  # type: ignore[return-value]
+
+
+def layouts_of(call: Call, outs: Sequence[ArrayArgument | None]) -> Layouts:
+    written = [
+        (at, _place(each)) for at, each in enumerate(outs) if each and 0 not in each.spec.shape
+    ]
+    shared = [
+        (source, result)
+        for result, place in written
+        for source, each in enumerate(call.arrays)
+        if _place(each) == place
+    ]
+    results = tuple(each and unit_stride(each.spec) for each in outs)
+    inputs = tuple(unit_stride(each.spec) for each in call.arrays)
+    return Layouts(inputs, results if any(e is not None for e in results) else (), tuple(shared))
+
+
+def _takes(built: Layouts, wanted: Layouts, trace: Trace) -> bool:
+    """A kernel for strided rows also takes compact ones, as when a cache has become full."""
+    inputs = zip(built.inputs, wanted.inputs, trace.inputs, strict=True)
+    rows_fit = all(a == b or (b is None and a == each.ndim - 1) for a, b, each in inputs)
+    return rows_fit and built[1:] == wanted[1:]
+
+
+@dataclass(eq=False)
+class Variant:
+    program: Program
+    built: Built
+    # Holding them keeps the identities in the structure from being reused.
+    objects: list[object]
+
+
+class Chosen(NamedTuple):
+    variant: Variant
+    values: dict[Var, Any]
+
+
+@dataclass(eq=False)
+class _Family:
+    """The calls of one structure on one target."""
+
+    sizes: list[tuple[int, ...]]
+    changing: set[Slot] = field(default_factory=set)
+    variants: list[Variant] = field(default_factory=list)
+
+
+class Variants:
+    """Not safe from several threads: its function holds a lock."""
+
+    def __init__(self, function: Callable[..., Any], dynamic: Dynamic) -> None:
+        self._function, self._dynamic = function, dynamic
+        self._families: dict[Hashable, _Family] = {}
+        # Least recently chosen first, each with its family's key.
+        self._ages: OrderedDict[Variant, Hashable] = OrderedDict()
+        # All of these hold while the values that the traces captured are unchanged.
+        self.tests: list[captures.Test] = []
+        self._watched: set[int] = set()
+        # How many kernels were made, and how often any were dropped.
+        self.compilations = self.generation = 0
+
+    def forget(self) -> None:
+        self._families.clear()
+        self._ages.clear()
+        self._watched.clear()
+        self.tests.clear()
+        self.generation += 1
+
+    def _declared(self, call: Call) -> set[Slot]:
+        found = set()
+        for at, each in enumerate(call.arrays):
+            rank, given = len(each.spec.shape), self._dynamic
+            wanted = (
+                given.get(each.parameter, ())
+                if isinstance(given, Mapping)
+                else None
+                if given
+                else ()
+            )
+            for dimension in range(rank) if wanted is None else wanted:
+                if not -rank <= dimension < rank:
+                    raise ArgumentError(
+                        f"dynamic= names dimension {dimension} of {each.name}, but {call.function} "
+                        f"was given the shape {each.spec.shape} for it"
+                    )
+                found.add((at, dimension % rank))
+        return found
+
+    def _symbolic(self, call: Call, family: _Family | None) -> list[Slot]:
+        changing = set(family.changing) if family else set()
+        if family and self._dynamic is not False:
+            for at, shapes in enumerate(zip(family.sizes, call.sizes, strict=True)):
+                changing |= {
+                    (at, e) for e, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b
+                }
+        return sorted(changing | self._declared(call))
+
+    def _trace(self, call: Call, sizes: Collection[Slot]) -> Trace:
+        roots = [e for e in (self._function, *call.objects) if id(e) not in self._watched]
+        tests = captures.watch([self._function, *roots]) if roots else []
+        made = trace(self._function, call, sizes)
+        # What tracing itself changes, such as a count of calls, is no input of the formula.
+        self.tests[:] = [each for each in (*self.tests, *tests) if each()]
+        self._watched.update(map(id, roots))
+        return made
+
+    def _existing(self, call: Call, layouts: Layouts, family: _Family | None) -> Chosen | None:
+        for variant in family.variants if family else ():
+            made = variant.program.trace
+            if (
+                _takes(variant.program.layouts, layouts, made)
+                and (values := made.values(call)) is not None
+            ):
+                return Chosen(variant, values)
+        return None
+
+    def program(self, call: Call, layouts: Layouts, target: Target) -> Program:
+        """What such a call would run now. Nothing is built, and no size is taken to change."""
+        family = self._families.get((call.structure, str(target)))
+        if chosen := self._existing(call, layouts, family):
+            return chosen.variant.program
+        return Program(self._trace(call, self._symbolic(call, family)), layouts, target)
+
+    def choose(
+        self, call: Call, layouts: Layouts, target: Target, check: Callable[[Trace], object]
+    ) -> Chosen:
+        """`check` sees a new trace before it is built."""
+        key = call.structure, str(target)
+        family = self._families.get(key)
+        if chosen := self._existing(call, layouts, family):
+            self._ages.move_to_end(chosen.variant)
+            return chosen
+        sizes = self._symbolic(call, family)
+        try:
+            variant = self._build(call, Program(self._trace(call, sizes), layouts, target), check)
+        except TreadleError:
+            if not sizes:
+                raise
+            # The constant program may be legal, and if not, its error is the plainer one.
+            variant = self._build(call, Program(self._trace(call, ()), layouts, target), check)
+        family = self._families.setdefault(key, _Family(call.sizes))
+        family.changing.update(sizes)
+        family.variants.append(variant)
+        self._ages[variant] = key
+        self._trim()
+        return Chosen(variant, variant.program.trace.values(call) or {})
+
+    def _build(self, call: Call, program: Program, check: Callable[[Trace], object]) -> Variant:
+        check(program.trace)
+        built = kernel_for(program, call.function)
+        self.compilations += 1
+        return Variant(program, built, call.objects)
+
+    def _trim(self) -> None:
+        while len(self._ages) > MOST_KERNELS:
+            variant, key = self._ages.popitem(last=False)
+            self._families[key].variants.remove(variant)
+            if not self._families[key].variants:
+                del self._families[key]
+            self._watched.difference_update(map(id, variant.objects))
+            self.generation += 1
