@@ -84,7 +84,7 @@ def _top_level(bound: inspect.BoundArguments) -> Iterator[tuple[str, str, Any]]:
 
 def by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
     """Each argument, and each item of one that is a list, under the name that `Call` gives it."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, _, value in _top_level(bound):
         found.update(_items(name, value) if isinstance(value, list) else [(name, value)])
     return found
@@ -135,7 +135,7 @@ class Call:
             return ScalarArgument(name, int(value), INT32 if abs(int(value)) < 2**31 else INT64)
         return None
 
-    def _constant(self, name: str, value: Any) -> Hashable:
+    def _constant(self, name: str, value: Any) -> tuple[Any, Any]:
         # The type tells 1 from True, and the text tells 0.0 from -0.0 and makes NaN equal itself.
         if isinstance(value, numbers.Real | np.bool_ | slice):
             return type(value), repr(value)
@@ -158,25 +158,24 @@ class Call:
         return [each.spec.shape for each in self.arrays]
 
     def device(self, outs: Sequence[ArrayArgument | None]) -> Device:
-        first, *others = [each for each in (*self.arrays, *outs) if each] or [None]
-        for each in others:
-            if first and each and each.spec.device != first.spec.device:
+        if not (present := [each for each in (*self.arrays, *outs) if each]):
+            return arrays.HOST
+        first = present[0]
+        for each in present:
+            if each.spec.device != first.spec.device:
                 raise ArgumentError(
                     f"{each.name} of {self.function} is on {each.spec.device}, but {first.name} "
                     f"is on {first.spec.device}",
                     hint="move one of them, as with treadle.nd.array(values, device)",
                 )
-        return first.spec.device if first else arrays.HOST
+        return first.spec.device
 
     def with_values(
         self, for_arrays: Sequence[Any], for_scalars: Sequence[Any]
     ) -> inspect.BoundArguments:
         """The arguments, with others in place of the arrays and the run-time scalars."""
-        given = [
-            *zip(self.arrays, for_arrays, strict=True),
-            *zip(self.scalars, for_scalars, strict=True),
-        ]
-        new = {argument.name: value for argument, value in given}
+        names = [each.name for each in self.arrays] + [each.name for each in self.scalars]
+        new = dict(zip(names, [*for_arrays, *for_scalars], strict=True))
 
         def replaced(name: str, value: Any) -> Any:
             if name in new:
@@ -193,7 +192,7 @@ class Call:
             return replaced(name, value)
 
         values = {name: spread(name, value) for name, value in self._bound.arguments.items()}
-        return inspect.BoundArguments(self._bound.signature, values)  # type: ignore[arg-type]
+        return inspect.BoundArguments(self._bound.signature, values)
 
     def describe(self) -> str:
         """As in `f(x: float32[3, 4], axis=1)`."""

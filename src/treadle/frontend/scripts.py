@@ -30,7 +30,7 @@ def _tuple(items: list[str]) -> str:
 
 
 def _call_text(function: str, bound: inspect.BoundArguments) -> str:
-    parts, is_named = [], False
+    parts, is_named = list[str](), False
     for name, value in bound.arguments.items():
         parameter = bound.signature.parameters[name]
         if parameter.kind is parameter.VAR_POSITIONAL:

@@ -145,7 +145,7 @@ def _as_result(function: str, value: Any, earlier: Collection[Tensor]) -> Tensor
         )
     is_taken = any(value is each for each in earlier)
     if is_taken or isinstance(value, TensorSlice) or isinstance(value.op, PlaceholderOp):
-        return compute(value.shape, lambda *i: value(*i), name="out")  # type: ignore[no-any-return]
+        return compute(value.shape, value, name="out")  # type: ignore[no-any-return]
     if value.name == "compute" and value.op.num_outputs == 1:
         value.name = value.op.name = "out"
     return value
@@ -175,18 +175,19 @@ def on_tensors(function: Callable[..., Any], name: str, args: Any, kwargs: Any) 
 
 
 @functools.cache
-def _also(kind: type[Exception]) -> type[ArgumentError]:
+def _also(kind: Any) -> type[ArgumentError]:
     return type("ArgumentError", (ArgumentError, kind), {"__module__": ArgumentError.__module__})
 
 
 def _explained(error: Exception, call: Call) -> Exception:
-    """Python's own complaint in a formula mostly comes from an argument of the wrong kind or rank."""
+    """Python's own complaint mostly comes from an argument of the wrong kind or rank."""
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     is_deliberate = dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("RAISE_VARARGS", "RERAISE")
     if isinstance(error, TreadleError):
         error.message += f", in {call.describe()}"
     elif not is_deliberate and type(error) in (AttributeError, IndexError, TypeError, ValueError):
-        return _also(type(error))(
+        kind: Any = type(error)
+        return _also(kind)(
             f"cannot trace {call.describe()}: {error}",
             source=Source(frame.f_code.co_filename, line),
             hint="check that each argument is of the kind and the rank that this line expects",

@@ -92,7 +92,8 @@ class Variants:
         self._ages: OrderedDict[Variant, Hashable] = OrderedDict()
         # All of these hold while the values that the traces captured are unchanged.
         self.tests: list[captures.Test] = []
-        self._watched: set[int] = set()
+        # The same by root: the function, and each object that it was given.
+        self._watched: dict[int, tuple[object, list[captures.Test]]] = {}
         # How many kernels were made, and how often any were dropped.
         self.compilations = self.generation = 0
 
@@ -133,13 +134,21 @@ class Variants:
         return sorted(changing | self._declared(call))
 
     def _trace(self, call: Call, sizes: Collection[Slot]) -> Trace:
-        roots = [e for e in (self._function, *call.objects) if id(e) not in self._watched]
-        tests = captures.watch([self._function, *roots]) if roots else []
-        made = trace(self._function, call, sizes)
-        # What tracing itself changes, such as a count of calls, is no input of the formula.
-        self.tests[:] = [each for each in (*self.tests, *tests) if each()]
-        self._watched.update(map(id, roots))
-        return made
+        roots = [self._function, *call.objects]
+        for root in roots:
+            if id(root) not in self._watched:
+                self._watched[id(root)] = root, captures.watch([self._function, root])
+        try:
+            return trace(self._function, call, sizes)
+        finally:
+            used = {*map(id, roots), *(id(e) for variant in self._ages for e in variant.objects)}
+            # What tracing itself changes, such as a count of calls, is no input of the formula.
+            self._watched = {
+                key: (root, [each for each in tests if each()])
+                for key, (root, tests) in self._watched.items()
+                if key in used
+            }
+            self.tests[:] = [each for _, tests in self._watched.values() for each in tests]
 
     def _existing(self, call: Call, layouts: Layouts, family: _Family | None) -> Chosen | None:
         for variant in family.variants if family else ():
@@ -194,5 +203,4 @@ class Variants:
             self._families[key].variants.remove(variant)
             if not self._families[key].variants:
                 del self._families[key]
-            self._watched.difference_update(map(id, variant.objects))
             self.generation += 1

@@ -43,7 +43,7 @@ def _strided(buffer: Buffer, unit_stride: int, on_gpu: bool) -> StridedArgument:
         ONE if at == unit_stride else Cast(INDEX, make(f"{buffer.name}.stride{at}", INT64))
         for at in range(last + 1)
     ]
-    return StridedArgument(**vars(buffer) | {"strides": tuple(strides)})
+    return replace(StridedArgument(**vars(buffer)), strides=tuple(strides))
 
 
 def with_strides(function: Function, on_gpu: bool) -> Function:

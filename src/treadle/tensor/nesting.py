@@ -102,7 +102,9 @@ def _may_need(guards: _Guards, reduction: Reduce, scope: _Scope) -> bool:
     """Whether the reduction might go out of bounds, or call foreign code, where a guard fails."""
     own = tuple(zip(reduction.axis, reduction.ranges, strict=True))
     loops, tested = _Loops(scope + own), {var for each in guards for var in each.variables}
-    limits = {axis.var: span.min.variables | span.extent.variables for axis, span in own}
+    limits: dict[Var, frozenset[Var]] = {
+        axis.var: span.min.variables | span.extent.variables for axis, span in own
+    }
     for load in loads([reduction]):
         for index, size in zip(load.indices, load.source.shape, strict=False):
             involved = size.variables.union(
@@ -169,7 +171,7 @@ class _Lifter:
     def _load(self, node: Reduce, scope: _Scope, guards: _Guards) -> Expr:
         own = {axis.var for axis in node.axis}
         used, loops = _axis_variables([node]) - own, _Loops(scope)
-        hulls = {axis.var: loops.hull(axis, span) for axis, span in scope}
+        hulls: dict[Var, Range | None] = {axis.var: loops.hull(axis, span) for axis, span in scope}
         # A stage covers the hull of a triangular range, so the range itself becomes a guard.
         ranges = [
             test
@@ -194,7 +196,7 @@ class _Lifter:
             made.append(lifted := _Lifted(guards, self._stage(guarded, scope, hulls)))
         return lifted.outputs[node.value_index]
 
-    def _stage(self, node: Reduce, scope: _Scope, hulls: dict[AxisVar, Range | None]) -> list[Expr]:
+    def _stage(self, node: Reduce, scope: _Scope, hulls: dict[Var, Range | None]) -> list[Expr]:
         """Declare the stage, and give the loads that stand for its outputs."""
         used = _axis_variables([node]) - {axis.var for axis in node.axis}
         for axis, span in reversed(scope):

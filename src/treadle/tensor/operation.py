@@ -262,7 +262,7 @@ class TensorSlice(Tensor):
         return self.tensor.shape[len(indices) :]
 
     @cached_property
-    def op(self) -> Operation:  # type: ignore[override]
+    def op(self) -> Operation:
         op = self.declare("T_slice", self.shape, self, "injective").op
         op.outputs = op.results = (self,)
         return op

@@ -9,7 +9,7 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.errors import ExpressionError
 from treadle.ir import tracing
@@ -24,6 +24,7 @@ from treadle.tensor.axis import reduce_axis
 from treadle.tensor.sizes import broadcast_shape
 
 Formula = Callable[..., Any]
+Result = TypeVar("Result")
 
 
 def _operators(formula: Op | Formula, name: str) -> tuple[Any, Any]:
@@ -124,7 +125,7 @@ def elementwise(name: str, formula: Formula, *operands: Any, tag: str = "broadca
     return tensors[0].declare(name, shape, element, tag)
 
 
-def on_tensors(function: Formula, name: str | None = None) -> Formula:
+def on_tensors(function: Callable[..., Result], name: str | None = None) -> Callable[..., Result]:
     """Let a function of scalars take whole tensors too."""
 
     @functools.wraps(function)
@@ -206,8 +207,7 @@ def _slice_bound(tensor: Indexable, given: Any, size: Expr, low: Expr, high: Exp
     if tracing.known(bound < 0):
         bound = size + bound
         return low if tracing.known(bound < low) else bound
-    is_start = isinstance(bound, IntImm) and bound.value == 0 and isinstance(low, IntImm)
-    return high if not (is_start and low.value == 0) and tracing.known(bound > high) else bound
+    return high if bound is not low and tracing.known(bound > high) else bound
 
 
 def _slice_range(tensor: Indexable, part: slice, size: Expr) -> tuple[Expr, int, Expr]:

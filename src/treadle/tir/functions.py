@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import treadle.ir.expr as ir
 from treadle.arith.evaluate import fold_constant
@@ -71,7 +70,7 @@ __all__ = [
     "truncmod",
 ]
 
-Unary = Callable[..., Any]
+Unary = Callable[..., Expr]
 
 
 def _named(name: str, doc: str) -> Callable[[Unary], Unary]:
