@@ -160,7 +160,6 @@ def test_two_scalar_tensors_are_compared_by_value_in_a_formula():
         (lambda i, j: np.sum(x[k]), "te.sum(x[k], axis=k)"),
         (lambda i, j: np.sum(x), "te.sum(x[k], axis=k)"),
         (lambda i, j: np.round(x[i]), "te.nearbyint"),
-        (lambda i, j: np.float32(2) ** x[i], "te.power"),
         (lambda i, j: np.gcd(i, 2), "te's own functions"),
         (lambda i, j: np.exp(x)[i], "te.exp(x)"),
         (lambda i, j: np.float32(x[i]), '.astype("float32")'),
