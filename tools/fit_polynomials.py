@@ -68,11 +68,31 @@ def erf_far_problem(bits: int) -> Problem:
     )
 
 
+def sin_problem(bits: int) -> Problem:
+    return Problem(
+        function=lambda z: (mp.sin(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        weight=lambda z: z * mp.sqrt(z) / mp.sin(mp.sqrt(z)),
+        interval=(0, (mp.pi / 4) ** 2),
+        terms={32: 3, 64: 6}[bits],
+    )
+
+
+def cos_problem(bits: int) -> Problem:
+    return Problem(
+        function=lambda z: (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2,
+        weight=lambda z: z**2 / mp.cos(mp.sqrt(z)),
+        interval=(0, (mp.pi / 4) ** 2),
+        terms={32: 3, 64: 6}[bits],
+    )
+
+
 TABLES = [
     ("EXP", "exp(r) = 1 + r + r^2 p(r), for |r| <= log(2) / 2.", exp_problem),
     ("LOG", "log((1 + s) / (1 - s)) = 2 s + s^3 p(s^2), for |s| <= 3 - sqrt(8).", log_problem),
     ("ERF_NEAR", "erf(x) = x + x p(x^2), for |x| <= 1.", erf_near_problem),
     ("ERF_FAR", "erf(x) = 1 - exp(p(x - 1)), for 1 <= x <= ERF_SATURATION.", erf_far_problem),
+    ("SIN", "sin(r) = r + r^3 p(r^2), for |r| <= pi / 4.", sin_problem),
+    ("COS", "cos(r) = 1 - r^2 / 2 + r^4 p(r^2), for |r| <= pi / 4.", cos_problem),
 ]
 
 
@@ -122,7 +142,8 @@ def fit(problem: Problem) -> tuple[list[Real], Real]:
 
 def main() -> None:
     mp.mp.dps = 80
-    print('"""Coefficients by float width, lowest power first. From tools/fit_polynomials.py."""')
+    print('"""Polynomial coefficients for `vector_math.py`, from tools/fit_polynomials.py.')
+    print('\nEach table is by float width, lowest power first.\n"""')
     print("\n# From here on, erf rounds to 1.")
     print(f"ERF_SATURATION = {ERF_SATURATION}")
     for name, identity, problem in TABLES:

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 import scipy.special
 from llvmlite import ir
+from support.common import elementwise
 
+from treadle import te
 from treadle.codegen.llvm import vector_math
 from treadle.codegen.llvm.builder import Builder
 from treadle.codegen.llvm.machine import NativeCode
@@ -29,22 +31,27 @@ each_target = pytest.mark.parametrize("target", [HOST, pytest.param(BASELINE, ma
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
 each_function = pytest.mark.parametrize("name", sorted(vector_math.FUNCTIONS))
 
+SINUSOIDS = ("cos", "sin")
 IN_FLOAT64 = {
+    "cos": np.cos,
     "erf": scipy.special.erf,
     "exp": np.exp,
     "log": np.log,
     "log2": np.log2,
     "log10": np.log10,
     "sigmoid": scipy.special.expit,
+    "sin": np.sin,
     "tanh": np.tanh,
 }
 IN_MPMATH = {
+    "cos": mpmath.cos,
     "erf": mpmath.erf,
     "exp": mpmath.exp,
     "log": mpmath.log,
     "log2": lambda x: mpmath.log(x, 2),
     "log10": mpmath.log10,
     "sigmoid": mpmath.sigmoid,
+    "sin": mpmath.sin,
     "tanh": mpmath.tanh,
 }
 
@@ -67,7 +74,7 @@ def loop_module(name: str, dtype: str, lanes: int | None) -> ir.Module:
     builder.store(result, address, align=1)
     following = builder.add(index, index_type(1))
     index.add_incoming(index_type(0), entry)
-    index.add_incoming(following, loop)
+    index.add_incoming(following, builder.block)
     builder.cbranch(builder.icmp_signed("<", following, count), loop, done)
     Builder(done).ret_void()
     return module
@@ -120,8 +127,8 @@ def reference(name: str, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             nearest = exact.astype(np.float32)
             return nearest, (exact - nearest) / ulp(nearest)
     with mpmath.workprec(info.nmant + 30):
-        # Farther out, the functions other than the logarithms no longer change in a double.
-        arguments = x if name.startswith("log") else x.clip(-2000, 2000)
+        # Farther out, the other functions no longer change in a double.
+        arguments = x if name.startswith(("log", *SINUSOIDS)) else x.clip(-2000, 2000)
         values = [IN_MPMATH[name](mpmath.mpf(float(argument))) for argument in arguments]
         nearest = np.array([float(value) for value in values])
         units = ulp(nearest).tolist()
@@ -142,9 +149,24 @@ def ulp_errors(actual: np.ndarray, nearest: np.ndarray, rest: np.ndarray) -> np.
     return np.where(np.isinf(nearest), np.where(actual == nearest, 0, np.inf), errors)
 
 
+def angles(dtype: str, count: int) -> np.ndarray:
+    """Those that cancel most against a multiple of pi / 2, and those around the inline range."""
+    turns = np.arange(1, 700_000, dtype=np.longdouble)
+    with mpmath.workprec(100):
+        near = (turns * np.longdouble(mpmath.nstr(mpmath.pi / 2, 30))).astype(dtype)
+    wide = near.astype(np.float64)
+    closest = near[np.argsort(np.abs(np.sin(wide) * np.cos(wide)))[:count]]
+    edge = np.array(2**20, dtype) * (1 + np.finfo(dtype).eps * np.arange(-4, 5))
+    spread = np.random.default_rng(1).uniform(0, 2**21, count)
+    magnitudes = np.concatenate([near[:64], closest, edge, spread]).astype(dtype)
+    return np.concatenate([magnitudes, -magnitudes])
+
+
 @functools.cache
 def cases(name: str, dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     x = sample(dtype, 30_000 if dtype == "float32" else 400)
+    if name in SINUSOIDS:
+        x = np.append(x, angles(dtype, 30_000 if dtype == "float32" else 400))
     x = x[x > 0] if name.startswith("log") else x
     return x, *reference(name, x)
 
@@ -172,6 +194,8 @@ def test_special_values_are_exact(name: str, dtype: str, target: str) -> None:
     x = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, -info.max, -1e4], dtype=dtype)
     if name.startswith("log"):
         x = np.append(x, np.array([1, -1, -info.smallest_subnormal], dtype=dtype))
+    elif name in SINUSOIDS:
+        x = np.append(x[:6], np.array([info.smallest_subnormal, -info.tiny], dtype=dtype))
     else:
         x = np.append(x, np.array([1e4, info.max], dtype=dtype))
     # The low bits of a NaN's payload land in the exponent of a power of two.
@@ -187,6 +211,43 @@ def test_special_values_are_exact(name: str, dtype: str, target: str) -> None:
 @pytest.mark.parametrize("name", ["erf", "sigmoid", "tanh"])
 def test_bounded_functions_stay_within_one(name: str, dtype: str, target: str) -> None:
     assert np.abs(compiled(name, dtype, target)(np.linspace(-50, 50, 200_001))).max() == 1
+
+
+@each_target
+@each_dtype
+@pytest.mark.parametrize("name", SINUSOIDS)
+def test_sinusoids_reach_one_and_no_more(name: str, dtype: str, target: str) -> None:
+    assert np.abs(compiled(name, dtype, target)(np.arange(200_000) * np.pi / 64)).max() == 1
+
+
+@each_dtype
+@pytest.mark.parametrize("name", SINUSOIDS)
+def test_a_huge_angle_changes_no_other_lane(name: str, dtype: str) -> None:
+    x = np.random.default_rng(0).uniform(-1e5, 1e5, 4001).astype(dtype)
+    x[::5] *= 1e9
+    expected = compiled(name, dtype, HOST, None)(x)
+    assert_identical(compiled(name, dtype, HOST)(x), expected)
+    assert_identical(elementwise(getattr(te, name), x, lanes=16), expected)
+
+
+@each_target
+@pytest.mark.parametrize("lanes", [None, 8])
+def test_power_is_rounded_well_and_has_the_special_cases_of_c(target: str, lanes: int) -> None:
+    rng, info = np.random.default_rng(0), np.finfo("float32")
+    special = [0, 0.5, 1, 2, 3, 2.5, 2**23 + 1, 2**24, 2**31, info.max, 1e-45, np.inf, np.nan]
+    special = np.float32([*special, *np.negative(special)])
+    bases = np.abs(sample("float32", 3000))
+    with np.errstate(all="ignore"):
+        exponents = rng.uniform(-110, 95, len(bases)) / np.log(bases)
+        x = np.concatenate([special.repeat(len(special)), bases, -bases], dtype="float32")
+        y = np.concatenate([*[special] * len(special), exponents, exponents.round()], dtype="f4")
+        exact = np.power(x.astype(np.float64), y.astype(np.float64))
+        nearest = exact.astype(np.float32)
+        actual = elementwise(te.power, x, y, lanes=lanes, target=target)
+        errors = ulp_errors(actual, nearest, (exact - nearest) / ulp(nearest))
+    assert errors[~np.isnan(exact)].max() <= 0.501
+    is_exact = np.isnan(exact) | (exact == nearest)
+    assert_identical(actual[is_exact], nearest[is_exact])
 
 
 @each_target
@@ -212,9 +273,25 @@ def test_every_width_gives_the_same_bits(name: str, dtype: str) -> None:
 @needs_x86
 @each_dtype
 @each_function
-def test_baseline_code_calls_nothing(name: str, dtype: str) -> None:
+def test_baseline_code_calls_nothing_for_ordinary_arguments(name: str, dtype: str) -> None:
     native = NativeCode(str(loop_module(name, dtype, 4)), Target(BASELINE).processor)
-    assert "call" not in native.assembly()
+    # One call for each lane, in the branch for huge angles.
+    assert native.assembly().count("call") == (4 if name in SINUSOIDS else 0)
+
+
+@needs_x86
+@each_dtype
+@pytest.mark.parametrize("name", SINUSOIDS)
+def test_ordinary_angles_do_not_reach_the_c_library(name: str, dtype: str) -> None:
+    symbol = name + "f" * (dtype == "float32")
+    text = str(loop_module(name, dtype, 8)).replace(f'@"{symbol}"', f'@"tan{symbol[3:]}"')
+    native = NativeCode(text, Target(HOST).processor)
+    loaded = LoadedCode(native.object_file, ["apply"])
+    x = np.array([0, 1, -7, 1e5, -(2**20), 2**20, 2**20 + 1, -1e9], dtype)
+    expected = np.where(np.abs(x) > 2**20, np.tan(x), IN_FLOAT64[name](x))
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+    prototype(loaded.address("apply"))(x.ctypes.data, 1)
+    np.testing.assert_allclose(x, expected, rtol=1e-6)
 
 
 @needs_x86
@@ -236,7 +313,7 @@ def test_intrinsics_declared_by_other_code_are_reused() -> None:
     assert list(module.functions) == [declared, function]
 
 
-@pytest.mark.parametrize(("name", "x"), [("sin", ir.FloatType()(1)), ("exp", ir.HalfType()(1))])
+@pytest.mark.parametrize(("name", "x"), [("tan", ir.FloatType()(1)), ("exp", ir.HalfType()(1))])
 def test_unsupported_requests_are_internal_errors(name: str, x: ir.Value) -> None:
     with pytest.raises(InternalError):
         vector_math.emit(Builder(), name, x)

@@ -149,7 +149,9 @@ def vectorized(formula, target=AVX2, size=(64, 64), axis=1, dtype="float32"):
     ("given", "why"),
     [
         (vectorized(lambda x, i, j: tir.call_extern("float32", "cbrtf", x[i, j])), "calls cbrtf"),
-        (vectorized(lambda x, i, j: te.sin(x[i, j])), "C library is called for each lane"),
+        (vectorized(lambda x, i, j: te.tan(x[i, j])), "C library is called for each lane"),
+        (vectorized(lambda x, i, j: te.sin(x[i, j]) ** 1.7), None),
+        (vectorized(lambda x, i, j: x[i, j] ** 1.7, dtype="float64"), "power stays scalar"),
         (vectorized(lambda x, i, j: te.sqrt(te.exp(x[i, j]))), None),
         (vectorized(lambda x, i, j: x[i, j], dtype="float32x4"), "float32x4 vectors already"),
         (vectorized(lambda x, i, j: x[i, j], "cuda", axis=0), "not reach adjacent elements of y"),

@@ -40,13 +40,13 @@ def gathers(study: Study) -> Iterator[Loss]:
 
 def calls_by_lane(study: Study) -> Iterator[Loss]:
     found = {
-        (site.owner, node.name): None
+        (site.owner, node.name, node.operands[0].dtype.scalar): None
         for site in (() if study.on_gpu else study.final_sites)
         for node in post_order(expressions(site.stmt))
         if isinstance(node, Call) and node.dtype.lanes > 1 and node.operands[0].dtype.is_float
     }
-    for owner, name in found:
-        if is_in_the_c_library(name):
+    for owner, name, dtype in found:
+        if is_in_the_c_library(name, dtype):
             yield Loss(
                 "scalar loop",
                 study.words.stage(owner),

@@ -10,7 +10,7 @@ import treadle.ir.ops as ops
 import treadle.ir.weak as weak
 from treadle.ir.dtypes import FLOAT32, INT32, Kind
 
-# Each multiplication rounds, so a higher power of a float is left to the C library.
+# Each multiplication rounds, so a higher power of a float is left to the function `power`.
 _MOST_MULTIPLIED = 32
 
 

@@ -97,8 +97,10 @@ def integer_function(b: Builder, name: str, x: Value) -> Value:
     return b.intrinsic({"popcount": "ctpop"}[name], x.type, x)
 
 
-def is_in_the_c_library(name: str) -> bool:
+def is_in_the_c_library(name: str, dtype: DType) -> bool:
     """Whether this function of floats is called once for each lane."""
+    if name == "power":
+        return dtype.bits == 64
     own = *vector_math.FUNCTIONS, *_FLOAT_INTRINSICS, *_FLOAT_PREDICATES
     return name not in (*own, "fma", "isnan", "negative", "reinterpret")
 
@@ -127,9 +129,6 @@ def float_function(b: Builder, name: str, operands: list[Value], may_fuse: bool 
         return b.fcmp_unordered("uno", x, x)
     if name == "negative":
         return b.fneg(x)
-    element = element_of(x)
-    symbol = _C_NAMES.get(name, name) + ("f" if element == F32 else "")
-    result = b.lane_by_lane(lambda *lane: b.external(symbol, element, *lane), *operands)
-    # Given constants, LLVM would use a function of its own, whose last bit may differ.
-    b.module.globals[symbol].attributes.update(("nobuiltin", "nounwind", "readnone"))
-    return result
+    if name == "power" and element_of(x) == F32:
+        return vector_math.float_power(b, x, operands[1], may_fuse)
+    return b.c_math(_C_NAMES.get(name, name), *operands)

@@ -177,12 +177,21 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return self.intrinsic("vector.reduce.or", I1, mask, overloads=[mask.type])
 
     def lane_by_lane(self, function: Callable[..., Value], *operands: Value) -> Value:
-        if lanes_of(operands[0]) == 1:
+        if not isinstance(operands[0].type, ir.VectorType):
             return function(*operands)
         result = ir.Constant(operands[0].type, ir.Undefined)
         for lane in (constant(I32, at) for at in range(lanes_of(result))):
             value = function(*(self.extract_element(each, lane) for each in operands))
             result = self.insert_element(result, value, lane)
+        return result
+
+    def c_math(self, name: str, *operands: Value) -> Value:
+        """Call a function of the C library on each lane. `name` is that of its double version."""
+        element = element_of(operands[0])
+        symbol = name + ("f" if element == F32 else "")
+        result = self.lane_by_lane(lambda *lane: self.external(symbol, element, *lane), *operands)
+        # Given constants, LLVM would use a function of its own, whose last bit may differ.
+        self.module.globals[symbol].attributes.update(("nobuiltin", "nounwind", "readnone"))
         return result
 
     @contextlib.contextmanager

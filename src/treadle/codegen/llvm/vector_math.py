@@ -1,22 +1,27 @@
-"""Emits exp, log and other elementary functions without branches, for scalars and vectors alike.
+"""Emits exp, log and other elementary functions inline, for scalars and vectors alike.
 
 Results are within 4 ulp for every float32 and float64, whether or not `llvm.fmuladd` is fused.
+The only branch is in sin and cos, which leave huge arguments to the C library.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from fractions import Fraction
 from functools import partial
 
 from llvmlite import ir
 
 from treadle.codegen.llvm import polynomials
-from treadle.codegen.llvm.builder import Builder, Type, Value
+from treadle.codegen.llvm.builder import F64, Builder, Type, Value
 from treadle.errors import InternalError
 
 # More digits than a double holds, because `_Floats.split` keeps the excess.
 _LN_2 = Decimal("0.6931471805599453094172321214581765680755")
 _LOG10_2 = Decimal("0.3010299956639811952137388947244930267682")
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472296")
+# Up to 2^20, an angle has so few quarter turns that their product with 33 bits of pi is exact.
+_ANGLE_BITS = 20
 
 
 class _Floats:
@@ -35,6 +40,27 @@ class _Floats:
         self._type, self._may_fuse = float_type, may_fuse
         integer = ir.IntType(self.width)
         self._integer_type = ir.VectorType(integer, lanes) if lanes else integer
+
+    def doubles(self) -> "_Floats":
+        """The operations on as many doubles."""
+        is_vector = isinstance(self._type, ir.VectorType)
+        wide = ir.VectorType(F64, self._type.count) if is_vector else F64
+        return _Floats(self.builder, wide, self._may_fuse)
+
+    # llvmlite emits no conversion between equal types.
+    def widen(self, x: Value) -> Value:
+        return self.builder.fpext(x, self._type)
+
+    def narrow(self, x: Value) -> Value:
+        return self.builder.fptrunc(x, self._type)
+
+    def low_bits(self, bits: Value) -> Value:
+        return self.builder.trunc(bits, self._integer_type)
+
+    def with_sign_flipped(self, x: Value, bits: Value) -> Value:
+        """-x where the highest of `bits` is set, and x elsewhere."""
+        sign = self.builder.and_(bits, self.integer(1 << self.width - 1))
+        return self.from_bits(self.builder.xor(self.to_bits(x), sign))
 
     def value(self, x: Value | float) -> Value:
         return x if isinstance(x, ir.Value) else ir.Constant(self._type, float(x))
@@ -208,13 +234,91 @@ def _log(floats: _Floats, x: Value, log_of_two: Decimal) -> Value:
     return floats.select(floats.compare(x, ">", 0.0), result, outside)
 
 
+def _parts_of_half_pi(count: int) -> list[float]:
+    """Doubles that add up to pi / 2. All but the last leave room for a number of quarter turns."""
+    parts, rest = [], _HALF_PI
+    for _ in range(count - 1):
+        unit = Fraction(2) ** (math.frexp(rest)[1] - (53 - _ANGLE_BITS))
+        parts.append(float(rest // unit * unit))
+        rest %= unit
+    return [*parts, float(rest)]
+
+
+def _quarter_turns(floats: _Floats, angle: Value) -> tuple[Value, Value]:
+    """Give the low bits of n, and r, where angle = n pi / 2 + r and |r| <= pi / 4.
+
+    This is Cody and Waite's reduction, in doubles. Near a multiple of pi / 2, up to 30 bits of a
+    float cancel and 61 of a double, so it takes pi to 86 or 152 bits.
+    """
+    doubles, rounder = floats.doubles(), 1.5 * 2.0**52
+    remainder = doubles.widen(angle)
+    rounded = doubles.multiply_add(remainder, 2 / math.pi, rounder)
+    n = doubles.subtract(rounded, rounder)
+    for part in _parts_of_half_pi(floats.width // 16):
+        remainder = doubles.multiply_add(n, -part, remainder)
+    return floats.low_bits(doubles.to_bits(rounded)), floats.narrow(remainder)
+
+
+def _sinusoid(floats: _Floats, x: Value, name: str) -> Value:
+    builder, magnitude = floats.builder, floats.intrinsic("fabs", x)
+    turns, r = _quarter_turns(floats, magnitude)
+    if name == "cos":
+        turns = builder.add(turns, floats.integer(1))
+    square = floats.multiply(r, r)
+    curve = floats.polynomial(square, polynomials.SIN[floats.width])
+    sine = floats.multiply_add(floats.multiply(r, square), curve, r)
+    cosine = floats.polynomial(square, (1.0, -0.5, *polynomials.COS[floats.width]))
+    is_odd = builder.icmp_unsigned("!=", builder.and_(turns, floats.integer(1)), floats.integer(0))
+    # Each half turn changes the sign, and the sine also takes that of x.
+    sign = builder.shl(turns, floats.integer(floats.width - 2))
+    if name == "sin":
+        sign = builder.xor(sign, floats.to_bits(x))
+    near = floats.with_sign_flipped(floats.select(is_odd, cosine, sine), sign)
+
+    is_far, before = floats.compare(magnitude, ">", 2.0**_ANGLE_BITS), builder.block
+    is_any_far = builder.any_lane(is_far) if isinstance(x.type, ir.VectorType) else is_far
+    with builder.when(is_any_far, is_rare=True):
+        # The other lanes keep their own bits, which must not depend on their neighbours.
+        mixed, inside = floats.select(is_far, builder.c_math(name, x), near), builder.block
+    result = builder.phi(x.type)
+    result.add_incoming(near, before)
+    result.add_incoming(mixed, inside)
+    return result
+
+
+def float_power(builder: Builder, x: Value, y: Value, may_fuse: bool = True) -> Value:
+    """C's `powf`, for floats or vectors of them. It is exp(y log |x|) in doubles."""
+    floats = _Floats(builder, x.type, may_fuse)
+    doubles, size = floats.doubles(), floats.intrinsic("fabs", y)
+    logarithm = _log(doubles, doubles.widen(floats.intrinsic("fabs", x)), _LN_2)
+    result = floats.narrow(_exp(doubles, doubles.multiply(doubles.widen(y), logarithm)))
+
+    # From 2^24 on, every float is an even integer.
+    capped = floats.select(floats.compare(size, "<", 2.0**24), size, 2.0**24)
+    whole = builder.fptosi(capped, floats.integer(0).type)
+    sign = builder.and_(builder.shl(whole, floats.integer(31)), floats.to_bits(x))
+    has_no_root = builder.and_(floats.compare(x, "<", 0.0), floats.compare(x, ">", -math.inf))
+    result = floats.select(
+        builder.fcmp_ordered("==", builder.sitofp(whole, x.type), capped),
+        floats.with_sign_flipped(result, sign),
+        floats.select(has_no_root, math.nan, result),
+    )
+
+    # Here the product above may be of zero and infinity, or of NaN.
+    is_one = builder.or_(floats.compare(x, "==", 1.0), floats.compare(y, "==", 0.0))
+    is_endless = builder.and_(floats.compare(x, "==", -1.0), floats.compare(size, "==", math.inf))
+    return floats.select(builder.or_(is_one, is_endless), 1.0, result)
+
+
 _EMITTERS: dict[str, Callable[[_Floats, Value], Value]] = {
+    "cos": partial(_sinusoid, name="cos"),
     "erf": _erf,
     "exp": _exp,
     "log": partial(_log, log_of_two=_LN_2),
     "log2": partial(_log, log_of_two=Decimal(1)),
     "log10": partial(_log, log_of_two=_LOG10_2),
     "sigmoid": _sigmoid,
+    "sin": partial(_sinusoid, name="sin"),
     "tanh": _tanh,
 }
 
