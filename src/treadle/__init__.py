@@ -8,7 +8,7 @@ from treadle.errors import TreadleError, TreadleWarning
 from treadle.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from treadle import cache, intrinsics, nd, runtime, tune
+    from treadle import cache, intrinsics, nd, oplib, runtime, tune
     from treadle.autoscheduler import autoschedule
     from treadle.driver.build import build
     from treadle.driver.lower import LoweredFunction, lower
@@ -37,6 +37,7 @@ __all__ = [
     "lower",
     "nd",
     "opencl",
+    "oplib",
     "register_func",
     "runtime",
     "simulator",
@@ -48,7 +49,7 @@ __all__ = [
 ]
 
 # The compiler and LLVM load on first use, and so do these modules.
-_MODULES = "cache", "compat", "intrinsics", "nd", "ops", "runtime", "torch", "tune"
+_MODULES = "cache", "compat", "intrinsics", "nd", "oplib", "ops", "runtime", "torch", "tune"
 _HOMES = {
     "autoschedule": "autoscheduler",
     "jit": "frontend.function",

@@ -110,7 +110,7 @@ for mistake, words in [
     (lambda: topi.reshape(B, (3, 7)), "cannot reshape B from (5, 4) to (3, 7)"),
     (lambda: topi.broadcast_to(B, (5, 8)), "cannot broadcast B"),
     (lambda: topi.concatenate([B, W], 1), "cannot join B"),
-    (lambda: topi.sum(B, axis=2), "no axis 2"),
+    (lambda: topi.sum(B, axis=2), "the axis 2 of B"),
     (lambda: topi.nn.conv2d(X, last[1], 1, 0, 1), "channels"),
     (lambda: topi.nn.relu(b), "takes a tensor"),
 ]:

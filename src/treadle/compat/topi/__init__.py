@@ -1,1 +1,1 @@
-"""A small topi. Its stages have the names, tags and order that programs look them up by."""
+"""topi on top of `oplib`. Its stages have the names, tags and order that programs look up."""

@@ -3,24 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle import te
-from treadle.compat.topi.nn import pad
-from treadle.compat.topi.utils import check_tensor, differ
+from treadle.compat.topi.utils import as_compute, check_tensor, labelled
 from treadle.errors import ExpressionError
+from treadle.ir.dtypes import as_dtype
+from treadle.oplib.checks import integers
+from treadle.oplib.convolutions import convolution
+from treadle.oplib.windows import Window
 
-__all__ = ["conv2d", "conv2d_hwcn", "conv2d_nchw", "conv2d_nhwc", "get_pad_tuple"]
+__all__ = [
+    "conv2d",
+    "conv2d_hwcn",
+    "conv2d_nchw",
+    "conv2d_nhwc",
+    "depthwise_conv2d_nchw",
+    "get_pad_tuple",
+]
 
 _FILTER_LAYOUTS = {"NCHW": "OIHW", "NHWC": "HWIO", "HWCN": "HWIO"}
 _AXES = {"N": "nn", "C": "ff", "H": "yy", "W": "xx"}
-
-
-def pair(given: Any) -> tuple[Any, Any]:
-    """One number for both height and width, or one for each."""
-    if not isinstance(given, Sequence):
-        return given, given
-    if len(given) != 2:
-        raise ExpressionError(f"expected one number or two, not {given!r}")
-    return given[0], given[1]
 
 
 def get_pad_tuple(padding: Any, kernel: Sequence[Any]) -> tuple[Any, ...]:
@@ -32,7 +32,18 @@ def get_pad_tuple(padding: Any, kernel: Sequence[Any]) -> tuple[Any, ...]:
         return (height + 1) // 2, (width + 1) // 2, height // 2, width // 2
     if isinstance(padding, Sequence) and len(padding) == 4:
         return tuple(padding)
-    return pair(padding) * 2
+    return tuple(integers(padding, "padding", 2)) * 2
+
+
+def sliding(function: str, kernel: Any, stride: Any, padding: Any, dilation: Any) -> list[Window]:
+    """The windows along the height and the width."""
+    options = {"kernel": kernel, "stride": stride, "dilation": dilation}
+    taps, steps, gaps = (
+        integers(e, f"{n} of topi.nn.{function}", 2, 1) for n, e in options.items()
+    )
+    sides = get_pad_tuple(padding, [each.reach for each in map(Window, taps, steps, gaps)])
+    margins = integers(sides, f"padding of topi.nn.{function}", 4, 0)
+    return list(map(Window, taps, steps, gaps, margins[:2], margins[2:]))
 
 
 def conv2d(
@@ -58,37 +69,29 @@ def conv2d(
         raise ExpressionError(f"unknown layout {order!r}", hint=f"use {', '.join(_FILTER_LAYOUTS)}")
     check_tensor(input, "nn.conv2d", 4)
     check_tensor(filter, "nn.conv2d", 4)
-    filter_order, dtype = kernel_layout or _FILTER_LAYOUTS[order], out_dtype or input.dtype
-    size = dict(zip(order, input.shape, strict=True))
-    taps = dict(zip(filter_order, filter.shape, strict=True))
-    if differ(size["C"], taps["I"]):
-        raise ExpressionError(
-            f"{input.name} has {size['C']} channels, but {filter.name} takes {taps['I']}"
-        )
-    step, gap = (dict(zip("HW", pair(each), strict=True)) for each in (strides, dilation))
-    reach = {axis: (taps[axis] - 1) * gap[axis] + 1 for axis in "HW"}
-    top, left, bottom, right = get_pad_tuple(padding, list(reach.values()))
-    before, after = {"H": top, "W": left}, {"H": bottom, "W": right}
-    margins = ([side.get(axis, 0) for axis in order] for side in (before, after))
-    padded = pad(input, next(margins), next(margins), name="pad_temp")
-    shape = {"N": size["N"], "C": taps["O"]}
-    for axis in "HW":
-        shape[axis] = (size[axis] + before[axis] + after[axis] - reach[axis]) // step[axis] + 1
-    names = {"I": "rc", "H": "ry", "W": "rx"}
-    over = {
-        axis: te.reduce_axis((0, taps[axis]), names[axis]) for axis in filter_order if axis != "O"
-    }
+    filter_order, dtype = (
+        kernel_layout or _FILTER_LAYOUTS[order],
+        as_dtype(out_dtype or input.dtype),
+    )
+    taps = [filter.shape[filter_order.index(axis)] for axis in "HW"]
+    windows, name = sliding("conv2d", taps, strides, padding, dilation), f"conv2d_{order.lower()}"
+    total = convolution(name, input, filter, windows, (order, filter_order), dtype, always_pad=True)
+    as_compute(total.op.input_tensors[0], "pad_temp")
+    return labelled(total, name, name, [_AXES[axis] for axis in order])
 
-    def element(*indices: Any) -> Any:
-        at = dict(zip(order, indices, strict=True))
-        read = {axis: at[axis] * step[axis] + over[axis] * gap[axis] for axis in "HW"}
-        read |= {"N": at["N"], "C": over["I"]}
-        value = padded(*(read[axis] for axis in order))
-        weight = filter(*(over.get(axis, at["C"]) for axis in filter_order))
-        return te.sum(value.astype(dtype) * weight.astype(dtype), axis=list(over.values()))
 
-    name, axes = f"conv2d_{order.lower()}", [_AXES[axis] for axis in order]
-    return te.compute([shape[axis] for axis in order], element, name, name, varargs_names=axes)
+def depthwise_conv2d_nchw(
+    Input: Any, Filter: Any, stride: Any, padding: Any, dilation: Any = 1, out_dtype: Any = None
+) -> Any:
+    """The filter's shape is (channels, multiplier, height, width)."""
+    name = "depthwise_conv2d_nchw"
+    check_tensor(Input, f"nn.{name}", 4)
+    check_tensor(Filter, f"nn.{name}", 4)
+    windows = sliding(name, Filter.shape[2:], stride, padding, dilation)
+    options = ("NCHW", "CMHW"), as_dtype(out_dtype or Input.dtype), Input.shape[1]
+    total = convolution(name, Input, Filter, windows, *options, always_pad=True)
+    as_compute(total.op.input_tensors[0], "PaddedInput")
+    return labelled(total, "DepthwiseConv2d", name, "bcij", ["di", "dj"])
 
 
 def _in_layout(order: str) -> Any:

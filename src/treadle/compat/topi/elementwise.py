@@ -5,12 +5,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle import te, tir
+from treadle import oplib, te, tir
 from treadle.compat.topi import tags
-from treadle.compat.topi.utils import check_tensor, declare
+from treadle.compat.topi.utils import check_tensor
 from treadle.errors import ExpressionError
-from treadle.ir.expr import Op
+from treadle.ir.expr import IntImm, Op
 from treadle.ir.ops import as_operand, binary, negative
+from treadle.oplib.sizes import provided
+from treadle.oplib.stages import is_constant, stage
+from treadle.tensor.sizes import broadcast_size
 from treadle.tensor.whole import elementwise
 
 _OPERATORS = {
@@ -27,9 +30,9 @@ _OPERATORS = {
     "not_equal": Op.NE,
     "left_shift": Op.SHL,
     "right_shift": Op.SHR,
-    **{
-        f"{kind}_{op.name.lower()}": op for kind in ("bitwise", "logical") for op in (Op.AND, Op.OR)
-    },
+    "bitwise_and": Op.AND,
+    "bitwise_or": Op.OR,
+    "bitwise_xor": Op.XOR,
 }
 _MATH = """
     abs acos acosh asin asinh atan atanh ceil cos cosh erf exp floor isfinite isinf isnan log log2
@@ -49,23 +52,41 @@ def _unary(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: _apply("compute", formula, x)
 
 
+def _pinned(operands: Sequence[Any]) -> list[Any]:
+    """In TVM a symbolic size broadcasts with a fixed one. Here a call must then give that size."""
+    tensors = [each for each in operands if isinstance(each, te.Tensor)]
+    common = {}
+    for at in range(-max((each.ndim for each in tensors), default=0), 0):
+        sizes = [e.shape[at] for e in tensors if e.ndim >= -at and not is_constant(e.shape[at], 1)]
+        fixed = [each for each in sizes if isinstance(each, IntImm)]
+        if fixed and broadcast_size(fixed) and not broadcast_size(sizes):
+            common[at] = provided(te.all(*[each.equal(fixed[0]) for each in sizes]), fixed[0])
+
+    def view(x: Any) -> Any:
+        pairs = enumerate(x.shape, -x.ndim)
+        shape = [size if is_constant(size, 1) else common.get(at, size) for at, size in pairs]
+        return stage("T_broadcast_to", shape, x, tags.BROADCAST)
+
+    return [view(e) if common and isinstance(e, te.Tensor) else e for e in operands]
+
+
 def _binary(name: str, formula: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda lhs, rhs: _apply(f"T_{name}", formula, lhs, rhs, tag=tags.BROADCAST)
-
-
-def _floor_divide(a: Any, b: Any) -> Any:
-    quotient = tir.div(a, b)
-    return tir.floor(quotient) if quotient.dtype.is_float else tir.floordiv(a, b)
+    return lambda lhs, rhs: _apply(f"T_{name}", formula, *_pinned([lhs, rhs]), tag=tags.BROADCAST)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _unary(getattr(tir, name)) for name in _MATH.split()},
     **{name: _binary(name, functools.partial(binary, op)) for name, op in _OPERATORS.items()},
     "divide": _binary("divide", tir.div),
-    "floor_divide": _binary("floor_divide", _floor_divide),
-    "floor_mod": _binary("floor_mod", lambda a, b: a - _floor_divide(a, b) * b),
+    "floor_divide": _binary("floor_divide", oplib.floor_divide),
+    "floor_mod": _binary("floor_mod", oplib.remainder),
     "identity": _unary(as_operand),
-    "logical_not": _unary(operator.invert),
+    "bitwise_not": _unary(operator.invert),
+    "logical_and": _binary("logical_and", oplib.logical_and),
+    "logical_or": _binary("logical_or", oplib.logical_or),
+    "logical_xor": _binary("logical_xor", oplib.logical_xor),
+    "logical_not": _unary(oplib.logical_not),
+    "sign": _unary(oplib.sign),
     "mod": _binary("mod", tir.fmod),
     "negative": _unary(negative),
     "power": _binary("power", tir.power),
@@ -82,19 +103,13 @@ def cast(x: Any, dtype: object) -> Any:
     return _apply("compute", lambda value: value.astype(dtype), x)
 
 
-def clip(x: Any, a_min: float, a_max: float) -> Any:
-    def clipped(value: Any) -> Any:
-        least, greatest = (tir.const(each, value.dtype) for each in (a_min, a_max))
-        return tir.max(tir.min(value, greatest), least)
-
-    return _apply("compute", clipped, x)
+def clip(x: Any, a_min: Any, a_max: Any) -> Any:
+    """The result has the dtype of `x`, whatever those of the bounds."""
+    return _apply("compute", lambda value: oplib.clip(value, a_min, a_max).astype(value.dtype), x)
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
-    def chosen(test: Any, yes: Any, no: Any) -> Any:
-        return tir.Select(as_operand(test).astype("bool"), yes, no)
-
-    return _apply("T_where", chosen, condition, x, y, tag=tags.BROADCAST)
+    return _apply("T_where", oplib.where, *_pinned([condition, x, y]), tag=tags.BROADCAST)
 
 
 def elemwise_sum(xs: Sequence[Any]) -> Any:
@@ -104,7 +119,7 @@ def elemwise_sum(xs: Sequence[Any]) -> Any:
 
 
 def full(shape: Any, dtype: object, fill_value: Any) -> Any:
-    return declare(shape, lambda *_: tir.const(fill_value, dtype), "T_full", tags.ELEMWISE)
+    return stage("T_full", shape, lambda *_: tir.const(fill_value, dtype), tags.ELEMWISE)
 
 
 def full_like(x: Any, fill_value: Any) -> Any:

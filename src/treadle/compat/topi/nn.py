@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle import te, tir
+from treadle import oplib
 from treadle.compat.topi import tags
 from treadle.compat.topi.layouts import reshape
-from treadle.compat.topi.utils import check_tensor, differ, dimension, equal_const_int, prod
+from treadle.compat.topi.utils import as_compute, check_tensor, labelled, prod
 from treadle.errors import ExpressionError
-from treadle.ir.expr import Operand
+from treadle.ir.dtypes import as_dtype
+from treadle.oplib.checks import check_shape, dimension, integer
+from treadle.oplib.padding import padded
+from treadle.oplib.products import contraction
+from treadle.oplib.stages import common_dtype, with_bias
 
 __all__ = [
     "batch_matmul",
@@ -18,21 +22,20 @@ __all__ = [
     "flatten",
     "leaky_relu",
     "log_softmax",
+    "matmul",
     "pad",
+    "prelu",
     "relu",
     "softmax",
 ]
 
 
-def _check_one_for_each_axis(data: Any, what: str, values: Sequence[Any]) -> None:
+def _one_for_each_axis(data: Any, what: str, values: Any, least: int | None = None) -> list[Any]:
     if len(values) != data.ndim:
         raise ExpressionError(
             f"{data.name} has {data.ndim} dimensions, but {what} has {len(values)} entries"
         )
-
-
-def _filler(value: Any, dtype: object) -> Any:
-    return value.astype(dtype) if isinstance(value, Operand) else tir.const(value, dtype)
+    return [integer(each, f"each entry of {what}", least) for each in values]
 
 
 def pad(
@@ -44,38 +47,20 @@ def pad(
     attrs: Any = None,
 ) -> Any:
     check_tensor(data, "nn.pad")
-    pad_after = pad_after or pad_before
-    _check_one_for_each_axis(data, "pad_before", pad_before)
-    _check_one_for_each_axis(data, "pad_after", pad_after)
-    sides = list(zip(pad_before, data.shape, pad_after, strict=True))
-
-    def element(*at: Any) -> Any:
-        inside = []
-        for index, (before, size, after) in zip(at, sides, strict=True):
-            if not (equal_const_int(before, 0) and equal_const_int(after, 0)):
-                inside += [index >= before, index < size + before]
-        value = data(*(index - before for index, before in zip(at, pad_before, strict=True)))
-        filler = _filler(pad_value, data.dtype)
-        return te.if_then_else(te.all(*inside), value, filler) if inside else value
-
-    shape = [size + before + after for before, size, after in sides]
-    return te.compute(shape, element, name, f"{tags.INJECTIVE},pad", attrs)
+    before = _one_for_each_axis(data, "pad_before", pad_before)
+    after = _one_for_each_axis(data, "pad_after", pad_after or pad_before)
+    result = padded(data, list(zip(before, after, strict=True)), pad_value, name)
+    result.op.attrs.update(attrs or {})
+    return as_compute(result, name)
 
 
 def dilate(
     data: Any, strides: Sequence[Any], dilation_value: Any = 0.0, name: str = "DilatedInput"
 ) -> Any:
     check_tensor(data, "nn.dilate")
-    _check_one_for_each_axis(data, "strides", strides)
-
-    def element(*at: Any) -> Any:
-        pairs = list(zip(at, strides, strict=True))
-        is_hit = [(i % stride).equal(0) for i, stride in pairs if not equal_const_int(stride, 1)]
-        value = data(*(i // stride for i, stride in pairs))
-        return te.if_then_else(te.all(*is_hit), value, _filler(dilation_value, data.dtype))
-
-    shape = [(size - 1) * stride + 1 for size, stride in zip(data.shape, strides, strict=True)]
-    return te.compute(shape, element, name, f"{tags.INJECTIVE},dilate")
+    steps = _one_for_each_axis(data, "strides", strides, 1)
+    result = padded(data, [(0, 0)] * data.ndim, dilation_value, name, steps)
+    return as_compute(result, name, f"{tags.INJECTIVE},dilate")
 
 
 def flatten(data: Any) -> Any:
@@ -85,114 +70,90 @@ def flatten(data: Any) -> Any:
 
 def relu(x: Any) -> Any:
     check_tensor(x, "nn.relu")
-    zero = tir.const(0, x.dtype)
-    return te.compute(x.shape, lambda *at: te.max(x(*at), zero), tag=tags.ELEMWISE)
+    return as_compute(oplib.relu(x))
 
 
 def leaky_relu(x: Any, alpha: float) -> Any:
     check_tensor(x, "nn.leaky_relu")
-
-    def element(*at: Any) -> Any:
-        return tir.Select(x(*at) > 0, x(*at), x(*at) * tir.const(alpha, x.dtype))
-
-    return te.compute(x.shape, element, tag=tags.ELEMWISE)
+    result = oplib.leaky_relu(x, alpha)
+    return as_compute(result if x.dtype.is_float else result.astype(x.dtype), tag=tags.ELEMWISE)
 
 
-class _Rows:
-    """The lines of a tensor along one axis."""
-
-    def __init__(self, x: Any, axis: int, function: str) -> None:
-        check_tensor(x, function)
-        self._shape, self._along = x.shape, dimension(axis, x.ndim, x.name)
-
-    def of(self, at: Sequence[Any]) -> tuple[Any, ...]:
-        return (*at[: self._along], *at[self._along + 1 :])
-
-    def reduced(self, reducer: Any, term: Any, name: str) -> Any:
-        k, along = te.reduce_axis((0, self._shape[self._along]), "k"), self._along
-
-        def element(*row: Any) -> Any:
-            return reducer(term(*row[:along], k, *row[along:]), axis=k)
-
-        return te.compute(self.of(self._shape), element, name)
-
-
-def _widened(term: Any) -> Any:
-    """A 16-bit float as float32, since the sum of a long row may not fit 16 bits."""
-    return term.astype("float32") if term.dtype in ("float16", "bfloat16") else term
+def prelu(x: Any, slope: Any, axis: int = 1) -> Any:
+    return as_compute(oplib.prelu(x, slope, axis=axis))
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
-    rows = _Rows(x, axis, "nn.softmax")
-    top = rows.reduced(te.max, x, "T_softmax_maxelem")
-    exp = te.compute(x.shape, lambda *at: te.exp(x(*at) - top(*rows.of(at))), "T_softmax_exp")
-    total = rows.reduced(te.sum, lambda *at: _widened(exp(*at)), "T_softmax_expsum")
-
-    def element(*at: Any) -> Any:
-        return (exp(*at) / total(*rows.of(at))).astype(exp.dtype)
-
-    return te.compute(x.shape, element, "T_softmax_norm", "softmax_output", {"axis": axis})
+    result = oplib.softmax(x, axis)
+    exp, total = result.op.input_tensors
+    for each, name in ((exp.op.input_tensors[1], "maxelem"), (exp, "exp"), (total, "expsum")):
+        labelled(as_compute(each), f"T_softmax_{name}", "", reduce_axes="k")
+    result.op.attrs["axis"] = axis
+    return as_compute(result, "T_softmax_norm", "softmax_output")
 
 
 def log_softmax(x: Any, axis: int = -1) -> Any:
-    rows = _Rows(x, axis, "nn.log_softmax")
-    top = rows.reduced(te.max, x, "T_softmax_maxelem")
+    result = oplib.log_softmax(x, axis)
+    _, top, total = result.op.input_tensors
+    for each, name in ((top, "T_softmax_maxelem"), (total, "compute")):
+        labelled(as_compute(each), name, "", reduce_axes="k")
+    result.op.attrs["axis"] = axis
+    return as_compute(result, tag="log_softmax_output")
 
-    def shifted(*at: Any) -> Any:
-        return x(*at) - top(*rows.of(at))
 
-    total = rows.reduced(te.sum, lambda *at: _widened(te.exp(shifted(*at))), "compute")
+def _product(kind: str, batch: str, a: Any, b: Any, dtype: object, *transposes: bool) -> Any:
+    left, right = "ki" if transposes[0] else "ik", "jk" if transposes[1] else "kj"
+    total = contraction(kind, f"{batch}{left},{batch}{right}->{batch}ij", a, b, as_dtype(dtype))
+    return labelled(total, f"T_{kind}_" + "".join("NT"[bool(each)] for each in transposes))
 
-    def element(*at: Any) -> Any:
-        result = shifted(*at) - te.log(total(*rows.of(at)))
-        return result.astype(x.dtype) if x.dtype.is_float else result
 
-    return te.compute(x.shape, element, tag="log_softmax_output", attrs={"axis": axis})
+def matmul(
+    tensor_a: Any,
+    tensor_b: Any,
+    bias: Any = None,
+    out_dtype: object = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Any:
+    check_tensor(tensor_a, "nn.matmul", 2)
+    check_tensor(tensor_b, "nn.matmul", 2)
+    dtype = out_dtype or tensor_a.dtype
+    total = _product("matmul", "", tensor_a, tensor_b, dtype, transpose_a, transpose_b)
+    total.op.tag = "dense" if transpose_b and not transpose_a else "matmul"
+    if bias is None:
+        return total
+    check_shape(bias, "bias of topi.nn.matmul or dense", total.shape[1:])
+    return labelled(with_bias("matmul", total, bias, 1, total.dtype), "compute", axes="ij")
 
 
 def dense(data: Any, weight: Any, bias: Any = None, out_dtype: object = None) -> Any:
     """`data` times the transpose of `weight`, plus `bias`."""
     check_tensor(data, "nn.dense", 2)
     check_tensor(weight, "nn.dense", 2)
-    (batch, depth), (units, other), dtype = data.shape, weight.shape, out_dtype or data.dtype
-    if differ(depth, other):
-        raise ExpressionError(f"{data.name} has {depth} columns, but {weight.name} has {other}")
-    k = te.reduce_axis((0, depth), "k")
-
-    def element(i: Any, j: Any) -> Any:
-        return te.sum(data[i, k].astype(dtype) * weight[j, k].astype(dtype), axis=k)
-
-    product = te.compute((batch, units), element, "T_matmul_NT", "dense")
-    if bias is None:
-        return product
-    check_tensor(bias, "nn.dense", 1)
-    return te.compute(
-        product.shape, lambda i, j: product[i, j] + bias[j].astype(dtype), tag=tags.BROADCAST
-    )
+    return matmul(data, weight, bias, out_dtype, transpose_b=True)
 
 
 def bias_add(data: Any, bias: Any, axis: int = 1) -> Any:
     check_tensor(data, "nn.bias_add")
     check_tensor(bias, "nn.bias_add", 1)
-    along = dimension(axis, data.ndim, data.name)
-    if differ(data.shape[along], bias.shape[0]):
-        raise ExpressionError(
-            f"axis {along} of {data.name} has {data.shape[along]} entries, but {bias.name} has "
-            f"{bias.shape[0]}"
-        )
-    return te.compute(data.shape, lambda *at: data(*at) + bias[at[along]], "T_add", tags.BROADCAST)
+    along = dimension(data, axis, "topi.nn.bias_add")
+    check_shape(bias, "bias of topi.nn.bias_add", [data.shape[along]])
+    return as_compute(with_bias("bias_add", data, bias, along, data.dtype), "T_add")
 
 
-def batch_matmul(x: Any, y: Any) -> Any:
-    """Each matrix of `x` times the transpose of its partner in `y`."""
-    check_tensor(x, "nn.batch_matmul", 3)
-    check_tensor(y, "nn.batch_matmul", 3)
-    (batch, rows, depth), (other_batch, columns, other) = x.shape, y.shape
-    if differ(batch, other_batch) or differ(depth, other):
-        raise ExpressionError(f"{x.name} and {y.name} must agree in their first and last sizes")
-    k = te.reduce_axis((0, depth), "k")
-
-    def element(b: Any, i: Any, j: Any) -> Any:
-        return te.sum(x[b, i, k] * y[b, j, k], axis=k)
-
-    return te.compute((batch, rows, columns), element, "T_batch_matmul_NT", "batch_matmul")
+def batch_matmul(
+    tensor_a: Any,
+    tensor_b: Any,
+    oshape: Any = None,
+    out_dtype: object = None,
+    transpose_a: bool = False,
+    transpose_b: bool = True,
+) -> Any:
+    """Each matrix times its partner, which is transposed by default. A batch of 1 is shared."""
+    check_tensor(tensor_a, "nn.batch_matmul", 3)
+    check_tensor(tensor_b, "nn.batch_matmul", 3)
+    dtype = out_dtype or common_dtype(tensor_a, tensor_b)
+    total = _product("batch_matmul", "b", tensor_a, tensor_b, dtype, transpose_a, transpose_b)
+    if oshape is not None:
+        check_shape(total, "the result of topi.nn.batch_matmul, given its oshape,", oshape)
+    return total

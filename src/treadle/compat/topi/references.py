@@ -7,7 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from treadle.compat.topi.convolutions import get_pad_tuple, pair
+from treadle.compat.topi.convolutions import get_pad_tuple
+from treadle.oplib.checks import integers
 
 __all__ = [
     "conv2d_hwcn_python",
@@ -28,7 +29,7 @@ def conv2d_nchw_python(a_np: Array, w_np: Array, stride: Any, padding: Any, grou
     is_whole = a_np.dtype.kind in "biu" and w_np.dtype.kind in "biu"
     wide = np.int64 if is_whole else np.float64
     padded = np.pad(a_np.astype(wide), [(0, 0), (0, 0), (top, bottom), (left, right)])
-    down, across = pair(stride)
+    down, across = integers(stride, "stride", 2, 1)
     windows = sliding_window_view(padded, w_np.shape[2:], axis=(2, 3))[:, :, ::down, ::across]
     parts = zip(np.split(windows, groups, 1), np.split(w_np.astype(wide), groups), strict=True)
     sums = [np.einsum("nchwyx,fcyx->nfhw", *each, optimize=True) for each in parts]

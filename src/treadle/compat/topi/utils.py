@@ -1,9 +1,7 @@
-"""`topi.utils`: constant shapes, flat indices, `traverse_inline`, and argument checks."""
+"""`topi.utils`: constant shapes, flat indices, `traverse_inline`, and TVM's names for stages."""
 
-import functools
 import numbers
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import treadle.arith.simplify as algebra
@@ -14,6 +12,8 @@ from treadle.compat.topi import tags
 from treadle.errors import ExpressionError
 from treadle.ir.expr import Expr, IntImm, Operand
 from treadle.ir.walk import deep_recursion
+from treadle.oplib.sizes import ravel_index, unravel_index
+from treadle.oplib.stages import product
 from treadle.tensor.operation import producers_first
 
 __all__ = [
@@ -59,24 +59,7 @@ def equal_const_int(expr: Any, value: int) -> bool:
 
 
 def prod(x: Iterable[Any]) -> Any:
-    return functools.reduce(operator.mul, x, te.const(1))
-
-
-def ravel_index(indices: Iterable[Any], shape: Iterable[Any]) -> Any:
-    """The position of an element, in row-major order."""
-    flat = None
-    for index, size in zip(indices, shape, strict=True):
-        flat = index if flat is None else flat * size + index
-    return 0 if flat is None else flat
-
-
-def unravel_index(idx: Any, shape: Iterable[Any]) -> list[Any]:
-    """The indices of the element at a position."""
-    sizes, indices = list(shape), []
-    for size in reversed(sizes[1:]):
-        indices.append(idx % size)
-        idx //= size
-    return [idx, *reversed(indices)][: len(sizes)]
+    return product(x)
 
 
 def traverse_inline(s: te.Schedule, final_op: Any, callback: Callable[[Any], Any]) -> None:
@@ -104,20 +87,26 @@ def check_tensor(given: object, function: str, rank: int | None = None) -> None:
         )
 
 
-def dimension(axis: Any, rank: int, name: str) -> int:
-    """An axis that may count from the end."""
-    if not -rank <= (position := get_const_int(axis)) < rank:
-        raise ExpressionError(f"{name} has {rank} dimensions, so it has no axis {position}")
-    return position % rank
+def labelled(
+    tensor: Any,
+    name: str,
+    tag: str | None = None,
+    axes: Sequence[str] = (),
+    reduce_axes: Sequence[str] = (),
+) -> Any:
+    """Give a stage that `oplib` has just declared the names that TVM programs look it up by."""
+    if not isinstance(tensor, te.Tensor):
+        return tensor
+    op: Any = tensor.op
+    for each in op.outputs:
+        each.name = name + each.name.removeprefix(op.name)
+    op.name, op.tag = name, op.tag if tag is None else tag
+    for running, names in ((op.axis, axes), (op.reduce_axis, reduce_axes)):
+        for axis, own in zip(running, names, strict=False):
+            axis.var.name = own
+    return tensor
 
 
-def differ(first: Any, second: Any) -> bool:
-    """Whether two sizes may be unequal."""
-    return not equal_const_int(first - second, 0)
-
-
-def declare(shape: Iterable[Any], formula: Callable[..., Any], name: str, tag: str = "") -> Any:
-    """A compute whose axes are called ax0, ax1 and so on."""
-    sizes = list(shape)
-    names = [f"ax{position}" for position in range(len(sizes))]
-    return te.compute(sizes, formula, name, tag, varargs_names=names)
+def as_compute(tensor: Any, name: str = "compute", tag: str | None = None) -> Any:
+    """`labelled`, with the axes i0, i1 and so on, which `te.compute` would give it."""
+    return labelled(tensor, name, tag, [f"i{at}" for at in range(getattr(tensor, "ndim", 0))])

@@ -1,0 +1,174 @@
+"""topi's operators at NaN, infinities, narrow integers and symbolic sizes, and what they refuse."""
+
+import numpy as np
+import pytest
+
+import treadle
+from treadle import te
+from treadle.compat.topi import convolutions, elementwise, layouts, nn, reductions, windows
+
+INF, NAN = np.inf, np.nan
+
+
+def declared(arrays):
+    """A placeholder for each array."""
+    return [te.placeholder(a.shape, str(a.dtype), name=f"in{at}") for at, a in enumerate(arrays)]
+
+
+def call(schedule, inputs, out, arrays, shape=None):
+    """Build for the CPU, run, and return the one output."""
+    shape = [int(size) for size in out.shape] if shape is None else shape
+    result = np.full(shape, 91).astype(str(out.dtype))
+    treadle.build(schedule, [*inputs, out])(*arrays, result)
+    return result
+
+
+def run(operator, *arrays):
+    """The unscheduled result of a function of whole tensors."""
+    inputs = declared(arrays)
+    out = operator(*inputs)
+    return call(te.create_schedule(out.op), inputs, out, arrays)
+
+
+def test_argmax_points_at_the_first_nan():
+    """As `max` gives NaN, `argmax` gives its place, wherever in the row that is."""
+    x = np.float32([[NAN, 3, 8, 1], [3, NAN, 8, 1], [3, 8, 1, NAN], [3, 8, 1, 0]])
+    np.testing.assert_array_equal(run(lambda a: reductions.argmax(a, axis=1), x), x.argmax(axis=1))
+
+
+def test_argmax_of_more_than_2_31_elements():
+    """A flat position beyond int32 is refused."""
+    with pytest.raises(treadle.TreadleError, match="int32"):
+        reductions.argmax(te.placeholder((2**16, 2**15 + 1), "uint8"))
+
+
+def test_argmax_of_an_empty_axis_is_refused():
+    """There is no such position, as NumPy and PyTorch say. -1 would pass for the last one."""
+    with pytest.raises(treadle.TreadleError):
+        run(lambda a: reductions.argmax(a, axis=1), np.zeros((3, 0), "float32"))
+
+
+def test_max_pool_padding_never_wins():
+    """A masked image stays at minus infinity at its border as well as inside."""
+    x = np.full((1, 1, 4, 4), -INF, "float32")
+    result = run(lambda a: windows.pool2d(a, (3, 3), (1, 1), (1, 1), (1,) * 4, "max"), x)
+    np.testing.assert_array_equal(result, x)
+
+
+def test_average_pool_of_bytes_does_not_wrap():
+    """The mean of bright pixels fits a byte, though their total does not."""
+    x = np.full((1, 1, 4, 4), 200, "uint8")
+    result = run(lambda a: windows.pool2d(a, (2, 2), (2, 2), (1, 1), (0,) * 4, "avg"), x)
+    np.testing.assert_array_equal(result, np.full((1, 1, 2, 2), 200))
+
+
+def test_float_floor_divide_just_below_a_whole_quotient():
+    """A quotient that only rounds up to a whole number still floors to the one below."""
+    a, b = np.float64([2, 0.9, 7, 9]), np.float64([0.2, 0.3, 0.1, 2])
+    np.testing.assert_array_equal(run(elementwise.floor_divide, a, b), a // b)
+
+
+def test_float_floor_mod_lies_between_zero_and_the_divisor():
+    """The remainder is exact for a large quotient, and is the dividend for an infinite divisor."""
+    a, b = np.float32([1e10, 3, 2.5, -7]), np.float32([7, 0.1, INF, 2])
+    np.testing.assert_allclose(run(elementwise.floor_mod, a, b), a % b, rtol=1e-6)
+
+
+def test_integer_floor_mod_by_zero_is_zero():
+    """`topi.floor_mod` agrees with `%` and with NumPy where the divisor is zero."""
+    a, b = np.int32([17, -5, 9]), np.int32([0, 0, 4])
+    operator = run(lambda p, q: te.compute((3,), lambda i: p[i] % q[i]), a, b)
+    np.testing.assert_array_equal(operator, [0, 0, 1])
+    np.testing.assert_array_equal(run(elementwise.floor_mod, a, b), operator)
+
+
+def test_logical_operators_on_integers_are_not_bitwise():
+    """2 and 1 are both true, though they share no bit."""
+    a, b = np.int32([2, 0, 4, 3]), np.int32([1, 5, 8, 0])
+    np.testing.assert_array_equal(run(elementwise.logical_and, a, b), np.logical_and(a, b))
+
+
+def test_zero_stride_is_refused():
+    """`topi.nn.conv2d` refuses a stride of zero, as `ops.conv2d` and PyTorch do."""
+    x, weight = np.ones((1, 1, 6, 6), "float32"), np.ones((2, 1, 3, 3), "float32")
+    with pytest.raises(treadle.TreadleError):
+        run(lambda a, w: convolutions.conv2d(a, w, 0, 0, 1), x, weight)
+
+
+def test_symbolic_reshape_drops_no_elements():
+    """Eleven elements do not make rows of four, and the call says so."""
+    data = te.placeholder((te.var("n"),), name="data")
+    out = layouts.reshape(data, (-1, 4))
+    s, x = te.create_schedule(out.op), np.arange(12, dtype="float32")
+    np.testing.assert_array_equal(call(s, [data], out, [x], (3, 4)), x.reshape(3, 4))
+    with pytest.raises(treadle.TreadleError):
+        call(s, [data], out, [x[:11]], (2, 4))
+
+
+def test_split_along_a_symbolic_axis():
+    """A vector of any even length splits in two."""
+    data = te.placeholder((te.var("n"),), name="data")
+    out, x = layouts.split(data, 2)[1], np.arange(10, dtype="float32")
+    result = call(te.create_schedule(out.op), [data], out, [x], (5,))
+    np.testing.assert_array_equal(result, np.split(x, 2)[1])
+
+
+def test_broadcast_of_a_symbolic_size_with_a_fixed_one(rng):
+    """A tensor of n rows adds to one of four rows, when n is four at the call."""
+    left, right = (
+        te.placeholder((te.var("n"), 3), name="left"),
+        te.placeholder((4, 3), name="right"),
+    )
+    out, (a, b) = elementwise.add(left, right), rng.random((2, 4, 3), "float32")
+    result = call(te.create_schedule(out.op), [left, right], out, [a, b], (4, 3))
+    np.testing.assert_array_equal(result, a + b)
+    for rows in (3, 5):
+        with pytest.raises(treadle.TreadleError):
+            call(
+                te.create_schedule(out.op), [left, right], out, [np.resize(a, (rows, 3)), b], (4, 3)
+            )
+
+
+def test_batch_matmul_shares_a_batch_of_one(rng):
+    """One matrix of weights serves every item of the batch."""
+    a, b = rng.integers(-9, 9, (3, 2, 4)), rng.integers(-9, 9, (1, 5, 4))
+    np.testing.assert_array_equal(run(nn.batch_matmul, a, b), a @ b.swapaxes(1, 2))
+
+
+def test_batch_matmul_takes_its_later_options(rng):
+    """`transpose_b=False` gives the plain product."""
+    a, b = rng.integers(-9, 9, (2, 3, 4)), rng.integers(-9, 9, (2, 4, 5))
+    result = run(lambda p, q: nn.batch_matmul(p, q, transpose_b=False), a, b)
+    np.testing.assert_array_equal(result, a @ b)
+
+
+@pytest.mark.parametrize(
+    ("operator", "answer"),
+    [
+        (lambda a: reductions.argmax(a, 1, False, True), lambda x: 3 - x[:, ::-1].argmax(1)),
+        (lambda a: reductions.any(a, 0), lambda x: x.any(0)),
+        (lambda a: reductions.all(a, 1, True), lambda x: x.all(1, keepdims=True)),
+        (lambda a: layouts.stack([a, layouts.flip(a)], 1), lambda x: np.stack([x, x[::-1]], 1)),
+        (lambda a: layouts.take(a, a, 1, "wrap"), lambda x: x.take(x, 1, mode="wrap")),
+        (lambda a: nn.matmul(a, a, transpose_a=True), lambda x: x.T @ x),
+        (lambda a: nn.dense(a, a, out_dtype="int32"), lambda x: np.int32(x) @ x.T),
+        (lambda a: elementwise.clip(a, -1000, 3), lambda x: x.clip(None, 3)),
+        (elementwise.sign, np.sign),
+    ],
+)
+def test_operators_on_bytes(operator, answer):
+    x = np.int8([[0, 100, 100, -7], [5, 5, -128, 2], [0, 1, 2, 3]])
+    np.testing.assert_array_equal(run(operator, x), answer(x))
+
+
+def test_stages_have_the_names_of_tvm():
+    image = te.placeholder((1, 1, 6, 6), name="image")
+    depthwise = convolutions.depthwise_conv2d_nchw(image, te.placeholder((1, 2, 3, 3)), 1, 0)
+    assert [each.name for each in depthwise.op.reduce_axis] == ["di", "dj"]
+    out = nn.softmax(windows.pool(depthwise, (2, 2), (2, 2), (1, 1, 1, 1), "avg"))
+    stages = [e.op.name for e in te.create_schedule(out.op).stages if e.op.input_tensors]
+    assert " ".join(stages) == (
+        "PaddedInput DepthwiseConv2d pad_temp pool_sum pool_avg T_softmax_maxelem T_softmax_exp "
+        "T_softmax_expsum T_softmax_norm"
+    )
+    assert image.name == "image"
