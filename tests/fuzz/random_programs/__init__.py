@@ -24,6 +24,13 @@ tile_cases      `run_tile_case(seed)` and `run_gpu_tile_case(seed)`
 scans           random recurrences, and `draw_scan`
 scan_cases      their schedules, `run_scan_case(seed)` and `run_gpu_scan_case(seed)`
 rounding_cases  16-bit sums, and products that must round before the next stage adds them
+auto_cases      the programs and the scans under `treadle.autoschedule`
+twin            a stand-in for `te` that runs a formula's source on NumPy, with error bounds
+formula_draft   a `jit` function under construction: its sizes, inputs and lines
+formula_nests   a `te.compute` with nested reductions
+formulas        the other steps of such a function, and `draw_formula`
+formula_checks  its arrays and views, and the comparison of a call with the twin
+jit_cases       `run_jit_case(seed)` and `run_gpu_jit_case(seed)`
 schedules_only  the schedules of all those cases, neither built nor run
 proofs          how much of those cases the verifier proves
 mutants         kernels broken on purpose, which the verifier must refute
@@ -31,5 +38,6 @@ survey          many cases, with the failures grouped by cause
 
 From `tests/`, `python -m fuzz.random_programs SEED` reruns and prints one case, and with
 `--count N` it surveys N of them. `--gpu` draws GPU schedules for the same programs.
-`--tensorize`, `--scan` and `--rounding` draw those families instead, with or without `--gpu`.
+`--tensorize`, `--scan`, `--rounding`, `--jit` and `--auto` draw those families instead, with or
+without `--gpu`.
 """
