@@ -113,3 +113,17 @@ def test_sizes_that_only_the_call_knows(rng):
     treadle.build(te.create_schedule(out.op), [image, weight, out])(x, w, found)
     expected = (w[..., 0] @ x)[..., :4].reshape(2, 6, 2).max(2).mean(1)
     np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [(lambda x: oplib.reshape(x, (-1, 4)), 12), (lambda x: oplib.split(x, 2)[0], 6)],
+)
+def test_a_call_checks_that_a_size_divides_evenly(formula, expected):
+    data, found = te.placeholder((te.var("n"),), name="data"), np.zeros((), "float32")
+    out = oplib.sum(formula(data))
+    kernel = treadle.build(te.create_schedule(out.op), [data, out])
+    kernel(np.ones(12, "float32"), found)
+    assert found == expected
+    with pytest.raises(treadle.errors.ArgumentError, match="n is 11"):
+        kernel(np.ones(11, "float32"), found)

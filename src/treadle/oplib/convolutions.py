@@ -8,7 +8,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.ops import cast
 from treadle.oplib.checks import check_choice, check_shape, check_tensor, integer, integers, require
 from treadle.oplib.padding import padded
-from treadle.oplib.sizes import exact_quotient
+from treadle.oplib.sizes import divided
 from treadle.oplib.stages import common_dtype, is_constant, stage, with_bias, working
 from treadle.oplib.windows import Window, window_counts, with_margins
 from treadle.tensor.operation import Tensor
@@ -20,8 +20,8 @@ _SPATIAL = {"D": "z", "H": "y", "W": "x"}
 
 def _channels(
     name: str, x: Tensor, weight: Tensor, inputs: Any, sizes: dict[str, Any], groups: Any
-) -> tuple[Any, Any, Any]:
-    """The number of output channels, and those of input and output channels in one group."""
+) -> tuple[Tensor, Any, Any, Any]:
+    """The weight to read, the output channels, and the input and output channels of one group."""
     taken = sizes["I"] * groups if "I" in sizes else sizes["C"]
     require(
         is_same_size(inputs, taken),
@@ -31,8 +31,10 @@ def _channels(
     )
     whole = sizes["O"] if "I" in sizes else inputs
     misfit = f"groups of {name} is {groups}, which does not divide {whole} channels of weight"
-    share = 1 if groups is whole else exact_quotient(whole, groups, misfit)
-    return (whole, sizes["I"], share) if "I" in sizes else (sizes["M"] * groups, share, sizes["M"])
+    weight, share = (weight, 1) if groups is whole else divided(weight, whole, groups, misfit)
+    if "I" in sizes:
+        return weight, whole, sizes["I"], share
+    return weight, sizes["M"] * groups, share, sizes["M"]
 
 
 def convolution(
@@ -58,7 +60,9 @@ def convolution(
     by_axis, channel = {order.index(e): window for e, window in sliding.items()}, order.index("C")
     sizes = dict(zip(weight_order, weight.shape, strict=True))
     shape = window_counts(name, x, by_axis)
-    shape[channel], inputs, outputs = _channels(name, x, weight, x.shape[channel], sizes, groups)
+    weight, shape[channel], inputs, outputs = _channels(
+        name, x, weight, x.shape[channel], sizes, groups
+    )
     source = with_margins(f"{name}_pad", x, by_axis, 0, always_pad)
     is_grouped = not is_constant(groups, 1)
     is_depthwise = (

@@ -10,7 +10,7 @@ from treadle.ir.ops import cast
 from treadle.ir.printer import format_shape
 from treadle.oplib.checks import check_shape, check_tensor, integer, listed, require
 from treadle.oplib.shapes import reshaped
-from treadle.oplib.sizes import exact_quotient
+from treadle.oplib.sizes import divided
 from treadle.oplib.stages import Rows, count, real, replaced, scalar, stage, working
 from treadle.tensor.operation import Tensor
 from treadle.tensor.sizes import is_same_size
@@ -184,8 +184,8 @@ def group_norm(
     check_tensor(input, "input of group_norm", 2)
     groups = integer(num_groups, "num_groups of group_norm", 1)
     misfit = f"num_groups of group_norm is {groups}, which does not divide the channels of "
-    size = exact_quotient(input.shape[1], groups, misfit + described(input))
-    grouped = reshaped(input, replaced(input.shape, 1, groups, size), "group_norm_groups")
+    source, size = divided(input, input.shape[1], groups, misfit + described(input))
+    grouped = reshaped(source, replaced(input.shape, 1, groups, size), "group_norm_groups")
     rows = Rows(grouped, list(range(2, grouped.ndim)), "group_norm")
     statistics = _statistics("group_norm", grouped, rows, eps)
 

@@ -21,7 +21,7 @@ from treadle.oplib.checks import (
     listed,
     require,
 )
-from treadle.oplib.sizes import constant, exact_quotient, ravel_index, unravel_index
+from treadle.oplib.sizes import constant, divided, ravel_index, unravel_index
 from treadle.oplib.stages import common_dtype, count, is_constant, product, replaced, stage
 from treadle.tensor.operation import Tensor
 from treadle.tensor.sizes import is_same_size
@@ -62,8 +62,8 @@ def reshaped(a: Tensor, shape: Sequence[Any], name: str = "reshape") -> Tensor:
     return stage(name, shape, element, "injective")
 
 
-def _inferred(a: Tensor, others: Sequence[Any], message: str) -> Any:
-    """The size that stands for -1. Sizes that both shapes have are cancelled first."""
+def _inferred(a: Tensor, others: Sequence[Any], message: str) -> tuple[Tensor, Any]:
+    """`divided`, for the size that -1 stands for. Sizes in both shapes are cancelled first."""
     require(product(others) > 0, message)
     sizes, divisors = list(a.shape), []
     for each in others:
@@ -72,7 +72,7 @@ def _inferred(a: Tensor, others: Sequence[Any], message: str) -> Any:
             del sizes[same[0]]
         else:
             divisors.append(each)
-    return exact_quotient(product(sizes), product(divisors), message)
+    return divided(a, product(sizes), product(divisors), message)
 
 
 def reshape(a: Tensor, shape: Any) -> Tensor:
@@ -82,9 +82,8 @@ def reshape(a: Tensor, shape: Any) -> Tensor:
     others, message = [e for e in sizes if not is_constant(e, -1)], _misfit("reshape", a, sizes)
     require(len(others) >= len(sizes) - 1, f"{message}: only one size of shape may be -1")
     if len(others) < len(sizes):
-        return reshaped(
-            a, [_inferred(a, others, message) if is_constant(e, -1) else e for e in sizes]
-        )
+        source, missing = _inferred(a, others, message)
+        return reshaped(source, [missing if is_constant(e, -1) else e for e in sizes])
     is_same = constant(product(a.shape) - product(sizes)) == 0
     require(is_same or is_same_size(count(a.shape), count(sizes)), message)
     return reshaped(a, sizes)
@@ -244,15 +243,15 @@ def split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     if not is_several(indices_or_sections):
         sections = int(integer(indices_or_sections, what, 1))
         message = f"cannot split {size} elements of {ary.name} into {sections} equal sections"
-        length = exact_quotient(size, sections, message)
+        source, length = divided(ary, size, sections, message)
 
         def section(start: Any) -> Tensor:
             def element(*axes: Any) -> Any:
-                return ary(*replaced(axes, along, start + axes[along]))
+                return source(*replaced(axes, along, start + axes[along]))
 
             return stage("split", replaced(ary.shape, along, length), element, "injective")
 
-        return [section(size // sections * at) for at in range(sections)]
+        return [section(length * at) for at in range(sections)]
     cuts = [None, *[integer(each, what) for each in indices_or_sections], None]
     return [
         sliced(ary, [*[slice(None)] * along, slice(*ends)]) for ends in itertools.pairwise(cuts)

@@ -12,6 +12,8 @@ from treadle.ir.expr import IntImm
 from treadle.ir.ops import as_expr
 from treadle.ir.tracing import known
 from treadle.ir.walk import deep_recursion
+from treadle.oplib.stages import stage
+from treadle.tensor.operation import Tensor
 
 
 def constant(size: Any) -> int | None:
@@ -21,20 +23,26 @@ def constant(size: Any) -> int | None:
     return simple.value if isinstance(simple, IntImm) else None
 
 
-def provided(condition: Any, size: Any) -> Any:
-    """`size`, or -1 where the condition fails. No array has that size, so the call is refused."""
-    return te.if_then_else(condition, size, -1)
+def provided(condition: Any, x: Tensor, shape: Iterable[Any] | None = None) -> Tensor:
+    """`x`, for calls whose sizes meet a condition.
+
+    For other sizes its reads are out of bounds, which the verifier turns into a check at the call.
+    """
+
+    def element(first: Any, *rest: Any) -> Any:
+        return x(te.if_then_else(condition, first, -1), *rest)
+
+    return stage(f"{x.name}_checked", x.shape if shape is None else shape, element, "injective")
 
 
-def exact_quotient(size: Any, divisor: Any, message: str) -> Any:
-    """`size // divisor`, which must leave no remainder."""
+def divided(x: Tensor, size: Any, divisor: Any, message: str) -> tuple[Tensor, Any]:
+    """`size // divisor`, which must be exact, and the tensor to read in place of `x`."""
     remainder = as_expr(size) % divisor
     value = constant(remainder)
     is_exact = known(remainder.equal(0)) if value is None else value == 0
     if is_exact is False:
         raise ExpressionError(message)
-    quotient = as_expr(size) // divisor
-    return quotient if is_exact else provided(remainder.equal(0), quotient)
+    return x if is_exact else provided(remainder.equal(0), x), as_expr(size) // divisor
 
 
 def ravel_index(indices: Iterable[Any], shape: Iterable[Any]) -> Any:

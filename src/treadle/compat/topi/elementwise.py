@@ -60,12 +60,13 @@ def _pinned(operands: Sequence[Any]) -> list[Any]:
         sizes = [e.shape[at] for e in tensors if e.ndim >= -at and not is_constant(e.shape[at], 1)]
         fixed = [each for each in sizes if isinstance(each, IntImm)]
         if fixed and broadcast_size(fixed) and not broadcast_size(sizes):
-            common[at] = provided(te.all(*[each.equal(fixed[0]) for each in sizes]), fixed[0])
+            common[at] = fixed[0]
 
     def view(x: Any) -> Any:
         pairs = enumerate(x.shape, -x.ndim)
         shape = [size if is_constant(size, 1) else common.get(at, size) for at, size in pairs]
-        return stage("T_broadcast_to", shape, x, tags.BROADCAST)
+        tests = [old.equal(new) for old, new in zip(x.shape, shape, strict=True) if old is not new]
+        return provided(te.all(*tests), x, shape) if tests else x
 
     return [view(e) if common and isinstance(e, te.Tensor) else e for e in operands]
 
