@@ -56,6 +56,8 @@ def assert_refused(formula, advice):
         lambda i, j: labels[i] in {0, n},
         lambda i, j: [5, 7].index(i),
         lambda i, j: {0: 9.0}.get(i, x[i]),
+        lambda i, j: {0: 9.0}[i],
+        lambda i, j: {0: x[j]}[i + 1],
         lambda i, j: {0: 9.0, 1: 8.0}[i],
         lambda i, j: WEIGHTS.get((i, j), 1.0),
         lambda i, j: settings.weights.get(labels[i], 1.0),
@@ -110,6 +112,7 @@ def test_axes_are_found_in_lists():
     def formula(i, j):
         position = [i, j].index(j)
         assert k in [p, k] and k not in [p] and [p, k].index(k) == position == 1
+        assert {i: 1}[i] == {1 + j: 1}[1 + j] == 1
         assert {i: "row", j: "column"}[j] == "column" and i == i
         return te.sum(x[k] * x[p] * x[i], axis=[k, p])
 
@@ -158,6 +161,21 @@ def test_two_scalar_tensors_are_compared_by_value_in_a_formula():
         (lambda i, j: np.maximum(0, x[i]), "te.max(a, b)"),
         (lambda i, j: np.max([x[i], x[j]]), "te.max(a, b)"),
         (lambda i, j: np.sum(x[k]), "te.sum(x[k], axis=k)"),
+        (lambda i, j: np.mean([x[i], x[j]]), "(a + b) / 2"),
+        (lambda i, j: np.std([x[i], x[j]]), "treadle.oplib"),
+        (lambda i, j: np.exp([x[i], x[j]]), "te.exp(x) on each"),
+        (lambda i, j: np.isnan([x[i], 0.0]), "te.isnan(x)"),
+        (lambda i, j: np.zeros(n), "te.compute"),
+        (lambda i, j: np.ones((n, 3)), "te.compute"),
+        (lambda i, j: np.arange(n), "te.reduce_axis"),
+        (lambda i, j: te.exp(np.array(x[i])), "without np.array"),
+        (lambda i, j: x[i].exp(), "te.exp(x)"),
+        (lambda i, j: k.float(), '.astype("float32")'),
+        (lambda i, j: x[k].sum(), "te.sum(x[k], axis=k)"),
+        (lambda i, j: x.sum(), "te.sum(x, axis=...)"),
+        (lambda i, j: x.exp()[i], "te.exp(x)"),
+        (lambda i, j: x.mean(), "treadle.oplib.mean("),
+        (lambda i, j: x.reshape(2, -1), "treadle.oplib.reshape("),
         (lambda i, j: np.sum(x), "te.sum(x[k], axis=k)"),
         (lambda i, j: np.round(x[i]), "te.nearbyint"),
         (lambda i, j: np.gcd(i, 2), "te's own functions"),
@@ -188,6 +206,10 @@ def test_two_scalar_tensors_are_compared_by_value_in_a_formula():
 )
 def test_a_function_that_is_not_ours_names_what_to_write(formula, advice):
     assert_refused(formula, advice)
+
+
+def test_a_method_that_is_explained_is_still_missing():
+    assert not hasattr(x[0], "exp") and not hasattr(x, "sum") and getattr(k, "item", 7) == 7
 
 
 @pytest.mark.parametrize("scalar", [np.float32(2), np.float64(2), np.array(2, "float32")])

@@ -74,7 +74,17 @@ def operation(frame: FrameType | None) -> str:
 def has_literal_table(frame: FrameType, with_constant_keys: bool) -> bool:
     """Whether the running expression contains a set or dict literal."""
     kinds = ["BUILD_CONST_KEY_MAP", *([] if with_constant_keys else ["BUILD_MAP", "BUILD_SET"])]
-    return any(each.opname in kinds and each.arg for each in _running(frame)[:-1])
+    parts = _running(frame)[:-1]
+    return any(each.opname in kinds and each.arg for each in parts) or _is_lone_entry(parts)
+
+
+def _is_lone_entry(parts: list[dis.Instruction]) -> bool:
+    """Whether they start with a dict of one constant key, which Python builds like any dict."""
+    starts = [_span(each)[0] for each in parts]
+    if not parts or parts[0].opname != "LOAD_CONST" or starts.count(starts[0]) > 1:
+        return False
+    outermost = (each for each, start in zip(parts, starts, strict=True) if start == min(starts))
+    return any(each.opname == "BUILD_MAP" and each.arg == 1 for each in outermost)
 
 
 def named_values(frame: FrameType) -> Iterator[object]:

@@ -197,6 +197,7 @@ class Operand(Symbolic):
         return ops.cast(self, as_dtype(dtype))
 
 
+misuse.explain_methods(Operand, "an expression", misuse.EXPRESSION_METHODS)
 ExprLike: TypeAlias = "Operand | int | float"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -53,6 +53,15 @@ _SPELLINGS = {
     **{name: spelling for spelling, names in _OTHER_NAMES.items() for name in names.split()},
 }
 _INDEXING = ("[]", "item", "take")
+_ALLOCATING = ("empty", "eye", "full", "linspace", "ones", "zeros")
+_STATISTICS = ("average", "mean", "std", "var")
+# On a list of expressions, these would fail deep inside NumPy. Sums and products work.
+_NOT_FOR_LISTS = {
+    *(name for name in _SPELLINGS if name.startswith("arc")),
+    *_SAME_NAMES.split(),
+    *_STATISTICS,
+    *("expm1", "fabs", "log1p", "rint"),
+} - {"abs", "ceil", "floor", "trunc"}
 _ANY_FUNCTION = "te's own functions, such as te.exp, te.max, te.if_then_else and te.sum"
 TABLE_HINT = "declare a te.placeholder, index that, and pass the array to the kernel"
 
@@ -86,6 +95,63 @@ class NotANumberError(ExpressionError, TypeError):
     """Also a TypeError, which is what code that probes for a number expects."""
 
 
+class NoMethodError(ExpressionError, AttributeError):
+    """Also an AttributeError, so that `hasattr` is false."""
+
+
+def _spelled(names: str) -> dict[str, str]:
+    return {name: _SPELLINGS[name] for name in names.split()}
+
+
+_CASTS = {"bool": "bool", "double": "float64", "float": "float32", "half": "float16"}
+_CASTS |= {"int": "int32", "long": "int64"}
+_ELEMENTWISE_METHODS = {
+    **_spelled(f"{_SAME_NAMES} clamp clip expm1 log1p neg pow reciprocal relu round sign square"),
+    **{name: f'x.astype("{dtype}")' for name, dtype in _CASTS.items()},
+    "to": "x.astype(dtype)",
+}
+# The methods of NumPy's and PyTorch's arrays that people reach for, and what to write instead.
+EXPRESSION_METHODS = {
+    **_ELEMENTWISE_METHODS,
+    **_spelled("argmax argmin max mean min prod sum"),
+    "item": "the expression as it is",
+}
+TENSOR_METHODS = {
+    **_ELEMENTWISE_METHODS,
+    **{name: f"te.{name}(x, axis=...)" for name in ("argmax", "argmin", "max", "min", "sum")},
+    **{
+        name: f"treadle.oplib.{name}(x, ...)"
+        for names in (
+            "all amax amin any logsumexp mean prod std var log_softmax softmax dot matmul",
+            "flatten flip reshape split squeeze swapaxes take transpose",
+        )
+        for name in names.split()
+    },
+    "expand": "treadle.oplib.broadcast_to(x, shape)",
+    "permute": "treadle.oplib.transpose(x, axes)",
+    "unsqueeze": "treadle.oplib.expand_dims(x, axis)",
+    "view": "treadle.oplib.reshape(x, shape)",
+    **dict.fromkeys(("item", "numpy", "tolist"), "it on the arrays that a kernel writes"),
+}
+
+
+def explain_methods(owner: type, noun: str, spellings: dict[str, str]) -> None:
+    """Make each of these missing methods say what to write.
+
+    A `__getattr__` would slow down every access to an attribute that does exist.
+    """
+
+    def missing(name: str) -> property:
+        def refuse(self: object) -> NoReturn:
+            raise NoMethodError(f"{noun} has no method {name}()", hint=f"use {spellings[name]}")
+
+        return property(refuse)
+
+    for name in spellings:
+        if not hasattr(owner, name):
+            setattr(owner, name, missing(name))
+
+
 def no_truth(value: object, caller: FrameType) -> ExpressionError:
     """The error for `bool(value)`."""
     name = callers.operation(callers.user_frame(caller))
@@ -100,7 +166,7 @@ def no_truth(value: object, caller: FrameType) -> ExpressionError:
     )
 
 
-def no_number(value: object, caller: FrameType) -> NotANumberError:
+def no_number(value: object, caller: FrameType) -> ExpressionError:
     """The error for `value.__index__()`, which `float`, `int` and `math` fall back on."""
     name = callers.operation(callers.user_frame(caller))
     message = f"{value} has no value until the kernel runs"
@@ -108,6 +174,12 @@ def no_number(value: object, caller: FrameType) -> NotANumberError:
         return NotANumberError(
             f"{message}, so it cannot index a list or an array",
             hint=f"{TABLE_HINT}; or choose among a few values with te.if_then_else",
+        )
+    if name in _ALLOCATING:
+        # Not a TypeError, which NumPy would replace with its own.
+        return ExpressionError(
+            f"{message}, so {name}() cannot use it",
+            hint="declare a tensor with te.compute, as in te.compute((n,), lambda i: 0.0)",
         )
     hint = "use te's math functions and .astype(dtype); loop with te.reduce_axis"
     if name in _SPELLINGS:
@@ -127,8 +199,15 @@ def no_array(value: object, caller: FrameType) -> Exception:
     """
     if not _is_constant(value):
         name = callers.operation(callers.user_frame(caller))
-        if name in _INDEXING or name in np.sctypeDict:
+        if name in _INDEXING or name in np.sctypeDict or name == "arange":
             return no_number(value, caller)
+        if name in _NOT_FOR_LISTS:
+            return ExpressionError(
+                f"NumPy's {name} cannot take {value}, which has no value until the kernel runs",
+                hint="write it out, as in (a + b) / 2, or reduce a tensor with treadle.oplib"
+                if name in _STATISTICS
+                else f"use {_SPELLINGS[name]} on each value",
+            )
     return AttributeError("__array__")
 
 

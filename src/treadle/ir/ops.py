@@ -82,6 +82,9 @@ def _literal_dtype(value: Any) -> DType:
     shown = f"a {kind.__module__}.{kind.__name__}".replace("builtins.", "")
     if isinstance(value, ir.Indexable):
         shown, hint = value.name, "index the tensor, as in A[i]"
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        shown = "a NumPy array of Python objects"
+        hint = "use an expression as it is, without np.array; for several values, return a tuple"
     elif hasattr(value, "__dlpack__"):
         hint = f"{misuse.TABLE_HINT}; or take a single number with .item()"
     raise ExpressionError(f"expected a number or an expression, not {shown}", hint=hint)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from treadle.errors import ExpressionError, Source, user_source
 from treadle.forking import cached_property
-from treadle.ir import tracing
+from treadle.ir import misuse, tracing
 from treadle.ir.callers import user_frame
 from treadle.ir.dtypes import DType
 from treadle.ir.equality import in_formula, varies
@@ -242,6 +242,9 @@ class Tensor(WholeTensor, Immutable):
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={format_shape(self.shape)}, dtype={self.dtype!r})"
+
+
+misuse.explain_methods(Tensor, "a te tensor", misuse.TENSOR_METHODS)
 
 
 class TensorSlice(Tensor):
