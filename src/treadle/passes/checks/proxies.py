@@ -15,7 +15,7 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import TRUE, ZERO, Binary, Expr, IntImm, Load, Op, Select, Var
 from treadle.ir.memory import Buffer, Region
 from treadle.ir.ops import conjunction, const
-from treadle.ir.stmt import Function, Stmt
+from treadle.ir.stmt import For, Function, Stmt
 from treadle.ir.walk import map_all_expressions, map_expressions, post_order, rewrite, substitution
 from treadle.passes.checks.accesses import in_range
 from treadle.passes.simplify import facts_of_arguments
@@ -38,9 +38,12 @@ class _Redirector:
     def __init__(self, regions: Collection[Region], only_irregular: bool) -> None:
         self._regions, self._only_irregular = regions, only_irregular
         self.proxies: dict[Region, Buffer] = {}
+        self._bounded_by_data: set[Var] = set()
 
     def visit(self, stmt: Stmt, facts: Facts) -> Stmt:
         memo: dict[int, Expr] = {}
+        if isinstance(stmt, For) and stmt.extent.has_loads:
+            self._bounded_by_data.add(stmt.var)
 
         def untouched(node: Expr) -> Expr | None:
             return node if isinstance(node, Pointer) or not node.has_loads else None
@@ -61,7 +64,8 @@ class _Redirector:
             return load
         pairs = zip(_starts(region, facts), load.indices, strict=True)
         indices = [simplify(Binary(Op.ADD, start, offset), facts) for start, offset in pairs]
-        if self._only_irregular and not any(map(_is_irregular, indices)):
+        is_open = any(each.variables & self._bounded_by_data for each in indices)
+        if self._only_irregular and not is_open and not any(map(_is_irregular, indices)):
             return load
         inside = simplify(conjunction(map(in_range, indices, region.shape)), facts)
         if inside is TRUE:
