@@ -8,13 +8,12 @@ from dataclasses import replace
 
 from treadle.arith.facts import negation
 from treadle.ir.dtypes import BOOL, INT32, INT64
-from treadle.ir.expr import FALSE, TRUE, ZERO, Binary, Expr, Load, Op, Shuffle, Var, index_constant
+from treadle.ir.expr import FALSE, TRUE, ZERO, Binary, Expr, Load, Op, Var, index_constant
 from treadle.ir.memory import LOCAL, Buffer
 from treadle.ir.ops import cast, const
 from treadle.ir.stmt import (
     CHECK_STATUS,
     DETAIL_WORDS,
-    Barrier,
     Check,
     Collect,
     Complaint,
@@ -24,18 +23,16 @@ from treadle.ir.stmt import (
     OnDevice,
     Stmt,
     Store,
-    While,
     block,
 )
 from treadle.ir.walk import map_bodies, statements
 from treadle.passes.checks.shadows import atomic_add, cleared_by_a_kernel
+from treadle.passes.checks.stopping import has, with_stopping_loops
 
 
 def report_to_host(body: Stmt, waits: bool) -> Stmt:
     """Unless the call `waits` for its kernels, a failure is raised by the next synchronisation."""
-    kernels = [
-        each for each in statements(body) if isinstance(each, OnDevice) and _has(each, Check)
-    ]
+    kernels = [each for each in statements(body) if isinstance(each, OnDevice) and has(each, Check)]
     if not kernels:
         return body
     reporter = _Reporter(kernels[0])
@@ -44,15 +41,6 @@ def report_to_host(body: Stmt, waits: bool) -> Stmt:
     if not waits:
         return Deferred(report, complaints, body)
     return block([cleared_by_a_kernel(report), body, Collect(report, complaints)], [report])
-
-
-def _has(root: Stmt, kind: type[Stmt]) -> bool:
-    return any(isinstance(each, kind) for each in statements(root))
-
-
-def _waits(root: Stmt) -> bool:
-    lets = [each for each in statements(root) if isinstance(each, Let)]
-    return _has(root, Barrier) or any(isinstance(each.value, Shuffle) for each in lets)
 
 
 class _Reporter:
@@ -65,9 +53,9 @@ class _Reporter:
     def host(self, stmt: Stmt) -> Stmt:
         if not isinstance(stmt, OnDevice):
             return map_bodies(stmt, self.host)
-        if not _has(stmt, Check):
+        if not has(stmt, Check):
             return stmt
-        body = [Store(self._is_ok, (), TRUE), self._thread(stmt.body)]
+        body = [Store(self._is_ok, (), TRUE), self._thread(with_stopping_loops(stmt, self._is_ok))]
         return replace(stmt, body=block(body, [self._is_ok]))
 
     def _word(self, position: int, value: Expr) -> Stmt:
@@ -77,9 +65,6 @@ class _Reporter:
 
     def _thread(self, stmt: Stmt) -> Stmt:
         is_ok = Load(self._is_ok, ())
-        if isinstance(stmt, While) and not _waits(stmt):
-            # A search that has run off its array would never end.
-            stmt = replace(stmt, condition=Binary(Op.AND, is_ok, stmt.condition))
         if not isinstance(stmt, Check):
             return map_bodies(stmt, self._thread)
         source = stmt.complaint.source

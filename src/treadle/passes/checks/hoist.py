@@ -22,6 +22,7 @@ from treadle.ir.expr import (
     Binary,
     Expr,
     Indexable,
+    IntImm,
     Load,
     Op,
     Select,
@@ -261,6 +262,10 @@ class Hoister:
         is_kept = check.sources and not self._on_gpu and loop.kind is not LoopKind.PARALLEL
         slow = For(var, extent, check.stmt, loop.kind if is_kept else LoopKind.SERIAL)
         guards = tuple(each for each in check.guards if not each.mentions(var))
+        if self._on_gpu and not isinstance(extent, IntImm):
+            # A thread that makes no access would search all of a wild range, and never fail.
+            made = [at_least_zero(each, facts) for each in guards if not each.expr().has_loads]
+            fails = conjunction([*made, fails])
         stmt = If(fails, slow, reason=_SLOW_PATH)
         hoisted = replace(check, stmt=stmt, clauses=tuple(clauses), guards=guards, extents=extents)
         return [replace(hoisted, is_certain=is_certain)]
