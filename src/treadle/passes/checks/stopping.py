@@ -68,7 +68,8 @@ def _has_work_left(loop: For) -> Expr:
 
     def needed(stmt: Stmt) -> Expr:
         if isinstance(stmt, Block):
-            return functools.reduce(functools.partial(fold, Op.OR), map(needed, stmt.stmts), FALSE)
+            parts = [FALSE, *map(needed, stmt.stmts)]
+            return functools.reduce(functools.partial(fold, Op.OR), parts)
         if not isinstance(stmt, If) or stmt.otherwise is not None:
             return TRUE
         # A test may rely on the earlier ones to keep its loads in bounds.
