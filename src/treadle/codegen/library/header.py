@@ -44,6 +44,9 @@ typedef struct {{
 }} DLTensor;
 #endif
 
+/* A tensor must be compact and row-major, unless its parameter is marked as strided. Then its
+   strides may be any that are not negative; in an output, each must step past all smaller ones. */
+
 #ifndef TREADLE_ABI_VERSION
 #define TREADLE_ABI_VERSION 1
 typedef enum {{
@@ -74,10 +77,16 @@ def _c_type(parameter: Parameter) -> str:
     return f"{name} " if parameter.dtype.lanes == 1 else f"const {name} *"
 
 
+def _layout(unit_stride: int | None) -> str:
+    if unit_stride is None:
+        return ""
+    return ", strided" + (f", with stride 1 in dimension {unit_stride}" if unit_stride >= 0 else "")
+
+
 def _meaning(parameter: Parameter) -> str:
     dtype = parameter.dtype
     if parameter.shape is not None:
-        return f"{dtype.scalar} {parameter.shape}"
+        return f"{dtype.scalar} {parameter.shape}{_layout(parameter.unit_stride)}"
     return f"{dtype}, as its bits" if is_half(dtype) else str(dtype)
 
 

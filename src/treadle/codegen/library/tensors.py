@@ -175,10 +175,28 @@ class _TensorCheck:
                 self._refuse(
                     is_far, Status.WRONG_LAYOUT, *found, ", which is negative or too large"
                 )
-                repeats = b.and_(b.test(is_output, "!=", 0), b.test(stride, "==", 0))
-                self._refuse(repeats, Status.OVERLAP, *found, ", but it is an output")
                 b.store(b.add(b.word(span, 0), b.mul(last, stride)), span)
+        with b.when(b.and_(b.test(is_output, "!=", 0), b.test(size, "!=", 0))):
+            self._check_nesting(rank, taken)
         return b.select(b.test(size, "==", 0), size, b.mul(b.word(span, 0), element_bytes))
+
+    def _check_nesting(self, rank: Value, strides: Value) -> None:
+        """Each stride must step past all the smaller ones, or two elements might share memory."""
+        b, zero, reach = self.b, constant(I64, 0), self.b.holding(0)
+        with b.counting(zero, rank, "own") as at, b.when(b.test(b.word(self._sizes, at), ">", 1)):
+            stride = b.word(strides, at)
+            b.store(zero, reach)
+            with b.counting(zero, rank, "other") as other:
+                step = b.word(strides, other)
+                last = b.sub(b.word(self._sizes, other), constant(I64, 1))
+                with b.when(b.and_(b.test(other, "!=", at), b.test(step, "<=", stride))):
+                    b.store(b.add(b.word(reach, 0), b.mul(last, step)), reach)
+            self._refuse(
+                b.test(stride, "<=", b.word(reach, 0)),
+                Status.OVERLAP,
+                *(" is an output, but its stride ", stride, " in dimension ", at),
+                " may make its elements share memory",
+            )
 
     def _locate(self, size: Value, element_bytes: Value) -> None:
         b, placement, offset = self.b, self._placement, self._has("byte_offset")
