@@ -40,6 +40,9 @@ class Array:
     def is_neg(self):
         return False
 
+    def storage_offset(self):
+        return 0
+
     def view(self, change):
         return type(self)(self.library, change(self.data), self.device)
 

@@ -5,7 +5,7 @@
 ; fast_call.py fills these in.
 %Detail = type [64 x i64]  ; DETAIL_WORDS, in ir/stmt.py
 ; The fields of `_Libraries`.
-%Libraries = type { ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr }
+%Libraries = type { ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr }
 ; The kernel, configure, the libraries, the count, and whether Python has ruled out overlaps.
 %Header = type { ptr, ptr, ptr, i64, i64 }
 ; NumPy's scalar type, item size, DLPack dtype, role, unit stride, and a scalar's lanes.
@@ -36,6 +36,7 @@ declare void @PyErr_Clear()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare double @PyFloat_AsDouble(ptr)
+declare i64 @PyLong_AsLongLong(ptr)
 declare i64 @PyLong_AsLongLongAndOverflow(ptr, ptr)
 declare ptr @PyObject_CallNoArgs(ptr)
 declare ptr @PyObject_CallOneArg(ptr, ptr)
@@ -135,6 +136,30 @@ check:
   %is_real = and i1 %on_cpu, %has_data
   %is_whole = and i1 %has_strides, %is_low
   %is_usable = and i1 %is_real, %is_whole
+  ; A slice of a freed or virtual storage has its offset as its address. No offset reaches 2**40.
+  %address = ptrtoint ptr %first to i64
+  %is_small = icmp ult i64 %address, u0x10000000000
+  %is_doubtful = and i1 %is_usable, %is_small
+  br i1 %is_doubtful, label %ask, label %done
+
+ask:
+  %storage_offset = call ptr @library(ptr %libraries, i64 10)
+  %answer = call ptr @PyObject_CallOneArg(ptr %storage_offset, ptr %object)
+  %has_failed = icmp eq ptr %answer, null
+  br i1 %has_failed, label %clear, label %compare
+
+compare:
+  %elements = call i64 @PyLong_AsLongLong(ptr %answer)
+  call void @Py_DecRef(ptr %answer)
+  %dtype = extractvalue %DLTensor %read, 4
+  %bytes.low = lshr i32 %dtype, 11
+  %bytes.narrow = and i32 %bytes.low, 31
+  %bytes = zext i32 %bytes.narrow to i64
+  %skipped = mul i64 %elements, %bytes
+  %has_memory = icmp ne i64 %address, %skipped
+  ret i1 %has_memory
+
+done:
   ret i1 %is_usable
 }
 

@@ -47,6 +47,7 @@ class _Libraries(ctypes.Structure):
         ("is_neg", ctypes.py_object),
         ("is_grad_enabled", ctypes.py_object),
         ("increment_version", ctypes.py_object),
+        ("storage_offset", ctypes.py_object),
     )
 
 
@@ -64,6 +65,7 @@ def notice_pytorch() -> None:
         return
     if (reader := tensor_reader(torch.Tensor)) is not None:
         _libraries.requires_grad, _libraries.is_neg = "requires_grad", torch.Tensor.is_neg
+        _libraries.storage_offset = torch.Tensor.storage_offset
         _libraries.is_grad_enabled = torch.is_grad_enabled
         # The public function, which only forwards to the private one, takes thrice as long.
         public = torch.autograd.graph.increment_version

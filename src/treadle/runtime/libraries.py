@@ -75,6 +75,15 @@ def mark_written(array: object) -> None:
         autograd.graph.increment_version(tensor)
 
 
+def _is_view_of_nothing(tensor: Any) -> bool:
+    """A slice of a freed or virtual storage is exported with its offset as its address."""
+    try:
+        offset = tensor.storage_offset()
+        return bool(offset and tensor.numel()) and tensor.data_ptr() == offset * tensor.itemsize
+    except RuntimeError:
+        return False  # The export fails too, and says why.
+
+
 @contextlib.contextmanager
 def exporting(array: Any, what: str) -> Iterator[Any]:
     """The object to export through DLPack in place of `array`."""
@@ -93,6 +102,8 @@ def exporting(array: Any, what: str) -> Iterator[Any]:
             f"{what} is a lazily negated view, so its memory holds other values than it does",
             hint="pass its .resolve_neg()",
         )
+    if _is_view_of_nothing(array):
+        raise ArgumentError(f"{what} has a shape but no memory", hint="pass a real array")
     # PyTorch exports only from its current GPU.
     with torch.cuda.device(array.device) if array.is_cuda else contextlib.nullcontext():
         yield array
