@@ -127,6 +127,25 @@ def test_gpu_kernels(module, rng, name, device):
     np.testing.assert_allclose(found, np.where(x > 0, np.exp(x), -0.5).sum(1), rtol=1e-5)
 
 
+@pytest.fixture(scope="module")
+def with_strides():
+    if not IS_X86:
+        pytest.skip("the saved code is for x86-64")
+    return load_module(SAVED / "strided-2.tar.gz")
+
+
+def test_strided_arguments(with_strides, rng):
+    x, y = whole(rng, 2, 9, 14)
+    for name, unit_stride in [("flip", 1), ("any_strides", -1), ("on_cuda", 1)]:
+        assert [each.unit_stride for each in with_strides[name]._parameters] == [unit_stride] * 2
+    for name, view in [("flip", np.s_[::-2, 1:8]), ("any_strides", np.s_[1:6, ::-2])]:
+        expected = y.copy()
+        expected[view] = 2 * x[view][::-1]
+        with_strides[name](x[view], y[view])
+        np.testing.assert_array_equal(y, expected)
+    np.testing.assert_array_equal(run_on(SIMULATOR, with_strides["on_cuda"], x, y)[1], 2 * x[::-1])
+
+
 def test_hand_written_kernels(module, rng):
     a, b = whole(rng, 2, 256, dtype="float16")
     outputs = np.full(256, np.nan, "float32"), np.zeros(1, "int32")
