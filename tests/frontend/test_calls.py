@@ -364,3 +364,25 @@ def test_the_printed_schedule_runs(rng, dynamic):
     treadle.build(names["s"], names["args"], binds=names["binds"])(x, w, out)
     assert_close(out, numpy_rms_norm(x, w, 0.5))
     assert "scale" in "".join(function.explain(x, w).stages) and function.compilations == 0
+
+
+def test_the_printed_schedule_of_a_method_with_functions_and_dtypes():
+    class Layer:
+        @treadle.jit
+        def forward(self, x, first, second, dtype):
+            return second(first(x)).astype(dtype)
+
+    names = {"self": Layer(), "second": lambda x: x + 1}
+    exec(names["self"].forward.schedule(w, te.sqrt, names["second"], np.int8), names)
+    treadle.build(names["s"], names["args"])(4 * w, out := np.zeros(5, "int8"))
+    assert out.tolist() == [3] * 5
+
+
+def test_a_wrong_out_is_named_on_the_fast_path_too():
+    both, first, second = treadle.jit(lambda x: (x + 1, x + 2)), w.copy(), w.copy()
+    both(w, out=(first, second))
+    with pytest.raises(ArgumentError, match=r"out\[0\] of lambda is the same array as out\[1\]"):
+        both(w, out=(first, first))
+    second.flags.writeable = False
+    with pytest.raises(ArgumentError, match=r"out\[1\] of lambda is read-only"):
+        both(w, out=(first, second))

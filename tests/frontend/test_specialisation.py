@@ -1,6 +1,9 @@
 """When a jit function compiles again, and that no kernel is ever stale."""
 
+import dataclasses
 import math
+import numbers
+import sys
 import types
 from unittest import mock
 
@@ -58,6 +61,8 @@ QUESTIONS = {
     "math": math.sqrt,
     "numpy": lambda n: float(np.log2(n)),
     "format": lambda n: len(f"{n:03d}") + int(n),
+    "text": lambda n: {"3": 5}.get(f"{n}", 0) + len(str((n,))),
+    "fraction": lambda n: 5 if n * 0.1 > 0.3 else 0,
 }
 
 
@@ -77,6 +82,32 @@ def test_python_sees_the_true_value_of_a_float():
         expected = (ramp(3) / (1 - p) if p > 0 else ramp(3) - 1) * gain**0.5 + rate
         np.testing.assert_allclose(function(ramp(3), p, gain, rate), expected)
     assert function.compilations == 3
+
+
+FLOAT_QUESTIONS = {
+    "sign": lambda p: 5 if p > 0 else 0,
+    "truth": lambda p: 5 if p else 0,
+    "equal": lambda p: 5 if p == 1 else 0,
+    "product": lambda p: 5 if abs(-2 * p) > 2.0 else 0,
+    "type": lambda p: 5 if isinstance(p, float) and isinstance(p / 2, numbers.Real) else 0,
+    "text": lambda p: len(f"{p}"),
+    "difference": lambda p: 1e9 * (1 - p**2),
+}
+
+
+@pytest.mark.parametrize("question", FLOAT_QUESTIONS.values(), ids=FLOAT_QUESTIONS)
+def test_floats_keep_pythons_precision_among_themselves(question):
+    function = treadle.jit(lambda x, p: x + question(p))
+    for p in 1.0, 1 + 1e-9, 1e-50, 0.0:
+        np.testing.assert_allclose(function(ramp(1), p), [question(p)], rtol=1e-6)
+
+
+def test_a_bias_correction_is_accurate_and_compiles_once():
+    corrected = treadle.jit(lambda x, beta, step: x / (1 - beta**step), dynamic=["step"])
+    for beta, step in (0.99999, 1), (0.999, 7):
+        expected = ramp(3) / (1 - beta**step)
+        np.testing.assert_allclose(corrected(ramp(3), beta, step), expected, rtol=1e-6)
+    assert corrected.compilations == 1
 
 
 def test_symbolic_sizes_broadcast_and_slice_as_constant_ones_do():
@@ -122,6 +153,63 @@ def test_a_changed_global_closure_or_attribute_is_noticed(monkeypatch):
     assert result() == {7}
     offset = 10
     assert result() == {17} and len(traces) == 5
+
+
+def test_new_attributes_imports_and_reloaded_code_are_noticed(monkeypatch):
+    class Settings:
+        gain = 1
+
+    def helper(x):
+        return x
+
+    settings, module = Settings(), types.ModuleType("user_settings")
+    module.SHIFT = 0
+    monkeypatch.setitem(sys.modules, "user_settings", module)
+
+    @treadle.jit
+    def function(x):
+        from user_settings import SHIFT
+
+        return helper(x) * settings.gain + getattr(settings, "bias", 0) + SHIFT
+
+    results = []
+    for owner, name, value in [
+        (module, "unrelated", 1),
+        (settings, "gain", 2),
+        (settings, "bias", 1),
+        (module, "SHIFT", 4),
+        (helper, "__code__", (lambda x: -x).__code__),
+    ]:
+        setattr(owner, name, value)
+        results += {function(np.ones(1)).item() for _ in range(2)}
+    assert results == [1, 2, 3, 7, 3]
+
+
+def test_a_captured_pytorch_tensor_is_watched():
+    gain = pytest.importorskip("torch").ones(1)
+    function = treadle.jit(lambda x: x * gain.item())
+    assert function(np.ones(1)) == 1
+    gain += 1
+    assert function(np.ones(1)) == 2
+
+
+def test_a_global_that_is_unused_or_equal_compiles_nothing(monkeypatch):
+    function = treadle.jit(lambda x: te.compute(x.shape, lambda i: x[i] * SCALE, name="y"))
+    for _ in range(3):
+        monkeypatch.setitem(globals(), "SCALE", float("0.5"))
+        monkeypatch.setitem(globals(), "y", ramp(3))
+        assert function(ramp(3)).tolist() == [0, 0.5, 1]
+    assert function.compilations == 1
+
+
+def test_dataclasses_are_told_apart():
+    Options = dataclasses.make_dataclass("Options", ["gain"], frozen=True)
+    function, x = (
+        treadle.jit(lambda x, options: x * np.ravel(options.gain)[0].item()),
+        np.int32([1]),
+    )
+    dtypes = [function(x, Options(gain)).dtype for gain in (2, 2.0, 2, [2])]
+    assert dtypes == ["int32", "float32", "int32", "int32"] and function.compilations == 3
 
 
 def test_the_kernels_in_memory_are_bounded(monkeypatch):

@@ -146,12 +146,21 @@ class Call:
             return "instance", id(value.value)
         if callable(value) or dataclasses.is_dataclass(value):
             self.objects.append(value)
-            return type(value), value if isinstance(value, Hashable) else id(value)
+            try:
+                hash(value)
+            except TypeError:
+                return type(value), id(value)
+            # Dataclasses are equal even where one holds 2 and the other 2.0.
+            return type(value), (value, dataclasses.is_dataclass(value) and repr(value))
         raise ArgumentError(
             f"{name} of {self.function} is a {type(value).__name__}, which is neither an array nor "
             "a constant",
             hint="pass an array, a float, or a constant such as an int, a string or a tuple",
         )
+
+    @property
+    def is_method(self) -> bool:
+        return any(isinstance(each, Instance) for each in self._bound.args[:1])
 
     @property
     def sizes(self) -> list[arrays.Shape]:

@@ -5,6 +5,7 @@ items, and the same for each of the user's functions that it reaches. Installed 
 to be constant.
 """
 
+import dis
 import functools
 import itertools
 import operator
@@ -16,6 +17,8 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+
+from treadle.frontend.arrays import torch_of
 
 _OURS = str(Path(__file__).parent.parent)
 _INSTALLED = (_OURS, *{sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib")})
@@ -34,6 +37,18 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(each)
         elif isinstance(each, str) and each.isidentifier():
             yield each  # It may be given to getattr.
+
+
+def _operands(code: CodeType, *operations: str) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname in operations)
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _operands(each, *operations)
+
+
+def _is_same_constant(a: object, b: object) -> bool:
+    """Whether a name that is bound again holds what it did. The text tells 0.0 from -0.0."""
+    return type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b)
 
 
 def _contents(cell: CellType) -> object:
@@ -70,11 +85,14 @@ class _Search:
                     pending += self._visit(thing)
             for table, watched in list(self._namespaces.values()):
                 pending += self._entries(table, watched, self._names)
+        for table, watched in self._namespaces.values():
+            # A new attribute may hide the class's, or replace the default of a getattr.
+            self.tests.append(functools.partial(table.keys().isdisjoint, self._names - watched))
 
     def _watch(self, read: Callable[[], object]) -> object:
         value = read()
         if not (isinstance(value, ModuleType) and _is_installed(value)):
-            self.tests.append(lambda: read() is value)
+            self.tests.append(lambda: read() is value or _is_same_constant(read(), value))
         return value
 
     def _entries(self, table: Any, watched: set[str], names: set[str]) -> list[object]:
@@ -87,11 +105,7 @@ class _Search:
         if isinstance(thing, FunctionType):
             if _is_installed(thing) and thing not in self._roots:
                 return [getattr(thing, "__wrapped__", None)]
-            names = set(_names(thing.__code__))
-            self._names |= names
-            cells = [self._watch(functools.partial(_contents, e)) for e in thing.__closure__ or ()]
-            defaults = [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
-            return [*cells, *defaults, *self._entries(thing.__globals__, set(), names)]
+            return self._function(thing)
         if isinstance(thing, MethodType):
             return [thing.__func__, thing.__self__]
         if isinstance(thing, functools.partial):
@@ -107,6 +121,22 @@ class _Search:
             return self._container(thing)
         return self._object(thing)
 
+    def _function(self, thing: FunctionType) -> list[object]:
+        code = thing.__code__
+        names = set(_names(code))
+        self._names |= names
+        if names.isdisjoint(("globals", "eval")):
+            # A stage's name often is that of the global that is bound to each call's result.
+            names = set(_operands(code, "LOAD_GLOBAL", "LOAD_NAME"))
+        if thing not in self._roots:
+            self.tests.append(lambda: thing.__code__ is code)  # IPython's autoreload replaces it.
+        if vars(thing):
+            self._namespaces.setdefault(id(thing), (vars(thing), set()))
+        cells = [self._watch(functools.partial(_contents, e)) for e in thing.__closure__ or ()]
+        defaults = [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
+        imported = [sys.modules.get(each) for each in _operands(code, "IMPORT_NAME")]
+        return [*cells, *defaults, *imported, *self._entries(thing.__globals__, set(), names)]
+
     def _container(self, thing: Any) -> list[object]:
         def items() -> Iterable[object]:
             return itertools.chain(thing, thing.values()) if isinstance(thing, dict) else thing
@@ -121,6 +151,10 @@ class _Search:
     def _object(self, thing: Any) -> list[object]:
         if isinstance(thing, ModuleType) and _is_installed(thing):
             return []
+        if torch_of(thing):
+            if not thing.is_inference():  # Such a tensor has no version.
+                self._watch(lambda: thing._version)
+            return []
         own = getattr(thing, "__dict__", {})
         kind = thing if isinstance(thing, type) else type(thing)
         if "__wrapped__" in own or kind.__module__.startswith("treadle."):
@@ -128,7 +162,8 @@ class _Search:
         classes = [
             each for each in kind.__mro__ if not _is_installed(sys.modules.get(each.__module__))
         ]
-        for owner in (*classes, *[thing] * bool(own and thing is not kind)):
+        is_instance = hasattr(thing, "__dict__") and thing is not kind
+        for owner in (*classes, *[thing] * is_instance):
             self._namespaces.setdefault(id(owner), (vars(owner), set()))
         slots = [name for each in classes for name in getattr(each, "__slots__", ())]
         held = [self._watch(functools.partial(getattr, thing, name, _MISSING)) for name in slots]

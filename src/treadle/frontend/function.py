@@ -89,7 +89,6 @@ class JitFunction:
         checked = _checked_dynamic(dynamic, self._name, self._signature)
         self._dynamic_ints = checked if isinstance(checked, Mapping) else ()
         self._variants, self._lock = Variants(function, checked), safe_lock()
-        self._tests = self._variants.tests
         self._shortcuts: dict[Hashable, Shortcut] = {}
         # The native code is loaded at the first call.
         self._key: Callable[..., bytes | None] = lambda *_: None
@@ -103,12 +102,17 @@ class JitFunction:
         values, key = args, None if kwargs else self._key(*args)
         if key is None:
             values, key = self._flat_key(args, kwargs)
+        # Another thread drops the shortcuts and then the tests, so they are read the other way.
+        tests = self._variants.tests
         if (shortcut := self._shortcuts.get(key)) is not None:
-            for is_unchanged in self._tests:
+            for is_unchanged in tests:
                 if not is_unchanged():
                     break
             else:
-                return shortcut(values)
+                try:
+                    return shortcut(values)
+                except ArgumentError:
+                    pass  # Nothing was written, and the checks below name the parameter.
         return call_untraced(self._call, args, kwargs)
 
     def _flat_key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -132,7 +136,7 @@ class JitFunction:
         return _Bound(call, outs, device, target if target and is_for_device else natural)
 
     def _refresh(self) -> None:
-        if not all(each() for each in self._tests):
+        if not all(each() for each in self._variants.tests):
             self._shortcuts.clear()
             self._variants.forget()
 

@@ -106,10 +106,11 @@ def _key(program: Program) -> object:
     """None for a formula with foreign code, which may change while its name stays."""
     operations, args, target = program.operations, program.args, program.target
     formulas = [op for op in operations if isinstance(op, ComputeOp)]
-    is_foreign = any(each.has_calls for op in formulas for each in op.body)
+    reducers = [op.reduction.combiner for op in formulas if op.reduction is not None]
+    code = [*(op.body for op in formulas), *(each.results for each in reducers)]
+    is_foreign = any(each.has_calls for exprs in code for each in exprs)
     if is_foreign or any(isinstance(op, ExternOp) for op in operations) or has_callbacks(target):
         return None
-    reducers = [op.reduction.combiner for op in formulas if op.reduction is not None]
     # Messages quote these names.
     names = [(e.name, getattr(e, "tag", "")) for e in (*operations, *args)]
     host = (target if target.kind.is_cpu else Target("llvm")).processor

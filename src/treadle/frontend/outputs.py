@@ -49,6 +49,10 @@ def check_outs(
             )
         if out.spec.shape != shape:
             raise ArgumentError(f"{label} must have the shape {shape}, not {out.spec.shape}")
+        if twins := [each.name for each in outs if each and each.given is out.given][1:]:
+            raise ArgumentError(
+                f"{label} is the same array as {twins[0]}", hint="give each result its own"
+            )
         if reason := why_read_only(out.array):
             raise ArgumentError(f"{label} is {reason}", hint=hint)
 

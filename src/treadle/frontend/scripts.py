@@ -1,11 +1,15 @@
 """Print a `jit` function's program as Python that declares it and makes its schedule."""
 
+import contextlib
 import inspect
 from collections.abc import Iterable
 from typing import Any
 
+from treadle import te
+from treadle.errors import ExpressionError
 from treadle.frontend.arguments import Call, Verbatim
 from treadle.frontend.kernels import Program
+from treadle.ir.dtypes import as_dtype
 from treadle.ir.expr import Var
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.script import RESERVED, calls_of, identifier
@@ -29,10 +33,23 @@ def _tuple(items: list[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
-def _call_text(function: str, bound: inspect.BoundArguments) -> str:
+def _spelled(name: str, value: Any) -> Any:
+    """A constant whose `repr` is Python. One that has no such text goes by its parameter's name."""
+    if isinstance(value, type) or type(value).__name__.endswith(("dtype", "DType", "ScalarMeta")):
+        with contextlib.suppress(ExpressionError):
+            return str(as_dtype(value))
+    own = str(getattr(value, "__name__", ""))
+    if own and getattr(te, own, None) is value:
+        return Verbatim(f"te.{own}")
+    return Verbatim(name) if repr(value).startswith("<") else value
+
+
+def _call_text(function: str, bound: inspect.BoundArguments, is_method: bool) -> str:
     parts, is_named = list[str](), False
-    for name, value in bound.arguments.items():
-        parameter = bound.signature.parameters[name]
+    if is_method:
+        function = f"self.{function}"
+    for name, given in list(bound.arguments.items())[is_method:]:
+        parameter, value = bound.signature.parameters[name], _spelled(name, given)
         if parameter.kind is parameter.VAR_POSITIONAL:
             parts += map(repr, value)
         elif parameter.kind is parameter.VAR_KEYWORD:
@@ -53,7 +70,7 @@ def _call_text(function: str, bound: inspect.BoundArguments) -> str:
 def script(call: Call, program: Program, schedule: Schedule) -> str:
     """It leaves `s` and `args`, and `binds` if an array is strided. A float is a constant in it."""
     trace, function = program.trace, identifier(call.function)
-    names, lines = _Names([function]), list[str]()
+    names, lines = _Names([function, "self"]), list[str]()
     sizes = dict.fromkeys(e for each in trace.inputs for e in each.shape if isinstance(e, Var))
     integers = {at: var for at, var in trace.scalars.items() if var.dtype.is_integer}
     variables: dict[Any, str] = {}
@@ -75,7 +92,7 @@ def script(call: Call, program: Program, schedule: Schedule) -> str:
     bound = call.with_values([Verbatim(tensors[each]) for each in trace.inputs], scalars)
     results = [tensors[each] for each in trace.results]
     targets = results[0] if trace.pack is None else _tuple(results)
-    lines.append(f"{targets} = {_call_text(function, bound)}")
+    lines.append(f"{targets} = {_call_text(function, bound, call.is_method)}")
     args = [
         *(tensors[e] for e in trace.inputs),
         *(variables[e] for e in integers.values()),

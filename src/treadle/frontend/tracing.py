@@ -16,10 +16,12 @@ from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index, with_indices
 from treadle.errors import ArgumentError, ExpressionError, Source, TreadleError
 from treadle.frontend.arguments import Call
+from treadle.frontend.floats import RunTimeFloat
 from treadle.ir import tracing
-from treadle.ir.dtypes import FLOAT64
-from treadle.ir.expr import Binary, Expr, IntImm, Op, Operand, SizeVar, Var, WeakCast
+from treadle.ir.dtypes import FLOAT32, FLOAT64
+from treadle.ir.expr import Binary, Expr, IntImm, Op, Operand, SizeVar, Var
 from treadle.ir.ops import cast, invert
+from treadle.ir.walk import post_order
 from treadle.tensor.declare import compute, placeholder
 from treadle.tensor.operation import PlaceholderOp, Tensor, TensorSlice
 
@@ -38,6 +40,12 @@ def _evaluated(exprs: Sequence[Expr], values: Mapping[Var, Any]) -> list[Any]:
         return np.array([values[var]])
 
     return [each.item() for each in evaluate(exprs, value_of)]
+
+
+def _rounds_more_than_python(condition: Expr) -> bool:
+    """Whether it has a weak float, such as `n * 0.1`, that was settled as a float32."""
+    is_typed = any(e.dtype.is_float and e.dtype is not FLOAT64 for e in condition.variables)
+    return not is_typed and any(node.dtype is FLOAT32 for node in post_order([condition]))
 
 
 class _Tracer:
@@ -63,6 +71,8 @@ class _Tracer:
                     self.equal += [(a, b)] * (a is not b)
                 elif {type(a), type(b)} == {SizeVar, IntImm}:
                     self.fixed |= condition.variables
+        if _rounds_more_than_python(condition):
+            self.fixed |= condition.variables
         guard = exact if answer else invert(exact)
         self.guards[guard.serial] = guard
         return bool(answer)
@@ -213,7 +223,8 @@ def _attempt(
             value = Var(name, dtype or FLOAT64)  # noqa: PLW2901
             value.is_size = value.dtype.is_integer
         slots[SCALAR, at] = value
-        scalars.append(WeakCast(value) if isinstance(value, Var) and dtype is None else value)
+        is_weak = isinstance(value, Var) and dtype is None
+        scalars.append(RunTimeFloat(value) if is_weak else value)
     inputs = [
         placeholder([slots[at, e] for e in range(len(each.spec.shape))], each.dtype, each.name)
         for at, each in enumerate(call.arrays)

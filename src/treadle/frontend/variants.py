@@ -101,7 +101,7 @@ class Variants:
         self._families.clear()
         self._ages.clear()
         self._watched.clear()
-        self.tests.clear()
+        self.tests = []
         self.generation += 1
 
     def _declared(self, call: Call) -> set[Slot]:
@@ -148,7 +148,7 @@ class Variants:
                 for key, (root, tests) in self._watched.items()
                 if key in used
             }
-            self.tests[:] = [each for _, tests in self._watched.values() for each in tests]
+            self.tests = [each for _, tests in self._watched.values() for each in tests]
 
     def _existing(self, call: Call, layouts: Layouts, family: _Family | None) -> Chosen | None:
         for variant in family.variants if family else ():

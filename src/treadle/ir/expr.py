@@ -19,6 +19,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import numpy as np
 
+import treadle.ir.callers as callers
 import treadle.ir.equality as equality
 import treadle.ir.misuse as misuse
 import treadle.ir.ops as ops
@@ -323,6 +324,8 @@ class Expr(Operand, Immutable):
     def __repr__(self) -> str:
         from treadle.ir.printer import format_expr  # The printer is built on this module.
 
+        if (tracer := tracing.tracer_for(self)) and callers.user_frame(sys._getframe(1)):
+            return repr(tracer.value_of(self))  # A formula may depend on the text.
         return format_expr(self)
 
 

@@ -47,6 +47,7 @@ class FormulaDraft(Dice):
         self.parameters, self.views = {}, {}
         self.shares_of_sizes = self.one_of(*[(1, 0, 0)] * 3, *[(2, 2, 0)] * 2, (2, 2, 3), (1, 1, 4))
         self._kind = self.one_of(*["any"] * 9, "ties", "ties", "nan")
+        self.has_infinities = self.chance(0.3)
         self._is_strided, self._serials = self.chance(0.45), itertools.count()
 
     def any_dtype(self):
@@ -138,7 +139,7 @@ class FormulaDraft(Dice):
         name = self.fresh("t")
         self.run(f"{name} = {text}")
         values = [names[name] for names in self.calls]
-        if any(np.isinf(each.array).any() for each in values) and self.chance(0.7):
+        if not self.has_infinities and any(np.isinf(each.array).any() for each in values):
             raise Unsuitable("infinities would hide the rest")
         shape = tuple(zip(*(each.shape for each in values), strict=True))
         self.tensors.append(Tensor(name, shape, values[0].dtype))

@@ -81,6 +81,9 @@ class Nest(Dice):
         inner, axes = dict(scope), []
         for _ in range(self.one_of(1, 1, 1, 1, 2)):
             size, outer = self.draft.known_size(), self.one_of(*inner) if inner else None
+            # With the latest tensor's other dimensions in scope, the term can read it.
+            missing = [e for e in self.draft.tensors[-1].shape if e not in inner.values()]
+            size = self.one_of(*missing) if missing and self.chance(0.6) else size
             if outer and self.chance(0.2):
                 size = inner[outer]
                 whole = self.draft.size_text(size)
@@ -121,7 +124,7 @@ class Nest(Dice):
 
 def nest(draft):
     model = draft.operand()
-    sizes = [each for each in model.shape if draft.chance(0.75)][:3]
+    sizes = [each for each in model.shape if draft.chance(0.8)][:3]
     sizes += [draft.known_size()] * (len(sizes) < 3 and draft.chance(0.3))
     scope, formula = dict(zip("ijl", sizes, strict=False)), Nest(draft, model.dtype)
     body = formula.expression(scope, draft.one_of(1, 2, 2, 3))

@@ -183,9 +183,8 @@ def attention(draft):
     scores = draft.add(f"{query} @ {keys}.mT * {draft.scalar()}")
     if draft.chance(0.4):
         axes = "bij"[-len(scores.shape) :]
-        masked = (
-            f"te.if_then_else(j <= i, {scores}[{', '.join(axes)}], {draft.one_of(-30.0, -9.0)})"
-        )
+        low = 'float("-inf")' if draft.has_infinities else -9.0
+        masked = f"te.if_then_else(j <= i, {scores}[{', '.join(axes)}], {low})"
         scores = draft.compute(_sizes(scores), axes, masked)
     return draft.add(f"{norm(draft, scores)} @ {draft.shaped(keys.shape, query.dtype)}")
 
