@@ -334,6 +334,7 @@ frozen = np.broadcast_to(w, (3, 5))
         ("out of rms_norm is read-only", lambda: rms_norm(x, w, out=frozen)),
         ("out of rms_norm must be an array", lambda: rms_norm(x, w, out=3)),
         ("1 results, but out has 2", lambda: rms_norm(x, w, out=(x, x))),
+        ("write axis=1", lambda: treadle.jit(lambda x: te.sum(x, 1))(x)),
         ("must return a tensor", lambda: treadle.jit(lambda x: None)(x)),
         ("parameter called out", lambda: treadle.jit(lambda out: out)),
         ("'y', which is no parameter", lambda: treadle.jit(lambda x: x, dynamic=["y"])),

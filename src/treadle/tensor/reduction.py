@@ -27,7 +27,7 @@ from treadle.ir.ops import (
 from treadle.ir.walk import post_order, substitution
 from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import AxisKind, AxisVar, IterVar, Range
-from treadle.tensor.whole import WholeTensor, on_tensors, reduced
+from treadle.tensor.whole import WholeTensor, is_whole, on_tensors, reduced
 
 _ROUNDING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV})
 
@@ -176,6 +176,11 @@ class CommReducer:
         if is_plain and _reduces_a_tensor(expr, options.get("axis")):
             return reduced(self.__name__, self._reduce_elements, expr, **options)
         first = more[0] if more else None
+        if self is sum_reducer and isinstance(first, int) and is_whole(expr):
+            raise ExpressionError(
+                f"sum would add {first} to each element of {expr.name}",
+                hint=f"write axis={first} to reduce that dimension",
+            )
         has_axis = isinstance(first, tuple | list) or (isinstance(first, IterVar) and first.reduces)
         operands = [expr, *more] if more else as_list(expr)
         if not has_axis and not options and len(operands) > (not isinstance(expr, tuple | list)):
