@@ -157,6 +157,12 @@ def test_numpys_meanings_of_division_equality_and_negative_indices():
     assert [each.tolist() for each in formula(x)] == [[0.5, 1, 1], [0, 1, 1], [1, 0, 1], 3.5]
 
 
+def test_an_element_is_reduced_as_a_tensor_of_rank_0():
+    last = treadle.jit(lambda x: (te.sum(x[-1] > 0), te.max(x[-1])))
+    for x in np.float32([1, 2]), np.float32([[1, 2], [3, 4]]):
+        assert last(x) == ((x[-1] > 0).sum(), x[-1].max())
+
+
 def test_functions_call_each_other_and_take_te_tensors(rng):
     twice = treadle.jit(lambda x, w: axpy(1.0, rms_norm(x, w), x))
     x, w = normal(rng, 3, 5), normal(rng, 5)

@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from treadle.errors import ExpressionError
+from treadle.ir import tracing
 from treadle.ir.dtypes import FLOAT32, INT64, UINT64, DType, Kind
-from treadle.ir.expr import TRUE, Binary, Call, Expr, Op, Select, Var
+from treadle.ir.equality import in_formula
+from treadle.ir.expr import TRUE, Binary, Call, Expr, Op, Operand, Select, Var
 from treadle.ir.ops import (
     as_condition,
     as_expr,
@@ -154,6 +156,13 @@ def _reduces_a_tensor(expr: object, axis: object) -> bool:
     return isinstance(expr, WholeTensor) and not any(isinstance(e, IterVar) for e in as_list(axis))
 
 
+def _is_lone_element(expr: object) -> bool:
+    """Whether it is such as `x[-1]` in a `jit` function, where it stands for a tensor of rank 0."""
+    if not isinstance(expr, Operand) or tracing.current.get() is None or in_formula.get():
+        return False
+    return not any(isinstance(var, AxisVar) for var in expr.as_expr().variables)
+
+
 class CommReducer:
     """A reducer, such as `te.sum`. Without an axis it combines its arguments elementwise."""
 
@@ -175,6 +184,8 @@ class CommReducer:
         is_plain = not more and options.keys() <= {"axis", "keepdims"}
         if is_plain and _reduces_a_tensor(expr, options.get("axis")):
             return reduced(self.__name__, self._reduce_elements, expr, **options)
+        if is_plain and options.get("axis") is None and _is_lone_element(expr):
+            return self._reduce_elements(as_expr(expr), [])
         first = more[0] if more else None
         if self is sum_reducer and isinstance(first, int) and is_whole(expr):
             raise ExpressionError(
