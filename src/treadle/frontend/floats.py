@@ -16,9 +16,9 @@ def _as_float64(value: object) -> Expr | None:
     if isinstance(value, RunTimeFloat):
         return value.value
     if type(value) in (int, float) or isinstance(value, IntImm):
-        return FloatImm(FLOAT64, float(value))
+        return FloatImm(FLOAT64, float(value))  # type: ignore[arg-type]
     is_size = isinstance(value, Expr) and value.dtype.is_integer and tracing.tracer_for(value)
-    return cast(value, FLOAT64) if is_size else None  # type: ignore[arg-type]
+    return cast(value, FLOAT64) if is_size else None
 
 
 def _method(name: str, is_reflected: bool = False) -> Any:
