@@ -3,12 +3,18 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from treadle.autoscheduler.plain import schedule_plainly
+from treadle.autoscheduler.costs import Machine
+from treadle.autoscheduler.cpu import CpuScheduler
+from treadle.autoscheduler.gpu import schedule_for_gpu
+from treadle.driver.lower import unit_strides
 from treadle.driver.pipeline import resolve_target
 from treadle.errors import ArgumentError
 from treadle.ir.expr import Var
+from treadle.ir.walk import deep_recursion
+from treadle.runtime.thread_pool import usable_cpus
 from treadle.schedule.schedule import Schedule
 from treadle.target import Target
+from treadle.target.cpu import Processor
 from treadle.tensor.operation import PlaceholderOp, Tensor
 
 __all__ = ["autoschedule"]
@@ -37,5 +43,12 @@ def autoschedule(
             "autoschedule was given no computed tensor", hint="list the outputs after the inputs"
         )
     schedule = Schedule([each.op for each in results])
-    schedule_plainly(schedule, resolve_target(target).target.kind.is_cpu)
+    machine = resolve_target(target).machine
+    with deep_recursion():
+        if isinstance(machine, Processor):
+            cores = machine.cores or usable_cpus()
+            described = Machine(machine.vector_bytes, machine.registers, *machine.caches, cores)
+            CpuScheduler(schedule, described, unit_strides(binds or {})).apply()
+        else:
+            schedule_for_gpu(schedule)
     return schedule, checked

@@ -126,10 +126,16 @@ def _checked_binds(binds: object) -> dict[Tensor, DeclaredBuffer]:
     return dict(binds)
 
 
-def _unit_stride(buffer: DeclaredBuffer) -> int:
-    """The last dimension that is declared to have the stride 1, or -1."""
-    ones = [at for at, e in enumerate(buffer.strides) if isinstance(e, IntImm) and e.value == 1]
-    return max(ones, default=-1)
+def unit_strides(binds: object) -> dict[Tensor, int]:
+    """For each strided tensor, the last dimension that is declared to have the stride 1, or -1."""
+    return {
+        tensor: max(
+            (at for at, e in enumerate(each.strides) if isinstance(e, IntImm) and e.value == 1),
+            default=-1,
+        )
+        for tensor, each in _checked_binds(binds).items()
+        if each.strides
+    }
 
 
 def _arguments(
@@ -199,10 +205,9 @@ def _lowered(inp: object, args: object, name: object, binds: object) -> LoweredF
         checked = _arguments(inp, args, buffers)
         stretched = [tensor for tensor, buffer in buffers.items() if buffer.broadcasts]
         function = lower_schedule(inp, checked, name, stretched, record)
+    units = unit_strides(buffers)
     strided = [
-        (at, _unit_stride(buffers[arg]))
-        for at, arg in enumerate(checked)
-        if isinstance(arg, Tensor) and arg in buffers and buffers[arg].strides
+        (at, units[e]) for at, e in enumerate(checked) if isinstance(e, Tensor) and e in units
     ]
     function = replace(function, strided=tuple(strided))
     by_formula = {

@@ -51,7 +51,7 @@ class Accumulators:
         combiner = declared.combiner
         self._outputs = [each.dtype for each in combiner.totals]
         self._combiner = combiner if precision is Precision.STORED else combiner.accumulating
-        self._sources = declared.source
+        self._sources, self.identity = declared.source, self._combiner.identity
         self.dtypes = [each.dtype for each in self._combiner.totals]
         self.is_compensated = precision is Precision.COMPENSATED
         has_runs = self.is_compensated or precision is Precision.DOUBLE
@@ -107,6 +107,13 @@ class Accumulators:
         bind = substitution(self._binding(accumulators, outlines))
         updates = contracted([bind(each) for each in self._combiner.results])
         return _assign_together(accumulators, list(map(substitution(hidden), updates)))
+
+    def add_lanes(self, accumulators: Sequence[Load], results: Sequence[Expr]) -> Stmt:
+        """Add what the lanes of a vectorized reduction came to."""
+        if not self.long_sums:
+            return self.merge(accumulators, results)
+        pairs = zip(accumulators, results, strict=True)
+        return assign(accumulators, [Binary(Op.ADD, e, cast(run, e.dtype)) for e, run in pairs])
 
     def add_runs(self, accumulators: Sequence[Load], runs: Sequence[Load]) -> Stmt:
         """Add the float32 sum of a few terms to each of the long sums."""

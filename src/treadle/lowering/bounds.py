@@ -70,6 +70,8 @@ class Regions:
             self.causes[stage] = self._reaches(reads, place)
             reach = zip(union(self.causes[stage].values(), place.facts), box, strict=True)
             region = [_region_range(*ends, each, place.facts, is_tile) for ends, each in reach]
+            for at in stage.plan.whole_dimensions:
+                region[at] = RegionRange(box[at].low.expr(), box[at].extent.expr())
             if stage.home is not None:
                 region[1:] = [RegionRange(each.low.expr(), each.extent.expr()) for each in box[1:]]
         if stage.written_through and stage.attach_point is not None:

@@ -9,7 +9,7 @@ from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import at_least_zero, linear, simplify
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import TRUE, Binary, Expr, Load, Op, Var
+from treadle.ir.expr import TRUE, Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.memory import Scope, Thread
 from treadle.ir.stmt import LoopKind
 from treadle.ir.walk import loads, substitution
@@ -147,11 +147,28 @@ class Nest:
     def _options(self, axis: IterVar) -> LoopOptions:
         """A loop's options. It stays bound only if its threads share one buffer, or it reduces."""
         options = self.stage.plan.options_of(axis)
+        if axis.reduces and options.kind is LoopKind.VECTORIZED and not self._has_lanes(axis):
+            return replace(options, kind=LoopKind.SERIAL)
         if options.thread is None or (thread := options.thread.thread) is None:
             return options
         if options.launched is not None if axis.reduces else self.scope.spans(thread):
             return options
         return replace(options, kind=LoopKind.SERIAL, thread=None)
+
+    def _has_lanes(self, axis: IterVar) -> bool:
+        """Whether the loop that `vectorize_reduction` made is still fit to be the lanes."""
+        plan = self.stage.plan
+        is_plain = not (plan.launched or self.stage.is_tensorized) and not any(
+            each.is_mixed for each in plan.leaves
+        )
+        return is_plain and plan.leaves[-1] is axis and isinstance(self.extents[axis], IntImm)
+
+    @property
+    def lane_loop(self) -> Loop | None:
+        """The innermost loop, if it reduces in the lanes of a vector."""
+        last = self.loops[-1] if self.loops else None
+        is_lanes = last and last.axis.reduces and last.options.kind is LoopKind.VECTORIZED
+        return last if is_lanes else None
 
     def launched(self, reduces: bool) -> set[Thread]:
         """The block and thread axes that the reduction loops, or the spatial ones, are bound to."""

@@ -28,6 +28,7 @@ from treadle.ir.stmt import (
 from treadle.ir.walk import substitute_in
 from treadle.lowering.accumulators import Accumulators, Precision, assign
 from treadle.lowering.bounds import Regions
+from treadle.lowering.lanes import Lanes
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.prefetches import prefetches_at
@@ -51,6 +52,8 @@ _EDGE = "its region can cross {}"
 _FEW_TERMS = 64
 # A longer sum is taken in runs: partial sums of at most this many terms.
 _RUN = 32
+# The same for each lane of a vectorized reduction, whose lanes cost more to combine.
+_LANE_RUN = 128
 # Cutting a loop into shorter pieces than this saves too few additions to pay.
 _LEAST_CUT = 4
 
@@ -109,20 +112,33 @@ class StageWriter:
             default=None,
         )
         self._runs: dict[int, Load] = {}
+        self._lanes: Lanes | None = None
+        self._run_level, self._run_length = -1, 0
         if (declared := nest.stage.op.reduction) is not None:
             self._accumulators = Accumulators(declared, self._precision(on_gpu=bool(lengths)))
             self._running, self._at_ends = self._allocate_accumulators()
-            for at in self._accumulators.long_sums:
-                tensor = nest.stage.tensors[at]
-                dtype = FLOAT32.with_lanes(tensor.dtype.lanes)
-                self._runs[at] = self._private(f"{tensor.name}.run", dtype)
+            if self._accumulators.long_sums or nest.lane_loop:
+                self._allocate_runs()
+
+    def _allocate_runs(self) -> None:
+        """The accumulators of a part of the terms: of a run of a long sum, or of each lane."""
+        nest, accumulators = self._nest, self._accumulators
+        is_long = bool(accumulators.long_sums)
+        self._run_level, self._run_length = self._run_place() if is_long else (nest.init_level, 0)
+        if nest.lane_loop is not None:
+            self._lanes = Lanes(nest, self._run_level, accumulators)
+            self._runs = dict(enumerate(self._lanes.places))
+            return
+        for at in accumulators.long_sums:
+            tensor = nest.stage.tensors[at]
+            dtype = FLOAT32.with_lanes(tensor.dtype.lanes)
+            self._runs[at] = self._private(f"{tensor.name}.run", dtype)
 
     def statement(self) -> Stmt:
         nest, stmt = self._nest, self._update()
-        run_level, run_length = self._run_place() if self._runs else (None, 0)
         for level in reversed(range(len(nest.loops) + 1)):
-            if level == run_level:
-                stmt = self._in_runs(stmt, run_length)
+            if level == self._run_level:
+                stmt = self._in_runs(stmt, self._run_length)
             calls = self._calls if self._calls and self._calls.level == level else None
             if calls is not None and not calls.is_one_call:
                 stmt = calls.update(stmt)
@@ -290,9 +306,12 @@ class StageWriter:
             last = max(self._calls.level, self._init_level)
             stmt = self._sweep(last, statement)
             stmt = stmt if tile is None else tile(stmt)
-        for level in range(last, self._init_level, -1):
-            if not nest.loops[level - 1].axis.reduces:
-                stmt = self._loop(nest.loops[level - 1], under(self._spatial[level], stmt))
+        return self._in_spatial_loops(stmt, self._init_level, last)
+
+    def _in_spatial_loops(self, stmt: Stmt, first: int, last: int) -> Stmt:
+        for level in range(last, first, -1):
+            if not (loop := self._nest.loops[level - 1]).axis.reduces:
+                stmt = self._loop(loop, under(self._spatial[level], stmt))
         return stmt
 
     def _tile_calls(self) -> TileCalls | None:
@@ -333,6 +352,13 @@ class StageWriter:
         if self._calls is not None:
             return Precision.ACCUMULATOR if self._calls.is_one_call else Precision.STORED
         loops = nest.loops[nest.init_level :]
+        if (lane := nest.lane_loop) is not None:
+            terms = math.prod(
+                _max_extent(e.extent) for e in loops if e.axis.reduces and e is not lane
+            )
+            combiner = declared.combiner.accumulating
+            are_sums = len(combiner.plain_sums) == len(combiner.totals)
+            return Precision.DOUBLE if are_sums and terms > _LANE_RUN else Precision.ACCUMULATOR
         own = [loop for loop in loops if loop.options.launched is None]
         extents = [each.extent for each in (own if self._across else declared.ranges)]
         is_tile = any(AxisKind.SPATIAL in loop.axis.kind for loop in loops)
@@ -355,8 +381,11 @@ class StageWriter:
         """How many loops enclose a run, and how many iterations of the next it has (0: all)."""
         nest, terms = self._nest, 1
         for level in reversed(range(nest.init_level, len(nest.loops))):
-            loop, fitting = nest.loops[level], _RUN // terms
-            iterations = _max_extent(loop.extent) if loop.options.launched is None else 1
+            loop, fitting = nest.loops[level], (_LANE_RUN if nest.lane_loop else _RUN) // terms
+            adds_terms = loop.options.launched is None and loop.axis.reduces
+            iterations = (
+                _max_extent(loop.extent) if adds_terms and loop is not nest.lane_loop else 1
+            )
             if iterations > fitting:
                 inner = range(level + 1, len(nest.loops) + 1)
                 has_producers = any(self._attached.get((nest, at)) for at in inner)
@@ -369,7 +398,14 @@ class StageWriter:
         """`stmt` summed in short runs from zero, so that a large sum does not swamp its terms."""
         runs = list(self._runs.values())
         start = assign(runs, [const(0, each.dtype) for each in runs])
-        finish = self._accumulators.add_runs(self._running, runs)
+        if self._lanes is None:
+            finish = self._accumulators.add_runs(self._running, runs)
+        else:
+            totals = self._running or self._elements(self._nest.expand)
+            ends = self._lanes.start(), self._lanes.finish(totals)
+            start, finish = (
+                self._in_spatial_loops(e, self._run_level, len(self._nest.loops)) for e in ends
+            )
         one_run = block([start, stmt, finish])
         if not iterations:
             return block([one_run], _buffers_of(runs))

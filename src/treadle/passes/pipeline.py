@@ -42,6 +42,7 @@ from treadle.passes.simplify import (
 )
 from treadle.passes.spread_prefetches import spread_prefetches
 from treadle.passes.strip_mine import strip_mine
+from treadle.passes.transposes import transpose_in_registers
 from treadle.passes.unroll import check_unrolled_size, unroll_loops, unroll_single_iterations
 from treadle.passes.vectorize import vectorize_loops
 from treadle.target.cpu import Processor
@@ -129,6 +130,7 @@ def _finish_for_cpu(function: Function, processor: Processor, observe: Observer 
         ("spreading prefetches", spread_prefetches),
         # On flat offsets, where adjacent lanes show as a stride of one.
         ("vectorizing", lambda body: vectorize_loops(body, processor.vector_bytes)),
+        ("transposing in registers", transpose_in_registers),
     ]
     return _run(function, passes, observe)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from treadle.errors import ScheduleError
+from treadle.errors import LimitError, ScheduleError
 from treadle.ir.memory import Thread
 from treadle.schedule.plan import Plan
 from treadle.schedule.reducer_laws import grouping_counterexample, order_counterexample
@@ -10,6 +10,9 @@ from treadle.schedule.relations import Relation, Split, ends, leaves_under
 from treadle.tensor.axis import IterVar
 from treadle.tensor.indexed import root_ranges
 from treadle.tensor.operation import ComputeOp
+from treadle.tensor.reduction import Reduce
+
+MOST_LANES = 256
 
 
 def extent_dependences(
@@ -80,14 +83,34 @@ def check_binding(op: ComputeOp, plan: Plan, axis: IterVar, thread: Thread) -> N
             "a reduction axis, so its threads would race on some accumulators",
             hint="bind the two kinds of axis apart, or use rfactor to make the reduction spatial",
         )
-    combiner = op.reduction.combiner
-    start = f"{op.name} cannot be reduced across {thread}: the reducer {combiner.name}"
-    if found := grouping_counterexample(combiner, bool(op.reduction.init), True):
+    _check_any_order(op.reduction, f"{op.name} cannot be reduced across {thread}", axis, "unbound")
+
+
+def _check_any_order(reduction: Reduce, refusal: str, axis: IterVar, remedy: str) -> None:
+    combiner = reduction.combiner
+    start = f"{refusal}: the reducer {combiner.name}"
+    if found := grouping_counterexample(combiner, bool(reduction.init), True):
         raise ScheduleError(
             f"{start} cannot merge partial results ({found})",
             hint="that needs an associative fcombine, and an fidentity that changes nothing",
         )
     if found := order_counterexample(combiner):
         raise ScheduleError(
-            f"{start} is not commutative ({found})", hint=f"leave {axis.name} unbound"
+            f"{start} is not commutative ({found})", hint=f"leave {axis.name} {remedy}"
         )
+
+
+def check_lanes(op: ComputeOp, axis: IterVar, lanes: int) -> None:
+    """Refuse to give each lane of a vector its own share of the terms along `axis`."""
+    refusal = f"{axis.name} of {op.name} cannot be reduced in lanes"
+    if op.reduction is None or not axis.reduces or axis.is_mixed:
+        raise ScheduleError(f"{refusal}: it is not a reduction loop", hint="use vectorize")
+    if lanes > MOST_LANES:
+        raise LimitError(f"{refusal}: {lanes} lanes are more than the limit, {MOST_LANES}")
+    for later, span in zip(op.reduce_axis, op.reduction.ranges, strict=True):
+        if any(e.var in span.min.variables | span.extent.variables for e in op.reduce_axis):
+            raise ScheduleError(
+                f"{refusal}: the bounds of {later.name} depend on another reduction axis",
+                hint="split the last reduction loop, and rfactor its inner piece",
+            )
+    _check_any_order(op.reduction, refusal, axis, "serial")

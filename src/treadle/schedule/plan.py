@@ -71,6 +71,8 @@ class Plan:
     scope: Scope | None = None
     # By dimension: (factor, offset).
     alignments: dict[int, tuple[int, int]] = field(default_factory=dict)
+    # Of a padded cache: the dimensions that are computed whole, whatever is read of them.
+    whole_dimensions: list[int] = field(default_factory=list)
     double_buffered: bool = False
     store_predicate: StorePredicate | None = None
     # What each import_llvm pragma gave, and its line.

@@ -16,6 +16,8 @@ from treadle.schedule.legality import extent_dependences
 from treadle.schedule.reducer_laws import grouping_counterexample, order_counterexample
 from treadle.schedule.relations import (
     AxisMap,
+    Relation,
+    Split,
     all_extents,
     offsets_from_leaves,
     offsets_from_roots,
@@ -74,26 +76,37 @@ def read_cache(tensor: Tensor, producer: Stage, name: str) -> ComputeOp:
     return ComputeOp(name, axes, [body], origin=origin, has_typed_indices=True)
 
 
-def write_cache(stage: Stage, name: str) -> tuple[ComputeOp, ComputeOp]:
+def _clamped_offsets(relations: Sequence[Relation], extents: AxisMap, loops: AxisMap) -> AxisMap:
+    """As `offsets_from_leaves`, but an iteration past the end of a split repeats the last."""
+    offsets = dict(loops)
+    for relation in reversed(relations):
+        offsets = offsets_from_leaves([relation], extents, offsets)
+        if isinstance(relation, Split) and relation.parent in offsets:
+            last = Binary(Op.SUB, extents[relation.parent], ONE)
+            offsets[relation.parent] = Binary(Op.MIN, offsets[relation.parent], last)
+    return offsets
+
+
+def write_cache(stage: Stage, name: str, padded: bool) -> tuple[ComputeOp, ComputeOp]:
     """The cache, laid out as the stage's spatial loops, and the copy that the stage becomes."""
     op, relations = indexed(stage.op), stage.plan.relations
     _refuse_mixed_loops(stage, "cache_write")
     extents = _loop_extents(op, stage)
     loops = [loop for loop in stage.plan.leaves if not loop.reduces]
     axes = [_new_axis(f"{loop.name}.c", AxisKind.SPATIAL, extents[loop]) for loop in loops]
-    offsets = offsets_from_leaves(relations, extents, _positions(loops, axes))
+    resolve = _clamped_offsets if padded else offsets_from_leaves
+    offsets = resolve(relations, extents, _positions(loops, axes))
     values = {axis: offsets[axis] for axis in op.axis}
     # An iteration past the end of a dimension that a schedule made may still map to a declared
     # element, so no guard would stop it. It is clamped to the last iteration instead.
-    for axis in op.axis:
+    for axis in () if padded else op.axis:
         is_guarded = op.origin is None or any(e is position_of(axis) for e in op.origin.coordinates)
         if not is_guarded and all(axis is not loop for loop in loops):
             values[axis] = Binary(Op.MIN, values[axis], Binary(Op.SUB, extents[axis], ONE))
     bind = axis_binding(values)
     body = [bind(each) for each in op.body]
-    cache = ComputeOp(
-        name, axes, body, op.tag, op.attrs, origin=_origin(stage, bind), has_typed_indices=True
-    )
+    origin = None if padded else _origin(stage, bind)
+    cache = ComputeOp(name, axes, body, op.tag, op.attrs, origin=origin, has_typed_indices=True)
     places = offsets_from_roots(relations, extents, _positions(op.axis, op.axis))
     copy = [Load(tensor, [places[loop] for loop in loops]) for tensor in cache.outputs]
     return cache, op.with_body(copy)

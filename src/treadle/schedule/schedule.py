@@ -12,6 +12,8 @@ from treadle.ir.walk import deep_recursion, redirection
 from treadle.schedule.graph import StageGraph
 from treadle.schedule.group import Group
 from treadle.schedule.history import Step
+from treadle.schedule.packing import packed_operands
+from treadle.schedule.relations import Split
 from treadle.schedule.rewrites import factor_reduction, read_cache, write_cache
 from treadle.schedule.script import script_of
 from treadle.schedule.stage import Stage
@@ -27,6 +29,8 @@ class Schedule:
         self.outputs = list(dict.fromkeys(outputs))
         self.graph = StageGraph[Stage]()
         self.groups: list[Group] = []
+        # Why `autoschedule` treated each stage as it did.
+        self.reasons: list[tuple[Operation, str]] = []
         self.graph.stages = [Stage(op, self.graph) for op in producers_first(self.outputs)]
 
     @property
@@ -48,10 +52,12 @@ class Schedule:
         """Python source that rebuilds this schedule as `s`. Its first line lists its inputs."""
         return script_of(self.outputs, self.graph.history)
 
-    def _record(self, primitive: str, stage: Stage, result: object, *arguments: object) -> Source:
+    def _record(
+        self, primitive: str, stage: Stage, result: object, *arguments: object, **keywords: object
+    ) -> Source:
         """Record a call. This must come before `stage` gets a new operation."""
         step = Step(
-            primitive, stage.name, user_source(), None, arguments, {}, result, stage, stage.op
+            primitive, stage.name, user_source(), None, arguments, keywords, result, stage, stage.op
         )
         self.graph.history.append(step)
         return step.source
@@ -94,11 +100,14 @@ class Schedule:
         self._record("cache_read", inserted, cache.output(0), tensor, scope, ops)
         return cache.output(0)
 
-    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
+    def cache_write(
+        self, tensor: Tensor | Sequence[Tensor], scope: str, padded: bool = False
+    ) -> Any:
         """Compute `tensor` into a new tensor in the memory `scope`, and return that.
 
         `tensor` becomes a copy of it, and its loops are reset. Pass all the outputs of an operation
-        as a list to get a list.
+        as a list to get a list. A `padded` cache computes whole tiles with no guards: past the end
+        of a split it repeats the last element.
         """
         tensors, memory = list(map(self.graph.canonical, as_list(tensor))), Scope.named(scope)
         if len({each.op for each in tensors}) != 1:
@@ -106,18 +115,45 @@ class Schedule:
             raise ScheduleError(f"cache_write takes the outputs of one operation, not {names}")
         stage = self[tensors[0]]
         stage.computation("cache_write")
+        if padded and stage.op.origin is not None:
+            raise ScheduleError(
+                f"{stage.name} was made by the schedule, so it cannot have a padded cache",
+                hint=f"pad {stage.op.origin.op.name} first",
+            )
         with deep_recursion():
-            cache, copy = write_cache(stage, f"{stage.name}.{memory.name}")
+            cache, copy = write_cache(stage, f"{stage.name}.{memory.name}", bool(padded))
+        inner = {e.inner for e in stage.plan.relations if isinstance(e, Split) and e.sizes_inner}
+        loops = [loop for loop in stage.plan.leaves if not loop.reduces]
+        whole = [at for at, loop in enumerate(loops) if padded and loop in inner]
         caches = [cache.output(each.value_index) for each in tensors]
         given, result = (
             (tensors, caches) if isinstance(tensor, tuple | list) else (*tensors, *caches)
         )
-        source = self._record("cache_write", stage, result, given, scope)
+        source = self._record(
+            "cache_write", stage, result, given, scope, **{"padded": True} if padded else {}
+        )
         stage.rewrite(copy, f"was discarded when cache_write reset the loops at {source}")
         for axis in cache.reduce_axis:
             stage.plan.fates[axis] = f"was moved to {cache.name} by cache_write at {source}"
-        self._insert(cache, stage, False, memory)
+        self._insert(cache, stage, False, memory).plan.whole_dimensions = whole
         return list(caches) if isinstance(tensor, tuple | list) else result
+
+    def pack(self, reader: Tensor, axes: Sequence[IterVar]) -> Any:
+        """Copy an operand of `reader` into a tensor whose dimensions are `axes`, and return that.
+
+        `axes` are among the reader's own. The operand is the largest part of its formula that uses
+        the last of them and no other axis. If there are several, the result is a list.
+        """
+        stage, given = self[reader], as_list(axes)
+        with deep_recursion():
+            packs, op = packed_operands(stage.computation("pack"), given, f"{stage.name}.packed")
+        tensors = [each.output(0) for each in packs]
+        result = tensors[0] if len(tensors) == 1 else tensors
+        self._record("pack", stage, result, stage.origin_op, given)
+        stage.rewrite(op)
+        for each in packs:
+            self._insert(each, stage, False, None)
+        return result
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
         """Factor the reduction loop `axis` out into a tensor of partial results, and return it.

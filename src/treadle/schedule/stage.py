@@ -16,7 +16,12 @@ from treadle.ir.ops import as_condition, as_expr
 from treadle.ir.stmt import LoopKind
 from treadle.schedule.graph import StageGraph
 from treadle.schedule.history import Step
-from treadle.schedule.legality import check_binding, check_reduction_order, misplaced_loop
+from treadle.schedule.legality import (
+    check_binding,
+    check_lanes,
+    check_reduction_order,
+    misplaced_loop,
+)
 from treadle.schedule.plan import (
     Attachment,
     LoopOptions,
@@ -409,7 +414,7 @@ class Stage:
         if axis.reduces and options.kind is LoopKind.VECTORIZED:
             warn(
                 f"{axis.name} of {self.name} reduces, so it runs serially, not on vectors",
-                hint=hint,
+                hint=f"use vectorize_reduction({axis.name}), which also reorders its terms",
             )
             options = replace(options, kind=LoopKind.SERIAL)
         self.plan.options[axis] = options
@@ -428,6 +433,22 @@ class Stage:
     def vectorize(self, var: IterVar) -> None:
         """Run a loop with SIMD instructions. Its extent may be any size, or symbolic."""
         self._mark(var, "vectorize", LoopKind.VECTORIZED)
+
+    def vectorize_reduction(self, var: IterVar, lanes: int = 32) -> tuple[IterVar, IterVar]:
+        """Reduce along a loop with one accumulator for each of `lanes`, and combine them after.
+
+        The loop is split, and its inner piece moves innermost. Both pieces are returned.
+        """
+        op = self.computation("vectorize_reduction")
+        size = self._split_size(
+            var, self._constant(lanes, "the lanes"), None, "vectorize_reduction"
+        )
+        check_lanes(op, var, int(size))
+        outer, inner = self._split(var, size, True)
+        self.plan.leaves.append(self.plan.leaves.pop(self.position(inner, "vectorize_reduction")))
+        source = self._record("vectorize_reduction", var, result=(outer, inner), lanes=int(size))
+        self.plan.options[inner] = LoopOptions(LoopKind.VECTORIZED, source=source)
+        return outer, inner
 
     def unroll(self, var: IterVar) -> None:
         """Unroll a loop. A loop of symbolic extent is unrolled in part."""

@@ -43,7 +43,7 @@ class Combiner:
     terms: tuple[Var, ...]
     results: tuple[Expr, ...]
     identity: tuple[Expr, ...]
-    # Sum, min and max, which are known to allow any order and any grouping.
+    # Sum, min, max, argmin and argmax, which are known to allow any order and any grouping.
     is_built_in: bool
     # The same reducer with float32 for 16-bit floats, if each update would otherwise round.
     widened: Combiner | None = None
@@ -175,6 +175,7 @@ class CommReducer:
     ) -> None:
         self._fcombine, self._fidentity = fcombine, fidentity
         self.__name__, self._is_built_in = name, is_built_in
+        self._is_binary = is_built_in and isinstance(fcombine, functools.partial)
 
     def __call__(self, expr: Any, *more: Any, **options: Any) -> Any:
         """Reduce as in `(expr, axis, where=None, init=None)`, or combine two or more operands.
@@ -267,14 +268,14 @@ class CommReducer:
         return ranges
 
     def _combiner(self, dtypes: list[DType], is_tuple: bool) -> Combiner:
-        if self._is_built_in and len(dtypes) > 1:
+        if self._is_binary and len(dtypes) > 1:
             raise ExpressionError(
                 f"{self.__name__} reduces one value, not {len(dtypes)}",
                 hint="use te.comm_reducer to reduce a tuple",
             )
         accumulators = tuple(Var("total", dtype) for dtype in dtypes)
         terms = tuple(Var("term", dtype) for dtype in dtypes)
-        as_tuples = is_tuple and not self._is_built_in
+        as_tuples = is_tuple and not self._is_binary
         operands = (accumulators, terms) if as_tuples else accumulators + terms
         combined = self._apply(self._fcombine, operands, "fcombine")
         results = self._typed(combined, dtypes, "fcombine")
@@ -346,7 +347,7 @@ def _arg_reducer(name: str, beats: Op, plain: CommReducer) -> Callable[..., Any]
             wins |= binary(Op.NE, new[1], new[1]) & (best[1].equal(best[1]) | is_earlier)
         return [Select(wins, *pair) for pair in zip(new, best, strict=True)]
 
-    reducer = CommReducer(combine, lambda at, t: (max_value(at), plain._fidentity(t)), name)
+    reducer = CommReducer(combine, lambda at, t: (max_value(at), plain._fidentity(t)), name, True)
 
     def position(expr: Any, axis: Any = None, where: Any = None, keepdims: bool = False) -> Any:
         if _reduces_a_tensor(expr, axis) and where is None:

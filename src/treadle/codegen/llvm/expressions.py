@@ -40,6 +40,7 @@ from treadle.ir.expr import (
 from treadle.ir.memory import Buffer
 from treadle.ir.ops import fold
 from treadle.ir.walk import post_order
+from treadle.passes.transposes import COLUMN
 from treadle.target.cpu import Processor
 
 # The lanes' distances from the first must fit 32 bits with room to spare.
@@ -142,6 +143,8 @@ class Expressions:
         dtype = node.operands[0].dtype
         if node.name == "reinterpret":
             return self._b.bitcast(operands[0], register_type(node.dtype))
+        if node.name == COLUMN:
+            return memory.column(self._b, operands[:-1], int(node.operands[-1]))
         if node.name == "fma":
             return arithmetic.multiply_add(self._b, self._processor, *operands)
         if not dtype.is_float:

@@ -50,6 +50,17 @@ def _reversed(b: Builder, vector: Value) -> Value:
     return b.shuffle(vector, range(vector.type.count - 1, -1, -1))
 
 
+def column(b: Builder, rows: list[Value], number: int) -> Value:
+    """One column of a square tile. LLVM shares the shuffles of all columns, n log n in all."""
+    lanes = len(rows)
+    while (half := len(rows) // 2) > 0:
+        shift = number & half
+        picks = [at + shift + (lanes - half if at & half else 0) for at in range(lanes)]
+        mask = constant(vector_of(I32, lanes), picks)
+        rows = [b.shuffle_vector(rows[at], rows[at + half], mask) for at in range(half)]
+    return rows[0]
+
+
 def _each_lane(b: Builder, access: Access) -> tuple[Value, Value]:
     """The address of each lane, and the mask to use them with."""
     lanes, addresses = access.dtype.lanes, _address(b, access)

@@ -1,0 +1,351 @@
+"""Contractions: reductions whose operands each ignore some output axis, as in a matrix product.
+
+One operand is packed into panels as wide as a register tile. The other is broadcast, a few rows at
+a time. The tiles are padded, so the inner loop has no tails at any size.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from treadle.autoscheduler import costs, vectorization
+from treadle.autoscheduler.accesses import Access
+from treadle.autoscheduler.costs import Machine
+from treadle.autoscheduler.graph import Graph, Node
+from treadle.autoscheduler.vectorization import Pricer, lanes_of, reorder
+from treadle.ir.expr import TRUE
+from treadle.ir.walk import loads
+from treadle.schedule.packing import operands_along
+from treadle.schedule.stage import Stage
+from treadle.tensor.arguments import as_list
+from treadle.tensor.axis import IterVar
+from treadle.tensor.operation import Tensor
+
+# Each row of a tile needs a general register for its address.
+_MOST_ROWS = 12
+# The terms in one piece of a long reduction, and in one for few rows, whose operand streams past.
+_LONG_PIECE, _SHORT_PIECE = 384, 64
+_MOST_UNROLLED_TERMS = 9
+_ROWS_AHEAD = 8
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """The axes of a tile's rows and of its columns, which are fused if there are two."""
+
+    row_axes: tuple[int, ...]
+    column_axes: tuple[int, ...]
+    rows: int
+    columns: int
+    # The accesses that are packed, and the axes that they use.
+    packed: tuple[Access, ...]
+    packed_axes: frozenset[int]
+    # For one term of a tile, and for packing one element.
+    step_cycles: float
+    packing_cycles: float
+    # How many iterations of the first reduction axis are packed at a time. Zero is all of them.
+    piece: int = 0
+
+    def tiles(self, region: Sequence[int]) -> float:
+        count = math.prod(
+            e for at, e in enumerate(region) if at not in self.row_axes + self.column_axes
+        )
+        for axes, size in (self.row_axes, self.rows), (self.column_axes, self.columns):
+            count *= -(-math.prod(region[each] for each in axes) // size)
+        return count
+
+    def cycles(self, node: Node, region: Sequence[int], machine: Machine) -> float:
+        """Without the packing."""
+        pieces = -(-node.extents[node.rank] // self.piece) if self.piece else 1
+        ends = self.rows * self.columns / lanes_of(node, machine) * (1 + bool(self.piece)) + 20
+        return self.tiles(region) * (node.terms * self.step_cycles + ends * pieces)
+
+    def packed_elements(self, node: Node, region: Sequence[int]) -> int:
+        extents = [*region, *node.extents[node.rank :]]
+        others = math.prod(extents[e] for e in self.packed_axes if e not in self.column_axes)
+        columns = math.prod(extents[each] for each in self.column_axes)
+        return len(self.packed) * others * -(-columns // self.columns) * self.columns
+
+    def resident_bytes(self, node: Node, region: Sequence[int]) -> float:
+        """What must stay in the cache of the packed operand."""
+        share = min(self.piece / node.extents[node.rank], 1) if self.piece else 1
+        return self.packed_elements(node, region) * node.value_bytes * share
+
+
+def _packing_cycles(node: Node, access: Access, axis: int, lanes: int) -> float:
+    stride = access.stride(axis)
+    if stride is not None and abs(stride) <= 4 and not access.is_guarded:
+        return (1.5 + abs(stride)) / lanes
+    turns = not access.is_guarded and any(access.stride(each) == 1 for each in node.reduce_axes)
+    return 0.45 if turns else 1.5
+
+
+def _runs(node: Node, axis: int, accesses: Sequence[Access], size: int) -> list[tuple[int, ...]]:
+    """`axis`, and the same fused with the axis before it if its own tiles would be part empty."""
+    before, count = axis - 1, node.extents[axis]
+    if before < 0 or not node.is_exact[axis] or count % size == 0 or count > 16 * size:
+        return [(axis,)]
+    is_alike = all((before in e.axes) == (axis in e.axes) for e in node.accesses)
+    follows = all((e.stride(before) or 0) == count * (e.stride(axis) or -1) for e in accesses)
+    return [(axis,), *[(before, axis)] * (is_alike and follows and node.extents[before] > 1)]
+
+
+def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
+    lanes, axes = lanes_of(node, machine), node.op.axis + node.op.reduce_axis
+    spatial = [each for each in range(node.rank) if node.extents[each] > 1]
+    for column, row in itertools.permutations(spatial, 2):
+        packed = tuple(each for each in node.accesses if column in each.axes)
+        used = frozenset[int]().union(*(each.axes for each in packed))
+        if not packed or row in used:
+            continue
+        operands = operands_along(node.op, axes[column].var, [axes[each].var for each in used])
+        along = {each for each in loads(node.op.body) if axes[column].var in each.variables}
+        if not along <= set(loads(operands)):
+            continue
+        others = len([e for e in node.accesses if row in e.axes])
+        packing = sum(_packing_cycles(node, each, column, lanes) for each in packed) / len(packed)
+        inner = max(node.operations - costs.operation_count(operands), 1)
+        for vectors, rows in itertools.product((2, 3, 4, 1), range(_MOST_ROWS, 1, -1)):
+            held = rows * vectors * node.op.num_outputs
+            needed = held + vectors * len(operands) * (vectors > 1 or rows > 1) + 1 + (inner > 1)
+            if needed > machine.registers or rows > node.extents[row] * 2 or rows * inner > 64:
+                continue
+            slots = rows * others + vectors * len(operands)
+            busy = max(
+                inner * rows * vectors / costs.ISSUE_WIDTH,
+                slots / costs.LOAD_WIDTH,
+                costs.LATENCY + 0.5,
+            )
+            # The panels come from the second cache, and no load is quite free.
+            step = (
+                busy
+                + 0.06 * slots
+                + 0.004 * vectors * machine.vector_bytes
+                + 0.02 * max(rows - 8, 0) ** 2
+            )
+            for row_axes in _runs(node, row, (), rows):
+                for column_axes in _runs(node, column, packed, vectors * lanes):
+                    yield Contraction(
+                        row_axes, column_axes, rows, vectors * lanes, packed, used, step, packing
+                    )
+
+
+def contraction_of(node: Node, machine: Machine, plain_cycles: float) -> Contraction | None:
+    """The best way to run the stage as a contraction, if that beats `plain_cycles`."""
+    reduction = node.op.reduction
+    is_plain = not (any(node.needs) or node.has_calls or node.is_in_scan or node.op.origin)
+    if reduction is None or reduction.condition is not TRUE or not is_plain or not node.reduce_axes:
+        return None
+    if any(
+        e.min.has_loads
+        or e.extent.has_loads
+        or not node.positions.keys().isdisjoint(e.min.variables)
+        for e in reduction.ranges
+    ):
+        return None
+    if any(each.dtype.lanes > 1 for each in (*node.op.outputs, *node.op.input_tensors)):
+        return None
+    whole, outputs = node.extents[: node.rank], math.prod(node.extents[: node.rank])
+
+    def price(option: Contraction) -> float:
+        cycles = option.cycles(node, whole, machine) + outputs / 8 + 500
+        packed = option.packed_elements(node, whole)
+        if option.column_axes[-1] != node.rank - 1:
+            # The tiles are transposed on their way out.
+            cycles += outputs * (0.8 if option.row_axes[-1] == node.rank - 1 else 2)
+        # The other operand streams past each cacheful of panels.
+        sweeps = math.prod(whole[e] for e in option.column_axes) * node.terms * node.value_bytes
+        sweeps = max(sweeps / (machine.l2_bytes / 2), 1)
+        for access in (each for each in node.accesses if option.row_axes[-1] in each.axes):
+            size = access.distinct(dict(enumerate(node.extents))) * node.value_bytes
+            is_dense = any(access.stride(each) == 1 for each in node.reduce_axes)
+            run = None if is_dense else option.rows * node.value_bytes
+            cycles += machine.transfer(size * sweeps, size, run) / 2
+        return cycles + packed * option.packing_cycles
+
+    best = min(_options(node, machine), key=price, default=None)
+    if best is None or price(best) > plain_cycles:
+        return None
+    return replace(best, piece=_piece(node, best, machine)) if node.may_reorder else best
+
+
+def _piece(node: Node, chosen: Contraction, machine: Machine) -> int:
+    first, inner = node.rank, node.terms // node.extents[node.rank]
+    rows = math.prod(e for at, e in enumerate(node.extents[:first]) if at not in chosen.packed_axes)
+    is_far = (
+        chosen.packed_elements(node, node.extents[:first]) * node.value_bytes > 4 * machine.l2_bytes
+    )
+    runs_across = all(each.stride(chosen.column_axes[-1]) == 1 for each in chosen.packed)
+    if is_far and runs_across and rows <= 16 * chosen.rows and node.terms > 2 * _SHORT_PIECE:
+        # Reading the operand takes much of the time, and long pieces of its rows go fastest.
+        return max(_SHORT_PIECE // inner, 1)
+    is_long = node.terms * chosen.columns * node.value_bytes > machine.l2_bytes // 4
+    if is_long or vectorization.is_too_long_for_a_tile(node) or not node.is_exact[first]:
+        pieces = -(-node.terms // _LONG_PIECE)
+        return (
+            -(-node.extents[first] // pieces)
+            if node.is_exact[first]
+            else max(_LONG_PIECE // inner, 1)
+        )
+    return 0
+
+
+def describe(node: Node, chosen: Contraction) -> str:
+    rows, columns = (
+        " and ".join(map(node.axis_name, e)) for e in (chosen.row_axes, chosen.column_axes)
+    )
+    operands = ", ".join(dict.fromkeys(each.tensor.name for each in chosen.packed))
+    pieces = f", {chosen.piece} values of {node.axis_name(node.rank)} at a time" * bool(
+        chosen.piece
+    )
+    return (
+        f"it is a contraction: a tile of {chosen.rows} along {rows} by {chosen.columns} along "
+        f"{columns} stays in registers, and {operands} is packed into panels of that width{pieces}"
+    )
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """The stages that a contraction has become. The declared one only copies `tiles`."""
+
+    tiles: Tensor
+    packs: list[Tensor]
+    row_packs: list[Tensor]
+    # The positions in `tiles` of its rows and columns, each after that of their tiles.
+    row: int
+    column: int
+
+
+def rewrite(node: Node, chosen: Contraction, graph: Graph, panels: float) -> Rewritten:
+    """Give the stage a padded cache of tiles, and pack its operands. A row is used `panels` times."""
+    schedule, stage = graph.schedule, node.stage
+    axes, tiled = stage.op.axis, chosen.row_axes + chosen.column_axes
+    others = [at for at in range(node.rank) if at not in tiled]
+
+    def cut(run: Sequence[int], size: int) -> tuple[IterVar, IterVar]:
+        return stage.split(
+            stage.fuse(*[axes[e] for e in run]) if len(run) > 1 else axes[run[0]], size
+        )
+
+    loops = *cut(chosen.row_axes, chosen.rows), *cut(chosen.column_axes, chosen.columns)
+    reorder(stage, [*(axes[each] for each in others), *loops])
+    outputs = list(stage.origin_op.outputs)
+    tiles = as_list(
+        schedule.cache_write(outputs if len(outputs) > 1 else outputs[0], "local", padded=True)
+    )[0]
+    own = schedule[tiles].op
+    *outer, band, row, panel, lane = own.axis
+
+    def using(used: frozenset[int], blocks: IterVar, last: IterVar) -> list[IterVar]:
+        terms = [e for at, e in zip(node.reduce_axes, own.reduce_axis, strict=True) if at in used]
+        return [
+            *(e for at, e in zip(others, outer, strict=True) if at in used),
+            blocks,
+            *terms,
+            last,
+        ]
+
+    packs = as_list(schedule.pack(tiles, using(chosen.packed_axes, panel, lane)))
+    broadcast = [each for each in node.accesses if chosen.row_axes[-1] in each.axes]
+    is_spread = not any(abs(e.stride(at) or 0) == 1 for e in broadcast for at in node.reduce_axes)
+    is_narrow = any(each.tensor.dtype.bytes < node.value_bytes for each in broadcast)
+    wanted = using(frozenset[int]().union(*(each.axes for each in broadcast)), band, row)
+    row_packs = []
+    is_plain = (
+        all(e.distinct(dict(enumerate(node.extents))) >= node.terms for e in broadcast)
+        and len(node.reduce_axes) == 1
+    )
+    if (
+        (is_spread or is_narrow)
+        and is_plain
+        and panels >= 2
+        and operands_along(schedule[tiles].op, row.var, [e.var for e in wanted])
+    ):
+        row_packs = as_list(schedule.pack(tiles, wanted))
+    return Rewritten(tiles, packs, row_packs, len(others) + 1, len(others) + 3)
+
+
+def apply(
+    node: Node,
+    chosen: Contraction,
+    made: Rewritten,
+    graph: Graph,
+    machine: Machine,
+    homes: tuple[tuple[Stage, IterVar] | None, tuple[Stage, IterVar] | None],
+    block: Sequence[int],
+) -> None:
+    """`homes` are where the tiles and the packed operand are computed, and `block` is the latter's region."""
+    schedule, (tile_home, pack_home) = graph.schedule, homes
+    sums = inner = schedule[made.tiles]
+    if tile_home is not None:
+        sums.compute_at(*tile_home)
+    if chosen.piece:
+        # Each piece is summed from zero, so a long sum keeps its small terms.
+        pieces = sums.split(sums.op.reduce_axis[0], chosen.piece)[0]
+        inner = schedule[as_list(schedule.rfactor(made.tiles, pieces))[0]]
+        *outer, band, row, panel, lane = sums.op.axis
+        (piece,) = sums.op.reduce_axis
+        sums.reorder(piece, *outer, band, panel, row, lane)
+        sums.unroll(row)
+        sums.vectorize(lane)
+        inner.compute_at(sums, panel)
+        pack_home = sums, piece
+    *_, own_band, row, panel, lane = inner.op.axis
+    terms = [each for each in inner.leaf_iter_vars if each.reduces]
+    if chosen.piece:
+        terms = [terms[-1], *terms[:-1]]
+    inner.reorder(panel, *terms, row, lane)
+    inner.unroll(row)
+    inner.vectorize(lane)
+    count = 1
+    for at, loop in zip(node.reduce_axes[:0:-1], terms[::-1], strict=False):
+        if not node.is_exact[at] or (count := count * node.extents[at]) > _MOST_UNROLLED_TERMS:
+            break
+        inner.unroll(loop)
+    for tensor in made.packs:
+        if pack_home is not None:
+            schedule[tensor].compute_at(*pack_home)
+        _schedule_packing(schedule[tensor], graph, machine, node, chosen, block)
+    for tensor in made.row_packs:
+        stage = schedule[tensor]
+        stage.compute_at(*((sums, band) if chosen.piece else (inner, own_band)))
+        stage.unroll(stage.op.axis[-1])
+
+
+def _schedule_packing(
+    stage: Stage,
+    graph: Graph,
+    machine: Machine,
+    node: Node,
+    chosen: Contraction,
+    block: Sequence[int],
+) -> None:
+    """Read the operand along its rows, and transpose it in registers if those cross the panels."""
+    axes, lanes = stage.op.axis, lanes_of(node, machine)
+    terms = [each for each in node.reduce_axes if each in chosen.packed_axes]
+    *_, panel = axes[: len(axes) - len(terms) - 1]
+    loops, lane, access = axes[len(axes) - len(terms) - 1 : -1], axes[-1], chosen.packed[0]
+    stride = access.stride(chosen.column_axes[-1])
+    if stride is not None and abs(stride) <= 4:
+        reorder(stage, [*loops, panel])
+        is_far = math.prod(graph.shape(access.tensor)) * node.value_bytes > machine.l2_bytes
+        if len(loops) == 1 and is_far and access.tensor in stage.op.input_tensors:
+            # Each row is in another page, and the hardware prefetcher does not cross pages.
+            stage.prefetch(access.tensor, loops[0], _ROWS_AHEAD)
+    elif terms and access.stride(terms[-1]) == 1:
+        first = len(terms) - 1
+        while (
+            first
+            and node.is_exact[terms[first]]
+            and access.stride(terms[first - 1]) == math.prod(node.extents[e] for e in terms[first:])
+        ):
+            first -= 1
+        side = min(lanes, 8)
+        blocks, row = stage.split(
+            stage.fuse(*loops[first:]) if len(loops) > first + 1 else loops[-1], side
+        )
+        part, lane = stage.split(lane, side)
+        stage.reorder(part, blocks, row, lane)
+        stage.unroll(row)
+    stage.vectorize(lane)

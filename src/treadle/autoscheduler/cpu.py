@@ -1,0 +1,194 @@
+"""The CPU's rules, in order: inline, factor, find contractions, fuse, and vectorize."""
+
+import math
+from collections.abc import Mapping
+
+from treadle.autoscheduler import contraction, vectorization
+from treadle.autoscheduler.contraction import Contraction, contraction_of
+from treadle.autoscheduler.costs import Machine
+from treadle.autoscheduler.factoring import factor
+from treadle.autoscheduler.fusion import Fuser, Group
+from treadle.autoscheduler.graph import Graph, Node
+from treadle.autoscheduler.vectorization import Pricer, reorder
+from treadle.lowering.coverage import wholly_read
+from treadle.schedule.schedule import Schedule
+from treadle.schedule.stage import Stage
+from treadle.tensor.axis import IterVar
+from treadle.tensor.nesting import RAGGED
+from treadle.tensor.operation import Tensor, producers_first
+
+Home = tuple[Stage, IterVar] | None
+
+
+class CpuScheduler:
+    def __init__(
+        self, schedule: Schedule, machine: Machine, unit_strides: Mapping[Tensor, int]
+    ) -> None:
+        self._schedule, self._machine, self._unit_strides = schedule, machine, unit_strides
+        self._analyse(set())
+        factored = [
+            (
+                node,
+                factor(
+                    node, self._pricers[node].best(node.extents[: node.rank]), self._graph, machine
+                ),
+            )
+            for node in self._graph.nodes
+            if node not in self._contractions
+        ]
+        for node, reason in factored:
+            if reason:
+                self._note(node.stage, reason)
+        forced = self._packed_producers()
+        if forced or any(reason for _, reason in factored):
+            self._analyse(forced)
+        graph = self._graph
+        self._copiers: dict[Node, Pricer] = {}
+        for node, chosen in self._contractions.items():
+            unit = chosen.column_axes[-1]
+            self._copiers[node] = Pricer(graph.copy_of(node, unit), graph, machine)
+            if unit != node.rank - 1 and not node.is_pinned:
+                # Its readers are likely to read its tiles, which have another layout.
+                graph.unit_strides |= dict.fromkeys(node.stage.origin_op.outputs, unit)
+                for reader in node.readers:
+                    graph.describe(reader)
+                    self._pricers[reader] = Pricer(reader, graph, machine)
+        self.groups = Fuser(
+            graph, machine, self._pricers, self._contractions, self._copiers
+        ).groups()
+
+    def _note(self, stage: Stage, reason: str) -> None:
+        self._schedule.reasons.append((stage.origin_op, reason))
+
+    def _analyse(self, forced: set[Stage]) -> None:
+        schedule, machine = self._schedule, self._machine
+        self._graph = graph = Graph(schedule, self._unit_strides, forced)
+        self._pricers = {node: Pricer(node, graph, machine) for node in graph.nodes}
+        self._contractions: dict[Node, Contraction] = {}
+        for node in graph.nodes:
+            whole = node.extents[: node.rank]
+            plain = self._pricers[node].best(whole).cycles + _refetching(node, machine)
+            if (chosen := contraction_of(node, machine, plain)) and self._is_valid_everywhere(node):
+                self._contractions[node] = chosen
+
+    def _is_valid_everywhere(self, node: Node) -> bool:
+        """Whether padded tiles may compute elements that no reader asks for."""
+        outputs, graph = self._schedule.outputs, self._graph
+        if node.is_pinned or node.stage.origin_op in wholly_read(producers_first(outputs), outputs):
+            return True
+        for access in node.accesses:
+            for index, size in zip(access.indices, graph.shape(access.tensor), strict=True):
+                moves = [step * (node.extents[axis] - 1) for axis, step in index.steps.items()]
+                low = index.low + sum(min(each, 0) for each in moves)
+                high = index.high + sum(max(each, 0) for each in moves)
+                if index.is_opaque or index.symbolic or low < 0 or high >= size:
+                    return False
+        return all(node.is_exact) and all(e.tensor.op not in graph.node_of for e in node.accesses)
+
+    def _packed_producers(self) -> set[Stage]:
+        """The stages that only a packed operand reads, once for each of their elements."""
+        found = set()
+        for node, chosen in self._contractions.items():
+            for access in chosen.packed:
+                producer = self._graph.node_of.get(access.tensor.op)
+                reads = [each for each in node.accesses if each.tensor.op is access.tensor.op]
+                if producer is not None and producer.readers == [node] and len(reads) == 1:
+                    packed = chosen.packed_elements(node, node.extents[: node.rank])
+                    if packed <= 1.5 * math.prod(producer.extents):
+                        found.add(producer.stage)
+        return found
+
+    def apply(self) -> None:
+        for stage, reason in reversed(self._graph.inlined.items()):
+            stage.compute_inline()
+            self._note(stage, f"it is inlined: {reason}")
+        for group in reversed(self.groups):
+            self._apply(group)
+        for node in self._graph.nodes:
+            if node.op.tag == RAGGED:
+                self._vectorize(node, (1,) * node.rank, {})
+
+    def _vectorize(self, node: Node, region: tuple[int, ...], loops: Mapping[int, IterVar]) -> None:
+        option = self._pricers[node].best(region)
+        vectorization.apply(node, option, loops, region, self._machine)
+        self._note(node.stage, vectorization.describe(node, option))
+
+    def _apply(self, group: Group) -> None:
+        graph, machine, root = self._graph, self._machine, group.root
+        rewritten = {}
+        for node, tile, _ in reversed(group.members):
+            if chosen := self._contractions.get(node):
+                panels = math.prod(tile[each] for each in chosen.column_axes) / chosen.columns
+                rewritten[node] = contraction.rewrite(node, chosen, graph, panels)
+                self._note(node.stage, contraction.describe(node, chosen))
+        loops, tile_home, block_home = self._tile(group)
+        if root in rewritten:
+            copier = self._copiers[root]
+            vectorization.apply(copier.node, copier.best(group.tile), loops, group.tile, machine)
+        else:
+            self._vectorize(root, group.tile, loops)
+        for node, tile, block in group.members:
+            if node in rewritten:
+                if node is not root:
+                    node.stage.compute_inline()
+                homes = tile_home, block_home
+                contraction.apply(
+                    node, self._contractions[node], rewritten[node], graph, machine, homes, block
+                )
+                continue
+            if tile_home is not None:
+                node.stage.compute_at(*tile_home)
+                self._note(
+                    node.stage,
+                    f"it is computed for each tile of {root.name}, {_by(tile)} at a time, and stays in the cache",
+                )
+            self._vectorize(node, tile, dict(enumerate(node.stage.op.axis)))
+
+    def _tile(self, group: Group) -> tuple[dict[int, IterVar], Home, Home]:
+        """Make the loops over blocks and tiles. Gives the loops in a tile, and where members go."""
+        root, stage = group.root, group.root.stage
+        blocks, tiles, inner = list[IterVar](), list[IterVar](), dict[int, IterVar]()
+        for at, axis in enumerate(stage.op.axis):
+            extent, tile, block, loop = root.extents[at], group.tile[at], group.block[at], axis
+            if tile >= extent:
+                inner[at] = axis
+                continue
+            if tile > 1:
+                loop, inner[at] = stage.split(axis, tile)
+            if tile < block < extent:
+                outer, loop = stage.split(loop, -(-block // tile))
+                blocks.append(outer)
+            (tiles if block > tile else blocks).append(loop)
+        reorder(stage, [*blocks, *tiles, *inner.values()])
+        block_loop = (
+            stage.fuse(*blocks)
+            if len(blocks) > 1 and group.is_parallel
+            else blocks[-1]
+            if blocks
+            else None
+        )
+        if group.is_parallel and block_loop is not None:
+            stage.parallel(block_loop)
+            self._note(stage, f"threads share its blocks of {_by(group.block)}")
+        else:
+            self._note(stage, "it has too little work to pay for threads")
+        block_home = None if block_loop is None else (stage, block_loop)
+        return inner, (stage, tiles[-1]) if tiles else block_home, block_home
+
+
+def _by(sizes: tuple[int, ...]) -> str:
+    return " x ".join(map(str, sizes)) or "1"
+
+
+def _refetching(node: Node, machine: Machine) -> float:
+    """Without packing, a large operand comes from afar again for every few rows."""
+    steps, extents = math.prod(node.extents), dict(enumerate(node.extents))
+    sizes = [
+        each.distinct(extents) for each in node.accesses if each.axes.issuperset(node.reduce_axes)
+    ]
+    if len(sizes) < 2:
+        return 0
+    least = min(sizes)
+    return machine.transfer(
+        max(steps / 4 - max(sizes), 0) * node.value_bytes, 4 * least * node.value_bytes
+    )

@@ -1,0 +1,373 @@
+"""Fusion: choose a stage's tiles, and which of its producers are computed inside each tile.
+
+A group has one stage at the root. Threads share its blocks, and a block holds one or more tiles. A
+packed operand is packed once for each block, and every other member is computed for each tile.
+"""
+
+import copy
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from treadle.autoscheduler import costs
+from treadle.autoscheduler.accesses import Index
+from treadle.autoscheduler.contraction import Contraction
+from treadle.autoscheduler.costs import Machine
+from treadle.autoscheduler.graph import Graph, Node
+from treadle.autoscheduler.vectorization import Pricer, lanes_of
+from treadle.tensor.nesting import RAGGED
+from treadle.tensor.operation import Tensor
+
+# Lowering and proving take more than linear time in the size of a group.
+_MOST_MEMBERS = 16
+Sizes = tuple[int, ...]
+
+
+class Span(NamedTuple):
+    """One dimension of a region: how it moves from tile to tile, and its ends in the first."""
+
+    steps: frozenset[tuple[object, float]]
+    low: float
+    high: float
+
+
+_WHOLE = Span(frozenset(), -math.inf, math.inf)
+Region = list[Span]
+
+
+def _reach(index: Index, spans: Sequence[Span]) -> Span:
+    if index.is_opaque or any(spans[axis] is _WHOLE for axis in index.steps):
+        return _WHOLE
+    steps: dict[object, float] = dict(index.symbolic)  # type: ignore[arg-type]
+    low, high = index.low, index.high
+    for axis, step in index.steps.items():
+        span = spans[axis]
+        ends = span.low * step, span.high * step
+        low, high = low + min(ends), high + max(ends)
+        for key, each in span.steps:
+            steps[key] = steps.get(key, 0) + each * step
+    return Span(frozenset(steps.items()), low, high)
+
+
+def _union(first: Span, second: Span) -> Span:
+    if first.steps != second.steps or _WHOLE in (first, second):
+        return _WHOLE
+    return Span(first.steps, min(first.low, second.low), max(first.high, second.high))
+
+
+def _sizes(region: Region, shape: Sequence[int]) -> Sizes:
+    return tuple(int(min(e.high - e.low + 1, n)) for e, n in zip(region, shape, strict=True))
+
+
+def _bounded(region: Region, shape: Sequence[int]) -> Region:
+    return [
+        Span(frozenset(), 0, n - 1) if e is _WHOLE else e
+        for e, n in zip(region, shape, strict=True)
+    ]
+
+
+class _Reads:
+    """What one tile of the root stage reads of each tensor, as more members join the group."""
+
+    def __init__(self, root: Node, sizes: Sizes) -> None:
+        self.regions: dict[Tensor, Region] = {}
+        # An upper bound of the elements, which is far below the region's if data picks them.
+        self.counts: dict[Tensor, float] = {}
+        moving = [size < extent for size, extent in zip(sizes, root.extents, strict=False)]
+        self.add(
+            root,
+            [
+                Span(frozenset({(at, 1.0)} if moving[at] else ()), 0, n - 1)
+                for at, n in enumerate(sizes)
+            ],
+        )
+
+    def add(self, node: Node, region: Region) -> None:
+        spans = [*region, *(Span(frozenset(), 0, node.extents[e] - 1) for e in node.reduce_axes)]
+        sizes = dict(enumerate(_sizes(spans, node.extents)))
+        for access in node.accesses:
+            reach, tensor = [_reach(index, spans) for index in access.indices], access.tensor
+            self.regions[tensor] = list(map(_union, self.regions.get(tensor, reach), reach))
+            self.counts[tensor] = self.counts.get(tensor, 0) + access.distinct(sizes)
+
+    def plus(self, node: Node, region: Region) -> "_Reads":
+        more = copy.copy(self)
+        more.regions, more.counts = dict(self.regions), dict(self.counts)
+        more.add(node, region)
+        return more
+
+    def of(self, node: Node) -> Region:
+        own = [self.regions[e] for e in node.stage.origin_op.outputs if e in self.regions]
+        region = own[0]
+        for other in own[1:]:
+            region = list(map(_union, region, other))
+        return _bounded(region, node.extents[: node.rank])
+
+
+class Member(NamedTuple):
+    node: Node
+    # Its region for one tile, and for one block.
+    tile: Sizes
+    block: Sizes
+
+
+@dataclass(frozen=True)
+class Group:
+    root: Node
+    tile: Sizes
+    block: Sizes
+    # Consumers first. The root is among them if it is a contraction, whose tiles it then copies.
+    members: list[Member]
+    is_parallel: bool
+    cycles: float
+
+
+def _count(extents: Sequence[int], sizes: Sizes) -> int:
+    return math.prod(-(-extent // size) for extent, size in zip(extents, sizes, strict=False))
+
+
+class Fuser:
+    def __init__(
+        self,
+        graph: Graph,
+        machine: Machine,
+        pricers: Mapping[Node, Pricer],
+        contractions: Mapping[Node, Contraction],
+        copiers: Mapping[Node, Pricer],
+    ) -> None:
+        self._graph, self._machine = graph, machine
+        self._pricers, self._contractions = pricers, contractions
+        self._apart_times: dict[Node, float] = {}
+        # For a contraction at the root, which copies its tiles out.
+        self._copiers = copiers
+
+    def groups(self) -> list[Group]:
+        found, placed = [], set[Node]()
+        for node in self._graph.nodes:
+            if node not in placed and node.op.tag != RAGGED:
+                found.append(self.plans(node, placed)[0])
+                placed.update(each.node for each in found[-1].members)
+                placed.add(node)
+        return found
+
+    def plans(self, root: Node, placed: set[Node]) -> list[Group]:
+        """The best first."""
+        inside, candidates = {root}, list[Node]()
+        for node in self._graph.nodes if not (root.is_in_scan or root.has_calls) else ():
+            is_free = not (
+                node.is_pinned or node.is_in_scan or node.has_calls or node.op.tag == RAGGED
+            )
+            is_used_inside = bool(node.readers) and inside.issuperset(node.readers)
+            if (
+                is_free
+                and is_used_inside
+                and node not in placed
+                and len(candidates) < _MOST_MEMBERS
+            ):
+                inside.add(node)
+                candidates.append(node)
+        shapes = dict.fromkeys(
+            [*self._blockings(root, candidates), *((e, e) for e in self._tiles(root, candidates))]
+        )
+        return sorted(
+            (self._price(root, candidates, *each) for each in shapes), key=lambda e: e.cycles
+        )
+
+    def _tiles(self, root: Node, candidates: Sequence[Node]) -> Iterator[Sizes]:
+        """Runs of whole rows, rectangles, and strips of whole columns."""
+        extents, lanes = root.extents[: root.rank], lanes_of(root, self._machine)
+        yield tuple(extents)
+        if root.has_calls:
+            return
+        for axis, extent in enumerate(extents):
+            is_last = axis == root.rank - 1
+            sizes = (
+                [1, 4, 16, 64, 256, 1024, 4096, 16384]
+                if is_last
+                else [1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096]
+            )
+            for size in (each for each in sizes if each < extent):
+                yield (*[1] * axis, size, *extents[axis + 1 :])
+                if axis >= root.rank - 3 and not is_last and size <= 64:
+                    widths = [e for e in (4 * lanes, 128, 256, 512, 1024, 4096) if e < extents[-1]]
+                    yield from ((*[1] * axis, size, *extents[axis + 1 : -1], e) for e in widths)
+        for axis in range(1, root.rank) if candidates else ():
+            # A reduction across the outer axes needs those whole.
+            for size in (1, 4, 4 * lanes, 128, 512):
+                for kept in {0, axis - 1} if size < extents[axis] else ():
+                    yield (*[1] * kept, *extents[kept:axis], size, *extents[axis + 1 :])
+
+    def _blockings(self, root: Node, candidates: Sequence[Node]) -> Iterator[tuple[Sizes, Sizes]]:
+        """Tiles and blocks that suit the contractions nearest to the root."""
+        reads, extents, tried = _Reads(root, (1,) * root.rank), root.extents[: root.rank], 0
+        for node in (root, *candidates):
+            if node is root:
+                follows: list[int | None] = list(range(root.rank))
+            else:
+                region = reads.of(node)
+                reads.add(node, region)
+                steps = [[key for key, _ in each.steps if isinstance(key, int)] for each in region]
+                follows = [each[0] if len(each) == 1 else None for each in steps]
+            if (chosen := self._contractions.get(node)) is not None and (tried := tried + 1) <= 2:
+                yield from self._blockings_for(node, chosen, follows, extents)
+
+    def _blockings_for(
+        self, node: Node, chosen: Contraction, follows: Sequence[int | None], extents: Sequence[int]
+    ) -> Iterator[tuple[Sizes, Sizes]]:
+        """`follows` has the root's axis that each of the contraction's follows."""
+
+        def sized(axes: Sequence[int], size: int, counts: Sequence[int]) -> list[dict[int, int]]:
+            """Sizes for the root's axes that hold about these many whole register tiles."""
+            inner = node.extents[axes[-1]] if len(axes) > 1 else 1
+            unit, first = size // math.gcd(size, inner), follows[axes[0]]
+            fixed = {e: extents[e] for each in axes[1:] if (e := follows[each]) is not None}
+            if first is None:
+                return [fixed]
+            wanted = (max(round(count * size / inner / unit), 1) * unit for count in counts)
+            return [
+                fixed | {first: each}
+                for each in dict.fromkeys(min(e, extents[first]) for e in wanted)
+            ]
+
+        machine, whole = self._machine, node.extents[: node.rank]
+        panel = chosen.resident_bytes(node, [1] * node.rank)
+        most = max(int(machine.l2_bytes / 2 / panel), 1)
+        panels = -(-math.prod(whole[each] for each in chosen.column_axes) // chosen.columns)
+        fewest = -(-panels // most)
+        parts = [-(-fewest // machine.cores) * machine.cores * e for e in (1, 2, 4)]
+        widths = sized(
+            chosen.column_axes,
+            chosen.columns,
+            [panels, most, *(-(-panels // e) for e in (fewest, *parts))],
+        )
+        # The axes along which the packed operand is used again, innermost first.
+        shared = [follows[e] for e in reversed(range(node.rank)) if e not in chosen.packed_axes]
+        shared_axes = [each for each in dict.fromkeys(shared) if each is not None]
+        for width, height in itertools.product(
+            widths, sized(chosen.row_axes, chosen.rows, (1, 4, 8))
+        ):
+            tile = tuple((width | height).get(at, 1) for at in range(len(extents)))
+            blocks = [tile]
+            for axis in shared_axes:
+                steps, base = -(-extents[axis] // tile[axis]), blocks[-1]
+                for count in dict.fromkeys(-(-steps // e) for e in (64, 16, 8, 4, 2, 1)):
+                    blocks.append(
+                        (*base[:axis], min(count * tile[axis], extents[axis]), *base[axis + 1 :])
+                    )
+            yield from ((each if chosen.piece else tile, each) for each in blocks)
+
+    def _alone(self, node: Node, sizes: Sequence[int]) -> float:
+        if chosen := self._contractions.get(node):
+            return chosen.cycles(node, sizes, self._machine)
+        return self._pricers[node].best(sizes).cycles
+
+    def _bytes(self, tensor: Tensor) -> int:
+        return math.prod(self._graph.shape(tensor)) * tensor.dtype.bytes
+
+    def _traffic(self, tensor: Tensor, sizes: Sizes, times: float, most: float = math.inf) -> float:
+        """The time to move a region of a whole tensor, or `most` elements of it, this many times."""
+        shape, run = self._graph.shape(tensor), tensor.dtype.bytes
+        for at in sorted(range(len(shape)), key=self._graph.strides(tensor).__getitem__):
+            run *= sizes[at]
+            if sizes[at] < shape[at]:
+                break
+        size, whole = min(math.prod(sizes), most) * tensor.dtype.bytes, self._bytes(tensor)
+        # Runs side by side are separate streams, which the hardware must find one by one.
+        return self._machine.transfer(size * times, whole, run if run < size else None)
+
+    def _apart(self, node: Node) -> float:
+        """The time for a stage that is stored whole, on all cores, with its reader's loads."""
+        if node not in self._apart_times:
+            machine, whole = self._machine, node.extents[: node.rank]
+            outputs = node.stage.origin_op.outputs
+            tensors = dict.fromkeys([*outputs, *(each.tensor for each in node.accesses)])
+            cycles = self._alone(node, whole) + sum(
+                machine.transfer(e := self._bytes(t), e) for t in tensors
+            )
+            # It is allocated, and written to memory that no cache holds.
+            cycles += sum(machine.transfer(self._bytes(e), 4 * self._bytes(e)) for e in outputs)
+            if chosen := self._contractions.get(node):
+                cycles += chosen.packed_elements(node, whole) * chosen.packing_cycles
+            self._apart_times[node] = machine.in_parallel(cycles * 1.05, math.prod(whole))
+        return self._apart_times[node]
+
+    def _member_cycles(self, member: Member, times: tuple[float, float], held: float) -> float:
+        """`times` counts the tiles and the blocks. Other members already hold `held` bytes."""
+        (node, sizes, block), (tiles, blocks), machine = member, times, self._machine
+        size = math.prod(sizes) * node.element_bytes
+        cycles = tiles * (self._alone(node, sizes) + machine.transfer(2 * size, held + size))
+        if (chosen := self._contractions.get(node)) is None:
+            return cycles
+        cycles += blocks * chosen.packed_elements(node, block) * chosen.packing_cycles
+        if (resident := chosen.resident_bytes(node, block) + size) > machine.l2_bytes * 0.75:
+            passes = chosen.tiles(sizes) * node.terms * chosen.columns * node.value_bytes
+            missed = 1 - machine.l2_bytes * 0.5 / resident
+            cycles += tiles * machine.transfer(passes, resident) * missed
+        return cycles
+
+    def _input_cycles(
+        self,
+        reads: tuple["_Reads", "_Reads"],
+        tensors: Iterable[Tensor],
+        times: tuple[float, float],
+        packed: Collection[Tensor],
+    ) -> float:
+        cycles = 0.0
+        for tensor in tensors:
+            own, count = (reads[1], times[1]) if tensor in packed else (reads[0], times[0])
+            sizes = _sizes(own.regions[tensor], self._graph.shape(tensor))
+            cycles += self._traffic(tensor, sizes, count, own.counts[tensor])
+        return cycles
+
+    def _price(self, root: Node, candidates: Sequence[Node], tile: Sizes, block: Sizes) -> Group:
+        machine, extents = self._machine, root.extents[: root.rank]
+        blocks = _count(extents, block)
+        reads = _Reads(root, tile), _Reads(root, block)
+        # The last tile along an axis is smaller, and costs about half of what it lacks.
+        tile_count, block_count = (
+            (math.prod(extents) / math.prod(e) + _count(extents, e)) / 2 for e in (tile, block)
+        )
+        times = tile_count, block_count
+        members, inside, held, outside = list[Member](), {root}, 0.0, 0.0
+        cycles, packed = blocks * 3.0 * costs.NEST_CYCLES, set[Tensor]()
+        if chosen := self._contractions.get(root):
+            members.append(Member(root, tile, block))
+            cycles += self._member_cycles(members[0], times, 0)
+            cycles += tile_count * self._copiers[root].best(tile).cycles
+            packed.update(each.tensor for each in chosen.packed)
+        else:
+            cycles += tile_count * self._pricers[root].best(tile).cycles
+        speedup = blocks / (-(-blocks // machine.cores) + 0.2 * (blocks > 1))
+        for node in candidates:
+            if not inside.issuperset(node.readers):
+                outside += self._apart(node)
+                continue
+            regions = reads[0].of(node), reads[1].of(node)
+            member = Member(node, *(_sizes(each, node.extents[: node.rank]) for each in regions))
+            after = reads[0].plus(node, regions[0]), reads[1].plus(node, regions[1])
+            chosen = self._contractions.get(node)
+            own = packed.union(each.tensor for each in (chosen.packed if chosen else ()))
+            fused = self._member_cycles(member, times, held)
+            inputs = {e.tensor for e in node.accesses if e.tensor.op not in self._graph.node_of}
+            more = self._input_cycles(after, inputs, times, own)
+            more -= self._input_cycles(reads, inputs & reads[0].regions.keys(), times, packed)
+            if (fused + more) / speedup > self._apart(node):
+                outside += self._apart(node)
+                continue
+            cycles, held = cycles + fused, held + math.prod(member.tile) * node.element_bytes
+            reads, packed = after, own
+            members.append(member)
+            inside.add(node)
+        external = [e for e in reads[0].regions if self._graph.node_of.get(e.op) not in inside]
+        cycles += self._input_cycles(reads, external, times, packed)
+        cycles += sum(
+            self._traffic(each, tile, tile_count) for each in root.stage.origin_op.outputs
+        )
+        # A symbolic size may be far from its estimate, so a tile should not depend on it.
+        cycles *= 1.03 ** sum(
+            tile[at] == extents[at] and not root.is_exact[at] for at in range(root.rank)
+        )
+        parallel = machine.in_parallel(cycles, blocks)
+        return Group(root, tile, block, members, parallel < cycles, parallel + outside)
