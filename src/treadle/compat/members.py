@@ -37,7 +37,7 @@ _TIMING_HINTS = (
     "limit_zero_time_iterations",
     "repeats_to_cooldown",
 )
-_ABSENT_PRIMITIVES = ("opengl", "rolling_buffer", "transform_layout")
+_ABSENT_PRIMITIVES = ("opengl", "transform_layout")
 
 
 def _absent(name: str) -> Callable[..., Any]:

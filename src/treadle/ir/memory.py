@@ -99,6 +99,15 @@ class Region:
     aliases: Mapping[Var, Sequence[Var]]
 
 
+@dataclass(frozen=True, eq=False)
+class Slide:
+    """In each iteration of the loop of `var`, a region moves on by `step` along one dimension."""
+
+    var: Var
+    dimension: int
+    step: int
+
+
 @dataclass(eq=False, repr=False)
 class Buffer(Indexable):
     """Storage for a tensor, or for a region of one. Its shape depends only on arguments."""
@@ -117,6 +126,10 @@ class Buffer(Indexable):
     rows_may_be_overrun: bool = False
     # None if it holds a whole tensor, or no tensor at all.
     region: Region | None = None
+    # On a CPU: set if its rows are kept from one iteration to the next, and not computed again.
+    slide: Slide | None = None
+    # On a CPU: if not zero, only this many of the latest rows are ever read, and need room.
+    kept_rows: int = 0
 
     @property
     def element_count(self) -> Expr:

@@ -206,6 +206,10 @@ class Printer:
         details = [self.type_of(buffer)]
         if buffer.scope != GLOBAL:
             details.append(f"scope={buffer.scope.name!r}")
+        if slide := buffer.slide:
+            details.append(f"slides by {slide.step} in dimension {slide.dimension}")
+        if buffer.kept_rows:
+            details.append(f"keeps {buffer.kept_rows} rows")
         if buffer.strides:
             details.append(f"strides=[{self._list(buffer.strides)}]")
         if buffer.double_buffered:

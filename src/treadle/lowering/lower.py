@@ -21,6 +21,7 @@ from treadle.lowering.required_regions import RequiredRegions
 from treadle.lowering.scans import rows_of
 from treadle.lowering.storage import Storage, at_least_empty
 from treadle.lowering.views import BufferView
+from treadle.lowering.windows import rows_to_keep
 from treadle.passes.gpu.cooperative_fetch import hoist_cooperative_fetches
 from treadle.passes.reasons import Reason
 from treadle.passes.simplify import facts_of_arguments, simplify_statement
@@ -108,6 +109,10 @@ def lower_schedule(
     facts = facts_of_arguments(params)
     body = _body(schedule, buffers, stretched, facts, record)
     body = record.after("simplifying", simplify_statement(body, facts))
+    for state in states_of(schedule).values():
+        if state not in buffers and record.layout is not None:
+            buffer = record.layout.storage.buffers[state]
+            buffer.kept_rows = rows_to_keep(body, buffer, facts)
     return Function(name, params, frozenset(outputs), body, _imports(schedule))
 
 

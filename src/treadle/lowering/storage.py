@@ -12,6 +12,7 @@ from treadle.ir.memory import Buffer, Region, Sharing, Thread
 from treadle.ir.walk import Place, load_rewriter, loads, substitution
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.placement import thread_loops
+from treadle.lowering.windows import slide_of
 from treadle.tensor.operation import ComputeOp, Tensor
 
 
@@ -72,8 +73,9 @@ class Storage:
                     self.deliveries[self.buffers[tensor]] = arguments[tensor]
         self.in_buffers = load_rewriter(lambda load: Load(*self.place(load.source, load.indices)))
         for nest, buffers in self.temporaries.items():
+            slide = slide_of(nest)
             for buffer in buffers:
-                buffer.region = self._region(buffer, nest)
+                buffer.region, buffer.slide = self._region(buffer, nest), slide
 
     def _region(self, buffer: Buffer, nest: Nest) -> Region | None:
         op = nest.stage.op

@@ -16,6 +16,7 @@ from treadle.ir.stmt import NOTHING, Barrier, For, Function, LoopKind, OnDevice,
 from treadle.ir.walk import map_bodies, outer_buffers
 from treadle.passes.accumulators import promote_accumulators
 from treadle.passes.flatten import flatten_accesses
+from treadle.passes.folding import fold_storage
 from treadle.passes.footprints import forget_footprints
 from treadle.passes.gpu.all_reduce import expand_all_reduces
 from treadle.passes.gpu.barriers import place_barriers
@@ -41,6 +42,7 @@ from treadle.passes.simplify import (
     tighten,
 )
 from treadle.passes.spread_prefetches import spread_prefetches
+from treadle.passes.storage_reuse import reuse_storage
 from treadle.passes.strip_mine import strip_mine
 from treadle.passes.transposes import transpose_in_registers
 from treadle.passes.unroll import check_unrolled_size, unroll_loops, unroll_single_iterations
@@ -121,10 +123,13 @@ def _arrange_for_cpu(
 def _finish_for_cpu(function: Function, processor: Processor, observe: Observer | None) -> Function:
     facts = facts_of_arguments(function.params)
     passes: list[Pass] = [
+        # Leaves guards for the next passes to turn into loop bounds.
+        ("sliding windows", fold_storage),
         ("unrolling single iterations", lambda body: unroll_single_iterations(body, facts)),
         ("unrolling", lambda body: tighten(unroll_loops(forget_footprints(body)), facts)),
         # The last pass to see dimensions. Nothing is simplified after it.
         ("flattening", lambda body: flatten_accesses(body, facts)),
+        ("reusing storage", reuse_storage),
         # On flat offsets, while a row is still one vector loop.
         ("prefetching", lambda body: insert_prefetches(body, processor.caches)),
         ("spreading prefetches", spread_prefetches),

@@ -19,7 +19,7 @@ from treadle.ir.walk import (
 )
 
 
-def _needing_compact_rows(body: Stmt) -> set[Indexable]:
+def needing_compact_rows(body: Stmt) -> set[Indexable]:
     """The buffers that hand-written code reaches by an address, a flat index or a vector."""
     exprs = all_expressions(body)
     nodes = list(post_order(exprs))
@@ -50,7 +50,7 @@ def with_strides(function: Function, on_gpu: bool) -> Function:
     """An argument that must be compact stays so, and a call copies a strided array for it."""
     if not function.strided:
         return function
-    compact, new = _needing_compact_rows(function.body), dict[Buffer, Buffer]()
+    compact, new = needing_compact_rows(function.body), dict[Buffer, Buffer]()
     for position, unit_stride in function.strided:
         old = function.params[position]
         assert isinstance(old, Buffer)

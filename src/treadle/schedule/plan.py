@@ -22,6 +22,14 @@ class Attachment:
 
 
 @dataclass(frozen=True, eq=False)
+class Rolling:
+    """A request to keep values from one iteration of the attach point to the next."""
+
+    # The loop that `store_at` named, if it was that call.
+    stored_at: Attachment | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Tensorization:
     intrinsic: TensorIntrin
     # Whether a partial tile is copied to padded scratch buffers, or runs as ordinary loops.
@@ -73,6 +81,7 @@ class Plan:
     alignments: dict[int, tuple[int, int]] = field(default_factory=dict)
     # Of a padded cache: the dimensions that are computed whole, whatever is read of them.
     whole_dimensions: list[int] = field(default_factory=list)
+    rolling: Rolling | None = None
     double_buffered: bool = False
     store_predicate: StorePredicate | None = None
     # What each import_llvm pragma gave, and its line.

@@ -27,6 +27,7 @@ from treadle.schedule.plan import (
     LoopOptions,
     Plan,
     PrefetchRequest,
+    Rolling,
     StorePredicate,
     Tensorization,
 )
@@ -362,6 +363,28 @@ class Stage:
         source = self._record("compute_at", parent, scope, host=parent)
         self.plan.attachment = Attachment(parent.origin_op, scope, source)
         self.plan.inlined_at = None
+
+    def store_at(self, parent: Stage, scope: IterVar) -> None:
+        """Keep this stage's buffer at a loop outside the one at which it is computed.
+
+        Each iteration then computes only the rows that the one before it did not.
+        """
+        self.computation("store_at")
+        is_own = isinstance(parent, Stage) and parent._graph is self._graph
+        if not is_own or not self._graph.depends_on(parent, self):
+            raise ScheduleError(
+                f"{self.name} must be stored in a stage of its schedule that uses it, not {parent!r}",
+                hint="write s[producer].store_at(s[consumer], loop)",
+            )
+        parent.position(scope, "compute_at")
+        source = self._record("store_at", parent, scope, host=parent)
+        self.plan.rolling = Rolling(Attachment(parent.origin_op, scope, source))
+
+    def rolling_buffer(self) -> None:
+        """The same as `store_at` the loop just outside the one at which this stage is computed."""
+        self.computation("rolling_buffer")
+        self.plan.rolling = Rolling()
+        self._record("rolling_buffer")
 
     def compute_inline(self) -> None:
         """Substitute this stage's formula into its consumers, and allocate no buffer for it."""

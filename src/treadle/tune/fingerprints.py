@@ -61,6 +61,7 @@ def _plan(stage: Stage, schedule: Schedule, axis: Numbering, number: Numbering) 
         "inline": plan.inlined_at is not None,
         "scope": plan.scope and plan.scope.name,
         "align": sorted(plan.alignments.items()),
+        "rolling": plan.rolling is not None,
         "whole": plan.whole_dimensions,
         "double buffer": plan.double_buffered,
         "predicate": plan.store_predicate is not None,

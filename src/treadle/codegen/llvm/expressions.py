@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from treadle.arith.linear import Linear
 from treadle.codegen.llvm import arithmetic, memory
 from treadle.codegen.llvm.builder import (
     I32,
@@ -51,6 +52,43 @@ def _constant_stride(offset: Expr) -> int | None:
     if isinstance(offset, Ramp) and isinstance(offset.stride, IntImm):
         return offset.stride.value
     return None
+
+
+def _lane_pattern(offset: Expr) -> tuple[Linear, list[int]] | None:
+    """A vector of indices as a scalar, plus a constant for each lane."""
+    lanes = range(offset.dtype.lanes)
+    match offset:
+        case Broadcast(value):
+            return Linear.of(value), [0 for _ in lanes]
+        case Ramp(base, IntImm(value=stride)):
+            return Linear.of(base), [stride * lane for lane in lanes]
+        case Binary(Op.ADD | Op.SUB as op, a, b):
+            if (left := _lane_pattern(a)) and (right := _lane_pattern(b)):
+                sign = 1 if op is Op.ADD else -1
+                return left[0] + right[0] * sign, [left[1][e] + sign * right[1][e] for e in lanes]
+        case Binary(op, a, Broadcast(IntImm(value=by))) if by > 0 and (left := _lane_pattern(a)):
+            scalar, steps = left
+            if op is Op.MUL:
+                return scalar * by, [each * by for each in steps]
+            if op in (Op.FLOORDIV, Op.FLOORMOD) and not any(e % by for e in scalar.terms.values()):
+                whole = Linear({atom: each // by for atom, each in scalar.terms.items()})
+                parts = [divmod(scalar.constant + each, by)[op is Op.FLOORMOD] for each in steps]
+                return whole if op is Op.FLOORDIV else Linear.of(0), parts
+    return None
+
+
+def _nearby_lanes(offset: Expr) -> tuple[Expr, list[int]] | None:
+    """The lowest lane's offset and each lane's distance from it, as for `2 * i` or `i // 2`."""
+    if (
+        offset.dtype.scalar is not INDEX
+        or offset.depth > 32
+        or not (found := _lane_pattern(offset))
+    ):
+        return None
+    scalar, steps = found
+    if max(steps) - min(steps) >= memory.WIDEST_SHUFFLED_STRIDE * len(steps):
+        return None
+    return (scalar + min(steps)).expr(), [each - min(steps) for each in steps]
 
 
 def _literal(value: Expr) -> float | None:
@@ -191,8 +229,10 @@ class Expressions:
         b, buffer, (offset,) = self._b, node.source, node.indices
         assert isinstance(buffer, Buffer)
         is_whole = self.mask is None and not node.speculative
-        widest = memory.WIDEST_SHUFFLED_STRIDE if is_whole else 1
-        access = self._access(buffer, offset, (-1, *range(1, widest + 1)))
+        if is_whole and _constant_stride(offset) not in (-1, 1) and (near := _nearby_lanes(offset)):
+            first, base = self._emit(near[0]), self.addresses[buffer]
+            return memory.load(b, memory.Access(base, node.dtype, first, picks=near[1]))
+        access = self._access(buffer, offset, (-1, 1))
         if self._is_in_registers(buffer, offset):
             access = replace(access, mask=None)
         elif node.speculative and access.stride == 1 and offset.dtype.lanes > 1:

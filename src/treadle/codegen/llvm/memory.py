@@ -1,5 +1,6 @@
 """Emits loads and stores: scalar, contiguous, strided or gathered, with or without a mask."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from llvmlite import ir
@@ -19,7 +20,7 @@ from treadle.codegen.llvm.builder import (
 )
 from treadle.ir.dtypes import DType
 
-# Up to this stride, one wide load and a shuffle beat loading each lane.
+# Where the lanes lie no further apart than this, wide loads and shuffles beat loading each.
 WIDEST_SHUFFLED_STRIDE = 4
 
 
@@ -38,6 +39,8 @@ class Access:
     mask: Value | None = None
     # If set, masked-off lanes go to this scratch address, and the mask is not needed.
     spare: Value | None = None
+    # If set, each lane of a load lies this far past `offset`, and the stride is not used.
+    picks: Sequence[int] | None = None
 
 
 def _address(b: Builder, access: Access, shift: int = 0) -> Value:
@@ -73,18 +76,35 @@ def _each_lane(b: Builder, access: Access) -> tuple[Value, Value]:
     return addresses, everything if access.mask is None else access.mask
 
 
+def _picked(b: Builder, access: Access, picks: Sequence[int]) -> Value:
+    """Load all that lies between the lanes, and shuffle. The last load overlaps the one before."""
+    lanes, span = len(picks), max(picks) + 1
+    piece = vector_of(memory_type(access.dtype.scalar), min(lanes, span))
+    starts = [min(at, span - piece.count) for at in range(0, span, piece.count)]
+    result = None
+    for start in starts:
+        loaded = b.load(_address(b, access, start), typ=piece, align=1)
+        is_here = [start <= each < start + piece.count for each in picks]
+        own = b.shuffle(
+            loaded, [e - start if here else 0 for e, here in zip(picks, is_here, strict=True)]
+        )
+        choice = constant(
+            vector_of(I32, lanes), [at + lanes * here for at, here in enumerate(is_here)]
+        )
+        result = own if result is None else b.shuffle_vector(result, own, choice)
+    return result
+
+
 def _load_raw(b: Builder, access: Access) -> Value:
     lanes, stride, mask = access.dtype.lanes, access.stride, access.mask
     wanted = memory_type(access.dtype)
     zero = ir.Constant(wanted, None)
+    if access.picks is not None:
+        return _picked(b, access, access.picks)
     if stride is None or access.spare is not None:
         addresses, mask = _each_lane(b, access)
         overloads = [wanted, addresses.type]
         return b.intrinsic("masked.gather", wanted, addresses, mask, zero, overloads=overloads)
-    if stride > 1:
-        span = vector_of(wanted.element, (lanes - 1) * stride + 1)
-        wide = b.load(_address(b, access), typ=span, align=1)
-        return b.shuffle(wide, range(0, lanes * stride, stride))
     address = _address(b, access, 1 - lanes if stride < 0 else 0)
     if mask is None:
         value = b.load(address, typ=wanted, align=1)
