@@ -80,7 +80,7 @@ def test_every_module_is_an_attribute_and_an_import_and_can_be_inspected(tvm):
         ("import topi", "topi.cuda.schedule_injective([])", "ready schedules"),
         ("from tvm.contrib import sparse", "sparse.array([])", "sparse.array is not supported"),
         ("import tvm.autotvm.tuner", "tvm.autotvm.RPCRunner('a')", "RPC runners"),
-        ("from tvm import te", "te.Stage.rolling_buffer(None)", "rolling_buffer is not supported"),
+        ("from tvm import te", "te.Stage.opengl(None)", "opengl is not supported"),
         ("import tvm", "tvm.te.nothing", "tvm.te.nothing is not supported"),
         ("import tvm", "tvm.build_config(add_lower_pass=[(1, print)])", "custom pass"),
     ],

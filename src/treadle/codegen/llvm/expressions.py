@@ -86,7 +86,7 @@ def _nearby_lanes(offset: Expr) -> tuple[Expr, list[int]] | None:
     ):
         return None
     scalar, steps = found
-    if max(steps) - min(steps) >= memory.WIDEST_SHUFFLED_STRIDE * len(steps):
+    if not 0 < max(steps) - min(steps) < memory.WIDEST_SHUFFLED_STRIDE * len(steps):
         return None
     return (scalar + min(steps)).expr(), [each - min(steps) for each in steps]
 
