@@ -69,6 +69,8 @@ def test_storage_cannot_be_inside_the_computation():
     s[b].store_at(s[c], c.op.axis[1])
     with pytest.raises(ScheduleError, match="inside the loop"):
         treadle.lower(s, [x, c])
+    with pytest.raises(ScheduleError, match="c is an output"):
+        s[c].rolling_buffer()
 
 
 @pytest.mark.parametrize(("reads", "kept"), [((1,), 3), ((1, 4), 4), ((1, 200), 200)])
@@ -136,10 +138,10 @@ def test_lanes_need_a_reducer_that_allows_any_order():
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_padded_tiles_and_a_packed_operand(rng, symbolic):
     s, (a, b, c) = matmul(*(map(te.var, "mkn") if symbolic else (13, 7, 21)))
-    band, row = s[c].split(c.op.axis[0], 4)
+    _band, row = s[c].split(c.op.axis[0], 4)
     panel, lane = s[c].split(c.op.axis[1], 8)
     tiles = s.cache_write(c, "local", padded=True)
-    band, row, panel, lane = s[tiles].op.axis
+    _band, row, panel, lane = s[tiles].op.axis
     (k,) = s[tiles].op.reduce_axis
     packed = s.pack(tiles, [panel, k, lane])
     s[tiles].reorder(panel, k, row, lane)
@@ -173,7 +175,9 @@ def test_a_tile_is_transposed_in_registers(rng, dtype):
     assert "column(" in treadle.ir.printer.format_function(after_passes(s, [x, y]))
 
 
-@pytest.mark.parametrize("index", [lambda i: i // 2, lambda i: 3 * i + 1, lambda i: 90 - 2 * i + i % 2])
+@pytest.mark.parametrize(
+    "index", [lambda i: i // 2, lambda i: 3 * i + 1, lambda i: 90 - 2 * i + i % 2]
+)
 def test_nearby_lanes_are_shuffled(rng, index):
     x = te.placeholder((97,), name="x")
     y = te.compute((32,), lambda i: x[index(i)])

@@ -13,7 +13,7 @@ from treadle.autoscheduler import costs, vectorization
 from treadle.autoscheduler.accesses import Access
 from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.graph import Graph, Node
-from treadle.autoscheduler.vectorization import Pricer, lanes_of, reorder
+from treadle.autoscheduler.vectorization import lanes_of, reorder
 from treadle.ir.expr import TRUE
 from treadle.ir.walk import loads
 from treadle.schedule.packing import operands_along
@@ -155,8 +155,8 @@ def contraction_of(node: Node, machine: Machine, plain_cycles: float) -> Contrac
             # The tiles are transposed on their way out.
             cycles += outputs * (0.8 if option.row_axes[-1] == node.rank - 1 else 2)
         # The other operand streams past each cacheful of panels.
-        sweeps = math.prod(whole[e] for e in option.column_axes) * node.terms * node.value_bytes
-        sweeps = max(sweeps / (machine.l2_bytes / 2), 1)
+        panels = math.prod(whole[e] for e in option.column_axes) * node.terms * node.value_bytes
+        sweeps = max(panels / (machine.l2_bytes / 2), 1)
         for access in (each for each in node.accesses if option.row_axes[-1] in each.axes):
             size = access.distinct(dict(enumerate(node.extents))) * node.value_bytes
             is_dense = any(access.stride(each) == 1 for each in node.reduce_axes)
@@ -218,7 +218,7 @@ class Rewritten:
 
 
 def rewrite(node: Node, chosen: Contraction, graph: Graph, panels: float) -> Rewritten:
-    """Give the stage a padded cache of tiles, and pack its operands. A row is used `panels` times."""
+    """Give the stage a padded cache of tiles, and pack its operands. `panels` share each row."""
     schedule, stage = graph.schedule, node.stage
     axes, tiled = stage.op.axis, chosen.row_axes + chosen.column_axes
     others = [at for at in range(node.rank) if at not in tiled]
@@ -275,7 +275,7 @@ def apply(
     homes: tuple[tuple[Stage, IterVar] | None, tuple[Stage, IterVar] | None],
     block: Sequence[int],
 ) -> None:
-    """`homes` are where the tiles and the packed operand are computed, and `block` is the latter's region."""
+    """`homes` are where the tiles and the packed operand are computed."""
     schedule, (tile_home, pack_home) = graph.schedule, homes
     sums = inner = schedule[made.tiles]
     if tile_home is not None:

@@ -27,7 +27,9 @@ _CALLS = {
     **dict.fromkeys(("log", "log2", "log10", "tanh", "sin", "cos"), 28),
     **dict.fromkeys(("abs", "negative", "floor", "ceil", "trunc", "nearbyint"), 1),
     **dict.fromkeys(("isnan", "isinf", "isfinite", "round", "popcount"), 2),
-    **{"erf": 36, "sqrt": 10, "reinterpret": 0},
+    "erf": 36,
+    "sqrt": 10,
+    "reinterpret": 0,
 }
 _LIBRARY_CALL = 300
 _DIVISIONS = Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD
@@ -55,7 +57,7 @@ def is_product(node: Expr) -> bool:
 
 
 def values_in(roots: Iterable[Expr]) -> list[Expr]:
-    """The nodes of a formula that differ from element to element, without its address arithmetic."""
+    """A formula's nodes that differ from element to element, without its address arithmetic."""
     nodes = post_order(
         roots, lambda e: () if isinstance(e, Load) or e.dtype is INDEX else e.operands
     )
@@ -75,7 +77,7 @@ class Machine:
     cores: int
 
     def transfer(self, size: float, footprint: float, run: float | None = None) -> float:
-        """The time to move `size` bytes of data that spans `footprint`, `run` adjacent at a time."""
+        """The time to move `size` bytes of data that spans `footprint`, in runs of `run`."""
         if footprint <= L1_BYTES:
             return 0
         if footprint <= self.l2_bytes * 0.6:

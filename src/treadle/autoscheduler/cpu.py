@@ -140,7 +140,8 @@ class CpuScheduler:
                 node.stage.compute_at(*tile_home)
                 self._note(
                     node.stage,
-                    f"it is computed for each tile of {root.name}, {_by(tile)} at a time, and stays in the cache",
+                    f"it is computed for each tile of {root.name}, {_by(tile)} at a time, "
+                    "and stays in the cache",
                 )
             self._vectorize(node, tile, dict(enumerate(node.stage.op.axis)))
 

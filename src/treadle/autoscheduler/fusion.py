@@ -40,7 +40,7 @@ Region = list[Span]
 def _reach(index: Index, spans: Sequence[Span]) -> Span:
     if index.is_opaque or any(spans[axis] is _WHOLE for axis in index.steps):
         return _WHOLE
-    steps: dict[object, float] = dict(index.symbolic)  # type: ignore[arg-type]
+    steps: dict[object, float] = dict(index.symbolic)
     low, high = index.low, index.high
     for axis, step in index.steps.items():
         span = spans[axis]
@@ -267,7 +267,7 @@ class Fuser:
         return math.prod(self._graph.shape(tensor)) * tensor.dtype.bytes
 
     def _traffic(self, tensor: Tensor, sizes: Sizes, times: float, most: float = math.inf) -> float:
-        """The time to move a region of a whole tensor, or `most` elements of it, this many times."""
+        """The time to move a region of a tensor, or `most` elements of it, this many times."""
         shape, run = self._graph.shape(tensor), tensor.dtype.bytes
         for at in sorted(range(len(shape)), key=self._graph.strides(tensor).__getitem__):
             run *= sizes[at]

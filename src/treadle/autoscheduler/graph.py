@@ -134,7 +134,7 @@ class Graph:
     def __init__(
         self, schedule: Schedule, unit_strides: Mapping[Tensor, int], forced: Collection[Stage] = ()
     ) -> None:
-        """`unit_strides` has the strided arguments. The stages in `forced` are inlined if they can be."""
+        """`unit_strides` has the strided arguments. `forced` stages are inlined if they can be."""
         self.schedule, self.sizes = schedule, Sizes(schedule.stages)
         # For each tensor whose last dimension is not known to be the contiguous one: that, or -1.
         self.unit_strides = dict(unit_strides)
@@ -172,10 +172,8 @@ class Graph:
 
     def new_node(self, stage: Stage) -> Node:
         op = indexed(stage.op)
-        ranges, positions = (
-            root_ranges(op),
-            {e.var: at for at, e in enumerate(op.axis + op.reduce_axis)},
-        )
+        ranges = root_ranges(op)
+        positions: dict[Var, int] = {e.var: at for at, e in enumerate(op.axis + op.reduce_axis)}
         middles: dict[Var, int] = {}
         extents, needs, forms = [], [], []
         for axis, span in ranges.items():
@@ -233,7 +231,7 @@ class Graph:
 
     @staticmethod
     def _evaluations(reader: Node, load: Load) -> int:
-        """How often the reader would compute this element: not in the inner loops that it ignores."""
+        """How often the reader would compute it: not in the inner loops that it ignores."""
         used = [at for var, at in reader.positions.items() if var in load.variables]
         is_hoisted = reader.op.reduction is None or max(used, default=0) < reader.rank
         return math.prod(

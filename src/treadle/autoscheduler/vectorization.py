@@ -265,7 +265,7 @@ class Pricer:
             * (lanes * costs.GATHERED_LANE / 2 if is_scattered else 0.5)
         )
         # The last rows and columns of a transposition are gathered.
-        edge = (
+        edge: float = (
             outputs * (math.prod(extents[e] for e in option.transposed) % lanes)
             if option.transposed
             else 0
@@ -300,7 +300,8 @@ def describe(node: Node, option: Vectorization) -> str:
         f", for {size} values of {node.axis_name(axis)} at once" for axis, size in option.rows
     )
     if option.transposed:
-        return f"an operand runs across {names}, so {option.width} x {option.width} tiles are transposed in registers"
+        tile = f"{option.width} x {option.width}"
+        return f"an operand runs across {names}, so {tile} tiles are transposed in registers"
     if option.axes[-1] >= node.rank:
         return (
             f"its terms are adjacent along {names}, which is reduced in {option.width} lanes{rows}"

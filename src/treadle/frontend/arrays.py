@@ -71,9 +71,17 @@ def torch_of(value: object) -> Any:
     return torch if torch is not None and isinstance(value, torch.Tensor) else None
 
 
+def _has_memory(tensor: Any) -> bool:
+    try:
+        return bool(tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize)
+    except RuntimeError:
+        return False
+
+
 def as_array(value: Any, what: str) -> Array:
     """An array on the memory of `value`. `what` names it in an error."""
-    if torch_of(value) and value.is_cpu:
+    # A tensor with no memory of its own, as under `functionalize`, would give a view of garbage.
+    if torch_of(value) and value.is_cpu and _has_memory(value):
         # Many times quicker than DLPack. If it fails, the DLPack path gives the error.
         try:
             view: Array = value.numpy()

@@ -373,7 +373,7 @@ class Stage:
         is_own = isinstance(parent, Stage) and parent._graph is self._graph
         if not is_own or not self._graph.depends_on(parent, self):
             raise ScheduleError(
-                f"{self.name} must be stored in a stage of its schedule that uses it, not {parent!r}",
+                f"{self.name} must be stored in a stage that uses it, not in {parent!r}",
                 hint="write s[producer].store_at(s[consumer], loop)",
             )
         parent.position(scope, "compute_at")
@@ -383,6 +383,11 @@ class Stage:
     def rolling_buffer(self) -> None:
         """The same as `store_at` the loop just outside the one at which this stage is computed."""
         self.computation("rolling_buffer")
+        if not self._graph.readers(self):
+            raise ScheduleError(
+                f"{self.name} is an output, so all of it must be stored",
+                hint="call rolling_buffer on a producer that is computed at one of its loops",
+            )
         self.plan.rolling = Rolling()
         self._record("rolling_buffer")
 
