@@ -73,6 +73,14 @@ HALF(__nv_bfloat16, bfloat16, 7)
 ATOMIC_ADD(int, (unsigned)a + b) ATOMIC_ADD(unsigned, a + b) ATOMIC_ADD(unsigned long long, a + b)
 ATOMIC_ADD(float, a + b) ATOMIC_ADD(double, a + b)
 ATOMIC_ADD(__half, __hadd_rn(a, b)) ATOMIC_ADD(__nv_bfloat16, __hadd_rn(a, b))
+template <class T> T atomicMin(T* at, T b) { const T a = *at; *at = b < a ? b : a; return a; }
+template <class T> T atomicMax(T* at, T b) { const T a = *at; *at = b > a ? b : a; return a; }
+template <class T> T atomicCAS(T* at, T old, T b) {
+  T a;
+  __builtin_memcpy(&a, at, sizeof a);
+  if (a == old) __builtin_memcpy(at, &b, sizeof b);
+  return a;
+}
 
 static struct { unsigned x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
 

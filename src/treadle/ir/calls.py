@@ -104,6 +104,9 @@ class Callee(StrEnum):
 class Builtin(StrEnum):
     # (pointer, value). Gives the old value.
     ATOMIC_ADD = "atomic_add"
+    # The same for a scatter on a GPU, in device memory. A NaN wins.
+    ATOMIC_MIN = "atomic_min"
+    ATOMIC_MAX = "atomic_max"
     # A fragment is a pointer to the first element of a wmma buffer, and an index counts whole
     # fragments from there. The 32 threads of a warp make each of these calls together.
     # (fragment, m, n, k, index, value)
@@ -115,7 +118,8 @@ class Builtin(StrEnum):
     MMA = "mma_sync"
 
 
-WARP_CALLS = frozenset(Builtin) - {Builtin.ATOMIC_ADD}
+ATOMIC_CALLS = frozenset({Builtin.ATOMIC_ADD, Builtin.ATOMIC_MIN, Builtin.ATOMIC_MAX})
+WARP_CALLS = frozenset(Builtin) - ATOMIC_CALLS
 
 
 class Extern(Expr):

@@ -1,6 +1,7 @@
 """A reduction's accumulators: their dtypes, initial values and updates."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 
 from treadle.ir.dtypes import BOOL, FLOAT32, FLOAT64
@@ -10,7 +11,7 @@ from treadle.ir.ops import cast, const
 from treadle.ir.stmt import Let, Stmt, Store, block
 from treadle.ir.walk import substitution
 from treadle.lowering.contraction import contracted, is_product
-from treadle.tensor.reduction import Reduce
+from treadle.tensor.reduction import Combiner, Reduce
 
 
 class Precision(Enum):
@@ -22,6 +23,8 @@ class Precision(Enum):
     DOUBLE = auto()
     # The same, but the runs are added up by Kahan's method, which needs no float64.
     COMPENSATED = auto()
+    # As `ACCUMULATOR`, but each term of a float32 `te.sum` is added in float64.
+    WIDE = auto()
 
 
 def assign(places: Sequence[Load], values: Sequence[Expr]) -> Stmt:
@@ -43,6 +46,13 @@ def _assign_together(places: Sequence[Load], values: Sequence[Expr]) -> Stmt:
     return stmt
 
 
+def _in_float64(combiner: Combiner) -> Combiner:
+    if not (combiner.is_built_in and combiner.plain_sums and combiner.totals[0].dtype is FLOAT32):
+        return combiner
+    total, term = Var("total", FLOAT64), Var("term", FLOAT64)
+    return replace(combiner, totals=(total,), terms=(term,), results=(Binary(Op.ADD, total, term),))
+
+
 class Accumulators:
     """One accumulator for each output, and then one error term for each compensated sum."""
 
@@ -51,6 +61,8 @@ class Accumulators:
         combiner = declared.combiner
         self._outputs = [each.dtype for each in combiner.totals]
         self._combiner = combiner if precision is Precision.STORED else combiner.accumulating
+        if precision is Precision.WIDE:
+            self._combiner = _in_float64(self._combiner)
         self._sources, self.identity = declared.source, self._combiner.identity
         self.dtypes = [each.dtype for each in self._combiner.totals]
         self.is_compensated = precision is Precision.COMPENSATED

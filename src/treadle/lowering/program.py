@@ -12,6 +12,7 @@ from treadle.lowering.coverage import wholly_read
 from treadle.lowering.externs import binds_threads
 from treadle.lowering.limits import check_nesting
 from treadle.lowering.scans import ScanPlacer, time_loop
+from treadle.lowering.scatters import arrange_scatters
 from treadle.lowering.stages import AttachPoint, LoweredStage, Program
 from treadle.schedule.plan import Attachment
 from treadle.schedule.schedule import Schedule
@@ -209,7 +210,9 @@ def program_of(
             if lowered in inner:
                 _check_no_extern_reader(lowered, readers[stage])
                 _write_through(lowered, ordered, complete)
-    return _with_root_copies(ordered, arguments)
+    program = _with_root_copies(ordered, arguments)
+    arrange_scatters(program.stages, on_gpu)
+    return program
 
 
 def _check_no_extern_reader(stage: LoweredStage, readers: list[Stage]) -> None:

@@ -27,11 +27,13 @@ from treadle.ir.stmt import (
 )
 from treadle.ir.walk import substitute_in
 from treadle.lowering.accumulators import Accumulators, Precision, assign
+from treadle.lowering.atomics import AtomicUpdate
 from treadle.lowering.bounds import Regions
 from treadle.lowering.lanes import Lanes
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.prefetches import prefetches_at
+from treadle.lowering.scatters import solver_of
 from treadle.lowering.storage import Storage, at_least_empty
 from treadle.lowering.store_predicates import on_one_thread, storing_thread
 from treadle.lowering.tensorize.calls import TileCalls
@@ -84,6 +86,10 @@ class StageWriter:
     ) -> None:
         self._nest, self._regions, self._storage, self._attached = nest, regions, storage, attached
         self._in_buffers = storage.in_buffers
+        self._solver = solver_of(nest, attached, self._in_buffers)
+        # The loops that are run, and the formula in terms of them.
+        self._depth = self._solver.depth if self._solver else len(nest.loops)
+        self._expand = self._solver.expand if self._solver else nest.expand
         self._spatial, self._reducing = self._guards()
         self._across = nest.launched(reduces=True)
         self._storing_thread = storing_thread(nest, lengths)
@@ -114,7 +120,10 @@ class StageWriter:
         self._runs: dict[int, Load] = {}
         self._lanes: Lanes | None = None
         self._run_level, self._run_length = -1, 0
-        if (declared := nest.stage.op.reduction) is not None:
+        self._atomic: AtomicUpdate | None = None
+        if nest.stage.is_atomic:
+            self._atomic = AtomicUpdate(nest, self._is_kernel, self._elements, self._in_buffers)
+        elif (declared := nest.stage.op.reduction) is not None:
             self._accumulators = Accumulators(declared, self._precision(on_gpu=bool(lengths)))
             self._running, self._at_ends = self._allocate_accumulators()
             if self._accumulators.long_sums or nest.lane_loop:
@@ -136,13 +145,14 @@ class StageWriter:
 
     def statement(self) -> Stmt:
         nest, stmt = self._nest, self._update()
-        for level in reversed(range(len(nest.loops) + 1)):
+        for level in reversed(range(self._depth + 1)):
             if level == self._run_level:
                 stmt = self._in_runs(stmt, self._run_length)
+            stmt = self._solver.at(level, stmt) if self._solver else stmt
             calls = self._calls if self._calls and self._calls.level == level else None
             if calls is not None and not calls.is_one_call:
                 stmt = calls.update(stmt)
-            if nest.reduction is not None and level == self._init_level:
+            if nest.reduction is not None and level == self._init_level and not self._atomic:
                 stmt = self._reduction(under(self._reducing.pop(level, []), stmt))
             if calls is not None and calls.is_one_call:
                 stmt = calls.whole(stmt)
@@ -158,6 +168,7 @@ class StageWriter:
                 stmt = self._loop(nest.loops[level - 1], stmt)
         if self._host_loops is None:
             stmt = self._launched(stmt)
+        stmt = self._atomic.around(stmt) if self._atomic else stmt
         if nest.stage.whole and nest.stage.op.origin is not None and nest.domain_guards:
             # A cache that the caller receives is written in full, padding included.
             zeros = [const(0, tensor.dtype) for tensor in nest.stage.tensors]
@@ -186,7 +197,7 @@ class StageWriter:
         return OnDevice(nest.stage.name, nest.stage.op.source, stmt) if self._is_kernel else stmt
 
     def _lowered(self, expr: Expr) -> Expr:
-        return self._in_buffers(self._nest.expand(expr))
+        return self._in_buffers(self._expand(expr))
 
     def _guards(self) -> tuple[Guards, Guards]:
         """The spatial guards and the reduction guards, by the loop level at which they go.
@@ -200,13 +211,17 @@ class StageWriter:
 
         def place(guard: Expr, why: str, guards: Guards, least: int = 0) -> None:
             level = max([least, *(levels.get(var, 0) for var in guard.variables)])
-            guards[level].append(self._guard(guard, why))
+            # The solver has the guards of the loops that it replaces.
+            if level <= self._depth:
+                guards[level].append(self._guard(guard, why))
 
         for axis, guard in nest.tail_guards():
             place(guard, _TAIL.format(axis.name), reducing if axis.reduces else spatial)
         for guard, edge in nest.edges:
             place(nest.expand(guard), _EDGE.format(edge), spatial)
-        for part in [] if nest.reduction is None else conjuncts(nest.reduction.condition):
+        for part in (
+            [] if nest.reduction is None or self._solver else conjuncts(nest.reduction.condition)
+        ):
             if not part.has_loads:
                 place(nest.expand(part), self._selection, reducing, nest.init_level)
         return spatial, reducing
@@ -270,10 +285,14 @@ class StageWriter:
         if reduction is None:
             return block([self._setting(nest.body)(nest.expand), self._delivery(nest.expand)])
         terms = [self._lowered(each) for each in reduction.source]
-        accumulators = (self._running or self._elements(nest.expand))[: len(terms)]
+        if self._atomic:
+            return self._atomic.update(self._expand, terms[0])
+        accumulators = (self._running or self._elements(self._expand))[: len(terms)]
         stmt = self._accumulators.update(
             [self._runs.get(at, e) for at, e in enumerate(accumulators)], terms
         )
+        if self._solver:
+            return stmt
         loading = [part for part in conjuncts(reduction.condition) if part.has_loads]
         return under([self._guard(nest.expand(part), self._selection) for part in loading], stmt)
 
@@ -294,12 +313,17 @@ class StageWriter:
             before, after = self._launched(before), self._launched(after)
         return block([before, updates, after], _buffers_of(apart))
 
+    @property
+    def _sweeps(self) -> bool:
+        """Whether the update's loops are unfit to visit each element once."""
+        return self._nest.mixes_axes or self._depth < len(self._nest.loops)
+
     def _each_element(
         self, statement: Callable[[Expansion], Stmt], tile: Callable[[Stmt], Stmt] | None = None
     ) -> Stmt:
         """Visit the elements that one pass of the reduction updates. `tile` rewrites a tile."""
         nest, last = self._nest, len(self._nest.loops)
-        if nest.mixes_axes and self._calls is None:
+        if self._sweeps and self._calls is None:
             return self._sweep(self._init_level, statement)
         stmt = statement(nest.expand)
         if self._calls is not None:
@@ -351,7 +375,7 @@ class StageWriter:
         assert declared is not None
         if self._calls is not None:
             return Precision.ACCUMULATOR if self._calls.is_one_call else Precision.STORED
-        loops = nest.loops[nest.init_level :]
+        loops = nest.loops[nest.init_level : self._depth]
         if (lane := nest.lane_loop) is not None:
             terms = math.prod(
                 _max_extent(e.extent) for e in loops if e.axis.reduces and e is not lane
@@ -364,6 +388,9 @@ class StageWriter:
         is_tile = any(AxisKind.SPATIAL in loop.axis.kind for loop in loops)
         if is_tile or math.prod(map(_max_extent, extents)) <= _FEW_TERMS:
             return Precision.ACCUMULATOR
+        if self._depth < len(nest.loops):
+            # The terms of a scatter's element do not come in runs.
+            return Precision.ACCUMULATOR if on_gpu else Precision.WIDE
         if not on_gpu:
             return Precision.DOUBLE
         # Virtual threads may still turn a split reduction into a register tile.
@@ -438,7 +465,7 @@ class StageWriter:
         inner = [loop for loop in nest.loops[self._init_level :] if not loop.axis.reduces]
         bound = [loop for loop in inner if loop.options.launched is not None]
         tile = [loop for loop in inner if loop not in bound]
-        if nest.mixes_axes or self._calls is not None:
+        if self._sweeps or self._calls is not None:
             # The start and the finish are sweeps, whose loops are not the update's.
             inside = [loop.axis for loop in nest.loops[self._init_level :] if loop not in bound]
             tile = [loop for loop in nest.running(inside)[1] if not loop.axis.reduces]
@@ -451,7 +478,8 @@ class StageWriter:
             Buffer(name, shape, dtype, stage.op.source, LOCAL if is_private else GLOBAL)
             for name, dtype in zip(names, accumulators.dtypes, strict=True)
         ]
-        leaves = {loop.axis: loop.var for loop in nest.loops}
+        solved = self._solver.loops if self._solver else []
+        leaves = {loop.axis: loop.var for loop in (*nest.loops, *solved)}
         offsets = offsets_from_leaves(stage.plan.relations, nest.extents, leaves)
         in_update = [self._lowered(offsets[loop.axis]) for loop in tile]
         at_ends = [loop.var for loop in tile]

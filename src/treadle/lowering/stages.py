@@ -50,6 +50,9 @@ class LoweredStage:
     home: Home | None = None
     # Whether it is a scan that runs as one kernel.
     is_persistent: bool = False
+    # For a scatter: how many of its innermost loops are solved, and whether GPU threads share it.
+    solved_loops: int = 0
+    is_atomic: bool = False
 
     @property
     def is_tensorized(self) -> bool:

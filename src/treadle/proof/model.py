@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.errors import Source
-from treadle.ir.calls import Builtin, Callee, Extern, Pointer, View
+from treadle.ir.calls import ATOMIC_CALLS, Callee, Extern, Pointer, View
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Cast, Expr, Indexable, Load, Shuffle, SizeVar, Var
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer, Sharing, Thread
@@ -122,7 +122,7 @@ class Access(Event):
 
     @property
     def is_atomic(self) -> bool:
-        return is_atomic_add(self.call)
+        return is_atomic_call(self.call)
 
     @property
     def concurrent(self) -> tuple[Loop, ...]:
@@ -148,8 +148,8 @@ def sharing_loops(
     )
 
 
-def is_atomic_add(call: Extern | None) -> bool:
-    return call is not None and call.callee is Callee.BUILTIN and call.name == Builtin.ATOMIC_ADD
+def is_atomic_call(call: Extern | None) -> bool:
+    return call is not None and call.callee is Callee.BUILTIN and call.name in ATOMIC_CALLS
 
 
 def _and(facts: Facts, formula: Formula) -> Facts:
@@ -370,7 +370,7 @@ class Model:
                 meaning=meaning,
                 home=self._declared.get(buffer),
                 call=call,
-                is_opaque=is_raw and not is_atomic_add(call),
+                is_opaque=is_raw and not is_atomic_call(call),
             )
         )
 

@@ -11,6 +11,7 @@ from treadle.tensor.axis import IterVar
 from treadle.tensor.indexed import root_ranges
 from treadle.tensor.operation import ComputeOp
 from treadle.tensor.reduction import Reduce
+from treadle.tensor.scatter import can_be_atomic
 
 MOST_LANES = 256
 
@@ -77,7 +78,7 @@ def check_binding(op: ComputeOp, plan: Plan, axis: IterVar, thread: Thread) -> N
             )
     if op.reduction is None or not axis.reduces:
         return
-    if axis.is_mixed:
+    if axis.is_mixed and not can_be_atomic(op):
         raise ScheduleError(
             f"{axis.name} of {op.name} cannot be bound to {thread}: it fuses a spatial axis with "
             "a reduction axis, so its threads would race on some accumulators",

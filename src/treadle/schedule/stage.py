@@ -37,6 +37,7 @@ from treadle.tensor.extern import ExternOp
 from treadle.tensor.intrinsic import TensorIntrin
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
 from treadle.tensor.scan import ScanOp
+from treadle.tensor.scatter import can_be_atomic
 
 _IGNORED_PRAGMAS = (
     "parallel_barrier_when_finish",
@@ -431,7 +432,8 @@ class Stage:
     def _set_options(self, axis: IterVar, options: LoopOptions) -> None:
         thread = None if options.thread is None else options.thread.thread
         hint = f"use rfactor to turn {axis.name}, or a piece of it, into a spatial axis"
-        if axis.reduces and (options.kind is LoopKind.PARALLEL or (thread and thread.is_block)):
+        races = axis.reduces and thread and thread.is_block and not can_be_atomic(self.op)
+        if races or (axis.reduces and options.kind is LoopKind.PARALLEL):
             raise ScheduleError(
                 f"{axis.name} of {self.name} cannot run in parallel: it reduces, so its iterations "
                 "would race on one accumulator",

@@ -15,6 +15,7 @@ from treadle.tensor.reduction import max_reducer as max
 from treadle.tensor.reduction import min_reducer as min
 from treadle.tensor.reduction import sum_reducer as sum
 from treadle.tensor.scan import ScanOp, scan
+from treadle.tensor.scatter import scatter
 from treadle.tensor.tags import tag_scope
 from treadle.tir import functions as _functions
 from treadle.tir.functions import *  # noqa: F403
@@ -45,6 +46,7 @@ __all__ = [
     "placeholder",
     "reduce_axis",
     "scan",
+    "scatter",
     "schedule",
     "size_var",
     "sum",

@@ -73,7 +73,7 @@ def placeholder(shape: Any, dtype: object = None, name: str = "placeholder") -> 
     return PlaceholderOp(name, as_shape(shape, name), [element]).output(0)
 
 
-def _axis_names(
+def axis_names(
     fcompute: Callable[..., Any], rank: int, name: str, varargs_names: Sequence[str] | None
 ) -> list[str]:
     if not callable(fcompute):
@@ -111,7 +111,7 @@ def compute(
     if name == "compute" and tracing.current.get():
         name = callers.assigned_name(callers.user_frame(sys._getframe(1))) or name
     sizes = as_shape(shape, name)
-    names = _axis_names(fcompute, len(sizes), name, varargs_names)
+    names = axis_names(fcompute, len(sizes), name, varargs_names)
     axes = [axis_over(n, AxisKind.SPATIAL, size) for n, size in zip(names, sizes, strict=True)]
     with declaring_formula():
         result = fcompute(*[axis.var for axis in axes])

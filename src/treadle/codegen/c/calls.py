@@ -88,6 +88,8 @@ def statement_call(
         return foreign_call(casts, node, operands, is_used)
     if node.name == Builtin.ATOMIC_ADD:
         return _atomic_add(casts, node, *operands)
+    if node.name in (Builtin.ATOMIC_MIN, Builtin.ATOMIC_MAX):
+        return _atomic_extreme(casts, node, *operands)
     if node.name in (Builtin.LOAD_MATRIX, Builtin.STORE_MATRIX):
         return _move_tile(casts, node, operands)
     return call(f"wmma::{node.name}", HANDLE, *operands)
@@ -109,6 +111,25 @@ def _atomic_add(casts: Casts, node: Extern, pointer: Code, value: Code) -> Code:
         f"atomic_add_{space}_{dtype}",
         space=f"__{space}",
         swap="atomic_cmpxchg" if dtype is FLOAT32 else "atom_cmpxchg",
+    )
+    return call(helper, dtype, pointer, value)
+
+
+def _atomic_extreme(casts: Casts, node: Extern, pointer: Code, value: Code) -> Code:
+    dtype, dialect, is_min = node.dtype, casts.dialect, node.name == Builtin.ATOMIC_MIN
+    value = casts.retype(value, dtype)
+    if dtype.bits == 64:
+        casts.features.add(Feature.WIDE_ATOMICS)
+    if dtype in dialect.atomic_extremes:
+        return call(dialect.atomic_extremes[dtype][not is_min], dtype, pointer, value)
+    swap = dialect.atomic_swaps.get(dtype.bits)
+    helper = casts.helpers.use(
+        "atomic_extreme_by_swapping" if swap else "plain_extreme",
+        dtype,
+        f"{node.name}_{dtype}",
+        beats="<" if is_min else ">",
+        space=getattr(dialect, "global_pointer", ""),
+        swap=swap or "",
     )
     return call(helper, dtype, pointer, value)
 

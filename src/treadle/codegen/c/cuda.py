@@ -64,6 +64,10 @@ class Cuda(GpuDialect):
     atomic_adds: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("int32", "uint32", "uint64", "float16", "bfloat16", "float32", "float64"), "atomicAdd"
     )
+    atomic_extremes: ClassVar[Mapping[str, tuple[str, str]]] = dict.fromkeys(
+        ("int32", "uint32", "int64", "uint64"), ("atomicMin", "atomicMax")
+    )
+    atomic_swaps: ClassVar[Mapping[int, str]] = {32: "atomicCAS", 64: "atomicCAS"}
     has_half_types = True
 
     bool_parameter = "bool"

@@ -43,6 +43,10 @@ class Dialect(ABC):
     popcounts: ClassVar[Mapping[int, str]]
     # By dtype, where there is a built-in function.
     atomic_adds: ClassVar[Mapping[str, str]]
+    # The same for the minimum and the maximum.
+    atomic_extremes: ClassVar[Mapping[str, tuple[str, str]]] = {}
+    # Compare-and-swap, by width. Code that has only one thread has none.
+    atomic_swaps: ClassVar[Mapping[int, str]] = {}
     has_half_types: ClassVar[bool] = False
     # Whether `min` and `max` are built in for every integer type.
     has_min_and_max: ClassVar[bool] = True

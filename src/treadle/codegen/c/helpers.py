@@ -102,6 +102,25 @@ _TEMPLATES = {
         $T $name($T* total, $T term) {
           return ($T)atomicAdd(($U*)total, ($U)term);
         }""",
+    # A stale first read costs only another turn, since the total moves one way.
+    "atomic_extreme_by_swapping": """
+        $T $name($space$T* total, $T term) {
+          union { $T value; $U bits; } old, given;
+          old.value = *(volatile $space$T*)total;
+          given.value = term;
+          while (term $beats old.value || (term != term && old.value == old.value)) {
+            const $U seen = $swap(($space$U*)total, old.bits, given.bits);
+            if (seen == old.bits) break;
+            old.bits = seen;
+          }
+          return old.value;
+        }""",
+    "plain_extreme": """
+        $T $name($T* total, $T term) {
+          const $T old = *total;
+          if (term $beats old || term != term) *total = term;
+          return old;
+        }""",
     # The result is uniform across a warp, as the operands are.
     "suits_tensor_cores": """
         template <class T>

@@ -49,6 +49,10 @@ class OpenCl(GpuDialect):
         **dict.fromkeys(("int32", "uint32"), "atomic_add"),
         **dict.fromkeys(("int64", "uint64"), "atom_add"),
     }
+    atomic_extremes: ClassVar[Mapping[str, tuple[str, str]]] = dict.fromkeys(
+        ("int32", "uint32"), ("atomic_min", "atomic_max")
+    )
+    atomic_swaps: ClassVar[Mapping[int, str]] = {32: "atomic_cmpxchg", 64: "atom_cmpxchg"}
 
     bool_parameter = "uchar"
     global_pointer = "__global "

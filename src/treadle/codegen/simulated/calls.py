@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from treadle.codegen.llvm.arithmetic import float_binary, integer_binary
 from treadle.codegen.llvm.builder import I64, Builder, Value, is_half, register_type
 from treadle.codegen.llvm.casts import Casts
 from treadle.codegen.simulated.accesses import Accesses
@@ -9,13 +10,14 @@ from treadle.codegen.simulated.functions import INTEGER_ATOMICS, find_overload
 from treadle.errors import DeviceError
 from treadle.ir.calls import Builtin, Extern, Pointer
 from treadle.ir.dtypes import FLOAT32, HANDLE, DType
-from treadle.ir.expr import Expr, Indexable
+from treadle.ir.expr import Expr, Indexable, Op
 from treadle.ir.kernel import place_of
 from treadle.ir.stmt import Stmt
 from treadle.ir.walk import all_expressions, calls
 
 _SUMS = (Builtin.ATOMIC_ADD, "atomicAdd")
-_ATOMICS = frozenset({*_SUMS, "atomicExch", *INTEGER_ATOMICS})
+_EXTREMES: dict[str, Op] = {Builtin.ATOMIC_MIN: Op.MIN, Builtin.ATOMIC_MAX: Op.MAX}
+_ATOMICS = frozenset({*_SUMS, *_EXTREMES, "atomicExch", *INTEGER_ATOMICS})
 
 
 def atomic_buffers(body: Stmt) -> frozenset[Indexable]:
@@ -99,6 +101,10 @@ class Calls:
         def updated(old: Value) -> Value:
             if call.name in INTEGER_ATOMICS:
                 return INTEGER_ATOMICS[call.name](self._b, dtype, old, *operands)
+            if (op := _EXTREMES.get(call.name)) is not None:
+                if dtype.is_float:
+                    return float_binary(self._b, op, old, operands[0])
+                return integer_binary(self._b, op, old, operands[0], dtype)
             return self._sum(dtype, old, *operands) if call.name in _SUMS else operands[0]
 
         return self._accesses.update(buffer, values[0], updated, call)

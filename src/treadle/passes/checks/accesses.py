@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from treadle.arith.facts import Facts, negation
 from treadle.arith.linear import Linear
 from treadle.errors import Source
-from treadle.ir.calls import Builtin, Callee, Extern, Pointer, Text
+from treadle.ir.calls import ATOMIC_CALLS, Builtin, Callee, Extern, Pointer, Text
 from treadle.ir.dtypes import INDEX, UINT64
 from treadle.ir.expr import TRUE, ZERO, Binary, Cast, Expr, IntImm, Load, Op, Var
 from treadle.ir.kernel import Layout, Role
@@ -86,7 +86,7 @@ def _listed(opening: str, values: Sequence[Expr], closing: str) -> list[str]:
 
 def atomic_element(node: Expr) -> Load | None:
     match node:
-        case Extern(Callee.BUILTIN, Builtin.ATOMIC_ADD, (Pointer(element), _)):
+        case Extern(Callee.BUILTIN, name, (Pointer(element), _)) if name in ATOMIC_CALLS:
             return element
     return None
 

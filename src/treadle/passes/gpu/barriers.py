@@ -13,7 +13,7 @@ from treadle.passes.gpu.accesses import CyclicLayout, cyclic_layouts
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.reasons import Reason
 from treadle.passes.traversal import accesses_of, bodies_with_facts, with_bodies
-from treadle.proof.model import is_atomic_add
+from treadle.proof.model import is_atomic_call
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class _Placer:
             for load, writes in places
             if _is_common(load)
         ]
-        atomic = {each.operands[0] for each in calls(exprs) if is_atomic_add(each)}
+        atomic = {each.operands[0] for each in calls(exprs) if is_atomic_call(each)}
         # A callee may touch any element.
         anyone = (frozenset[CyclicLayout | int](),) * len(self._threads)
         accesses += [

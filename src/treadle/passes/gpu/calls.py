@@ -26,7 +26,7 @@ from treadle.ir.walk import (
     substitute_in,
 )
 from treadle.passes.gpu.launch_config import LaunchConfig
-from treadle.proof.model import is_atomic_add
+from treadle.proof.model import is_atomic_call
 
 _ON_THE_HOST = {
     Callee.LLVM: "is an LLVM intrinsic, which only a CPU can run",
@@ -141,9 +141,9 @@ class _Lifter:
         for operand in call.operands:
             if not isinstance(operand, Text):
                 self._refuse_handles(place_of(operand)[1] if type(operand) is Pointer else operand)
-        return self._atomic_add(stmt, call) if is_atomic_add(call) else stmt
+        return self._atomic(stmt, call) if is_atomic_call(call) else stmt
 
-    def _atomic_add(self, stmt: Let | Evaluate, call: Extern) -> Stmt:
+    def _atomic(self, stmt: Let | Evaluate, call: Extern) -> Stmt:
         pointer, value = call.operands
         if not isinstance(pointer, Pointer):
             raise ExpressionError(

@@ -76,7 +76,9 @@ KINDS = {
     "Fault": saved_as(
         Fault, "RANK SIZE SIZE_OVERFLOW NEGATIVE_SIZE ALLOCATION LAUNCH PYTHON CHECK REQUIREMENT"
     ),
-    "Builtin": saved_as(Builtin, "ATOMIC_ADD FILL_FRAGMENT LOAD_MATRIX STORE_MATRIX MMA"),
+    "Builtin": saved_as(
+        Builtin, "ATOMIC_ADD ATOMIC_MIN ATOMIC_MAX FILL_FRAGMENT LOAD_MATRIX STORE_MATRIX MMA"
+    ),
     "Callee": saved_as(Callee, "C LLVM PYTHON BUILTIN"),
     "Role": saved_as(Role, "A B ACCUMULATOR"),
     "Layout": saved_as(Layout, "ROWS COLUMNS"),
