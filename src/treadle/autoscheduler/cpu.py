@@ -9,6 +9,7 @@ from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.factoring import factor
 from treadle.autoscheduler.fusion import Fuser, Group
 from treadle.autoscheduler.graph import Graph, Node
+from treadle.autoscheduler.scatter import factor_scatter, schedule_scatter
 from treadle.autoscheduler.vectorization import Pricer, reorder
 from treadle.lowering.coverage import wholly_read
 from treadle.schedule.schedule import Schedule
@@ -36,6 +37,7 @@ class CpuScheduler:
             for node in self._graph.nodes
             if node not in self._contractions
         ]
+        factored += [(node, factor_scatter(node, self._graph)) for node in self._graph.scatters]
         for node, reason in factored:
             if reason:
                 self._note(node.stage, reason)
@@ -102,6 +104,8 @@ class CpuScheduler:
         for stage, reason in reversed(self._graph.inlined.items()):
             stage.compute_inline()
             self._note(stage, f"it is inlined: {reason}")
+        for node in reversed(self._graph.scatters):
+            self._note(node.stage, schedule_scatter(node, self._machine))
         for group in reversed(self.groups):
             self._apply(group)
         for node in self._graph.nodes:

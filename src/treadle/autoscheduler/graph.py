@@ -24,6 +24,7 @@ from treadle.tensor.nesting import RAGGED
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor
 from treadle.tensor.reduction import Reduce
 from treadle.tensor.scan import ScanOp
+from treadle.tensor.scatter import solved_axes
 
 # Symbolic sizes are taken to be large: enough to give a tensor this many elements.
 _LARGE_TENSOR, _LEAST_ESTIMATE = 1 << 22, 32
@@ -84,6 +85,8 @@ class Node:
     readers: list["Node"] = field(default_factory=list)
     # Whether it must be computed whole, at the root.
     is_pinned: bool = False
+    # Of a scatter: the axes that are solved.
+    scattered: frozenset[int] = frozenset()
 
     @property
     def rank(self) -> int:
@@ -154,6 +157,8 @@ class Graph:
                 continue
             node, readers = self.new_node(stage), reading.get(stage.origin_op, [])
             node.is_in_scan, node.is_pinned = stage in cells, stage.origin_op in pinned
+            if node.op.tag != RAGGED and not (node.is_in_scan and node.is_pinned):
+                node.scattered = frozenset(node.positions[e.var] for e in solved_axes(node.op))
             if node.is_pinned or not self._inline(node, readers, stage in forced):
                 node.readers = readers
                 self.nodes.append(node)
@@ -165,6 +170,9 @@ class Graph:
             if node.is_in_scan and any(node.op.shape[:1] == op.shape[:1] for op in self._scans):
                 node.extents[0] = 1
             self.describe(node)
+        # These have a rule of their own, and are in no group.
+        self.scatters = [each for each in self.nodes if each.scattered]
+        self.nodes = [each for each in self.nodes if not each.scattered]
 
     @property
     def _scans(self) -> list[ScanOp]:
@@ -233,6 +241,9 @@ class Graph:
     def _evaluations(reader: Node, load: Load) -> int:
         """How often the reader would compute it: not in the inner loops that it ignores."""
         used = [at for var, at in reader.positions.items() if var in load.variables]
+        if reader.scattered:
+            loops = {*used, *reader.reduce_axes} - reader.scattered
+            return math.prod(reader.extents[at] for at in loops)
         is_hoisted = reader.op.reduction is None or max(used, default=0) < reader.rank
         return math.prod(
             reader.extents[: max(used, default=-1) + 1] if is_hoisted else reader.extents
