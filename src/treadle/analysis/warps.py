@@ -87,16 +87,18 @@ class _Visits:
         def value_of(node: Expr) -> Numbers:
             if isinstance(node, Var) and node in self.values:
                 return self.values[node]
-            if isinstance(node, Address) or (isinstance(node, Load) and self._is_uniform(node)):
+            if isinstance(node, Address) or (isinstance(node, Load) and _is_in_memory(node)):
                 return np.zeros((1, 1), np.int64)
             raise DependsOnData
 
-        return np.broadcast_to(evaluate([expr], value_of)[0], self.active.shape)
+        # All the addresses are found in one pass, since a search nests each load in the next.
+        loads = [e for e in post_order([expr]) if isinstance(e, Load) and _is_in_memory(e)]
+        result, *offsets = evaluate([expr, *(each.indices[0] for each in loads)], value_of)
+        if not all(self._is_uniform(np.broadcast_to(e, self.active.shape)) for e in offsets):
+            raise DependsOnData
+        return np.broadcast_to(result, self.active.shape)
 
-    def _is_uniform(self, load: Load) -> bool:
-        if not _is_in_memory(load):
-            return False
-        offsets = self.value(load.indices[0])
+    def _is_uniform(self, offsets: Numbers) -> bool:
         first = np.take_along_axis(offsets, self.active.argmax(1)[:, None], 1)
         return bool((offsets == first)[self.active].all())
 

@@ -79,8 +79,9 @@ def explain(
             raise ArgumentError(f"the arguments must be a list, not {args!r}")
         args, target = None, args
     lowered = lower(inp, args, name, binds)
+    reasons = inp.reasons if isinstance(inp, Schedule) else ()
     with deep_recursion():
-        return Explanation(find(Study(lowered, target, {} if sizes is None else sizes)))
+        return Explanation(find(Study(lowered, target, {} if sizes is None else sizes, reasons)))
 
 
 def page(explanations: Iterable[Explanation], title: str = "Treadle") -> str:

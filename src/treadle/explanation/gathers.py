@@ -7,6 +7,7 @@ from treadle.codegen.llvm.memory import WIDEST_SHUFFLED_STRIDE
 from treadle.codegen.llvm.vector_math import FUNCTIONS
 from treadle.explanation.reports import Loss
 from treadle.explanation.study import Study
+from treadle.explanation.words import amount
 from treadle.ir.expr import Call, IntImm, Ramp
 from treadle.ir.stmt import If
 from treadle.ir.walk import expressions, post_order
@@ -27,7 +28,7 @@ def gathers(study: Study) -> Iterator[Loss]:
                 widest = 1 if writes or is_masked or access.speculative else WIDEST_SHUFFLED_STRIDE
                 if isinstance(index.stride, IntImm) and -1 <= index.stride.value <= widest:
                     continue
-                why = f"they are {words.text(index.stride)} elements apart"
+                why = f"they are {amount(words.size(index.stride), 'element')} apart"
             if (key := (site.owner, name, writes)) not in reported:
                 reported.add(key)
                 yield Loss(

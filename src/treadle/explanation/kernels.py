@@ -8,7 +8,7 @@ from treadle.explanation.buffers import BufferReporter
 from treadle.explanation.owners import Site
 from treadle.explanation.reports import KernelReport, Loss, Size, Traffic
 from treadle.explanation.study import Study
-from treadle.explanation.words import amount, figure, listed
+from treadle.explanation.words import amount, counted, figure, listed
 from treadle.ir.expr import ONE
 from treadle.ir.kernel import DeviceKernel, Launch
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer
@@ -124,11 +124,12 @@ def is_wasteful(access: Traffic) -> bool:
 
 
 def _loss(cost: float, least: float, access: Traffic, stride: int) -> Loss:
-    units = "shared-memory transactions" if access.is_shared else f"sectors of {SECTOR_BYTES} bytes"
+    spent = f"{counted(cost, 'sector')} of {SECTOR_BYTES} bytes"
+    spent = counted(cost, "shared-memory transaction") if access.is_shared else spent
     about = "" if access.is_exact else "about "
     message = (
         f"{'writing' if access.writes else 'reading'} {access.access} takes a warp "
-        f"{about}{figure(cost)} {units}, where {figure(least)} would do"
+        f"{about}{spent}, where {figure(least)} would do"
     )
     if abs(stride) > 1:
         message += f"; neighbouring threads are {amount(abs(stride), 'element')} apart"

@@ -6,7 +6,7 @@ from treadle.arith.simplify import simplify
 from treadle.explanation.owners import Site
 from treadle.explanation.reports import LoopReport, Loss, LossKind
 from treadle.explanation.study import Study
-from treadle.explanation.words import listed
+from treadle.explanation.words import amount, listed
 from treadle.ir.expr import ONE, ZERO, Binary, Expr, IntImm, Op, Var
 from treadle.ir.memory import Thread
 from treadle.ir.stmt import For, LoopKind, OnDevice
@@ -21,7 +21,7 @@ from treadle.tensor.scan import ScanOp
 
 # A shorter loop is not worth vectorizing.
 _FEWEST_LANES = 4
-_RFACTOR = "vectorize a spatial loop inside it, or make one with rfactor"
+_IN_LANES = "call vectorize_reduction on it, or vectorize a spatial loop inside it"
 _SIMPLER = "vectorize an innermost loop, along the last dimension, with only arithmetic inside"
 
 
@@ -117,9 +117,10 @@ class LoopReporter:
     def _origin(self, nest: Nest, axis: IterVar, relation: Relation | None) -> str:
         match relation:
             case Split(parent, outer, _, size, sizes_inner):
-                how = "by {}" if sizes_inner else "into {} parts"
+                count = self._words.size(size)
+                how = f"by {count}" if sizes_inner else f"into {amount(count, 'part')}"
                 piece = "outer" if axis is outer else "inner"
-                return f"{piece} piece of {parent.name}, split {how.format(self._words.text(size))}"
+                return f"{piece} piece of {parent.name}, split {how}"
             case Fuse(outer, inner):
                 return f"{outer.name} fused with {inner.name}"
             case Rebase(parent):
@@ -151,7 +152,7 @@ class LoopReporter:
         is_refused = loop.axis.reduces and asked.source in self._vectorize_calls
         if is_refused and asked.kind is LoopKind.SERIAL:
             return self._scalar(
-                stage, name, "it reduces, so its iterations depend on each other", _RFACTOR
+                stage, name, "it reduces, so its iterations depend on each other", _IN_LANES
             )
         if asked.kind is LoopKind.SERIAL:
             return self._unasked(nest, loop, extent) if loop is nest.loops[-1] else ""
@@ -185,8 +186,9 @@ class LoopReporter:
             if any(each.options.kind is LoopKind.VECTORIZED for each in outer.loops[:depth]):
                 return ""
         if loop.axis.reduces and nest.body[0].dtype.is_float:
-            why = "it reduces, and floats are regrouped only where the schedule says so"
-            return self._scalar(nest.stage, self._words.loop(loop.var), why, _RFACTOR)
+            return (
+                "stays scalar: it reduces, and floats are regrouped only where the schedule says so"
+            )
         return "not vectorized by the schedule, so left to LLVM"
 
     def _check_idle(self, nest: Nest, reports: list[LoopReport]) -> None:

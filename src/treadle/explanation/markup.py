@@ -15,7 +15,7 @@ from treadle.explanation.kernels import is_wasteful
 from treadle.explanation.listing import Line, Listing
 from treadle.explanation.owners import Site
 from treadle.explanation.reports import GuardReport, KernelReport, LoopReport, Loss, Traffic
-from treadle.explanation.text import launch_shape, loop_origin, shared_memory
+from treadle.explanation.text import launch_shape, loop_origin, shared_memory, time_share
 from treadle.explanation.words import amount, figure, printable
 from treadle.lowering.stages import LoweredStage
 
@@ -180,6 +180,13 @@ class _Writer:
         if study.layout is not None and study.layout.program.stages:
             drawing = drawings.stage_graph(findings, study.layout, self._colour, self._link)
             left.append(tag("div", "card", tag("h3", "heading", "Stages"), drawing))
+        if choices := [
+            [tag("b", "code", e.name), [tag("div", "", r) for r in e.reasons]]
+            for e in findings.choices
+        ]:
+            left.append(
+                tag("div", "card", tag("h3", "heading", "Why it has this schedule"), choices)
+            )
         proof = _fields(*findings.proof.items())
         left.append(tag("div", "card", tag("h3", "heading", "Safety"), proof))
         overview = tag("div", "pair", tag("div", "stack", left), losses)
@@ -195,8 +202,10 @@ class _Writer:
             " in ",
             tag("a", f"stage code {self._colour(stage)}", loss.stage, href=self._link(stage)),
             tag("span", "factor", f"{figure(loss.factor)}x") if loss.factor else None,
+            tag("span", "factor", time_share(loss.share)) if loss.share else None,
             tag("div", "", loss.message),
             tag("div", "faint", f"Hint: {loss.hint}"),
+            [tag("div", "code", line) for line in loss.code],
         )
 
     def _losses(self) -> Child:

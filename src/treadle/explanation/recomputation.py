@@ -12,7 +12,7 @@ from treadle.arith.indexing import to_index
 from treadle.explanation.owners import Site
 from treadle.explanation.reports import Loss
 from treadle.explanation.study import Study
-from treadle.explanation.words import amount, figure
+from treadle.explanation.words import amount, times
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import FALSE, ONE, ZERO, Binary, Expr, Load, Op, Select, Var
 from treadle.ir.memory import Thread
@@ -99,9 +99,10 @@ class WorkReporter:
             return work.repeats, f"no element is {verb}"
         if work.repeats <= 1 and work.is_exact:
             return work.repeats, f"each element is {verb} once"
+        about = about or "about " * (times(work.repeats) == "once")
         text = (
-            f"each element is {verb} {about}{figure(work.repeats)} times: {work.computed:,.0f} "
-            f"times for {amount(round(work.distinct), 'element')}"
+            f"each element is {verb} {about}{times(work.repeats)}: "
+            f"{times(round(work.computed))} for {amount(round(work.distinct), 'element')}"
         )
         # A copy has no arithmetic.
         if work.repeats >= _WORTH_REPORTING and any(map(_has_arithmetic, stage.op.body)):

@@ -11,6 +11,9 @@ LossKind: TypeAlias = Literal[
     "scalar loop",
     "serial loop",
     "idle threads",
+    "idle cores",
+    "bad stride",
+    "needless temporary",
     "recomputation",
     "gather",
     "uncoalesced access",
@@ -58,6 +61,8 @@ class StageReport:
     # How often each of its elements is computed, on average. None if that could not be counted.
     repeats: float | None
     work: str
+    # Why `autoschedule` treated it as it did.
+    reasons: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,3 +108,7 @@ class Loss:
     hint: str
     # The work that is done over the least possible, where that was counted.
     factor: float | None = None
+    # On a CPU, an estimate of the part of the whole time that it wastes, from 0 to 1.
+    share: float | None = None
+    # Lines of Python that follow the hint, on the schedule `s`.
+    code: tuple[str, ...] = ()

@@ -40,6 +40,7 @@ def stage_reports(
             barriers=tuple(guards.barriers[stage]),
             repeats=repeats,
             work=work,
+            reasons=tuple(study.reasons.get(stage.declared, ()) if stage else ()),
         )
     return reports, loops.losses + (counter.losses if counter else [])
 

@@ -1,7 +1,7 @@
 """The lowering record and pass trace of one function, which every part of an explanation reads."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 
 from treadle.driver.lower import LoweredFunction
@@ -16,6 +16,7 @@ from treadle.ir.stmt import Function
 from treadle.lowering.stages import LoweredStage
 from treadle.passes.remarks import Remark, Topic
 from treadle.target import Target
+from treadle.tensor.operation import Operation
 
 # For counting, where no value is given: a size of a tensor, and any other whole number.
 _EXAMPLE_SIZE, _EXAMPLE_NUMBER = 1024, 4
@@ -58,13 +59,17 @@ class Study:
         lowered: LoweredFunction,
         target: str | Target | None,
         sizes: Mapping[Var, int] | Mapping[str, int],
+        reasons: Iterable[tuple[Operation, str]],
     ) -> None:
+        self.reasons: dict[Operation, dict[str, None]] = defaultdict(dict)
+        for op, reason in reasons:
+            self.reasons[op][reason] = None
         self.lowered, self.function, self.record = lowered, lowered._function, lowered._record
         self.source, self.history = lowered._source, lowered._history[: lowered._steps]
         self.later_calls = lowered._history[lowered._steps :]
         self.sizes = _sizes(self.function, sizes)
-        self.target, machine = resolve_target(target, self.function)
-        self.trace = trace_passes(self.function, machine)
+        self.target, self.machine = resolve_target(target, self.function)
+        self.trace = trace_passes(self.function, self.machine)
         self.on_gpu = not self.target.kind.is_cpu
         self.layout = self.record.layout
         # Producers first.

@@ -25,6 +25,13 @@ def shared_memory(kernel: KernelReport) -> list[str]:
     return ["not laid out" if total is None else amount(total, "byte"), *kernel.shared]
 
 
+def time_share(share: float) -> str:
+    """To the nearest 5%, since it is an estimate."""
+    percent = 5 * round(20 * share)
+    size = "under 5" if not percent else "over 95" if percent == 100 else f"about {percent}"
+    return f"{size}% of the time"
+
+
 def loop_origin(loop: LoopReport) -> str:
     return loop.origin + (f"; {loop.remark}" if loop.remark else "")
 
@@ -74,8 +81,13 @@ def render(findings: Findings) -> str:
         lines += ["", *_stage(stage)]
     for kernel in findings.kernels:
         lines += ["", *_kernel(kernel)]
+    lines += ["", "Why it has this schedule"] * bool(findings.choices)
+    for stage in findings.choices:
+        lines += [f"  {stage.name}", *(f"    {reason}" for reason in stage.reasons)]
     lines += ["", "Safety", *(e for pair in findings.proof.items() for e in _field(*pair))]
     lines += ["", "Lost speed" if findings.losses else f"Lost speed: {findings.no_losses}"]
     for loss in findings.losses:
-        lines += [f"  {loss.kind} in {loss.stage}: {loss.message}", f"    hint: {loss.hint}"]
+        cost = f" ({time_share(loss.share)})" if loss.share else ""
+        lines += [f"  {loss.kind} in {loss.stage}{cost}: {loss.message}", f"    hint: {loss.hint}"]
+        lines += [f"      {line}" for line in loss.code]
     return "\n".join(map(printable, lines))

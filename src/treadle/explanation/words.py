@@ -1,5 +1,6 @@
 """Format expressions and numbers for an explanation, with one name for each thing throughout."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 
 from treadle.explanation.reports import Size
@@ -34,6 +35,19 @@ def amount(size: Size, noun: str) -> str:
     return f"{number} {noun}{'' if size == 1 else 's'}"
 
 
+def counted(value: float, noun: str) -> str:
+    """A rounded figure, with its noun in the number that agrees with it."""
+    return f"{figure(value)} {noun}{'' if figure(value) == '1' else 's'}"
+
+
+def times(value: float) -> str:
+    return "once" if figure(value) == "1" else f"{figure(value)} times"
+
+
+class _Enough(Exception):
+    """The text is as long as will be shown."""
+
+
 class _NamingPrinter(Printer):
     def __init__(self, names: Mapping[int, str]) -> None:
         super().__init__()
@@ -41,6 +55,19 @@ class _NamingPrinter(Printer):
 
     def name(self, thing: Var | Indexable) -> str:
         return self._given.get(id(thing), thing.name)
+
+    def beginning(self, expr: Expr) -> str:
+        """It stops early, since shared subexpressions can make the whole text exponential."""
+        pieces: list[str] = []
+        with contextlib.suppress(_Enough):
+            self._write(expr, 0, pieces)
+        text = "".join(pieces)
+        return text if len(text) <= _LONGEST_FORMULA else f"{text[:_LONGEST_FORMULA]} ..."
+
+    def _write(self, node: Expr, binding: int, out: list[str]) -> None:
+        if sum(map(len, out)) > _LONGEST_FORMULA:
+            raise _Enough
+        super()._write(node, binding, out)
 
 
 class Words:
@@ -85,10 +112,8 @@ class Words:
         return self._names.get(id(thing), thing.name)
 
     def text(self, expr: Expr) -> str:
-        printer = _NamingPrinter(self._names)
-        parts = printer.definitions([expr])
-        text = printer.text(expr) + (f" where {'; '.join(parts)}" if parts else "")
-        return text if len(text) <= _LONGEST_FORMULA else f"{text[:_LONGEST_FORMULA]} ..."
+        """A formula that is too long ends in dots."""
+        return _NamingPrinter(self._names).beginning(expr)
 
     def size(self, expr: Expr) -> Size:
         return expr.value if isinstance(expr, IntImm) else self.text(expr)

@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import re
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +15,10 @@ from treadle.ir.dtypes import as_dtype
 from treadle.ir.expr import Var
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.script import RESERVED, calls_of, identifier
-from treadle.tensor.operation import Tensor
+from treadle.schedule.stage import Stage
+from treadle.tensor.operation import Operation, Tensor
+
+_COMMENT_WIDTH = 96
 
 
 class _Names:
@@ -67,6 +72,40 @@ def _call_text(function: str, bound: inspect.BoundArguments, is_method: bool) ->
     return f"{function}({', '.join(parts)})"
 
 
+def _comments(name: str, reasons: Iterable[str]) -> list[str]:
+    from treadle.explanation.words import printable
+
+    text = printable(f"{name}: {'; '.join(dict.fromkeys(reasons))}.")
+    return [f"# {line}" for line in textwrap.wrap(text, _COMMENT_WIDTH)]
+
+
+def _with_reasons(body: str, schedule: Schedule) -> str:
+    """Put the reasons for each stage ahead of its first call, under the name that the call uses."""
+    waiting: dict[Operation, list[str]] = {}
+    for op, reason in schedule.reasons:
+        waiting.setdefault(op, []).append(reason)
+    first, *rest = body.splitlines()
+    lines, unread = [first], iter(rest)
+    for step in schedule.graph.history:
+        # A call comes after the lines that name its arguments.
+        own, pattern = [], re.compile(rf"(?:^|= )(?:s\[(\w+)\]|\w+)\.{step.primitive}\((\w*)")
+        for line in unread:
+            if line.endswith(" in s.stages)"):
+                lines.append(line)
+                continue
+            own.append(line)
+            if call := pattern.search(line):
+                stage = step.receiver or step.host
+                if isinstance(stage, Stage) and (reasons := waiting.pop(stage.origin_op, None)):
+                    lines += ["", *_comments(call[1] or call[2] or stage.name, reasons)]
+                break
+        lines += own
+    lines += unread
+    for op, reasons in waiting.items():
+        lines += ["", *_comments(op.name, reasons)]
+    return "\n".join([*lines, *[""] * bool(schedule.reasons), ""])
+
+
 def script(call: Call, program: Program, schedule: Schedule) -> str:
     """It leaves `s` and `args`, and `binds` if an array is strided. A float is a constant in it."""
     trace, function = program.trace, identifier(call.function)
@@ -99,6 +138,7 @@ def script(call: Call, program: Program, schedule: Schedule) -> str:
         *results,
     ]
     body = calls_of(schedule.outputs, schedule.graph.history, tensors, names.taken)
+    body = _with_reasons(body, schedule)
     ending = [f"args = [{', '.join(args)}]"]
     if binds := program.binds:
         ending.append("binds = {")
