@@ -1,10 +1,11 @@
 """Where a CPU schedule's time goes, and which savings are worth a word."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from treadle.analysis.cycles import Estimate, Estimator, Level
 from treadle.errors import TreadleError
+from treadle.explanation.remedies import Remedy
 from treadle.explanation.reports import Loss, LossKind
 from treadle.explanation.study import Study
 from treadle.ir.stmt import LoopKind
@@ -12,12 +13,12 @@ from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.record import Layout
 from treadle.lowering.stages import LoweredStage
 from treadle.runtime.thread_pool import usable_cpus
-from treadle.schedule.script import identifier
 from treadle.target.cpu import Processor
 from treadle.tensor.operation import ComputeOp
 
 # A smaller saving is not reported: as a share of the time, and in cycles.
-LEAST_SHARE, _LEAST_CYCLES = 0.1, 100_000
+LEAST_SHARE, LEAST_CYCLES = 0.1, 100_000
+_MOST_OF_A_KIND = 4
 
 
 class Budget:
@@ -49,14 +50,13 @@ class Budget:
         own = sum(self._times.get(each, 0) for each in set(stages) if each is not None)
         return own / self.total if self.total else 1
 
-    def matters(self, saving: float) -> bool:
-        return saving >= max(LEAST_SHARE * self.total, _LEAST_CYCLES)
-
     def loss(
-        self, kind: LossKind, nest: Nest, message: str, remedy: "Remedy", saving: float
-    ) -> Loss:
-        stage, share = self.words.stage(nest.stage), min(saving / self.total, 1)
-        return Loss(kind, stage, message, remedy.hint, share=share, code=tuple(remedy.lines))
+        self, kind: LossKind, nest: Nest, message: str, remedy: Remedy, saving: float
+    ) -> Iterator[Loss]:
+        """The loss of `saving` cycles, unless that is too few to notice."""
+        if saving >= LEAST_CYCLES:
+            stage, share = self.words.stage(nest.stage), min(saving / self.total, 1)
+            yield Loss(kind, stage, message, remedy.hint, share=share, code=tuple(remedy.lines))
 
     def is_free(self, nest: Nest, loop: Loop) -> bool:
         """Whether no stage is attached to this loop or to one inside it, so that it can move."""
@@ -93,41 +93,13 @@ def is_legal(check: Callable[[], object]) -> bool:
     return True
 
 
-class Remedy:
-    """A hint, and the Python that follows it. That starts by naming the loops of one stage."""
-
-    def __init__(self, nest: Nest, hint: str, others: Sequence[Nest] = ()) -> None:
-        self.hint, self.lines = hint, list[str]()
-        self._nest, self._taken = nest, {"s", "te", *(variable(e) for e in (nest, *others))}
-        self.stage = f"s[{variable(nest)}]"
-        self._names = {loop: self.fresh(loop.axis.name) for loop in nest.loops}
-
-    def fresh(self, wanted: str) -> str:
-        name = identifier(wanted)
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name
-
-    def loop(self, loop: Loop) -> str:
-        if not self.lines:
-            names = list(self._names.values())
-            targets = ", ".join(names) if len(names) > 1 else f"({names[0]},)"
-            self.lines.append(f"{targets} = {self.stage}.leaf_iter_vars")
-        return self._names[loop]
-
-    def call(self, primitive: str, *arguments: object, result: Sequence[str] = ()) -> None:
-        given = ", ".join(self.loop(e) if isinstance(e, Loop) else str(e) for e in arguments)
-        target = f"{', '.join(result)} = " if result else ""
-        self.lines.append(f"{target}{self.stage}.{primitive}({given})")
-
-    def split(self, loop: Loop, size: int | str) -> tuple[str, str]:
-        outer, inner = (self.fresh(f"{loop.axis.name}.{each}") for each in ("outer", "inner"))
-        self.call("split", loop, size, result=(outer, inner))
-        return outer, inner
-
-
-def variable(nest: Nest) -> str:
-    """The Python name of a stage's tensor, as `s.script()` would choose it."""
-    name = identifier(nest.stage.name)
-    return f"{name}_" if name in ("s", "te") else name
+def worst(losses: Iterable[Loss]) -> Iterator[Loss]:
+    """The largest of each kind that matters. In a long chain, small losses add up to one."""
+    kinds: dict[LossKind, list[Loss]] = defaultdict(list)
+    for each in sorted(losses, key=lambda loss: -(loss.share or 0)):
+        kinds[each.kind].append(each)
+    for found in kinds.values():
+        shares = [each.share or 0 for each in found]
+        if sum(shares) >= LEAST_SHARE:
+            count = sum(each >= LEAST_SHARE * shares[0] for each in shares)
+            yield from found[: min(count, _MOST_OF_A_KIND)]

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from treadle.analysis.cycles import Estimate, Level
-from treadle.explanation.budget import Budget, Remedy, is_legal, parallel_level, variable
+from treadle.explanation.budget import LEAST_SHARE, Budget, is_legal, parallel_level
+from treadle.explanation.remedies import Remedy
 from treadle.explanation.reports import Loss
 from treadle.explanation.words import amount
 from treadle.ir.stmt import LoopKind
@@ -38,21 +39,21 @@ def idle_cores(budget: Budget) -> Iterator[Loss]:
 def _serial(budget: Budget, estimate: Estimate, cycles: float) -> Iterator[Loss]:
     runs = math.prod(each.extent for each in estimate.around)
     saving = cycles * (1 - 1 / budget.cores) - runs * _LAUNCH
-    if cycles < runs * _LEAST_WORK or not budget.matters(saving):
+    if cycles < runs * _LEAST_WORK:
         return
     # The outer loops of a stage that has a parallel one further in are judged with that one.
     if parallel_level(estimate) is None and (remedy := _spreading(budget, estimate)):
         message = f"no loop around it is parallel, so it runs on one of {budget.cores} cores"
-        yield budget.loss("idle cores", estimate.nest, message, remedy, saving)
+        yield from budget.loss("idle cores", estimate.nest, message, remedy, saving)
 
 
 def _spreading(budget: Budget, estimate: Estimate) -> Remedy | None:
     """None if its iterations must run in order."""
     nest, enough = estimate.nest, _TASKS_PER_CORE * budget.cores
     spatial = [each for each in estimate.own if not each.loop.axis.reduces]
-    if math.prod(each.extent for each in spatial) < enough * (estimate.lanes if spatial else 1):
-        if remedy := _factoring(budget, estimate):
-            return remedy
+    is_narrow = math.prod(each.extent for each in spatial) < enough * estimate.lanes
+    if is_narrow and (remedy := _factoring(budget, estimate)):
+        return remedy
     if not spatial:
         return None
     level = next((each for each in spatial if each.extent >= enough), spatial[0])
@@ -67,8 +68,8 @@ def _spreading(budget: Budget, estimate: Estimate) -> Remedy | None:
     slides = any(e.stage.plan.rolling and e.placement.level == at + 1 for e in budget.guests[nest])
     if stays or slides or (is_cut and budget.is_pinned(nest, loop)):
         hint = f"make {name}, or a piece of it, the outermost loop, and call parallel on it"
-        return Remedy(nest, f"{hint}; then attach the other stages inside it")
-    remedy = Remedy(nest, f"share {'pieces of ' * is_cut}{name} among threads")
+        return Remedy(budget.words, nest, f"{hint}; then attach the other stages inside it")
+    remedy = Remedy(budget.words, nest, f"share {'pieces of ' * is_cut}{name} among threads")
     size = -(-level.extent // (enough * estimate.lanes)) * estimate.lanes
     shared = remedy.split(loop, size)[0] if is_cut else remedy.loop(loop)
     if outside:
@@ -85,10 +86,12 @@ def _factoring(budget: Budget, estimate: Estimate) -> Remedy | None:
     if not is_legal(lambda: check_lanes(nest.stage.op, level.loop.axis, 1)):
         return None
     name = budget.words.loop(level.loop.var)
-    remedy = Remedy(nest, f"reduce pieces of {name} on threads, and then merge their results")
+    remedy = Remedy(
+        budget.words, nest, f"reduce pieces of {name} on threads, and then merge their results"
+    )
     outer, partial = remedy.split(level.loop, f"nparts={enough}")[0], remedy.fresh("partial")
     first = "[0]" * (nest.stage.op.num_outputs > 1)
-    remedy.lines.append(f"{partial} = s.rfactor({variable(nest)}, {outer}){first}")
+    remedy.lines.append(f"{partial} = s.rfactor({remedy.tensors[nest]}, {outer}){first}")
     remedy.lines.append(f"s[{partial}].parallel(s[{partial}].op.axis[0])")
     return remedy
 
@@ -108,22 +111,22 @@ def _uneven(budget: Budget, estimate: Estimate, level: Level, cycles: float) -> 
     outside = estimate.levels[: estimate.levels.index(level)]
     runs = math.prod(each.extent for each in outside)
     free = [e for e in outside if e.nest in budget.estimates and not e.loop.axis.reduces]
-    if free and budget.matters(runs * _LAUNCH):
+    if free and runs * _LAUNCH >= LEAST_SHARE * cycles:
         outer = f"{budget.words.loop(free[0].loop.var)} of {budget.words.stage(free[0].nest.stage)}"
         message = f"they wait while {name} is handed to them, {amount(runs, 'time')} in a call"
-        remedy = Remedy(nest, f"call parallel on {outer}, in place of {name}")
-        yield budget.loss("idle cores", nest, message, remedy, runs * _LAUNCH)
+        remedy = Remedy(budget.words, nest, f"call parallel on {outer}, in place of {name}")
+        yield from budget.loss("idle cores", nest, message, remedy, runs * _LAUNCH)
         return
     if not (tasks := _full_iterations(budget, level)):
         return
     rounds, left = divmod(tasks, cores)
     saving = cycles * (rounds + min(left, 1)) / tasks - cycles / cores
-    if not budget.matters(saving):
+    if saving < LEAST_SHARE * cycles / cores:
         return
     count = amount(level.extent, "iteration")
     fault = "of which the last is short" if tasks < level.extent else f"for {cores} cores"
     message = f"the parallel loop {name} has {count}, {fault}"
-    yield budget.loss("idle cores", nest, message, _refining(budget, estimate, level), saving)
+    yield from budget.loss("idle cores", nest, message, _refining(budget, estimate, level), saving)
 
 
 def _refining(budget: Budget, estimate: Estimate, level: Level) -> Remedy:
@@ -135,9 +138,13 @@ def _refining(budget: Budget, estimate: Estimate, level: Level) -> Remedy:
         is_ragged = any(each.extent.has_loads for each in nest.loops)
         if not is_blocked and not is_ragged and level.extent * inner.extent >= enough:
             remedy = Remedy(
-                nest, f"fuse {name} with a piece of {budget.words.loop(inner.loop.var)}"
+                budget.words,
+                nest,
+                f"fuse {name} with a piece of {budget.words.loop(inner.loop.var)}",
             )
             piece = remedy.split(inner.loop, f"nparts={min(enough, inner.extent)}")[0]
             remedy.call("fuse", *run[:-1], piece)
             return remedy
-    return Remedy(nest, f"give {name} at least {enough} equal iterations, with smaller tiles")
+    return Remedy(
+        budget.words, nest, f"give {name} at least {enough} equal iterations, with smaller tiles"
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treadle.explanation.budget import LEAST_SHARE, Budget, budget_of
+from treadle.explanation.budget import LEAST_SHARE, Budget, budget_of, worst
 from treadle.explanation.buffers import BufferReporter
 from treadle.explanation.cores import idle_cores
 from treadle.explanation.gathers import calls_by_lane, gathers
@@ -87,6 +87,6 @@ def find(study: Study) -> Findings:
     losses += calls_by_lane(study)
     if (budget := budget_of(study)) is not None:
         losses = [each for each in losses if _is_felt(each, study, budget)]
-        losses += [*inner_loops(budget), *idle_cores(budget), *needless_temporaries(budget)]
+        losses += worst([*inner_loops(budget), *idle_cores(budget), *needless_temporaries(budget)])
     ranked = sorted(dict.fromkeys(losses), key=lambda e: (-(e.share or 0), -(e.factor or 0)))
     return Findings(study, list(_caveats(study)), stages, kernels, ranked)

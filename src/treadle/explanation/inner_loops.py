@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from treadle.analysis.cycles import Estimate, Jump, Level, is_adjacent
-from treadle.explanation.budget import Budget, Remedy, is_legal, variable
+from treadle.explanation.budget import LEAST_CYCLES, Budget, is_legal
+from treadle.explanation.remedies import Remedy
 from treadle.explanation.reports import Loss
 from treadle.explanation.words import amount
 from treadle.ir.expr import IntImm
@@ -22,7 +23,7 @@ _STRIP_VECTORS, _TILE = 4, 16
 def inner_loops(budget: Budget) -> Iterator[Loss]:
     for estimate in budget.estimates.values():
         stage = estimate.nest.stage
-        if budget.matters(estimate.cycles / budget.threads(estimate)) and not stage.is_tensorized:
+        if estimate.cycles >= LEAST_CYCLES and not stage.is_tensorized:
             yield from _Adviser(budget, estimate).losses()
 
 
@@ -45,14 +46,13 @@ class _Adviser:
         better, level = min(clean or options, key=lambda e: e[0].cycles, default=(None, None))
         if better and level and estimate.vector_level is None:
             saving = (estimate.computing - better.computing) / self._threads
-            if budget.matters(saving):
-                remedy = self._vectorizing(level)
-                yield budget.loss("scalar loop", nest, self._why_scalar(), remedy, saving)
-        if budget.matters(saving := estimate.missing / self._threads):
+            remedy = self._vectorizing(level)
+            yield from budget.loss("scalar loop", nest, self._why_scalar(), remedy, saving)
+        if saving := estimate.missing / self._threads:
             jump = max(estimate.jumps(), key=lambda each: each.access.buffer_bytes)
             mended = self._vectorizing(level) if clean and level else None
             if found := mended or self._packing(jump) or self._tiling(jump):
-                yield budget.loss("bad stride", nest, self._why_far(jump), found, saving)
+                yield from budget.loss("bad stride", nest, self._why_far(jump), found, saving)
 
     def _name(self, level: Level) -> str:
         name = self._words.loop(level.loop.var)
@@ -105,7 +105,7 @@ class _Adviser:
     def _vectorizing(self, level: Level) -> Remedy:
         nest, loop, name = self._nest, level.loop, self._name(level)
         if loop.axis.reduces:
-            remedy = Remedy(nest, f"reduce {name} in the lanes of a vector")
+            remedy = Remedy(self._words, nest, f"reduce {name} in the lanes of a vector")
             lanes = min(self._strip, 1 << level.extent.bit_length() - 1, 64)
             remedy.call("vectorize_reduction", loop, f"lanes={lanes}")
             return remedy
@@ -114,7 +114,7 @@ class _Adviser:
         is_cut = level.kind is LoopKind.PARALLEL or (is_long and nest.reduction is not None)
         what = f"a strip of {name}" if is_cut else name
         hint = f"move {what} innermost, and vectorize it" if inside else f"vectorize {what}"
-        remedy = Remedy(nest, hint)
+        remedy = Remedy(self._words, nest, hint)
         vector = remedy.split(loop, self._strip)[1] if is_cut else remedy.loop(loop)
         if inside:
             remedy.call("reorder", *inside, vector)
@@ -136,12 +136,14 @@ class _Adviser:
             return None
         copied, along = self._words.name(access.tensor), axes[-1].name
         remedy = Remedy(
-            nest, f"pack {copied} into a copy whose elements are adjacent along {along}"
+            self._words,
+            nest,
+            f"pack {copied} so that it is contiguous along {along}",
         )
         op, rank = f"{remedy.stage}.op", len(nest.stage.op.axis)
         places = [next(at for at, own in enumerate(nest.roots) if own is each) for each in axes]
         given = [f"{op}.axis[{e}]" if e < rank else f"{op}.reduce_axis[{e - rank}]" for e in places]
-        remedy.lines.append(f"s.pack({variable(nest)}, [{', '.join(given)}])")
+        remedy.lines.append(f"s.pack({remedy.tensors[nest]}, [{', '.join(given)}])")
         return remedy
 
     def _tiling(self, jump: Jump) -> Remedy | None:
@@ -149,7 +151,9 @@ class _Adviser:
         nest, far, near = self._nest, jump.far, jump.near
         names = self._name(near), self._name(far)
         if not (self._is_movable(far) and self._is_movable(near)):
-            return Remedy(nest, f"arrange for a piece of {names[0]} to run inside {names[1]}")
+            return Remedy(
+                self._words, nest, f"arrange for a piece of {names[0]} to run inside {names[1]}"
+            )
         start, end = nest.loops.index(near.loop), nest.loops.index(far.loop)
         between = nest.loops[start + 1 : end]
         order = [*nest.loops[:start], far.loop, near.loop, *between, *nest.loops[end + 1 :]]
@@ -158,7 +162,9 @@ class _Adviser:
         ]
         if not _may_follow(nest, order) or replace(self._estimate, own=tuple(tiled)).missing:
             return None
-        remedy = Remedy(nest, f"tile {names[0]} and {names[1]}, so that a tile's lines stay cached")
+        remedy = Remedy(
+            self._words, nest, f"tile {names[0]} and {names[1]}, so that a tile's lines stay cached"
+        )
         near_outer, near_inner = remedy.split(near.loop, _TILE)
         far_outer, far_inner = remedy.split(far.loop, _TILE)
         remedy.call("reorder", near_outer, far_outer, near_inner, *between, far_inner)

@@ -186,9 +186,7 @@ class LoopReporter:
             if any(each.options.kind is LoopKind.VECTORIZED for each in outer.loops[:depth]):
                 return ""
         if loop.axis.reduces and nest.body[0].dtype.is_float:
-            return (
-                "stays scalar: it reduces, and floats are regrouped only where the schedule says so"
-            )
+            return "stays scalar: it reduces, and only the schedule may regroup floats"
         return "not vectorized by the schedule, so left to LLVM"
 
     def _check_idle(self, nest: Nest, reports: list[LoopReport]) -> None:

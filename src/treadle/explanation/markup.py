@@ -180,13 +180,13 @@ class _Writer:
         if study.layout is not None and study.layout.program.stages:
             drawing = drawings.stage_graph(findings, study.layout, self._colour, self._link)
             left.append(tag("div", "card", tag("h3", "heading", "Stages"), drawing))
-        if choices := [
-            [tag("b", "code", e.name), [tag("div", "", r) for r in e.reasons]]
-            for e in findings.choices
-        ]:
-            left.append(
-                tag("div", "card", tag("h3", "heading", "Why it has this schedule"), choices)
-            )
+        if findings.choices:
+            choices = [
+                [tag("b", "code", each.name), [tag("div", "", text) for text in each.reasons]]
+                for each in findings.choices
+            ]
+            heading = tag("h3", "heading", "Why it has this schedule")
+            left.append(tag("div", "card", heading, choices))
         proof = _fields(*findings.proof.items())
         left.append(tag("div", "card", tag("h3", "heading", "Safety"), proof))
         overview = tag("div", "pair", tag("div", "stack", left), losses)

@@ -152,6 +152,9 @@ class RegionReporter:
     def _widening(self, nest: Nest) -> Iterator[str]:
         facts, reaches = nest.placement.facts, self._layout.regions.causes[nest.stage].values()
         for at, (axis, interval) in enumerate(zip(nest.stage.op.axis, nest.windows, strict=True)):
+            if not interval.clips:
+                yield f"along {axis.name} it is padded, and so is computed whole"
+                continue
             read, extent = interval.clips[0].extent, self._words.text(interval.extent)
             if any(end is None for reach in reaches for end in reach[at]):
                 why = "have no bound that is known in advance, so the region has all that is needed"

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from treadle.analysis.cycles import STREAMED_BYTE, Level
-from treadle.explanation.budget import Budget, Remedy, variable
+from treadle.explanation.budget import Budget
+from treadle.explanation.remedies import Remedy
 from treadle.explanation.reports import Loss
 from treadle.explanation.words import amount, listed
 from treadle.ir.expr import Binary, Op
@@ -43,20 +44,17 @@ class _Finder:
         return sum(self._estimator.bytes_of(buffers[each]) for each in nest.stage.tensors)
 
     def losses(self) -> Iterator[Loss]:
-        budget, found = self._budget, list[tuple[Nest, Remedy, float]]()
-        for nest in budget.guests[None]:
-            if not self._is_movable(nest) or self._bytes(nest) <= budget.machine.caches.private:
+        budget = self._budget
+        for nest in filter(self._is_movable, budget.guests[None]):
+            size = self._bytes(nest)
+            if size <= budget.machine.caches.private:
                 continue
             if remedy := self._inlining(nest) or self._attaching(nest):
-                traffic = 2 * self._bytes(nest) * STREAMED_BYTE
-                found.append((nest, remedy, traffic / budget.threads(budget.estimates[nest])))
-        # In a long chain each is a small part of a large loss.
-        if budget.matters(sum(saving for *_, saving in found)):
-            for nest, remedy, saving in found:
+                saving = 2 * size * STREAMED_BYTE / budget.threads(budget.estimates[nest])
                 readers = listed(self._words.stage(each.nest.stage) for each in self._reads[nest])
-                size = amount(int(self._bytes(nest)), "byte")
-                message = f"all {size} of it go out to memory, and come back for {readers}"
-                yield budget.loss("needless temporary", nest, message, remedy, saving)
+                whole = amount(int(size), "byte")
+                message = f"all {whole} of it leave the cache, and come back for {readers}"
+                yield from budget.loss("needless temporary", nest, message, remedy, saving)
 
     def _inlining(self, nest: Nest) -> Remedy | None:
         budget, reads = self._budget, self._reads[nest]
@@ -67,7 +65,7 @@ class _Finder:
             return None
         if any(each.nest.stage.is_tensorized for each in reads):
             return None
-        remedy = Remedy(nest, "inline it: each element is used about once")
+        remedy = Remedy(self._words, nest, "inline it: each element is used about once")
         remedy.call("compute_inline")
         return remedy
 
@@ -151,11 +149,17 @@ class _Finder:
         name, reader = words.loop(level.loop.var), words.stage(last.stage)
         what = listed(["it", *(words.stage(each.stage) for each in moved[1:])])
         if is_cut and budget.is_pinned(last, level.loop):
-            return Remedy(last, f"split {name} of {reader} first, and compute {what} in each strip")
+            return Remedy(
+                self._words,
+                last,
+                f"split {name} of {reader} first, and compute {what} in each strip",
+            )
         place = f"each strip of {count} along {name}" if is_cut else f"each iteration of {name}"
-        remedy = Remedy(last, f"compute {what} in {place} of {reader}", moved)
+        remedy = Remedy(self._words, last, f"compute {what} in {place} of {reader}", moved)
         loop = remedy.split(level.loop, count)[0] if is_cut else remedy.loop(level.loop)
-        remedy.lines += [f"s[{variable(e)}].compute_at({remedy.stage}, {loop})" for e in moved]
+        remedy.lines += [
+            f"s[{remedy.tensors[e]}].compute_at({remedy.stage}, {loop})" for e in moved
+        ]
         return remedy
 
 
