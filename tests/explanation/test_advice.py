@@ -91,7 +91,9 @@ def follow(loss, s, explanation):
 
 
 def places(explanation):
-    return {(each.kind, each.stage) for each in explanation.losses}
+    """Stages of one name are numbered afresh each time, so they go by their order."""
+    names = list(explanation.stages)
+    return [(each.kind, names.index(each.stage)) for each in explanation.losses]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -100,10 +102,10 @@ def test_each_piece_of_advice_removes_its_finding(program):
     args = program(size)
     before = explain(te.create_schedule(args[-1].op), args, HASWELL)
     assert before.losses
-    for loss in before.losses:
+    for loss, place in zip(before.losses, places(before), strict=True):
         assert loss.code and 0 < loss.share <= 1 and loss.code[-1] in str(before)
         follow(loss, s := te.create_schedule(args[-1].op), before)
-        assert (loss.kind, loss.stage) not in places(explain(s, args, HASWELL))
+        assert place not in places(explain(s, args, HASWELL))
         assert not treadle.verify(s, args).refuted
 
 
@@ -140,7 +142,7 @@ def test_tiny_programs_and_automatic_schedules_lose_nothing(program):
 def test_a_finding_names_the_loop_the_stride_and_the_call():
     args = product(512)
     explanation = explain(te.create_schedule(args[-1].op), args, HASWELL)
-    (stride,), (scalar,), (idle,) = (losses(explanation, kind) for kind in ADVISED[:3])
+    (scalar,), (stride,), (idle,) = (losses(explanation, kind) for kind in ADVISED[:3])
     assert stride.message.startswith("k reads b 512 elements apart")
     assert scalar.message.startswith("k stays scalar") and scalar.code == stride.code
     assert idle.code == ("i, j, k = s[c].leaf_iter_vars", "s[c].parallel(i)")

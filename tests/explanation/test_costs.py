@@ -72,13 +72,19 @@ def at_a_virtual_thread(s, out, middle):
     s[middle].compute_at(s[out], outer)
 
 
+def in_a_sliding_window(s, out, middle):
+    s[middle].compute_at(s[out], s[out].split(out.op.axis[0], 4)[1])
+    s[middle].rolling_buffer()
+
+
 def inlined(s, out, middle):
     s[middle].compute_inline()
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize(
-    "how", [at_a_tile, at_a_row, at_a_fused_piece, at_a_virtual_thread, inlined]
+    "how",
+    [at_a_tile, at_a_row, at_a_fused_piece, at_a_virtual_thread, in_a_sliding_window, inlined],
 )
 def test_recomputation_is_what_a_run_does(how, symbolic):
     rows = te.var("rows") if symbolic else 11

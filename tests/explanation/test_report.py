@@ -180,9 +180,10 @@ def test_nested_and_reducing_loops_that_cannot_do_as_asked():
     s, (a, b, c) = matmul(16, 16, 16)
     s[c].parallel(c.op.axis[0])
     s[c].parallel(c.op.axis[1])
-    serial, scalar = explain(s, [a, b, c]).losses  # And it gives no warning.
+    explanation = explain(s, [a, b, c])  # And it gives no warning.
+    (serial,) = explanation.losses
     assert serial.message == "j runs serially: it is inside the parallel loop i"
-    assert scalar.message.startswith("k stays scalar: it reduces") and "rfactor" in scalar.hint
+    assert explanation.stages["c"].loops[-1].remark.startswith("stays scalar: it reduces")
 
 
 def test_lanes_that_are_far_apart_are_a_gather():

@@ -19,6 +19,7 @@ from treadle.ir.walk import loads, post_order
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.placement import enclosing
 from treadle.lowering.record import Layout
+from treadle.lowering.windows import slide_of
 from treadle.target.cpu import CACHE_LINE, Processor
 
 # Operations, and loads, that start in each cycle.
@@ -197,6 +198,8 @@ def operation_count(roots: Sequence[Expr]) -> float:
             continue
         if isinstance(node, Call):
             count += 1 if node.name in _CHEAP_CALLS else _CALL
+        elif node.has_calls and not any(each.has_calls for each in node.operands):
+            count += _CALL
         elif isinstance(node, Binary | Cast | Select):
             count += _DIVISION if isinstance(node, Binary) and node.op is Op.DIV else 1
     return count
@@ -242,6 +245,8 @@ class Estimator:
         around = tuple(each for each in levels if each.nest is not nest)
         own = tuple(levels[len(around) :])
         sizes = [self.number(nest.expand(nest.extents[axis])) for axis in nest.roots]
+        if (slide := slide_of(nest)) is not None:
+            sizes[slide.dimension] = slide.step
         steps = math.prod(map(float, [*sizes, *(each.extent for each in around)]))
         element = [nest.positions[axis] for axis in nest.stage.op.axis]
         touched = [(Load(each, element), True) for each in nest.stage.tensors]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from treadle.analysis.cycles import operation_count
 from treadle.explanation.budget import LEAST_SHARE, Budget, budget_of, worst
 from treadle.explanation.buffers import BufferReporter
 from treadle.explanation.cores import idle_cores
@@ -17,6 +18,9 @@ from treadle.explanation.temporaries import needless_temporaries
 from treadle.explanation.words import listed
 from treadle.forking import cached_property
 from treadle.lowering.stages import LoweredStage
+
+# In operations. An inlined stage that repeats fewer is better left so.
+_COST_OF_STORING = 16
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ def _is_felt(loss: Loss, study: Study, budget: Budget) -> bool:
     if stage is None or not stage.tensors:
         return True
     readers = [reader for each in stage.tensors for reader, _ in study.inlined_uses.get(each, ())]
+    if readers and operation_count(stage.op.body) * ((loss.factor or 1) - 1) < _COST_OF_STORING:
+        return False
     wasted = 1 - 1 / loss.factor if loss.factor else 1
     return budget.share([stage, *readers]) * wasted >= LEAST_SHARE
 

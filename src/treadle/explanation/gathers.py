@@ -10,13 +10,22 @@ from treadle.explanation.study import Study
 from treadle.explanation.words import amount
 from treadle.ir.expr import Call, IntImm, Ramp
 from treadle.ir.stmt import If
-from treadle.ir.walk import expressions, post_order
+from treadle.ir.walk import expressions, loads, post_order
+from treadle.passes.transposes import COLUMN
 from treadle.passes.traversal import accesses_of
 
 
 def gathers(study: Study) -> Iterator[Loss]:
-    words, reported = study.words, set()
-    for site in () if study.on_gpu else study.final_sites:
+    words, sites = study.words, () if study.on_gpu else study.final_sites
+    # An operand that is transposed in registers is still gathered along its edge.
+    reported = {
+        (site.owner, words.name(row.source), False)
+        for site in sites
+        for node in post_order(expressions(site.stmt))
+        if isinstance(node, Call) and node.name == COLUMN
+        for row in loads(node.operands[:1])
+    }
+    for site in sites:
         stmt, guards = site.stmt, (each.stmt for each in site.path()[:-1])
         is_masked = any(isinstance(each, If) and each.condition.dtype.lanes > 1 for each in guards)
         for access, writes in accesses_of(stmt):
@@ -47,7 +56,7 @@ def calls_by_lane(study: Study) -> Iterator[Loss]:
         if isinstance(node, Call) and node.dtype.lanes > 1 and node.operands[0].dtype.is_float
     }
     for owner, name, dtype in found:
-        if is_in_the_c_library(name, dtype):
+        if name != COLUMN and is_in_the_c_library(name, dtype):
             yield Loss(
                 "scalar loop",
                 study.words.stage(owner),

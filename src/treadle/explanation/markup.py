@@ -181,7 +181,7 @@ class _Writer:
             drawing = drawings.stage_graph(findings, study.layout, self._colour, self._link)
             left.append(tag("div", "card", tag("h3", "heading", "Stages"), drawing))
         if findings.choices:
-            choices = [
+            choices: list[Child] = [
                 [tag("b", "code", each.name), [tag("div", "", text) for text in each.reasons]]
                 for each in findings.choices
             ]

@@ -14,7 +14,7 @@ from treadle.explanation.reports import Loss
 from treadle.explanation.study import Study
 from treadle.explanation.words import amount, times
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import FALSE, ONE, ZERO, Binary, Expr, Load, Op, Select, Var
+from treadle.ir.expr import FALSE, ONE, ZERO, Binary, Expr, Load, Op, Select, Var, index_constant
 from treadle.ir.memory import Thread
 from treadle.ir.ops import conjuncts
 from treadle.ir.stmt import For, If, OnDevice
@@ -22,6 +22,7 @@ from treadle.ir.walk import loads, post_order, substitute
 from treadle.lowering.nest import Nest
 from treadle.lowering.record import Layout
 from treadle.lowering.stages import LoweredStage
+from treadle.lowering.windows import slide_of
 from treadle.passes.remarks import Topic
 from treadle.passes.traversal import written_elements
 from treadle.tensor.indexed import axis_binding
@@ -116,6 +117,13 @@ class WorkReporter:
     def _attached(self, nest: Nest) -> Work:
         space, rename = self._space(nest, with_terms=False)
         indices = [rename(nest.positions[axis]) for axis in nest.stage.op.axis]
+        if (slide := slide_of(nest)) is not None:
+            # After the first iteration it computes only the new rows of its window.
+            axis = nest.stage.op.axis[slide.dimension]
+            kept = Binary(Op.SUB, nest.extents[axis], index_constant(slide.step))
+            is_new = Binary(Op.GE, nest.offsets[axis], kept)
+            test = Binary(Op.OR, Binary(Op.EQ, slide.var, ZERO), is_new)
+            space = Space(space.loops, [*space.guards, rename(test)])
         return self._total([self._counter.parts(space, indices)], len(indices))
 
     def _inlined(self, stage: LoweredStage) -> Work:

@@ -13,6 +13,7 @@ from treadle.lowering.nest import Nest, Read
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.record import Layout
 from treadle.lowering.stages import LoweredStage
+from treadle.lowering.windows import slide_of
 from treadle.tensor.extern import ExternOp
 from treadle.tensor.scan import ScanOp
 
@@ -38,6 +39,8 @@ class RegionReporter:
             place = "at the root" + (", as one kernel" if stage.is_persistent else "")
         else:
             place = f"{self._inside(nest, nest.host)} ({stage.attach_point.source})"
+        if nest is not None and (slide := slide_of(nest)) is not None:
+            place += f"; its window slides by {amount(slide.step, 'row')}, and keeps the rest"
         if stage.written_through:
             return f"{place}; each tile is also copied to the caller's array"
         if self._root_copies.get(stage.declared, stage) is not stage:
