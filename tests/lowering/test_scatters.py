@@ -96,6 +96,14 @@ def test_each_form_is_right_linear_and_checked(form, reducer):
             run(kernel, [at, m], expected)
 
 
+@pytest.mark.parametrize("index", ["int32", "int64"])
+@pytest.mark.parametrize("form", FORMS)
+def test_all_that_is_safe_is_proved(form, index):
+    s, args = rows(te.var("terms"), index=index)
+    form(s, args[-1])
+    assert "0 refuted, 0 unknown" in str(treadle.verify(s, args))
+
+
 @pytest.mark.parametrize("index", ["int8", "uint8", "uint16", "uint32", "int64", "uint64"])
 def test_index_dtypes(index):
     x = te.placeholder((500,), index, "x")
@@ -129,7 +137,7 @@ def test_an_equality_by_hand_is_solved_and_skips_what_is_outside(form):
     s, rng = te.create_schedule(y.op), np.random.default_rng(1)
     assert list(solved_axes(y.op)) == y.op.axis and iterations(s, [at, v, y]) == 90
     index, values = rng.integers(-5, 25, 90), whole(rng, 90)
-    index[0] = 2**32 + 1
+    index[:3] = 2**32 + 1, 2**63 - 1, -(2**63)
     inside = (index >= 0) & (index < 20)
     check(s, [at, v, y], [index, values], answer("sum", 20, index[inside], values[inside]))
 

@@ -11,13 +11,15 @@ from dataclasses import replace
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, simplify
 from treadle.errors import ScheduleError
-from treadle.ir.expr import TRUE, ZERO, Binary, Expr, Op, Var, index_constant
-from treadle.ir.ops import conjuncts
+from treadle.ir.dtypes import UINT64
+from treadle.ir.expr import TRUE, ZERO, Binary, Cast, Expr, Op, Var, index_constant
+from treadle.ir.ops import conjuncts, const
 from treadle.ir.stmt import NOTHING, Check, Complaint, For, If, LoopKind, Stmt, block
 from treadle.ir.walk import substitute_in, substitution
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.stages import LoweredStage
 from treadle.passes.checks.accesses import in_range
+from treadle.passes.checks.overflow import Magnitudes
 from treadle.passes.reasons import Reason
 from treadle.schedule.relations import leaves_under
 from treadle.tensor.axis import IterVar
@@ -26,6 +28,8 @@ from treadle.tensor.scatter import Equality, Scatter, as_scatter, can_be_atomic,
 Rewrite = Callable[[Expr], Expr]
 
 _SOLVED = "the index must be among the elements that this loop computes"
+# Beyond any tensor's size.
+_FARTHEST = 1 << 60
 
 
 def arrange_scatters(stages: Sequence[LoweredStage], on_gpu: bool) -> None:
@@ -140,6 +144,10 @@ class Solver:
         index, facts = self._placed(found.index), self._nest.facts_at(self.depth)
         if found.size is not None and simplify(in_range(index, found.size), facts) is not TRUE:
             self._steps[self._level].append(self._check(index, found.size))
+        if Magnitudes({}, lambda node: isinstance(node, Var)).may_overflow(index):
+            # The passes rearrange the tests below as if they could not wrap.
+            shifted = Cast(UINT64, Binary(Op.ADD, index, index_constant(_FARTHEST)))
+            self._require(Binary(Op.LT, shifted, const(2 * _FARTHEST, UINT64)), _SOLVED)
         position = linear(substitution(self._values)(found.position), facts)
         digits = list(self._digits(position, index))
         for loop, _ in digits:
@@ -148,7 +156,8 @@ class Solver:
         for loop, scale in reversed(digits):
             step = index_constant(scale)
             value = rest if scale == 1 else Binary(Op.FLOORDIV, rest, step)
-            self._require(in_range(value, loop.extent), _SOLVED)
+            self._require(Binary(Op.GE, value, ZERO), _SOLVED)
+            self._require(Binary(Op.LT, value, loop.extent), _SOLVED)
             self._values[loop.var], rest = value, Binary(Op.FLOORMOD, rest, step)
         if not digits or digits[0][1] != 1:
             self._require(Binary(Op.EQ, rest, ZERO), _SOLVED)

@@ -189,8 +189,28 @@ def attention(draft):
     return draft.add(f"{norm(draft, scores)} @ {draft.shaped(keys.shape, query.dtype)}")
 
 
+def scatter(draft):
+    """Some dimensions are kept, and the others give way to one or two that data picks."""
+    x = draft.operand(range(1, 4))
+    axes = "ijl"[: len(x.shape)]
+    parts = [pair for pair in zip(axes, _sizes(x), strict=True) if draft.chance(0.4)]
+    for _ in range(draft.one_of(1, 1, 1, 2)):
+        count = draft.size(TINY)
+        used = [at for at in range(len(axes)) if draft.chance(0.6)] or [0]
+        dtype = draft.one_of("int32", "int32", "int64", "uint8", "int16")
+        picks = draft.input([x.shape[at] for at in used], dtype, "indices", count)
+        index = f"{picks}[{', '.join(axes[at] for at in used)}]"
+        parts.insert(draft.rng.randint(0, len(parts)), (index, draft.size_text(count)))
+    indices, shape = (", ".join(each) for each in zip(*parts, strict=True))
+    value = f"{x}[{', '.join(axes)}]"
+    value = unary(draft, value, x.dtype) if draft.chance(0.3) else value
+    formula = f"lambda {', '.join(axes)}: (({indices},), {value})"
+    reducer = draft.one_of("sum", "sum", "max", "min")
+    return draft.add(f"te.scatter(({shape},), {x}.shape, {formula}, te.{reducer})")
+
+
 STEPS = {elementwise: 16, conversion: 4, movement: 10, reduction: 11, product: 10, einsum: 7}
-STEPS |= {nest: 24, stencils: 8, windows: 9, norm: 6, attention: 3}
+STEPS |= {nest: 24, stencils: 8, windows: 9, norm: 6, attention: 3, scatter: 6}
 
 
 def draw_formula(rng):

@@ -263,6 +263,17 @@ def _extreme(pair):
     return apply
 
 
+def scatter(shape, domain, formula, reducer):
+    """As a reduction over all of the domain for each element, which is slow but plain."""
+
+    def element(*places):
+        axes = [Axis(0, size) for size in domain]
+        indices, value = formula(*axes)
+        return reducer(value, axis=axes, where=all(*map(operator.eq, indices, places)))
+
+    return compute(shape, element)
+
+
 def _position(find):
     def apply(x, axis=None, keepdims=False):
         x, dimension, counted, is_formula = _terms(x, axis, None)
