@@ -1,13 +1,17 @@
 """What Treadle costs apart from its kernels: a call, a cold build, the import, and many stages."""
 
 import functools
+import operator
 import statistics
 import subprocess
 import sys
+import tempfile
+import timeit
 from pathlib import Path
 
 import halide_peers as halide
 import numpy as np
+import torch
 from timing import in_turn
 from workloads import draw
 
@@ -32,6 +36,19 @@ def build(stages):
     return time.perf_counter() - start, peak()
 before, (seconds, after) = build(1)[1], build(int(sys.argv[1]))
 print(seconds, after - before)
+"""
+FIRST_CALL = """
+import os, sys, time
+os.environ |= {"TREADLE_CACHE": "1", "TREADLE_CACHE_DIR": sys.argv[1]}
+import numpy as np, treadle
+from treadle import te
+@treadle.jit
+def rms_norm(x, weight):
+    return x * te.rsqrt(te.sum(x * x, axis=1, keepdims=True) / x.shape[1] + 1e-6) * weight
+x = np.ones((64, 131), "float32")
+start = time.perf_counter()
+rms_norm(x, x[0])
+print(time.perf_counter() - start)
 """
 
 
@@ -60,12 +77,31 @@ def _call(rounds):
     kernel(x, y, out)
     np.testing.assert_array_equal(out, x + y)
 
-    def many(function):
-        for _ in range(1000):
-            function(x, y, out)
+    jitted, (p, q, r) = treadle.jit(operator.add), map(torch.from_numpy, (x, y, out))
+    np.testing.assert_array_equal(jitted(p, q), x + y)
+    for name, ours, peer, theirs in (
+        ("a call on 131 values", "kernel(x, y, out)", "np.add", "np.add(x, y, out)"),
+        ("the same on tensors", "kernel(p, q, r)", "torch.add", "torch.add(p, q, out=r)"),
+        ("a jit call", "jitted(x, y)", "NumPy's +", "x + y"),
+        ("the same on tensors", "jitted(p, q)", "PyTorch's +", "p + q"),
+    ):
+        names = globals() | {"kernel": kernel, "jitted": jitted, "p": p, "q": q, "r": r}
+        names |= {"x": x, "y": y, "out": out}
+        first, second = (
+            functools.partial(timeit.Timer(each, globals=names).timeit, 1000)
+            for each in (ours, theirs)
+        )
+        _compare(name, first, peer, second, rounds, 1e3, "µs")
 
-    ours, theirs = (functools.partial(many, each) for each in (kernel, np.add))
-    _compare("a call on 131 values", ours, "np.add", theirs, rounds, 1e3, "µs")
+
+def _first_calls(rounds):
+    with tempfile.TemporaryDirectory() as folder:
+        cold, *warm = (float(_python(FIRST_CALL, folder)) * 1e3 for _ in range(1 + rounds))
+    print(f"  jit's first call: {cold:.0f} ms, or {statistics.median(warm):.1f} with a warm cache")
+    step = treadle.jit(lambda w, grad, rate: w - rate * grad)
+    for length in range(100, 300):
+        step(*draw(2, length), 1 / length)
+    print(f"  200 calls, each with a new length and scalar: {step.compilations} compilations")
 
 
 def _build(name, declared, with_halide, rounds):
@@ -82,6 +118,7 @@ def _build(name, declared, with_halide, rounds):
 
 def overheads(rounds):
     _call(rounds)
+    _first_calls(rounds)
     for size in (1008, 1009):
         with_halide = functools.partial(halide.matmul, *draw(2, size, size))
         _build(f"matmul {size}", schedules.dense(size), with_halide, rounds)

@@ -17,6 +17,8 @@ random = np.random.default_rng(0)
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
 
 PRODUCTS = [(n, n, n) for n in (127, 512, 1009, 1024, 2048)] + [(64, 4096, 4096), (4096, 64, 4096)]
+# A matrix times a vector, and one row times a matrix, which may be stored transposed.
+THIN_PRODUCTS = [(4096, 4096, 1), (1, 4096, 4096), (1, 768, 3072, True), (1, 4096, 4096, True)]
 ROWS = [(2048, 1021), (2048, 1024), (64, 50257)]
 WIDTHS = 16, 127, 128
 # Channels, filters, the side of the input, taps and stride, for each distinct layer of ResNet-50.
@@ -79,15 +81,17 @@ def _graphs(paths):
     yield "power law", power_law_graph()
 
 
-def _product(rows, depth, columns):
-    a, b = draw(rows, depth), draw(depth, columns)
-    others = {"NumPy": lambda: a @ b, "Halide": halide.matmul(a, b)}
-    name, flops = f"{rows} x {depth} x {columns}", 2 * rows * depth * columns
+def _product(rows, depth, columns, is_transposed=False):
+    a, b = draw(rows, depth), draw(columns, depth).T if is_transposed else draw(depth, columns)
+    others, flops = {"NumPy": lambda: a @ b}, 0
+    if min(rows, columns) > 1:
+        others["Halide"], flops = halide.matmul(a, b), 2 * rows * depth * columns
+    name = f"{rows} x {depth} x {columns}" + ", transposed" * is_transposed
     return Work(name, [a, b], a.astype("float64") @ b, ops.matmul, torch.matmul, others, flops)
 
 
 def matmul(_):
-    return (_product(*shape) for shape in PRODUCTS)
+    return (_product(*shape) for shape in PRODUCTS + THIN_PRODUCTS)
 
 
 def _spmm(name, matrix, width):

@@ -4,8 +4,9 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
-from treadle import te
+from treadle import oplib, te
 
 
 def case(*inputs, twin):
@@ -64,6 +65,27 @@ def square_product(a, b):
     return a @ b
 
 
+@case((1009, 1009), (1009, 1009), twin=torch.matmul)
+def prime_product(a, b):
+    return a @ b
+
+
+@case((384, 768), (3072, 768), (3072,), twin=lambda *given: F.gelu(F.linear(*given)))
+def linear_gelu(x, weight, bias):
+    z = x @ weight.T + bias
+    return z * (1 + te.erf(z / math.sqrt(2))) / 2
+
+
+@case((4096, 4096), (4096,), twin=torch.matmul)
+def matrix_times_vector(a, x):
+    return a @ x
+
+
+@case((20000, 24), (50, 24), twin=lambda x, c: (x[:, None] - c).square().sum(2).amin(1))
+def nearest_centre(points, centres):
+    return te.min(te.sum((points[:, None] - centres) ** 2, axis=2), axis=1)
+
+
 @case((24, 197, 64), (24, 197, 64), twin=lambda q, k: q @ k.mT)
 def batched_scores(q, k):
     return te.einsum("hid,hjd->hij", q, k)
@@ -120,6 +142,21 @@ def classifier(x, w):
 # Convolutions and pooling
 
 
+@case((2, 64, 56, 56), (64, 64, 3, 3), twin=lambda x, w: F.conv2d(x, w, padding=1).relu())
+def conv_relu(x, w):
+    return te.max(convolved(x, w), 0)
+
+
+@case((4, 96, 56, 56), (96, 1, 7, 7), twin=lambda x, w: F.conv2d(x, w, padding=3, groups=96))
+def depthwise_conv(x, w):
+    return oplib.conv2d(x, w, padding=3, groups=96)
+
+
+@case((4, 64, 112, 112), twin=lambda x: F.max_pool2d(x, 3, 2, 1))
+def max_pool(x):
+    return oplib.max_pool2d(x, 3, 2, 1)
+
+
 @case((4, 256, 28, 28), (128, 256, 1, 1), twin=F.conv2d)
 def pointwise_conv(x, w):
     return convolved(x, w)
@@ -162,6 +199,33 @@ def upsample(x):
 
 
 # Rows and reductions
+
+
+@case((2048, 1021), twin=lambda x: x.softmax(1))
+def softmax(x):
+    return softmax_along(x, 1)
+
+
+@case((2048, 1024), (1024,), twin=lambda x, w: F.rms_norm(x, w.shape, w, 1e-6))
+def rms_norm(x, weight):
+    return x * weight * te.rsqrt(te.sum(x * x, axis=1, keepdims=True) / x.shape[1] + 1e-6)
+
+
+@case((512, 8191), lambda: torch.randint(8191, (512,)), twin=nn.CrossEntropyLoss(reduction="none"))
+def cross_entropy(x, labels):
+    top = te.max(x, axis=1)
+    total = te.sum(te.exp(x - top[:, None]), axis=1)
+    return te.log(total) + top - te.compute(top.shape, lambda i: x[i, labels[i]])
+
+
+@case((4096, 1000), twin=lambda x: x.var(0, correction=0))
+def column_variance(x):
+    return te.sum((x - te.sum(x, axis=0) / x.shape[0]) ** 2, axis=0) / x.shape[0]
+
+
+@case((4_000_037,), (4_000_037,), twin=lambda a, b: (a - b).square().sum())
+def squared_error(a, b):
+    return te.sum((a - b) ** 2)
 
 
 @case((4096, 768), (768,), (768,), twin=lambda x, w, b: F.layer_norm(x, w.shape, w, b))
@@ -224,6 +288,25 @@ def gravity(p):
 # Elementwise and layout
 
 
+@case((1024, 2816), (1024, 2816), twin=lambda a, b: F.silu(a) * b)
+def swiglu(gate, value):
+    return gate * te.sigmoid(gate) * value
+
+
+@case((2003, 1021), (1021, 2003), twin=lambda a, b: a + b.T)
+def add_transposed(a, b):
+    return a + b.T
+
+
+@case(
+    (50000, 96),
+    lambda: torch.randint(50000, (4096, 20)),
+    twin=lambda table, ids: F.embedding_bag(ids, table, mode="sum"),
+)
+def embedding_bag(table, ids):
+    return te.sum(oplib.take(table, ids, axis=0), axis=1)
+
+
 @case((2048, 1536), (1536,), twin=lambda x, b: F.gelu(x + b, approximate="tanh"))
 def bias_gelu(x, bias):
     z = x + bias
@@ -280,6 +363,32 @@ def sharpened(x):
 @case((3, 1080, 1920), twin=sharpened)
 def unsharp_mask(x):
     return sharpened(x)
+
+
+def harris(x):
+    def box(t):
+        down = t[:-2] + t[1:-1] + t[2:]
+        return down[:, :-2] + down[:, 1:-1] + down[:, 2:]
+
+    across, down = x[1:-1, 2:] - x[1:-1, :-2], x[2:, 1:-1] - x[:-2, 1:-1]
+    a, b, c = box(across * across), box(across * down), box(down * down)
+    return a * c - b * b - 0.04 * (a + c) * (a + c)
+
+
+@case((1536, 2560), twin=harris)
+def corners(x):
+    return harris(x)
+
+
+def diffused(u):
+    for _ in range(4):
+        u = (u[:-2, 1:-1] + u[1:-1, :-2] + u[1:-1, 1:-1] + u[1:-1, 2:] + u[2:, 1:-1]) * 0.2
+    return u
+
+
+@case(lambda: torch.randn(1500, 1500, dtype=torch.float64), twin=diffused)
+def diffusion(u):
+    return diffused(u)
 
 
 def laplacian(u):

@@ -18,6 +18,7 @@ COMMAND = [sys.executable, "-m", "treadle"]
 
 @pytest.fixture
 def quick(monkeypatch):
+    monkeypatch.setattr(demo.demo_formula, "run", lambda _: None)
     monkeypatch.setattr(demo, "PRIME_SIZE", 37)
     monkeypatch.setattr(demo, "_PAUSE_SECONDS", 0)
     monkeypatch.setattr(demo, "_TIMING_SECONDS", 0)
@@ -35,11 +36,19 @@ def matrix_file(tmp_path):
     return write
 
 
+def test_an_unwritten_formula_fails_the_demo(monkeypatch, capsys):
+    monkeypatch.setattr(treadle, "build", lambda *_: lambda *arrays: None)
+    assert main(["demo"]) == 1
+    assert "layer differs from NumPy's" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_demo_runs_with_no_file():
     finished = subprocess.run([*COMMAND, "demo"], capture_output=True, text=True, check=False)
     assert (finished.returncode, finished.stderr) == (0, "")
-    table = finished.stdout.split("\n\n")[1].splitlines()
+    assert re.search(r"under treadle.jit +[\d.]+ ms +[\d.]+x", finished.stdout)
+    assert "it is a contraction" in finished.stdout
+    table = finished.stdout.split("\n\n")[-2].splitlines()
     assert len({len(line) for line in table}) == 1
     times = r"( +[\d.]+){3}"
     assert re.fullmatch(rf"sparse x dense, width 128, float32{times} +SciPy +[\d.]+x", table[1])

@@ -1,6 +1,7 @@
 """The operators as templates: every configuration gives the answer, and calls use the best."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,16 +51,11 @@ def chosen(task, **knobs):
     return [(trial, tune.MeasureResult((1e-3,), 0, 1.0, 0.0))]
 
 
-@pytest.mark.parametrize(
-    "knobs",
-    [{"depth": 33, "rows": 4, "panels": 2}, {"depth": 8, "is_packed": False, "row_parts": 2}],
-    ids=str,
-)
-def test_a_product_whose_depth_is_in_pieces(rng, knobs):
+def test_only_the_tuned_sizes_get_the_tuned_plan(rng):
     a, b = normal(rng, (7, 70), (70, 101))
     untuned = ops.matmul.plan(a, b)
-    with tune.apply_history_best(chosen(ops.matmul.task(a, b), **knobs)):
-        assert {key: getattr(ops.matmul.plan(a, b).tiles, key) for key in knobs} == knobs
+    with tune.apply_history_best(chosen(ops.matmul.task(a, b), rank=3)):
+        assert ops.matmul.plan(a, b).rank == 3
         assert ops.matmul.plan(a[1:], b) == untuned
         close(ops.matmul(a, b), np.matmul(*wide(a, b)))
     assert ops.matmul.plan(a, b) == untuned
@@ -88,12 +84,19 @@ def test_a_logged_value_that_is_no_choice_is_left_out(rng):
 
 def test_a_trial_of_another_releases_program_gives_way(rng):
     a, b = normal(rng, (7, 70), (70, 101))
-    old, new = (
-        tune.record.encode(*chosen(ops.matmul.task(a, b), depth=depth)[0]) for depth in (33, 8)
-    )
+    old, new = (tune.record.encode(*chosen(ops.matmul.task(a, b), rank=rank)[0]) for rank in (1, 2))
     old = old.replace('"formula": "', '"formula": "0').replace("0.001", "0.0001")
     with tune.apply_history_best([tune.record.decode(each) for each in (old, new)]):
-        assert ops.matmul.plan(a, b).tiles.depth == 8
+        assert ops.matmul.plan(a, b).rank == 2
+
+
+def test_a_log_of_the_hand_written_product_opens_and_gives_the_answer(rng):
+    a, b = normal(rng, (7, 70), (70, 101))
+    log = Path(__file__).parent.parent / "saved" / "tuning-1-matmul.log"
+    ((trial, result),) = tune.record.load_from_file(log)
+    assert trial.config["tiles.panels"].val > 0 and result.seconds > 0
+    with tune.apply_history_best(log), pytest.warns(TreadleWarning, match="tune it again"):
+        close(ops.matmul(a, b), np.matmul(*wide(a, b)))
 
 
 @pytest.mark.parametrize(
@@ -110,15 +113,14 @@ def test_a_workload_that_is_no_problem_is_refused(args, message):
         tune.create(ops.matmul.template, args)
 
 
-CPU_TILES = "tiles.rows tiles.columns tiles.panels tiles.row_parts tiles.is_parallel"
 GPU_TILES = "tiles.rows tiles.columns tiles.depth tiles.is_double_buffered"
 
 
 @pytest.mark.parametrize(
     ("name", "on_cpu", "on_gpu"),
     [
-        ("matmul", f"{CPU_TILES} tiles.depth tiles.is_packed", GPU_TILES),
-        ("conv2d", CPU_TILES, GPU_TILES),
+        ("matmul", "rank", GPU_TILES),
+        ("conv2d", "rank", GPU_TILES),
         ("softmax", "rows.lanes rows.is_parallel", "team"),
         ("layer_norm", "rows.lanes rows.is_parallel rows.together", "team"),
         ("spmm", "strip packing rows_per_task row_parts is_parallel", "threads groups"),

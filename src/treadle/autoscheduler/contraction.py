@@ -131,21 +131,23 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
                     )
 
 
-def contraction_of(node: Node, machine: Machine, plain_cycles: float) -> Contraction | None:
-    """The best way to run the stage as a contraction, if that beats `plain_cycles`."""
+def ranked_contractions(
+    node: Node, machine: Machine, plain_cycles: float
+) -> list[tuple[float, Contraction | None]]:
+    """The ways to run the stage as a contraction, with their cycles. None is the plain way."""
     reduction = node.op.reduction
     is_plain = not (any(node.needs) or node.has_calls or node.is_in_scan or node.op.origin)
     if reduction is None or reduction.condition is not TRUE or not is_plain or not node.reduce_axes:
-        return None
+        return []
     if any(
         e.min.has_loads
         or e.extent.has_loads
         or not node.positions.keys().isdisjoint(e.min.variables)
         for e in reduction.ranges
     ):
-        return None
+        return []
     if any(each.dtype.lanes > 1 for each in (*node.op.outputs, *node.op.input_tensors)):
-        return None
+        return []
     whole, outputs = node.extents[: node.rank], math.prod(node.extents[: node.rank])
 
     def price(option: Contraction) -> float:
@@ -164,10 +166,11 @@ def contraction_of(node: Node, machine: Machine, plain_cycles: float) -> Contrac
             cycles += machine.transfer(size * sweeps, size, run) / 2
         return cycles + packed * option.packing_cycles
 
-    best = min(_options(node, machine), key=price, default=None)
-    if best is None or price(best) > plain_cycles:
-        return None
-    return replace(best, piece=_piece(node, best, machine)) if node.may_reorder else best
+    options: list[tuple[float, Contraction | None]] = [
+        (price(e), replace(e, piece=_piece(node, e, machine)) if node.may_reorder else e)
+        for e in _options(node, machine)
+    ]
+    return sorted([*options, (plain_cycles, None)], key=lambda each: each[0])
 
 
 def _piece(node: Node, chosen: Contraction, machine: Machine) -> int:

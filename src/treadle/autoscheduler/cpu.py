@@ -4,13 +4,15 @@ import math
 from collections.abc import Mapping
 
 from treadle.autoscheduler import contraction, vectorization
-from treadle.autoscheduler.contraction import Contraction, contraction_of
+from treadle.autoscheduler.contraction import Contraction, ranked_contractions
 from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.factoring import factor
 from treadle.autoscheduler.fusion import Fuser, Group
 from treadle.autoscheduler.graph import Graph, Node
+from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.scatter import factor_scatter, schedule_scatter
 from treadle.autoscheduler.vectorization import Pricer, reorder
+from treadle.ir.expr import Var
 from treadle.lowering.coverage import wholly_read
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage
@@ -23,8 +25,14 @@ Home = tuple[Stage, IterVar] | None
 
 class CpuScheduler:
     def __init__(
-        self, schedule: Schedule, machine: Machine, unit_strides: Mapping[Tensor, int]
+        self,
+        schedule: Schedule,
+        machine: Machine,
+        unit_strides: Mapping[Tensor, int],
+        sizes: Mapping[Var, int] | None,
+        chooser: Chooser,
     ) -> None:
+        self._sizes, self._chooser = sizes, chooser
         self._schedule, self._machine, self._unit_strides = schedule, machine, unit_strides
         self._analyse(set())
         factored = [
@@ -57,21 +65,23 @@ class CpuScheduler:
                     self._pricers[reader] = Pricer(reader, graph, machine)
         self.groups = Fuser(
             graph, machine, self._pricers, self._contractions, self._copiers
-        ).groups()
+        ).groups(chooser)
 
     def _note(self, stage: Stage, reason: str) -> None:
         self._schedule.reasons.append((stage.origin_op, reason))
 
     def _analyse(self, forced: set[Stage]) -> None:
         schedule, machine = self._schedule, self._machine
-        self._graph = graph = Graph(schedule, self._unit_strides, forced)
+        self._graph = graph = Graph(schedule, self._unit_strides, forced, self._sizes)
         self._pricers = {node: Pricer(node, graph, machine) for node in graph.nodes}
         self._contractions: dict[Node, Contraction] = {}
         for node in graph.nodes:
             whole = node.extents[: node.rank]
             plain = self._pricers[node].best(whole).cycles + _refetching(node, machine)
-            if (chosen := contraction_of(node, machine, plain)) and self._is_valid_everywhere(node):
-                self._contractions[node] = chosen
+            options = ranked_contractions(node, machine, plain)
+            if len(options) > 1 and self._is_valid_everywhere(node):
+                chosen = self._chooser.pick("contraction", node.stage, options)
+                self._contractions |= {node: chosen} if chosen else {}
 
     def _is_valid_everywhere(self, node: Node) -> bool:
         """Whether padded tiles may compute elements that no reader asks for."""
@@ -113,7 +123,9 @@ class CpuScheduler:
                 self._vectorize(node, (1,) * node.rank, {})
 
     def _vectorize(self, node: Node, region: tuple[int, ...], loops: Mapping[int, IterVar]) -> None:
-        option = self._pricers[node].best(region)
+        times = math.prod(node.extents[: node.rank]) / math.prod(region)
+        options = [(each.cycles * times, each) for each in self._pricers[node].ranked(region)]
+        option = self._chooser.pick("vectors", node.stage, options)
         vectorization.apply(node, option, loops, region, self._machine)
         self._note(node.stage, vectorization.describe(node, option))
 

@@ -16,6 +16,7 @@ from treadle.autoscheduler.accesses import Index
 from treadle.autoscheduler.contraction import Contraction
 from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.graph import Graph, Node
+from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.vectorization import Pricer, lanes_of
 from treadle.tensor.nesting import RAGGED
 from treadle.tensor.operation import Tensor
@@ -143,11 +144,12 @@ class Fuser:
         # For a contraction at the root, which copies its tiles out.
         self._copiers = copiers
 
-    def groups(self) -> list[Group]:
+    def groups(self, chooser: Chooser) -> list[Group]:
         found, placed = [], set[Node]()
         for node in self._graph.nodes:
             if node not in placed and node.op.tag != RAGGED:
-                found.append(self.plans(node, placed)[0])
+                options = [(each.cycles, each) for each in self.plans(node, placed)]
+                found.append(chooser.pick("tiles", node.stage, options))
                 placed.update(each.node for each in found[-1].members)
                 placed.add(node)
         return found

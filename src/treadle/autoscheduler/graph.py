@@ -36,16 +36,18 @@ _MOST_INLINED_NODES = 400
 
 
 class Sizes:
-    """Numbers for sizes. A symbolic one gets an estimate that no call has influenced."""
+    """Numbers for sizes. A symbolic one that has no given estimate is taken to be large."""
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[Stage], given: Mapping[Var, int]) -> None:
         self._values: dict[Var, int] = {}
         for shape in (each.op.shape for each in stages if isinstance(each.op, PlaceholderOp)):
-            unknown = [size for size in shape if isinstance(size, Var)]
+            unknown = [size for size in shape if isinstance(size, Var) and size not in given]
             known = math.prod(max(size.value, 1) for size in shape if isinstance(size, IntImm))
+            known *= math.prod(given.get(size, 1) for size in shape if isinstance(size, Var))
             for var in unknown:
                 share = max(round((_LARGE_TENSOR / known) ** (1 / len(unknown))), _LEAST_ESTIMATE)
                 self._values[var] = min(1 << share.bit_length() - 1, self._values.get(var, share))
+        self._values.update(given)
 
     def of(self, size: Expr, axes: Mapping[Var, int] | None = None) -> int:
         """`axes` gives the values of those that the size uses."""
@@ -135,10 +137,14 @@ class Node:
 
 class Graph:
     def __init__(
-        self, schedule: Schedule, unit_strides: Mapping[Tensor, int], forced: Collection[Stage] = ()
+        self,
+        schedule: Schedule,
+        unit_strides: Mapping[Tensor, int],
+        forced: Collection[Stage] = (),
+        sizes: Mapping[Var, int] | None = None,
     ) -> None:
         """`unit_strides` has the strided arguments. `forced` stages are inlined if they can be."""
-        self.schedule, self.sizes = schedule, Sizes(schedule.stages)
+        self.schedule, self.sizes = schedule, Sizes(schedule.stages, sizes or {})
         # For each tensor whose last dimension is not known to be the contiguous one: that, or -1.
         self.unit_strides = dict(unit_strides)
         self.inlined: dict[Stage, str] = {}

@@ -57,18 +57,21 @@ class Pricer:
         self.node, self._machine = node, machine
         self._lanes = lanes_of(node, machine)
         self._strides = graph.strides(node.stage.origin_op.output(0))
-        self._chosen: dict[tuple[int, ...], Vectorization] = {}
+        self._ranked: dict[tuple[int, ...], list[Vectorization]] = {}
         ragged = [e for e in node.accesses if e.tensor.op.tag == RAGGED]
         # A range that varies, and a stage that is computed inside this one, need scalar loops.
         self._fixed = frozenset[int]().union(*node.needs, *(each.axes for each in ragged))
         self._has_ragged_parts = bool(ragged)
 
     def best(self, region: Sequence[int]) -> Vectorization:
-        if (key := tuple(region)) not in self._chosen:
+        return self.ranked(region)[0]
+
+    def ranked(self, region: Sequence[int]) -> list[Vectorization]:
+        if (key := tuple(region)) not in self._ranked:
             extents = [*region, *self.node.extents[len(region) :]]
             priced = (replace(e, cycles=self._price(e, extents)) for e in self._options(extents))
-            self._chosen[key] = min(priced, key=lambda each: each.cycles)
-        return self._chosen[key]
+            self._ranked[key] = sorted(priced, key=lambda each: each.cycles)
+        return self._ranked[key]
 
     def _run(
         self, axis: int, extents: Sequence[int], accesses: Sequence[Access]

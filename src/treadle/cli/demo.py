@@ -1,4 +1,4 @@
-"""`treadle demo`: two products, compiled, checked, and timed beside SciPy and NumPy."""
+"""`treadle demo`: a formula and two products, checked, and timed beside SciPy and NumPy."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from scipy.sparse import csr_array
 
 import treadle
 from treadle import te
+from treadle.cli import demo_formula
 from treadle.cli.matrix_market import allocation_limit, display_name, read_matrix
 from treadle.errors import TreadleError
 
@@ -63,6 +64,7 @@ def run(path: str | None) -> None:
         )
     width, dtype = choose_width(rows, columns), choose_dtype(matrix.data)
 
+    demo_formula.run(_best_seconds)
     entries = "1 entry" if matrix.nnz == 1 else f"{matrix.nnz:,} entries"
     print(f"{name}: {rows:,} x {columns:,}, {entries}")
     if width != FULL_WIDTH:

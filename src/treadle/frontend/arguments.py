@@ -1,5 +1,6 @@
 """Sort a call's arguments into arrays, run-time scalars and constants."""
 
+import copy
 import dataclasses
 import enum
 import inspect
@@ -202,6 +203,16 @@ class Call:
 
         values = {name: spread(name, value) for name, value in self._bound.arguments.items()}
         return inspect.BoundArguments(self._bound.signature, values)
+
+    def without_arrays(self) -> "Call":
+        """A copy that can be traced and pickled, and holds no array."""
+        light, nothing = copy.copy(self), dict.fromkeys(["given", "array"])
+        light._bound = self.with_values([None] * len(self.arrays), [e.value for e in self.scalars])
+        light.structure, light.objects = None, []
+        light.arrays = [
+            e._replace(spec=e.spec._replace(device=arrays.HOST), **nothing) for e in self.arrays
+        ]
+        return light
 
     def describe(self) -> str:
         """As in `f(x: float32[3, 4], axis=1)`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import numbers
@@ -13,7 +14,7 @@ from treadle.errors import ArgumentError
 from treadle.forking import safe_lock
 from treadle.frontend import arrays, outputs, scripts, shortcuts, tracing
 from treadle.frontend.arguments import ArrayArgument, Call, Instance, by_name
-from treadle.frontend.kernels import Program
+from treadle.frontend.kernels import Program, keep_plan, with_tuned_plan
 from treadle.frontend.shortcuts import Shortcut
 from treadle.frontend.variants import Chosen, Dynamic, Variants, layouts_of
 from treadle.ir import tracing as hook
@@ -26,6 +27,7 @@ from treadle.target import Target
 
 if TYPE_CHECKING:
     from treadle.explanation import Explanation
+    from treadle.frontend.tuning import Tuned
 
 _MOST_SHORTCUTS = 1024
 
@@ -241,26 +243,45 @@ class JitFunction:
 
     def schedule(self, /, *args: Any, **kwargs: Any) -> str:
         """Python source that makes the schedule of such a call as `s`, and its `args`."""
-        from treadle.autoscheduler import autoschedule
-
         call, program = self._program(args, kwargs)
         if any(var.dtype.is_integer for each in program.trace.guards for var in each.variables):
             # Outside jit, Python cannot test a symbolic size.
             constant = tracing.constant_trace(self.__wrapped__, call)
             program = Program(constant, program.layouts, program.target)
-        schedule, _ = autoschedule(program.args, program.target, binds=program.binds)
-        return scripts.script(call, program, schedule)
+        return scripts.script(call, program, with_tuned_plan(program).scheduled()[0])
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Why such a call has its schedule, and where it loses speed. Nothing is built or run."""
-        from treadle.autoscheduler import autoschedule
         from treadle.explanation import explain
 
         call, program = self._program(args, kwargs)
         binds, values = program.binds, program.trace.values(call) or {}
-        schedule, given = autoschedule(program.args, program.target, binds=binds)
+        schedule, given = with_tuned_plan(program).scheduled()
         sizes = {var: value for var, value in values.items() if var.dtype.is_integer}
         return explain(schedule, given, program.target, name=self._name, binds=binds, sizes=sizes)
+
+    def tune(
+        self,
+        /,
+        *args: Any,
+        trials: int = 32,
+        client: Any = None,
+        progress: bool = True,
+        **kwargs: Any,
+    ) -> Tuned:
+        """Time the best few plans for such a call. This and later processes then use the fastest.
+
+        `client` is a Dask client or a scheduler's address, whose workers then do the timing.
+        """
+        from treadle.frontend.tuning import fastest_plan
+
+        call, program = self._program(args, kwargs)
+        tuned = fastest_plan(self.__wrapped__, call, program, trials, client, progress)
+        keep_plan(program := dataclasses.replace(program, plan=tuned.plan))
+        with self._lock:
+            self._shortcuts.clear()
+            self._variants.install(call, program)
+        return tuned
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -302,6 +323,7 @@ class _Method:
         self.__wrapped__ = functools.partial(function.__wrapped__, instance)
         self.schedule = functools.partial(function.schedule, Instance(instance))
         self.explain = functools.partial(function.explain, Instance(instance))
+        self.tune = functools.partial(function.tune, Instance(instance))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_traced = hook.current.get() or _holds_symbols([args, kwargs])

@@ -4,9 +4,9 @@ import copy
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle import cache
 from treadle.codegen.llvm.entry import CompiledModule
@@ -25,6 +25,9 @@ from treadle.tensor.buffers import DeclaredBuffer, decl_buffer
 from treadle.tensor.digests import FormulaDigest
 from treadle.tensor.extern import ExternOp
 from treadle.tensor.operation import ComputeOp, Operation, Tensor, producers_first
+
+if TYPE_CHECKING:
+    from treadle.schedule.schedule import Schedule
 
 # Every kernel is built under this name, so that the function's own is no part of the cache's key.
 _NAME = "jit_function"
@@ -64,6 +67,16 @@ class Program:
     trace: Trace
     layouts: Layouts
     target: Target
+    # Typical values of some symbolic sizes, and which of the scheduler's plans to take.
+    estimates: dict[Var, int] = field(default_factory=dict)
+    plan: int = 0
+
+    def scheduled(self) -> tuple["Schedule", list[Tensor | Var]]:
+        # The compiler takes longer to import than a warm start takes in all.
+        from treadle.autoscheduler import autoschedule
+
+        known: Any = {"binds": self.binds, "sizes": self.estimates, "plan": self.plan}
+        return autoschedule(self.args, self.target, **known)
 
     @property
     def sizes(self) -> list[Var]:
@@ -125,18 +138,29 @@ def _key(program: Program) -> object:
         FormulaDigest(()).of(args, [each.op for each in program.trace.results]),
         (names, [(each.name, each.is_built_in) for each in reducers]),
         (tuple(program.layouts), str(target), options.defaults.verify, options.defaults.checked),
+        [program.estimates.get(e, 0) for e in program.trace.slots.values() if isinstance(e, Var)],
     )
 
 
+def with_tuned_plan(program: Program, key: object = None) -> Program:
+    key = key or _key(program)
+    plan = None if key is None or program.plan else cache.load(("plan", key))
+    return replace(program, plan=plan) if plan else program
+
+
+def keep_plan(program: Program) -> None:
+    """Have later processes use this program's plan."""
+    if (key := _key(program)) is not None:
+        cache.store(("plan", key), program.plan)
+
+
 def _compile(program: Program, name: str) -> tuple[Module, tuple[int, ...]]:
-    # The compiler takes longer to import than a warm start takes in all.
-    from treadle.autoscheduler import autoschedule
     from treadle.driver.build import build
     from treadle.driver.lower import lower
     from treadle.passes.in_place import overwriting, without_parameters
 
     binds = program.binds
-    schedule, args = autoschedule(program.args, program.target, binds=binds)
+    schedule, args = program.scheduled()
     lowered = copy.copy(lower(schedule, args, name, binds))
     # A function may return only some outputs of a reduction.
     function, lowered._omission, overwritten = lowered._function, None, []
@@ -174,13 +198,14 @@ def kernel_for(program: Program, name: str) -> Built:
     if (key := _key(program)) is None:
         module, overwritten = _compile(program, name)
         return Built(module[name], overwritten)
+    program = with_tuned_plan(program, key)
     sources = [op.source for op in program.operations]
 
     def make() -> tuple[bytes, tuple[int, ...], list[str]]:
         module, overwritten = _compile(program, _NAME)
         return package.pack(package.Package(*module._parts[0])), overwritten, [*map(str, sources)]
 
-    packed, overwritten, lines = cache.remembered(key, make)
+    packed, overwritten, lines = cache.remembered((key, program.plan), make)
     ((compiled, code),) = package.unpack(packed)
     compiled = _relabelled(compiled, name, lines, sources)
     return Built(

@@ -1,5 +1,6 @@
 """The kernels of one function, and the choice of which sizes are symbolic in the next."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from treadle.runtime.strided import Layout
 from treadle.target import Target
 
 MOST_KERNELS = 64
+_TELLING_ELEMENTS, _LEAST_ESTIMATE = 1 << 17, 16
 # Which dimensions are symbolic from the start: all, none ever, or some of each parameter.
 Dynamic = bool | Mapping[str, Collection[int] | None] | None
 
@@ -58,6 +60,17 @@ def _takes(built: Layouts, wanted: Layouts, trace: Trace) -> bool:
     inputs = zip(built.inputs, wanted.inputs, trace.inputs, strict=True)
     rows_fit = all(a == b or (b is None and a == each.ndim - 1) for a, b, each in inputs)
     return rows_fit and built[1:] == wanted[1:]
+
+
+def _estimates(made: Trace, call: Call) -> dict[Var, int]:
+    """A large array shows what sizes to plan for. A small one may be the start of a growing one."""
+    return {
+        var: max(1 << (size - 1).bit_length(), _LEAST_ESTIMATE)
+        for tensor, shape in zip(made.inputs, call.sizes, strict=True)
+        if math.prod(shape) >= _TELLING_ELEMENTS
+        for var, size in zip(tensor.shape, shape, strict=True)
+        if isinstance(var, Var)
+    }
 
 
 @dataclass(eq=False)
@@ -131,7 +144,7 @@ class Variants:
                 changing |= {
                     (at, e) for e, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b
                 }
-        return sorted(changing | self._declared(call))
+        return sorted(changing - self._ones(call) | self._declared(call))
 
     def _trace(self, call: Call, sizes: Collection[Slot]) -> Trace:
         roots = [self._function, *call.objects]
@@ -150,12 +163,23 @@ class Variants:
             }
             self.tests = [each for _, tests in self._watched.values() for each in tests]
 
+    def _ones(self, call: Call) -> set[Slot]:
+        """A product with one row needs another schedule, so a 1 in a large call stays constant."""
+        if max(map(math.prod, call.sizes), default=0) < _TELLING_ELEMENTS:
+            return set()
+        ones = {
+            (at, e) for at, shape in enumerate(call.sizes) for e, n in enumerate(shape) if n == 1
+        }
+        return ones - self._declared(call)
+
     def _existing(self, call: Call, layouts: Layouts, family: _Family | None) -> Chosen | None:
+        ones = self._ones(call)
         for variant in family.variants if family else ():
             made = variant.program.trace
             if (
                 _takes(variant.program.layouts, layouts, made)
                 and (values := made.values(call)) is not None
+                and not any(isinstance(made.slots[each], Var) for each in ones)
             ):
                 return Chosen(variant, values)
         return None
@@ -165,7 +189,29 @@ class Variants:
         family = self._families.get((call.structure, str(target)))
         if chosen := self._existing(call, layouts, family):
             return chosen.variant.program
-        return Program(self._trace(call, self._symbolic(call, family)), layouts, target)
+        return self._program(call, self._symbolic(call, family), layouts, target)
+
+    def _program(
+        self, call: Call, sizes: Collection[Slot], layouts: Layouts, target: Target
+    ) -> Program:
+        made = self._trace(call, sizes)
+        return Program(made, layouts, target, _estimates(made, call))
+
+    def install(self, call: Call, program: Program) -> None:
+        """Build this program in place of the one with its trace."""
+        key = call.structure, str(program.target)
+        variant = self._build(call, program, lambda _: None)
+        family = self._families.setdefault(key, _Family(call.sizes))
+        for old in [each for each in family.variants if each.program.trace is program.trace]:
+            family.variants.remove(old)
+            del self._ages[old]
+        self.generation += 1
+        self._add(key, family, variant)
+
+    def _add(self, key: Hashable, family: _Family, variant: Variant) -> None:
+        family.variants.insert(0, variant)
+        self._ages[variant] = key
+        self._trim()
 
     def choose(
         self, call: Call, layouts: Layouts, target: Target, check: Callable[[Trace], object]
@@ -178,17 +224,15 @@ class Variants:
             return chosen
         sizes = self._symbolic(call, family)
         try:
-            variant = self._build(call, Program(self._trace(call, sizes), layouts, target), check)
+            variant = self._build(call, self._program(call, sizes, layouts, target), check)
         except TreadleError:
             if not sizes:
                 raise
             # The constant program may be legal, and if not, its error is the plainer one.
-            variant = self._build(call, Program(self._trace(call, ()), layouts, target), check)
+            variant = self._build(call, self._program(call, (), layouts, target), check)
         family = self._families.setdefault(key, _Family(call.sizes))
         family.changing.update(sizes)
-        family.variants.append(variant)
-        self._ages[variant] = key
-        self._trim()
+        self._add(key, family, variant)
         return Chosen(variant, variant.program.trace.values(call) or {})
 
     def _build(self, call: Call, program: Program, check: Callable[[Trace], object]) -> Variant:

@@ -26,8 +26,7 @@ _KNOWN: dict[str, Any] = {
 _KNOBS = {
     name: name
     for name in (
-        *("tiles.rows", "tiles.columns", "tiles.depth", "tiles.panels", "tiles.row_parts"),
-        *("tiles.is_parallel", "tiles.is_packed", "tiles.is_double_buffered"),
+        *("tiles.rows", "tiles.columns", "tiles.depth", "tiles.is_double_buffered", "rank"),
         *("rows.lanes", "rows.is_parallel", "rows.together", "lanes", "is_parallel", "strip"),
         *("packing", "rows_per_task", "row_parts", "threads", "groups", "columns"),
     )
@@ -76,6 +75,8 @@ def planned(name: str, problem: Any, target: Target) -> Any:
     if config is None:
         return schedules.plan(problem, target)
     plan, knobs = _knobs(schedules, problem, target)
+    if not any(knob in config for knob in knobs):
+        warn(f"{name} was tuned for a schedule that it no longer has", hint="tune it again")
     for knob, values in knobs.items():
         value = getattr(config[knob], "val", None) if knob in config else values[0]
         if value in values:
