@@ -269,7 +269,14 @@ def scatter(shape, domain, formula, reducer):
     def element(*places):
         axes = [Axis(0, size) for size in domain]
         indices, value = formula(*axes)
-        return reducer(value, axis=axes, where=all(*map(operator.eq, indices, places)))
+        terms = {"axis": axes, "where": all(*map(operator.eq, indices, places))}
+        total = reducer(value, **terms)
+        if reducer is not sum or not is_float(total.dtype):
+            return total
+        # The terms may be added one by one, as in PyTorch's `index_add`.
+        count, size = sum(const(1, "int32"), **terms), sum(abs(value), **terms)
+        order = _rounding(size.array, _promoted(total.dtype, "float32"), count.array / 4)
+        return Value(total.array, total.dtype, total.error + order)
 
     return compute(shape, element)
 
