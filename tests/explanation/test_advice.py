@@ -42,6 +42,16 @@ def stencils(n):
     return x, te.compute((n - 2, n - 2), lambda i, j: wide[i, j] + wide[i + 2, j], name="y")
 
 
+def diffusion(n):
+    def step(t):
+        return te.compute((t.shape[0] - 2, n), lambda i, j: t[i, j] + t[i + 2, j])
+
+    x = y = te.placeholder((n, n), name="x")
+    for _ in range(4):
+        y = step(y)
+    return x, y
+
+
 def chain(n):
     x = y = te.placeholder((n, n), name="x")
     for _ in range(3):
@@ -64,6 +74,10 @@ def total(n):
     return x, te.compute((), lambda: te.sum(x[k, r], axis=[k, r]), name="y")
 
 
+def diffused(x):
+    return x[:-8] + 4 * x[2:-6] + 6 * x[4:-4] + 4 * x[6:-2] + x[8:]
+
+
 def blurred(x):
     wide = 2 * (x[:, :-2] + x[:, 2:])
     return wide[:-2] + wide[2:]
@@ -75,6 +89,7 @@ PROGRAMS = {
     crossed_product: (300, lambda a, b: a.T @ b.T, {"scalar loop", "bad stride", "idle cores"}),
     softmax: (1500, lambda x: scipy.special.softmax(x, 1), {"scalar loop", "idle cores"}),
     stencils: (1500, blurred, {"needless temporary", "idle cores"}),
+    diffusion: (1500, diffused, {"needless temporary", "idle cores"}),
     chain: (1500, lambda x: x * 8, {"needless temporary", "idle cores"}),
     transpose: (1500, np.transpose, {"bad stride", "idle cores"}),
     column_sums: (1500, lambda x: x.sum(0), {"scalar loop", "bad stride", "idle cores"}),
@@ -122,7 +137,8 @@ def test_following_all_the_advice_keeps_the_answer(program, is_symbolic):
         if not (advice := [each for each in explanation.losses if each.code]):
             break
         follow(advice[0], s, explanation)
-    assert seen >= kinds and not advice
+    assert kinds <= seen <= {*ADVISED, "recomputation"} and not advice
+    assert all(each.repeats < 1.5 for each in explanation.stages.values())
     rng = np.random.default_rng(0)
     inputs = [rng.random((size, size), "float32") for _ in args[:-1]]
     expected = np.asarray(answer(*(each.astype("float64") for each in inputs)))
@@ -137,6 +153,14 @@ def test_tiny_programs_and_automatic_schedules_lose_nothing(program):
     assert not explain(te.create_schedule(args[-1].op), args, HASWELL).losses
     s, args = treadle.autoschedule(program(PROGRAMS[program][0]), HASWELL)
     assert not explain(s, args, HASWELL).losses
+
+
+@pytest.mark.parametrize("size", [0, 1, 2**31 - 1])
+def test_extreme_sizes(size):
+    s, args = treadle.autoschedule(product(te.size_var("n")), HASWELL)
+    assert "n = " in str(explain(s, args, HASWELL, sizes={"n": size}))
+    plain = explain(te.create_schedule(args[-1].op), args, HASWELL, sizes={"n": size})
+    assert bool(plain.losses) == (size > 1)
 
 
 def test_a_finding_names_the_loop_the_stride_and_the_call():
@@ -187,6 +211,7 @@ def sparse_operands():
     return matrix, *[np.ones((2000, 64), "float32")] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shapes"),
     [

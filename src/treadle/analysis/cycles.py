@@ -154,10 +154,12 @@ class Estimate:
 
     def _count(self, jump: Jump) -> float:
         inside = self.levels[self.levels.index(jump.far) + 1 :]
-        return self.steps / math.prod(each.extent for each in inside)
+        return self.steps / max(math.prod(each.extent for each in inside), 1)
 
     @property
     def computing(self) -> float:
+        if not all(each.extent for each in self.levels):
+            return 0
         vector, last = self.vector_level, self.innermost
         lanes = min(self.lanes, vector.extent) if vector else 1
         reads = [each for each in self.accesses if not each.writes]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from treadle.analysis.cycles import STREAMED_BYTE, Level
-from treadle.explanation.budget import Budget
+from treadle.explanation.budget import Budget, parallel_level
 from treadle.explanation.remedies import Remedy
 from treadle.explanation.reports import Loss
 from treadle.explanation.words import amount, listed
@@ -21,6 +21,10 @@ from treadle.tensor.axis import IterVar
 _ROWS_PER_HALO, _LEAST_STRIP = 16, 4096
 # An element that is used at most this often on average is used about once.
 _ONCE = 1.1
+
+
+def _root(nest: Nest) -> Nest:
+    return list(enclosing(nest, 0))[-1][0]
 
 
 class _Finder:
@@ -129,11 +133,21 @@ class _Finder:
         is_rows = len(roots) == 1 and roots[0] is last.stage.op.axis[row]
         return level if is_rows else None
 
+    def _follows_rows(self, nest: Nest, roots: set[Nest]) -> bool:
+        """Whether it is one of `roots`, or is attached to the loop over the rows of one."""
+        if nest.host not in roots or (level := self._row_level(nest.host)) is None:
+            return nest in roots
+        return nest.placement.level <= nest.host.loops.index(level.loop) + 1
+
     def _attaching(self, nest: Nest) -> Remedy | None:
         budget, words = self._budget, self._words
         if (found := self._between(nest)) is None:
             return None
         members, last = found
+        roots = {each for each in members if each.host is None}
+        members = [e for e in budget.nests if e in members or _root(e) in roots]
+        if not all(map(self._is_movable, members)):
+            return None
         level, halo = self._row_level(last), self._halo(members, last)
         if level is None or halo is None or (row := self._rows(last)) is None:
             return None
@@ -145,7 +159,8 @@ class _Finder:
         chains = [dict(enclosing(each, 0)) for each in members]
         if 4 * count > level.extent or any(each.get(last, at + 1) <= at for each in chains):
             return None
-        moved = [each for each in members if each.host is None]
+        # Strips within strips would be computed many times, so those stages move as well.
+        moved = [nest, *(e for e in members if e is not nest and self._follows_rows(e, roots))]
         name, reader = words.loop(level.loop.var), words.stage(last.stage)
         what = listed(["it", *(words.stage(each.stage) for each in moved[1:])])
         if is_cut and budget.is_pinned(last, level.loop):
@@ -155,7 +170,10 @@ class _Finder:
                 f"split {name} of {reader} first, and compute {what} in each strip",
             )
         place = f"each strip of {count} along {name}" if is_cut else f"each iteration of {name}"
-        remedy = Remedy(self._words, last, f"compute {what} in {place} of {reader}", moved)
+        hint = f"compute {what} in {place} of {reader}"
+        if any(parallel_level(budget.estimates[each]) for each in members if _root(each) in roots):
+            return Remedy(self._words, last, f"{hint}, and let only that loop be parallel")
+        remedy = Remedy(self._words, last, hint, moved)
         loop = remedy.split(level.loop, count)[0] if is_cut else remedy.loop(level.loop)
         remedy.lines += [
             f"s[{remedy.tensors[e]}].compute_at({remedy.stage}, {loop})" for e in moved
