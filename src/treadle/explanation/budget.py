@@ -65,7 +65,7 @@ class Budget:
 
     def is_pinned(self, nest: Nest, loop: Loop) -> bool:
         """Whether a stage names this loop, so that it cannot be split or fused."""
-        plans = [each.stage.plan for each in self.nests]
+        plans = [each.plan for each in self.layout.program.stages]
         points = [each.attachment for each in plans]
         points += [each.rolling.stored_at for each in plans if each.rolling]
         named = [e.axis for e in (*points, *nest.stage.plan.prefetches) if e is not None]

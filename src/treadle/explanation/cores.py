@@ -81,7 +81,9 @@ def _spreading(budget: Budget, estimate: Estimate) -> Remedy | None:
 def _factoring(budget: Budget, estimate: Estimate) -> Remedy | None:
     nest, enough = estimate.nest, _TASKS_PER_CORE * budget.cores
     level = next((e for e in estimate.own if e.loop.axis.reduces and e.extent >= enough), None)
-    if level is None or budget.guests[nest] or level.loop.extent.has_loads:
+    if level is None or level.loop.extent.has_loads or nest.mixes_axes:
+        return None
+    if budget.guests[nest] or any(budget.is_pinned(nest, each) for each in nest.loops):
         return None
     if not is_legal(lambda: check_lanes(nest.stage.op, level.loop.axis, 1)):
         return None

@@ -13,6 +13,7 @@ from treadle.ir.stmt import LoopKind
 from treadle.lowering.nest import Loop, Nest
 from treadle.schedule.legality import check_lanes, check_reduction_order, misplaced_loop
 from treadle.schedule.packing import packed_operands
+from treadle.target.cpu import CACHE_LINE
 
 # A shorter loop is not worth vectorizing.
 _FEWEST_LANES = 4
@@ -162,10 +163,26 @@ class _Adviser:
         ]
         if not _may_follow(nest, order) or replace(self._estimate, own=tuple(tiled)).missing:
             return None
-        remedy = Remedy(
-            self._words, nest, f"tile {names[0]} and {names[1]}, so that a tile's lines stay cached"
-        )
-        near_outer, near_inner = remedy.split(near.loop, _TILE)
-        far_outer, far_inner = remedy.split(far.loop, _TILE)
+        side = None if between else self._register_tile(jump)
+        why = "and transpose each tile in registers" if side else "so that its lines stay cached"
+        remedy = Remedy(self._words, nest, f"tile {names[0]} and {names[1]}, {why}")
+        near_outer, near_inner = remedy.split(near.loop, side or _TILE)
+        far_outer, far_inner = remedy.split(far.loop, side or _TILE)
         remedy.call("reorder", near_outer, far_outer, near_inner, *between, far_inner)
+        if side:
+            remedy.call("unroll", near_inner)
+            remedy.call("vectorize", far_inner)
         return remedy
+
+    def _register_tile(self, jump: Jump) -> int | None:
+        """The side of a square of vectors whose rows use half a cache line, if there is one."""
+        nest, side = self._nest, CACHE_LINE // 2 // jump.access.element_bytes
+        is_plain = nest.reduction is None and not any(each.has_calls for each in nest.body)
+        is_square = jump.far.loop is nest.loops[-1] and jump.access.stride(jump.near) == 1
+        is_free = all(
+            e.kind is not LoopKind.VECTORIZED or e is jump.far for e in self._estimate.levels
+        )
+        fits = _FEWEST_LANES <= side <= min(self._estimate.lanes, _TILE)
+        return (
+            side if is_plain and is_square and is_free and fits and not jump.access.writes else None
+        )
