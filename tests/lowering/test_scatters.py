@@ -312,11 +312,11 @@ def on_device(gpu, s, args, inputs, expected):
         ("min", "int64"),
     ],
 )
-def test_atomic_updates(gpu, reducer, dtype):
+def test_atomic_updates(runner, reducer, dtype):
     s, args = rows(reducer=reducer, dtype=dtype)
     bind_thread_per_element(s[args[-1]])
     assert f"atomic_{reducer.replace('sum', 'add')}" in str(treadle.lower(s, args))
-    on_device(gpu, s, args, *data(70, reducer, dtype))
+    on_device(runner, s, args, *data(70, reducer, dtype))
 
 
 @pytest.mark.slow
