@@ -50,7 +50,10 @@ def _hardsigmoid(x: Any) -> Any:
 
 
 def relu(input: Any) -> Any:
-    return pointwise("relu", lambda x: te.max(x, const(0, as_expr(x).dtype)), input=input)
+    # Unlike `te.max`, this has PyTorch's slope of 0 at 0.
+    return pointwise(
+        "relu", lambda x: te.if_then_else(x <= 0, const(0, as_expr(x).dtype), x), input=input
+    )
 
 
 def hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0) -> Any:

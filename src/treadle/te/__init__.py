@@ -1,5 +1,6 @@
 """Tensor expressions: declare what to compute, then schedule how."""
 
+from treadle.autodiff import gradient, stop_gradient
 from treadle.ir.ops import const, max_value, min_value
 from treadle.schedule.schedule import Schedule, create_schedule
 from treadle.schedule.stage import Stage
@@ -39,6 +40,7 @@ __all__ = [
     "decl_tensor_intrin",
     "einsum",
     "extern",
+    "gradient",
     "max",
     "max_value",
     "min",
@@ -49,6 +51,7 @@ __all__ = [
     "scatter",
     "schedule",
     "size_var",
+    "stop_gradient",
     "sum",
     "tag_scope",
     "thread_axis",

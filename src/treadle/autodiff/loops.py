@@ -1,0 +1,119 @@
+"""Formulas over loops that count from zero, and the stages that are made from them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from treadle.arith.facts import Facts
+from treadle.arith.indexing import to_index
+from treadle.arith.intervals import extreme
+from treadle.arith.linear import Linear
+from treadle.arith.simplify import linear
+from treadle.ir.dtypes import INDEX
+from treadle.ir.expr import TRUE, ZERO, Expr, IntImm, Select, Var
+from treadle.ir.ops import conjunction, const
+from treadle.ir.walk import substitution
+from treadle.tensor.axis import AxisKind, IterVar, Range, axis_over, counting_dtype
+from treadle.tensor.indexed import axis_binding, position_of, root_ranges
+from treadle.tensor.nesting import lift_reductions
+from treadle.tensor.operation import ComputeOp, Tensor
+from treadle.tensor.reduction import sum_reducer
+
+# Each index variable with its extent, outermost first. An extent may use the variables before it.
+Loops = dict[Var, Expr]
+
+
+class Opened(NamedTuple):
+    """An operation's loops, and the value of each of its axes in them."""
+
+    spatial: Loops
+    reducing: Loops
+    values: dict[IterVar, Expr]
+
+
+def size_of(size: Expr) -> Expr:
+    return linear(to_index(size), Facts()).expr()
+
+
+def loops_over(shape: Sequence[Expr], names: Iterable[str] = ()) -> Loops:
+    given = [*names, *(f"i{at}" for at in range(len(shape)))]
+    return {Var(name, INDEX): size_of(size) for name, size in zip(given, shape, strict=False)}
+
+
+def opened(op: ComputeOp) -> Opened:
+    made = Opened({}, {}, {})
+    for axis, span in root_ranges(op).items():
+        bind, var = axis_binding(made.values), Var(axis.name, INDEX)
+        (made.reducing if axis.reduces else made.spatial)[var] = bind(span.extent)
+        made.values[axis] = (Linear.of(bind(span.min)) + Linear.of(var)).expr()
+    return made
+
+
+def facts_in(loops: Loops, is_entered: bool = False) -> Facts:
+    facts = Facts()
+    for var, extent in loops.items():
+        facts = facts.within(var, extent, is_entered)
+    return facts
+
+
+def is_size(expr: Expr, loops: Loops) -> bool:
+    """Whether it has one value throughout the loops, which is known at the call."""
+    return not expr.has_loads and expr.variables.isdisjoint(loops)
+
+
+def bound_of(form: Linear, loops: Loops, upper: bool) -> Linear | None:
+    """The least or the greatest value in the loops, as a formula of sizes."""
+    found = extreme(form, loops, facts_in(loops), upper)
+    return found if found is not None and is_size(found.expr(), loops) else None
+
+
+def where(guard: Expr, value: Expr) -> Expr:
+    return value if guard is TRUE else Select(guard, value, const(0, value.dtype))
+
+
+def _declared(extent: Expr) -> Expr:
+    return const(max(extent.value, 0)) if isinstance(extent, IntImm) else extent
+
+
+def axes_for(loops: Loops, kind: AxisKind, known: Mapping[Var, Expr]) -> dict[Var, IterVar]:
+    """`known` has the values of the outer variables that the extents use."""
+    axes, values = {}, dict(known)
+    for var, extent in loops.items():
+        span = Range(ZERO, substitution(values)(extent))
+        axes[var] = IterVar(var.name, kind, span, counting_dtype(_declared(extent)))
+        values[var] = position_of(axes[var])
+    return axes
+
+
+def positions(axes: Mapping[Var, IterVar]) -> dict[Var, Expr]:
+    return {var: position_of(axis) for var, axis in axes.items()}
+
+
+def reduction(loops: Loops, term: Any, guards: Sequence[Expr], reducer: Any = sum_reducer) -> Any:
+    axes = axes_for(loops, AxisKind.REDUCE, {})
+    bind = substitution(positions(axes))
+    terms = tuple(map(bind, term)) if isinstance(term, list) else bind(term)
+    return reducer(terms, axis=[*axes.values()], where=bind(conjunction(guards)))
+
+
+def spatial_axes(loops: Loops, shape: Sequence[Expr] | None) -> dict[Var, IterVar]:
+    sizes = map(_declared, loops.values()) if shape is None else shape
+    pairs = zip(loops, sizes, strict=True)
+    return {var: axis_over(var.name, AxisKind.SPATIAL, size) for var, size in pairs}
+
+
+def stages(
+    name: str, loops: Loops, body: Sequence[Expr], shape: Sequence[Expr] | None = None
+) -> tuple[Tensor, ...]:
+    """`shape` gives the extents as the user wrote them, for a tensor that the user gets."""
+
+    def declare(name: str, axes: Sequence[IterVar], body: Sequence[Expr], tag: str) -> Any:
+        return ComputeOp(name, axes, body, tag, has_typed_indices=True).outputs
+
+    axes = spatial_axes(loops, shape)
+    bound, own = [*map(substitution(positions(axes)), body)], [*axes.values()]
+    made: tuple[Tensor, ...] = declare(name, own, lift_reductions(name, own, bound, declare), "")
+    return made
+
+
+def stage(name: str, loops: Loops, body: Expr, shape: Sequence[Expr] | None = None) -> Tensor:
+    return stages(name, loops, [body], shape)[0]
