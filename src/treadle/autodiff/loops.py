@@ -9,9 +9,9 @@ from treadle.arith.intervals import extreme
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import TRUE, ZERO, Expr, IntImm, Select, Var
+from treadle.ir.expr import TRUE, ZERO, Expr, IntImm, Load, Select, Var
 from treadle.ir.ops import conjunction, const
-from treadle.ir.walk import substitution
+from treadle.ir.walk import load_rewriter, substitution
 from treadle.tensor.axis import AxisKind, IterVar, Range, axis_over, counting_dtype
 from treadle.tensor.indexed import axis_binding, position_of, root_ranges
 from treadle.tensor.nesting import lift_reductions
@@ -107,7 +107,9 @@ def stages(
     """`shape` gives the extents as the user wrote them, for a tensor that the user gets."""
 
     def declare(name: str, axes: Sequence[IterVar], body: Sequence[Expr], tag: str) -> Any:
-        return ComputeOp(name, axes, body, tag, has_typed_indices=True).outputs
+        # The loads of lifted reductions are indexed in the axes' own dtypes.
+        typed = load_rewriter(lambda load: Load(load.source, [*map(to_index, load.indices)]))
+        return ComputeOp(name, axes, [*map(typed, body)], tag, has_typed_indices=True).outputs
 
     axes = spatial_axes(loops, shape)
     bound, own = [*map(substitution(positions(axes)), body)], [*axes.values()]

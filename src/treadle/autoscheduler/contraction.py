@@ -26,7 +26,8 @@ from treadle.tensor.operation import Tensor
 _MOST_ROWS = 12
 # The terms in one piece of a long reduction, and in one for few rows, whose operand streams past.
 _LONG_PIECE, _SHORT_PIECE = 384, 64
-_MOST_UNROLLED_TERMS = 9
+# How many bands of rows are packed at a time, and the cycles for each element of them.
+_PACKED_BANDS, _ROW_PACKING = 8, 0.5
 _ROWS_AHEAD = 8
 
 
@@ -46,6 +47,10 @@ class Contraction:
     packing_cycles: float
     # How many iterations of the first reduction axis are packed at a time. Zero is all of them.
     piece: int = 0
+    # The same for a sum that is taken in pieces only to stay accurate, and is packed whole.
+    run: int = 0
+    # Whether the other operand is packed too, since a row's terms lie far apart or are narrow.
+    packs_rows: bool = False
 
     def tiles(self, region: Sequence[int]) -> float:
         count = math.prod(
@@ -59,7 +64,11 @@ class Contraction:
         """Without the packing."""
         pieces = -(-node.extents[node.rank] // self.piece) if self.piece else 1
         ends = self.rows * self.columns / lanes_of(node, machine) * (1 + bool(self.piece)) + 20
-        return self.tiles(region) * (node.terms * self.step_cycles + ends * pieces)
+        cycles = self.tiles(region) * (node.terms * self.step_cycles + ends * pieces)
+        if self.packs_rows:
+            rows = math.prod(e for at, e in enumerate(region) if at not in self.column_axes)
+            cycles += rows * node.terms * _ROW_PACKING
+        return cycles
 
     def packed_elements(self, node: Node, region: Sequence[int]) -> int:
         extents = [*region, *node.extents[node.rank :]]
@@ -121,14 +130,26 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
             step = (
                 busy
                 + 0.06 * slots
+                + 0.5 * (vectors == 1)
                 + 0.004 * vectors * machine.vector_bytes
                 + 0.02 * max(rows - 8, 0) ** 2
             )
             for row_axes in _runs(node, row, (), rows):
                 for column_axes in _runs(node, column, packed, vectors * lanes):
-                    yield Contraction(
-                        row_axes, column_axes, rows, vectors * lanes, packed, used, step, packing
+                    shape = row_axes, column_axes, rows, vectors * lanes
+                    packs_rows = _wants_packed_rows(node, row) and (
+                        math.prod(node.extents[e] for e in column_axes) >= 4 * vectors * lanes
                     )
+                    yield Contraction(*shape, packed, used, step, packing, packs_rows=packs_rows)
+
+
+def _wants_packed_rows(node: Node, row: int) -> bool:
+    broadcast = [each for each in node.accesses if row in each.axes]
+    is_spread = not any(abs(e.stride(at) or 0) == 1 for e in broadcast for at in node.reduce_axes)
+    is_narrow = any(each.tensor.dtype.bytes < node.value_bytes for each in broadcast)
+    # A window's elements would be copied once for each tap.
+    is_plain = all(len(index.steps) <= 1 for each in broadcast for index in each.indices)
+    return (is_spread or is_narrow) and is_plain and bool(broadcast)
 
 
 def ranked_contractions(
@@ -162,18 +183,19 @@ def ranked_contractions(
         for access in (each for each in node.accesses if option.row_axes[-1] in each.axes):
             size = access.distinct(dict(enumerate(node.extents))) * node.value_bytes
             is_dense = any(access.stride(each) == 1 for each in node.reduce_axes)
-            run = None if is_dense else option.rows * node.value_bytes
+            run = option.rows * node.value_bytes * (_PACKED_BANDS if option.packs_rows else 1)
+            run = None if is_dense else run
             cycles += machine.transfer(size * sweeps, size, run) / 2
         return cycles + packed * option.packing_cycles
 
     options: list[tuple[float, Contraction | None]] = [
-        (price(e), replace(e, piece=_piece(node, e, machine)) if node.may_reorder else e)
+        (price(e), _in_pieces(node, e, machine) if node.may_reorder else e)
         for e in _options(node, machine)
     ]
     return sorted([*options, (plain_cycles, None)], key=lambda each: each[0])
 
 
-def _piece(node: Node, chosen: Contraction, machine: Machine) -> int:
+def _in_pieces(node: Node, chosen: Contraction, machine: Machine) -> Contraction:
     first, inner = node.rank, node.terms // node.extents[node.rank]
     rows = math.prod(e for at, e in enumerate(node.extents[:first]) if at not in chosen.packed_axes)
     is_far = (
@@ -182,16 +204,19 @@ def _piece(node: Node, chosen: Contraction, machine: Machine) -> int:
     runs_across = all(each.stride(chosen.column_axes[-1]) == 1 for each in chosen.packed)
     if is_far and runs_across and rows <= 16 * chosen.rows and node.terms > 2 * _SHORT_PIECE:
         # Reading the operand takes much of the time, and long pieces of its rows go fastest.
-        return max(_SHORT_PIECE // inner, 1)
-    is_long = node.terms * chosen.columns * node.value_bytes > machine.l2_bytes // 4
-    if is_long or vectorization.is_too_long_for_a_tile(node) or not node.is_exact[first]:
-        pieces = -(-node.terms // _LONG_PIECE)
-        return (
-            -(-node.extents[first] // pieces)
-            if node.is_exact[first]
-            else max(_LONG_PIECE // inner, 1)
-        )
-    return 0
+        return replace(chosen, piece=max(_SHORT_PIECE // inner, 1))
+
+    def even(most: int) -> int:
+        if not node.is_exact[first]:
+            return max(most // inner, 1)
+        return -(-node.extents[first] // -(-node.terms // most))
+
+    if node.terms * chosen.columns * node.value_bytes > machine.l2_bytes // 4:
+        return replace(chosen, piece=even(_LONG_PIECE))
+    is_unknown = not node.is_exact[first] and node.is_float32_sum
+    if is_unknown or vectorization.is_too_long_for_a_tile(node):
+        return replace(chosen, run=even(vectorization.LONGEST_SUM_OF_PRODUCTS))
+    return chosen
 
 
 def describe(node: Node, chosen: Contraction) -> str:
@@ -215,13 +240,10 @@ class Rewritten:
     tiles: Tensor
     packs: list[Tensor]
     row_packs: list[Tensor]
-    # The positions in `tiles` of its rows and columns, each after that of their tiles.
-    row: int
-    column: int
 
 
-def rewrite(node: Node, chosen: Contraction, graph: Graph, panels: float) -> Rewritten:
-    """Give the stage a padded cache of tiles, and pack its operands. `panels` share each row."""
+def rewrite(node: Node, chosen: Contraction, graph: Graph) -> Rewritten:
+    """Give the stage a padded cache of tiles, and pack its operands."""
     schedule, stage = graph.schedule, node.stage
     axes, tiled = stage.op.axis, chosen.row_axes + chosen.column_axes
     others = [at for at in range(node.rank) if at not in tiled]
@@ -251,22 +273,11 @@ def rewrite(node: Node, chosen: Contraction, graph: Graph, panels: float) -> Rew
 
     packs = as_list(schedule.pack(tiles, using(chosen.packed_axes, panel, lane)))
     broadcast = [each for each in node.accesses if chosen.row_axes[-1] in each.axes]
-    is_spread = not any(abs(e.stride(at) or 0) == 1 for e in broadcast for at in node.reduce_axes)
-    is_narrow = any(each.tensor.dtype.bytes < node.value_bytes for each in broadcast)
     wanted = using(frozenset[int]().union(*(each.axes for each in broadcast)), band, row)
     row_packs = []
-    is_plain = (
-        all(e.distinct(dict(enumerate(node.extents))) >= node.terms for e in broadcast)
-        and len(node.reduce_axes) == 1
-    )
-    if (
-        (is_spread or is_narrow)
-        and is_plain
-        and panels >= 2
-        and operands_along(schedule[tiles].op, row.var, [e.var for e in wanted])
-    ):
+    if chosen.packs_rows and operands_along(schedule[tiles].op, row.var, [e.var for e in wanted]):
         row_packs = as_list(schedule.pack(tiles, wanted))
-    return Rewritten(tiles, packs, row_packs, len(others) + 1, len(others) + 3)
+    return Rewritten(tiles, packs, row_packs)
 
 
 def apply(
@@ -276,44 +287,48 @@ def apply(
     graph: Graph,
     machine: Machine,
     homes: tuple[tuple[Stage, IterVar] | None, tuple[Stage, IterVar] | None],
-    block: Sequence[int],
 ) -> None:
     """`homes` are where the tiles and the packed operand are computed."""
     schedule, (tile_home, pack_home) = graph.schedule, homes
     sums = inner = schedule[made.tiles]
     if tile_home is not None:
         sums.compute_at(*tile_home)
-    if chosen.piece:
+    *outer, band, row, panel, lane = sums.op.axis
+    size = chosen.piece or chosen.run
+    if size:
         # Each piece is summed from zero, so a long sum keeps its small terms.
-        pieces = sums.split(sums.op.reduce_axis[0], chosen.piece)[0]
+        pieces = sums.split(sums.op.reduce_axis[0], size)[0]
         inner = schedule[as_list(schedule.rfactor(made.tiles, pieces))[0]]
         *outer, band, row, panel, lane = sums.op.axis
+    bands = sums.split(band, _PACKED_BANDS) if made.row_packs else (band,)
+    if size:
         (piece,) = sums.op.reduce_axis
-        sums.reorder(piece, *outer, band, panel, row, lane)
+        order = [piece, *outer, *bands, panel] if chosen.piece else [*outer, *bands, panel, piece]
+        sums.reorder(*order, row, lane)
         sums.unroll(row)
         sums.vectorize(lane)
-        inner.compute_at(sums, panel)
-        pack_home = sums, piece
-    *_, own_band, row, panel, lane = inner.op.axis
+        inner.compute_at(sums, order[-1])
+        pack_home = (sums, piece) if chosen.piece else pack_home
+    *_, row, panel, lane = inner.op.axis
     terms = [each for each in inner.leaf_iter_vars if each.reduces]
-    if chosen.piece:
-        terms = [terms[-1], *terms[:-1]]
+    terms = [terms[-1], *terms[:-1]] if size else terms
     inner.reorder(panel, *terms, row, lane)
     inner.unroll(row)
     inner.vectorize(lane)
-    count = 1
-    for at, loop in zip(node.reduce_axes[:0:-1], terms[::-1], strict=False):
-        if not node.is_exact[at] or (count := count * node.extents[at]) > _MOST_UNROLLED_TERMS:
-            break
-        inner.unroll(loop)
     for tensor in made.packs:
         if pack_home is not None:
             schedule[tensor].compute_at(*pack_home)
-        _schedule_packing(schedule[tensor], graph, machine, node, chosen, block)
+        _schedule_packing(schedule[tensor], graph, machine, node, chosen)
     for tensor in made.row_packs:
         stage = schedule[tensor]
-        stage.compute_at(*((sums, band) if chosen.piece else (inner, own_band)))
-        stage.unroll(stage.op.axis[-1])
+        stage.compute_at(sums, bands[0])
+        *loops, row = stage.op.axis
+        own_band = next(each for each in loops if each.name == band.name)
+        if all(e.stride(chosen.row_axes[-1]) in (0, 1) for e in node.accesses):
+            reorder(stage, [*loops[loops.index(own_band) + 1 :], own_band])
+            stage.vectorize(row)
+        else:
+            stage.unroll(row)
 
 
 def _schedule_packing(
@@ -322,7 +337,6 @@ def _schedule_packing(
     machine: Machine,
     node: Node,
     chosen: Contraction,
-    block: Sequence[int],
 ) -> None:
     """Read the operand along its rows, and transpose it in registers if those cross the panels."""
     axes, lanes = stage.op.axis, lanes_of(node, machine)

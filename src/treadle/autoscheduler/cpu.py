@@ -132,10 +132,9 @@ class CpuScheduler:
     def _apply(self, group: Group) -> None:
         graph, machine, root = self._graph, self._machine, group.root
         rewritten = {}
-        for node, tile, _ in reversed(group.members):
+        for node, *_ in reversed(group.members):
             if chosen := self._contractions.get(node):
-                panels = math.prod(tile[each] for each in chosen.column_axes) / chosen.columns
-                rewritten[node] = contraction.rewrite(node, chosen, graph, panels)
+                rewritten[node] = contraction.rewrite(node, chosen, graph)
                 self._note(node.stage, contraction.describe(node, chosen))
         loops, tile_home, block_home = self._tile(group)
         if root in rewritten:
@@ -143,13 +142,13 @@ class CpuScheduler:
             vectorization.apply(copier.node, copier.best(group.tile), loops, group.tile, machine)
         else:
             self._vectorize(root, group.tile, loops)
-        for node, tile, block in group.members:
+        for node, tile, _ in group.members:
             if node in rewritten:
                 if node is not root:
                     node.stage.compute_inline()
                 homes = tile_home, block_home
                 contraction.apply(
-                    node, self._contractions[node], rewritten[node], graph, machine, homes, block
+                    node, self._contractions[node], rewritten[node], graph, machine, homes
                 )
                 continue
             if tile_home is not None:

@@ -27,7 +27,7 @@ from treadle.codegen.llvm.python_frame import CONTEXT, calls_python, frame_for
 from treadle.codegen.llvm.state import ModuleState
 from treadle.errors import InternalError
 from treadle.ir.dtypes import HANDLE
-from treadle.ir.expr import Expr, Var
+from treadle.ir.expr import Expr, IntImm, Var
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import (
     Block,
@@ -156,7 +156,7 @@ class Statements:
 
     def _loop(self, loop: For, begin: Value, end: Value) -> None:
         # With a data-dependent extent, unrolling adds remainder loops whose branches mispredict.
-        unrolls = not loop.extent.has_loads
+        unrolls = not (loop.extent.has_loads or _is_short_tile_loop(loop))
         with self._b.counting(begin, end, plain_name(loop.var.name), unrolls) as index:
             self._expressions.variables[loop.var] = index
             if self._expressions.mask is None and self._outliner.is_too_deep(loop):
@@ -253,3 +253,13 @@ def _nests(body: Stmt) -> list[Stmt]:
 
 def _has_loops(stmt: Stmt) -> bool:
     return any(isinstance(each, For | While) for each in statements(stmt))
+
+
+def _is_short_tile_loop(loop: For) -> bool:
+    """Whether it updates a register tile a few times. Unrolled, LLVM mixes the steps and spills."""
+    if not isinstance(loop.extent, IntImm) or loop.extent.value > 16:
+        return False
+    parts = loop.body.stmts if isinstance(loop.body, Block) else ()
+    stores = [each for each in parts if isinstance(each, Store) and each.value.dtype.lanes > 1]
+    held = [e for e in stores if all(loop.var not in index.variables for index in e.indices)]
+    return len(held) >= 4 and sum(e.value.dtype.lanes * e.value.dtype.bits for e in held) >= 8 * 256
