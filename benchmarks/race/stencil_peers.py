@@ -29,7 +29,8 @@ class Sliced:
     """A Halide expression with NumPy's slices. Each one that is sliced becomes a Func."""
 
     def __init__(self, value, shape):
-        self.value, self.shape, self.at = value, shape, VARIABLES[: len(shape)]
+        self.value = hl.Expr(value) if isinstance(value, hl.FuncRef) else value
+        self.shape, self.at = shape, VARIABLES[: len(shape)]
 
     @functools.cached_property
     def func(self):

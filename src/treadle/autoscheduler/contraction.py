@@ -82,22 +82,35 @@ class Contraction:
         return self.packed_elements(node, region) * node.value_bytes * share
 
 
-def _packing_cycles(node: Node, access: Access, axis: int, lanes: int) -> float:
-    stride = access.stride(axis)
+def _column_stride(node: Node, access: Access, axes: Sequence[int]) -> float | None:
+    """None if the columns are not evenly spaced, as the pixels of a strided window are not."""
+    stride = access.stride(axes[-1])
+    follows = len(axes) == 1 or access.stride(axes[0]) == node.extents[axes[-1]] * (stride or 0)
+    return stride if follows else None
+
+
+def _packing_cycles(node: Node, access: Access, axes: Sequence[int], lanes: int) -> float:
+    stride = _column_stride(node, access, axes)
     if stride is not None and abs(stride) <= 4 and not access.is_guarded:
         return (1.5 + abs(stride)) / lanes
-    turns = not access.is_guarded and any(access.stride(each) == 1 for each in node.reduce_axes)
-    return 0.45 if turns else 1.5
+    terms = [each for each in node.reduce_axes if node.extents[each] > 1]
+    turns = stride is not None and not access.is_guarded and 1 in map(access.stride, terms)
+    return 0.5 if turns else 1.2
 
 
-def _runs(node: Node, axis: int, accesses: Sequence[Access], size: int) -> list[tuple[int, ...]]:
+def _runs(node: Node, axis: int, size: int) -> list[tuple[int, ...]]:
     """`axis`, and the same fused with the axis before it if its own tiles would be part empty."""
     before, count = axis - 1, node.extents[axis]
     if before < 0 or not node.is_exact[axis] or count % size == 0 or count > 16 * size:
         return [(axis,)]
     is_alike = all((before in e.axes) == (axis in e.axes) for e in node.accesses)
-    follows = all((e.stride(before) or 0) == count * (e.stride(axis) or -1) for e in accesses)
-    return [(axis,), *[(before, axis)] * (is_alike and follows and node.extents[before] > 1)]
+    return [(axis,), *[(before, axis)] * (is_alike and node.extents[before] > 1)]
+
+
+def _axes_of(node: Node, accesses: Sequence[Access]) -> frozenset[int]:
+    """With the axes of one iteration, which an index may name though it never moves."""
+    units = frozenset(at for at, n in enumerate(node.extents) if n == 1 and node.is_exact[at])
+    return units.union(*(each.axes for each in accesses))
 
 
 def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
@@ -105,7 +118,7 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
     spatial = [each for each in range(node.rank) if node.extents[each] > 1]
     for column, row in itertools.permutations(spatial, 2):
         packed = tuple(each for each in node.accesses if column in each.axes)
-        used = frozenset[int]().union(*(each.axes for each in packed))
+        used = _axes_of(node, packed)
         if not packed or row in used:
             continue
         operands = operands_along(node.op, axes[column].var, [axes[each].var for each in used])
@@ -113,7 +126,6 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
         if not along <= set(loads(operands)):
             continue
         others = len([e for e in node.accesses if row in e.axes])
-        packing = sum(_packing_cycles(node, each, column, lanes) for each in packed) / len(packed)
         inner = max(node.operations - costs.operation_count(operands), 1)
         for vectors, rows in itertools.product((2, 3, 4, 1), range(_MOST_ROWS, 1, -1)):
             held = rows * vectors * node.op.num_outputs
@@ -134,8 +146,9 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
                 + 0.004 * vectors * machine.vector_bytes
                 + 0.02 * max(rows - 8, 0) ** 2
             )
-            for row_axes in _runs(node, row, (), rows):
-                for column_axes in _runs(node, column, packed, vectors * lanes):
+            for row_axes in _runs(node, row, rows):
+                for column_axes in _runs(node, column, vectors * lanes):
+                    packing = max(_packing_cycles(node, e, column_axes, lanes) for e in packed)
                     shape = row_axes, column_axes, rows, vectors * lanes
                     packs_rows = _wants_packed_rows(node, row) and (
                         math.prod(node.extents[e] for e in column_axes) >= 4 * vectors * lanes
@@ -145,7 +158,8 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
 
 def _wants_packed_rows(node: Node, row: int) -> bool:
     broadcast = [each for each in node.accesses if row in each.axes]
-    is_spread = not any(abs(e.stride(at) or 0) == 1 for e in broadcast for at in node.reduce_axes)
+    terms = [at for at in node.reduce_axes if node.extents[at] > 1]
+    is_spread = not any(abs(e.stride(at) or 0) == 1 for e in broadcast for at in terms)
     is_narrow = any(each.tensor.dtype.bytes < node.value_bytes for each in broadcast)
     # A window's elements would be copied once for each tap.
     is_plain = all(len(index.steps) <= 1 for each in broadcast for index in each.indices)
@@ -182,7 +196,7 @@ def ranked_contractions(
         sweeps = max(panels / (machine.l2_bytes / 2), 1)
         for access in (each for each in node.accesses if option.row_axes[-1] in each.axes):
             size = access.distinct(dict(enumerate(node.extents))) * node.value_bytes
-            is_dense = any(access.stride(each) == 1 for each in node.reduce_axes)
+            is_dense = any(access.stride(e) == 1 and node.extents[e] > 1 for e in node.reduce_axes)
             run = option.rows * node.value_bytes * (_PACKED_BANDS if option.packs_rows else 1)
             run = None if is_dense else run
             cycles += machine.transfer(size * sweeps, size, run) / 2
@@ -201,7 +215,7 @@ def _in_pieces(node: Node, chosen: Contraction, machine: Machine) -> Contraction
     is_far = (
         chosen.packed_elements(node, node.extents[:first]) * node.value_bytes > 4 * machine.l2_bytes
     )
-    runs_across = all(each.stride(chosen.column_axes[-1]) == 1 for each in chosen.packed)
+    runs_across = all(_column_stride(node, e, chosen.column_axes) == 1 for e in chosen.packed)
     if is_far and runs_across and rows <= 16 * chosen.rows and node.terms > 2 * _SHORT_PIECE:
         # Reading the operand takes much of the time, and long pieces of its rows go fastest.
         return replace(chosen, piece=max(_SHORT_PIECE // inner, 1))
@@ -211,7 +225,9 @@ def _in_pieces(node: Node, chosen: Contraction, machine: Machine) -> Contraction
             return max(most // inner, 1)
         return -(-node.extents[first] // -(-node.terms // most))
 
-    if node.terms * chosen.columns * node.value_bytes > machine.l2_bytes // 4:
+    # The other operand streams past once for each cacheful of panels, which should be several.
+    is_streamed = rows * node.terms * node.value_bytes > machine.l3_bytes // 4
+    if node.terms * chosen.columns * node.value_bytes > machine.l2_bytes // (8 if is_streamed else 4):
         return replace(chosen, piece=even(_LONG_PIECE))
     is_unknown = not node.is_exact[first] and node.is_float32_sum
     if is_unknown or vectorization.is_too_long_for_a_tile(node):
@@ -273,7 +289,7 @@ def rewrite(node: Node, chosen: Contraction, graph: Graph) -> Rewritten:
 
     packs = as_list(schedule.pack(tiles, using(chosen.packed_axes, panel, lane)))
     broadcast = [each for each in node.accesses if chosen.row_axes[-1] in each.axes]
-    wanted = using(frozenset[int]().union(*(each.axes for each in broadcast)), band, row)
+    wanted = using(_axes_of(node, broadcast), band, row)
     row_packs = []
     if chosen.packs_rows and operands_along(schedule[tiles].op, row.var, [e.var for e in wanted]):
         row_packs = as_list(schedule.pack(tiles, wanted))
@@ -343,8 +359,15 @@ def _schedule_packing(
     terms = [each for each in node.reduce_axes if each in chosen.packed_axes]
     *_, panel = axes[: len(axes) - len(terms) - 1]
     loops, lane, access = axes[len(axes) - len(terms) - 1 : -1], axes[-1], chosen.packed[0]
-    stride = access.stride(chosen.column_axes[-1])
-    if stride is not None and abs(stride) <= 4:
+    stride = _column_stride(node, access, chosen.column_axes)
+    # An axis of one iteration says nothing of the layout.
+    kept = [(at, loop) for at, loop in zip(terms, loops, strict=True) if node.extents[at] > 1]
+    reorder(stage, [*(e for e in loops if all(e is not own for _, own in kept)), *(e for _, e in kept)])
+    terms, loops = [at for at, _ in kept], [loop for _, loop in kept]
+    if stride is None:
+        # The lanes' offsets are the same all along the first axis, so that goes inside.
+        reorder(stage, [*loops[1:], *loops[:1]])
+    elif abs(stride) <= 4:
         reorder(stage, [*loops, panel])
         is_far = math.prod(graph.shape(access.tensor)) * node.value_bytes > machine.l2_bytes
         if len(loops) == 1 and is_far and access.tensor in stage.op.input_tensors:

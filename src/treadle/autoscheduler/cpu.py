@@ -11,7 +11,7 @@ from treadle.autoscheduler.fusion import Fuser, Group
 from treadle.autoscheduler.graph import Graph, Node
 from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.scatter import factor_scatter, schedule_scatter
-from treadle.autoscheduler.vectorization import Pricer, reorder
+from treadle.autoscheduler.vectorization import Pricer, Vectorization, reorder
 from treadle.ir.expr import Var
 from treadle.lowering.coverage import wholly_read
 from treadle.schedule.schedule import Schedule
@@ -76,8 +76,8 @@ class CpuScheduler:
         self._pricers = {node: Pricer(node, graph, machine) for node in graph.nodes}
         self._contractions: dict[Node, Contraction] = {}
         for node in graph.nodes:
-            whole = node.extents[: node.rank]
-            plain = self._pricers[node].best(whole).cycles + _refetching(node, machine)
+            best = self._pricers[node].best(node.extents[: node.rank])
+            plain = best.cycles + _refetching(node, best, machine)
             options = ranked_contractions(node, machine, plain)
             if len(options) > 1 and self._is_valid_everywhere(node):
                 chosen = self._chooser.pick("contraction", node.stage, options)
@@ -196,15 +196,16 @@ def _by(sizes: tuple[int, ...]) -> str:
     return " x ".join(map(str, sizes)) or "1"
 
 
-def _refetching(node: Node, machine: Machine) -> float:
+def _refetching(node: Node, option: Vectorization, machine: Machine) -> float:
     """Without packing, a large operand comes from afar again for every few rows."""
-    steps, extents = math.prod(node.extents), dict(enumerate(node.extents))
-    sizes = [
-        each.distinct(extents) for each in node.accesses if each.axes.issuperset(node.reduce_axes)
-    ]
-    if len(sizes) < 2:
-        return 0
-    least = min(sizes)
-    return machine.transfer(
-        max(steps / 4 - max(sizes), 0) * node.value_bytes, 4 * least * node.value_bytes
-    )
+    # Along an axis that every operand uses, nothing is read twice.
+    shared = frozenset(range(node.rank)).intersection(*(each.axes for each in node.accesses))
+    extents = {at: 1 if at in shared else n for at, n in enumerate(node.extents)}
+    loaded = math.prod(node.extents) / math.prod(size for _, size in option.rows)
+    cycles = 0.0
+    for access in (e for e in node.accesses if not e.axes.isdisjoint(option.axes)):
+        again = loaded - access.distinct(dict(enumerate(node.extents)))
+        cycles += machine.transfer(
+            max(again, 0) * node.value_bytes, access.distinct(extents) * node.value_bytes
+        )
+    return cycles

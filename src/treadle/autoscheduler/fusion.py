@@ -8,7 +8,7 @@ import copy
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from treadle.autoscheduler import costs
@@ -149,7 +149,7 @@ class Fuser:
         for node in self._graph.nodes:
             if node not in placed and node.op.tag != RAGGED:
                 options = [(each.cycles, each) for each in self.plans(node, placed)]
-                found.append(chooser.pick("tiles", node.stage, options))
+                found.append(self._in_registers(chooser.pick("tiles", node.stage, options)))
                 placed.update(each.node for each in found[-1].members)
                 placed.add(node)
         return found
@@ -247,9 +247,8 @@ class Fuser:
         # The axes along which the packed operand is used again, innermost first.
         shared = [follows[e] for e in reversed(range(node.rank)) if e not in chosen.packed_axes]
         shared_axes = [each for each in dict.fromkeys(shared) if each is not None]
-        for width, height in itertools.product(
-            widths, sized(chosen.row_axes, chosen.rows, (1, 4, 8))
-        ):
+        heights = sized(chosen.row_axes, chosen.rows, (1, 4, 8))
+        for width, height in itertools.product(widths, heights):
             tile = tuple((width | height).get(at, 1) for at in range(len(extents)))
             blocks = [tile]
             for axis in shared_axes:
@@ -259,6 +258,24 @@ class Fuser:
                         (*base[:axis], min(count * tile[axis], extents[axis]), *base[axis + 1 :])
                     )
             yield from ((each if chosen.piece else tile, each) for each in blocks)
+
+    def _in_registers(self, group: Group) -> Group:
+        """A contraction whose consumer is elementwise stores each tile straight from registers."""
+        (root, tile), members = (group.root, list(group.tile)), group.members
+        chosen = self._contractions.get(members[0].node) if len(members) == 1 else None
+        if chosen is None or chosen.piece or chosen.packs_rows:
+            return group
+        node, axes = members[0].node, (*chosen.row_axes, *chosen.column_axes)
+        own = [e for e in root.accesses if e.tensor.op is node.stage.origin_op]
+        is_elementwise = root is node or (
+            not root.reduce_axes
+            and root.extents == node.extents[: node.rank]
+            and all(e == Index({at: 1}) or root.extents[at] == 1 for a in own for at, e in enumerate(a.indices))
+        )
+        if not is_elementwise or axes[1:] != (node.rank - 1,):
+            return group
+        tile[axes[0]], tile[axes[1]] = min(chosen.rows, tile[axes[0]]), min(chosen.columns, tile[-1])
+        return replace(group, tile=tuple(tile), members=[members[0]._replace(tile=tuple(tile))])
 
     def _alone(self, node: Node, sizes: Sequence[int]) -> float:
         if chosen := self._contractions.get(node):

@@ -11,14 +11,15 @@ from treadle.frontend import captures
 from treadle.frontend.arguments import ArrayArgument, Call
 from treadle.frontend.arrays import ArraySpec
 from treadle.frontend.kernels import Built, Layouts, Program, kernel_for
-from treadle.frontend.tracing import Slot, Trace, trace
+from treadle.frontend.tracing import SCALAR, Slot, Trace, trace, value_in
 from treadle.ir.expr import Var
 from treadle.runtime.ndarray import DeviceArray
 from treadle.runtime.strided import Layout
 from treadle.target import Target
 
 MOST_KERNELS = 64
-_TELLING_ELEMENTS, _LEAST_ESTIMATE = 1 << 17, 16
+# In elements, and along one dimension.
+_LARGE_ARRAY, _SHORT, _LONG = 1 << 17, 16, 256
 # Which dimensions are symbolic from the start: all, none ever, or some of each parameter.
 Dynamic = bool | Mapping[str, Collection[int] | None] | None
 
@@ -62,15 +63,25 @@ def _takes(built: Layouts, wanted: Layouts, trace: Trace) -> bool:
     return rows_fit and built[1:] == wanted[1:]
 
 
-def _estimates(made: Trace, call: Call) -> dict[Var, int]:
-    """A large array shows what sizes to plan for. A small one may be the start of a growing one."""
-    return {
-        var: max(1 << (size - 1).bit_length(), _LEAST_ESTIMATE)
-        for tensor, shape in zip(made.inputs, call.sizes, strict=True)
-        if math.prod(shape) >= _TELLING_ELEMENTS
-        for var, size in zip(tensor.shape, shape, strict=True)
-        if isinstance(var, Var)
-    }
+def _is_large(call: Call) -> bool:
+    return max(map(math.prod, call.sizes), default=0) >= _LARGE_ARRAY
+
+
+def _estimates(made: Trace, call: Call, outgrown: Collection[Slot]) -> dict[Var, int]:
+    """A large call shows what sizes to plan for. A small one is soon done under any plan."""
+    found: dict[Var, int] = {}
+    for slot, var in made.slots.items() if _is_large(call) else ():
+        if slot[0] != SCALAR and isinstance(var, Var):
+            size = max(value_in(call, slot), _LONG if slot in outgrown else 1, found.get(var, 1))
+            found[var] = 1 << (size - 1).bit_length()
+    return found
+
+
+def _outgrown(program: Program, call: Call) -> set[Slot]:
+    """The sizes that are far above the short ones that the program was planned for."""
+    slots = program.trace.slots
+    planned = {at: program.estimates.get(e, _LONG) for at, e in slots.items() if isinstance(e, Var)}
+    return {at for at, size in planned.items() if size < _LONG and value_in(call, at) > 8 * size}
 
 
 @dataclass(eq=False)
@@ -134,7 +145,10 @@ class Variants:
                         f"dynamic= names dimension {dimension} of {each.name}, but {call.function} "
                         f"was given the shape {each.spec.shape} for it"
                     )
-                found.add((at, dimension % rank))
+                # Window sizes and colour channels are short, seldom change, and need unrolling.
+                is_short = given is True and each.spec.shape[dimension] <= _SHORT
+                if not (is_short and _is_large(call)):
+                    found.add((at, dimension % rank))
         return found
 
     def _symbolic(self, call: Call, family: _Family | None) -> list[Slot]:
@@ -165,7 +179,7 @@ class Variants:
 
     def _ones(self, call: Call) -> set[Slot]:
         """A product with one row needs another schedule, so a 1 in a large call stays constant."""
-        if max(map(math.prod, call.sizes), default=0) < _TELLING_ELEMENTS:
+        if not _is_large(call):
             return set()
         ones = {
             (at, e) for at, shape in enumerate(call.sizes) for e, n in enumerate(shape) if n == 1
@@ -180,6 +194,7 @@ class Variants:
                 _takes(variant.program.layouts, layouts, made)
                 and (values := made.values(call)) is not None
                 and not any(isinstance(made.slots[each], Var) for each in ones)
+                and not (_is_large(call) and _outgrown(variant.program, call))
             ):
                 return Chosen(variant, values)
         return None
@@ -195,7 +210,10 @@ class Variants:
         self, call: Call, sizes: Collection[Slot], layouts: Layouts, target: Target
     ) -> Program:
         made = self._trace(call, sizes)
-        return Program(made, layouts, target, _estimates(made, call))
+        family = self._families.get((call.structure, str(target)))
+        earlier = [each.program for each in (family.variants if family else ())]
+        outgrown = {slot for each in earlier for slot in _outgrown(each, call)}
+        return Program(made, layouts, target, _estimates(made, call, outgrown))
 
     def install(self, call: Call, program: Program) -> None:
         """Build this program in place of the one with its trace."""

@@ -224,7 +224,10 @@ def _region_range(
         most = facts.greatest(extent)
         is_modest = most <= _LARGEST_FIXED_EXTENT or not box.extent.terms
         extent = Linear.of(most) if is_modest else None
-    if extent is not None and (is_tile or not facts.proves(extent - box.extent - 1)):
+    # A symbolic size that is rounded up to whole tiles may equal its box, and is mostly more.
+    spare = None if extent is None else extent - box.extent
+    is_larger = spare is not None and facts.proves(spare - (not spare.terms))
+    if extent is not None and (is_tile or not is_larger):
         return RegionRange(read.low.expr(), extent.expr(), (read, box))
     start = read.low if facts.proves(read.low - box.low) else box.low
     return RegionRange(start.expr(), box.extent.expr(), (read, box))

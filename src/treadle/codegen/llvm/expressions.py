@@ -23,6 +23,8 @@ from treadle.errors import InternalError
 from treadle.ir.dtypes import INDEX, Kind
 from treadle.ir.expr import (
     COMPARISONS,
+    ONE,
+    ZERO,
     Address,
     Binary,
     Broadcast,
@@ -37,6 +39,7 @@ from treadle.ir.expr import (
     Ramp,
     Select,
     Var,
+    index_constant,
 )
 from treadle.ir.memory import Buffer
 from treadle.ir.ops import fold
@@ -74,6 +77,25 @@ def _lane_pattern(offset: Expr) -> tuple[Linear, list[int]] | None:
                 whole = Linear({atom: each // by for atom, each in scalar.terms.items()})
                 parts = [divmod(scalar.constant + each, by)[op is Op.FLOORMOD] for each in steps]
                 return whole if op is Op.FLOORDIV else Linear.of(0), parts
+    return None
+
+
+def _clamped_run(node: Load) -> Expr | None:
+    """Adjacent lanes that stop at a last element, as in a padded tile, without a gather."""
+    (offset,), lanes = node.indices, node.dtype.lanes
+    match offset:
+        case Binary(Op.ADD, Broadcast(base), clamp) | Binary(Op.ADD, clamp, Broadcast(base)):
+            pass
+        case clamp:
+            base = ZERO
+    match clamp:
+        case Binary(Op.MIN, Broadcast(last), Ramp(first, IntImm(value=1))) | Binary(
+            Op.MIN, Ramp(first, IntImm(value=1)), Broadcast(last)
+        ) if node.source.dtype.lanes == 1:
+            run = Load(node.source, [Ramp(Binary(Op.ADD, base, first), ONE, lanes)], True)
+            end = Binary(Op.MIN, last, Binary(Op.ADD, first, index_constant(lanes - 1)))
+            rest = Broadcast(Load(node.source, [Binary(Op.ADD, base, end)]), lanes)
+            return Select(Binary(Op.LT, Ramp(first, ONE, lanes), Broadcast(last, lanes)), run, rest)
     return None
 
 
@@ -232,6 +254,8 @@ class Expressions:
         if is_whole and _constant_stride(offset) not in (-1, 1) and (near := _nearby_lanes(offset)):
             first, base = self._emit(near[0]), self.addresses[buffer]
             return memory.load(b, memory.Access(base, node.dtype, first, picks=near[1]))
+        if is_whole and (run := _clamped_run(node)) is not None:
+            return self._emit(run)
         access = self._access(buffer, offset, (-1, 1))
         if self._is_in_registers(buffer, offset):
             access = replace(access, mask=None)
