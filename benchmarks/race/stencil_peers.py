@@ -16,9 +16,13 @@ for each in AUTOSCHEDULERS:
 VARIABLES = [hl.Var(name) for name in "xyzw"]
 
 
+def _number(value, kind):
+    return hl.f64(value) if kind.bits() == 64 else hl.f32(value)
+
+
 def _arithmetic(function, is_reflected=False):
     def method(self, other):
-        value = other.value if isinstance(other, Sliced) else hl.cast(self.value.type(), other)
+        value = other.value if isinstance(other, Sliced) else _number(other, self.value.type())
         pair = (value, self.value) if is_reflected else (self.value, value)
         return Sliced(function(*pair), self.shape)
 

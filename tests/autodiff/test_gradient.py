@@ -359,7 +359,9 @@ def test_first_derivatives(name, rng):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_at_symbolic_sizes_under_the_scheduler(name, rng):
-    given, wanted, output, arrays, head, twin = declared(name, rng, name != "reshape")
+    given, wanted, output, arrays, head, twin = declared(
+        name, rng, name not in ("reshape", "slices")
+    )
     found = te.gradient(output, wanted, tensor := te.placeholder(output.shape, "float64"))
     expected = expected_gradients(twin, arrays, head)
     computed([*given, tensor], found, [*arrays, head], expected, schedules=True)

@@ -127,7 +127,7 @@ def _gather(name: str, read: Read, outer: Loops) -> Flow:
     body = nests.reduction(loops, term, tests)
     kept = [var in body.variables for var in own]
     total = stage(name, dict(itertools.compress(own.items(), kept)), body)
-    value = Load(total, list(itertools.compress(indices, kept)))
+    value: Expr = Load(total, list(itertools.compress(indices, kept)))
     return Flow(conjunction(outside), functools.reduce(times, fixed, value))
 
 

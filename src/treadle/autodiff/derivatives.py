@@ -91,7 +91,7 @@ def _into_operands(node: Expr, result: Expr, adjoint: Expr) -> list[Flow | None]
             # A tie is shared. NaN loses to nothing.
             share, loses = (
                 Select(a.equal(b), adjoint * 0.5, adjoint),
-                Op.GT if op == "min" else Op.LT,
+                Op.GT if op is Op.MIN else Op.LT,
             )
             return [Flow(~Binary(loses, *pair), share) for pair in ((a, b), (b, a))]
         case Call("power", (base, exponent)):
@@ -141,7 +141,7 @@ def backpropagate(
         is_leaf = isinstance(node, Load | Var) and node.dtype.is_float and is_active(node)
         if is_leaf or any(each.serial in active for each in operands(node)):
             active.add(node.serial)
-    found = []
+    found: list[tuple[Expr, Flow]] = []
     for node in reversed(order):
         if node.serial not in active or node.serial not in flows:
             continue

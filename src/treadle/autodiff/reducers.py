@@ -37,7 +37,7 @@ def is_extreme(combiner: Combiner) -> bool:
 
 
 def is_hit(term: Expr, result: Expr) -> Expr:
-    return term.equal(result) | Binary(Op.NE, term, term)
+    return Binary(Op.OR, term.equal(result), Binary(Op.NE, term, term))
 
 
 def tie_count(result: Tensor, reduction: Reduce) -> Tensor:
@@ -62,7 +62,7 @@ def as_scan(op: ComputeOp) -> tuple[Tensor, ...] | None:
     reduction = axis_binding(values)(typed)
     assert isinstance(reduction, Reduce)
     time, loops = Var("step", INDEX), spatial | reducing
-    rest, count, digits, tests = Linear.of(time) - 1, Linear.of(1), {}, []
+    rest, count, digits, tests = Linear.of(time) - 1, Linear.of(1), {}, list[Expr]()
     for at, (var, extent) in reversed(list(enumerate(reducing.items()))):
         if (most := bound_of(Linear.of(extent), loops, True)) is None:
             return None

@@ -94,7 +94,8 @@ def _pieces(given: Read) -> Iterator[Read]:
             case _:
                 continue
         for guard, arm in (test, yes), (negation(test), no):
-            piece = read.mapped(substitution({node: arm}))
+            chosen: dict[Expr, Expr] = {node: arm}
+            piece = read.mapped(substitution(chosen))
             yield from _pieces(replace(piece, guards=[*piece.guards, guard]))
         return
     yield read
@@ -160,13 +161,13 @@ class _Solver:
             first, last = (divide(each, b, self._facts)[0] for each in (low, high))
             whole, rest = Var("q", INDEX), Var("r", INDEX)
             quotient = first + Linear.of(whole)
-            named = substitution({
+            names: dict[Expr, Expr] = {
                 Binary(Op.FLOORDIV, *node.operands): quotient.expr(),
                 Binary(Op.FLOORMOD, *node.operands): rest,
-            })  # fmt: skip
+            }
             self.read.loops |= {whole: (last - first + 1).expr(), rest: b.expr()}
             tie = a - quotient * b - Linear.of(rest)
-            self.read.indices = [*map(named, self.read.indices), tie.expr()]
+            self.read.indices = [*map(substitution(names), self.read.indices), tie.expr()]
             self.name_divisions()
             return
 

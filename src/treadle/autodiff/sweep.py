@@ -191,7 +191,7 @@ class Sweep:
         terms: Sequence[Expr],
     ) -> None:
         """Each term goes to the element at `place`, as it is or through a sum, a min or a max."""
-        reduction, roots, stored = indexed(op).reduction, [], {}
+        reduction, roots, stored = indexed(op).reduction, [], dict[int, Expr]()
         is_identity = self.identity in op.outputs
         ahead = {} if is_identity else loops_over(self._prefix)
         leading = place if is_identity else list[Expr](ahead)

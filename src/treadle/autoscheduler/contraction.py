@@ -130,6 +130,8 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
         for vectors, rows in itertools.product((2, 3, 4, 1), range(_MOST_ROWS, 1, -1)):
             held = rows * vectors * node.op.num_outputs
             needed = held + vectors * len(operands) * (vectors > 1 or rows > 1) + 1 + (inner > 1)
+            # With one vector to a row, LLVM gives each broadcast a register too.
+            needed += rows // 2 * (vectors == 1)
             if needed > machine.registers or rows > node.extents[row] * 2 or rows * inner > 64:
                 continue
             slots = rows * others + vectors * len(operands)
@@ -227,7 +229,9 @@ def _in_pieces(node: Node, chosen: Contraction, machine: Machine) -> Contraction
 
     # The other operand streams past once for each cacheful of panels, which should be several.
     is_streamed = rows * node.terms * node.value_bytes > machine.l3_bytes // 4
-    if node.terms * chosen.columns * node.value_bytes > machine.l2_bytes // (8 if is_streamed else 4):
+    if node.terms * chosen.columns * node.value_bytes > machine.l2_bytes // (
+        8 if is_streamed else 4
+    ):
         return replace(chosen, piece=even(_LONG_PIECE))
     is_unknown = not node.is_exact[first] and node.is_float32_sum
     if is_unknown or vectorization.is_too_long_for_a_tile(node):
@@ -362,7 +366,9 @@ def _schedule_packing(
     stride = _column_stride(node, access, chosen.column_axes)
     # An axis of one iteration says nothing of the layout.
     kept = [(at, loop) for at, loop in zip(terms, loops, strict=True) if node.extents[at] > 1]
-    reorder(stage, [*(e for e in loops if all(e is not own for _, own in kept)), *(e for _, e in kept)])
+    reorder(
+        stage, [*(e for e in loops if all(e is not own for _, own in kept)), *(e for _, e in kept)]
+    )
     terms, loops = [at for at, _ in kept], [loop for _, loop in kept]
     if stride is None:
         # The lanes' offsets are the same all along the first axis, so that goes inside.

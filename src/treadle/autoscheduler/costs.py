@@ -81,11 +81,11 @@ class Machine:
         if footprint <= L1_BYTES:
             return 0
         if footprint <= self.l2_bytes * 0.6:
-            return size * 0.02
+            return size * 0.012
         # Other programs and the other arrays share the last cache.
         rate = 0.08 if footprint <= self.l3_bytes / 4 else 0.2
         # A hardware prefetcher takes a few lines to notice each run.
-        return size * rate * (1 if run is None else 1 + 4 * CACHE_LINE / max(run, 1))
+        return size * rate * (1 if run is None else 1 + 8 * CACHE_LINE / max(run, 1))
 
     def in_parallel(self, cycles: float, tasks: float) -> float:
         """The time for work in `tasks` equal parts. Cores never finish at quite the same time."""

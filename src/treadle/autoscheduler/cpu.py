@@ -35,22 +35,13 @@ class CpuScheduler:
         self._sizes, self._chooser = sizes, chooser
         self._schedule, self._machine, self._unit_strides = schedule, machine, unit_strides
         self._analyse(set())
-        factored = [
-            (
-                node,
-                factor(
-                    node, self._pricers[node].best(node.extents[: node.rank]), self._graph, machine
-                ),
-            )
-            for node in self._graph.nodes
-            if node not in self._contractions
-        ]
-        factored += [(node, factor_scatter(node, self._graph)) for node in self._graph.scatters]
-        for node, reason in factored:
+        rewritten = [(node, self._rewrite(node)) for node in self._graph.nodes]
+        rewritten += [(node, factor_scatter(node, self._graph)) for node in self._graph.scatters]
+        for node, reason in rewritten:
             if reason:
                 self._note(node.stage, reason)
         forced = self._packed_producers()
-        if forced or any(reason for _, reason in factored):
+        if forced or any(reason for _, reason in rewritten):
             self._analyse(forced)
         graph = self._graph
         self._copiers: dict[Node, Pricer] = {}
@@ -66,6 +57,13 @@ class CpuScheduler:
         self.groups = Fuser(
             graph, machine, self._pricers, self._contractions, self._copiers
         ).groups(chooser)
+
+    def _rewrite(self, node: Node) -> str | None:
+        """Give the stage a new producer if that pays, and say why."""
+        best = self._pricers[node].best(node.extents[: node.rank])
+        return (
+            None if node in self._contractions else factor(node, best, self._graph, self._machine)
+        )
 
     def _note(self, stage: Stage, reason: str) -> None:
         self._schedule.reasons.append((stage.origin_op, reason))
@@ -142,7 +140,7 @@ class CpuScheduler:
             vectorization.apply(copier.node, copier.best(group.tile), loops, group.tile, machine)
         else:
             self._vectorize(root, group.tile, loops)
-        for node, tile, _ in group.members:
+        for node, tile, _, slides in group.members:
             if node in rewritten:
                 if node is not root:
                     node.stage.compute_inline()
@@ -153,6 +151,9 @@ class CpuScheduler:
                 continue
             if tile_home is not None:
                 node.stage.compute_at(*tile_home)
+                if slides:
+                    node.stage.rolling_buffer()
+                    self._note(node.stage, "it keeps the rows that the next tile shares")
                 self._note(
                     node.stage,
                     f"it is computed for each tile of {root.name}, {_by(tile)} at a time, "

@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from treadle.autoscheduler import costs
-from treadle.autoscheduler.accesses import Index
+from treadle.autoscheduler.accesses import Access, Index
 from treadle.autoscheduler.contraction import Contraction
 from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.graph import Graph, Node
 from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.vectorization import Pricer, lanes_of
+from treadle.target.cpu import CACHE_LINE
 from treadle.tensor.nesting import RAGGED
 from treadle.tensor.operation import Tensor
 
@@ -112,6 +113,8 @@ class Member(NamedTuple):
     # Its region for one tile, and for one block.
     tile: Sizes
     block: Sizes
+    # Whether it keeps the rows that the next tile needs too.
+    slides: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,21 @@ class Group:
     members: list[Member]
     is_parallel: bool
     cycles: float
+
+
+def _slides(region: Region, tile: Sizes, block: Sizes) -> bool:
+    """Whether the region overlaps the next tile's, and moves towards it in one dimension."""
+    axes = [at for at, size in enumerate(tile) if size < block[at]]
+    moves = [(span, step) for span in region for key, step in span.steps if key in axes]
+    if len(axes) != 1 or len(moves) != 1:
+        return False
+    ((span, step),) = moves
+    return (step * tile[axes[0]]) % 1 == 0 and 0 < step * tile[axes[0]] <= span.high - span.low
+
+
+def _is_permuted(access: Access) -> bool:
+    strides = [abs(step) for _, step in sorted(access.offset.steps.items())]
+    return strides != sorted(strides, reverse=True)
 
 
 def _count(extents: Sequence[int], sizes: Sizes) -> int:
@@ -171,7 +189,11 @@ class Fuser:
                 inside.add(node)
                 candidates.append(node)
         shapes = dict.fromkeys(
-            [*self._blockings(root, candidates), *((e, e) for e in self._tiles(root, candidates))]
+            [
+                *self._blockings(root, candidates),
+                *((e, e) for e in self._tiles(root, candidates)),
+                *self._strips(root, candidates),
+            ]
         )
         return sorted(
             (self._price(root, candidates, *each) for each in shapes), key=lambda e: e.cycles
@@ -195,11 +217,27 @@ class Fuser:
                 if axis >= root.rank - 3 and not is_last and size <= 64:
                     widths = [e for e in (4 * lanes, 128, 256, 512, 1024, 4096) if e < extents[-1]]
                     yield from ((*[1] * axis, size, *extents[axis + 1 : -1], e) for e in widths)
-        for axis in range(1, root.rank) if candidates else ():
-            # A reduction across the outer axes needs those whole.
-            for size in (1, 4, 4 * lanes, 128, 512):
+        ignores = any(e.axes and 0 not in e.axes for e in root.accesses)
+        is_across = bool(candidates) or ignores or any(map(_is_permuted, root.accesses))
+        for axis in range(1, root.rank) if is_across else ():
+            # A reduction or a permutation across the outer axes needs those whole.
+            for size in (1, 4, 16, 4 * lanes, 128, 512):
                 for kept in {0, axis - 1} if size < extents[axis] else ():
                     yield (*[1] * kept, *extents[kept:axis], size, *extents[axis + 1 :])
+
+    def _strips(self, root: Node, candidates: Sequence[Node]) -> Iterator[tuple[Sizes, Sizes]]:
+        """A few rows at a time down a strip, along which a producer's rows overlap."""
+        extents, reads = root.extents[: root.rank], _Reads(root, (1,) * root.rank)
+        overlapping = set[object]()
+        for node in candidates:
+            reads.add(node, region := reads.of(node))
+            overlapping |= {key for e in region for key, step in e.steps if e.high - e.low >= step}
+        for axis in (each for each in range(root.rank - 1) if each in overlapping):
+            ones, rest = [1] * axis, extents[axis + 1 :]
+            narrower = [[-(-rest[0] // parts), *rest[1:]] for parts in (1, 2, 4, 16)]
+            for rows, step, inner in itertools.product((16, 32, 64, 128), (1, 2, 8), narrower):
+                if rows < 2 * extents[axis]:
+                    yield (*ones, step, *inner), (*ones, min(rows, extents[axis]), *inner)
 
     def _blockings(self, root: Node, candidates: Sequence[Node]) -> Iterator[tuple[Sizes, Sizes]]:
         """Tiles and blocks that suit the contractions nearest to the root."""
@@ -267,14 +305,18 @@ class Fuser:
             return group
         node, axes = members[0].node, (*chosen.row_axes, *chosen.column_axes)
         own = [e for e in root.accesses if e.tensor.op is node.stage.origin_op]
+        indices = [pair for access in own for pair in enumerate(access.indices)]
         is_elementwise = root is node or (
             not root.reduce_axes
             and root.extents == node.extents[: node.rank]
-            and all(e == Index({at: 1}) or root.extents[at] == 1 for a in own for at, e in enumerate(a.indices))
+            and all(e == Index({at: 1}) or root.extents[at] == 1 for at, e in indices)
         )
         if not is_elementwise or axes[1:] != (node.rank - 1,):
             return group
-        tile[axes[0]], tile[axes[1]] = min(chosen.rows, tile[axes[0]]), min(chosen.columns, tile[-1])
+        if not root.is_exact[-1] and root.extents[-1] < 8 * chosen.columns:
+            return group  # Too many of the stores would be masked.
+        for axis, size in zip(axes, (chosen.rows, chosen.columns), strict=True):
+            tile[axis] = min(tile[axis], size)
         return replace(group, tile=tuple(tile), members=[members[0]._replace(tile=tuple(tile))])
 
     def _alone(self, node: Node, sizes: Sequence[int]) -> float:
@@ -314,8 +356,11 @@ class Fuser:
 
     def _member_cycles(self, member: Member, times: tuple[float, float], held: float) -> float:
         """`times` counts the tiles and the blocks. Other members already hold `held` bytes."""
-        (node, sizes, block), (tiles, blocks), machine = member, times, self._machine
+        (node, sizes, block, slides), (tiles, blocks), machine = member, times, self._machine
         size = math.prod(sizes) * node.element_bytes
+        if slides:
+            moved = machine.transfer(2 * math.prod(block) * node.element_bytes, held + size)
+            return blocks * (self._alone(node, block) + moved) + tiles * 3 * costs.NEST_CYCLES
         cycles = tiles * (self._alone(node, sizes) + machine.transfer(2 * size, held + size))
         if (chosen := self._contractions.get(node)) is None:
             return cycles
@@ -338,6 +383,18 @@ class Fuser:
             own, count = (reads[1], times[1]) if tensor in packed else (reads[0], times[0])
             sizes = _sizes(own.regions[tensor], self._graph.shape(tensor))
             cycles += self._traffic(tensor, sizes, count, own.counts[tensor])
+        return cycles
+
+    def _out_of_order(self, root: Node, tile: Sizes) -> float:
+        """A permuted operand is read in short runs, unless its part of a tile fits the cache."""
+        cycles, sizes = 0.0, dict(enumerate(tile))
+        for access in filter(_is_permuted, () if root.reduce_axes else root.accesses):
+            size = access.distinct(sizes) * access.tensor.dtype.bytes
+            run = tile[-1] * access.tensor.dtype.bytes if access.stride(root.rank - 1) == 1 else 0
+            if size > 2 * costs.L1_BYTES and run < 4 * CACHE_LINE:
+                whole = self._bytes(access.tensor)
+                cycles += self._machine.transfer(size, whole, max(run, 8 * CACHE_LINE))
+                cycles -= self._machine.transfer(size, whole)
         return cycles
 
     def _price(self, root: Node, candidates: Sequence[Node], tile: Sizes, block: Sizes) -> Group:
@@ -364,10 +421,14 @@ class Fuser:
                 outside += self._apart(node)
                 continue
             regions = reads[0].of(node), reads[1].of(node)
-            member = Member(node, *(_sizes(each, node.extents[: node.rank]) for each in regions))
+            small, large = (_sizes(each, node.extents[: node.rank]) for each in regions)
+            slides = node not in self._contractions and _slides(regions[0], tile, block)
+            member = Member(node, small, large, slides)
             after = reads[0].plus(node, regions[0]), reads[1].plus(node, regions[1])
             chosen = self._contractions.get(node)
-            own = packed.union(each.tensor for each in (chosen.packed if chosen else ()))
+            # These are read once for each block.
+            once = chosen.packed if chosen else node.accesses if slides else ()
+            own = packed.union(each.tensor for each in once)
             fused = self._member_cycles(member, times, held)
             inputs = {e.tensor for e in node.accesses if e.tensor.op not in self._graph.node_of}
             more = self._input_cycles(after, inputs, times, own)
@@ -381,12 +442,14 @@ class Fuser:
             inside.add(node)
         external = [e for e in reads[0].regions if self._graph.node_of.get(e.op) not in inside]
         cycles += self._input_cycles(reads, external, times, packed)
-        cycles += sum(
-            self._traffic(each, tile, tile_count) for each in root.stage.origin_op.outputs
-        )
-        # A symbolic size may be far from its estimate, so a tile should not depend on it.
-        cycles *= 1.03 ** sum(
-            tile[at] == extents[at] and not root.is_exact[at] for at in range(root.rank)
+        cycles += sum(self._traffic(e, block, block_count) for e in root.stage.origin_op.outputs)
+        cycles += self._out_of_order(root, tile) * tile_count
+        if root.is_in_scan and not any(map(_is_permuted, root.accesses)):
+            # One step's rows stay in the cache for the next.
+            cycles = tile_count * self._pricers[root].best(tile).cycles + blocks * costs.NEST_CYCLES
+        # Each symbolic axis that is tiled has a tail, with its own copy of the code.
+        cycles *= 1.05 ** sum(
+            1 < tile[at] < extents[at] and not root.is_exact[at] for at in range(root.rank)
         )
         parallel = machine.in_parallel(cycles, blocks)
         return Group(root, tile, block, members, parallel < cycles, parallel + outside)

@@ -216,6 +216,12 @@ class Graph:
         """Inline a stage if computing it at each use costs no more than storing it."""
         if node.op.reduction is not None or node.has_calls or not readers:
             return False
+        if not node.is_in_scan and any(each.is_in_scan for each in readers):
+            self.describe(node)
+            if any(
+                e.stride(0) == 1 and e.stride(node.rank - 1) not in (0, 1) for e in node.accesses
+            ):
+                return False  # Each step would read a column. Transposed whole, it reads a row.
         outputs = node.stage.origin_op.outputs
         uses = {e: [load for load in loads(e.body) if load.source in outputs] for e in readers}
         size, nodes = math.prod(node.extents), sum(1 for _ in post_order(node.body))

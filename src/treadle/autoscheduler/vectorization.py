@@ -151,7 +151,8 @@ class Pricer:
         choices = [
             [(axis, size) for size in dict.fromkeys(min(each, extents[axis]) for each in sizes)]
             for axis in axes
-            if shares(axis)
+            # The blocks of a factored reduction lie far apart.
+            if shares(axis) and self.node.op.origin is None
         ]
         pairs = itertools.combinations(choices, 2) if most > 1 else ()
         return [
@@ -177,9 +178,10 @@ class Pricer:
         for vectors, rows, terms in itertools.product(counts, row_sets, term_sets):
             held = vectors * math.prod(size for _, size in rows) * self.node.op.num_outputs
             body = held * math.prod(extents[each] for each in terms) * self.node.operations
-            if held <= self._machine.registers - 2 and (
-                body <= _MOST_UNROLLED_OPERATIONS or held == 1
-            ):
+            # A symbolic axis has a tail with its own copy of the body, which is masked.
+            tails = sum(not self.node.is_exact[at] for at in (axes[0], *dict(rows)))
+            is_short = body * 3**tails <= _MOST_UNROLLED_OPERATIONS and (vectors <= 4 or not tails)
+            if held <= self._machine.registers - 2 and (is_short or held == 1):
                 yield Vectorization(axes, vectors * self._lanes, rows, terms)
 
     def _transposing(

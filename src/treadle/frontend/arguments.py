@@ -206,7 +206,8 @@ class Call:
 
     def without_arrays(self) -> "Call":
         """A copy that can be traced and pickled, and holds no array."""
-        light, nothing = copy.copy(self), dict.fromkeys(["given", "array"])
+        light = copy.copy(self)
+        nothing: dict[str, Any] = {"given": None, "array": None}
         light._bound = self.with_values([None] * len(self.arrays), [e.value for e in self.scalars])
         light.structure, light.objects = None, []
         light.arrays = [

@@ -58,8 +58,7 @@ def fastest_plan(
                 "candidates are timed on compact copies",
                 hint="pass the compact array, and transpose or slice it in the formula",
             )
-    known = {"binds": program.binds, "sizes": program.estimates}
-    count = plan_count(program.args, program.target, **known)
+    count = plan_count(program.args, program.target, binds=program.binds, sizes=program.estimates)
     inputs = [
         *(np.asarray(each.array) for each in call.arrays),
         *(call.scalars[at].value for at in program.trace.scalars),

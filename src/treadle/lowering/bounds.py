@@ -133,7 +133,9 @@ class Regions:
                 facts = facts.within(loop.var, extents[loop.var], is_entered=False)
             if nest is not host:
                 extents |= _extents_between(nest, place)
-            for guard in map(expand, nest.domain_guards if nest.stage.plan.whole_dimensions else ()):
+            for guard in map(
+                expand, nest.domain_guards if nest.stage.plan.whole_dimensions else ()
+            ):
                 # A padded tile starts inside its tensor, so only its end is ever clamped.
                 if not guard.has_loads:
                     facts = facts.assuming(simplify(guard, facts))
