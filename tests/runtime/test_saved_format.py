@@ -28,7 +28,8 @@ from treadle.target.cpu import IS_X86
 
 FILES = sorted(SAVED.glob("version*.tar.gz"))
 SIMULATOR = treadle.simulator()
-ONLY_FOR_MESSAGES = "reason", "region"
+# These serve messages, or passes that run before a module is saved.
+NOT_SAVED = "reason", "region", "slide", "kept_rows"
 _BUFFER = "name shape dtype source scope strides double_buffered has_fixed_writers"
 # The fields of each kind of record, or the members of an enum, that a file of version 1 may name.
 VOCABULARY = {
@@ -185,7 +186,7 @@ def test_every_old_name_is_still_read_and_every_new_field_has_a_default():
         if issubclass(cls, Enum):
             assert cls.__members__.keys() == set(names.values()), name
             continue
-        fields = [each for each in dataclasses.fields(cls) if each.name not in ONLY_FOR_MESSAGES]
+        fields = [each for each in dataclasses.fields(cls) if each.name not in NOT_SAVED]
         assert {each.name for each in fields} == set(names.values()), name
         needed = {f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING}
         assert needed <= {names[each] for each in old}, name

@@ -1,7 +1,7 @@
 """The stages of a schedule as the rules see them: what is inlined, and what the rest read."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,9 +38,9 @@ _MOST_INLINED_NODES = 400
 class Sizes:
     """Numbers for sizes. A symbolic one that has no given estimate is taken to be large."""
 
-    def __init__(self, stages: Sequence[Stage], given: Mapping[Var, int]) -> None:
+    def __init__(self, inputs: Iterable[Tensor], given: Mapping[Var, int]) -> None:
         self._values: dict[Var, int] = {}
-        for shape in (each.op.shape for each in stages if isinstance(each.op, PlaceholderOp)):
+        for shape in (each.shape for each in inputs):
             unknown = [size for size in shape if isinstance(size, Var) and size not in given]
             known = math.prod(max(size.value, 1) for size in shape if isinstance(size, IntImm))
             known *= math.prod(given.get(size, 1) for size in shape if isinstance(size, Var))
@@ -144,7 +144,8 @@ class Graph:
         sizes: Mapping[Var, int] | None = None,
     ) -> None:
         """`unit_strides` has the strided arguments. `forced` stages are inlined if they can be."""
-        self.schedule, self.sizes = schedule, Sizes(schedule.stages, sizes or {})
+        inputs = [e.op.output(0) for e in schedule.stages if isinstance(e.op, PlaceholderOp)]
+        self.schedule, self.sizes = schedule, Sizes(inputs, sizes or {})
         # For each tensor whose last dimension is not known to be the contiguous one: that, or -1.
         self.unit_strides = dict(unit_strides)
         self.inlined: dict[Stage, str] = {}

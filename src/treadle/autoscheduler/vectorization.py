@@ -58,6 +58,7 @@ class Pricer:
         self._lanes = lanes_of(node, machine)
         self._strides = graph.strides(node.stage.origin_op.output(0))
         self._ranked: dict[tuple[int, ...], list[Vectorization]] = {}
+        self._iterations: dict[tuple[Vectorization, int], float] = {}
         ragged = [e for e in node.accesses if e.tensor.op.tag == RAGGED]
         # A range that varies, and a stage that is computed inside this one, need scalar loops.
         self._fixed = frozenset[int]().union(*node.needs, *(each.axes for each in ragged))
@@ -217,6 +218,13 @@ class Pricer:
 
     def _iteration(self, option: Vectorization, vectors: int, extents: Sequence[int]) -> float:
         """The cycles for one pass over the unrolled body, with this many vectors along the tile."""
+        if (key := (option, vectors)) not in self._iterations:
+            self._iterations[key] = self._count_iteration(option, vectors, extents)
+        return self._iterations[key]
+
+    def _count_iteration(
+        self, option: Vectorization, vectors: int, extents: Sequence[int]
+    ) -> float:
         node, axis = self.node, option.axes[-1]
         unrolled = dict(option.rows) | {each: extents[each] for each in option.unrolled_terms}
         rows, terms = (

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -69,6 +69,19 @@ def torch_of(value: object) -> Any:
     """PyTorch, if `value` is one of its tensors."""
     torch = sys.modules.get("torch")
     return torch if torch is not None and isinstance(value, torch.Tensor) else None
+
+
+def is_recorded(*values: object) -> bool:
+    """Whether PyTorch's autograd is on, and a tensor in these containers requires grad."""
+    if (torch := sys.modules.get("torch")) is None or not torch.is_grad_enabled():
+        return False
+    for each in values:
+        if isinstance(each, tuple | list | Mapping):
+            if is_recorded(*(each.values() if isinstance(each, Mapping) else each)):
+                return True
+        elif isinstance(each, torch.Tensor) and each.requires_grad:
+            return True
+    return False
 
 
 def _has_memory(tensor: Any) -> bool:

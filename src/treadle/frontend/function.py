@@ -16,7 +16,7 @@ from treadle.frontend import arrays, outputs, scripts, shortcuts, tracing
 from treadle.frontend.arguments import ArrayArgument, Call, Instance, by_name
 from treadle.frontend.kernels import Program, keep_plan, with_tuned_plan
 from treadle.frontend.shortcuts import Shortcut
-from treadle.frontend.variants import Chosen, Dynamic, Variants, layouts_of
+from treadle.frontend.variants import Chosen, Dynamic, Variant, Variants, layouts_of
 from treadle.ir import tracing as hook
 from treadle.ir.expr import Symbolic
 from treadle.runtime.device import CPU, Device
@@ -92,6 +92,10 @@ class JitFunction:
         self._dynamic_ints = checked if isinstance(checked, Mapping) else ()
         self._variants, self._lock = Variants(function, checked), safe_lock()
         self._shortcuts: dict[Hashable, Shortcut] = {}
+        # The same for calls that autograd records.
+        self._steps: dict[Hashable, Shortcut] = {}
+        self._rule: Callable[..., Any] | None = None
+        self._traced = function
         # The native code is loaded at the first call.
         self._key: Callable[..., bytes | None] = lambda *_: None
 
@@ -144,23 +148,103 @@ class JitFunction:
 
     @arrays.reports_out_of_memory
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._steps and (result := self._known_step(args, kwargs)) is not None:
+            return result
         if hook.current.get() or _holds_symbols([args, kwargs]):
-            return tracing.on_tensors(self.__wrapped__, self._name, args, kwargs)
+            return tracing.on_tensors(self._traced, self._name, args, kwargs)
+        if "out" not in kwargs and arrays.is_recorded(args, kwargs):
+            return self._train(args, kwargs)
         bound = call, outs, device, target = self._bind(args, kwargs)
 
-        def check(trace: tracing.Trace) -> None:
+        def build(variant: Variant) -> object:
+            trace = variant.program.trace
             outputs.check_outs(self._name, outs, trace, trace.values(call) or {})
+            return variant.built
 
         with self._lock:
             self._refresh()
             generation = self._variants.generation
-            chosen = self._variants.choose(call, layouts_of(call, outs), target, check)
+            chosen = self._variants.choose(call, layouts_of(call, outs), target, build)
             outputs.check_outs(self._name, outs, chosen.variant.program.trace, chosen.values)
             if generation != self._variants.generation or len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()
             if device.device_type == CPU:
                 self._remember(args, kwargs, bound, chosen)
         return self._run(bound, chosen)
+
+    def _train(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A call that autograd records."""
+        from treadle.frontend import autograd
+
+        with sys.modules["torch"].no_grad():
+            call, _, _, target = self._bind(args, kwargs)
+        tensors = [autograd.as_tensor(each.given) for each in call.arrays]
+        needs, layouts = tuple(each.requires_grad for each in tensors), layouts_of(call, [])
+
+        def build(variant: Variant) -> object:
+            return variant.formula.training(needs).forward.kernel(layouts.inputs)
+
+        with self._lock:
+            self._refresh()
+            chosen = self._variants.choose(call, layouts, target, build)
+            self._remember_step(args, kwargs, call, chosen)
+        formula, pack = chosen.variant.formula, chosen.variant.program.trace.pack
+        scalars = tuple(chosen.values[each] for each in formula.scalars)
+        results = autograd.apply(formula, scalars, tensors, tensors[0].device)
+        return pack(list(results)) if pack else results[0]
+
+    def _step_key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The flat arguments, and their key as if none of them required grad."""
+        values, form = shortcuts.flatten(args, kwargs)
+        plain = [each.detach() if getattr(each, "requires_grad", 0) else each for each in values]
+        key = None if form is None else self._key(*plain)
+        return values, key and (key, form, self._variants.generation)
+
+    def _remember_step(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call, chosen: Chosen
+    ) -> None:
+        from treadle.frontend import autograd
+
+        self._key = call_key()
+        notice_pytorch()
+        (values, key), trace = self._step_key(args, kwargs), chosen.variant.program.trace
+        marked_args, marked_kwargs = shortcuts.positions(args, kwargs)
+        marked = by_name(self._signature.bind(*marked_args, **marked_kwargs))
+        is_plain = all(e.name in marked and arrays.torch_of(e.given) for e in call.arrays)
+        if key is None or trace.tests_floats or not is_plain:
+            return
+        passed = {var: marked.get(call.scalars[at].name) for at, var in trace.scalars.items()}
+        formula = chosen.variant.formula
+        scalars = [
+            chosen.values[e] if passed.get(e) is None else passed[e] for e in formula.scalars
+        ]
+        step = autograd.step(formula, [marked[e.name] for e in call.arrays], scalars, trace.pack)
+        if len(self._steps) >= _MOST_SHORTCUTS:
+            self._steps.clear()
+        self._steps[key] = shortcuts.holding_constants(step, [*args, *kwargs.values(), *values])
+
+    def _known_step(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        tests = self._variants.tests
+        values, key = self._step_key(args, kwargs)
+        step = self._steps.get(key)
+        return step(values) if step and all(each() for each in tests) else None
+
+    def backward(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Give the formula of the gradients: `rule(grad, result, *arguments)`.
+
+        It returns a tensor or None for each array among the arguments, in their order.
+        """
+        if not callable(rule):
+            raise ArgumentError(
+                f"{self._name}.backward takes a function, not {rule!r}",
+                hint="use it as a decorator of the backward formula",
+            )
+        with self._lock:
+            self._rule = rule
+            self._traced = functools.partial(tracing.with_rule, self.__wrapped__, rule)
+            self._shortcuts.clear()
+            self._variants.forget(self._traced)
+        return rule
 
     @staticmethod
     def _inputs(chosen: Chosen, given: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
@@ -227,10 +311,7 @@ class JitFunction:
         scalars = [marked.get(each.name, each.value) for each in call.scalars]
         inputs = self._inputs(chosen, [marked[each.name] for each in call.arrays], scalars)
         made = shortcuts.shortcut(kernel, len(values), inputs, results, trace.pack)
-        # The key knows some constants by their address, so they must live as long.
-        given = *args, *kwargs.values()
-        vars(made)["constants"] = [e for e in (*given, *values) if shortcuts.is_known_by_address(e)]
-        self._shortcuts[key] = made
+        self._shortcuts[key] = shortcuts.holding_constants(made, [*args, *kwargs.values(), *values])
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, Program]:
         call, outs, _, target = self._bind(args, kwargs)
@@ -246,7 +327,7 @@ class JitFunction:
         call, program = self._program(args, kwargs)
         if any(var.dtype.is_integer for each in program.trace.guards for var in each.variables):
             # Outside jit, Python cannot test a symbolic size.
-            constant = tracing.constant_trace(self.__wrapped__, call)
+            constant = tracing.constant_trace(self._traced, call)
             program = Program(constant, program.layouts, program.target)
         return scripts.script(call, program, with_tuned_plan(program).scheduled()[0])
 
@@ -276,7 +357,7 @@ class JitFunction:
         from treadle.frontend.tuning import fastest_plan
 
         call, program = self._program(args, kwargs)
-        tuned = fastest_plan(self.__wrapped__, call, program, trials, client, progress)
+        tuned = fastest_plan(self._traced, call, program, trials, client, progress)
         keep_plan(program := dataclasses.replace(program, plan=tuned.plan))
         with self._lock:
             self._shortcuts.clear()
@@ -297,11 +378,11 @@ class JitFunction:
         for part in name.split("."):
             found = getattr(found, part, None)
         dynamic, target = self._options
-        return (
-            name
-            if found is self
-            else (JitFunction, (self.__wrapped__, dynamic, target and str(target)))
-        )
+        options = self.__wrapped__, dynamic, target and str(target)
+        return name if found is self else (JitFunction, options, self._rule)
+
+    def __setstate__(self, rule: Callable[..., Any]) -> None:
+        self.backward(rule)
 
     def __repr__(self) -> str:
         return f"<treadle.jit {self._name}{self._signature}>"

@@ -1,9 +1,11 @@
 """Build a traced formula, or take its kernel from the disk cache with no lowering and no proof."""
 
+import contextlib
 import copy
+import gc
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -154,6 +156,19 @@ def keep_plan(program: Program) -> None:
         cache.store(("plan", key), program.plan)
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """With PyTorch loaded, one pass of the cycle collector takes as long as a small build."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def _compile(program: Program, name: str) -> tuple[Module, tuple[int, ...]]:
     from treadle.driver.build import build
     from treadle.driver.lower import lower

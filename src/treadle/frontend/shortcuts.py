@@ -46,6 +46,12 @@ def flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Flat:
     return Flat(tuple(values), tuple(form))
 
 
+def holding_constants(made: Shortcut, arguments: Sequence[Any]) -> Shortcut:
+    """A key knows some constants by their address, so they must live as long as its shortcut."""
+    vars(made)["constants"] = [each for each in arguments if is_known_by_address(each)]
+    return made
+
+
 class Position(int):
     """Stands for the value at this place among the flat arguments."""
 

@@ -14,13 +14,14 @@ import numpy as np
 from treadle.arith.evaluate import evaluate
 from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index, with_indices
+from treadle.autodiff.custom import Backward, with_backward
 from treadle.errors import ArgumentError, ExpressionError, Source, TreadleError
 from treadle.frontend.arguments import Call
 from treadle.frontend.floats import RunTimeFloat
 from treadle.ir import tracing
 from treadle.ir.dtypes import FLOAT32, FLOAT64
 from treadle.ir.expr import Binary, Expr, IntImm, Op, Operand, SizeVar, Var
-from treadle.ir.ops import cast, invert
+from treadle.ir.ops import cast, const, invert
 from treadle.ir.walk import post_order
 from treadle.tensor.declare import compute, placeholder
 from treadle.tensor.operation import PlaceholderOp, Tensor, TensorSlice
@@ -161,13 +162,18 @@ def _as_result(function: str, value: Any, earlier: Collection[Tensor]) -> Tensor
     return value
 
 
+def as_results(function: str, values: Sequence[Any]) -> list[Tensor]:
+    results: list[Tensor] = []
+    for each in values:
+        results.append(_as_result(function, each, results))
+    return results
+
+
 def _results(
     function: str, returned: Any
 ) -> tuple[list[Tensor], Callable[[list[Any]], Any] | None]:
     is_several = isinstance(returned, tuple | list) and len(returned) > 0
-    results: list[Tensor] = []
-    for each in returned if is_several else [returned]:
-        results.append(_as_result(function, each, results))
+    results = as_results(function, returned if is_several else [returned])
     return results, getattr(type(returned), "_make", type(returned)) if is_several else None
 
 
@@ -182,6 +188,43 @@ def on_tensors(function: Callable[..., Any], name: str, args: Any, kwargs: Any) 
         tracing.current.reset(token)
     results, pack = _results(name, returned)
     return pack(results) if pack else results[0]
+
+
+def _tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, tuple | list | Mapping):
+        items = value.values() if isinstance(value, Mapping) else value
+        return [tensor for each in items for tensor in _tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def with_rule(
+    function: Callable[..., Any], rule: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call the function, and have gradients go through its results as `rule` says."""
+    name = getattr(function, "__name__", "function")
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    results, pack = _results(name, function(*args, **kwargs))
+    inputs = _tensors_in(bound.arguments)
+
+    def gradients(at: int, head: Tensor) -> Sequence[Tensor | None]:
+        zeros = (compute(e.shape, lambda *_, e=e: const(0, e.dtype), "zeros") for e in results)
+        heads = [head if own == at else each for own, each in enumerate(zeros)]
+        given = [pack(each) if pack else each[0] for each in (heads, list(made))]
+        token = tracing.current.set(tracer)
+        try:
+            returned = rule(*given, *bound.args, **bound.kwargs)
+        finally:
+            tracing.current.reset(token)
+        return returned if isinstance(returned, tuple | list) else [returned]
+
+    # The trace is settled by then, so the rule cannot ask for the value of a symbolic size.
+    tracer = _Tracer({})
+    made = [
+        with_backward(each, Backward(inputs, functools.partial(gradients, at)), name)
+        for at, each in enumerate(results)
+    ]
+    return pack(list(made)) if pack else made[0]
 
 
 @functools.cache

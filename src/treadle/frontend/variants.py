@@ -4,9 +4,10 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.errors import ArgumentError, TreadleError
+from treadle.forking import cached_property
 from treadle.frontend import captures
 from treadle.frontend.arguments import ArrayArgument, Call
 from treadle.frontend.arrays import ArraySpec
@@ -16,6 +17,9 @@ from treadle.ir.expr import Var
 from treadle.runtime.ndarray import DeviceArray
 from treadle.runtime.strided import Layout
 from treadle.target import Target
+
+if TYPE_CHECKING:
+    from treadle.frontend.formulas import Formula
 
 MOST_KERNELS = 64
 # In elements, and along one dimension.
@@ -87,9 +91,20 @@ def _outgrown(program: Program, call: Call) -> set[Slot]:
 @dataclass(eq=False)
 class Variant:
     program: Program
-    built: Built
+    name: str
     # Holding them keeps the identities in the structure from being reused.
     objects: list[object]
+
+    @cached_property
+    def built(self) -> Built:
+        return kernel_for(self.program, self.name)
+
+    @cached_property
+    def formula(self) -> "Formula":
+        """For calls that autograd sees, which have kernels of their own."""
+        from treadle.frontend.formulas import Formula
+
+        return Formula.of(self.program, self.name)
 
 
 class Chosen(NamedTuple):
@@ -121,7 +136,9 @@ class Variants:
         # How many kernels were made, and how often any were dropped.
         self.compilations = self.generation = 0
 
-    def forget(self) -> None:
+    def forget(self, function: Callable[..., Any] | None = None) -> None:
+        """Drop every kernel. `function` is the one to trace from now on."""
+        self._function = function or self._function
         self._families.clear()
         self._ages.clear()
         self._watched.clear()
@@ -218,7 +235,7 @@ class Variants:
     def install(self, call: Call, program: Program) -> None:
         """Build this program in place of the one with its trace."""
         key = call.structure, str(program.target)
-        variant = self._build(call, program, lambda _: None)
+        variant = self._build(call, program, lambda made: made.built)
         family = self._families.setdefault(key, _Family(call.sizes))
         for old in [each for each in family.variants if each.program.trace is program.trace]:
             family.variants.remove(old)
@@ -232,9 +249,9 @@ class Variants:
         self._trim()
 
     def choose(
-        self, call: Call, layouts: Layouts, target: Target, check: Callable[[Trace], object]
+        self, call: Call, layouts: Layouts, target: Target, build: Callable[[Variant], object]
     ) -> Chosen:
-        """`check` sees a new trace before it is built."""
+        """`build` checks a new variant, and builds the kernel that the call needs."""
         key = call.structure, str(target)
         family = self._families.get(key)
         if chosen := self._existing(call, layouts, family):
@@ -242,22 +259,21 @@ class Variants:
             return chosen
         sizes = self._symbolic(call, family)
         try:
-            variant = self._build(call, self._program(call, sizes, layouts, target), check)
+            variant = self._build(call, self._program(call, sizes, layouts, target), build)
         except TreadleError:
             if not sizes:
                 raise
             # The constant program may be legal, and if not, its error is the plainer one.
-            variant = self._build(call, self._program(call, (), layouts, target), check)
+            variant = self._build(call, self._program(call, (), layouts, target), build)
         family = self._families.setdefault(key, _Family(call.sizes))
         family.changing.update(sizes)
         self._add(key, family, variant)
         return Chosen(variant, variant.program.trace.values(call) or {})
 
-    def _build(self, call: Call, program: Program, check: Callable[[Trace], object]) -> Variant:
-        check(program.trace)
-        built = kernel_for(program, call.function)
+    def _build(self, call: Call, program: Program, build: Callable[[Variant], object]) -> Variant:
+        build(variant := Variant(program, call.function, call.objects))
         self.compilations += 1
-        return Variant(program, built, call.objects)
+        return variant
 
     def _trim(self) -> None:
         while len(self._ages) > MOST_KERNELS:

@@ -1,0 +1,103 @@
+"""Run a `Formula` on PyTorch tensors, as a step that autograd can differentiate to any order."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from treadle.frontend import arrays
+from treadle.frontend.formulas import Formula
+from treadle.frontend.shortcuts import Position, Shortcut
+from treadle.frontend.variants import unit_stride
+from treadle.runtime.libraries import call_untraced
+
+Scalars = tuple[Any, ...]
+
+
+def _layout(tensor: Any) -> int | None:
+    strides = tuple(each * tensor.itemsize for each in tensor.stride())
+    return unit_stride(
+        arrays.ArraySpec(tuple(tensor.shape), strides, np.dtype(f"V{tensor.itemsize}"))
+    )
+
+
+@functools.lru_cache(1024)
+def _results(formula: Formula, sizes: Scalars) -> list[tuple[tuple[int, ...], Any]]:
+    dtypes = (getattr(torch, str(each.dtype.scalar)) for each in formula.results)
+    return list(zip(formula.result_shapes(sizes), dtypes, strict=True))
+
+
+def run(formula: Formula, scalars: Scalars, tensors: Sequence[Any], device: Any) -> list[Any]:
+    """Autograd does not see this."""
+    layouts = tuple([None if each.is_contiguous() else _layout(each) for each in tensors])
+    sizes = tuple([each if type(each) is int else 0 for each in scalars])
+    results = [
+        torch.empty(shape, dtype=dtype, device=device) for shape, dtype in _results(formula, sizes)
+    ]
+    formula.kernel(layouts)(*tensors, *scalars, *results)
+    return results
+
+
+class JitFunction(torch.autograd.Function):
+    """Its name is what a result's `grad_fn` shows."""
+
+    @staticmethod
+    def forward(ctx: Any, step: tuple[Formula, Scalars, Any], *tensors: Any) -> Any:
+        formula, ctx.scalars, ctx.device = step
+        ctx.training = training = formula.training(ctx.needs_input_grad[1:])
+        results = run(training.forward, ctx.scalars, tensors, ctx.device)
+        everything = *tensors, *results
+        ctx.save_for_backward(*[everything[at] for at in training.kept])
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *heads: Any) -> Any:
+        return call_untraced(_backward, ctx, heads)
+
+
+def _backward(ctx: Any, heads: Sequence[Any]) -> tuple[Any, ...]:
+    formula, reads, used, targets = ctx.training.backward(tuple([e is not None for e in heads]))
+    gradients: list[Any] = [None] * len(ctx.needs_input_grad)
+    if formula is not None:
+        kept = ctx.saved_tensors
+        # A head's layout depends on what follows, and is not worth a kernel of its own.
+        given = [
+            *(kept[at] for at in reads),
+            *(heads[at].resolve_neg().contiguous() for at in used),
+        ]
+        for at, each in zip(targets, apply(formula, ctx.scalars, given, ctx.device), strict=True):
+            gradients[at + 1] = each
+    return tuple(gradients)
+
+
+def apply(formula: Formula, scalars: Scalars, tensors: Sequence[Any], device: Any) -> Sequence[Any]:
+    if torch.is_grad_enabled() and any([each.requires_grad for each in tensors]):  # noqa: C419
+        results: Sequence[Any] = JitFunction.apply((formula, scalars, device), *tensors)
+        return results[: len(formula.results)]
+    return run(formula, scalars, tensors, device)
+
+
+def as_tensor(array: Any) -> Any:
+    return array if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
+
+
+def step(
+    formula: Formula,
+    places: Sequence[int],
+    scalars: Sequence[Any],
+    pack: Callable[[list[Any]], Any] | None,
+) -> Shortcut:
+    """A call from flat arguments. A scalar is a `Position` among them, or a fixed value."""
+
+    def call(values: tuple[Any, ...]) -> Any:
+        tensors = [values[at] for at in places]
+        if not (torch.is_grad_enabled() and any([each.requires_grad for each in tensors])):  # noqa: C419
+            return None
+        given = tuple([values[each] if type(each) is Position else each for each in scalars])
+        results = JitFunction.apply((formula, given, tensors[0].device), *tensors)
+        return pack(list(results[: len(formula.results)])) if pack else results[0]
+
+    return call
