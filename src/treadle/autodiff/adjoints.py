@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,15 +14,33 @@ from treadle.autodiff.derivatives import Flow, times
 from treadle.autodiff.loops import Loops, bound_of, facts_in, is_size, size_of, stage, where
 from treadle.autodiff.solving import Read, UnsolvableError, pieces, solved
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import TRUE, ZERO, Binary, Call, Cast, Expr, IntImm, Load, Op, Select, Var
+from treadle.ir.expr import (
+    TRUE,
+    ZERO,
+    Binary,
+    Call,
+    Cast,
+    Expr,
+    IntImm,
+    Load,
+    Op,
+    Select,
+    Var,
+    index_constant,
+)
 from treadle.ir.ops import cast, conjunction, const
 from treadle.ir.walk import post_order, substitution
 from treadle.tensor.axis import AxisKind
 from treadle.tensor.operation import Tensor
 from treadle.tensor.scatter import scattered
 
+# A sum of this few terms is written out, and so can be fused like any elementwise formula.
+_MOST_WRITTEN_TERMS = 4
 
-def contributions(name: str, read: Read, outer: Loops) -> Iterator[tuple[Flow, bool]]:
+
+def contributions(
+    name: str, read: Read, outer: Loops, shape: Sequence[Expr]
+) -> Iterator[tuple[Flow, bool]]:
     """Terms of the element at `outer`, each with whether a condition of the formula guards it."""
     for piece in pieces(read):
         targets = [
@@ -32,16 +51,30 @@ def contributions(name: str, read: Read, outer: Loops) -> Iterator[tuple[Flow, b
         if left is None:
             continue
         open_ = [var for var, target in zip(outer, targets, strict=True) if target is None]
-        if not left.loops:
+        if not open_ and (terms := _written_out(left, outer)) is not None:
+            yield from (
+                (Flow(conjunction(e.ranges + e.guards), e.value), bool(e.guards)) for e in terms
+            )
+        elif not left.loops:
             hits = [
                 Binary(Op.EQ, index, var) for index, var in zip(left.indices, open_, strict=True)
             ]
             guard = conjunction([*left.ranges, *left.guards, *hits])
             yield Flow(guard, left.value), bool(left.guards or hits)
         elif open_:
-            yield Flow(TRUE, _scatter(name, left, open_, outer)), False
+            yield Flow(TRUE, _scatter(name, left, open_, outer, shape)), False
         else:
-            yield _gather(name, left, outer), False
+            yield _gather(name, left, outer, shape), False
+
+
+def _written_out(read: Read, outer: Loops) -> list[Read] | None:
+    counts = [e.value if isinstance(e, IntImm) else math.inf for e in read.loops.values()]
+    if math.prod(counts) > _MOST_WRITTEN_TERMS or math.inf in counts:
+        return None
+    points = itertools.product(*(map(index_constant, range(int(each))) for each in counts))
+    values = (dict[Var, Expr](zip(read.loops, each, strict=True)) for each in points)
+    terms = (replace(read, loops={}).mapped(substitution(e)).simplified(outer) for e in values)
+    return [each for each in terms if each is not None]
 
 
 def _solutions(
@@ -68,7 +101,9 @@ def _safe_loops(read: Read) -> Loops:
     return {var: where(test, e) if e.has_loads else e for var, e in read.loops.items()}
 
 
-def _scatter(name: str, read: Read, open_: Sequence[Var], outer: Loops) -> Expr:
+def _scatter(
+    name: str, read: Read, open_: Sequence[Var], outer: Loops, shape: Sequence[Expr]
+) -> Expr:
     tests, value, loops = [*read.ranges, *read.guards], read.value, _safe_loops(read)
     needed = _used([*read.indices, *tests, *loops.values()])
     if inner := {var: extent for var, extent in loops.items() if var not in needed}:
@@ -77,7 +112,7 @@ def _scatter(name: str, read: Read, open_: Sequence[Var], outer: Loops) -> Expr:
             nests.reduction(inner, value, []),
             {v: loops[v] for v in loops if v in needed},
         )
-    axes = nests.spatial_axes(outer, None)
+    axes = nests.spatial_axes(outer, shape)
     running = nests.axes_for(loops, AxisKind.REDUCE, nests.positions(axes))
     bind = substitution(nests.positions(axes | running))
     given = dict(zip(open_, map(bind, read.indices), strict=True))
@@ -104,7 +139,7 @@ def _factors(value: Expr, loops: Loops) -> tuple[list[Expr], list[Expr]]:
     return first + third, second + fourth
 
 
-def _gather(name: str, read: Read, outer: Loops) -> Flow:
+def _gather(name: str, read: Read, outer: Loops, shape: Sequence[Expr]) -> Flow:
     """The sum over the loops that remain, as a stage over the dimensions that it varies along."""
     bound = [e for e in read.ranges if not e.variables.isdisjoint(read.loops)]
     used = _used([read.value, *read.guards, *bound, *read.loops.values()])
@@ -124,11 +159,19 @@ def _gather(name: str, read: Read, outer: Loops) -> Flow:
     one = const(1, read.value.dtype)
     term = functools.reduce(times, changing, one)
     loops = _safe_loops(replace(read, ranges=unread + read.ranges))
-    body = nests.reduction(loops, term, tests)
+    # A test of data would mask each update, where it need only choose the term.
+    first = next((at for at, each in enumerate(tests) if each.has_loads), len(tests))
+    body = nests.reduction(loops, where(conjunction(tests[first:]), term), tests[:first])
     kept = [var in body.variables for var in own]
-    total = stage(name, dict(itertools.compress(own.items(), kept)), body)
+    own = dict(itertools.compress(own.items(), kept))
+    is_whole = len(own) == len(outer) and all(a is b for a, b in zip(own, outer, strict=True))
+    total = stage(name, own, body, shape if is_whole else None)
     value: Expr = Load(total, list(itertools.compress(indices, kept)))
-    return Flow(conjunction(outside), functools.reduce(times, fixed, value))
+    return Flow(conjunction(outside), functools.reduce(times, filter(_is_not_one, fixed), value))
+
+
+def _is_not_one(factor: Expr) -> bool:
+    return factor is not const(1, factor.dtype)
 
 
 def _by_phase(read: Read, outer: Loops) -> tuple[Read, Loops, list[Expr], list[Expr]]:

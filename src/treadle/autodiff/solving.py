@@ -231,11 +231,14 @@ class _Solver:
             # Only the taps of one phase reach this element.
             known = divide(rest + Linear.of(tap) * steps[tap], Linear.of(common), facts)[0]
             inverse = pow(steps[tap] // common, -1, period)
-            phase = divide(known * inverse, Linear.of(period), facts)[1]
+            whole, phase = divide(known * inverse, Linear.of(period), facts)
             count = divide(Linear.of(loops[tap]) + period - 1, Linear.of(period), facts)[0]
             value = phase + Linear.of(later := Var(tap.name, INDEX)) * period
             self._assign(tap, value, {later: count.expr()})
-            rest = rest.without(tap) - value * steps[tap]
+            # Without the remainder, what is left is plainly a multiple of the step.
+            rest = (
+                rest.without(tap) - (value - phase + known * inverse - whole * period) * steps[tap]
+            )
         quotient, remainder = divide(rest, Linear.of(step), facts)
         self.read.ranges.append(_is_zero(remainder))
         self._assign(var, quotient * (steps[var] // step))

@@ -86,7 +86,7 @@ class Sweep:
             name, shape, made = f"grad_{tensor.name}", (*self._prefix, *tensor.shape), None
             if terms:
                 total = functools.reduce(operator.add, (where(*flow) for flow, _ in terms))
-                made = Adjoint(stage(name, loops, total, shape))
+                made = Adjoint(_copied(total, loops, shape) or stage(name, loops, total, shape))
             guards = [flow.guard for flow, _ in terms]
             if made and any(e for _, e in terms) and all(each is not TRUE for each in guards):
                 used = functools.reduce(operator.or_, guards)
@@ -246,7 +246,8 @@ class Sweep:
             tensor = load.source
             read = Read(loops, [*leading, *load.indices], value, [*guards, *conjuncts(guard)])
             name = f"grad_{tensor.name}.{op.name}"
-            for flow, is_masked in contributions(name, read, self.loops(tensor)):
+            shape = *self._prefix, *tensor.shape
+            for flow, is_masked in contributions(name, read, self.loops(tensor), shape):
                 self.add(tensor, flow, is_masked)
 
     def _validity(self, op: Operation) -> tuple[list[Var], list[Linear]]:
@@ -347,6 +348,15 @@ class Sweep:
         self._absorb(through_cell(sources, totals), sources)
         for at, total in zip(floats, totals, strict=True):
             self.add(op.init[at], Flow(TRUE, Load(total, backwards(self.loops(op.init[at])))))
+
+
+def _copied(body: Expr, loops: Loops, shape: Sequence[Expr]) -> Tensor | None:
+    """The reduction that a formula only copies."""
+    source = body.source if isinstance(body, Load) else None
+    if not (isinstance(source, Tensor) and isinstance(op := source.op, ComputeOp)):
+        return None
+    is_alike = [*map(id, source.shape)] == [*map(id, shape)] and body is Load(source, list(loops))
+    return source if is_alike and op.reduction is not None and op.num_outputs == 1 else None
 
 
 def _is_product_of_loads(term: Expr) -> bool:

@@ -45,10 +45,11 @@ class Contraction:
     # For one term of a tile, and for packing one element.
     step_cycles: float
     packing_cycles: float
-    # How many iterations of the first reduction axis are packed at a time. Zero is all of them.
+    # How many iterations of `cut_axis` are packed at a time. Zero is all of them.
     piece: int = 0
     # The same for a sum that is taken in pieces only to stay accurate, and is packed whole.
     run: int = 0
+    cut_axis: int = 0
     # Whether the other operand is packed too, since a row's terms lie far apart or are narrow.
     packs_rows: bool = False
 
@@ -60,9 +61,13 @@ class Contraction:
             count *= -(-math.prod(region[each] for each in axes) // size)
         return count
 
+    def _pieces(self, node: Node) -> int:
+        outer = math.prod(node.extents[node.rank : self.cut_axis])
+        return outer * -(-node.extents[self.cut_axis] // self.piece) if self.piece else 1
+
     def cycles(self, node: Node, region: Sequence[int], machine: Machine) -> float:
         """Without the packing."""
-        pieces = -(-node.extents[node.rank] // self.piece) if self.piece else 1
+        pieces = self._pieces(node)
         ends = self.rows * self.columns / lanes_of(node, machine) * (1 + bool(self.piece)) + 20
         cycles = self.tiles(region) * (node.terms * self.step_cycles + ends * pieces)
         if self.packs_rows:
@@ -78,8 +83,7 @@ class Contraction:
 
     def resident_bytes(self, node: Node, region: Sequence[int]) -> float:
         """What must stay in the cache of the packed operand."""
-        share = min(self.piece / node.extents[node.rank], 1) if self.piece else 1
-        return self.packed_elements(node, region) * node.value_bytes * share
+        return self.packed_elements(node, region) * node.value_bytes / self._pieces(node)
 
 
 def _column_stride(node: Node, access: Access, axes: Sequence[int]) -> float | None:
@@ -212,31 +216,38 @@ def ranked_contractions(
 
 
 def _in_pieces(node: Node, chosen: Contraction, machine: Machine) -> Contraction:
-    first, inner = node.rank, node.terms // node.extents[node.rank]
-    rows = math.prod(e for at, e in enumerate(node.extents[:first]) if at not in chosen.packed_axes)
-    is_far = (
-        chosen.packed_elements(node, node.extents[:first]) * node.value_bytes > 4 * machine.l2_bytes
-    )
+    spatial = node.extents[: node.rank]
+    rows = math.prod(e for at, e in enumerate(spatial) if at not in chosen.packed_axes)
+
+    def cut(most: int, is_even: bool = True) -> tuple[int, int]:
+        """The outermost axis with over this many terms in it, and the values that make them."""
+        inner, axis = 1, node.rank
+        for axis in reversed(node.reduce_axes):
+            if inner * node.extents[axis] > most or axis == node.rank:
+                break
+            inner *= node.extents[axis]
+        size = max(most // inner, 1)
+        if is_even and node.is_exact[axis]:
+            size = -(-node.extents[axis] // -(-node.extents[axis] // size))
+        return axis, size
+
+    is_far = chosen.packed_elements(node, spatial) * node.value_bytes > 4 * machine.l2_bytes
     runs_across = all(_column_stride(node, e, chosen.column_axes) == 1 for e in chosen.packed)
-    if is_far and runs_across and rows <= 16 * chosen.rows and node.terms > 2 * _SHORT_PIECE:
-        # Reading the operand takes much of the time, and long pieces of its rows go fastest.
-        return replace(chosen, piece=max(_SHORT_PIECE // inner, 1))
-
-    def even(most: int) -> int:
-        if not node.is_exact[first]:
-            return max(most // inner, 1)
-        return -(-node.extents[first] // -(-node.terms // most))
-
     # The other operand streams past once for each cacheful of panels, which should be several.
     is_streamed = rows * node.terms * node.value_bytes > machine.l3_bytes // 4
-    if node.terms * chosen.columns * node.value_bytes > machine.l2_bytes // (
-        8 if is_streamed else 4
-    ):
-        return replace(chosen, piece=even(_LONG_PIECE))
-    is_unknown = not node.is_exact[first] and node.is_float32_sum
-    if is_unknown or vectorization.is_too_long_for_a_tile(node):
-        return replace(chosen, run=even(vectorization.LONGEST_SUM_OF_PRODUCTS))
-    return chosen
+    largest_panel = machine.l2_bytes // (8 if is_streamed else 4)
+    is_unknown = not all(node.is_exact[node.rank :]) and node.is_float32_sum
+    if is_far and runs_across and rows <= 16 * chosen.rows and node.terms > 2 * _SHORT_PIECE:
+        # Reading the operand takes much of the time, and long pieces of its rows go fastest.
+        axis, size = cut(_SHORT_PIECE, False)
+    elif node.terms * chosen.columns * node.value_bytes > largest_panel:
+        axis, size = cut(_LONG_PIECE)
+    elif is_unknown or vectorization.is_too_long_for_a_tile(node):
+        axis, size = cut(vectorization.LONGEST_SUM_OF_PRODUCTS)
+        return replace(chosen, run=size, cut_axis=axis)
+    else:
+        return chosen
+    return replace(chosen, piece=size, cut_axis=axis)
 
 
 def describe(node: Node, chosen: Contraction) -> str:
@@ -244,7 +255,7 @@ def describe(node: Node, chosen: Contraction) -> str:
         " and ".join(map(node.axis_name, e)) for e in (chosen.row_axes, chosen.column_axes)
     )
     operands = ", ".join(dict.fromkeys(each.tensor.name for each in chosen.packed))
-    pieces = f", {chosen.piece} values of {node.axis_name(node.rank)} at a time" * bool(
+    pieces = f", {chosen.piece} values of {node.axis_name(chosen.cut_axis)} at a time" * bool(
         chosen.piece
     )
     return (
@@ -317,7 +328,9 @@ def apply(
     size = chosen.piece or chosen.run
     if size:
         # Each piece is summed from zero, so a long sum keeps its small terms.
-        pieces = sums.split(sums.op.reduce_axis[0], size)[0]
+        *before, loop = sums.op.reduce_axis[: chosen.cut_axis - node.rank + 1]
+        pieces = sums.split(loop, size)[0]
+        pieces = sums.fuse(*before, pieces) if before else pieces
         inner = schedule[as_list(schedule.rfactor(made.tiles, pieces))[0]]
         *outer, band, row, panel, lane = sums.op.axis
     bands = sums.split(band, _PACKED_BANDS) if made.row_packs else (band,)

@@ -12,13 +12,14 @@ from treadle.autoscheduler.graph import Graph, Node
 from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.scatter import factor_scatter, schedule_scatter
 from treadle.autoscheduler.vectorization import Pricer, Vectorization, reorder
+from treadle.forking import cached_property
 from treadle.ir.expr import Var
-from treadle.lowering.coverage import wholly_read
+from treadle.lowering.coverage import valid_everywhere
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage
 from treadle.tensor.axis import IterVar
 from treadle.tensor.nesting import RAGGED
-from treadle.tensor.operation import Tensor, producers_first
+from treadle.tensor.operation import Operation, Tensor, producers_first
 
 Home = tuple[Stage, IterVar] | None
 
@@ -58,6 +59,11 @@ class CpuScheduler:
             graph, machine, self._pricers, self._contractions, self._copiers
         ).groups(chooser)
 
+    @cached_property
+    def _valid(self) -> set[Operation]:
+        outputs = self._schedule.outputs
+        return valid_everywhere(producers_first(outputs), outputs)
+
     def _rewrite(self, node: Node) -> str | None:
         """Give the stage a new producer if that pays, and say why."""
         best = self._pricers[node].best(node.extents[: node.rank])
@@ -77,23 +83,10 @@ class CpuScheduler:
             best = self._pricers[node].best(node.extents[: node.rank])
             plain = best.cycles + _refetching(node, best, machine)
             options = ranked_contractions(node, machine, plain)
-            if len(options) > 1 and self._is_valid_everywhere(node):
+            # Padded tiles may compute elements that no reader asks for.
+            if len(options) > 1 and node.stage.origin_op in self._valid:
                 chosen = self._chooser.pick("contraction", node.stage, options)
                 self._contractions |= {node: chosen} if chosen else {}
-
-    def _is_valid_everywhere(self, node: Node) -> bool:
-        """Whether padded tiles may compute elements that no reader asks for."""
-        outputs, graph = self._schedule.outputs, self._graph
-        if node.is_pinned or node.stage.origin_op in wholly_read(producers_first(outputs), outputs):
-            return True
-        for access in node.accesses:
-            for index, size in zip(access.indices, graph.shape(access.tensor), strict=True):
-                moves = [step * (node.extents[axis] - 1) for axis, step in index.steps.items()]
-                low = index.low + sum(min(each, 0) for each in moves)
-                high = index.high + sum(max(each, 0) for each in moves)
-                if index.is_opaque or index.symbolic or low < 0 or high >= size:
-                    return False
-        return all(node.is_exact) and all(e.tensor.op not in graph.node_of for e in node.accesses)
 
     def _packed_producers(self) -> set[Stage]:
         """The stages that only a packed operand reads, once for each of their elements."""
@@ -150,7 +143,7 @@ class CpuScheduler:
                 )
                 continue
             if tile_home is not None:
-                node.stage.compute_at(*tile_home)
+                node.stage.compute_at(*tile_home, write_through=node.is_pinned)
                 if slides:
                     node.stage.rolling_buffer()
                     self._note(node.stage, "it keeps the rows that the next tile shares")

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from treadle.arith.indexing import to_index
 from treadle.autoscheduler import costs
 from treadle.autoscheduler.accesses import Access, Index
 from treadle.autoscheduler.contraction import Contraction
@@ -128,6 +129,23 @@ class Group:
     cycles: float
 
 
+def _partitions(region: Region, node: Node, root: Node, tile: Sizes) -> bool:
+    """Whether each element of the stage lies in the region of exactly one tile."""
+    moving = {at for at, size in enumerate(tile) if size < root.extents[at]}
+    for span, size in zip(region, node.op.shape, strict=True):
+        if not span.steps:
+            continue
+        (axis, step), *more = span.steps
+        if more or not isinstance(axis, int) or axis not in moving:
+            return False
+        is_alike = to_index(size) is to_index(root.op.shape[axis])
+        if not is_alike or (step, span.low, span.high) != (1, 0, tile[axis] - 1):
+            return False
+        moving.remove(axis)
+    # A symbolic axis that is not tiled has no loop over tiles either.
+    return not moving
+
+
 def _slides(region: Region, tile: Sizes, block: Sizes) -> bool:
     """Whether the region overlaps the next tile's, and moves towards it in one dimension."""
     axes = [at for at, size in enumerate(tile) if size < block[at]]
@@ -176,9 +194,10 @@ class Fuser:
         """The best first."""
         inside, candidates = {root}, list[Node]()
         for node in self._graph.nodes if not (root.is_in_scan or root.has_calls) else ():
-            is_free = not (
-                node.is_pinned or node.is_in_scan or node.has_calls or node.op.tag == RAGGED
+            may_move = not node.is_pinned or (
+                node.may_write_through and node not in self._contractions
             )
+            is_free = may_move and not (node.is_in_scan or node.has_calls or node.op.tag == RAGGED)
             is_used_inside = bool(node.readers) and inside.issuperset(node.readers)
             if (
                 is_free
@@ -340,6 +359,13 @@ class Fuser:
 
     def _apart(self, node: Node) -> float:
         """The time for a stage that is stored whole, on all cores, with its reader's loads."""
+        if node not in self._apart_times and node in self._contractions:
+            reloading = sum(
+                self._machine.transfer(e := self._bytes(t), 4 * e)
+                for t in node.stage.origin_op.outputs
+            )
+            alone = self.plans(node, set(self._graph.nodes))[0].cycles
+            self._apart_times[node] = alone + self._machine.in_parallel(reloading, 64)
         if node not in self._apart_times:
             machine, whole = self._machine, node.extents[: node.rank]
             outputs = node.stage.origin_op.outputs
@@ -349,8 +375,6 @@ class Fuser:
             )
             # It is allocated, and written to memory that no cache holds.
             cycles += sum(machine.transfer(self._bytes(e), 4 * self._bytes(e)) for e in outputs)
-            if chosen := self._contractions.get(node):
-                cycles += chosen.packed_elements(node, whole) * chosen.packing_cycles
             self._apart_times[node] = machine.in_parallel(cycles * 1.05, math.prod(whole))
         return self._apart_times[node]
 
@@ -421,6 +445,9 @@ class Fuser:
                 outside += self._apart(node)
                 continue
             regions = reads[0].of(node), reads[1].of(node)
+            if node.is_pinned and not _partitions(regions[0], node, root, tile):
+                outside += self._apart(node)
+                continue
             small, large = (_sizes(each, node.extents[: node.rank]) for each in regions)
             slides = node not in self._contractions and _slides(regions[0], tile, block)
             member = Member(node, small, large, slides)

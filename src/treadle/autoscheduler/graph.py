@@ -16,12 +16,13 @@ from treadle.autoscheduler.costs import is_product, operation_count, values_in
 from treadle.ir.equality import varies
 from treadle.ir.expr import Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.walk import certain_loads, load_rewriter, loads, post_order
+from treadle.lowering.coverage import wholly_read
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage
 from treadle.tensor.axis import AxisVar
 from treadle.tensor.indexed import axis_binding, indexed, position_of, root_ranges
 from treadle.tensor.nesting import RAGGED
-from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor
+from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
 from treadle.tensor.reduction import Reduce
 from treadle.tensor.scan import ScanOp
 from treadle.tensor.scatter import solved_axes
@@ -87,6 +88,8 @@ class Node:
     readers: list["Node"] = field(default_factory=list)
     # Whether it must be computed whole, at the root.
     is_pinned: bool = False
+    # Whether it is pinned only as a result, which its readers' tiles may write as they go.
+    may_write_through: bool = False
     # Of a scatter: the axes that are solved.
     scattered: frozenset[int] = frozenset()
 
@@ -157,13 +160,16 @@ class Graph:
             schedule[each] for op in self._scans for each in op.update
         )
         others = [each for each in schedule.stages if not isinstance(each.op, ComputeOp)]
-        pinned = {*schedule.outputs, *(e.op for each in others for e in each.op.input_tensors)}
+        whole = {e.op for each in others for e in each.op.input_tensors}
+        pinned, outputs = {*schedule.outputs, *whole}, schedule.outputs
+        covered = wholly_read(producers_first(outputs), outputs) if len(outputs) > 1 else {}
         reading: dict[Operation, list[Node]] = {}
         for stage in reversed(schedule.stages):
             if not isinstance(stage.op, ComputeOp):
                 continue
             node, readers = self.new_node(stage), reading.get(stage.origin_op, [])
             node.is_in_scan, node.is_pinned = stage in cells, stage.origin_op in pinned
+            node.may_write_through = stage.origin_op in covered and stage.origin_op not in whole
             if node.op.tag != RAGGED and not (node.is_in_scan and node.is_pinned):
                 node.scattered = frozenset(node.positions[e.var] for e in solved_axes(node.op))
             if node.is_pinned or not self._inline(node, readers, stage in forced):

@@ -59,8 +59,11 @@ class JitFunction(torch.autograd.Function):
 
 
 def _backward(ctx: Any, heads: Sequence[Any]) -> tuple[Any, ...]:
-    formula, reads, used, targets = ctx.training.backward(tuple([e is not None for e in heads]))
+    present = tuple([each is not None for each in heads])
+    formula, reads, used, targets, passed = ctx.training.backward(present)
     gradients: list[Any] = [None] * len(ctx.needs_input_grad)
+    for at, head in passed.items():
+        gradients[at + 1] = heads[head]
     if formula is not None:
         kept = ctx.saved_tensors
         # A head's layout depends on what follows, and is not worth a kernel of its own.

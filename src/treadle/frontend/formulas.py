@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 
 from treadle.autodiff import vector_jacobian_product
 from treadle.autodiff.custom import backward_of
+from treadle.autodiff.loops import loops_over, size_of, stages
 from treadle.autodiff.reducers import is_sum
 from treadle.autoscheduler.graph import Sizes
 from treadle.errors import ExpressionError
 from treadle.frontend.kernels import Layouts, Program, kernel_for
 from treadle.frontend.tracing import SCALAR, Trace, as_results
-from treadle.ir.expr import Indexable, Var
+from treadle.ir.expr import Indexable, Load, Var
 from treadle.ir.walk import deep_recursion, redirection
-from treadle.lowering.coverage import wholly_read
+from treadle.lowering.coverage import valid_everywhere
 from treadle.runtime.kernel import Kernel
 from treadle.target import Target
 from treadle.tensor.declare import placeholder
+from treadle.tensor.indexed import indexed, position_of
 from treadle.tensor.operation import ComputeOp, Operation, PlaceholderOp, Tensor, producers_first
 from treadle.tensor.scan import ScanOp
 
@@ -83,6 +85,8 @@ class Backward(NamedTuple):
     heads: list[int]
     # The input that each of its results is the gradient of.
     targets: list[int]
+    # The inputs whose gradient is just a head, with that head.
+    passed: dict[int, int]
 
 
 class Training:
@@ -125,7 +129,10 @@ class Training:
     def _backward(self, present: Sequence[bool]) -> Backward:
         heads, gradients = self._gradients(present)
         targets = [at for at, each in zip(self._wanted, gradients, strict=True) if each is not None]
-        results = _replaced(gradients, self._stand_ins)
+        pairs = list(zip(targets, _replaced(gradients, self._stand_ins), strict=True))
+        passed = {at: own for at, e in pairs for own, head in heads.items() if _copies(e, head)}
+        targets = [at for at in targets if at not in passed]
+        results = _in_one_pass([each for at, each in pairs if at not in passed])
         read, name = _placeholders(results), self.forward.name
         reads = [at for at, each in enumerate(self._kept) if each in read]
         used = [at for at, each in heads.items() if each in read]
@@ -136,13 +143,43 @@ class Training:
                 hint="have the backward formula read only the arguments and the result",
             )
         formula = self.forward.like(f"{name}_backward", inputs, results) if results else None
-        return Backward(formula, reads, used, targets)
+        return Backward(formula, reads, used, targets, passed)
 
 
 def _placeholders(tensors: Sequence[Tensor]) -> set[Tensor]:
     operations = producers_first([each.op for each in tensors])
     states = {e for op in operations if isinstance(op, ScanOp) for e in op.state_placeholder}
     return {op.output(0) for op in operations if isinstance(op, PlaceholderOp)} - states
+
+
+def _copies(tensor: Tensor, source: Tensor) -> bool:
+    while isinstance(op := tensor.op, ComputeOp) and not backward_of(op):
+        load = indexed(op).body[tensor.value_index]
+        if not (isinstance(load, Load) and isinstance(load.source, Tensor)):
+            return False
+        is_alike = load is Load(load.source, [*map(position_of, op.axis)])
+        if not is_alike or _sizes(load.source) != _sizes(tensor):
+            return False
+        tensor = load.source
+    return tensor is source
+
+
+def _sizes(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(size_of(each).serial for each in tensor.shape)
+
+
+def _in_one_pass(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Elementwise tensors of one shape become one stage, which reads what they share only once."""
+    groups: dict[tuple[int, ...], list[Tensor]] = {}
+    for each in dict.fromkeys(tensors):
+        if isinstance(each.op, ComputeOp) and each.op.reduction is None and each.shape:
+            groups.setdefault(_sizes(each), []).append(each)
+    merged: dict[Tensor, Tensor] = {}
+    for group in (each for each in groups.values() if len(each) > 1):
+        loops, name = loops_over(group[0].shape), "_and_".join(each.name for each in group)
+        body = [Load(each, list(loops)) for each in group]
+        merged.update(zip(group, stages(name, loops, body, group[0].shape), strict=True))
+    return [merged.get(each, each) for each in tensors]
 
 
 def _worth_saving(formula: Formula, gradients: Sequence[Tensor]) -> list[Tensor]:
@@ -154,13 +191,12 @@ def _worth_saving(formula: Formula, gradients: Sequence[Tensor]) -> list[Tensor]
         return math.prod(map(sizes.of, tensor.shape)) * tensor.dtype.bytes
 
     limit = _LARGEST_SAVED_SHARE * sum(map(size, (*formula.inputs, *formula.results)))
-    whole = {*outputs, *wholly_read(forward, outputs)}
+    whole = valid_everywhere(forward, outputs)
     saveable, unsure = set[Operation](), set[Operation]()
     for op in (each for each in forward if not isinstance(each, PlaceholderOp)):
-        is_formula = isinstance(op, ComputeOp)
         reduction = op.reduction if isinstance(op, ComputeOp) else None
-        is_cheap = is_formula and reduction is None and backward_of(op) is None
-        is_safe = (op in whole or not is_formula) and sum(map(size, op.outputs)) <= limit
+        is_cheap = isinstance(op, ComputeOp) and reduction is None and not backward_of(op)
+        is_safe = op in whole and sum(map(size, op.outputs)) <= limit
         # A sum that is computed again may round otherwise, and no longer equal a saved maximum.
         follows = any(each.op in unsure for each in op.input_tensors)
         is_exact = not follows or (reduction is not None and is_sum(reduction.combiner))

@@ -201,8 +201,8 @@ def _check_disjoint_tiles(
             overlaps = facts.proves(Linear.of(span.extent) - abs(stride) - 1)
             if overlaps and isinstance(atom, Var) and facts.depth(atom):
                 raise ScheduleError(
-                    f"the argument {name} is computed inside {attach_point.host.name}, so a GPU "
-                    "writes it tile by tile, and those tiles do not partition it: in "
+                    f"the argument {name} is computed inside {attach_point.host.name}, so it is "
+                    "written tile by tile, and those tiles do not partition it: in "
                     f"dimension {dimension} they are {span.extent} long and {abs(stride)} apart",
                     source=attach_point.source,
                     hint=f"use compute_root and bind the loops of {name}, or leave it out of the "

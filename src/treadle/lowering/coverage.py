@@ -4,13 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from treadle.arith.facts import Facts
+from treadle.arith.facts import Facts, negation
+from treadle.arith.indexing import to_index
 from treadle.arith.linear import Linear
-from treadle.arith.simplify import linear
+from treadle.arith.simplify import linear, simplify
 from treadle.ir.dtypes import INDEX
-from treadle.ir.expr import TRUE, Binary, Expr, Op, Var
-from treadle.ir.walk import certain_loads
+from treadle.ir.expr import TRUE, Binary, Expr, Load, Op, Var
+from treadle.ir.walk import certain_loads, evaluated_operands
 from treadle.lowering.boxes import whole_box
+from treadle.tensor.axis import IterVar
 from treadle.tensor.indexed import axis_binding, indexed, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
 
@@ -87,3 +89,54 @@ def _sweeps(
             return False
         low, count = low.without(var) + last * min(scale, 0), count + last * abs(scale)
     return not low.terms and low.constant <= 0 and facts.proves(low + count - size)
+
+
+def valid_everywhere(
+    declared: Sequence[Operation], results: Collection[Operation]
+) -> set[Operation]:
+    """The operations that are safe to compute in full, even where nothing reads them."""
+    found = {*results, *wholly_read(declared, results)}
+    for op in declared:
+        if not isinstance(op, ComputeOp) or (
+            op not in found and all(e.op in found for e in op.input_tensors) and _in_bounds(op)
+        ):
+            found.add(op)
+    return found
+
+
+def _in_bounds(op: ComputeOp) -> bool:
+    """Whether each load is proved to be within its tensor."""
+    values, facts, typed = dict[IterVar, Expr](), Facts(), indexed(op)
+    for axis, span in root_ranges(op).items():
+        if span.min.has_loads or span.extent.has_loads:
+            return False
+        bind, var = axis_binding(values), Var(axis.name, INDEX)
+        values[axis], facts = (
+            Binary(Op.ADD, bind(span.min), var),
+            facts.within(var, bind(span.extent)),
+        )
+    bind, reduction = axis_binding(values), typed.reduction
+    pending = [
+        (bind(each), facts) for each in (typed.body if reduction is None else reduction.init)
+    ]
+    if reduction is not None:
+        test = simplify(bind(reduction.condition), facts)
+        pending += [(test, facts), *((bind(e), facts.assuming(test)) for e in reduction.source)]
+    seen = set()
+    while pending:
+        node, known = pending.pop()
+        if (key := (node.serial, known)) in seen or not (node.has_loads or node.has_calls):
+            continue
+        seen.add(key)
+        if node.has_calls:
+            return False
+        if isinstance(node, Load):
+            for index, size in zip(node.indices, node.source.shape, strict=True):
+                position, count = linear(index, known), linear(to_index(size), known)
+                if not (known.proves(position) and known.proves(count - 1 - position)):
+                    return False
+        for operand, needs in evaluated_operands(node):
+            test = TRUE if needs is None else simplify(needs[0], known)
+            holds = needs is None or needs[1]
+            pending.append((operand, known.assuming(test if holds else negation(test))))
+    return True

@@ -13,7 +13,7 @@ from treadle.ir.stmt import Function, If, Stmt, block
 from treadle.ir.walk import written_buffers
 from treadle.lowering.bounds import Regions
 from treadle.lowering.emit import Emitter
-from treadle.lowering.externs import lower_handwritten
+from treadle.lowering.externs import binds_threads, lower_handwritten
 from treadle.lowering.handwritten import imports_of
 from treadle.lowering.program import program_of
 from treadle.lowering.record import Layout, Record
@@ -131,6 +131,9 @@ def _body(
     program = program_of(schedule, buffers, stretched)
     whole = {*schedule.outputs, *(tensor.op for tensor in buffers)}
     whole |= {op.origin.op for op in whole if isinstance(op, ComputeOp) and op.origin}
+    # A padded cache has no guards, so what it reads must be there for all of its tensor.
+    padded = {op for e in program.stages if e.plan.whole_dimensions for op in e.declared.outputs}
+    whole |= {e.declared for e in program.stages if not padded.isdisjoint(e.op.input_tensors)}
     rows = {e.declared: rows_of(e.home, e.op, facts) for e in program.stages if e.home is not None}
     declared = list(dict.fromkeys([*producers_first(schedule.outputs), *rows]))
     required = RequiredRegions(declared, whole, rows, facts)
@@ -154,17 +157,21 @@ def _body(
         )
         for stage in program.stages
         if stage.read_when
-        for fallback in [_fallback(stage.declared, buffers, stretched, facts)]
+        for fallback in [_fallback(stage.declared, buffers, stretched, facts, binds_threads(body))]
     ]
     return record.after("adding fallback kernels", block([body, *fallbacks])) if fallbacks else body
 
 
 def _fallback(
-    op: Operation, buffers: dict[Tensor, Buffer], stretched: Collection[Tensor], facts: Facts
+    op: Operation,
+    buffers: dict[Tensor, Buffer],
+    stretched: Collection[Tensor],
+    facts: Facts,
+    on_gpu: bool,
 ) -> Stmt:
     """Kernels that compute the argument `op` from the inputs, for when its readers are empty."""
     schedule = Schedule([op])
-    for stage in schedule.stages:
+    for stage in schedule.stages if on_gpu else ():
         if isinstance(stage.op, ComputeOp):
             bind_thread_per_element(stage)
     given = {t: b for t, b in buffers.items() if t.op is op or isinstance(t.op, PlaceholderOp)}

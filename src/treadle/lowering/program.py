@@ -123,7 +123,7 @@ def _write_through(
     """Have the consumer's kernel write an attached or inlined argument to the caller's buffer."""
     source, point = stage.placed_at, stage.attach_point
     how = "inlined" if point is None else f"computed inside {point.host.name}"
-    start = f"the argument {stage.name} is {how}, so a GPU writes it tile by tile"
+    start = f"the argument {stage.name} is {how}, so it is written tile by tile"
     hint = f"use compute_root and bind the loops of {stage.name}, or leave it out of the arguments"
     if stage.declared not in complete:
         raise ScheduleError(
@@ -204,7 +204,8 @@ def program_of(
     for lowered in ordered:
         lowered.whole = lowered.whole or (lowered.at_root and lowered.declared in schedule.outputs)
     inner = [e for e in ordered if not e.at_root and any(t in arguments for t in e.tensors)]
-    if on_gpu and inner:
+    inner = [e for e in inner if on_gpu or (e.plan.writes_through and not e.inlined)]
+    if inner:
         complete = wholly_read(producers_first(schedule.outputs), schedule.outputs)
         for stage, lowered in reversed(lowered_of.items()):
             if lowered in inner:

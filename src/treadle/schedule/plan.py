@@ -82,6 +82,8 @@ class Plan:
     # Of a padded cache: the dimensions that are computed whole, whatever is read of them.
     whole_dimensions: list[int] = field(default_factory=list)
     rolling: Rolling | None = None
+    # Whether an attached argument is written from its regions on a CPU, as it always is on a GPU.
+    writes_through: bool = False
     double_buffered: bool = False
     store_predicate: StorePredicate | None = None
     # What each import_llvm pragma gave, and its line.

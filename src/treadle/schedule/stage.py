@@ -341,10 +341,11 @@ class Stage:
             plan.options[rebased] = plan.options.pop(axis)
         return rebased
 
-    def compute_at(self, parent: Stage, scope: IterVar) -> None:
+    def compute_at(self, parent: Stage, scope: IterVar, write_through: bool = False) -> None:
         """Compute this stage inside the loop `scope` of its consumer `parent`.
 
-        Each iteration of that loop starts by computing just the region that it reads.
+        Each iteration of that loop starts by computing just the region that it reads. With
+        `write_through`, an argument is written from those regions, and not computed again.
         """
         if not isinstance(self.op, ScanOp | ExternOp):
             self.computation("compute_at")
@@ -361,7 +362,9 @@ class Stage:
             )
         if all(scope is not axis for axis in parent.plan.env_threads):
             parent.position(scope, "compute_at")
-        source = self._record("compute_at", parent, scope, host=parent)
+        keywords = {"write_through": True} if write_through else {}
+        source = self._record("compute_at", parent, scope, host=parent, **keywords)
+        self.plan.writes_through = bool(write_through)
         self.plan.attachment = Attachment(parent.origin_op, scope, source)
         self.plan.inlined_at = None
 

@@ -251,9 +251,15 @@ class Expressions:
         b, buffer, (offset,) = self._b, node.source, node.indices
         assert isinstance(buffer, Buffer)
         is_whole = self.mask is None and not node.speculative
-        if is_whole and _constant_stride(offset) not in (-1, 1) and (near := _nearby_lanes(offset)):
+        near = None if _constant_stride(offset) in (-1, 1) else _nearby_lanes(offset)
+        if near is not None and is_whole:
             first, base = self._emit(near[0]), self.addresses[buffer]
             return memory.load(b, memory.Access(base, node.dtype, first, picks=near[1]))
+        if near is not None and node.speculative and buffer.dtype.lanes == 1:
+            # A run of whole vectors that holds them may be read, as far as it is in the buffer.
+            span = 1 << max(near[1]).bit_length()
+            run = self._emit(Load(buffer, [Ramp(near[0], ONE, span)], speculative=True))
+            return b.shuffle_vector(run, run, constant(vector_of(I32, len(near[1])), near[1]))
         if is_whole and (run := _clamped_run(node)) is not None:
             return self._emit(run)
         access = self._access(buffer, offset, (-1, 1))
