@@ -22,8 +22,8 @@ from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import IterVar
 from treadle.tensor.operation import Tensor
 
-# Each row of a tile needs a general register for its address.
-_MOST_ROWS = 12
+# Rows a power of two apart fall in one set of the first cache, which has eight ways.
+_MOST_ROWS = 8
 # The terms in one piece of a long reduction, and in one for few rows, whose operand streams past.
 _LONG_PIECE, _SHORT_PIECE = 384, 64
 # How many bands of rows are packed at a time, and the cycles for each element of them.
@@ -150,7 +150,6 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
                 + 0.06 * slots
                 + 0.5 * (vectors == 1)
                 + 0.004 * vectors * machine.vector_bytes
-                + 0.02 * max(rows - 8, 0) ** 2
             )
             for row_axes in _runs(node, row, rows):
                 for column_axes in _runs(node, column, vectors * lanes):

@@ -182,6 +182,8 @@ class Pricer:
             # A symbolic axis has a tail with its own copy of the body, which is masked.
             tails = sum(not self.node.is_exact[at] for at in (axes[0], *dict(rows)))
             is_short = body * 3**tails <= _MOST_UNROLLED_OPERATIONS and (vectors <= 4 or not tails)
+            # Nor can the verifier relate tails of unlike lengths quickly.
+            is_short = is_short and (vectors != 3 or self.node.is_exact[axes[0]])
             if held <= self._machine.registers - 2 and (is_short or held == 1):
                 yield Vectorization(axes, vectors * self._lanes, rows, terms)
 
@@ -292,7 +294,7 @@ def _streams_rows(
 ) -> bool:
     """Whether one tile's terms lie in so many rows that it is better to finish a few rows first."""
     axis, width = node.rank, math.prod(extents[each] for each in option.axes)
-    if len(extents) != axis + 1 or node.needs[axis] or width < 2 * option.width:
+    if len(extents) != axis + 1 or node.needs[axis] or option.rows or width < 2 * option.width:
         return False
     streams = [e for e in node.accesses if e.stride(option.axes[-1]) and e.stride(axis)]
     is_far = any(

@@ -258,7 +258,9 @@ class Expressions:
         if near is not None and node.speculative and buffer.dtype.lanes == 1:
             # A run of whole vectors that holds them may be read, as far as it is in the buffer.
             span = 1 << max(near[1]).bit_length()
-            run = self._emit(Load(buffer, [Ramp(near[0], ONE, span)], speculative=True))
+            whole = buffer.dtype.with_lanes(span)
+            start = memory.Access(self.addresses[buffer], whole, self._emit(near[0]))
+            run = self._adjacent_lanes(start, self._emit(buffer.element_count))
             return b.shuffle_vector(run, run, constant(vector_of(I32, len(near[1])), near[1]))
         if is_whole and (run := _clamped_run(node)) is not None:
             return self._emit(run)
