@@ -129,3 +129,55 @@ def test_a_module_that_holds_one_can_be_copied_and_pickled():
         twin.zero_grad()
         twin(x).sum().backward()
         torch.testing.assert_close(twin.weight.grad, model.weight.grad)
+
+
+@pytest.mark.slow
+def test_autocast_gives_each_gradient_the_dtype_of_its_input():
+    jitted, given = treadle.jit(rms_norm), [each.float() for each in leaves((3, 4), (4, 4), (4,))]
+    with torch.autocast("cpu", torch.bfloat16):
+        hidden = given[0] @ given[1]
+        ours = jitted(hidden, given[2])
+    theirs, inputs = torch.rms_norm(hidden.float(), [4], given[2], 1e-6), [hidden, given[2]]
+    torch.testing.assert_close(ours, theirs, rtol=0.02, atol=0.02)
+    found = [torch.autograd.grad(each.sum(), inputs) for each in (ours, theirs)]
+    assert [each.dtype for each in found[0]] == [torch.bfloat16, torch.float32]
+    torch.testing.assert_close(*found, rtol=0.03, atol=0.03)
+
+
+def test_checkpoints_a_kept_graph_and_inference_mode():
+    from torch.utils.checkpoint import checkpoint
+
+    sine, (x,) = treadle.jit(te.sin), leaves((3,))
+    for is_reentrant in False, True:
+        x.grad, loss = (
+            None,
+            checkpoint(lambda x: sine(sine(x)), x, use_reentrant=is_reentrant).sum(),
+        )
+        loss.backward(retain_graph=True)
+        loss.backward()
+        torch.testing.assert_close(x.grad, 2 * x.sin().cos() * x.cos())
+    with torch.inference_mode():
+        result = sine(sine(x))
+    assert result.is_inference() and torch.allclose(result, x.sin().sin())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("function", [treadle.jit(te.sin), treadle.ops.softmax], ids=["jit", "ops"])
+def test_a_tangent_or_a_batch_dimension_is_never_dropped(function, requires_grad):
+    forward_ad, x = torch.autograd.forward_ad, torch.ones(3, requires_grad=requires_grad)
+    result = function(x)
+    with forward_ad.dual_level():
+        torch.testing.assert_close(function(x), result)
+        with pytest.raises(ArgumentError, match="has a tangent"):
+            function(dual := forward_ad.make_dual(x, torch.ones(3)))
+        if requires_grad:
+            with pytest.raises(ArgumentError, match="has a tangent"):
+                torch.autograd.grad(result, x, dual)
+    for transformed in (
+        lambda: torch.func.grad(lambda x: function(x).sum())(x),
+        lambda: torch.func.jvp(function, (x,), (x,)),
+        lambda: torch.vmap(function)(x.expand(2, 3)),
+    ):
+        with pytest.raises(ArgumentError, match="comes from a transform"):
+            transformed()

@@ -168,7 +168,7 @@ def test_the_result_is_the_kind_of_array_that_was_given(rng):
     assert type(result) is torch.Tensor
     close(result.numpy(), normalised(x))
     with pytest.raises(ArgumentError, match="x of layer_norm requires grad"):
-        ops.layer_norm(torch.ones(3, requires_grad=True))
+        ops.layer_norm(torch.ones(3, requires_grad=True), out=torch.ones(3))
 
 
 def ones(*shape):

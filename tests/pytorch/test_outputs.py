@@ -1,4 +1,4 @@
-"""An operator allocates its outputs, so its kernel must not depend on what they held."""
+"""An operator allocates its outputs, except those that its kernel updates in place."""
 
 import numpy as np
 import pytest
@@ -90,17 +90,54 @@ def poisoned_allocations():
 @pytest.mark.parametrize(
     "write", [adds, adds_where_positive, counts, clears_half_and_adds, reads_ahead]
 )
-def test_a_kernel_that_reads_its_output_first_is_refused(kernel_of, write):
-    with pytest.raises(ArgumentError, match=r"(?s)reads its output out before.*clear out"):
-        treadle.torch.custom_op(kernel_of(write))
+def test_an_output_that_is_read_first_is_updated_in_place(kernel_of, write, rng):
+    kernel, x, picks = kernel_of(write), rng.standard_normal(64, "float32"), rng.integers(0, 64, 64)
+    whole, expected = torch.ones(64, 2), np.ones(64, "float32")
+    kernel(x, picks, expected)
+    operator = treadle.torch.custom_op(kernel)
+    assert operator(torch.from_numpy(x), torch.from_numpy(picks), whole[:, 0]) is None
+    np.testing.assert_array_equal(whole, np.stack([expected, np.ones(64)], 1))
+    assert whole._version > 0
 
 
-def test_a_gpu_kernel_that_reads_its_output_first_is_refused():
+@pytest.mark.slow
+def test_a_named_update_under_torch_compile(kernel_of):
+    torch.compiler.reset()
+    operator = treadle.torch.custom_op(kernel_of(writes_half), updates="out")
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(x, picks, cache):
+        before = cache * 2
+        operator(x + 1, picks, cache)
+        return before + cache
+
+    cache = torch.ones(64)
+    assert step(torch.ones(64) * 4, torch.arange(64), cache).tolist() == [7] * 32 + [3] * 32
+    assert cache.tolist() == [5] * 32 + [1] * 32
+
+
+def test_an_update_has_no_gradient(kernel_of):
+    kernel, learned = kernel_of(adds), torch.ones(64, requires_grad=True)
+    operator = treadle.torch.custom_op(kernel)
+    with pytest.raises(ArgumentError, match="autograd cannot follow its update of out"):
+        operator(learned, torch.arange(64), torch.ones(64))
+    with torch.no_grad():
+        operator(torch.ones(64), torch.arange(64), learned)
+    assert learned.tolist() == [2] * 64
+    with pytest.raises(ArgumentError, match="updates out in place, so it can have no backward"):
+        treadle.torch.custom_op(kernel, kernel)
+    with pytest.raises(ArgumentError, match=r"backward kernel .* reads its output out before"):
+        treadle.torch.custom_op(kernel_of(scatters), kernel)
+    with pytest.raises(ArgumentError, match=r"(?s)updates= names 'x'.*its outputs are out"):
+        treadle.torch.custom_op(kernel, updates=["x"])
+
+
+def test_a_gpu_kernel_that_reads_its_output_first_updates_it():
     x, out = (tir.decl_buffer((32,), "float32", name) for name in ("x", "out"))
     ib, thread = launched(threadIdx_x=32)
     ib.buffer_ptr(out)[thread] += ib.buffer_ptr(x)[thread]
-    with pytest.raises(ArgumentError, match="reads its output out"):
-        treadle.torch.custom_op(treadle.build(tir.PrimFunc([x, out], ib.get()), "cuda"))
+    operator = treadle.torch.custom_op(treadle.build(tir.PrimFunc([x, out], ib.get()), "cuda"))
+    assert [each.is_write for each in operator._opoverload._schema.arguments] == [False, True]
 
 
 @pytest.mark.usefixtures("poisoned_allocations")

@@ -44,12 +44,14 @@ class Instance:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or dlpack.is_exporter(value)
+    """A bare spec stands for a tensor that torch.compile is tracing."""
+    return isinstance(value, np.ndarray | arrays.ArraySpec) or dlpack.is_exporter(value)
 
 
 def array_argument(name: str, parameter: str, given: Any, function: str) -> ArrayArgument:
-    array = arrays.as_array(given, f"{name} of {function}")
-    spec = arrays.spec_of(array)
+    is_spec = isinstance(given, arrays.ArraySpec)
+    array: Any = None if is_spec else arrays.as_array(given, f"{name} of {function}")
+    spec = given if is_spec else arrays.spec_of(array)
     try:
         dtype = as_dtype(spec.dtype)
     except ExpressionError:
@@ -71,7 +73,7 @@ def _items(name: str, container: Any) -> Iterator[tuple[str, Any]]:
     return ((f"{name}[{key!r}]", container[key]) for key in keys)
 
 
-def _top_level(bound: inspect.BoundArguments) -> Iterator[tuple[str, str, Any]]:
+def top_level(bound: inspect.BoundArguments) -> Iterator[tuple[str, str, Any]]:
     """Each argument's name, parameter and value, with `*args` and `**kwargs` spread out."""
     for name, value in bound.arguments.items():
         kind = bound.signature.parameters[name].kind
@@ -86,7 +88,7 @@ def _top_level(bound: inspect.BoundArguments) -> Iterator[tuple[str, str, Any]]:
 def by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
     """Each argument, and each item of one that is a list, under the name that `Call` gives it."""
     found: dict[str, Any] = {}
-    for name, _, value in _top_level(bound):
+    for name, _, value in top_level(bound):
         found.update(_items(name, value) if isinstance(value, list) else [(name, value)])
     return found
 
@@ -104,7 +106,7 @@ class Call:
         self.objects: list[object] = []
         self.structure: Hashable = tuple(
             (name, self._structure(name, parameter, value, True))
-            for name, parameter, value in _top_level(bound)
+            for name, parameter, value in top_level(bound)
         )
 
     def _structure(self, name: str, parameter: str, value: Any, is_top: bool) -> Hashable:

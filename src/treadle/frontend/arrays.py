@@ -84,6 +84,22 @@ def is_recorded(*values: object) -> bool:
     return False
 
 
+def refuse_transformed(tensor: Any, what: str) -> None:
+    """A kernel sees only a tensor's memory, and would lose its tangent or its batch dimension."""
+    torch = sys.modules["torch"]
+    hint = "use .backward(), torch.autograd.grad or te.gradient"
+    functorch, forward_ad = torch._C._functorch, torch.autograd.forward_ad
+    if functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor):
+        raise ArgumentError(
+            f"{what} comes from a transform such as torch.func.grad or vmap, and has no memory",
+            hint=f"{hint}; write a batch dimension into the formula",
+        )
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ArgumentError(
+            f"{what} has a tangent, but Treadle has no forward-mode derivatives", hint=hint
+        )
+
+
 def _has_memory(tensor: Any) -> bool:
     try:
         return bool(tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize)
@@ -93,8 +109,10 @@ def _has_memory(tensor: Any) -> bool:
 
 def as_array(value: Any, what: str) -> Array:
     """An array on the memory of `value`. `what` names it in an error."""
+    if torch := torch_of(value):
+        refuse_transformed(value, what)
     # A tensor with no memory of its own, as under `functionalize`, would give a view of garbage.
-    if torch_of(value) and value.is_cpu and _has_memory(value):
+    if torch and value.is_cpu and _has_memory(value):
         # Many times quicker than DLPack. If it fails, the DLPack path gives the error.
         try:
             view: Array = value.numpy()

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from treadle.errors import ArgumentError
 from treadle.frontend import arrays
 from treadle.frontend.formulas import Formula
-from treadle.frontend.shortcuts import Position, Shortcut
 from treadle.frontend.variants import unit_stride
 from treadle.runtime.libraries import call_untraced
 
@@ -29,6 +29,9 @@ def _results(formula: Formula, sizes: Scalars) -> list[tuple[tuple[int, ...], An
     return list(zip(formula.result_shapes(sizes), dtypes, strict=True))
 
 
+Run = Callable[[Formula, Scalars, Sequence[Any], Any], list[Any]]
+
+
 def run(formula: Formula, scalars: Scalars, tensors: Sequence[Any], device: Any) -> list[Any]:
     """Autograd does not see this."""
     layouts = tuple([None if each.is_contiguous() else _layout(each) for each in tensors])
@@ -44,10 +47,10 @@ class JitFunction(torch.autograd.Function):
     """Its name is what a result's `grad_fn` shows."""
 
     @staticmethod
-    def forward(ctx: Any, step: tuple[Formula, Scalars, Any], *tensors: Any) -> Any:
-        formula, ctx.scalars, ctx.device = step
+    def forward(ctx: Any, step: tuple[Formula, Scalars, Any, Run], *tensors: Any) -> Any:
+        formula, ctx.scalars, ctx.device, ctx.run = step
         ctx.training = training = formula.training(ctx.needs_input_grad[1:])
-        results = run(training.forward, ctx.scalars, tensors, ctx.device)
+        results = ctx.run(training.forward, ctx.scalars, tensors, ctx.device)
         everything = *tensors, *results
         ctx.save_for_backward(*[everything[at] for at in training.kept])
         ctx.set_materialize_grads(False)
@@ -56,6 +59,14 @@ class JitFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *heads: Any) -> Any:
         return call_untraced(_backward, ctx, heads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise ArgumentError(
+            f"an argument of {ctx.training.forward.name} has a tangent, but Treadle has no "
+            "forward-mode derivatives",
+            hint="use .backward(), torch.autograd.grad or te.gradient",
+        )
 
 
 def _backward(ctx: Any, heads: Sequence[Any]) -> tuple[Any, ...]:
@@ -66,41 +77,23 @@ def _backward(ctx: Any, heads: Sequence[Any]) -> tuple[Any, ...]:
         gradients[at + 1] = heads[head]
     if formula is not None:
         kept = ctx.saved_tensors
+        for at in used:
+            arrays.refuse_transformed(heads[at], "the gradient of a result")
         # A head's layout depends on what follows, and is not worth a kernel of its own.
         given = [
             *(kept[at] for at in reads),
             *(heads[at].resolve_neg().contiguous() for at in used),
         ]
-        for at, each in zip(targets, apply(formula, ctx.scalars, given, ctx.device), strict=True):
+        results = apply(formula, ctx.scalars, given, ctx.device, ctx.run)
+        for at, each in zip(targets, results, strict=True):
             gradients[at + 1] = each
     return tuple(gradients)
 
 
-def apply(formula: Formula, scalars: Scalars, tensors: Sequence[Any], device: Any) -> Sequence[Any]:
+def apply(
+    formula: Formula, scalars: Scalars, tensors: Sequence[Any], device: Any, run: Run = run
+) -> Sequence[Any]:
     if torch.is_grad_enabled() and any([each.requires_grad for each in tensors]):  # noqa: C419
-        results: Sequence[Any] = JitFunction.apply((formula, scalars, device), *tensors)
+        results: Sequence[Any] = JitFunction.apply((formula, scalars, device, run), *tensors)
         return results[: len(formula.results)]
     return run(formula, scalars, tensors, device)
-
-
-def as_tensor(array: Any) -> Any:
-    return array if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
-
-
-def step(
-    formula: Formula,
-    places: Sequence[int],
-    scalars: Sequence[Any],
-    pack: Callable[[list[Any]], Any] | None,
-) -> Shortcut:
-    """A call from flat arguments. A scalar is a `Position` among them, or a fixed value."""
-
-    def call(values: tuple[Any, ...]) -> Any:
-        tensors = [values[at] for at in places]
-        if not (torch.is_grad_enabled() and any([each.requires_grad for each in tensors])):  # noqa: C419
-            return None
-        given = tuple([values[each] if type(each) is Position else each for each in scalars])
-        results = JitFunction.apply((formula, given, tensors[0].device), *tensors)
-        return pack(list(results[: len(formula.results)])) if pack else results[0]
-
-    return call

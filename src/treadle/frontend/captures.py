@@ -170,6 +170,15 @@ class _Search:
         return [*held, *(vars(each).get("__call__") for each in classes)]
 
 
+def reached(roots: list[object]) -> tuple[set[int], set[str]]:
+    """The ids of the objects and cells that `watch` meets, and the names that their code uses."""
+    search = _Search(roots)
+    search.run(roots)
+    functions = [each for each in search._seen.values() if isinstance(each, FunctionType)]
+    cells = [cell for each in functions for cell in each.__closure__ or ()]
+    return {*search._seen, *map(id, cells)}, search._names
+
+
 def watch(roots: list[object]) -> list[Test]:
     """A test for each value that calling these functions, or using these objects, may read."""
     search = _Search(roots)

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -142,6 +143,12 @@ def _key(program: Program) -> object:
         (tuple(program.layouts), str(target), options.defaults.verify, options.defaults.checked),
         [program.estimates.get(e, 0) for e in program.trace.slots.values() if isinstance(e, Var)],
     )
+
+
+def identity(program: Program) -> str:
+    """A name that no other program has, in any process. It is random for foreign code."""
+    key = _key(program)
+    return os.urandom(16).hex() if key is None else sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def with_tuned_plan(program: Program, key: object = None) -> Program:

@@ -4,15 +4,18 @@ A shortcut takes the call's arguments as one flat tuple, and returns the results
 """
 
 import operator
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from treadle.errors import ArgumentError
 from treadle.frontend.arguments import Instance
 from treadle.runtime.kernel import CpuKernel
 from treadle.runtime.libraries import call_untraced
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
+MOST_KEPT = 1024
 
 
 class Flat(NamedTuple):
@@ -50,6 +53,18 @@ def holding_constants(made: Shortcut, arguments: Sequence[Any]) -> Shortcut:
     """A key knows some constants by their address, so they must live as long as its shortcut."""
     vars(made)["constants"] = [each for each in arguments if is_known_by_address(each)]
     return made
+
+
+def outside_forward_mode(made: Shortcut) -> Shortcut:
+    """The native code cannot see a tensor's tangent, and would drop it."""
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+
+    def guarded(values: tuple[Any, ...]) -> Any:
+        if forward_ad._current_level >= 0:
+            raise ArgumentError("a tensor may have a tangent")
+        return made(values)
+
+    return guarded
 
 
 class Position(int):

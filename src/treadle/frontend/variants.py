@@ -94,6 +94,8 @@ class Variant:
     name: str
     # Holding them keeps the identities in the structure from being reused.
     objects: list[object]
+    # The sizes that a caller asked to be symbolic, if one did.
+    asked: frozenset[Slot] | None = None
 
     @cached_property
     def built(self) -> Built:
@@ -203,12 +205,15 @@ class Variants:
         }
         return ones - self._declared(call)
 
-    def _existing(self, call: Call, layouts: Layouts, family: _Family | None) -> Chosen | None:
+    def _existing(
+        self, call: Call, layouts: Layouts, family: _Family | None, asked: object = None
+    ) -> Chosen | None:
         ones = self._ones(call)
         for variant in family.variants if family else ():
             made = variant.program.trace
             if (
-                _takes(variant.program.layouts, layouts, made)
+                asked in (None, variant.asked)
+                and _takes(variant.program.layouts, layouts, made)
                 and (values := made.values(call)) is not None
                 and not any(isinstance(made.slots[each], Var) for each in ones)
                 and not (_is_large(call) and _outgrown(variant.program, call))
@@ -249,15 +254,23 @@ class Variants:
         self._trim()
 
     def choose(
-        self, call: Call, layouts: Layouts, target: Target, build: Callable[[Variant], object]
+        self,
+        call: Call,
+        layouts: Layouts,
+        target: Target,
+        build: Callable[[Variant], object],
+        asked: frozenset[Slot] | None = None,
     ) -> Chosen:
-        """`build` checks a new variant, and builds the kernel that the call needs."""
+        """`build` checks a new variant, and builds the kernel that the call needs.
+
+        `asked` says which sizes change, in place of what earlier calls have shown.
+        """
         key = call.structure, str(target)
         family = self._families.get(key)
-        if chosen := self._existing(call, layouts, family):
+        if chosen := self._existing(call, layouts, family, asked):
             self._ages.move_to_end(chosen.variant)
             return chosen
-        sizes = self._symbolic(call, family)
+        sizes = self._symbolic(call, family) if asked is None else sorted(asked)
         try:
             variant = self._build(call, self._program(call, sizes, layouts, target), build)
         except TreadleError:
@@ -267,6 +280,7 @@ class Variants:
             variant = self._build(call, self._program(call, (), layouts, target), build)
         family = self._families.setdefault(key, _Family(call.sizes))
         family.changing.update(sizes)
+        variant.asked = asked
         self._add(key, family, variant)
         return Chosen(variant, variant.program.trace.values(call) or {})
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, is_dataclass
@@ -12,7 +13,7 @@ import numpy as np
 from treadle.errors import ArgumentError
 from treadle.frontend import arrays
 from treadle.frontend.arrays import Array, ArraySpec, Shape
-from treadle.ops import tuning
+from treadle.ops import autocast, tuning
 from treadle.ops.kernels import Launch, compiled
 from treadle.ops.problems import Program, Sparse
 from treadle.runtime.arguments import why_read_only
@@ -99,6 +100,8 @@ class Operator(ABC):
     _first_float: ClassVar[int] = 0
     # The result is an array of the same library as this operand.
     _model: ClassVar[int] = 0
+    # What `_run` calls with the operands and the options, if autograd records the call.
+    _formula: ClassVar[Any]
 
     def __init__(self) -> None:
         self._calls: dict[Hashable, _Call] = {}
@@ -269,8 +272,23 @@ class Operator(ABC):
 
     @arrays.reports_out_of_memory
     def _run(self, given: Sequence[Any], options: tuple[Any, ...], out: Any) -> Any:
+        if "torch" in sys.modules:
+            given = autocast.widened(given)
+            if out is None and arrays.is_recorded(*given):
+                self._check(given, options)
+                return self._formula(*given, *options)
         call, operands = self._call_for(given, options)
         return self._execute(call, operands, given[self._model], out)
+
+    def _check(self, given: Sequence[Any], options: tuple[Any, ...]) -> None:
+        """Refuse what a call would, for operands that may require grad."""
+        with sys.modules["torch"].no_grad():
+            specs = [
+                None if each is None else arrays.spec_of(arrays.as_array(each, label))
+                for each, label in zip(given, self._labels, strict=True)
+            ]
+        self._common_spec(specs)
+        self._recipe(*specs, *options)
 
     def _execute(self, call: _Call, operands: Sequence[Any], model: Any, out: Any) -> Any:
         shape = call.result_shape

@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.errors import ArgumentError
 from treadle.frontend.arrays import ArraySpec, Shape
-from treadle.ops import problems
+from treadle.ops import formulas, problems
 from treadle.ops.calls import Operand, Operator, Recipe, Zeros
 
 
@@ -63,7 +63,7 @@ class _Matmul(Operator):
     """`activation(a @ b + bias)`, with NumPy's rules for vectors and for stacks of matrices."""
 
     _name, _operands, _optional = "matmul", ("a", "b", "bias"), ("bias",)
-    _problem = problems.Matmul
+    _problem, _formula = problems.Matmul, staticmethod(formulas.matmul)
 
     def __call__(
         self, a: Any, b: Any, bias: Any = None, activation: str | None = None, *, out: Any = None
@@ -133,7 +133,7 @@ class _Conv2d(Operator):
     """The cross-correlation of NCHW images with OIHW weights, as PyTorch defines it."""
 
     _name, _operands, _optional = "conv2d", ("x", "weight", "bias"), ("bias",)
-    _problem = problems.Conv2d
+    _problem, _formula = problems.Conv2d, staticmethod(formulas.conv2d)
 
     def __call__(
         self,
@@ -186,7 +186,7 @@ class _Softmax(Operator):
     """`exp(x)` over its sum along an axis, computed so that it cannot overflow."""
 
     _name, _operands = "softmax", ("x",)
-    _problem = problems.Softmax
+    _problem, _formula = problems.Softmax, staticmethod(formulas.softmax)
 
     def __call__(self, x: Any, axis: int = -1, *, out: Any = None) -> Any:
         return self._run((x,), (axis,), out)
@@ -206,7 +206,7 @@ class _LayerNorm(Operator):
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, along the last axis."""
 
     _name, _operands, _optional = "layer_norm", ("x", "weight", "bias"), ("weight", "bias")
-    _problem = problems.LayerNorm
+    _problem, _formula = problems.LayerNorm, staticmethod(formulas.layer_norm)
 
     def __call__(
         self, x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None

@@ -21,7 +21,7 @@ _MOST_REMEMBERED = 4096
 def _key(matrix: Any, dense: tuple[Any, ...]) -> tuple[Any, ...]:
     first, last = dense[0], dense[-1]
     sizes = matrix.shape, len(matrix.indptr), len(matrix.indices), first.shape, last.shape
-    return type(matrix), type(first), sizes, dispatch_token()
+    return type(matrix), type(first), type(last), sizes, dispatch_token()
 
 
 class FastPath:

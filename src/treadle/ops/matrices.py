@@ -18,11 +18,13 @@ from treadle.runtime.device import Device, require
 class CSR:
     """A checked matrix on a device, whose pattern cannot change. `treadle.ops.csr` makes one."""
 
-    __slots__ = ("_columns", "_shape", "_starts", "_values")
+    __slots__ = ("_adjoint", "_columns", "_shape", "_starts", "_values")
     _starts: Any
     _columns: Any
     _values: Any
     _shape: tuple[int, int]
+    # What training has worked out from the pattern, if it has.
+    _adjoint: Any
 
     def __init__(self, *_: object) -> None:
         raise ArgumentError(
@@ -159,9 +161,10 @@ def _torch_rows(torch: Any, matrix: Any) -> Rows:
         )
     if matrix.requires_grad and torch.is_grad_enabled():
         raise ArgumentError(
-            "the matrix requires grad, but autograd cannot see what a kernel does with it",
+            "the matrix requires grad, but autograd follows only spmm and sddmm without out=",
             hint="pass its .detach()",
         )
+    arrays.refuse_transformed(matrix, "the matrix")
     by_column = layout in (torch.sparse_csc, torch.sparse_bsc)
     if layout is torch.sparse_coo:
         indices, values = [matrix._indices()], matrix._values()

@@ -1,5 +1,6 @@
 """The sparse operators. Each checks its arguments, and describes the call as a problem."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from treadle.errors import ArgumentError
 from treadle.frontend import arrays
 from treadle.frontend.arrays import ArraySpec
-from treadle.ops import problems
+from treadle.ops import autocast, problems
 from treadle.ops.calls import Operand, Operator, Recipe, Zeros
 from treadle.ops.fast_path import FastPath
 from treadle.ops.matrices import Rows, refilled, rows_of
@@ -43,6 +44,13 @@ class _SparseOperator(Operator):
             self._fast_path.add(matrix, dense, call.launch, call.result_shape, call.dtype)
         return result
 
+    def _train(self, matrix: Any, dense: Sequence[Any]) -> Any:
+        """A call that autograd records."""
+        from treadle.ops import sparse_training
+
+        products = sparse_training.Products(spmm._multiply, sddmm._multiply)
+        return getattr(sparse_training, self._name)(products, self._check, matrix, *dense)
+
     def _split(self, given: list[Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
         rows = rows_of(given[0])
         return (*rows[:3], *given[1:]), rows.shape
@@ -54,8 +62,13 @@ class _Spmm(_SparseOperator):
     _name, _operands, _model = "spmm", (*_MATRIX, "x"), 3
 
     def __call__(self, matrix: Any, x: Any, *, out: Any = None) -> Any:
-        result = self._fast_path.take(matrix, (x,), out)
-        return self._multiply(matrix, rows_of(matrix), (x,), out) if result is None else result
+        if (result := self._fast_path.take(matrix, (x,), out)) is not None:
+            return result
+        if "torch" in sys.modules:
+            matrix, x = autocast.widened((matrix, x))
+            if out is None and arrays.is_recorded(matrix, x):
+                return self._train(matrix, (x,))
+        return self._multiply(matrix, rows_of(matrix), (x,), out)
 
     def _recipe(self, *given: Any) -> Recipe:
         *matrix, x, rows, count = given
@@ -90,6 +103,11 @@ class _Sddmm(_SparseOperator):
             new = self._fast_path.take(matrix, dense, out)
             if new is not None:
                 return refilled(matrix, new, out is not None)
+        if "torch" in sys.modules:
+            matrix, left, right = autocast.widened((matrix, *dense))
+            dense = left, right
+            if out is None and arrays.is_recorded(matrix, *dense):
+                return self._train(matrix, dense)
         rows = rows_of(matrix)
         _, _, values, _, order, refill = rows
         if order is None:

@@ -12,12 +12,21 @@ __all__ = ["custom_op"]
 Kernels = Module | Kernel | Sequence[Module | Kernel]
 
 
-def custom_op(kernel: Kernels, backward: Kernels | None = None, *, name: str | None = None) -> Any:
+def custom_op(
+    kernel: Kernels,
+    backward: Kernels | None = None,
+    *,
+    name: str | None = None,
+    updates: str | Sequence[str] = (),
+) -> Any:
     """An operator that takes a kernel's inputs and scalars, and returns new tensors as its outputs.
 
     The arguments of `backward` are matched by name. It may read any argument of `kernel`, and
     `grad_y` for each output `y`. It writes `grad_x` for an input `x`. Of several backward kernels,
     only those whose gradients are needed run. A list may hold one kernel built for both devices.
+
+    An output that the kernel reads before it writes it, or that `updates` names, is an argument
+    that is updated in place. Such an operator has no gradient.
 
     `name` is such as "mylib::spmm". The result is what `torch.library.custom_op` gives.
     """
@@ -29,4 +38,4 @@ def custom_op(kernel: Kernels, backward: Kernels | None = None, *, name: str | N
         ) from error
     from treadle.torch.operators import define
 
-    return define(kernel, backward, name)
+    return define(kernel, backward, name, updates)

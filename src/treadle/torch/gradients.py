@@ -51,6 +51,13 @@ def _allowed_names(forward: Variants, is_output: bool) -> list[tuple[str, int, b
 
 
 def _match(forward: Variants, backward: Variants) -> ArgumentMap:
+    for at in backward.read_first:
+        name = backward.parameters[at].name
+        raise ArgumentError(
+            f"the backward kernel {backward.name} reads its output {name} before it writes it, "
+            "but a gradient is a new tensor",
+            hint=f"clear {name} in the kernel",
+        )
     mapping = ArgumentMap(backward, {}, {}, {})
     for position, parameter in enumerate(backward.parameters):
         what = f"the {'output' if parameter.is_output else 'input'} {parameter.name}"

@@ -37,9 +37,12 @@ class Variants:
     """One kernel for each device, all with the same arguments. Arguments are keyed by position."""
 
     def __init__(self, first: Kernel) -> None:
-        self.name, self.parameters = first.name, first._parameters
+        self.name = first.name
+        self.parameters: Sequence[Parameter] = first._parameters
         self.inputs = [at for at, each in enumerate(self.parameters) if not each.is_output]
         self.outputs = [at for at, each in enumerate(self.parameters) if each.is_output]
+        # The inputs that the kernel writes.
+        self.updated: list[int] = []
         self._kernels: dict[str, Kernel] = {}
         if not self.outputs:
             raise ArgumentError(
@@ -59,15 +62,32 @@ class Variants:
                 f"{self.name} and {kernel.name} have the same arguments, and both are for {kind}",
                 hint="give one kernel for each device",
             )
-        for each in kernel._parameters:
-            if each.is_read_first:
-                raise ArgumentError(
-                    f"{kernel.name} reads its output {each.name} before it writes it, but an "
-                    "operator's outputs are new tensors",
-                    hint=f"clear {each.name} in the kernel, or copy it from an input; to update a "
-                    "tensor in place, call the kernel itself",
-                )
         self._kernels[kind] = kernel
+
+    @property
+    def read_first(self) -> list[int]:
+        """The outputs whose old values a kernel is known to read."""
+        variants = [each._parameters for each in self._kernels.values()]
+        return [at for at in self.outputs if any(each[at].is_read_first for each in variants)]
+
+    def update_in_place(self, names: object) -> None:
+        """Make inputs of these outputs, and of those that are read first."""
+        positions = set(self.read_first)
+        for name in names if isinstance(names, list | tuple | set) else [names]:
+            found = [at for at in self.outputs if self.parameters[at].name == name]
+            if len(found) != 1:
+                known = ", ".join(self.parameters[at].name for at in self.outputs)
+                raise ArgumentError(
+                    f"updates= names {name!r}, but {self.name} has {len(found)} outputs so called",
+                    hint=f"its outputs are {known}",
+                )
+            positions.update(found)
+        self.updated = sorted(positions)
+        self.inputs = sorted({*self.inputs, *positions})
+        self.outputs = [at for at in self.outputs if at not in positions]
+        self.parameters = [
+            replace(each, is_output=at in self.outputs) for at, each in enumerate(self.parameters)
+        ]
 
     def device_for(self, given: Mapping[int, Any]) -> Any:
         """Where the outputs go. This also refuses tensors of another dtype."""
@@ -114,12 +134,12 @@ class Variants:
         }
 
     def run(self, arguments: Mapping[int, Any], device: Any) -> None:
-        self._kernels[device.type](
-            *[
-                arguments[at] if each.shape is None else arguments[at].detach().contiguous()
-                for at, each in enumerate(self.parameters)
-            ]
-        )
+        given = [arguments[at] for at in range(len(self.parameters))]
+        for at, each in enumerate(self.parameters):
+            if each.shape is not None:
+                tensor = given[at].detach()
+                given[at] = tensor if at in self.updated else tensor.contiguous()
+        self._kernels[device.type](*given)
 
 
 def grouped(given: object, role: str) -> list[Variants]:

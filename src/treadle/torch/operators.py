@@ -35,15 +35,20 @@ def _schema_type(parameter: Parameter) -> str:
     )
 
 
-def _schema(kernel: Variants, shape_count: int) -> str:
+def _schema(kernel: Variants, shape_count: int) -> tuple[str, list[str]]:
+    """With the names that it gives to the updated arguments."""
     inputs = [kernel.parameters[at] for at in kernel.inputs]
     types = [*map(_schema_type, inputs), *["SymInt[]"] * shape_count]
     names = [each.name for each in inputs] + [f"shape{at}" for at in range(shape_count)]
     if len(set(names)) < len(names) or not all(map(_is_plain_name, names)):
         names = [f"argument{at}" for at in range(len(names))]
+    places = [kernel.inputs.index(at) for at in kernel.updated]
+    for at in places:
+        types[at] = f"Tensor(a{at}!)"
     arguments = ", ".join(f"{kind} {name}" for kind, name in zip(types, names, strict=True))
     results = ", ".join(["Tensor"] * len(kernel.outputs))
-    return f"({arguments}) -> " + (results if len(kernel.outputs) == 1 else f"({results})")
+    returned = results if len(kernel.outputs) == 1 else f"({results})"
+    return f"({arguments}) -> {returned}", [names[at] for at in places]
 
 
 def _is_plain_name(name: str) -> bool:
@@ -70,27 +75,36 @@ def _register(name: str, kernel: Variants, shapes: ShapeRule, shape_count: int =
                 blame_caller(error)
                 raise
             results = tuple(outputs.values())
-            return results[0] if len(results) == 1 else results
+            return results[0] if len(results) == 1 else results or None
 
         return call
 
+    schema, updated = _schema(kernel, shape_count)
     operator = torch.library.custom_op(
-        name, implementation(False), mutates_args=(), schema=_schema(kernel, shape_count)
+        name, implementation(False), mutates_args=updated, schema=schema
     )
     operator.register_fake(implementation(True))
-    _refuse_tangents(name, kernel, operator)
+    _refuse_lost_derivatives(name, kernel, operator)
     # A copy of a model must share it, since the dispatcher knows it by its name.
     operator.__deepcopy__ = lambda memo: operator
     return operator
 
 
-def _refuse_tangents(name: str, kernel: Variants, operator: Any) -> None:
-    """In forward mode PyTorch would take the derivative to be zero, silently."""
+def _refuse_lost_derivatives(name: str, kernel: Variants, operator: Any) -> None:
+    """In forward mode, or through an update, PyTorch would silently take them to be zero."""
     if not hasattr(torch.library, "get_kernel"):
         return
 
     def guarded(usual: Any, keys: Any, *args: Any) -> Any:
-        tensors = (each for each in args if isinstance(each, torch.Tensor))
+        tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        if kernel.updated and torch.is_grad_enabled() and any(e.requires_grad for e in tensors):
+            error = ArgumentError(
+                f"an argument of {kernel.name} requires grad, but autograd cannot follow its "
+                f"update of {kernel.parameters[kernel.updated[0]].name}",
+                hint="call it under torch.no_grad(), or pass that tensor's .detach()",
+            )
+            blame_caller(error)
+            raise error
         if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
             error = ArgumentError(
                 f"{kernel.name} has no forward-mode derivative",
@@ -180,7 +194,7 @@ def _default_name(forward: Variants, backward: Sequence[Variants]) -> str:
     return f"{name}_{_times_used[name]}"
 
 
-def define(kernel: object, backward: object, name: str | None) -> Any:
+def define(kernel: object, backward: object, name: str | None, updates: object) -> Any:
     groups = grouped(kernel, "kernel")
     if len(groups) != 1:
         raise ArgumentError(
@@ -190,6 +204,13 @@ def define(kernel: object, backward: object, name: str | None) -> Any:
             hint="give one kernel, or build the same arguments for the CPU and for CUDA",
         )
     (forward,) = groups
+    forward.update_in_place(updates)
+    if forward.updated and backward is not None:
+        updated = forward.parameters[forward.updated[0]].name
+        raise ArgumentError(
+            f"{forward.name} updates {updated} in place, so it can have no backward kernel",
+            hint=f"clear {updated} in the kernel, or copy it from an input",
+        )
     shapes = Shapes(forward.name, forward.parameters)
     mappings = match_arguments(
         forward, [] if backward is None else grouped(backward, "backward kernel")
@@ -211,6 +232,7 @@ def define(kernel: object, backward: object, name: str | None) -> Any:
         raise ArgumentError(
             f"PyTorch cannot define the operator {name}: {reason}", hint="choose another name="
         ) from error
-    derivative = _Derivative(name, forward, mappings)
-    operator.register_autograd(derivative.gradients, setup_context=derivative.remember)
+    if not forward.updated:
+        derivative = _Derivative(name, forward, mappings)
+        operator.register_autograd(derivative.gradients, setup_context=derivative.remember)
     return operator
