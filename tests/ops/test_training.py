@@ -136,6 +136,33 @@ def test_other_matrices_with_operands_that_require_grad(convert):
     same_with_gradients(ours, dense @ x + (dense * (left @ right.T)) @ x, given)
 
 
+@pytest.mark.parametrize("build", [listed, compressed])
+def test_second_derivatives_in_the_values_of_a_leaf(build):
+    matrix, (left, x) = build(torch.arange(1.0, 6).double()), leaves((4, 2), (5, 2))
+    matrix = (matrix.coalesce() if matrix.is_sparse else matrix).requires_grad_()
+    dense = matrix.detach().to_dense().requires_grad_()
+    ours, theirs = ops.spmm(ops.sddmm(matrix, left, x), x), (dense * (left @ x.T)) @ x
+
+    def second(result, leaf, entries):
+        first, for_x = torch.autograd.grad(result.square().sum(), [leaf, x], create_graph=True)
+        again, for_x = torch.autograd.grad(entries(first).square().sum() + for_x.sum(), [leaf, x])
+        return entries(again), for_x
+
+    close(
+        second(ours, matrix, lambda e: (e.coalesce() if e.is_sparse else e).values()),
+        second(theirs, dense, lambda e: e[dense != 0]),
+    )
+
+
+@pytest.mark.slow
+def test_they_train_between_the_graphs_of_torch_compile():
+    graph, (x,) = scipy.sparse.eye_array(3, format="csr"), leaves((3, 4))
+    step = torch.compile(
+        lambda x: ops.softmax(ops.spmm(ops.sddmm(graph, x, x), x * 2), 0), backend="eager"
+    )
+    same_with_gradients(step(x), ((x * x).sum(1, keepdim=True) * x * 2).softmax(0), [x])
+
+
 def test_the_backward_pass_does_not_read_a_matrix_that_has_changed():
     graph, (x,) = scipy.sparse.csr_array(np.triu(np.ones((3, 3)))), leaves((3, 2))
     result = ops.spmm(graph, x)

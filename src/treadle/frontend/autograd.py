@@ -43,7 +43,7 @@ def run(formula: Formula, scalars: Scalars, tensors: Sequence[Any], device: Any)
     return results
 
 
-class JitFunction(torch.autograd.Function):
+class JitFunction(torch.autograd.Function):  # type: ignore[misc]
     """Its name is what a result's `grad_fn` shows."""
 
     @staticmethod

@@ -101,7 +101,7 @@ def _reads_deferred_change(roots: list[object]) -> bool:
     return False
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _new_site(state: State, function: Callable[..., Any], form: Any, *constants: Any) -> str:
     """Dynamo runs this once, as it traces. It gives no name if the call cannot join the graph."""
     if _reads_deferred_change([state.traced, *constants]):
@@ -231,7 +231,7 @@ def _traced(site: _Site, leaves: Sequence[Any]) -> Any:
     return trace.pack(results) if trace.pack else results[0]
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(name: str, *leaves: Any) -> Any:
     site = _sites[name]
     if any(map(is_fake, leaves)):

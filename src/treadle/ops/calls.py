@@ -18,7 +18,7 @@ from treadle.ops.kernels import Launch, compiled
 from treadle.ops.problems import Program, Sparse
 from treadle.runtime.arguments import why_read_only
 from treadle.runtime.device import CPU, Device
-from treadle.runtime.libraries import mark_written
+from treadle.runtime.libraries import call_untraced, mark_written
 from treadle.target import Target
 from treadle.tune import Task, create, dispatch_token
 
@@ -270,8 +270,11 @@ class Operator(ABC):
             )
         return array
 
-    @arrays.reports_out_of_memory
     def _run(self, given: Sequence[Any], options: tuple[Any, ...], out: Any) -> Any:
+        return call_untraced(self._run_untraced, given, options, out)
+
+    @arrays.reports_out_of_memory
+    def _run_untraced(self, given: Sequence[Any], options: tuple[Any, ...], out: Any) -> Any:
         if "torch" in sys.modules:
             given = autocast.widened(given)
             if out is None and arrays.is_recorded(*given):

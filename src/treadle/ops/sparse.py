@@ -14,6 +14,7 @@ from treadle.ops import autocast, problems
 from treadle.ops.calls import Operand, Operator, Recipe, Zeros
 from treadle.ops.fast_path import FastPath
 from treadle.ops.matrices import Rows, refilled, rows_of
+from treadle.runtime.libraries import call_untraced
 
 _MATRIX = "the starts", "the columns", "the matrix"
 
@@ -62,6 +63,9 @@ class _Spmm(_SparseOperator):
     _name, _operands, _model = "spmm", (*_MATRIX, "x"), 3
 
     def __call__(self, matrix: Any, x: Any, *, out: Any = None) -> Any:
+        return call_untraced(self._call, matrix, x, out)
+
+    def _call(self, matrix: Any, x: Any, out: Any) -> Any:
         if (result := self._fast_path.take(matrix, (x,), out)) is not None:
             return result
         if "torch" in sys.modules:
@@ -96,8 +100,11 @@ class _Sddmm(_SparseOperator):
 
     _name, _operands, _model = "sddmm", (*_MATRIX, "left", "right"), 2
 
-    @arrays.reports_out_of_memory
     def __call__(self, matrix: Any, left: Any, right: Any, *, out: Any = None) -> Any:
+        return call_untraced(self._call, matrix, left, right, out)
+
+    @arrays.reports_out_of_memory
+    def _call(self, matrix: Any, left: Any, right: Any, out: Any) -> Any:
         dense = left, right
         if out is None or type(out) is np.ndarray:
             new = self._fast_path.take(matrix, dense, out)

@@ -69,7 +69,7 @@ class _Pattern:
         return product(None, rows, tuple(each.resolve_neg() for each in dense), None)
 
 
-class _Step(torch.autograd.Function):
+class _Step(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise ArgumentError(
@@ -147,7 +147,7 @@ class SparseMatrix(_Step):
 
     @staticmethod
     def backward(ctx: Any, *heads: Any) -> Any:
-        return None, None, _sampled(*heads, ctx.pattern)
+        return None, None, _sampled(heads[0], ctx.pattern)
 
 
 def _sampled(matrix: Any, wanted: _Pattern) -> Any:
