@@ -31,6 +31,9 @@ formula_nests   a `te.compute` with nested reductions
 formulas        the other steps of such a function, and `draw_formula`
 formula_checks  its arrays and views, and the comparison of a call with the twin
 jit_cases       `run_jit_case(seed)` and `run_gpu_jit_case(seed)`
+gradient_formulas  float64 formulas with every kind of index, bound and reducer
+gradient_checks    their inputs, and the comparison of gradients with finite differences
+gradient_cases     `run_gradient_case(seed)`
 schedules_only  the schedules of all those cases, neither built nor run
 proofs          how much of those cases the verifier proves
 mutants         kernels broken on purpose, which the verifier must refute
@@ -39,5 +42,5 @@ survey          many cases, with the failures grouped by cause
 From `tests/`, `python -m fuzz.random_programs SEED` reruns and prints one case, and with
 `--count N` it surveys N of them. `--gpu` draws GPU schedules for the same programs.
 `--tensorize`, `--scan`, `--rounding`, `--jit` and `--auto` draw those families instead, with or
-without `--gpu`.
+without `--gpu`. `--gradient` checks `te.gradient`, on the CPU.
 """

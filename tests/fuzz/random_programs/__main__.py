@@ -9,6 +9,7 @@ from functools import partial
 from .auto_cases import run_auto_case, run_gpu_auto_case
 from .cases import run_case
 from .gpu_cases import run_gpu_case
+from .gradient_cases import run_gradient_case
 from .jit_cases import run_gpu_jit_case, run_jit_case
 from .proofs import survey_proofs
 from .rounding_cases import run_gpu_rounding_case, run_rounding_case
@@ -28,6 +29,7 @@ def main():
     family.add_argument("--rounding", action="store_true", help="draw programs that round")
     family.add_argument("--jit", action="store_true", help="draw formulas for treadle.jit")
     family.add_argument("--auto", action="store_true", help="schedule with treadle.autoschedule")
+    family.add_argument("--gradient", action="store_true", help="differentiate random formulas")
     other = parser.add_mutually_exclusive_group()
     other.add_argument("--opencl", action="store_true", help="run the GPU cases on OpenCL instead")
     other.add_argument("--nvrtc", action="store_true", help="also compile the GPU cases to PTX")
@@ -35,6 +37,8 @@ def main():
     options = parser.parse_args()
     if options.jit and (options.nvrtc or options.verify):
         parser.error("--jit goes with neither --nvrtc nor --verify")
+    if options.gradient and (options.gpu or options.opencl or options.nvrtc):
+        parser.error("--gradient runs only on the CPU")
     os.environ["TREADLE_CACHE"] = "0"  # These kernels would crowd out the user's own.
     run, run_on_gpu = run_case, run_gpu_case
     if options.tensorize:
@@ -47,6 +51,8 @@ def main():
         run, run_on_gpu = run_jit_case, run_gpu_jit_case
     if options.auto:
         run, run_on_gpu = run_auto_case, run_gpu_auto_case
+    if options.gradient:
+        run = run_gradient_case
     if options.gpu or options.opencl or options.nvrtc:
         run = partial(run_on_gpu, opencl=options.opencl, nvrtc=options.nvrtc)
     if options.count or options.verify:
