@@ -5,7 +5,8 @@ from typing import Any
 
 from treadle.autodiff.custom import backward_of, stop_gradient
 from treadle.autodiff.derivatives import Flow
-from treadle.autodiff.sweep import Adjoint, Sweep
+from treadle.autodiff.ledger import Adjoint, Ledger
+from treadle.autodiff.sweep import sweep
 from treadle.errors import ExpressionError
 from treadle.ir.expr import Binary, Expr, Op
 from treadle.ir.ops import conjunction, const
@@ -69,14 +70,14 @@ def _swept(
     gives_zeros: bool,
 ) -> list[Tensor | None]:
     with deep_recursion():
-        sweep = Sweep(_operations(outputs), inputs, prefix)
+        ledger = Ledger(_operations(outputs), inputs, prefix)
         for output, head in zip(outputs, heads, strict=True):
             if head is not None:
-                sweep.seed(output, Adjoint(head))
+                ledger.seed(output, Adjoint(head))
                 continue
-            indices, sweep.identity = list(sweep.loops(output)), output
+            indices, ledger.identity = list(ledger.loops(output)), output
             pairs = zip(indices, indices[output.ndim :], strict=False)
             diagonal = conjunction(Binary(Op.EQ, *each) for each in pairs)
-            sweep.add(output, Flow(diagonal, const(1, output.dtype)))
-        sweep.run()
-        return [sweep.result(e) if gives_zeros or sweep.adjoint(e) else None for e in inputs]
+            ledger.add(output, Flow(diagonal, const(1, output.dtype)))
+        sweep(ledger)
+        return [ledger.result(e) if gives_zeros or ledger.adjoint(e) else None for e in inputs]

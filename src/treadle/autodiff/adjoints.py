@@ -42,7 +42,7 @@ def contributions(
     name: str, read: Read, outer: Loops, shape: Sequence[Expr]
 ) -> Iterator[tuple[Flow, bool]]:
     """Terms of the element at `outer`, each with whether a condition of the formula guards it."""
-    for piece in pieces(read):
+    for piece in pieces(read, outer):
         targets = [
             None if e.has_loads else var for e, var in zip(piece.indices, outer, strict=True)
         ]
@@ -117,7 +117,8 @@ def _scatter(
     bind = substitution(nests.positions(axes | running))
     given = dict(zip(open_, map(bind, read.indices), strict=True))
     indices = [given.get(var, axis.var) for var, axis in axes.items()]
-    parts = [*axes.values()], [*running.values()], indices, bind(value), bind(conjunction(tests))
+    value, test, *indices = nests.renested([bind(value), bind(conjunction(tests)), *indices])
+    parts = [*axes.values()], [*running.values()], indices, value, test
     return Load(scattered(name, *parts), list(outer))
 
 

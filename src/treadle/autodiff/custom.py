@@ -10,6 +10,7 @@ from treadle.tensor.operation import Operation, Tensor
 from treadle.tensor.sizes import is_same_size
 
 _KEY = "backward"
+HINT = "give its jit function a formula with .backward, or use te.stop_gradient"
 
 
 class Backward(NamedTuple):
@@ -36,6 +37,13 @@ class Backward(NamedTuple):
         return pairs
 
 
+def _no_gradients(_: Tensor) -> tuple[()]:
+    return ()
+
+
+_CONSTANT = Backward((), _no_gradients)
+
+
 def with_backward(tensor: Tensor, backward: Backward, name: str) -> Tensor:
     """A copy of `tensor`, through which gradients go as `backward` says."""
     made: Tensor = compute(tensor.shape, tensor, name, "elemwise", {_KEY: backward})
@@ -47,6 +55,12 @@ def backward_of(op: Operation) -> Backward | None:
     return found if isinstance(found, Backward) else None
 
 
+def hold_constant(tensor: Tensor) -> Tensor:
+    """Stop gradients at a stage that was just declared, with no copy."""
+    tensor.op.attrs[_KEY] = _CONSTANT
+    return tensor
+
+
 def stop_gradient(tensor: Any) -> Tensor:
     """The same values, which gradients treat as constants."""
     if not isinstance(tensor, Tensor):
@@ -54,4 +68,4 @@ def stop_gradient(tensor: Any) -> Tensor:
             f"stop_gradient takes a whole tensor, not {tensor!r}",
             hint="apply it to the tensor, and index the result",
         )
-    return with_backward(tensor, Backward((), lambda _: ()), f"{tensor.name}.constant")
+    return with_backward(tensor, _CONSTANT, f"{tensor.name}.constant")

@@ -13,10 +13,10 @@ from treadle.ir.expr import TRUE, ZERO, Expr, IntImm, Load, Select, Var
 from treadle.ir.ops import conjunction, const
 from treadle.ir.walk import load_rewriter, substitution
 from treadle.tensor.axis import AxisKind, IterVar, Range, axis_over, counting_dtype
-from treadle.tensor.indexed import axis_binding, position_of, root_ranges
-from treadle.tensor.nesting import lift_reductions
+from treadle.tensor.indexed import axis_binding, indexed, position_of, root_ranges
+from treadle.tensor.nesting import RAGGED, lift_reductions
 from treadle.tensor.operation import ComputeOp, Tensor
-from treadle.tensor.reduction import sum_reducer
+from treadle.tensor.reduction import Combiner, Reduce, sum_reducer
 
 # Each index variable with its extent, outermost first. An extent may use the variables before it.
 Loops = dict[Var, Expr]
@@ -39,9 +39,10 @@ def loops_over(shape: Sequence[Expr], names: Iterable[str] = ()) -> Loops:
     return {Var(name, INDEX): size_of(size) for name, size in zip(given, shape, strict=False)}
 
 
-def opened(op: ComputeOp) -> Opened:
-    made = Opened({}, {}, {})
-    for axis, span in root_ranges(op).items():
+def opened(op: ComputeOp, indices: Sequence[Expr] = ()) -> Opened:
+    """With `indices`, only the loops of that element."""
+    made = Opened({}, {}, dict(zip(op.axis, indices, strict=False)))
+    for axis, span in list(root_ranges(op).items())[len(indices) :]:
         bind, var = axis_binding(made.values), Var(axis.name, INDEX)
         (made.reducing if axis.reduces else made.spatial)[var] = bind(span.extent)
         made.values[axis] = (Linear.of(bind(span.min)) + Linear.of(var)).expr()
@@ -101,19 +102,75 @@ def spatial_axes(loops: Loops, shape: Sequence[Expr] | None) -> dict[Var, IterVa
     return {var: axis_over(var.name, AxisKind.SPATIAL, size) for var, size in pairs}
 
 
+def tensor_of(load: Load) -> Tensor:
+    assert isinstance(load.source, Tensor)
+    return load.source
+
+
+class Fold(NamedTuple):
+    """A reduction over loops."""
+
+    combiner: Combiner
+    loops: Loops
+    terms: list[Expr]
+    init: list[Expr]
+    condition: Expr
+
+    @classmethod
+    def of(cls, reduction: Reduce, loops: Loops, values: Mapping[IterVar, Expr]) -> "Fold":
+        bind = axis_binding(values)
+        terms, init = ([*map(bind, each)] for each in (reduction.source, reduction.init))
+        return cls(reduction.combiner, loops, terms, init, bind(reduction.condition))
+
+    @classmethod
+    def behind(cls, load: Load) -> "Fold":
+        """The reduction that gives this element of a stage."""
+        op = tensor_of(load).op
+        assert isinstance(op, ComputeOp)
+        (_, loops, values), reduction = opened(op, load.indices), indexed(op).reduction
+        assert reduction is not None
+        return cls.of(reduction, loops, values)
+
+    def results(self) -> tuple[Reduce, ...]:
+        """With axes of its own, so that it can be nested anywhere."""
+        axes = axes_for(self.loops, AxisKind.REDUCE, {})
+        bind, own = substitution(positions(axes)), [*axes.values()]
+        ranges, terms = [each.dom for each in own if each.dom], [*map(bind, self.terms)]
+        return Reduce(self.combiner, own, ranges, terms, self.init, bind(self.condition)).outputs()
+
+
+def is_ragged(load: Load) -> bool:
+    return isinstance(load.source, Tensor) and load.source.op.tag == RAGGED
+
+
+def renested(exprs: Iterable[Expr]) -> list[Expr]:
+    """With each ragged stage as a nested reduction again, since it can have only one reader."""
+    made: dict[tuple[object, ...], list[Expr]] = {}
+
+    def change(load: Load) -> Expr:
+        if not is_ragged(load):
+            return load
+        assert isinstance(load.source, Tensor)
+        if (key := (load.source.op, *(each.serial for each in load.indices))) not in made:
+            made[key] = renested(Fold.behind(load).results())
+        return made[key][load.source.value_index]
+
+    return [*map(load_rewriter(change), exprs)]
+
+
+def _declare(name: str, axes: Sequence[IterVar], body: Sequence[Expr], tag: str) -> Any:
+    # The loads of lifted reductions are indexed in the axes' own dtypes.
+    typed = load_rewriter(lambda load: Load(load.source, [*map(to_index, load.indices)]))
+    return ComputeOp(name, axes, [*map(typed, body)], tag, has_typed_indices=True).outputs
+
+
 def stages(
     name: str, loops: Loops, body: Sequence[Expr], shape: Sequence[Expr] | None = None
 ) -> tuple[Tensor, ...]:
     """`shape` gives the extents as the user wrote them, for a tensor that the user gets."""
-
-    def declare(name: str, axes: Sequence[IterVar], body: Sequence[Expr], tag: str) -> Any:
-        # The loads of lifted reductions are indexed in the axes' own dtypes.
-        typed = load_rewriter(lambda load: Load(load.source, [*map(to_index, load.indices)]))
-        return ComputeOp(name, axes, [*map(typed, body)], tag, has_typed_indices=True).outputs
-
     axes = spatial_axes(loops, shape)
-    bound, own = [*map(substitution(positions(axes)), body)], [*axes.values()]
-    made: tuple[Tensor, ...] = declare(name, own, lift_reductions(name, own, bound, declare), "")
+    bound, own = renested(map(substitution(positions(axes)), body)), [*axes.values()]
+    made: tuple[Tensor, ...] = _declare(name, own, lift_reductions(name, own, bound, _declare), "")
     return made
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from treadle.arith.facts import inequalities, is_index_comparison, negation
+from treadle.arith.facts import Facts, inequalities, is_index_comparison, negation
 from treadle.arith.linear import Linear, factors, product
-from treadle.arith.simplify import divide, linear, maximum, minimum, simplify
+from treadle.arith.simplify import divide, linear, simplify
 from treadle.autodiff.loops import Loops, bound_of, facts_in, is_size
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import FALSE, TRUE, ZERO, Binary, Expr, IntImm, Op, Select, Var
@@ -68,17 +68,20 @@ def _is_zero(form: Linear) -> Expr:
     return Binary(Op.EQ, form.expr(), ZERO)
 
 
-def pieces(read: Read) -> list[Read]:
+def pieces(read: Read, outer: Loops) -> list[Read]:
     """The read, split at each clamp or choice in its indices, and with its loops narrowed."""
     found = []
-    for each in _pieces(read):
+    # A tensor that is read is not empty.
+    facts = facts_in(outer | read.loops, is_entered=True)
+    read = replace(read, indices=[simplify(each, facts) for each in read.indices])
+    for each in _pieces(read, facts):
         found.append(each)
         if len(found) > _MOST_PIECES:
             return [e for e in [read.simplified({})] if e]
     return [e for e in map(_narrowed, found) if e]
 
 
-def _pieces(given: Read) -> Iterator[Read]:
+def _pieces(given: Read, facts: Facts) -> Iterator[Read]:
     if (read := given.simplified({})) is None:
         return
     for node in post_order(read.indices):
@@ -96,28 +99,37 @@ def _pieces(given: Read) -> Iterator[Read]:
         for guard, arm in (test, yes), (negation(test), no):
             chosen: dict[Expr, Expr] = {node: arm}
             piece = read.mapped(substitution(chosen))
-            yield from _pieces(replace(piece, guards=[*piece.guards, guard]))
+            piece.indices = [simplify(each, facts) for each in piece.indices]
+            yield from _pieces(replace(piece, guards=[*piece.guards, guard]), facts)
         return
     yield read
 
 
 def _narrowed(read: Read) -> Read | None:
-    """Without the iterations at either end of a loop that the guards rule out."""
+    """Without the iterations at either end of a loop that the guards rule out.
+
+    A loop is narrowed only to a constant length, which is cheap to solve for and to verify.
+    """
     for var in list(read.loops):
         if not is_size(read.loops[var], read.loops):
             continue
-        facts = facts_in({})
-        low, high = Linear.of(0), Linear.of(read.loops[var])
+        extent = Linear.of(read.loops[var])
+        lows, highs = [Linear.of(0)], [extent]
         for form in (each for guard in read.guards for each in inequalities(guard)):
             scale, rest = form.terms.get(var, 0), form.without(var)
             if abs(scale) == 1 and (most := bound_of(rest, read.loops, True)) is not None:
-                low = maximum(low, -most, facts) if scale > 0 else low
-                high = minimum(high, most + 1, facts) if scale < 0 else high
-        if facts.proves(low - high + 1):
-            read = read.with_loop(var, low.expr(), {})
-            read.ranges.append(_below(low, high))
-        elif low.expr() is not ZERO or high.expr() is not read.loops[var]:
-            read = read.with_loop(var, (low + Linear.of(var)).expr(), {var: (high - low).expr()})
+                (lows if scale > 0 else highs).append(-most if scale > 0 else most + 1)
+        spans = [(low, high - low) for low in lows for high in highs if not (high - low).terms]
+        if not spans:
+            continue
+        low, count = min(spans, key=lambda span: span[1].constant)
+        if count.constant <= 0:
+            return None
+        if count.constant == 1 or count.expr() is not extent.expr():
+            loops = {var: count.expr()} if count.constant > 1 else {}
+            value = low + Linear.of(var if loops else 0)
+            read = read.with_loop(var, value.expr(), loops)
+            read.ranges[:0] = [_below(Linear.of(-1), value), _below(value, extent)]
     return read.simplified({})
 
 

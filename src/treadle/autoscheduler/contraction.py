@@ -146,10 +146,7 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
             )
             # The panels come from the second cache, and no load is quite free.
             step = (
-                busy
-                + 0.06 * slots
-                + 0.5 * (vectors == 1)
-                + 0.004 * vectors * machine.vector_bytes
+                busy + 0.06 * slots + 0.5 * (vectors == 1) + 0.004 * vectors * machine.vector_bytes
             )
             for row_axes in _runs(node, row, rows):
                 for column_axes in _runs(node, column, vectors * lanes):

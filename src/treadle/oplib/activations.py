@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from treadle import te
+from treadle.autodiff.custom import hold_constant
 from treadle.ir.ops import as_expr, cast, const
 from treadle.oplib.checks import axis_or_dim, check_choice, check_tensor, dimension, require
 from treadle.oplib.stages import Formula, Rows, pointwise, real, scalar, stage, working
@@ -31,10 +32,10 @@ def _expm1(x: Any) -> Any:
 
 def _log1p_exp(x: Any) -> Any:
     """log(1 + exp(x)). The last factor makes up for the rounding of the sum."""
-    small = te.exp(-te.abs(x))
+    small = te.exp(te.if_then_else(x > 0, -x, x))  # `te.abs` would lose the curvature at 0.
     rounded = 1 + small
     rest = te.if_then_else(rounded.equal(1), small, te.log(rounded) * (small / (rounded - 1)))
-    return te.max(x, 0) + rest
+    return te.if_then_else(x > 0, x + rest, rest)
 
 
 def _leaky(x: Any, slope: Any) -> Any:
@@ -45,8 +46,16 @@ def _elu(x: Any, alpha: Any) -> Any:
     return te.if_then_else(x > 0, x, alpha * _expm1(x))
 
 
+def _saturated(x: Any, least: Any, most: Any) -> Any:
+    """Unlike `te.min` and `te.max`, this has PyTorch's slope of 0 at the limits."""
+    if not x.dtype.is_float:
+        return te.min(te.max(x, least), most)
+    raised = te.if_then_else(x <= least, least, x)
+    return te.if_then_else(raised >= most, most, raised)
+
+
 def _hardsigmoid(x: Any) -> Any:
-    return te.min(te.max(x + 3, 0), 6) / 6
+    return _saturated(x + 3, const(0, x.dtype), const(6, x.dtype)) / 6
 
 
 def relu(input: Any) -> Any:
@@ -59,7 +68,7 @@ def relu(input: Any) -> Any:
 def hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0) -> Any:
     def element(x: Any) -> Any:
         least = scalar(min_val, as_expr(x).dtype, "min_val of hardtanh")
-        return te.min(te.max(x, least), scalar(max_val, least.dtype, "max_val of hardtanh"))
+        return _saturated(as_expr(x), least, scalar(max_val, least.dtype, "max_val of hardtanh"))
 
     return pointwise("hardtanh", element, input=input)
 
@@ -160,7 +169,8 @@ def hardswish(input: Any) -> Any:
 def _shifted(name: str, input: Tensor, axis: Any, dim: Any) -> tuple[Rows, Formula]:
     """The rows, and the formula of an element less the greatest of its row."""
     rows = Rows(input, axis_or_dim(name, axis, dim, -1), name)
-    top, wide = rows.reduce(f"{name}_max", te.max, input), working(real(input.dtype))
+    # The shift cancels, so it needs no gradient.
+    top, wide = hold_constant(rows.reduce(f"{name}_max", te.max, input)), working(real(input.dtype))
     return rows, lambda *at: cast(input(*at), wide) - cast(top(*rows.of(at)), wide)
 
 

@@ -1,12 +1,13 @@
 """Elementwise operators with NumPy's meaning, beyond those that tensors have themselves."""
 
 import functools
+import math
 import operator
 from typing import Any
 
 from treadle import te
 from treadle.ir.dtypes import BOOL
-from treadle.ir.expr import Expr, Op
+from treadle.ir.expr import Expr, FloatImm, Op
 from treadle.ir.ops import as_operand, binary, cast, const, unify
 from treadle.oplib.checks import require
 from treadle.oplib.stages import Formula, pointwise, scalar, working
@@ -36,6 +37,15 @@ def where(condition: Any, x: Any, y: Any) -> Any:
     return pointwise("where", chosen, condition=condition, x=x, y=y)
 
 
+def _limited(op: Op, value: Expr, limit: Expr) -> Any:
+    """As in `torch.clamp`, a value that equals its limit takes the whole gradient."""
+    if not value.dtype.is_float:
+        return binary(op, value, limit)
+    is_beyond = value < limit if op is Op.MAX else value > limit
+    is_number = isinstance(limit, FloatImm) and not math.isnan(limit.value)
+    return te.if_then_else(is_beyond if is_number else is_beyond | te.isnan(limit), limit, value)
+
+
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     """`a`, raised to `a_min` and then lowered to `a_max`. Either may be None."""
     require(a_min is None or min is None, "clip is given both a_min and min")
@@ -50,7 +60,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
                 least, greatest = value.dtype.limits
                 if limit < least if name == "a_min" else limit > greatest:
                     continue
-            value = binary(Op.MAX if name == "a_min" else Op.MIN, *_alike("clip", value, limit))
+            value = _limited(Op.MAX if name == "a_min" else Op.MIN, *_alike("clip", value, limit))
         return value
 
     return pointwise("clip", clipped, a=a, **bounds)
@@ -75,7 +85,7 @@ def _float_divmod(a: Any, b: Any) -> tuple[Any, Any]:
     whole = te.floor(near) + cast(near - te.floor(near) > 0.5, a.dtype)
     # A zero has the sign of the true quotient, or of the divisor.
     quotient = te.if_then_else(near.equal(0), zero * (a / b), whole)
-    rest = te.if_then_else(rest.equal(0), te.if_then_else(b < 0, -zero, zero), rest)
+    rest = te.if_then_else(rest.equal(0), te.if_then_else(b < 0, -(zero - rest), rest + zero), rest)
     return te.if_then_else(b.equal(0), a / b, quotient), te.if_then_else(is_across, rest + b, rest)
 
 

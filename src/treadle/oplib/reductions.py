@@ -3,6 +3,7 @@
 from typing import Any
 
 from treadle import te
+from treadle.autodiff.custom import hold_constant
 from treadle.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType, as_dtype
 from treadle.ir.ops import cast, const
 from treadle.oplib.checks import axis_or_dim, require
@@ -158,7 +159,13 @@ def std(
     """The square root of `var`."""
     rows = _rows("std", a, axis, dim, keepdims or keepdim)
     variance = _variance("std", a, rows, ddof, correction, dim)
-    return rows.map("std", lambda *row: cast(te.sqrt(variance(*row)), _mean_dtype(a)))
+
+    def element(*row: Any) -> Any:
+        # As in PyTorch, a constant row has the gradient 0, not NaN.
+        square = variance(*row)
+        return cast(te.if_then_else(square.equal(0), 0, te.sqrt(square)), _mean_dtype(a))
+
+    return rows.map("std", element)
 
 
 def logsumexp(
@@ -166,7 +173,7 @@ def logsumexp(
 ) -> Tensor:
     """log(sum(exp(a))), without overflow."""
     rows = _rows("logsumexp", a, axis, dim, keepdims or keepdim)
-    top, wide = rows.reduce("logsumexp_max", te.max, a), working(real(a.dtype))
+    top, wide = hold_constant(rows.reduce("logsumexp_max", te.max, a)), working(real(a.dtype))
 
     def shift(*row: Any) -> Any:
         # An infinity less itself would be NaN.

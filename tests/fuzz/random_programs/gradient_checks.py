@@ -6,8 +6,8 @@ import numpy as np
 
 import treadle
 from treadle import te
-from treadle.arith.simplify import simplify
 from treadle.arith.facts import Facts
+from treadle.arith.simplify import simplify
 from treadle.ir.walk import substitution
 
 from .guarded import guarded_input, guarded_output
@@ -44,7 +44,9 @@ class Inputs:
         return tensor
 
     def floats(self, shape, name):
-        return self._add(shape, "float64", name, lambda rng, shape, _: rng.uniform(-1.5, 1.5, shape))
+        return self._add(
+            shape, "float64", name, lambda rng, shape, _: rng.uniform(-1.5, 1.5, shape)
+        )
 
     def indices(self, shape, limit, name):
         def draw(rng, shape, at):
@@ -92,7 +94,11 @@ def check(output, given, sizes, order=1, is_scheduled=False):
         schedule, args = treadle.autoschedule(args)
     else:
         schedule = te.create_schedule([each.op for each in results])
-    kernel, rng, places = treadle.build(schedule, args, target="llvm"), np.random.default_rng(0), random.Random(0)
+    kernel, rng, places = (
+        treadle.build(schedule, args, target="llvm"),
+        np.random.default_rng(0),
+        random.Random(0),
+    )
     for at in sizes:
         blanks = [np.zeros(given.shape(each, at)) for each in results]
 
@@ -104,7 +110,9 @@ def check(output, given, sizes, order=1, is_scheduled=False):
             return {e: each.array for e, each in zip(results, outputs, strict=True)}
 
         for claim in claims:
-            is_smooth = (_compare(call, given.arrays(rng, at), rng, *claim) for _ in range(ATTEMPTS))
+            is_smooth = (
+                _compare(call, given.arrays(rng, at), rng, *claim) for _ in range(ATTEMPTS)
+            )
             assert any(is_smooth), f"the formula is not smooth at the sizes {at}"
 
 
@@ -115,7 +123,8 @@ def _compare(call, arrays, rng, output, head, gradients):
     for source, gradient in gradients.items():
         direction = rng.standard_normal(arrays[source].shape)
         ahead, behind = (
-            (call(arrays | {source: arrays[source] + direction * step})[output] - here[output]) / step
+            (call(arrays | {source: arrays[source] + direction * step})[output] - here[output])
+            / step
             for step in (STEP, -STEP)
         )
         scale = 1 + np.abs(ahead).sum() + np.abs(here[output]).sum() * 1e-2

@@ -125,7 +125,11 @@ class Formula:
                 moved = f"{index} - {shift}"
                 return moved, limit, [f"{moved} >= 0", f"{moved} < {limit}"]
             case "data":
-                return self._picks(rng.sample(axes, rng.randint(1, min(2, len(axes)))), other), other, []
+                return (
+                    self._picks(rng.sample(axes, rng.randint(1, min(2, len(axes)))), other),
+                    other,
+                    [],
+                )
         second = rng.choice(axes)
         if rng.random() < 0.2:
             return f"{self._picks([second], 2)} + {name}", f"({limit} + 1)", []
@@ -211,7 +215,10 @@ class Formula:
     def _scatter(self, shape):
         rng, axes = self.rng, self._axes(shape[1:])
         points = self._axes([self._size() for _ in range(rng.choice([1, 1, 2]))])
-        size, reducer = f"{shape[0]} + 1", rng.choice(["te.sum"] * 3 + ["te.max", "te.min", "product"])
+        size, reducer = (
+            f"{shape[0]} + 1",
+            rng.choice(["te.sum"] * 3 + ["te.max", "te.min", "product"]),
+        )
         index = ", ".join([self._picks(points, size), *_names(axes)])
         every = points + axes
         element = f"lambda {', '.join(_names(every))}: ([{index}], {self._value(every, 1)})"
@@ -237,7 +244,9 @@ class Formula:
                 before = [f"k = te.reduce_axis((0, {rest[0].limit}), 'k')"]
                 term = f"{source}({', '.join([back, 'k', *places[1:]])})"
                 term += f" * {self._read([*rest, Axis('k', rest[0].limit)])}"
-                inner = self._compute(axes, f"{rng.choice(['te.sum', 'te.max'])}({term}, axis=k)", before)
+                inner = self._compute(
+                    axes, f"{rng.choice(['te.sum', 'te.max'])}({term}, axis=k)", before
+                )
                 earlier = f"{inner}({', '.join(_names(axes))})"
             body = rng.choice(BINARY).format(f"te.sin({earlier})", self._value(axes, 0))
             steps.append(self._compute(axes, body))
