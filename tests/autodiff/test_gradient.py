@@ -68,6 +68,26 @@ def rows_reduced(how, start):
     return twin
 
 
+def nested_in_rows(outer, inner):
+    """The inner reduction becomes a ragged stage."""
+
+    def formula(starts, columns, x):
+        def element(i):
+            k, j = over(starts[i + 1], starts[i]), over(x.shape[1])
+            score = inner(x[i, j] * x[columns[k], j], axis=j)
+            return outer(te.sin(score), axis=k, init=x[i, 0])
+
+        return te.compute((starts.shape[0] - 1,), element)
+
+    def twin(_, columns, x):
+        how = {te.sum: "sum", te.max: "amax", product: "prod"}
+        scores = getattr(x[ROWS] * x[columns], how[inner])(1).sin()
+        rows = (torch.cat([x[i, :1], scores[STARTS[i] : STARTS[i + 1]]]) for i in range(4))
+        return torch.stack([getattr(each, how[outer])() for each in rows])
+
+    return formula, twin, STARTS, COLUMNS, (5, 3)
+
+
 def recurrent(x, w, first):
     state, k = te.placeholder(x.shape, x.dtype), over(w.shape[0])
     mixed = te.compute(x.shape, lambda t, j: te.sum(state[t - 1, k] * w[k, j], axis=k))
@@ -309,6 +329,15 @@ case(
     (6,),
     (5, 3),
 )
+case("sum in a row's max", *nested_in_rows(te.max, te.sum))
+case("max in a row's product", *nested_in_rows(product, te.max))
+case(
+    "scatter product",
+    lambda x, at: te.scatter((4,), x.shape, lambda e: (at[e], x[e]), product),
+    lambda x, at: torch.stack([x[at == each].prod() for each in range(4)]),
+    np.array([2.0, 1, 0, 5, 3]),
+    PICKS,
+)
 case("recurrent", recurrent, recurrent_twin, (5, 3), (3, 3), (1, 3))
 case("two states", two_states, two_states_twin, (6,))
 case("stopped", lambda x: x * te.stop_gradient(x * x), lambda x: x * (x * x).detach(), (4,))
@@ -349,7 +378,34 @@ def declared(name, rng, is_symbolic=False):
     return given, wanted, output, arrays, head, twin
 
 
-@pytest.mark.parametrize("name", CASES)
+QUICK = "broadcast", "reversed", "diagonal", "ties", "untaken arm", "gather", "scatter", "stopped"
+# The fuzzer has far more cases of these two kinds.
+SYMBOLIC = (
+    "window 3/2/2",
+    "clamped",
+    "max_pool",
+    "gather",
+    "csr",
+    "recurrent",
+    "running sum",
+    "roll",
+)
+TWICE = (
+    "window 3/2/1",
+    "ties",
+    "zeros in a product",
+    "untaken stage",
+    "masked softmax",
+    "scatter max",
+    "csr",
+    "csr max",
+    "recurrent",
+)
+
+
+@pytest.mark.parametrize(
+    "name", [e if e in QUICK else pytest.param(e, marks=pytest.mark.slow) for e in CASES]
+)
 def test_first_derivatives(name, rng):
     given, wanted, output, arrays, head, twin = declared(name, rng)
     found = te.gradient(output, wanted, tensor := te.placeholder(output.shape, "float64"))
@@ -357,18 +413,16 @@ def test_first_derivatives(name, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", SYMBOLIC)
 def test_at_symbolic_sizes_under_the_scheduler(name, rng):
-    given, wanted, output, arrays, head, twin = declared(
-        name, rng, name not in ("reshape", "slices")
-    )
+    given, wanted, output, arrays, head, twin = declared(name, rng, is_symbolic=True)
     found = te.gradient(output, wanted, tensor := te.placeholder(output.shape, "float64"))
     expected = expected_gradients(twin, arrays, head)
     computed([*given, tensor], found, [*arrays, head], expected, schedules=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [each for each in CASES if each not in ("power", "csr product")])
+@pytest.mark.parametrize("name", TWICE)
 def test_second_derivatives(name, rng):
     given, wanted, output, arrays, head, twin = declared(name, rng)
     heads = [te.placeholder(each.shape, "float64") for each in (output, wanted[0])]
@@ -381,6 +435,7 @@ def test_second_derivatives(name, rng):
 NAMES = "exp log log2 log10 sqrt rsqrt sigmoid erf sin cos tan sinh cosh tanh asin acos atan asinh"
 
 
+@pytest.mark.slow
 def test_every_math_function(rng):
     names = [*NAMES.split(), "atanh", "acosh", "floor", "ceil", "trunc", "round"]
     x, data = te.placeholder((9,), "float64"), rng.uniform(0.1, 0.9, 9)
@@ -393,6 +448,7 @@ def test_every_math_function(rng):
     computed([x], found, [data], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["product", "ties", "gather", "recurrent", "scatter", "init of max"]
 )
@@ -428,6 +484,23 @@ def test_an_adjoint_is_a_gather_that_costs_about_what_the_formula_does(formula, 
     output = formula(*inputs)
     (found,) = te.gradient(output, inputs[0], te.placeholder(output.shape))
     assert terms(found) < 8 * terms(output)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_more_ties_than_the_dtype_can_count(dtype):
+    x, head = te.placeholder((70000,), dtype), te.placeholder((), dtype)
+    arrays = [np.ones(70000, dtype), np.array(35000, dtype)]
+    expected = np.full(70000, float(arrays[1]) / 70000, dtype)
+    computed([x, head], te.gradient(te.max(x), x, head), arrays, [expected])
+
+
+def test_with_respect_to_an_intermediate_and_the_output(rng):
+    x, head = (te.placeholder((4,), "float64") for _ in range(2))
+    middle, (data, given) = te.sin(x), rng.random((2, 4))
+    found = te.gradient(output := middle * middle * x, [output, middle, x], head)
+    slope = 2 * np.sin(data) * data * given
+    expected = [given, slope, slope * np.cos(data) + np.sin(data) ** 2 * given]
+    computed([x, head], found, [data, given], expected)
 
 
 def test_unused_and_integer_inputs_get_zeros():

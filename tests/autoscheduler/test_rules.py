@@ -137,7 +137,9 @@ def test_long_sums_keep_their_digits_and_their_bits_on_any_cores(rng):
 
 def test_a_reducer_of_the_users_keeps_its_order(rng):
     last_best = te.comm_reducer(
-        lambda a, b: [te.if_then_else(b[1] >= a[1], new, old) for old, new in zip(a, b, strict=True)],
+        lambda a, b: [
+            te.if_then_else(b[1] >= a[1], new, old) for old, new in zip(a, b, strict=True)
+        ],
         lambda *_: (-1, -99.0),
     )
     x, k, data = te.placeholder((5, 999)), te.reduce_axis((0, 999)), whole(rng, 5, 999)

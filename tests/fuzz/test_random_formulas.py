@@ -1,4 +1,4 @@
-"""Random formulas through `jit`, and the random programs through `autoschedule`.
+"""Random formulas through `jit` and `te.gradient`, and the random programs through `autoschedule`.
 
 TREADLE_RANDOM_FORMULAS  how many formulas to draw for the CPU; the other samples are smaller
 TREADLE_RANDOM_SEED      the first seed
@@ -15,6 +15,7 @@ import pytest
 from fuzz.random_programs.auto_cases import run_auto_case, run_gpu_auto_case
 from fuzz.random_programs.formula_checks import array, compare, expected_of
 from fuzz.random_programs.formulas import draw_formula
+from fuzz.random_programs.gradient_cases import run_gradient_case
 from fuzz.random_programs.jit_cases import run_gpu_jit_case, run_jit_case
 from treadle import te
 
@@ -29,6 +30,11 @@ SEED = int(os.environ.get("TREADLE_RANDOM_SEED", "0"))
 )
 def test_automatic_schedules_give_numpys_answer(run, share):
     assert all(run(SEED + at).ran for at in range(round(CASES * share)))
+
+
+@pytest.mark.slow
+def test_gradients_match_finite_differences():
+    assert all(run_gradient_case(SEED + at).ran for at in range(round(CASES * 0.6)))
 
 
 def test_a_seed_gives_one_case():

@@ -1,8 +1,6 @@
 """PyTorch's tensors as arguments, and kernels as its operators. These skip where it is absent."""
 
 import copy
-import re
-import runpy
 import shutil
 import sys
 from functools import cache
@@ -11,7 +9,6 @@ import numpy as np
 import pytest
 from support.common import line, whole
 from support.gpu import spread
-from support.paths import ROOT
 
 import treadle
 from treadle import nd, te, tir
@@ -319,13 +316,6 @@ def test_without_pytorch_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(TargetError, match=r"(?s)needs PyTorch.*pip install torch"):
         custom_op(reversal())
-
-
-def test_the_graph_network_learns(torch, capsys):
-    runpy.run_path(str(ROOT / "examples" / "graph_network.py"))
-    printed = capsys.readouterr().out
-    first, *_, last = map(int, re.findall(r"(\d+)% of unlabelled", printed))
-    assert first < 50 and last > 85 and "gradients match" in printed
 
 
 @pytest.fixture

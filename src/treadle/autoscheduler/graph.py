@@ -155,7 +155,11 @@ class Graph:
         # Consumers first.
         self.nodes: list[Node] = []
         self.node_of: dict[Operation, Node] = {}
-        states = [schedule[e] for op in self._scans for e in op.state_placeholder]
+        # A state that no update reads has no stage.
+        read = [
+            e for op in self._scans for e in op.state_placeholder if e.op in schedule.graph.by_op
+        ]
+        states = [schedule[each] for each in read]
         cells = schedule.graph.downstream(states) & schedule.graph.upstream(
             schedule[each] for op in self._scans for each in op.update
         )
