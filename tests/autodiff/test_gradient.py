@@ -330,7 +330,7 @@ case(
     (5, 3),
 )
 case("sum in a row's max", *nested_in_rows(te.max, te.sum))
-case("max in a row's product", *nested_in_rows(product, te.max))
+case("sum in a row's product", *nested_in_rows(product, te.sum))
 case(
     "scatter product",
     lambda x, at: te.scatter((4,), x.shape, lambda e: (at[e], x[e]), product),

@@ -103,7 +103,7 @@ class Pricer:
         small = [
             e
             for e in node.reduce_axes
-            if node.is_exact[e] and 1 < extents[e] <= _MOST_UNROLLED_TERMS
+            if node.is_exact[e] and 1 < extents[e] <= _MOST_UNROLLED_TERMS and e not in self._fixed
         ]
         yield Vectorization()
         if (
