@@ -1,6 +1,7 @@
 """`te.gradient` against PyTorch's autograd, on the cases that are hard to get right or cheap."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -99,6 +100,34 @@ def recurrent_twin(x, w, first):
     for row in x[1:]:
         rows.append(torch.tanh(rows[-1] @ w + row))
     return torch.stack(rows)
+
+
+def softmax_in_a_step(x):
+    state, first = te.placeholder(x.shape, x.dtype), x[:1]
+    weights = oplib.softmax(state)
+    return te.scan(first, te.compute(x.shape, lambda t, j: weights[t - 1, j] * x[t, j]), state)
+
+
+def softmax_in_a_step_twin(x):
+    return torch.stack([*itertools.accumulate(x, lambda last, row: last.softmax(0) * row)])
+
+
+def unread_state(x):
+    a, b = (te.placeholder(x.shape, x.dtype) for _ in "ab")
+    steps = [te.compute(x.shape, lambda t: b[t - 1] * x[t]) for _ in "ab"]
+    return te.scan([x[:1], x[:1]], steps, [a, b])[0]
+
+
+def trapezium(x):
+    def element(i):
+        j, k = over(te.min(i + 2, 3), te.max(i - 1, 0)), over(3, i)
+        return te.sum(x[(k + 2 * i - 1) % x.shape[0]], axis=[j, k])
+
+    return te.compute((3,), element)
+
+
+def trapezium_twin(x):
+    return torch.stack([x[[0, 1, -1]].sum() * 2, (x[2] + x[3]) * 3, x[5] * 2])
 
 
 def two_states(x):
@@ -339,6 +368,9 @@ case(
     PICKS,
 )
 case("recurrent", recurrent, recurrent_twin, (5, 3), (3, 3), (1, 3))
+case("softmax in a step", softmax_in_a_step, softmax_in_a_step_twin, (4, 3))
+case("unread state", unread_state, lambda x: x.cumprod(0), (5,))
+case("trapezium", trapezium, trapezium_twin, (7,))
 case("two states", two_states, two_states_twin, (6,))
 case("stopped", lambda x: x * te.stop_gradient(x * x), lambda x: x * (x * x).detach(), (4,))
 case("power", te.power, torch.pow, ZEROS, TIES + 1)
@@ -383,12 +415,11 @@ QUICK = "broadcast", "reversed", "diagonal", "ties", "untaken arm", "gather", "s
 SYMBOLIC = (
     "window 3/2/2",
     "clamped",
-    "max_pool",
     "gather",
     "csr",
     "recurrent",
-    "running sum",
-    "roll",
+    "unread state",
+    "trapezium",
 )
 TWICE = (
     "window 3/2/1",
