@@ -40,7 +40,7 @@ def test_no_registers_spill(name):
 def test_a_tensor_on_a_gpu_stays_on_its_stream(mock, rng, torch, cupy, jax, other):
     x = rng.standard_normal((2, 3, 4), "float32")
     torch.array_type.is_cpu = False
-    torch.array_type.new_empty = lambda _, shape: torch.array(np.full(shape, np.nan, "float32"))
+    torch.array_type.new_empty = lambda _, shape, dtype: torch.array(np.full(shape, np.nan, dtype))
     with torch.using(mock.new_stream()) as stream:
         given, room = torch.array(x), torch.array(np.full((4, 3, 2), np.nan, "float32"))
         ops.softmax(given, out=room.view(np.transpose))

@@ -47,7 +47,9 @@ def same_with_gradients(ours, theirs, inputs):
 def test_dense_operators(ours, theirs, shapes):
     given = leaves(*shapes)
     same_with_gradients(ours(*given), theirs(*given), given)
-    assert gradcheck(ours, given, fast_mode=True) and gradgradcheck(ours, given, fast_mode=True)
+    # Each set of absent gradients would compile a kernel.
+    options = {"fast_mode": True, "check_undefined_grad": False}
+    assert gradcheck(ours, given, **options) and gradgradcheck(ours, given, **options)
 
 
 @pytest.mark.slow

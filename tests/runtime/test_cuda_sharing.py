@@ -403,7 +403,7 @@ def test_a_full_card_and_a_failed_call_leave_nothing_behind(mock, rng, torch, cu
 def test_each_write_bumps_a_tensors_version(mock, rng, torch, *_):
     bumped, x = [], whole(rng, 6)
     graph = SimpleNamespace(increment_version=bumped.append)
-    sys.modules["torch"].autograd, torch.array_type.is_cpu = SimpleNamespace(graph=graph), False
+    sys.modules["torch"].autograd.graph, torch.array_type.is_cpu = graph, False
     kernel, given, out = mirror(), torch.array(x), torch.array(x)
     writes = [
         lambda: kernel(given, out),

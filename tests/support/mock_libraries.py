@@ -140,8 +140,22 @@ def libraries(mock):
         device=lambda gpu: patch.object(torch, "current_gpu", gpu),
     )
     cupy_cuda = SimpleNamespace(get_current_stream=lambda gpu: SimpleNamespace(ptr=cupy._handle()))
+    unwrapped = {
+        f"is_{e}": lambda _: False for e in ("functorch_wrapped_tensor", "legacy_batchedtensor")
+    }
     modules = {
-        "torch": SimpleNamespace(Tensor=torch.array_type, cuda=torch_cuda),
+        "torch": SimpleNamespace(
+            Tensor=torch.array_type,
+            cuda=torch_cuda,
+            float32="float32",
+            is_autocast_enabled=lambda _: False,
+            is_grad_enabled=lambda: True,
+            autograd=SimpleNamespace(
+                forward_ad=SimpleNamespace(_current_level=-1),
+                graph=SimpleNamespace(increment_version=lambda _: None),
+            ),
+            _C=SimpleNamespace(_functorch=SimpleNamespace(**unwrapped)),
+        ),
         "cupy": SimpleNamespace(ndarray=cupy.array_type, cuda=cupy_cuda),
         "jax": SimpleNamespace(Array=jax.array_type),
     }
