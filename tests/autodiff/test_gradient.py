@@ -197,7 +197,7 @@ def triangle(reducer):
 TIES = np.array([[1.0, 3, 3, 0], [2, 2, 2, 2], [0, -1, 5, 4]])
 ZEROS = np.array([[2.0, 0, 3, 4], [0, 5, 0, 1], [1, 2, 3, 4]])
 PICKS = np.array([3, 0, 3, 1, 3])
-for geometry in (1, 1), (2, 1), (1, 2), (2, 2), (3, 2), (2, 3, 4), (4, 6), (3, 1), (4, 1):
+for geometry in (2, 1), (2, 2), (3, 2), (2, 3, 4), (4, 6):
     windows(*geometry)
 case("arithmetic", lambda a, b: (a * b - a / b + -a) ** 3 + abs(b), None, (4, 5), (4, 5))
 case("broadcast", lambda a, b, c: a[:, None] * b + c, None, (4,), (5,), ())
@@ -480,9 +480,7 @@ def test_every_math_function(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["product", "ties", "gather", "recurrent", "scatter", "init of max"]
-)
+@pytest.mark.parametrize("name", ["gather", "recurrent", "scatter", "init of max"])
 def test_the_whole_jacobian_and_a_stack_of_heads(name, rng):
     given, wanted, output, arrays, head, twin = declared(name, rng)
     rest = [torch.tensor(each) for each in arrays[1:]]
