@@ -200,8 +200,7 @@ def ranked_contractions(
             size = access.distinct(dict(enumerate(node.extents))) * node.value_bytes
             is_dense = any(access.stride(e) == 1 and node.extents[e] > 1 for e in node.reduce_axes)
             run = option.rows * node.value_bytes * (_PACKED_BANDS if option.packs_rows else 1)
-            run = None if is_dense else run
-            cycles += machine.transfer(size * sweeps, size, run) / 2
+            cycles += machine.transfer(size * sweeps, size, None if is_dense else run) / 2
         return cycles + packed * option.packing_cycles
 
     options: list[tuple[float, Contraction | None]] = [

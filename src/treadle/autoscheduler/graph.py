@@ -41,6 +41,7 @@ class Sizes:
 
     def __init__(self, inputs: Iterable[Tensor], given: Mapping[Var, int]) -> None:
         self._values: dict[Var, int] = {}
+        self._known: dict[Expr, int] = {}
         for shape in (each.shape for each in inputs):
             unknown = [size for size in shape if isinstance(size, Var) and size not in given]
             known = math.prod(max(size.value, 1) for size in shape if isinstance(size, IntImm))
@@ -57,10 +58,14 @@ class Sizes:
         if size.has_loads:
             return _TYPICAL_SPARSE_ROW
 
+        if not axes and size in self._known:
+            return self._known[size]
+
         def value(var: Var) -> int:
             return (axes or {}).get(var, self._values.get(var, 256))
 
         (result,) = evaluate([to_index(size)], lambda var: np.array([value(var)]))  # type: ignore[arg-type]
+        self._known |= {} if axes else {size: max(int(result[0]), 1)}
         return max(int(result[0]), 1)
 
 

@@ -17,6 +17,8 @@ from treadle.tensor.nesting import RAGGED
 _MOST_UNROLLED_TERMS = 9
 # A longer unrolled body takes long to compile, and overflows the cache of decoded instructions.
 _MOST_UNROLLED_OPERATIONS = 400
+# What one more operation in the code must save of a stage's whole time.
+_CYCLES_PER_COPY = 50
 # How many rows a sum down the columns reads side by side.
 _STREAMED_ROWS = 8
 # A register tile adds its terms one by one, so a longer float32 sum would lose digits. That of
@@ -70,9 +72,20 @@ class Pricer:
     def ranked(self, region: Sequence[int]) -> list[Vectorization]:
         if (key := tuple(region)) not in self._ranked:
             extents = [*region, *self.node.extents[len(region) :]]
-            priced = (replace(e, cycles=self._price(e, extents)) for e in self._options(extents))
+            share = math.prod(region) / math.prod(self.node.extents[: len(region)])
+            priced = (
+                replace(e, cycles=self._price(e, extents) + self._bulk(e) * share)
+                for e in self._options(extents)
+            )
             self._ranked[key] = sorted(priced, key=lambda each: each.cycles)
         return self._ranked[key]
+
+    def _bulk(self, option: Vectorization) -> float:
+        """A charge for unrolled code, so that a stage with little work compiles quickly."""
+        node, counts = self.node, [size for _, size in option.rows]
+        counts += [node.extents[each] for each in option.unrolled_terms]
+        copies = math.prod(counts) * max(option.width / self._lanes, 1)
+        return copies * (node.operations + len(node.accesses)) * _CYCLES_PER_COPY
 
     def _run(
         self, axis: int, extents: Sequence[int], accesses: Sequence[Access]
