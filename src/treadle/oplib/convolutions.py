@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle import te
+from treadle.autodiff import vector_jacobian_product
 from treadle.ir.dtypes import DType
+from treadle.ir.expr import IntImm
 from treadle.ir.ops import cast
 from treadle.oplib.checks import check_choice, check_shape, check_tensor, integer, integers, require
 from treadle.oplib.padding import padded
@@ -175,9 +177,19 @@ def _transposed(
         widths.append((window.reach - 1 - crop, window.reach - 1 - crop + extra))
     spread = padded(x, widths, 0, f"{name}_spread", [1] * (x.ndim - rank) + strides)
     dtype, groups = _result_dtype(name, x, weight, bias), integer(groups, f"groups of {name}", 1)
-    total = convolution(
-        name, spread, weight, windows, layouts, working(dtype), groups, flipped=True
+    wide = working(dtype)
+    total = convolution(name, spread, weight, windows, layouts, wide, groups, flipped=True)
+    is_strided = all(isinstance(e, int | IntImm) for e in (*strides, *extras)) and (
+        max(map(int, strides)) > 1
+        and all(int(e) < int(step) for e, step in zip(extras, strides, strict=True))
     )
+    if is_strided and wide.is_float and is_constant(groups, 1):
+        # The adjoint of a strided convolution is the same sum, without the zeros.
+        result, order = te.placeholder(total.shape, wide), (layouts[0], "OI" + layouts[1][2:])
+        taps = list(map(Window, weight.shape[2:], strides, gaps, crops, crops))
+        forward = convolution(name, result, weight, taps, order, wide)
+        (adjoint,) = vector_jacobian_product([forward], [x], [result])
+        total = total if adjoint is None else adjoint
     return _biased(name, total, bias, rank, dtype)
 
 
