@@ -16,6 +16,8 @@ LATENCY = 4
 GATHERED_LANE = 2.5
 # Handing a loop to the thread pool, and waiting for it.
 LAUNCH_CYCLES = 12_000
+# A byte of a temporary so large that the system must map and clear it at each call.
+FRESH_BYTE = 0.5
 # Entering a loop nest.
 NEST_CYCLES = 12
 # The target does not describe the first-level cache, which hardly varies.

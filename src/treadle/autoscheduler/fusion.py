@@ -78,6 +78,8 @@ class _Reads:
         self.regions: dict[Tensor, Region] = {}
         # An upper bound of the elements, which is far below the region's if data picks them.
         self.counts: dict[Tensor, float] = {}
+        # Those that data picks from, whose elements are not read in any order that reuses them.
+        self.gathered: frozenset[Tensor] = frozenset()
         moving = [size < extent for size, extent in zip(sizes, root.extents, strict=False)]
         self.add(
             root,
@@ -93,6 +95,7 @@ class _Reads:
         for access in node.accesses:
             reach, tensor = [_reach(index, spans) for index in access.indices], access.tensor
             self.regions[tensor] = list(map(_union, self.regions.get(tensor, reach), reach))
+            self.gathered |= {tensor for index in access.indices[:1] if index.is_opaque}
             self.counts[tensor] = self.counts.get(tensor, 0) + access.distinct(sizes)
 
     def plus(self, node: Node, region: Region) -> "_Reads":
@@ -359,6 +362,11 @@ class Fuser:
 
     def _apart(self, node: Node) -> float:
         """The time for a stage that is stored whole, on all cores, with its reader's loads."""
+        size = math.prod(node.extents[: node.rank]) * node.element_bytes
+        is_fresh = size > self._machine.l3_bytes and not node.is_pinned
+        return self._stored(node) + is_fresh * size * costs.FRESH_BYTE / self._machine.cores
+
+    def _stored(self, node: Node) -> float:
         if node not in self._apart_times and node in self._contractions:
             reloading = sum(
                 self._machine.transfer(e := self._bytes(t), 4 * e)
@@ -406,7 +414,8 @@ class Fuser:
         for tensor in tensors:
             own, count = (reads[1], times[1]) if tensor in packed else (reads[0], times[0])
             sizes = _sizes(own.regions[tensor], self._graph.shape(tensor))
-            cycles += self._traffic(tensor, sizes, count, own.counts[tensor])
+            again = max(own.counts[tensor] / math.prod(sizes), 1) if tensor in own.gathered else 1
+            cycles += self._traffic(tensor, sizes, count * again, own.counts[tensor])
         return cycles
 
     def _out_of_order(self, root: Node, tile: Sizes) -> float:
