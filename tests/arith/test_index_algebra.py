@@ -4,6 +4,7 @@ import itertools
 import random
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -34,6 +35,7 @@ def draw_condition(rng, leaves, depth):
     return Binary(rng.choice(COMPARISONS), *sides)
 
 
+@pytest.mark.slow
 @settings(max_examples=600, derandomize=True, database=None, deadline=None)
 @given(st.binary(min_size=5, max_size=5))
 def test_what_is_derived_holds_at_every_point(seed):

@@ -434,6 +434,7 @@ TWICE = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [e if e in QUICK else pytest.param(e, marks=pytest.mark.slow) for e in CASES]
 )

@@ -79,6 +79,7 @@ def reasons(schedule):
     return "\n".join(reason for _, reason in schedule.reasons)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", RULES)
 def test_the_rule_applies(name, target):
@@ -156,6 +157,7 @@ def test_nan_and_infinities_come_out_as_they_do_unscheduled(rng):
         np.testing.assert_allclose(treadle.jit(oplib.softmax)(x), scipy.special.softmax(x, 1), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [1021, 0])
 def test_a_result_that_others_read_is_written_from_their_tiles(columns, rng):
     x = te.placeholder((301, n := te.size_var("n")))

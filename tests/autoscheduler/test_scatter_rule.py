@@ -21,6 +21,7 @@ def rows(terms, count, width):
     return [at, m, y]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("terms", "count", "width", "reason"),
     [
@@ -44,6 +45,7 @@ def test_the_form_follows_from_the_sizes(terms, count, width, reason):
         run(kernel, [at, m], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "width"), [(10, 9), (3001, 67), (3001, 1)])
 def test_the_bits_do_not_depend_on_the_cores(count, width):
     rng = np.random.default_rng(1)
@@ -77,6 +79,7 @@ def test_a_float32_histogram_keeps_counting(width):
     assert count(np.ones(2**25, "uint8")).tolist() == [[0] * width, [2**25] * width, [0] * width]
 
 
+@pytest.mark.slow
 def test_a_step_of_k_means():
     @treadle.jit
     def step(x, centres):

@@ -36,6 +36,7 @@ def matrix_file(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_an_unwritten_formula_fails_the_demo(monkeypatch, capsys):
     monkeypatch.setattr(treadle, "build", lambda *_: lambda *arrays: None)
     assert main(["demo"]) == 1
@@ -55,6 +56,7 @@ def test_the_demo_runs_with_no_file():
     assert re.fullmatch(rf"dense x dense, size 1009, float32{times} +NumPy +[\d.]+x", table[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("matrix", "shown"),
     [
@@ -74,6 +76,7 @@ def test_unusual_matrices_are_multiplied(quick, matrix_file, capsys, matrix, sho
     assert shown in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "width"), [(100, 4), (1000, 1)])
 def test_the_width_shrinks_to_save_memory(quick, matrix_file, monkeypatch, capsys, size, width):
     monkeypatch.setattr(demo, "_DENSE_VALUES", 1000)

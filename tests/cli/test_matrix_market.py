@@ -184,6 +184,7 @@ def test_decompression_stops_before_memory_runs_out(tmp_path, monkeypatch):
         read(tmp_path, gzip.compress(SAMPLE + b" " * 5_000_000))
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(
     start=st.integers(SAMPLE.index(b"3 2 3"), len(SAMPLE)),

@@ -73,6 +73,7 @@ def check(run, inputs, *expected, scalars=()):
         assert got.tobytes() == want.tobytes(), (got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_nvrtc_takes_every_sample(arch):
     binary = nvrtc.compile_cuda(source_of(*all_kernels("cuda")), arch)
@@ -263,6 +264,7 @@ def indices(name, drawn=None):
     return kernel([out], body, threads=8, scalars=[N], name=name)
 
 
+@pytest.mark.slow
 def test_index_arithmetic_is_exact_at_any_width(program):
     expected = np.array([values for _, values in random_indices()]).reshape(-1, len(_SIZES), 8)
     for at, n in enumerate(_SIZES):
@@ -507,6 +509,7 @@ def faulty_kernels():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("report", [each.name for each in faulty_kernels()])
 def test_the_harness_catches_a_fault(report):
     with pytest.raises(DeviceError, match=report):

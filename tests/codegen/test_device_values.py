@@ -228,6 +228,7 @@ def results(request, everything):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_values_are_numpys(everything, results, name):
     _, _, expected, tolerance = everything.cases[name]
@@ -242,6 +243,7 @@ def test_values_are_numpys(everything, results, name):
         assert (np.signbit(actual) == np.signbit(desired))[is_zero].all(), formula
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_nvrtc_takes_all_of_it(everything, arch):
     assert ".entry main_kernel" in compile_cuda(source_of(everything.kernel), arch).ptx

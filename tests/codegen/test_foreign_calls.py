@@ -370,6 +370,7 @@ def constant_function(value):
     return f"define i32 @answer() {{\n  ret i32 {value}\n}}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["text", "ll", "bc", "twice"])
 def test_imported_functions_are_called_and_inlined(rng, tmp_path, form):
     (tmp_path / "scale.ll").write_text(SCALE)
@@ -424,6 +425,7 @@ def defining_answer(body, before=""):
     return f"{before}\ndefine i32 @answer() {{\n{body}\n}}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("imports", "complaint"),
     [
@@ -543,6 +545,7 @@ def test_common_intrinsics_need_no_second_process(rng, monkeypatch):
         build_call(lambda x: tir.call_llvm_intrin("float32", "llvm.canonicalize", x[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "name", "operands", "complaint"),
     [
@@ -574,6 +577,7 @@ def test_intrinsic_is_checked_against_the_target_and_not_the_host():
         build_call(call, target="llvm -mcpu=haswell")
 
 
+@pytest.mark.slow
 @on_x86
 @pytest.mark.parametrize(
     ("name", "last"),
@@ -716,6 +720,7 @@ def test_strided_regions_from_a_parallel_loop(rng, register, four_threads):
     np.testing.assert_array_equal(run(treadle.build(s, [x, y]), [given], given), -given)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [8, 1 << 20])
 def test_kept_arrays_outlive_the_temporaries(rng, register, size):
     kept = []

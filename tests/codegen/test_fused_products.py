@@ -121,6 +121,7 @@ def test_a_product_that_a_formula_uses_twice_has_one_value(rng):
     assert not elementwise(lambda a, b: a * b - te.max(a * b, 0.0), x, y).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_an_element_is_the_same_where_its_operands_are_constants(dtype, target):

@@ -120,6 +120,7 @@ def histogram(keys, weights, name):
     return function_of(ib, params, name)
 
 
+@pytest.mark.slow
 def test_atomic_add_on_every_dtype_and_scope(runner, rng):
     target, device = runner
     dtypes = ["int32", "uint32", "int64", "uint64", "float32", "float64"]
@@ -322,6 +323,7 @@ def calling(call, name="x"):
     return function_of(ib, params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cuda", "opencl"])
 @pytest.mark.parametrize("name", ["no_such_function", "pow", "max_float32", "main_kernel"])
 def test_a_function_that_the_compiler_lacks_is_refused_at_build(target, name):

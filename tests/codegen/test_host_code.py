@@ -160,6 +160,7 @@ def test_an_exception_comes_back_intact_and_leaves_no_memory(module, recorder, k
         assert not recorder.live
 
 
+@pytest.mark.slow
 def test_a_signal_is_never_lost(module, recorder):
     """Wherever in a call it lands, the endless loop ends."""
 

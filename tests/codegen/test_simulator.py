@@ -186,6 +186,7 @@ def test_each_barrier_of_a_tiled_product_is_needed(rng, report, which):
     assert len(set(re.findall(r"thread (\(\d, \d\)) of block \(0, 0\)", text))) == 2
 
 
+@pytest.mark.slow
 def test_a_missing_barrier_between_warps_is_a_race(rng, report):
     text = report(long_row_sums(rng), is_barrier)
     assert "there is a race" in text and "shared memory" in text
@@ -276,6 +277,7 @@ def test_a_users_own_faults_are_reported_at_their_line_and_the_module_works_on(r
     np.testing.assert_array_equal(result.numpy(), data[[5, 0, 3, 2]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimised", [False, True])
 def test_values_are_those_of_the_cpu(rng, monkeypatch, optimised):
     monkeypatch.setattr(backend, "STORES_WORTH_OPTIMISING", 0 if optimised else 2**62)

@@ -213,6 +213,7 @@ def test_warps_shuffle_without_waiting_for_each_other():
     np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_thread_that_would_run_for_ever():
     out = buffer("out", 1)
     kernel = Kernel([out], loop(i, n, put(out, 0, get(out, 0) + 1)), scalars=[n])
@@ -374,6 +375,7 @@ def races_by_definition(scripts, is_shared):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope", [SHARED, GLOBAL], ids=["shared", "global"])
 def test_races_are_exactly_those_of_the_definition(rng, scope):
     shape, is_shared = (3, 3, 3, 2), scope is SHARED

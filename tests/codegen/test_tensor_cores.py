@@ -104,11 +104,13 @@ def products():
     return treadle.build([product(name, *case) for name, case in PRODUCTS.items()], "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products(cuda, rng, products, name):
     check_product(rng, cuda, products[name], *PRODUCTS[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_the_text_compiles_to_tensor_core_instructions(products, arch):
     binary = compile_cuda(source_of(products), arch)

@@ -24,6 +24,7 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(actual.astype(wide), expected.astype(wide))
 
 
+@pytest.mark.slow
 @both_widths
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integer_operators(dtype, lanes):
@@ -44,6 +45,7 @@ def test_integer_operators(dtype, lanes):
         assert_same(got, want)
 
 
+@pytest.mark.slow
 @both_widths
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -72,6 +74,7 @@ def test_logic(lanes):
         assert_same(got, want)
 
 
+@pytest.mark.slow
 @both_widths
 @pytest.mark.parametrize("source", ["bool", *INTEGERS, *FLOATS])
 def test_casts(source, lanes):
@@ -104,6 +107,7 @@ def test_float64_is_rounded_to_float16_once():
     assert_same(elementwise(lambda a: a.astype("float16"), x), x.astype("float16"))
 
 
+@pytest.mark.slow
 @both_widths
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float16", 2e-3), ("float32", 1e-6), ("float64", 2e-15)]

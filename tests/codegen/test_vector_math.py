@@ -177,6 +177,7 @@ def assert_identical(actual: np.ndarray, expected: np.ndarray) -> None:
     np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))
 
 
+@pytest.mark.slow
 @each_target
 @each_dtype
 @each_function
@@ -261,6 +262,7 @@ def test_logarithms_of_powers_of_the_base_are_exact(dtype: str, target: str) -> 
     np.testing.assert_array_equal(compiled("log10", dtype, target)(powers), tens)
 
 
+@pytest.mark.slow
 @each_dtype
 @each_function
 def test_every_width_gives_the_same_bits(name: str, dtype: str) -> None:
@@ -270,6 +272,7 @@ def test_every_width_gives_the_same_bits(name: str, dtype: str) -> None:
         assert_identical(compiled(name, dtype, HOST, lanes)(x), expected)
 
 
+@pytest.mark.slow
 @needs_x86
 @each_dtype
 @each_function

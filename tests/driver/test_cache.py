@@ -189,6 +189,7 @@ def test_the_key_covers_all_that_llvm_sees(compilations, monkeypatch, tmp_path):
     assert not is_compiled()
 
 
+@pytest.mark.slow
 def test_the_key_covers_all_that_nvrtc_sees(monkeypatch, tmp_path):
     compilations = counted(monkeypatch, nvrtc._nvrtc(), "nvrtcCompileProgram")
     # What a process remembers by itself must not hide what the disk does.
@@ -231,6 +232,7 @@ def test_a_trial_that_was_killed_is_tried_again(monkeypatch):
         assert trials.attempt([("intrinsic", "")], host_processor())[0].value == expected
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_is_compiled_again_and_replaced(compilations):
     check_scaling(2)
     (other,) = entries()
@@ -275,6 +277,7 @@ def test_the_bound_outlives_its_ledger(monkeypatch, contents):
         ledger.unlink() if contents is None else ledger.write_bytes(contents)
 
 
+@pytest.mark.slow
 def test_several_processes_store_load_trim_and_clear_at_once(monkeypatch):
     monkeypatch.setenv("TREADLE_CACHE_SIZE", "200K")
 
@@ -295,6 +298,7 @@ def test_several_processes_store_load_trim_and_clear_at_once(monkeypatch):
     assert sum(cache.load(key) == value(key) for key in range(30)) == len(entries())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["pwrite", "ftruncate", "replace"])
 def test_a_writer_may_be_killed_at_any_step(compilations, step):
     check_scaling(2)

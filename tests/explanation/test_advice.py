@@ -111,6 +111,7 @@ def places(explanation):
     return [(each.kind, names.index(each.stage)) for each in explanation.losses]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_each_piece_of_advice_removes_its_finding(program):
     size = PROGRAMS[program][0]
@@ -147,6 +148,7 @@ def test_following_all_the_advice_keeps_the_answer(program, is_symbolic):
     np.testing.assert_allclose(result, expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_tiny_programs_and_automatic_schedules_lose_nothing(program):
     args = program(12)
@@ -155,6 +157,7 @@ def test_tiny_programs_and_automatic_schedules_lose_nothing(program):
     assert not explain(s, args, HASWELL).losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0, 1, 2**31 - 1])
 def test_extreme_sizes(size):
     s, args = treadle.autoschedule(product(te.size_var("n")), HASWELL)

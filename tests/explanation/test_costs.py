@@ -81,6 +81,7 @@ def inlined(s, out, middle):
     s[middle].compute_inline()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize(
     "how",
@@ -105,6 +106,7 @@ def test_a_stage_that_is_computed_once_loses_nothing():
     assert not losses(explanation, "recomputation")
 
 
+@pytest.mark.slow
 def test_a_nest_that_is_too_large_to_list_is_sampled():
     s, args, middle, _ = logged_blur(4000, 3000)
     outer, _ = s[args[1]].split(s[args[1]].fuse(*args[1].op.axis), 3000)
@@ -155,6 +157,7 @@ def test_the_sectors_of_a_strided_read(stride, dtype):
     assert factors == ([cost / least] if cost >= max(2 * least, least + 2) else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
 @pytest.mark.parametrize("padding", [0, 1, 2, 4])
 def test_the_banks_of_a_transposition(padding, dtype):
@@ -214,6 +217,7 @@ def final_code(explanation):
     return study.trace.final if study.on_gpu else study.trace.arranged
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_warps_is_close_to_all_of_them(monkeypatch):
     monkeypatch.setattr(warps, "_MOST_VISITS", 64)
     explanation = explain(*transposition(75, padding=2))
@@ -266,6 +270,7 @@ def check_random_case(seed, family, on_gpu, checked):
             checked["kernels"] += len(explanation.kernels)
 
 
+@pytest.mark.slow
 def test_random_schedules_are_explained_as_they_run(monkeypatch):
     monkeypatch.setattr(pipeline, "check_every_pass", False)
     monkeypatch.setattr(warps, "_MOST_VISITS", 1 << 12)

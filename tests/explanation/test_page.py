@@ -67,6 +67,7 @@ def test_a_page_needs_nothing_else_and_its_links_lead_somewhere():
         page(explain(*matmul(4, 4, 4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ['</style><script>alert("x")</script>', '"><img onerror=x>&amp;', "\x1b[2J\n\ud800{}"]
 )

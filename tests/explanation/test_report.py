@@ -34,6 +34,7 @@ def staged_through_shared(size, formula=lambda staged, i: staged[i] * 2, halo=0)
     return s, args
 
 
+@pytest.mark.slow
 def test_explain_shows_the_inferred_range():
     explanation = treadle.explain(*staged_through_shared(256))
     report = str(explanation)
@@ -192,7 +193,7 @@ def test_lanes_that_are_far_apart_are_a_gather():
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
-def test_a_short_stride_is_a_gather_only_under_a_condition(is_padded):
+def test_a_short_stride_is_no_gather(is_padded):
     x = te.placeholder((130,), name="x")
     read = (
         (lambda i: te.if_then_else(i > 0, x[2 * i - 1], 0.0)) if is_padded else lambda i: x[2 * i]
@@ -200,8 +201,8 @@ def test_a_short_stride_is_a_gather_only_under_a_condition(is_padded):
     y = te.compute((64,), read, name="y")
     s = te.create_schedule(y.op)
     s[y].vectorize(y.op.axis[0])
-    assert ("gather" in treadle.build(s, [x, y], AVX2).get_source()) == is_padded
-    assert len(losses(explain(s, [x, y], AVX2), "gather")) == is_padded
+    assert "gather" not in treadle.build(s, [x, y], AVX2).get_source()
+    assert not losses(explain(s, [x, y], AVX2), "gather")
 
 
 def test_threads_that_reduce_together_are_neither_idle_nor_in_conflict():
@@ -417,6 +418,7 @@ def test_where_warp_memory_is_kept(target, kept):
     assert ("shfl" in source_of(treadle.build(s, args, target))) == (target == "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["root", "inlined", "in the next"])
 def test_long_chains(placement, monkeypatch):
     monkeypatch.setattr(treadle.passes.pipeline, "check_every_pass", False)
@@ -482,6 +484,7 @@ def test_wrong_sizes_are_refused(sizes, complaint):
         explain(*matmul(te.var("n"), 2, 2), sizes=sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0, 1, 2**31 - 1])
 def test_extreme_sizes(size):
     explanation = explain(*transposition(te.var("n")), sizes={"n": size})

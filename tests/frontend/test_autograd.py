@@ -35,6 +35,7 @@ def test_first_and_second_derivatives(formula):
     assert gradcheck(jitted, given) and gradgradcheck(jitted, given)
 
 
+@pytest.mark.slow
 def test_new_sizes_scalars_and_views():
     jitted = treadle.jit(rms_norm)
     for rows, eps in (3, 0.1), (3, 0.5), (5, 0.2), (9, 0.3):
@@ -57,6 +58,7 @@ def test_only_what_the_needed_gradients_read_is_kept():
     torch.testing.assert_close(a.grad, b.detach().sum(1).expand(3, 4))
 
 
+@pytest.mark.slow
 def test_a_large_reduction_is_computed_again():
     nearest = treadle.jit(lambda a, b: te.max(a @ b.T, axis=1))
     a, b = leaves((70, 2), (90, 2))
@@ -161,6 +163,7 @@ def test_checkpoints_a_kept_graph_and_inference_mode():
     assert result.is_inference() and torch.allclose(result, x.sin().sin())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
 @pytest.mark.parametrize("requires_grad", [False, True])
 @pytest.mark.parametrize("function", [treadle.jit(te.sin), treadle.ops.softmax], ids=["jit", "ops"])

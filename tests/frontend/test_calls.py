@@ -252,6 +252,7 @@ def test_views_are_read_and_written_in_place(rng, view):
     np.testing.assert_array_equal(whole, expected)
 
 
+@pytest.mark.slow
 def test_a_growing_cache_is_never_copied(rng):
     scores = treadle.jit(lambda keys, query: keys @ query)
     cache, query = normal(rng, 4, 300, 64), normal(rng, 64)
@@ -268,6 +269,7 @@ def test_a_broadcast_array_and_an_odd_stride(rng):
     assert_close(axpy(2.0, np.broadcast_to(x, (5, 6)), packed), np.tile(3 * x, (5, 1)))
 
 
+@pytest.mark.slow
 def test_an_update_makes_no_copy(rng):
     @treadle.jit
     def momentum(w, velocity, grad, rate):
@@ -284,6 +286,7 @@ def test_an_update_makes_no_copy(rng):
     assert peak_bytes(lambda: axpy(0.5, grad, w, out=w)) < 20_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "formula",
     [
@@ -361,6 +364,7 @@ def test_the_functions_own_exception_comes_through():
         strict(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_the_printed_schedule_runs(rng, dynamic):
     function = treadle.jit(rms_norm, dynamic=dynamic)

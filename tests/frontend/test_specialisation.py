@@ -31,6 +31,7 @@ def test_a_size_that_changes_becomes_symbolic(rng):
     assert step.compilations == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dynamic", "count"), [(True, 1), (False, 3), (["x"], 1), ({"x": 0}, 2), ({"x": (0, -1)}, 1)]
 )
@@ -66,6 +67,7 @@ QUESTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("question", QUESTIONS.values(), ids=QUESTIONS)
 def test_python_sees_the_true_value_of_a_symbolic_size(question):
     function = treadle.jit(lambda x: x + question(x.shape[0]), dynamic=True)

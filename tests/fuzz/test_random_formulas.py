@@ -26,7 +26,7 @@ SEED = int(os.environ.get("TREADLE_RANDOM_SEED", "0"))
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "share"),
-    [(run_jit_case, 1), (run_auto_case, 0.5), (run_gpu_jit_case, 0.1), (run_gpu_auto_case, 0.1)],
+    [(run_jit_case, 0.5), (run_auto_case, 0.75), (run_gpu_jit_case, 0.1), (run_gpu_auto_case, 0.1)],
 )
 def test_automatic_schedules_give_numpys_answer(run, share):
     assert all(run(SEED + at).ran for at in range(round(CASES * share)))

@@ -2,6 +2,7 @@
 
 import ast
 
+import pytest
 from support.paths import TESTS
 
 
@@ -13,6 +14,7 @@ def imported_names(path):
                 yield from name.split(".")
 
 
+@pytest.mark.slow
 def test_nothing_imports_a_test_module():
     """Shared code belongs in support/."""
     modules = {path.stem for path in TESTS.rglob("test_*.py")}

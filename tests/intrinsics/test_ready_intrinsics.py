@@ -20,6 +20,7 @@ def fma_product(sizes, tail, chunk=None):
     return s, args
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tail", ["loops", "pad"])
 @pytest.mark.parametrize("chunk", [None, 8])
 def test_the_fma_tile_multiplies_at_any_size(rng, tail, chunk):
@@ -31,6 +32,7 @@ def test_the_fma_tile_multiplies_at_any_size(rng, tail, chunk):
         np.testing.assert_array_equal(run(kernel, [a, b], a @ b), a @ b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x_dtype", ["int8", "uint8"])
 @pytest.mark.parametrize("chunk", [None, 48])
 def test_the_int8_dot_product_is_exact_at_the_extremes(rng, x_dtype, chunk):
@@ -109,6 +111,7 @@ def cuda(runner):
     return runner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through_shared", [False, True])
 @pytest.mark.parametrize("sizes", [(100, 50, 72), (100, 72, 50), (5, 3, 7)])
 def test_a_wmma_product_at_uneven_sizes(cuda, rng, sizes, through_shared):
@@ -118,6 +121,7 @@ def test_a_wmma_product_at_uneven_sizes(cuda, rng, sizes, through_shared):
     assert "wmma::mma_sync" in source_of(module)
 
 
+@pytest.mark.slow
 def test_a_wmma_product_at_symbolic_sizes_with_a_transposed_operand(cuda, rng):
     module = build(cuda, *wmma_product(*map(te.var, "nkm"), True, b_transposed=True))
     for rows, depth, columns in [(64, 64, 32), (70, 33, 41), (3, 0, 3)]:
@@ -129,6 +133,7 @@ def test_round_sizes_need_no_padding():
     assert "padded" not in str(treadle.lower(*wmma_product(128, 64, 64, True)))
 
 
+@pytest.mark.slow
 def test_a_filled_accumulator_is_stored(cuda):
     c = te.compute((20, 20), lambda i, j: 2.5, name="c")
     s = te.create_schedule(c.op)

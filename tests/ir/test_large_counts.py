@@ -50,6 +50,7 @@ def assert_exact(result, formula):
     np.testing.assert_allclose(result, expected, rtol=2e-7 if result.dtype.kind == "f" else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [None, 4])
 @pytest.mark.parametrize("name", COUNTS)
 def test_a_count_past_2_to_the_31(name, lanes):

@@ -47,6 +47,7 @@ def assert_double(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-12, atol=1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WEAK)
 def test_a_float64_kernel_keeps_its_digits(rng, name):
     (ours, theirs), x = WEAK[name], rng.uniform(1, 2, SIZE)
@@ -216,6 +217,7 @@ def test_a_weak_float_is_an_expression_like_any_other():
     assert str(copy * te.var("x", "float64")) == "float64(n) * float64(0.1) * x"
 
 
+@pytest.mark.slow
 def test_a_long_weak_formula_needs_no_deep_stack():
     total = te.var("n") * 1.0
     for _ in range(5000):

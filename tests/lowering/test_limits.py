@@ -22,6 +22,7 @@ def chain(length, step, size=7):
     return te.create_schedule(stages[-1].op), stages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["root", "inlined", "in the next", "in the last"])
 def test_a_chain_of_a_thousand_stages(rng, placement):
     s, stages = chain(1000, lambda before, i: before[i] * 3 + i)
@@ -39,6 +40,7 @@ def test_a_chain_of_a_thousand_stages(rng, placement):
     check(lowered, None, [x], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vectorized", [False, True])
 def test_a_sum_of_two_thousand_terms(rng, vectorized):
     data = te.placeholder((2010,), name="data")
@@ -53,6 +55,7 @@ def test_a_sum_of_two_thousand_terms(rng, vectorized):
     check(s, [data, out], [x], np.convolve(x * 2, np.ones(2000, "float32"), "valid"))
 
 
+@pytest.mark.slow
 def test_shared_parts_do_not_multiply(rng):
     """Written as a tree, this formula would have 3**40 leaves."""
 
@@ -76,6 +79,7 @@ def test_an_expression_that_is_too_deep():
         functools.reduce(operator.add, [te.var("x", "float32")] * 30_000)
 
 
+@pytest.mark.slow
 def test_inlining_that_explodes():
     s, stages = chain(40, lambda before, i: before[2 * i % 1009] + before[(i * i + 1) % 1009], 1009)
     for stage in stages[1:-1]:
@@ -84,6 +88,7 @@ def test_inlining_that_explodes():
         treadle.lower(s)
 
 
+@pytest.mark.slow
 def test_a_long_loop_unrolls(rng):
     data = te.placeholder((1024,), name="data")
     out = data + 1
@@ -121,6 +126,7 @@ def test_a_very_long_vector_loop_is_a_loop(rng):
     check(s, [data, out], [x], x + 1)
 
 
+@pytest.mark.slow
 def test_long_and_shared_index_arithmetic():
     def cell(i):
         doubled = i
@@ -144,6 +150,7 @@ def split_repeatedly(count, factor, size=None):
     return s, [data, out]
 
 
+@pytest.mark.slow
 def test_a_loop_split_sixteen_times(rng):
     x = whole(rng, 70_001)
     check(*split_repeatedly(16, 2), [x], x + np.arange(70_001, dtype="float32"))
@@ -201,6 +208,7 @@ def count_pieces(kernel):
     return len(re.findall(r'^define .*@"?compute\.', kernel.get_source("ll"), re.MULTILINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", [False, True])
 def test_temporaries_outlive_the_piece_of_a_long_block_that_wrote_them(rng, parallel):
     """Most temporaries belong to one piece. The last stage reads some from every piece."""
@@ -218,6 +226,7 @@ def test_temporaries_outlive_the_piece_of_a_long_block_that_wrote_them(rng, para
     assert count_pieces(check(s, [stages[0], out], values[:1], sum(values[::10]))) > 3
 
 
+@pytest.mark.slow
 def test_an_accumulator_crosses_the_pieces_of_an_unrolled_loop(rng):
     data = te.placeholder((3, 1200), name="data")
     k = te.reduce_axis((0, 1200), "k")
@@ -256,6 +265,7 @@ def test_a_long_chain_of_choices(rng):
     check(te.create_schedule(out.op), [data, out], [x], expected)
 
 
+@pytest.mark.slow
 def test_quotients_of_quotients_in_an_index(rng):
     def scrambled(at):
         return functools.reduce(lambda at, _: (at * 5 + at // 3) % 101, range(12), at)
@@ -284,6 +294,7 @@ def test_a_long_chain_of_names(rng):
     check(te.create_schedule(out.op), [data, out], [x], np.cumsum(x)[::50])
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_named_positions(rng):
     def body(ins, outs):
         ib = tir.ir_builder.create()
@@ -302,6 +313,7 @@ def test_a_long_chain_of_named_positions(rng):
     check(te.create_schedule(out.op), [data, out], [x], x[::-1, ::-1])
 
 
+@pytest.mark.slow
 def test_clamped_stencils_attached_at_one_loop(rng):
     def blur(before, i):
         return before[te.max(i - 1, 0)] + before[i] + before[te.min(i + 1, n - 1)]

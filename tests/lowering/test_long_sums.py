@@ -66,6 +66,7 @@ def cached(s, y, i, k):
     s[cache].reorder(k, cache.op.axis[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     "schedule",
@@ -101,6 +102,7 @@ def a_launch_for_each_chunk(s, x, y, i, k):
     spread(s[copy], copy.op.axis[1], 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "schedule", [a_thread_for_each_row, across_threads, threads_inside, a_launch_for_each_chunk]
 )
@@ -154,6 +156,7 @@ def test_more_ones_than_float32_can_count():
     assert run(kernel, [np.ones((), "float32")], np.float32(0)) == length
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1_000_003), (1_000_003, 1), (333_331, 3), (1009, 1013)])
 @pytest.mark.parametrize("is_symbolic", [False, True])
 def test_a_sum_of_squares_over_two_axes(rng, shape, is_symbolic):
@@ -200,6 +203,7 @@ def test_ragged_rows_of_any_length():
     np.testing.assert_allclose(result, expected, rtol=CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [a_thread_for_each_row, across_threads])
 def test_a_long_sum_on_a_gpu_needs_no_float64_and_keeps_infinities(runner, schedule):
     values = np.full((5, 100_003), 0.1, "float32")
@@ -251,6 +255,7 @@ def test_a_16_bit_softmax_of_a_row_whose_sum_overflows(layer):
     np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["cpu", "opencl"])
 def test_the_operators_sum_long_rows(rng, place):
     def call(operator, *arrays, **options):

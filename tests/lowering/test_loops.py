@@ -65,6 +65,7 @@ def test_vectorize_an_axis_of_symbolic_length(rng):
         check(s, [data, out], [x], x * 2 + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_register_tiles_at_every_remainder(rng, symbolic):
     def build(*sizes):
@@ -145,7 +146,7 @@ def test_a_nested_parallel_loop_runs_serially(rng):
 
 def test_a_vectorized_reduction_axis_runs_serially(rng):
     s, args = matmul(5, 16, 7)
-    with pytest.warns(treadle.TreadleWarning, match="(?s)k of c.*rfactor"):
+    with pytest.warns(treadle.TreadleWarning, match="(?s)k of c.*vectorize_reduction"):
         s[args[2]].vectorize(args[2].op.reduce_axis[0])
     x, y = whole(rng, 5, 16), whole(rng, 16, 7)
     check(s, args, [x, y], x @ y)
@@ -165,6 +166,7 @@ def test_pragmas(rng):
     check(s, args, [x, y], x @ y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1, 100, 127, 128])
 def test_sparse_rows_on_vectors_and_threads(rng, width, tiny_caches):
     """The table is prefetched, which looks past the last entry."""
@@ -218,6 +220,7 @@ def test_rows_that_are_swept_twice_are_fetched_in_the_other_sweep(rng, size, tin
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [37, te.var("n")], ids=str)
 def test_the_next_tile_of_rows_is_prefetched(rng, size, tiny_caches):
     s, args = matmul(size, size, 8)
@@ -230,6 +233,7 @@ def test_the_next_tile_of_rows_is_prefetched(rng, size, tiny_caches):
     assert "llvm.prefetch" in check(s, args, [x, y], x @ y).get_source()
 
 
+@pytest.mark.slow
 def test_each_lane_may_have_its_own_row_length(rng):
     matrix = scipy.sparse.random(37, 20, 0.15, "csr", "float32", random_state=1)
     matrix.data = whole(rng, matrix.nnz)

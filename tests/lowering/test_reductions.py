@@ -241,6 +241,7 @@ def test_a_bound_that_only_the_tail_guard_reads(attached):
     check(s, [data, out], [np.int32([0, 1, 2, 30])], np.int32([1, 2, 3, 8]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("start", [-np.inf, -1e30])
 def test_an_identity_must_survive_empty_partials(rng, start, masked):

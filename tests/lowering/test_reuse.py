@@ -31,6 +31,7 @@ def numpy_stencils(x):
     return b[:-2, :-1] - b[2:, 1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [1, 2, 3])
 @pytest.mark.parametrize("strip", [5, 100])
 def test_sliding_windows_keep_the_answer(rng, step, strip):
@@ -98,6 +99,7 @@ def test_a_chain_of_temporaries_takes_two_buffers(rng):
     assert len(declared_buffers(after_passes(s, [x, y]).body)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [1, 6, 32])
 @pytest.mark.parametrize("length", [5, 203, 9001, te.var("n")])
 def test_a_reduction_in_lanes(rng, length, lanes):
@@ -135,6 +137,7 @@ def test_lanes_need_a_reducer_that_allows_any_order():
         s[last].vectorize_reduction(last.op.axis[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_padded_tiles_and_a_packed_operand(rng, symbolic):
     s, (a, b, c) = matmul(*(map(te.var, "mkn") if symbolic else (13, 7, 21)))
@@ -162,6 +165,7 @@ def test_pack_needs_an_operand_of_those_axes():
         s.pack(c, [c.op.axis[1], c.op.axis[1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
 def test_a_tile_is_transposed_in_registers(rng, dtype):
     x = te.placeholder((21, 35), dtype, name="x")

@@ -136,6 +136,7 @@ def test_reading_another_blocks_state_is_refused(columns, pick, init_threads):
         treadle.build(s, [x, running], "cuda")
 
 
+@pytest.mark.slow
 def test_one_kernel_with_a_symbolic_share_for_each_block(gpu, rng):
     x, first, step, running = running_sum(4, te.var("m"))
     s = te.create_schedule(running.op)

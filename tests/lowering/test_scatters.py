@@ -82,6 +82,7 @@ def by_cache(s, y):
 FORMS = [lambda s, y: None, by_columns, by_owners, by_copies, by_cache]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("reducer", ["sum", "max"])
 def test_each_form_is_right_linear_and_checked(form, reducer):
@@ -113,6 +114,7 @@ def test_index_dtypes(index):
     check(te.create_schedule(y.op), [x, y], [values.astype(index)], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS[:4])
 def test_symbolic_and_empty_sizes(form):
     s, args = rows(te.var("e"), te.var("n"), te.var("f"), "min")

@@ -57,6 +57,7 @@ def magnitude(size):
     return x, te.compute(x.shape, lambda i: tir.Select(x[i] < 0, -x[i], x[i]), name="magnitude")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_symbolic", [False, True])
 @pytest.mark.parametrize(
     ("size", "length", "tail", "lengths"),
@@ -89,6 +90,7 @@ def tiled_product(sizes, intrinsic, tail="loops", depth=4):
     return s, args
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "tail", "counts"),
     [
@@ -160,6 +162,7 @@ def padded_rows(reducer, term, identity):
     return s, [x, y]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reducer", "term", "identity", "expected"),
     [
@@ -175,6 +178,7 @@ def test_padding_leaves_a_reduction_unchanged(gpu, rng, reducer, term, identity,
     check_on_gpu(gpu, *padded_rows(reducer, term, identity), [values], expected(values))
 
 
+@pytest.mark.slow
 def test_a_reduction_that_no_padding_suits_ends_in_loops_with_a_warning(rng):
     values, gpu = draw(rng, 5, 7), ("cuda", treadle.simulator())
     with pytest.warns(TreadleWarning, match="no padding makes"):

@@ -53,6 +53,7 @@ def case(name, *args, **options):
 ACTIVATIONS = "relu relu6 hardtanh leaky_relu elu selu celu sigmoid tanh silu softplus logsigmoid"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [*ACTIVATIONS.split(), "mish", "softsign", "hardsigmoid", "hardswish", "sign"]
 )
@@ -142,6 +143,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "args", "options"), CASES)
 def test_chosen_cases(name, args, options, dynamic):

@@ -15,6 +15,7 @@ from treadle.errors import ArgumentError
 from treadle.ops import kernels
 
 
+@pytest.mark.slow
 def test_matmul_at_awkward_sizes(device, rng):
     for rows, depth, columns in [(1, 1, 1), (67, 19, 71), (64, 32, 68), (3, 0, 5), (0, 3, 5)]:
         a, b, bias = normal(rng, (rows, depth), (depth, columns), columns)
@@ -22,6 +23,7 @@ def test_matmul_at_awkward_sizes(device, rng):
         agrees(ops.matmul, device, [a, b, bias], expected, activation="gelu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [treadle.cpu(), treadle.simulator()], ids=str)
 def test_matmul_follows_numpys_rules_for_vectors_and_stacks(place, rng):
     for shapes in [
@@ -40,6 +42,7 @@ def test_matmul_follows_numpys_rules_for_vectors_and_stacks(place, rng):
         agrees(ops.matmul, place, [a, b], np.matmul(*wide(a, b)))
 
 
+@pytest.mark.slow
 def test_matmul_takes_transposed_views_without_a_copy(rng):
     a, b = (each.mT for each in normal(rng, (2, 301, 131), (2, 127, 301), dtype="float64"))
     out = np.full((2, 131, 127), np.nan)
@@ -52,6 +55,7 @@ def test_matmul_takes_transposed_views_without_a_copy(rng):
     assert peak < b.nbytes / 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["silu", "sigmoid", "tanh"])
 def test_activations(activation, rng):
     a, b = normal(rng, (3, 2), (2, 5))
@@ -67,6 +71,7 @@ def convolved(x, weight, stride, padding, dilation):
     return full[:, :, :: stride[0], :: stride[1]]
 
 
+@pytest.mark.slow
 def test_conv2d(device, rng):
     x, weight, bias = normal(rng, (2, 5, 13, 17), (7, 5, 3, 2), 7)
     geometry = {"stride": (2, 1), "padding": [1, 2], "dilation": (1, 3)}
@@ -80,6 +85,7 @@ def test_conv2d_of_no_channels_is_its_bias(rng):
     assert ops.conv2d(*normal(rng, (0, 2, 4, 5), (3, 2, 3, 3))).shape == (0, 3, 2, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "axis"), [((5, 1), -1), ((7, 131), 1), ((2, 17004), -1), ((3, 37, 5), 1), ((0, 3), 0)]
 )
@@ -111,6 +117,7 @@ def normalised(x, eps=1e-5):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "dtype"), [((2, 3, 131), "float32"), ((3, 1500), "float64")])
 def test_layer_norm_with_a_large_mean(device, rng, shape, dtype):
     x, weight, bias = normal(rng, shape, shape[-1], shape[-1], dtype=dtype)
@@ -119,6 +126,7 @@ def test_layer_norm_with_a_large_mean(device, rng, shape, dtype):
         agrees(ops.layer_norm, device, [x + 50, weight, bias], expected, eps=eps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 35])
 def test_layer_norm_of_long_rows_whose_start_is_not_typical(rng, rows):
     x, weight, bias = normal(rng, (rows, 140_003), 140_003, 140_003)
@@ -129,6 +137,7 @@ def test_layer_norm_of_long_rows_whose_start_is_not_typical(rng, rows):
     np.testing.assert_array_equal(ops.layer_norm(np.full_like(x, 1e30), weight, bias)[0], bias)
 
 
+@pytest.mark.slow
 def test_a_very_long_product_keeps_its_small_terms(rng):
     a, b = rng.random((3, 2_000_003), "float32"), rng.random((2_000_003, 2), "float32")
     np.testing.assert_allclose(ops.matmul(a, b), np.matmul(*wide(a, b)), rtol=5e-6)
@@ -141,6 +150,7 @@ def test_a_gpu_program_refuses_a_row_that_it_cannot_hold(rng):
         kernel(*(nd.array(long, treadle.simulator()) for _ in range(2)))
 
 
+@pytest.mark.slow
 def test_strided_and_overlapping_arrays(rng):
     (x,) = normal(rng, (6, 4, 10))
     expected, room = special.softmax(*wide(x[::-1, :, ::2]), -1), np.full((5, 4, 12), np.nan, "f4")
@@ -218,6 +228,7 @@ def test_threads_and_other_shapes_share_one_build(rng, monkeypatch):
     assert len(builds) == 1
 
 
+@pytest.mark.slow
 def test_a_changed_plan_builds_and_runs(rng):
     """Its large tiles would otherwise need a product too large to simulate."""
     target, place = "cuda", treadle.simulator()

@@ -20,6 +20,7 @@ def on(device, operator, *arrays, **options):
     return operator(*(nd.array(each, device) for each in arrays), **options).numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length", "dtype"), [(3, "float64"), (771, "float32"), (16389, "float32")]
 )
@@ -52,6 +53,7 @@ def test_softmax_of_extreme_rows(device, rng, axis):
         close(on(device, ops.softmax, x, axis=axis), special.softmax(*wide(x), axis))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_an_extreme_value_stays_in_its_row_of_a_product(device, activation):
     a = np.float32([[np.inf], [np.nan], [3e38], [-3e38], [200], [-200], [1], [0]])
@@ -61,6 +63,7 @@ def test_an_extreme_value_stays_in_its_row_of_a_product(device, activation):
     close(on(device, ops.matmul, a, b, activation=activation), expected)
 
 
+@pytest.mark.slow
 def test_an_extreme_value_reaches_only_the_entries_that_use_it(device):
     matrix = scipy.sparse.csr_array(np.float32([[1, 0, 2], [0, 0, 0], [0, 3, 0], [0, 0, 4]]))
     x = np.float32([[np.inf] * 5, [1] * 5, [2] * 5])
@@ -70,12 +73,14 @@ def test_an_extreme_value_reaches_only_the_entries_that_use_it(device):
     close(scores.values.numpy(), [np.inf, 20, 15, 40])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("a_stack", "b_stack"), [((3, 1), (1, 2)), ((2, 3, 1, 2), (3, 2, 1))])
 def test_stacks_that_are_broadcast_in_part(device, rng, a_stack, b_stack):
     a, b, bias = normal(rng, (*a_stack, 5, 7), (*b_stack, 7, 3), 3)
     agrees(ops.matmul, device, [a, b, bias], np.matmul(*wide(a, b)) + bias)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("a_stack", "b_stack", "is_transposed"),
     [((3, 1), (1, 2), False), ((2, 1, 3), (4, 1), True), ((1,), (1,), False)],
@@ -93,6 +98,7 @@ def test_a_broadcast_stack_is_not_copied(rng, a_stack, b_stack, is_transposed):
         assert peak < 50_000
 
 
+@pytest.mark.slow
 def test_the_template_of_a_broadcast_stack_checks_its_own_answer(rng):
     a, b = normal(rng, (3, 1, 5, 7), (2, 7, 3))
     task = ops.matmul.task(np.broadcast_to(a, (4, 3, 1, 5, 7)), b)

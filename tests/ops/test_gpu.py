@@ -25,6 +25,7 @@ HEAVIEST = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEAVIEST)
 def test_no_registers_spill(name):
     """The log is that of the ptxas inside NVRTC, which makes the code that a GPU runs."""

@@ -20,6 +20,7 @@ def sampled(matrix, left, right):
     return entries.data * (left[entries.row] * right[entries.col]).sum(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "longest"), [(16, 700), (131, 3)])
 def test_both_products_on_each_device(device, rng, width, longest):
     matrix = ragged(rng, [0, 1, longest, 0, 0, 7, 2, 13, 1, 5, 0], 23)
@@ -32,6 +33,7 @@ def test_both_products_on_each_device(device, rng, width, longest):
     close(result.values.numpy(), sampled(matrix, left, right))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [treadle.cpu(), treadle.simulator()], ids=str)
 def test_empty_dimensions(place, rng):
     for lengths, count, width in [([], 3, 2), ([0, 0], 0, 2), ([0, 0], 3, 2), ([2, 1], 3, 0)]:
@@ -86,6 +88,7 @@ def test_pytorchs_layouts(layout, rng):
         ops.spmm(matrix, right)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "index"), [(37, "int32"), (37, "int64"), (20011, "int32")])
 def test_any_index_that_was_spoiled_since_the_last_call_is_found(rng, rows, index):
     matrix, (x,) = ragged(rng, [4] * rows, 23, index=index), normal(rng, (23, 16))
@@ -185,6 +188,7 @@ def test_a_plan_whose_accumulators_cannot_be_halved_is_refused(rng):
         dataclasses.replace(plan, lanes=12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1, 7, 65, 131, 300])
 @pytest.mark.parametrize("longest", [3, 700])
 def test_the_cpu_kernels_stay_in_bounds_given_valid_indices(rng, width, longest):

@@ -35,6 +35,7 @@ def check_configuration(name, args, target, index):
     close(out.numpy(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["llvm", "cuda"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_random_configuration_gives_numpys_answer(name, target):
@@ -51,6 +52,7 @@ def chosen(task, **knobs):
     return [(trial, tune.MeasureResult((1e-3,), 0, 1.0, 0.0))]
 
 
+@pytest.mark.slow
 def test_only_the_tuned_sizes_get_the_tuned_plan(rng):
     a, b = normal(rng, (7, 70), (70, 101))
     untuned = ops.matmul.plan(a, b)
@@ -61,6 +63,7 @@ def test_only_the_tuned_sizes_get_the_tuned_plan(rng):
     assert ops.matmul.plan(a, b) == untuned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["shared", "private"])
 def test_a_call_that_was_made_before_takes_up_the_tuned_kernel(rng, packing, monkeypatch):
     matrix, (x,) = ragged(rng, [0, 9, 300, 0, 2] * 9, 23), normal(rng, (23, 131))
@@ -82,6 +85,7 @@ def test_a_logged_value_that_is_no_choice_is_left_out(rng):
             assert ops.softmax.plan(x, target="cuda") == untuned
 
 
+@pytest.mark.slow
 def test_a_trial_of_another_releases_program_gives_way(rng):
     a, b = normal(rng, (7, 70), (70, 101))
     old, new = (tune.record.encode(*chosen(ops.matmul.task(a, b), rank=rank)[0]) for rank in (1, 2))
@@ -116,6 +120,7 @@ def test_a_workload_that_is_no_problem_is_refused(args, message):
 GPU_TILES = "tiles.rows tiles.columns tiles.depth tiles.is_double_buffered"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "on_cpu", "on_gpu"),
     [

@@ -84,6 +84,7 @@ def random_loops(chance, stage, on_gpu):
     return loops[:-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_gpu", [False, True], ids=["cpu", "simulator"])
 def test_a_call_fails_just_if_the_formula_leaves_its_tensor(on_gpu):
     outcomes = set()
@@ -184,6 +185,7 @@ def test_the_inner_loop_of_a_sparse_product_checks_only_its_column(monkeypatch):
     assert not any(isinstance(each, If) for each in statements(entries))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_bad_row_starts_are_found_however_large(machine, dtype):
     starts = te.placeholder((3,), dtype, name="starts")
@@ -206,6 +208,7 @@ def test_bad_row_starts_are_found_however_large(machine, dtype):
             run_on(machine[1], kernel, np.array(bad, dtype), values, out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("index", "dtype", "values"),
     [
@@ -240,6 +243,7 @@ def test_a_hash_may_wrap_and_a_limit_may_be_the_largest_integer(rng):
     np.testing.assert_array_equal(out, values[np.arange(9) * np.int64(2**62 + 12345) % 7])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope", ["local", "shared", "warp"])
 def test_a_cache_does_not_hide_a_bad_index(machine, rng, scope):
     if machine is CPU and scope != "local":
@@ -263,6 +267,7 @@ def test_a_cache_does_not_hide_a_bad_index(machine, rng, scope):
         run_on(machine[1], kernel, values, chosen, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["root", "element", "tile"])
 @pytest.mark.parametrize(("shift", "index"), [(1, 8), (-1, -1)])
 def test_a_refusal_has_the_users_index_and_shape(machine, placement, shift, index):
@@ -338,6 +343,7 @@ def bad_gather(device, rng):
     return [treadle.nd.array(each, device) for each in (table, picks, poisoned(expected))], expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", ["sync", "numpy"])
 @pytest.mark.parametrize("is_saved", [False, True])
 def test_a_gpu_skips_the_access_and_the_next_wait_raises(gpu, rng, tmp_path, wait, is_saved):

@@ -36,6 +36,7 @@ def share_out(s, tensor, machine):
         spread(stage, stage.fuse(*tensor.op.axis), 16)
 
 
+@pytest.mark.slow
 def test_a_sparse_product_names_a_bad_column_and_then_still_works(machine, rng):
     matrix = scipy.sparse.random(41, 41, 0.1, "csr", "float32", random_state=3)
     s, args = sparse_product(matrix, 7)
@@ -57,6 +58,7 @@ def test_a_sparse_product_names_a_bad_column_and_then_still_works(machine, rng):
     np.testing.assert_allclose(product(), matrix @ x, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verify", [True, False])
 def test_a_read_is_checked_only_where_it_is_made(machine, rng, verify):
     rows, size = te.var("rows"), te.var("size")
@@ -110,6 +112,7 @@ def scatter(machine, is_atomic):
     return treadle.build(function_of(ib, params), machine[0], checked=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_atomic", [False, True])
 def test_a_bad_store_is_never_made(machine, rng, is_atomic):
     kernel, values, to = (
@@ -154,6 +157,7 @@ def test_a_read_of_what_nothing_stored(machine, rng, scope):
         run_on(machine[1], kernel, values, picks, values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope", ["shared", "global"])
 def test_a_staged_table_on_a_gpu(gpu, rng, scope):
     x, picks = te.placeholder((10,), name="x"), te.placeholder((3, 20), "int32", name="picks")

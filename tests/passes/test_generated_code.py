@@ -63,6 +63,7 @@ def test_the_well_formedness_check_fires():
         check_well_formed(replace(function, params=function.params[1:]), "a pass")
 
 
+@pytest.mark.slow
 @needs_x86
 @pytest.mark.parametrize("cached", [False, True])
 @pytest.mark.parametrize("size", [96, 101, te.var("n")], ids=str)

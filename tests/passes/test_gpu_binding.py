@@ -142,6 +142,7 @@ def tiled_product(rows, depth, columns, double_buffer=False):
     return s, [a, b, c]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("double_buffer", [False, True])
 def test_register_tiles_at_symbolic_sizes(runner, rng, double_buffer):
     module = build(runner, *tiled_product(*map(te.var, "nkm"), double_buffer))
@@ -150,6 +151,7 @@ def test_register_tiles_at_symbolic_sizes(runner, rng, double_buffer):
         call(module, runner[1], [a, b], a @ b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [64, 61])
 def test_virtual_threads_share_one_fetch_and_keep_their_tiles_in_registers(size):
     source = source_of(treadle.build(*tiled_product(size, size, size), "cuda"))
@@ -191,6 +193,7 @@ def test_a_global_stage_inside_a_serial_loop_is_launched_in_each_iteration(runne
     check(runner, s, [x, total], [values], (values**2).sum(0)[::-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["shared", "local", "inlined"])
 def test_an_attached_argument_is_written_through(runner, rng, how):
     x = te.placeholder((te.var("n"),), name="x")
@@ -246,6 +249,7 @@ def test_an_attached_argument_is_written_even_if_its_reader_is_empty(runner, rng
         call(module, runner[1], [a, b], a + 1, np.outer(a + 1, b))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [61, te.var("n")])
 def test_full_tiles_have_no_guards_when_the_reduction_is_unrolled(size):
     s, args = tiled_product(size, size, size)

@@ -144,6 +144,7 @@ def flipped(values, tile):
     return values.reshape(-1, tile)[:, ::-1].ravel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tile", "scope", "is_dynamic"),
     [(12288, "shared", False), (12292, "shared", True), (64, "shared.dyn", True)],
@@ -155,12 +156,14 @@ def test_shared_memory_is_dynamic_above_48_kib(runner, rng, tile, scope, is_dyna
     assert ("extern __shared__" in source) == (is_dynamic and runner[0] == "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scope", "tile"), [("global", 70000), ("local", 9000)])
 def test_a_buffer_that_fits_nowhere_else_gets_slices_of_device_memory(runner, rng, scope, tile):
     values = draw(rng, 2 * tile)
     check(runner, *reversed_tiles(2 * tile, tile, 8, scope), [values], flipped(values, tile))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tile", "threads", "shuffles"),
     [(32, 32, True), (64, 16, True), (12, 12, True), (64, 64, False), (40, 32, False)],
@@ -173,6 +176,7 @@ def test_warp_memory_is_shuffled_where_it_has_a_lane_pattern(runner, rng, tile, 
         assert ("__shfl_sync" in source, "__shared__" in source) == (shuffles, not shuffles)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "bool", "float64", "int64"])
 def test_every_width_of_value_passes_between_lanes(runner, rng, dtype):
     values = whole(rng, 64).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
@@ -243,6 +247,7 @@ def test_a_private_stage_that_feeds_a_shared_one_runs_on_the_spare_threads(runne
     check(runner, s, [x, y], [values], (values[::-1] + 1) * 2 - (values + 1))
 
 
+@pytest.mark.slow
 def test_a_fetch_inside_a_loop_whose_length_differs_between_threads(runner, rng):
     x = te.placeholder((27,), name="x")
 
@@ -260,6 +265,7 @@ def test_a_fetch_inside_a_loop_whose_length_differs_between_threads(runner, rng)
     check(runner, s, [x, y], [values], np.cumsum(values) - values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [32, 8])
 def test_rows_of_threads_cache_their_own_sparse_rows_in_warp_memory(runner, rng, lanes):
     matrix = scipy.sparse.random(11, 60, 0.6, "csr", "float32", random_state=3)

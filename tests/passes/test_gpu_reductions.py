@@ -102,6 +102,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "axes", "needs_shared"), SHAPES)
 def test_any_shape_of_block_reduces(runner, rng, shape, axes, needs_shared):
     values = whole(rng, *shape, dtype="int32")
@@ -119,6 +120,7 @@ def test_a_symbolic_number_of_threads_reduces(runner, rng):
         call(module, runner[1], [values], values.sum(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [16, 45])
 def test_argmax_across_threads_keeps_the_first_of_tied_threads(runner, rng, threads):
     argmax = te.comm_reducer(
@@ -137,6 +139,7 @@ def test_argmax_across_threads_keeps_the_first_of_tied_threads(runner, rng, thre
     check(runner, s, [x, where, what], [values], values.argmax(1).astype("int32"), values.max(1))
 
 
+@pytest.mark.slow
 def test_a_spatial_loop_inside_the_bound_reduction_loop(runner, rng):
     x = te.placeholder((21, 10), name="x")
     k = te.reduce_axis((0, 21), name="k")
@@ -164,6 +167,7 @@ def test_reductions_attached_inside_the_thread_loop_use_the_threads_past_its_end
     check(runner, s, [x, y], [values], values[:, :5] - values.mean(1, keepdims=True))
 
 
+@pytest.mark.slow
 def test_sparse_rows_reduced_across_threads(runner, rng):
     matrix = scipy.sparse.random(9, 70, 0.4, "csr", "float32", random_state=3)
     s, args = sparse_product(matrix, 2)
@@ -193,6 +197,7 @@ def test_virtual_threads_each_reduce_across_the_rows_of_a_block(runner, rng):
     check(runner, s, [x, y], [values], values.sum(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [37, te.var("n")])
 def test_a_store_predicate_may_repeat_the_guard_of_the_rows(rng, rows):
     x, k = te.placeholder((rows, 32), name="x"), te.reduce_axis((0, 32), name="k")

@@ -26,6 +26,7 @@ def test_vectorized_copy_from_an_odd_offset(runner, rng, n):
     check(runner, s, [tape, clip], [x], x[3:])
 
 
+@pytest.mark.slow
 def test_segment_sums_with_spare_threads(runner, rng):
     """A thread past the last segment does not read the offsets that bound its loop."""
     count = 5
@@ -78,6 +79,7 @@ def scaled_rows(shape, dtype, lanes):
     return s, [x, y]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "lanes"),
     [("float32", 4), ("float16", 8), ("bfloat16", 8), ("int8", 16), ("float64", 4)],
@@ -93,6 +95,7 @@ def test_rows_move_in_16_bytes_when_the_launch_finds_them_aligned(runner, rng, d
             assert re.search(rf"{access}\.global[.\w]*\.(v4\.[fbu]32|v2\.[fbu]64)", ptx)
 
 
+@pytest.mark.slow
 def test_a_vector_dtype(runner, rng):
     x = te.placeholder((5, 9), "float32x4", name="x")
     k = te.reduce_axis((0, 9), name="k")
@@ -117,6 +120,7 @@ def test_a_symbolic_grid_taller_than_one_launch(runner, rng):
         call(module, runner[1], [values], values + np.arange(rows, dtype="float32")[:, None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "blocks"), [(53, 27), (53, 40), (5, 27)])
 def test_uneven_row_blocks_stay_inside_the_row_pointer(runner, rng, rows, blocks):
     matrix = scipy.sparse.random(rows, rows, 0.3, "csr", "float32", random_state=3)

@@ -95,6 +95,7 @@ INDICES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INDICES)
 def test_verdicts_agree_with_enumeration(name):
     index, answer = INDICES[name]
@@ -423,6 +424,7 @@ def test_a_barrier_separates_the_threads_of_one_block(barriers, reach, expected)
     assert next(e for e in report.obligations if "race on y" in e.claim).verdict == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [64, 50, "n"])
 def test_a_tiled_gpu_product_is_proved_in_full(size):
     size = te.var("n") if size == "n" else size

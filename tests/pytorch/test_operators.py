@@ -119,6 +119,7 @@ def test_tensors_that_would_give_a_wrong_answer_are_refused(torch):
     assert torch.equal(out, x.flip(0))
 
 
+@pytest.mark.slow
 def test_an_operator_and_its_gradients(torch):
     op, a, b = product_op(), random(torch, 3, 5), random(torch, 4, 5).detach().T.requires_grad_()
     torch.testing.assert_close(op(a, b, 0.5), 0.5 * a @ b)
@@ -279,6 +280,7 @@ def test_a_plain_call_runs_under_torch_compile(torch):
     assert torch.equal(torch.compile(step, backend="aot_eager")(x), x.flip(0) * 2 + 1)
 
 
+@pytest.mark.slow
 def test_kernels_that_make_no_operator(torch):
     shape = te.var("n"), te.var("m")
 

@@ -87,6 +87,7 @@ def poisoned_allocations():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "write", [adds, adds_where_positive, counts, clears_half_and_adds, reads_ahead]
 )

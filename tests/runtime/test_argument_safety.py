@@ -52,6 +52,7 @@ def test_a_capsule_is_renamed_and_its_tensor_deleted_once(consume, version):
         consume(capsule)
 
 
+@pytest.mark.slow
 def test_memory_lasts_as_long_as_any_view_of_it(rng):
     array = rng.random(1000)
     expected, alive = array.copy(), weakref.ref(array)

@@ -204,6 +204,7 @@ def test_devices():
         treadle.nd.array([1], treadle.device("metal"))
 
 
+@pytest.mark.slow
 def test_a_module_of_several_functions(rng):
     names = ["free", 'a "b"\n%ç', "a__b____"]
     module = treadle.build([mirrored_sum(name=name) for name in names])

@@ -287,6 +287,7 @@ def test_a_launch_beyond_the_device_is_refused(module, device):
         assert not out.numpy().any()
 
 
+@pytest.mark.slow
 def test_calls_from_several_threads_load_the_code_once(gpu, monkeypatch):
     target, device = gpu
     backend, loads = backend_of(device), []
@@ -368,6 +369,7 @@ module(x, x)
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "False True\n0\n", "")
 
 
+@pytest.mark.slow
 def test_sources_and_files(modules, tmp_path):
     (cuda,), (opencl,) = (modules[target].imported_modules for target in ("cuda", "opencl"))
     assert (modules["cuda"].type_key, cuda.type_key, opencl.type_key) == ("llvm", "cuda", "opencl")

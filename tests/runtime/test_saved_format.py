@@ -218,6 +218,7 @@ def test_records_keep_sharing_odd_floats_and_any_depth():
     assert all(copy is each for copy, each in zip(copies, floats, strict=True))
 
 
+@pytest.mark.slow
 def test_a_record_cannot_name_a_type_of_its_own_choosing(module, tmp_path, monkeypatch):
     monkeypatch.setattr(records, "dump", lambda _: b'[["print", {"end": "it ran"}]]')
     module.save(tmp_path / "odd.o")

@@ -196,6 +196,7 @@ def scan():
     return s, [x, y], lambda x: x.cumsum(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -397,6 +398,7 @@ def detours(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool", "int64"])
 @pytest.mark.parametrize("shape", [(), (3,), (0,), (4, 3)])
 def test_tensors_of_any_dtype_and_shape(torch, negate, detours, rng, dtype, shape):
@@ -490,6 +492,7 @@ def test_autograd_learns_of_a_write(torch, negate):
     assert x._version == 0
 
 
+@pytest.mark.slow
 def test_calls_leak_no_references(torch, negate):
     x, out, refused = torch.ones(3), torch.ones(3), torch.ones(3, requires_grad=True)
 

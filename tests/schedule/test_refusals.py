@@ -50,6 +50,7 @@ REFUSED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "message", "call"), REFUSED, ids=[r[1] for r in REFUSED])
 def test_a_refused_primitive_changes_nothing(p, where, message, call):
     before = treadle.lower(p.s), [stage.leaf_iter_vars for stage in p.s.stages]

@@ -17,15 +17,17 @@ on_x86 = pytest.mark.skipif(not cpu.IS_X86, reason="the named processors are x86
 
 
 def compiled_for(target):
-    """A gather that prefetches if its table overflows the caches, and an operator's plan."""
+    """A gather that prefetches if its table overflows the caches, and an operator's schedule."""
     table, picks = te.placeholder((4096, 64), name="table"), te.placeholder((999,), "int32")
     rows = te.compute((999, 64), lambda i, j: table[picks[i], j] * 2, name="rows")
     s = te.create_schedule(rows.op)
     s[rows].vectorize(rows.op.axis[1])
     module, square = treadle.build(s, [table, picks, rows], target), np.ones((300, 300), "float32")
-    return module.get_source("asm"), ops.matmul.plan(square, square, target=target)
+    product = ops.matmul.program(square, square, target=target)
+    return module.get_source("asm"), product.schedule.script()
 
 
+@pytest.mark.slow
 @on_x86
 @pytest.mark.parametrize("name", ["haswell", "znver3", "skylake-avx512"])
 def test_a_named_processor_gives_the_same_code_on_another_host(name, monkeypatch):
@@ -45,6 +47,7 @@ def test_a_named_processor_gives_the_same_code_on_another_host(name, monkeypatch
         os.sched_setaffinity(0, allowed)
 
 
+@pytest.mark.slow
 @on_x86
 @pytest.mark.parametrize("name", cpu._X86_PROCESSORS)
 def test_a_name_implies_nothing_that_the_call_does_not_test_for(name):

@@ -73,6 +73,7 @@ def test_a_triangular_range_may_hold_a_reduction(rng, symbolic):
     assert_same(run(formula, x, symbolic=symbolic), expected)
 
 
+@pytest.mark.slow
 def test_a_range_from_data_may_hold_a_reduction(rng):
     def formula(starts, columns, x):
         def element(i, j):
@@ -128,12 +129,14 @@ def test_a_size_is_a_float_where_one_is_needed(rng):
     assert_same(run(formula, x, symbolic=True), expected, 1e-14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exponent", [0, 1, 2, 3, 7, -1, -2, 0.5, -0.5, 2.0, 1.7, 40])
 def test_powers_of_floats(rng, exponent):
     x = rng.uniform(0.5, 2, 9).astype("float32")
     assert_same(run(lambda x: x**exponent, x), x.astype(float) ** exponent)
 
 
+@pytest.mark.slow
 def test_powers_of_integers(rng):
     a, b = rng.integers(-9, 9, 40, "int32"), rng.integers(0, 40, 40, "int32")
     np.testing.assert_array_equal(run(lambda a, b: a**b + a**3 + 2**b, a, b), a**b + a**3 + 2**b)
@@ -217,6 +220,7 @@ def test_einsum_multiplies_in_the_cheap_order():
     assert [len(e.op.shape) for e in stages if isinstance(e.op, te.ComputeOp)] == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["argmax", "argmin"])
 def test_an_arg_reduction_gives_the_first_extreme_or_nan_in_any_order(rng, name):
     x = rng.integers(0, 3, (12, 10)).astype("float32")

@@ -201,6 +201,7 @@ def test_two_kernels_pass_a_device_temporary_and_add_atomically(runner, rng):
     check_on_gpu(runner, s, args, [values], np.bincount(values % 7, minlength=7).astype("int32"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [32, 16, 5, 48])
 def test_warp_memory_rotates_in_place_for_any_thread_count(runner, rng, threads):
     def write(ib, x, out):

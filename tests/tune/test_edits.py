@@ -167,6 +167,7 @@ def test_an_edited_schedule_or_a_new_knob_keeps_the_tuned_values(log):
     assert applied(edition(more=lambda *_: knob("new", [1, 2])), log) == 8
 
 
+@pytest.mark.slow
 def test_trials_without_a_fingerprint_go_with_the_first_that_has_one(log):
     as_before_fingerprints(log)
     tuned(edition(), log, [9])
@@ -179,6 +180,7 @@ def only_at_4(x, factor):
     return x + x if factor == 4 else x * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "again"),
     [
@@ -194,6 +196,7 @@ def test_a_search_repeats_just_the_trials_that_no_longer_hold(log, edit, again):
     assert measured(edition(**edit), log) == []
 
 
+@pytest.mark.slow
 def test_a_failure_counts_until_the_template_is_fixed(tmp_path):
     def failing(x, factor):
         return x * {2: 2, 4: 2 + tir.call_extern("float32", "abort")}[factor]
@@ -205,6 +208,7 @@ def test_a_failure_counts_until_the_template_is_fixed(tmp_path):
     assert measured(edition(), log) == [4, 8]
 
 
+@pytest.mark.slow
 def test_an_older_log_resumes_with_a_warning_and_its_wrong_answers_are_tried_again(tmp_path):
     tuned(edition([4]), log := tmp_path / "a.log", [1], error_no=tune.MeasureErrorNo.WRONG_ANSWER)
     tuned(edition([2, 16]), log, [1, 1])
@@ -213,6 +217,7 @@ def test_an_older_log_resumes_with_a_warning_and_its_wrong_answers_are_tried_aga
         assert measured(edition(), log) == [4, 8]
 
 
+@pytest.mark.slow
 def test_the_best_of_an_earlier_form_displaces_nothing(log, tmp_path, monkeypatch):
     def kept():
         record.pick_best(log, best := tmp_path / "best.log")

@@ -91,6 +91,7 @@ def test_marks_line_ends_and_blank_lines_do_no_harm(tmp_path):
     assert read(log) == [*read(PINNED), (7, (0.5,))]
 
 
+@pytest.mark.slow
 def test_a_line_that_is_torn_anywhere_gives_way_to_the_next(tmp_path):
     log = tmp_path / "a.log"
     for end in [LINES[1][:size] for size in range(len(LINES[1]) - 1)] + [b'{"inp\0\0', b"\0\0"]:

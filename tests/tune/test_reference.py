@@ -225,6 +225,7 @@ def test_random_bytes_that_pick_from_a_table_are_not_negative():
     assert [each.error_no for each in grid(tune.create(looking_up(16), ()))] == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", [None, lambda inputs: inputs[1].take(inputs[0], mode="clip")])
 def test_inputs_that_are_no_valid_indices_are_blamed_and_tried_again(reference, tmp_path):
     def search(inputs):

@@ -57,6 +57,7 @@ def test_a_small_space_is_covered_once(kind):
         assert [config["a"].val for config, _ in tried[-6:]] == [3] * 6
 
 
+@pytest.mark.slow
 def test_searches_that_learn_beat_chance_among_a_trillion():
     def vast():
         for name in "abcdef":
@@ -84,6 +85,7 @@ def shuffled_tiles():
     return s, [x, y]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["reg", "rank"])
 def test_the_model_learns_from_the_loop_nest(loss):
     task, widths = tune.create(shuffled_tiles, ()), 1 + np.arange(120) * 77 % 200

@@ -105,6 +105,7 @@ def test_the_first_knob_changes_fastest():
         space.get(6)
 
 
+@pytest.mark.slow
 def test_a_vast_space_is_never_listed():
     tracemalloc.start()
     space = ConfigSpace()

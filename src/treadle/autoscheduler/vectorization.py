@@ -227,8 +227,8 @@ class Pricer:
             return 2 if access.is_guarded else 1
         if option.transposed and access.stride(option.transposed[-1]) == 1:
             return 1 + math.log2(option.width)
-        if stride is not None and -1 <= stride <= 4 and not (access.is_guarded and stride > 1):
-            return 1 + abs(stride)
+        if stride is not None and -1 <= stride <= 4:
+            return 1 + abs(stride) + access.is_guarded
         return self._lanes * costs.GATHERED_LANE
 
     def _iteration(self, option: Vectorization, vectors: int, extents: Sequence[int]) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from treadle.codegen.llvm.arithmetic import is_in_the_c_library
-from treadle.codegen.llvm.memory import WIDEST_SHUFFLED_STRIDE
+from treadle.codegen.llvm.expressions import nearby_lanes
 from treadle.codegen.llvm.vector_math import FUNCTIONS
 from treadle.explanation.reports import Loss
 from treadle.explanation.study import Study
@@ -32,10 +32,11 @@ def gathers(study: Study) -> Iterator[Loss]:
             index, name = access.indices[0], words.name(access.source)
             if access.source.dtype.lanes > 1 or index.dtype.lanes == 1:
                 continue
+            if not writes and (access.speculative or not is_masked) and nearby_lanes(index):
+                continue
             why = "data picks them" if index.has_loads else "they are not evenly spaced"
             if isinstance(index, Ramp):
-                widest = 1 if writes or is_masked or access.speculative else WIDEST_SHUFFLED_STRIDE
-                if isinstance(index.stride, IntImm) and -1 <= index.stride.value <= widest:
+                if isinstance(index.stride, IntImm) and -1 <= index.stride.value <= 1:
                     continue
                 why = f"they are {amount(words.size(index.stride), 'element')} apart"
             if (key := (site.owner, name, writes)) not in reported:

@@ -145,6 +145,6 @@ totals = [
 ]
 rest = a[:, 1:]
 check(built([A], totals), [a], a[:, 2::2].sum(1) + 10, rest.max(1), rest.min(1), rest.prod(1))
-with raises(tvm.TVMError, "whole body"):
-    te.compute((4,), lambda i: te.sum(A[i, k], axis=k) + 1)
+nested = te.compute((4,), lambda i: te.sum(A[i, k], axis=k) + 1)
+check(built([A], [nested]), [a], rest.sum(1) + 1)
 assert tir.infinity("float32").value == math.inf

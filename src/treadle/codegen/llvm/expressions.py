@@ -99,7 +99,7 @@ def _clamped_run(node: Load) -> Expr | None:
     return None
 
 
-def _nearby_lanes(offset: Expr) -> tuple[Expr, list[int]] | None:
+def nearby_lanes(offset: Expr) -> tuple[Expr, list[int]] | None:
     """The lowest lane's offset and each lane's distance from it, as for `2 * i` or `i // 2`."""
     if (
         offset.dtype.scalar is not INDEX
@@ -251,7 +251,7 @@ class Expressions:
         b, buffer, (offset,) = self._b, node.source, node.indices
         assert isinstance(buffer, Buffer)
         is_whole = self.mask is None and not node.speculative
-        near = None if _constant_stride(offset) in (-1, 1) else _nearby_lanes(offset)
+        near = None if _constant_stride(offset) in (-1, 1) else nearby_lanes(offset)
         if near is not None and is_whole:
             first, base = self._emit(near[0]), self.addresses[buffer]
             return memory.load(b, memory.Access(base, node.dtype, first, picks=near[1]))
