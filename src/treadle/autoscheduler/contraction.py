@@ -231,7 +231,8 @@ def _in_pieces(node: Node, chosen: Contraction, machine: Machine) -> Contraction
     # The other operand streams past once for each cacheful of panels, which should be several.
     is_streamed = rows * node.terms * node.value_bytes > machine.l3_bytes // 4
     largest_panel = machine.l2_bytes // (8 if is_streamed else 4)
-    is_unknown = not all(node.is_exact[node.rank :]) and node.is_float32_sum
+    is_short = node.has_given_sizes and 16 * node.terms <= vectorization.LONGEST_SUM_OF_PRODUCTS
+    is_unknown = not (all(node.is_exact[node.rank :]) or is_short) and node.is_float32_sum
     if is_far and runs_across and rows <= 16 * chosen.rows and node.terms > 2 * _SHORT_PIECE:
         # Reading the operand takes much of the time, and long pieces of its rows go fastest.
         axis, size = cut(_SHORT_PIECE, False)

@@ -50,6 +50,7 @@ class Sizes:
                 share = max(round((_LARGE_TENSOR / known) ** (1 / len(unknown))), _LEAST_ESTIMATE)
                 self._values[var] = min(1 << share.bit_length() - 1, self._values.get(var, share))
         self._values.update(given)
+        self.given = frozenset(given)
 
     def of(self, size: Expr, axes: Mapping[Var, int] | None = None) -> int:
         """`axes` gives the values of those that the size uses."""
@@ -93,6 +94,8 @@ class Node:
     readers: list["Node"] = field(default_factory=list)
     # Whether it must be computed whole, at the root.
     is_pinned: bool = False
+    # Whether the caller has given a typical value for each symbolic size in its ranges.
+    has_given_sizes: bool = False
     # Whether it is pinned only as a result, which its readers' tiles may write as they go.
     may_write_through: bool = False
     # Of a scatter: the axes that are solved.
@@ -226,7 +229,9 @@ class Graph:
             terms = map(axis_binding(dict(starts)), (*reduction.source, reduction.condition))
             body = [*terms, *reduction.operands[: 2 * len(reduction.axis)], *reduction.init]
         is_exact = [isinstance(span.extent, IntImm) for span in ranges.values()]
-        return Node(stage, op, extents, is_exact, needs, body, Facts().given(forms))
+        node = Node(stage, op, extents, is_exact, needs, body, Facts().given(forms))
+        node.has_given_sizes = all(e.extent.variables <= self.sizes.given for e in ranges.values())
+        return node
 
     def _inline(self, node: Node, readers: list[Node], is_forced: bool) -> bool:
         """Inline a stage if computing it at each use costs no more than storing it."""

@@ -216,7 +216,7 @@ class Variants:
                 and _takes(variant.program.layouts, layouts, made)
                 and (values := made.values(call)) is not None
                 and not any(isinstance(made.slots[each], Var) for each in ones)
-                and not (_is_large(call) and _outgrown(variant.program, call))
+                and not _outgrown(variant.program, call)
             ):
                 return Chosen(variant, values)
         return None
