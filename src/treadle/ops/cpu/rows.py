@@ -59,7 +59,9 @@ class Rows:
             s[out].parallel(task)
         for stage in [e for e in s.stages if isinstance(e.op, te.ComputeOp) and e.op != out.op]:
             stage.compute_at(s[out], task)
-            if stage.op.reduce_axis:
+            if stage.op.reduce_axis and self.is_long:
+                stage.vectorize_reduction(stage.op.reduce_axis[0], self.lanes)
+            elif stage.op.reduce_axis:
                 self._reduce_in_lanes(s, stage)
             elif len(stage.op.axis) > 1:
                 stage.vectorize(stage.split(stage.op.axis[1], self.lanes)[1])
@@ -73,4 +75,4 @@ class Rows:
             lanes //= 4
         for partial in partials:
             partial.compute_at(stage, stage.op.axis[0])
-            in_lanes(partial, self.is_long and partial is partials[0])
+            in_lanes(partial, False)
