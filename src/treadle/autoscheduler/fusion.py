@@ -25,6 +25,7 @@ from treadle.tensor.operation import Tensor
 
 # Lowering and proving take more than linear time in the size of a group.
 _MOST_MEMBERS = 16
+_LONG_ROW_BYTES = 2048
 Sizes = tuple[int, ...]
 
 
@@ -188,7 +189,8 @@ class Fuser:
         for node in self._graph.nodes:
             if node not in placed and node.op.tag != RAGGED:
                 options = [(each.cycles, each) for each in self.plans(node, placed)]
-                found.append(self._in_registers(chooser.pick("tiles", node.stage, options)))
+                chosen = chooser.pick("tiles", node.stage, options)
+                found.append(self._row_by_row(self._in_registers(chosen)))
                 placed.update(each.node for each in found[-1].members)
                 placed.add(node)
         return found
@@ -318,6 +320,26 @@ class Fuser:
                         (*base[:axis], min(count * tile[axis], extents[axis]), *base[axis + 1 :])
                     )
             yield from ((each if chosen.piece else tile, each) for each in blocks)
+
+    def _row_by_row(self, group: Group) -> Group:
+        """Long rows go one at a time, so each is prefetched during the passes over the last."""
+        root, members = group.root, group.members
+        axis = next((at for at, size in enumerate(group.tile) if size > 1), root.rank)
+        if axis == root.rank or not members or group.tile != group.block:
+            return group
+        count, parts = group.tile[axis], [(root, group.tile), *(e[:2] for e in members)]
+        if any(e in self._contractions or self._pricers[e].best(own).rows for e, own in parts):
+            return group
+        longest = max(math.prod(own) * e.terms * e.value_bytes for e, own in parts) / count
+        tile = (*group.tile[:axis], 1, *group.tile[axis + 1 :])
+        single = self._price(root, [each.node for each in members], tile, tile)
+        pairs = list(zip(single.members, members, strict=False))
+        is_by_rows = len(single.members) == len(members) and all(
+            math.prod(one.tile) * count == math.prod(many.tile) for one, many in pairs
+        )
+        if not is_by_rows or longest < _LONG_ROW_BYTES:
+            return group
+        return replace(group, tile=tile, members=[e._replace(tile=one.tile) for one, e in pairs])
 
     def _in_registers(self, group: Group) -> Group:
         """A contraction whose consumer is elementwise stores each tile straight from registers."""

@@ -10,12 +10,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from treadle.arith.linear import Linear
-from treadle.ir.expr import FALSE, TRUE, Call, Op, index_constant
+from treadle.ir.expr import FALSE, TRUE, Call, IntImm, Op, index_constant
 from treadle.ir.memory import Buffer
 from treadle.ir.ops import fold
 from treadle.ir.stmt import For, If, Let, LoopKind, Prefetch, Stmt, Store, block
 from treadle.ir.walk import (
     all_expressions,
+    bodies,
     declared_buffers,
     loads,
     map_bodies,
@@ -75,21 +76,42 @@ def _fetching(sweep: For, streams: list[_Stream], caches: Caches) -> Stmt:
     return replace(sweep, body=block([fetch, sweep.body]))
 
 
+def _outermost(stmt: Stmt) -> Iterator[For]:
+    if not isinstance(stmt, For):
+        yield from (loop for body in bodies(stmt) for loop in _outermost(body))
+    elif stmt.kind is not LoopKind.VECTORIZED:
+        yield stmt
+
+
+def _width(sweep: For) -> int:
+    """The lanes of one iteration."""
+    loops = (each for each in statements(sweep.body) if isinstance(each, For))
+    return max((e.extent.value for e in loops if isinstance(e.extent, IntImm)), default=0)
+
+
+def _is_as_long(first: For, second: For) -> bool:
+    a, b = first.extent, second.extent
+    if not (isinstance(a, IntImm) and isinstance(b, IntImm)):
+        return a.variables == b.variables
+    widths = _width(first), _width(second)
+    return abs(a.value * widths[0] - b.value * widths[1]) < max(widths)
+
+
 def prefetch_rows(row: For, caches: Caches) -> For:
-    inner = (each for each in statements(row.body) if isinstance(each, For))
-    sweeps = [each for each in inner if each.kind is not LoopKind.VECTORIZED]
-    if len(sweeps) < 2 or not all(map(is_innermost, sweeps)):
+    sweeps = [each for each in _outermost(row.body) if is_innermost(each) and _width(each)]
+    if len(sweeps) < 2:
         return row
     seen: set[object] = set()
     own, fetched = declared_buffers(row), defaultdict[For, list[_Stream]](list)
     for at, sweep in enumerate(sweeps):
-        others = [each for each in sweeps if each is not sweep and each.extent is sweep.extent]
-        for stream in _streams(sweep, row) if others else ():
-            key = stream.buffer, stream.start.key, sweep.extent.serial
+        others = [each for each in sweeps if each is not sweep and _is_as_long(each, sweep)]
+        for found in _streams(sweep, row) if others else ():
+            busiest = max(others, key=_cost)
+            stream = found._replace(stride=max(found.stride * _width(busiest) // _width(sweep), 1))
+            key = stream.buffer, stream.start.key
             is_far = exceeds(stream.buffer, caches.private, if_symbolic=True)
             if key not in seen and is_far and stream.buffer not in own:
                 seen.add(key)
-                busiest = max(others, key=_cost)
                 following = stream._replace(start=Linear.of(later(stream.start.expr(), row, 1)))
                 fetched[busiest].append(following if sweeps.index(busiest) > at else stream)
 
