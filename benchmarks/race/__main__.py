@@ -27,7 +27,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", help="draw the ratios in this picture")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     sys.path.append(str(Path(__file__).parent.parent / "operators"))
     with tempfile.TemporaryDirectory() as folder:
         # The libraries read these as they load.

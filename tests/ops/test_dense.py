@@ -239,3 +239,10 @@ def test_a_changed_plan_builds_and_runs(rng):
     out = nd.array(np.full((1, 132, 136), np.nan, "float32"), place)
     kernel(nd.array(a, place), nd.array(b, place), out)
     close(out.numpy(), np.matmul(*wide(a.mT, b.mT)))
+
+
+@pytest.mark.slow
+def test_a_large_product_is_right_at_its_first_sizes_and_at_others(rng):
+    for rows, depth in (131, 150), (140, 199), (131, 150):
+        a, b = normal(rng, (2, rows, depth), (2, depth, 77))
+        close(ops.matmul(a, b), np.matmul(*wide(a, b)))

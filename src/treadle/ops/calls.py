@@ -216,10 +216,12 @@ class Operator(ABC):
         launch = None
         if math.prod(result_shape):
             target = arrays.target_for(device)
-            program = tuning.schedules_of(self._name, target.kind.is_cpu).program
+            schedules = tuning.schedules_of(self._name, target.kind.is_cpu)
             plan = tuning.planned(self._name, problem, target)
+            if hasattr(schedules, "for_call"):
+                plan = schedules.for_call(plan, problem)
             is_validated = isinstance(problem, Sparse) and target.kind.is_cpu
-            launch = compiled(self._name, program, plan, target, is_validated)
+            launch = compiled(self._name, schedules.program, plan, target, is_validated)
         inputs = [_argument(each, specs, device) for each in sources]
         return _Call(launch, inputs, output_shape, result_shape, np.dtype(dtype.name), device)
 

@@ -1,4 +1,4 @@
-"""matmul on the CPU: a plain formula at symbolic sizes, which the automatic scheduler tiles."""
+"""matmul on the CPU: a plain formula, which the automatic scheduler tiles."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +17,13 @@ class Plan:
     target: str
     # Among the scheduler's plans.
     rank: int = 0
+    # Whether the matrices' sizes are compiled in.
+    is_exact: bool = False
+
+
+# The first problem that a call has had under each plan.
+_firsts: dict[Plan, Matmul] = {}
+_LEAST_EXACT_FLOP = 1 << 21
 
 
 def plan(problem: Matmul, target: Target) -> Plan:
@@ -25,21 +32,33 @@ def plan(problem: Matmul, target: Target) -> Plan:
     return Plan(replace(problem, stack=stack, **sizes), str(target))  # type: ignore[arg-type]
 
 
+def for_call(plan: Plan, problem: Matmul) -> Plan:
+    """As in `jit`, sizes start as constants, and become symbolic when they change."""
+    if (
+        plan.rank
+        or problem.flop < _LEAST_EXACT_FLOP
+        or _firsts.setdefault(plan, problem) != problem
+    ):
+        return plan
+    sizes = {"rows": problem.rows, "depth": problem.depth, "columns": problem.columns}
+    return replace(plan, problem=replace(plan.problem, **sizes), is_exact=True)  # type: ignore[arg-type]
+
+
 def choices(problem: Matmul, target: Target) -> Choices:
     return ranks(_formula(plan(problem, target).problem), str(target))
 
 
 def program(plan: Plan) -> Program:
-    return scheduled(_formula(plan.problem), plan.target, plan.rank)
+    return scheduled(_formula(plan.problem, plan.is_exact), plan.target, plan.rank)
 
 
-def _formula(kind: Matmul) -> Formula:
+def _formula(kind: Matmul, is_exact: bool = False) -> Formula:
     stacks = Stacks(kind.dimensions)
     sizes = dict(zip(stacks.sizes, kind.stack or (kind.batch,), strict=False))
 
     def size(name: str) -> Any:
-        if getattr(kind, name) == 1:
-            return 1
+        if is_exact or getattr(kind, name) == 1:
+            return getattr(kind, name)
         sizes[var := te.size_var(name)] = getattr(kind, name)
         return var
 
