@@ -421,6 +421,24 @@ def test_imports_call_each_other():
     assert out[0] == 17
 
 
+@pytest.mark.slow
+def test_a_later_import_may_repeat_what_an_earlier_one_defines():
+    def text(value, number):
+        return (
+            f"@table = constant i32 {value}\nattributes #{number} = {{ nounwind }}\n"
+            f"define i32 @answer() #{number} {{\n %x = load i32, ptr @table\n ret i32 %x\n}}\n"
+        )
+
+    def ask(ib, out):
+        out[0] = tir.call_extern("int32", "ask")
+
+    caller, out = "define i32 @ask() {\n %x = call i32 @answer()\n ret i32 %x\n}", np.int32([0])
+    execute(ask, out, imports=[text(17, 0), text(17, 1) + caller, text(17, 0)])
+    assert out[0] == 17
+    with pytest.raises(TreadleError, match="clashes"):
+        execute(ask, out, imports=[text(17, 0), text(18, 0) + caller])
+
+
 def defining_answer(body, before=""):
     return f"{before}\ndefine i32 @answer() {{\n{body}\n}}"
 

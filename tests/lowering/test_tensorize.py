@@ -378,7 +378,7 @@ def test_auto_broadcast_stretches_dimensions_of_one(rng):
     total = te.compute((te.var("rows"), te.var("columns")), lambda i, j: x[i, j] + y[i, j])
     s = te.create_schedule(total.op)
     s[s.cache_read(y, "local", [total])].compute_at(s[total], total.op.axis[0])
-    binds = {t: tir.decl_buffer(t.shape, t.dtype, buffer_type="auto_broadcast") for t in (x, y)}
+    binds = {t: tir.decl_buffer(t.shape, buffer_type="auto_broadcast") for t in (x, y, total)}
     kernel = treadle.build(s, [binds[x], y, total], binds=binds)
     for shapes in [((3, 1), (1, 5)), ((3, 5), (3, 1)), ((1, 1), (1, 5))]:
         a, b = (whole(rng, *shape) for shape in shapes)

@@ -21,6 +21,7 @@ _SLOPES: dict[str, Callable[[Any, Any], Any]] = {
     "log2": lambda x, _: (1 / math.log(2)) / x,
     "log10": lambda x, _: (1 / math.log(10)) / x,
     "sqrt": lambda _, y: 0.5 / y,
+    "rsqrt": lambda x, y: -0.5 * y / x,
     "sigmoid": lambda _, y: y * (1 - y),
     "erf": lambda x, _: f.exp(-(x * x)) * (2 / math.sqrt(math.pi)),
     "sin": lambda x, _: f.cos(x),

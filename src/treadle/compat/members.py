@@ -14,7 +14,7 @@ from typing import Any
 from treadle.compat import pickling, rules, stages
 from treadle.compat.arrays import chosen_device
 from treadle.compat.shapes import ShapeAttribute
-from treadle.compat.unsupported import refusal
+from treadle.compat.unsupported import MissingName, refusal
 from treadle.driver.lower import LoweredFunction
 from treadle.errors import ArgumentError
 from treadle.ir.calls import Extern
@@ -38,6 +38,14 @@ _TIMING_HINTS = (
     "repeats_to_cooldown",
 )
 _ABSENT_PRIMITIVES = ("opengl", "transform_layout")
+_ABSENT_FIELDS = (
+    "attach_stage",
+    "axis_separators",
+    "group",
+    "layout_transforms",
+    "num_child_stages",
+    "store_predicate",
+)
 
 
 def _absent(name: str) -> Callable[..., Any]:
@@ -45,6 +53,13 @@ def _absent(name: str) -> Callable[..., Any]:
         raise refusal(name)
 
     return refuse
+
+
+def _absent_field(name: str) -> property:
+    def refuse(self: object) -> Any:
+        raise MissingName(name)
+
+    return property(refuse)
 
 
 def _alias(name: str) -> property:
@@ -149,7 +164,11 @@ def _members() -> dict[type, dict[str, Any]]:
         },
         Stage: {
             **{name: _absent(f"Stage.{name}") for name in _ABSENT_PRIMITIVES},
+            **{name: _absent_field(f"Stage.{name}") for name in _ABSENT_FIELDS},
             "all_iter_vars": property(stages.all_iter_vars),
+            "attach_ivar": property(stages.attach_ivar),
+            "attach_type": property(stages.attach_type),
+            "is_output": property(stages.is_output),
             "iter_var_attrs": property(stages.iter_var_attrs),
             "same_as": _same_as,
             "scope": property(lambda self: self.plan.scope.name if self.plan.scope else ""),

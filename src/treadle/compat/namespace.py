@@ -52,6 +52,7 @@ MODULES: dict[str, list[str]] = {
         *_REGISTRY,
         *_BUILD,
         *_VALUES,
+        *_ours("objects:const=wrapping_const"),
         *_ours("objects:Range float32 handle int32", "building:IRModule"),
         *_ours("rules:register_intrin_rule"),
         *_ours("about:__file__=LOCATION __path__=FOLDERS __version__=VERSION"),
@@ -71,6 +72,7 @@ MODULES: dict[str, list[str]] = {
     "tvm.autotvm.record": ["treadle.tune.record", "treadle.tune:ApplyHistoryBest"],
     "tvm.autotvm.task": _TASKS,
     "tvm.autotvm.task.space": ["treadle.tune.space"],
+    "tvm.autotvm.tophub": _ours("autotvm:context=tophub_context"),
     "tvm.autotvm.tuner": ["treadle.tune.tuner"],
     "tvm.autotvm.utils": _ours("topi.utils:get_const_int get_const_tuple"),
     "tvm.contrib": [],
@@ -161,7 +163,7 @@ UNSUPPORTED = {
     "tvm": "arith auto_scheduler dlight exec hybrid instrument ir_pass meta_schedule micro "
     "relax relay rpc script",
     "tvm.autotvm": "RPCRunner apply_graph_best database feature graph_tuner register_topi_compute "
-    "register_topi_schedule tophub",
+    "register_topi_schedule",
     "tvm.autotvm.measure": "RPCRunner",
     "tvm.autotvm.task": "extract_from_program",
     "tvm.contrib": "cblas cublas cudnn download graph_executor graph_runtime ndk rocm tedd",

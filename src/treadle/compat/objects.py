@@ -8,7 +8,7 @@ import numpy as np
 from treadle.compat.kinds import kind
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import DType, as_dtype
-from treadle.ir.expr import Operand
+from treadle.ir.expr import IntImm, Operand
 from treadle.ir.ops import as_count, as_expr, const
 from treadle.tensor import axis
 
@@ -25,6 +25,14 @@ def convert(value: Any) -> Any:
     if isinstance(value, Operand) and not isinstance(value, axis.IterVar):
         return value.as_expr()
     return const(value) if isinstance(value, numbers.Real | np.bool_) else value
+
+
+def wrapping_const(value: Any, dtype: object = None) -> Any:
+    """`tvm.const` of 0.6, in which an integer that does not fit its dtype wraps."""
+    wanted = None if dtype is None else as_dtype(dtype).scalar
+    if wanted is not None and wanted.is_integer and isinstance(value, numbers.Integral | IntImm):
+        value = wanted.wrap(int(value))
+    return const(value, dtype)
 
 
 def structural_equal(lhs: Any, rhs: Any) -> bool:

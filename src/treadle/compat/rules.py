@@ -20,6 +20,7 @@ _EVERY_TARGET = "default"
 # By target kind and function: a rule for each level.
 _rules: dict[tuple[str, str], dict[int, Rule]] = {}
 _declared: set[str] = set()
+_SPELLINGS = {"abs": "fabs", "power": "pow"}
 
 
 class CallEffectKind(IntEnum):
@@ -44,8 +45,12 @@ class Op:
         return self == other
 
 
+def _tvm_name(call: Call | Extern) -> str:
+    return _SPELLINGS.get(call.name, call.name) if isinstance(call, Call) else call.name
+
+
 def op_of(call: Call | Extern) -> Op:
-    return Op(f"tir.{call.name}")
+    return Op(f"tir.{_tvm_name(call)}")
 
 
 def _bare(name: object) -> str:
@@ -55,7 +60,7 @@ def _bare(name: object) -> str:
 
 
 def _is_built_in(name: str) -> bool:
-    return name in tir.__all__ or name == "pow"
+    return name in tir.__all__ or name in _SPELLINGS.values()
 
 
 def is_user_defined(name: str) -> bool:
@@ -110,7 +115,7 @@ def _replacement(node: Expr, kind: str) -> Expr:
     if not isinstance(node, Call | Extern) or not (is_own or isinstance(node, Call)):
         return node
     for target in (kind, _EVERY_TARGET):
-        levels = _rules.get((target, node.name))
+        levels = _rules.get((target, _tvm_name(node))) or _rules.get((target, node.name))
         if levels and (given := levels[max(levels)](node)) is not None and given is not node:
             return cast(given, node.dtype)
     if is_own:

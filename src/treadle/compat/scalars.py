@@ -8,9 +8,10 @@ from typing import Any
 from treadle import tir
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import as_dtype
-from treadle.ir.expr import Expr, ExprLike, Indexable
+from treadle.ir.expr import Call, Expr, ExprLike, Indexable
 from treadle.ir.ops import as_condition, as_expr, as_operand, unify
 from treadle.ir.weak import weaken
+from treadle.tensor.whole import on_tensors
 
 __all__ = [
     "add",
@@ -33,6 +34,7 @@ __all__ = [
     "multiply",
     "nextafter",
     "pow",
+    "rsqrt",
     "select",
     "shift_left",
     "shift_right",
@@ -81,6 +83,13 @@ def nextafter(x1: ExprLike, x2: ExprLike) -> Expr:
     """The step depends on the dtype, so the result is never weak."""
     pair = [as_expr(e if e.dtype.is_float else weaken(e)) for e in unify(x1, x2)]
     return _c_call("nextafter", pair)
+
+
+@on_tensors
+def rsqrt(x: ExprLike) -> Expr:
+    """A call, so that a lowering rule can replace it. `treadle.te.rsqrt` is a division."""
+    root = tir.sqrt(x)
+    return Call(root.dtype, "rsqrt", root.operands)
 
 
 def select(cond: ExprLike, t: ExprLike, f: ExprLike) -> Expr:

@@ -69,3 +69,16 @@ def all_iter_vars(stage: te.Stage) -> list[axis.IterVar]:
     for relation in stage.plan.relations:
         found += [each for each in vars(relation).values() if isinstance(each, axis.IterVar)]
     return list(dict.fromkeys([*found, *stage.plan.leaves]))
+
+
+def is_output(stage: te.Stage) -> bool:
+    return stage.origin_op in stage._graph.outputs
+
+
+def attach_type(stage: te.Stage) -> int:
+    """TVM's numbers for a stage at the root, an inlined one, and one inside a loop."""
+    return 2 if stage.plan.inlined_at else 4 if stage.plan.attachment else 1
+
+
+def attach_ivar(stage: te.Stage) -> axis.IterVar | None:
+    return stage.plan.attachment and stage.plan.attachment.axis

@@ -21,7 +21,7 @@ _REASONS = {
     ),
     "the tuning of networks and of topi": (
         "autotvm.apply_graph_best autotvm.graph_tuner autotvm.register_topi_compute "
-        "autotvm.register_topi_schedule autotvm.task.extract_from_program autotvm.tophub",
+        "autotvm.register_topi_schedule autotvm.task.extract_from_program",
         "write a template, as docs/tuning.md shows",
     ),
     "TVMScript": ("script tir.Schedule tir.schedule te.create_prim_func", _BY_HAND),

@@ -121,8 +121,6 @@ def _checked_binds(binds: object) -> dict[Tensor, DeclaredBuffer]:
         raise ArgumentError(f"binds must map tensors to buffers, not {binds!r}")
     for tensor, buffer in binds.items():
         check_fits(buffer, tensor.name, tensor.shape, tensor.dtype)
-        if buffer.broadcasts and not isinstance(tensor.op, PlaceholderOp):
-            raise ArgumentError(f"{tensor.name} is computed, and only an input can auto_broadcast")
     return dict(binds)
 
 
@@ -203,7 +201,9 @@ def _lowered(inp: object, args: object, name: object, binds: object) -> LoweredF
             return LoweredFunction(function, record, [], None)
         buffers = _checked_binds(binds or {})
         checked = _arguments(inp, args, buffers)
-        stretched = [tensor for tensor, buffer in buffers.items() if buffer.broadcasts]
+        # A computed tensor is written at its own shape, so nothing of it is stretched.
+        inputs = [each for each in buffers if isinstance(each.op, PlaceholderOp)]
+        stretched = [each for each in inputs if buffers[each].broadcasts]
         function = lower_schedule(inp, checked, name, stretched, record)
     units = unit_strides(buffers)
     strided = [

@@ -1,4 +1,4 @@
-"""The `**` operator."""
+"""The `**` operator, and the reciprocal root."""
 
 from __future__ import annotations
 
@@ -58,3 +58,10 @@ def power(left: Any, right: Any) -> ir.Expr:
     if isinstance(exponent, ir.IntImm) and exponent.value < 0:
         base, exponent = weak.weaken(base), weak.weaken(exponent)
     return (_float_power if base.dtype.is_float else _integer_power)(base, exponent)
+
+
+def without_rsqrt(node: ir.Expr) -> ir.Expr:
+    """1 / sqrt(x) for a call of `rsqrt`. Any other node stays."""
+    if not isinstance(node, ir.Call) or node.name != "rsqrt":
+        return node
+    return ops.binary(ir.Op.DIV, 1, ir.Call(node.dtype, "sqrt", node.operands))

@@ -15,6 +15,7 @@ from treadle.lowering.bounds import Regions
 from treadle.lowering.emit import Emitter
 from treadle.lowering.externs import binds_threads, lower_handwritten
 from treadle.lowering.handwritten import imports_of
+from treadle.lowering.imports import sharing_repeats
 from treadle.lowering.program import program_of
 from treadle.lowering.record import Layout, Record
 from treadle.lowering.required_regions import RequiredRegions
@@ -91,7 +92,7 @@ def _imports(schedule: Schedule) -> tuple[tuple[str, Source], ...]:
         for options in stage.plan.options.values():
             parts += options.tensorization.intrinsic.parts if options.tensorization else []
         found += [*stage.plan.imports, *imports_of(block(parts))]
-    return tuple(found)
+    return sharing_repeats(found)
 
 
 def lower_schedule(
@@ -190,4 +191,4 @@ def lower_function(function: PrimFunc, name: str, record: Record) -> Function:
     body = record.after("shaping the kernels", hoist_cooperative_fetches(body, facts, {}, {}))
     body = record.after("simplifying", simplify_statement(body, facts))
     outputs = frozenset(each for each in real.values() if each in written_buffers(body))
-    return Function(name, params, outputs, body, tuple(imports_of(function.body)))
+    return Function(name, params, outputs, body, sharing_repeats(imports_of(function.body)))

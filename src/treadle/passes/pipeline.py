@@ -35,6 +35,7 @@ from treadle.passes.gpu.warp_memory import place_warp_memory
 from treadle.passes.loop_kinds import legalise_loop_kinds
 from treadle.passes.partition import partition_kernel, partition_loops
 from treadle.passes.prefetch import insert_prefetches
+from treadle.passes.reciprocal_roots import expand_reciprocal_roots
 from treadle.passes.simplify import (
     drop_implied_guards,
     facts_of_arguments,
@@ -67,6 +68,7 @@ KernelPass = Callable[[Stmt, LaunchConfig], Stmt]
 
 def arrange(function: Function, machine: Machine, observe: Observer | None = None) -> Function:
     """The result's accesses still have dimensions, and on a GPU its kernels have their barriers."""
+    function = replace(function, body=expand_reciprocal_roots(function.body))
     if isinstance(machine, Processor):
         return _arrange_for_cpu(function, machine, observe)
     if isinstance(machine, Gpu):

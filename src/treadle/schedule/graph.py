@@ -23,6 +23,7 @@ class StageGraph(Generic[Stage]):
 
     def __init__(self) -> None:
         self.stages: list[Stage] = []
+        self.outputs: list[Operation] = []
         self.history: list[Step] = []
         # Maps every version of a rewritten operation to its stage.
         self.by_op: dict[Operation, Stage] = {}

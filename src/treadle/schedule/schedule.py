@@ -28,6 +28,7 @@ class Schedule:
     def __init__(self, outputs: Sequence[Operation]) -> None:
         self.outputs = list(dict.fromkeys(outputs))
         self.graph = StageGraph[Stage]()
+        self.graph.outputs = self.outputs
         self.groups: list[Group] = []
         # Why `autoschedule` treated each stage as it did.
         self.reasons: list[tuple[Operation, str]] = []

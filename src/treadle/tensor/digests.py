@@ -25,6 +25,7 @@ from treadle.ir.expr import (
     Select,
     Var,
 )
+from treadle.ir.powers import without_rsqrt
 from treadle.ir.stmt import Barrier, Block, Evaluate, For, If, ImportLlvm, Let, Stmt, Store, While
 from treadle.ir.walk import bodies, expressions, post_order, statements
 from treadle.tensor.buffers import DataVar, DeclaredBuffer, RawMemory
@@ -166,7 +167,9 @@ class FormulaDigest:
     def _expression(self, root: Expr) -> Any:
         done = self._done
         for node in post_order([root], lambda x: () if x.serial in done else x.operands):
-            if node.serial not in done:
+            if (expanded := without_rsqrt(node)) is not node:
+                done[node.serial] = self._expression(expanded)
+            elif node.serial not in done:
                 operands = [done[each.serial] for each in node.operands]
                 done[node.serial] = digest(self._head(node), node.dtype, operands)
         return done[root.serial]

@@ -30,6 +30,10 @@ class UnknownKnobError(TuningError, KeyError):
     """A template reads a knob that it has not defined."""
 
 
+class NoCandidatesError(TuningError, IndexError):
+    """A knob has no values. Templates catch this to define it again, with a looser filter."""
+
+
 class Config:
     """A value for each knob. One that has none yet takes its first."""
 
@@ -138,7 +142,7 @@ class Config:
 
 def first_of(name: str, knob: Knob) -> Entity:
     if isinstance(knob, Listed) and not knob.count:
-        raise TuningError(f"{name} has no candidates", hint="list some, or loosen its filter")
+        raise NoCandidatesError(f"{name} has no candidates", hint="list some, or loosen its filter")
     return knob.first()
 
 

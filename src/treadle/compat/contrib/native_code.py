@@ -1,6 +1,7 @@
 """The fallback without clang: build C++ as a library, and generate LLVM stubs that call it."""
 
 import ctypes
+import hashlib
 import os
 import re
 import subprocess
@@ -11,6 +12,8 @@ from treadle.errors import ArgumentError, TargetError
 from treadle.runtime import files
 
 _LONGEST_LOG = 4000
+# Lines of assembly that depend on a function's neighbours, and not on what it does.
+_BOOKKEEPING = r"(?m)^\s*\.(p2align|align|globl|type|size|section|text|ident|cfi_|LF|LH|LCOLD).*\n"
 # Lets the compiler itself say what each function takes and gives, in LLVM's spelling.
 _DESCRIBE = """
 #include <cstring>
@@ -61,6 +64,23 @@ def _c_functions(assembly: str) -> list[str]:
     return [name for name in functions if re.search(rf"(?m)^\s*\.globl\s+{name}$", assembly)]
 
 
+def _code_digest(name: str, assembly: str) -> str | None:
+    """A hash of a function and all that it uses. None if that includes a variable."""
+    _, *parts = re.split(r"(?m)^((?!\.L)[\w.$]+|\.LC\d+):$", assembly)
+    blocks, found, pending = dict(zip(parts[::2], parts[1::2], strict=True)), {}, [name]
+    variables = re.findall(r"(?m)^\s*\.(?:comm\s+|type\s+(?=.*object))([\w.$]+),", assembly)
+    for each in pending:
+        if each in variables:
+            return None
+        if each in blocks and each not in found:
+            found[each] = re.sub(_BOOKKEEPING, "", blocks[each])
+            pending += [*re.findall(r"[\w.][\w.$]*", found[each]), f"{each}.cold"]
+    text = "".join(found.values())
+    labels = list(dict.fromkeys(re.findall(r"\.L\w+", text)))
+    text = re.sub(r"\.L\w+", lambda label: f".L{labels.index(label[0])}", text)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
 def _forwarder(name: str, symbol: str, types: str) -> str:
     result, *kinds = ("i1 zeroext" if each == "i1" else each for each in types.split(","))
     result = result.partition(" ")[0]
@@ -79,20 +99,22 @@ def _forwarder(name: str, symbol: str, types: str) -> str:
 def through_library(compiler: Sequence[str], sources: Sequence[str], folder: str) -> str:
     """Load the sources as a library, and give text that forwards to each of its C functions.
 
-    Its symbols are new each time, since a script may define one name in several ways.
+    A script may define one name in several ways, so two symbols are equal only for the same code.
     """
     prefix, command = f"treadle_{uuid.uuid4().hex}_", [*compiler, "-std=gnu++17", "-fPIC"]
-    names, units = [], []
+    symbols, units = dict[str, str](), []
     for position, source in enumerate(sources):
         unit, text = os.path.join(folder, f"unit{position}.cc"), files.read(source)
         text = b'extern "C" {\n%s\n}' % text if source.endswith(".c") else text
         command += ["-iquote", os.path.dirname(source)]
         files.write(unit, text)
-        own = _c_functions(run_compiler([*command, "-S", "-o", "-", unit]))
-        exports = "".join(f"TREADLE_IMPORT({prefix}{name}, {name})\n" for name in own)
+        assembly, exports = run_compiler([*command, "-S", "-o", "-", unit]), ""
+        for name in _c_functions(assembly):
+            code = _code_digest(name, assembly) if len(sources) == 1 else None
+            symbols[name] = f"treadle_{code}_{name}" if code else prefix + name
+            exports += f"TREADLE_IMPORT({symbols[name]}, {name})\n"
         files.write(unit, text + (_DESCRIBE + exports).encode())
         units.append(unit)
-        names += own
     path = os.path.join(folder, f"{prefix}.so")
     run_compiler([*command, "-shared", "-fvisibility=hidden", "-o", path, *units])
     try:
@@ -100,9 +122,9 @@ def through_library(compiler: Sequence[str], sources: Sequence[str], folder: str
     except OSError as error:
         raise ArgumentError(f"the compiled code cannot be loaded: {error}") from None
     texts = []
-    for name in names:
-        types = ctypes.CFUNCTYPE(ctypes.c_char_p)((f"{prefix}{name}_types", library))().decode()
+    for name, symbol in symbols.items():
+        types = ctypes.CFUNCTYPE(ctypes.c_char_p)((f"{symbol}_types", library))().decode()
         # A kernel can pass nothing else, so it cannot call the others.
         if "?" not in types:
-            texts.append(_forwarder(name, prefix + name, types))
+            texts.append(_forwarder(name, symbol, types))
     return "\n".join(texts)

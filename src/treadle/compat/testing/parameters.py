@@ -19,12 +19,12 @@ __all__ = [
 EXCLUDED, FAILING = "excluded_targets", "failing_targets"
 
 
-class Choice(NamedTuple):
-    """One value of a parameter. Those of one `group` must all come from the same row."""
+class Column(NamedTuple):
+    """One of several parameters that vary together. The plugin gives a test whole rows."""
 
-    group: object
-    row: int
-    value: Any
+    rows: Sequence[Sequence[Any]]
+    position: int
+    ids: Sequence[str] | None
 
 
 def _scope() -> str:
@@ -34,9 +34,22 @@ def _scope() -> str:
 
 def _fixture_over(values: Sequence[Any], ids: Sequence[Any] | None, scope: str) -> Any:
     def chosen(*_: Any, request: Any) -> Any:
-        return request.param.value if isinstance(request.param, Choice) else request.param
+        return request.param
 
     return load_pytest().fixture(params=values, ids=ids, scope=scope)(chosen)
+
+
+def _fixture_of(column: Column, scope: str) -> Any:
+    def chosen(*_: Any, request: Any) -> Any:
+        if not hasattr(request, "param"):
+            raise ArgumentError(
+                "tvm.testing.parameters needs its pytest plugin",
+                hint='put pytest_plugins = ["tvm.testing.plugin"] in conftest.py',
+            )
+        return request.param
+
+    vars(chosen)["column"] = column
+    return load_pytest().fixture(scope=scope)(chosen)
 
 
 def parameter(
@@ -54,17 +67,10 @@ def parameters(*value_sets: Sequence[Any], ids: Sequence[str] | None = None) -> 
     """Several parameters that vary together. Each argument is one row of values."""
     if len({len(row) for row in value_sets}) > 1:
         raise ArgumentError("each row of tvm.testing.parameters must have as many values")
-    group, scope = object(), _scope()
+    rows, scope = [tuple(row) for row in value_sets], _scope()
     return [
-        _fixture_over(
-            [Choice(group, *each) for each in enumerate(column)], ids or _ids(column), scope
-        )
-        for column in zip(*value_sets, strict=True)
+        _fixture_of(Column(rows, at, ids), scope) for at in range(max(map(len, rows), default=0))
     ]
-
-
-def _ids(values: Sequence[Any]) -> list[str | None]:
-    return [str(each) if isinstance(each, str | int | float) else None for each in values]
 
 
 def fixture(func: Any = None, *, cache_return_value: bool = False) -> Any:

@@ -1,5 +1,6 @@
 """The pytest plugin: the fixtures `target` and `dev`, and the markers of `tvm.testing`."""
 
+import inspect
 from collections.abc import Generator
 from typing import Any
 
@@ -8,7 +9,7 @@ import pytest
 from treadle import compat
 from treadle.compat import devices, unsupported
 from treadle.compat.testing import marks
-from treadle.compat.testing.parameters import EXCLUDED, FAILING, Choice
+from treadle.compat.testing.parameters import EXCLUDED, FAILING, Column
 from treadle.errors import TargetError
 from treadle.runtime.device import Device
 from treadle.target import Target
@@ -16,8 +17,8 @@ from treadle.target import Target
 compat.install()
 
 
-@pytest.fixture(params=marks.listed_targets(), scope="session")
-def target(request: pytest.FixtureRequest) -> Any:
+@pytest.fixture(name="target", scope="session")
+def listed_target(request: pytest.FixtureRequest) -> Any:
     """Each of TVM_TEST_TARGETS in turn, or else each of Treadle's targets."""
     return request.param
 
@@ -52,10 +53,22 @@ def _arguments(item: pytest.Item) -> dict[str, Any]:
     return dict(getattr(getattr(item, "callspec", None), "params", {}))
 
 
-def _is_one_row(item: pytest.Item) -> bool:
-    rows: dict[object, int] = {}
-    choices = [each for each in _arguments(item).values() if isinstance(each, Choice)]
-    return all(rows.setdefault(each.group, each.row) == each.row for each in choices)
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """It runs last, and leaves alone what a mark or the project's own hook has parametrized."""
+    taken = {name for call in metafunc._calls[:1] for name in call.params}
+    groups: dict[int, dict[str, Column]] = {}
+    for name in metafunc.fixturenames:
+        if name in taken or not (found := metafunc._arg2fixturedefs.get(name)):
+            continue
+        if (column := getattr(found[-1].func, "column", None)) is not None:
+            groups.setdefault(id(column.rows), {})[name] = column
+        elif found[-1].func is inspect.unwrap(listed_target):
+            metafunc.parametrize(name, marks.listed_targets(), indirect=True)
+    for columns in groups.values():
+        rows, _, ids = next(iter(columns.values()))
+        values = [[row[each.position] for each in columns.values()] for row in rows]
+        metafunc.parametrize(list(columns), values, indirect=True, ids=ids)
 
 
 def _is_target(value: object) -> bool:
@@ -83,9 +96,7 @@ def _mark_for_target(item: pytest.Item, value: object) -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    items[:] = filter(_is_one_row, items)
     for item in items:
         value = _arguments(item).get("target")
-        value = value.value if isinstance(value, Choice) else value
         if _is_target(value):
             _mark_for_target(item, value)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import oplib, te, tir
+from treadle.compat import scalars
 from treadle.compat.topi import tags
 from treadle.compat.topi.utils import check_tensor
 from treadle.errors import ExpressionError
@@ -36,7 +37,7 @@ _OPERATORS = {
 }
 _MATH = """
     abs acos acosh asin asinh atan atanh ceil cos cosh erf exp floor isfinite isinf isnan log log2
-    log10 round rsqrt sigmoid sin sinh sqrt tan tanh trunc
+    log10 round sigmoid sin sinh sqrt tan tanh trunc
 """
 # The names before 0.5.
 _OLD_NAMES = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "pow": "power"}
@@ -87,6 +88,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "logical_or": _binary("logical_or", oplib.logical_or),
     "logical_xor": _binary("logical_xor", oplib.logical_xor),
     "logical_not": _unary(oplib.logical_not),
+    "rsqrt": _unary(scalars.rsqrt),
     "sign": _unary(oplib.sign),
     "mod": _binary("mod", tir.fmod),
     "negative": _unary(negative),

@@ -71,7 +71,10 @@ def adaptive_pool(data: Any, output_size: Any, pool_type: str, layout: str = "NC
     sizes = integers(output_size, "output_size of topi.nn.adaptive_pool", 2, 1)
     counts = dict(zip(_image_axes(data, layout), sizes, strict=True))
     result = pooling.adaptive_pool("adaptive_pool", data, counts, pool_type == "max")
-    return _as_pool(result, data, pool_type)
+    if pool_type == "max":
+        return labelled(result, "adaptive_pool_max", "adaptive_pool_max")
+    labelled(result.op.input_tensors[0], "adaptive_pool_sum", "adaptive_pool_sum")
+    return labelled(result, "adaptive_pool_avg")
 
 
 def global_pool(data: Any, pool_type: str, layout: str = "NCHW") -> Any:

@@ -7,7 +7,7 @@ from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import divide, linear, simplify
-from treadle.ir.expr import TRUE, ZERO, Address, Binary, Expr, Op, Var, index_constant
+from treadle.ir.expr import TRUE, ZERO, Address, Binary, Expr, IntImm, Op, Var, index_constant
 from treadle.ir.printer import format_shape
 from treadle.lowering.views import BufferView, compact_strides
 from treadle.tensor.buffers import DeclaredBuffer
@@ -72,10 +72,14 @@ def _equal(pattern: Expr, actual: Linear, requirements: Requirements, facts: Fac
 def _strides(
     declared: DeclaredBuffer, view: BufferView, requirements: Requirements, facts: Facts
 ) -> None:
+    actual = [linear(each.expr(), facts) for each in view.strides]
     if view.buffer.scope.holds_fragments:
-        actual = compact_strides(view.shape)
-    else:
-        actual = [linear(each.expr(), facts) for each in view.strides]
+        # A fragment has no address, so its strides may be those of its cache, or its own.
+        pairs = zip(declared.strides or actual, actual, compact_strides(view.shape), strict=True)
+        actual = [
+            whole if isinstance(asked, IntImm) and to_index(asked) is whole.expr() else own
+            for asked, whole, own in pairs
+        ]
     wanted = declared.strides or [each.expr() for each in compact_strides(view.shape)]
     met = [
         _equal(pattern, stride, requirements, facts)
