@@ -26,7 +26,8 @@ from support.c_caller import (
     tensor,
 )
 from support.gpu_modules import DTYPES, build, sample_functions
-from support.mock_cuda import Code, MockDriver, compile_stub
+from support.mock_cuda import MockDriver, compile_stub
+from support.mock_status import Code
 
 from treadle.runtime.simulator import Simulator
 

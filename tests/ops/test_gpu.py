@@ -40,14 +40,12 @@ def test_no_registers_spill(name):
 @with_libraries
 def test_a_tensor_on_a_gpu_stays_on_its_stream(mock, rng, torch, cupy, jax, other):
     x = rng.standard_normal((2, 3, 4), "float32")
-    torch.array_type.is_cpu = False
-    torch.array_type.new_empty = lambda _, shape, dtype: torch.array(np.full(shape, np.nan, dtype))
     with torch.using(mock.new_stream()) as stream:
         given, room = torch.array(x), torch.array(np.full((4, 3, 2), np.nan, "float32"))
         ops.softmax(given, out=room.view(np.transpose))
-        mock.calls.clear()
         result = ops.softmax(given)
         assert WAITS.isdisjoint(mock.calls) and streams_used(mock) == {stream}
+        assert "cuEventRecord" not in mock.calls
         assert type(result) is torch.array_type
         for each in (result.read(), room.read().T):
             np.testing.assert_allclose(each, special.softmax(x, -1), rtol=1e-5)

@@ -18,15 +18,25 @@ from support.gpu_modules import (
     poisoned_on,
     sample_functions,
 )
-from support.mock_cuda import Code
+from support.mock_cuda import TOOLKIT, MockGpu
 from support.mock_scenarios import on_mock_driver
+from support.mock_status import Code
 from support.paths import TESTS
 
 import treadle
+from treadle import te
 from treadle.codegen import nvrtc
-from treadle.errors import AllocationError, ArgumentError, DeviceError, LimitError, TargetError
+from treadle.errors import (
+    AllocationError,
+    ArgumentError,
+    DeviceError,
+    LimitError,
+    TargetError,
+    TreadleError,
+)
 from treadle.runtime.cuda_backend import arch_for
 from treadle.runtime.device import default_arch
+from treadle.runtime.gpu_module import GpuModule
 from treadle.target.gpu import DEFAULT_ARCH
 
 GPU = treadle.cuda(0)
@@ -38,7 +48,13 @@ def sample(target="cuda"):
 
 @on_mock_driver
 def test_gpus_describe_themselves_without_a_context(mock, rng):
-    assert [treadle.cuda(at).exist for at in range(-1, 4)] == [False, True, True, False, False]
+    assert [treadle.cuda(at).exist for at in range(-1, 4)] == [
+        False,
+        True,
+        True,
+        TOOLKIT < 13,
+        False,
+    ]
     assert (GPU.device_name, GPU.compute_version, GPU.warp_size) == ("Mock GPU 0", "8.6", 32)
     assert (GPU.max_threads_per_block, GPU.max_thread_dimensions) == (1024, [1024, 1024, 64])
     assert treadle.cuda(1).max_shared_memory_per_block == 227 << 10
@@ -52,9 +68,9 @@ def test_gpus_describe_themselves_without_a_context(mock, rng):
 def test_an_absent_gpu_says_why(mock, rng):
     for index, settings, reason in [
         (3, {}, "no such GPU, as the driver sees 3"),
-        (2, {}, r"Mock GPU 2 has compute capability 7\.0"),
+        (0, {"gpus": [MockGpu((6, 1))]}, r"Mock GPU 0 has compute capability 6\.1"),
         (0, {"gpus": []}, r"cuInit failed with CUDA_ERROR_NO_DEVICE \(mock no_device\)"),
-        (0, {"version": 12040}, r"driver is for CUDA 12\.4"),
+        (0, {"version": 1000 * TOOLKIT - 960}, rf"driver is for CUDA {TOOLKIT - 1}\.4.*cuda12"),
     ]:
         mock.reset()
         vars(mock).update(settings)
@@ -80,6 +96,8 @@ def test_one_module_runs_on_two_gpus_and_the_simulator(mock, rng):
         module(x, moved)
     del module
     gc.collect()
+    for index in (0, 1):
+        treadle.cuda(index).sync()
     assert not any(gpu.modules for gpu in mock.gpus)
 
 
@@ -143,7 +161,7 @@ def test_each_thread_gets_its_own_context_back(mock, rng):
 
 
 @on_mock_driver
-def test_a_repeated_call_neither_allocates_nor_waits(mock, rng):
+def test_a_repeated_call_only_queues_work(mock, rng):
     module, x = sample(), rng.random(37, "float32")
     given, outs = (
         [treadle.nd.array(x * k, GPU) for k in (1, 2)],
@@ -152,7 +170,8 @@ def test_a_repeated_call_neither_allocates_nor_waits(mock, rng):
     module(given[0], outs[0])
     mock.calls.clear()
     module(given[1], outs[1])
-    assert set(mock.calls) == {"cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"}
+    queued = "cuMemAllocFromPoolAsync", "cuLaunchKernel", "cuLaunchKernel", "cuMemFreeAsync"
+    assert mock.calls == ["cuCtxPushCurrent", *queued, "cuCtxPopCurrent"]
     for k, out in enumerate(outs, 1):
         np.testing.assert_array_equal(out.numpy(), (x + 2 * x[::-1]) * k)
 
@@ -165,9 +184,12 @@ def test_memory_and_modules_outlive_the_kernels_that_use_them(mock, rng):
     module(treadle.nd.array(x, GPU), out)
     assert list(mock.gpus[0].memories) == [out.memory.address]
     module["pair"](poisoned_on(GPU, 3, "int32"), poisoned_on(GPU, 3, "int32"))
+    mock.calls.clear()
     del module
     gc.collect()
-    assert "cuModuleUnload" in mock.calls
+    assert not {"cuCtxSynchronize", "cuModuleUnload"} & set(mock.calls)
+    GPU.sync()
+    assert not mock.gpus[0].modules
     np.testing.assert_array_equal(out.numpy(), x + 2 * x[::-1])
 
 
@@ -194,17 +216,15 @@ def test_spare_memory_is_bounded_and_given_up_when_the_gpu_is_full(mock, rng):
 @on_mock_driver
 def test_every_call_of_the_driver_is_checked(mock, rng):
     functions = sample_functions()
-    modules = [build([functions[0], functions[2]], "cuda")]
+    (parts,) = build([functions[0], functions[2]], "cuda")._parts
 
     def program():
         mock.gpus[0].capacity = 8 << 10
-        # Only the device's half is loaded anew, since the host code is slow to build.
-        modules[0]._device_kernels._loaded.clear()
-        x = treadle.nd.array(np.ones(200, "float32"), GPU)
-        modules[0](x, x)
+        module, x = GpuModule(*parts), treadle.nd.array(np.ones(200, "float32"), GPU)
+        module(x, x)
+        module(x, out := treadle.nd.empty(200, "float32", GPU))
         x.numpy()
-        del x
-        modules[0]._device_kernels._loaded.clear()
+        del x, out, module
         GPU.sync()
 
     program()
@@ -217,7 +237,7 @@ def test_every_call_of_the_driver_is_checked(mock, rng):
         with pytest.raises((DeviceError, TargetError), match=message):
             program()
         assert len(mock.contexts) == (name == "cuCtxPopCurrent"), name
-        modules[0]._device_kernels._loaded.clear()
+        mock._thread.mode = 0
         assert not mock.violations, mock.violations[0]
     mock.contexts.clear()
 
@@ -243,19 +263,53 @@ def test_failures_come_with_their_stage_and_a_way_out(mock, rng):
 
 
 @on_mock_driver
-def test_timing_waits_for_the_gpu(mock, rng):
-    module, x, out = sample(), poisoned_on(GPU, 5), poisoned_on(GPU, 5)
-    result = module.time_evaluator("mirror", GPU, number=3, repeat=2)(x, out)
-    steps = [name[2] for name in mock.calls if name in ("cuLaunchKernel", "cuCtxSynchronize")]
-    assert "".join(steps) == "LLC" + "LLLLLLC" * 2 and len(result.results) == 2
-    with pytest.raises(ArgumentError, match=r"given cuda\(1\), but .* on cuda\(0\)"):
-        module.time_evaluator("mirror", treadle.cuda(1))(x, out)
+def test_what_waits_to_be_freed_is_bounded(mock, rng):
+    gpu, (parts,) = mock.gpus[0], build(sample_functions()[3:], "cuda")._parts
+    outs = [poisoned_on(GPU, 3, "int32") for _ in "ab"]
+    for _ in range(70):
+        GpuModule(*parts)(*outs)
+    assert len(gpu.modules) < 10 and mock.calls.count("cuCtxSynchronize") == 1
+    # Exported arrays wait too, even those that are larger than the cache or fill the GPU.
+    for size in [1 << 20] * 8 + [gpu.capacity // 3] * 4:
+        treadle.nd.empty(size, "uint8", GPU).to_dlpack()
+        assert sum(each.size for each in gpu.memories.values()) <= size + gpu.capacity // 8
+    GPU.sync()
+    treadle.nd.empty(1 << 20, "uint8", GPU).to_dlpack()
+    treadle.nd.empty(gpu.capacity - 1024, "uint8", GPU)
+
+
+@on_mock_driver
+def test_a_launch_that_is_too_large_names_its_limit(mock, rng):
+    module, x = sample(), poisoned_on(GPU, 20)
+    out = x.copyto(GPU)
+    for rows, columns, message in [
+        (65, 1, "65 threads along threadIdx.z, but cuda"),
+        (2, 600, r"1,200 threads in a block \(600 x 1 x 2\)"),
+    ] * 2:
+        with pytest.raises(LimitError, match=message):
+            module["reverse"](rows, columns, x, out)
+
+
+@on_mock_driver
+def test_a_child_forked_after_a_build_for_an_architecture_can_use_the_gpu(mock, rng):
+    x = te.placeholder((64,), name="x")
+    y = te.compute((64,), lambda i: 2 * x[i], name="y")
+    s = te.create_schedule(y.op)
+    s[y].bind(y.op.axis[0], te.thread_axis("threadIdx.x"))
+    treadle.build(s, [x, y], "cuda -arch=sm_86").imported_modules[0].get_source("ptx")
+    assert mock.calls == []
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(int((poisoned_on(GPU, 3).numpy() != 91).any()))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @on_mock_driver
 def test_a_forked_child_leaves_the_driver_alone(mock, rng):
     module, large = sample(), treadle.nd.empty(32 << 20, "uint8", GPU)
-    check_mirror(module, GPU, rng)
+    module(*(small := [poisoned_on(GPU, 5) for _ in "ab"]))
     if (child := os.fork()) == 0:
         status = 1
         try:
@@ -263,6 +317,8 @@ def test_a_forked_child_leaves_the_driver_alone(mock, rng):
             assert not GPU.exist
             with pytest.raises(DeviceError, match=r"(?s)forked.*spawn"):
                 large.numpy()
+            with pytest.raises(TreadleError, match="forked"):
+                module(*small)
             check_mirror(module, treadle.simulator(), rng)
             del module, large
             gc.collect()

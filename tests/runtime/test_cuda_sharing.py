@@ -11,9 +11,9 @@ import pytest
 from support.common import poisoned, whole
 from support.gpu import spread
 from support.gpu_modules import DTYPES, build, poisoned_on, sample_functions
-from support.mock_cuda import LEGACY_STREAM, Code
 from support.mock_libraries import MANAGED
 from support.mock_scenarios import WAITS, streams_used, with_libraries
+from support.mock_status import LEGACY_STREAM, Code
 
 import treadle
 from treadle import nd, ops, te, tir
@@ -125,11 +125,14 @@ def test_memory_is_not_reused_while_another_stream_has_it(mock, rng, torch, cupy
     shared = other.from_dlpack(nd.array(x, GPU)).fill(x + 1)
     assert address(shared) == block
     del shared
+    assert poisoned_on(GPU, 37).memory.address != block
+    GPU.sync()
     assert poisoned_on(GPU, 37).memory.address == block
     with torch.using(side):
         kernel(out, again := torch.array(poisoned(x)))
         del kernel
         gc.collect()
+        GPU.sync()
         assert not mock.gpus[0].modules
         np.testing.assert_array_equal(again.read(), mirrored(mirrored(x)))
 
@@ -402,10 +405,13 @@ def test_a_full_card_and_a_failed_call_leave_nothing_behind(mock, rng, torch, cu
 @with_libraries
 def test_each_write_bumps_a_tensors_version(mock, rng, torch, *_):
     bumped, x = [], whole(rng, 6)
-    graph = SimpleNamespace(increment_version=bumped.append)
-    sys.modules["torch"].autograd.graph, torch.array_type.is_cpu = graph, False
+    graph = SimpleNamespace(
+        increment_version=lambda e: bumped.extend(e if type(e) is tuple else [e])
+    )
+    sys.modules["torch"].autograd.graph = graph
     kernel, given, out = mirror(), torch.array(x), torch.array(x)
     writes = [
+        lambda: kernel(given, out),
         lambda: kernel(given, out),
         lambda: kernel(given, nd.from_dlpack(out)),
         lambda: ops.softmax(given, out=out),

@@ -4,12 +4,15 @@ It is stricter than NVIDIA's. It reads each kernel's architecture and parameter 
 cubin, runs a launch (on the simulator) only when somebody waits for it, and notes as a violation
 whatever the documentation leaves undefined. That includes any two commands that conflict over
 memory, unless a stream, an event or the host orders them. No stream waits for the default one by
-itself, as PyTorch's do not. Once loaded it stays, so it needs a process of its own.
+itself, as PyTorch's do not. It is the oldest driver that the installed cuda-bindings admits, and
+lacks every later version of a function. Once loaded it stays, so it needs a process of its own.
 """
 
 import copy
 import ctypes
+import importlib.metadata
 import itertools
+import math
 import struct
 import subprocess
 import threading
@@ -17,10 +20,12 @@ import traceback
 from collections import Counter
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass, field
-from enum import IntEnum
 
 import numpy as np
 
+from support import mock_graphs
+from support.mock_graphs import GAP_SECONDS, KERNEL_SECONDS, GraphCalls
+from support.mock_status import LEGACY_STREAM, Code, Status, need
 from treadle.arith.evaluate import evaluate
 from treadle.runtime import cuda_backend, cuda_driver
 from treadle.runtime.backend import LaunchShape
@@ -28,27 +33,12 @@ from treadle.runtime.simulator import Simulator
 
 # cuda-bindings finds every function of the driver through this one.
 _STUB = """
-void *(*lookup)(const char *name);
+void *(*lookup)(const char *name, int version);
 int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *found) {
-    *function = lookup(name);
+    *function = lookup(name, version);
     return *function ? 0 : 500;
 }
 """
-
-
-class Code(IntEnum):
-    INVALID_VALUE = 1
-    OUT_OF_MEMORY = 2
-    NOT_INITIALIZED = 3
-    NO_DEVICE = 100
-    INVALID_DEVICE = 101
-    INVALID_CONTEXT = 201
-    NO_BINARY_FOR_GPU = 209
-    INVALID_HANDLE = 400
-    NOT_FOUND = 500
-    ILLEGAL_ADDRESS = 700
-    LAUNCH_OUT_OF_RESOURCES = 701
-    UNKNOWN = 999
 
 
 _WORDS = {
@@ -94,17 +84,11 @@ _PROTOTYPES = {
     "cuFuncGetAttribute": [_INT, c_int, c_uint64],
     "cuFuncSetAttribute": [c_uint64, c_int, c_int],
     "cuLaunchKernel": [c_uint64, *[c_uint] * 7, c_uint64, POINTER(c_void_p), c_void_p],
+    **mock_graphs.PROTOTYPES,
 }
-_FIRST_CONTEXT, LEGACY_STREAM = 0x1000, 1
-
-
-class Status(Exception):
-    """Makes the call return an error."""
-
-
-def need(condition, status):
-    if not condition:
-        raise Status(status)
+_FIRST_CONTEXT = 0x1000
+TOOLKIT = int(importlib.metadata.version("cuda-bindings").partition(".")[0])
+_LAUNCH_LIMITS = 2**31 - 1, 65535, 65535, 1024, 1024, 64
 
 
 def read_cubin(address):
@@ -121,7 +105,8 @@ def read_cubin(address):
             kernels[name.removeprefix(".nv.info.")] = _sizes(
                 ctypes.string_at(address + start, size)
             )
-    return divmod(flags >> 8 & 0xFF, 10), kernels
+    # Version 8 of NVIDIA's ELF format moved the architecture up by a byte.
+    return divmod(flags >> 8 * (header[8] >= 8) & 0xFF, 10), kernels
 
 
 def _sizes(attributes):
@@ -158,6 +143,16 @@ class MockGpu:
     accesses: list = field(default_factory=list)
     queue: list = field(default_factory=list)
     races: list = field(default_factory=list)
+    # The graph of each stream that is being captured, and each graph by its handles.
+    captures: dict = field(default_factory=dict)
+    graphs: dict = field(default_factory=dict)
+    user_objects: dict = field(default_factory=dict)
+    # Its clock, and when each timed event happened.
+    time: float = 0.0
+    times: dict = field(default_factory=dict)
+    compute_mode: int = 0
+    # Whether it reaches all the host's memory, and runs each command at once.
+    is_the_host: bool = False
 
     def clock(self, stream):
         return self.clocks.get(stream, Counter()) | self.finished
@@ -173,12 +168,21 @@ class MockGpu:
                     stack = "".join(traceback.format_stack())
                     self.races.append(f"{stack}{what} races with stream {stream:#x}")
 
-    def enqueue(self, stream, spans, run=lambda: None):
+    def elapse(self, seconds):
+        self.time += seconds
+
+    def enqueue(self, stream, spans, run=lambda: None, gap=GAP_SECONDS):
         """Each span is a start, an end, and whether the command writes there."""
+        if graph := self.captures.get(stream):
+            need(not graph.is_ruined, Code.STREAM_CAPTURE_INVALIDATED)
+            graph.commands.append((spans, run))
+            return
         self.clocks[stream] = clock = self.clock(stream) + Counter([stream])
         self.check_order(clock, spans, f"a command on stream {stream:#x}")
         self.accesses += [(*span, stream, clock[stream]) for span in spans]
-        self.queue.append(run)
+        self.queue += lambda: self.elapse(gap), run
+        if self.is_the_host:
+            self.wait_for(stream)
 
     def wait_for(self, *streams):
         while self.queue:
@@ -200,6 +204,10 @@ class MockGpu:
     def view(self, address, size=None):
         """The memory from here on, for `size` bytes or to the end of its block."""
         blocks = [m for m in self.memories.values() if 0 <= address - m.address < m.size]
+        if not blocks and self.is_the_host:
+            blocks = [host := Simulator().allocate(0)]
+            host.data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+            host.address = address
         need(blocks, Code.INVALID_VALUE)
         part, data = copy.copy(blocks[0]), blocks[0].data[address - blocks[0].address :]
         need(size is None or 0 < size <= data.size, Code.INVALID_VALUE)
@@ -207,15 +215,13 @@ class MockGpu:
         return part
 
 
-class MockDriver:
+class MockDriver(GraphCalls):
     def __init__(self, library):
         self._callbacks = {
             name.encode(): ctypes.CFUNCTYPE(c_int, *types)(self._entry(name))
             for name, types in _PROTOTYPES.items()
         }
-        self._lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)(
-            lambda name: ctypes.cast(self._callbacks.get(name), c_void_p).value
-        )
+        self._lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(self._find)
         slot = c_void_p.in_dll(ctypes.CDLL(library), "lookup")
         slot.value = ctypes.cast(self._lookup, c_void_p).value
         self._lock, self._handles = threading.RLock(), iter(range(0x10000, 1 << 60, 16))
@@ -228,10 +234,14 @@ class MockDriver:
         cuda_backend.CudaBackend.load = load_and_tell
         self.reset()
 
+    def _find(self, name, version):
+        found = self._callbacks.get(name) if version <= 1000 * TOOLKIT else None
+        return ctypes.cast(found, c_void_p).value
+
     def reset(self):
         """Be a driver that nothing has started, and make Treadle forget the last one."""
         self.gpus = [MockGpu((8, 6)), MockGpu((9, 0), 227 << 10), MockGpu((7, 0))]
-        self.version, self.is_started = 13000, False
+        self.version, self.is_started = 1000 * TOOLKIT, False
         self.calls, self.violations, self.loaded = [], [], []
         for gpu in self.gpus:
             gpu.races = self.violations
@@ -240,6 +250,8 @@ class MockDriver:
         # The status that a call with this number or name returns, instead of doing anything.
         self.failures = {}
         self.contexts.clear()
+        if cuda_driver.driver.cache_info().currsize:
+            cuda_driver.driver().guard.flag.value = True  # As a fork would.
         cuda_driver.driver.cache_clear()
         cuda_backend._gpu.cache_clear()
 
@@ -252,6 +264,9 @@ class MockDriver:
     def gpu(self):
         need(self.contexts, Code.INVALID_CONTEXT)
         return self.gpus[self.contexts[-1] - _FIRST_CONTEXT]
+
+    def context_of(self, index):
+        return _FIRST_CONTEXT + index
 
     def new_stream(self):
         self.streams.add(handle := next(self._handles))
@@ -270,6 +285,7 @@ class MockDriver:
                         status = self.failures.get(len(self.calls) - 1) or self.failures.get(name)
                         need(not status, status)
                         need(self.is_started or name == "cuInit", Code.NOT_INITIALIZED)
+                        self.check_is_safe(name)
                     getattr(self, name)(*args)
                 except Status as error:
                     return error.args[0]
@@ -310,15 +326,14 @@ class MockDriver:
         gpu = self.gpus[index]
         # The numbers of CUdevice_attribute in cuda.h.
         limits = {1: 1024, 2: 1024, 3: 1024, 4: 64, 8: 48 << 10, 10: 32, 97: gpu.shared_bytes}
-        out[0] = (limits | {75: gpu.capability[0], 76: gpu.capability[1], 115: gpu.has_pools})[
-            attribute
-        ]
+        own = {20: gpu.compute_mode, 75: gpu.capability[0], 76: gpu.capability[1]}
+        out[0] = (limits | own | {115: gpu.has_pools})[attribute]
 
     def cuDeviceTotalMem(self, out, index):
         out[0] = self.gpus[index].capacity
 
     def cuDevicePrimaryCtxRetain(self, out, index):
-        out[0] = _FIRST_CONTEXT + index
+        out[0] = self.context_of(index)
 
     def cuCtxPushCurrent(self, context):
         need(0 <= context - _FIRST_CONTEXT < len(self.gpus), Code.INVALID_CONTEXT)
@@ -329,21 +344,18 @@ class MockDriver:
         out[0] = self.contexts.pop()
 
     def cuCtxSynchronize(self):
+        self.ruin(list(self.gpu.captures.values()))
         self.gpu.wait_for(*self.streams)
 
     def cuStreamSynchronize(self, stream):
+        self.ruin([graph for each, graph in self.gpu.captures.items() if each == stream])
         self.gpu.wait_for(self._stream(stream))
 
     def cuEventCreate(self, out, flags):
         out[0] = handle = next(self._handles)
         self.gpu.events[handle] = Counter()
-
-    def cuEventRecord(self, event, stream):
-        need(event in self.gpu.events, Code.INVALID_HANDLE)
-        self.gpu.events[event] = self.gpu.clock(self._stream(stream))
-
-    def cuStreamWaitEvent(self, stream, event, flags):
-        self.gpu.learn(self._stream(stream), self.gpu.events[event])
+        if not flags:
+            self.gpu.times[handle] = None
 
     def cuEventDestroy(self, event):
         del self.gpu.events[event]
@@ -383,11 +395,15 @@ class MockDriver:
         need(gpu.has_pools, Code.INVALID_VALUE)
         out[0] = address = gpu.allocate(size).address
         gpu.pooled.add(address)
+        if graph := gpu.captures.get(stream):
+            graph.allocations.add(address)
         gpu.enqueue(self._stream(stream), [(address, address + size, True)])
 
     def cuMemFreeAsync(self, address, stream):
         gpu = self.gpu
         gpu.pooled.remove(address)
+        if graph := gpu.captures.get(stream):
+            graph.allocations.remove(address)
         end = address + (memory := gpu.memories.pop(address)).size
         gpu.enqueue(self._stream(stream), [(address, end, True)], lambda: memory.data.fill(0xEE))
         gpu.accesses = [each for each in gpu.accesses if not address <= each[0] < end]
@@ -450,6 +466,8 @@ class MockDriver:
         need(
             min(extents) > 0 and shared_bytes <= function["most"] and not extra, Code.INVALID_VALUE
         )
+        is_within = all(map(int.__le__, extents, _LAUNCH_LIMITS))
+        need(is_within and math.prod(extents[3:]) <= 1024, Code.INVALID_VALUE)
         kernel, run, sizes = gpu.modules[function["module"]][function["name"]]
         types = [np.dtype(np.uint64)] * len(kernel.buffers) + [
             v.dtype.numpy for v in kernel.scalars
@@ -473,7 +491,14 @@ class MockDriver:
             spans.append((address, address + size, buffer in kernel.written))
         for (start, end, writes), (other, other_end, also) in itertools.combinations(spans, 2):
             assert not ((writes or also) and start < other_end and other < end), "buffers overlap"
-        gpu.enqueue(self._stream(stream), spans, lambda: run(shape, memories, scalars))
+
+        def execute():
+            run(shape, memories, scalars)
+            gpu.elapse(KERNEL_SECONDS)
+
+        gpu.enqueue(self._stream(stream), spans, execute)
+        if graph := gpu.captures.get(stream):
+            graph.modules.add(function["module"])
         self.launches.append((stream, kernel.name, addresses))
 
 

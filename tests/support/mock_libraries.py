@@ -14,12 +14,19 @@ from unittest.mock import patch
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from support.mock_cuda import LEGACY_STREAM
+from support.mock_status import LEGACY_STREAM
+from treadle.ir.dtypes import as_dtype
+from treadle.runtime import dlpack
+from treadle.runtime.device import Device
 
 CPU, CUDA, MANAGED = 1, 2, 13
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_new_capsule = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+)(("PyCapsule_New", ctypes.pythonapi))
+_API_NAME = b"dlpack_exchange_api"
 
 
 def _fields(capsule):
@@ -32,7 +39,7 @@ def _fields(capsule):
 class Array:
     """`data` lies in the mock GPU's memory."""
 
-    requires_grad, is_cuda = False, True
+    requires_grad, is_cuda, is_cpu = False, True, False
 
     def __init__(self, library, data, device):
         self.library, self.data, self.device = library, data, device
@@ -42,6 +49,9 @@ class Array:
 
     def storage_offset(self):
         return 0
+
+    def new_empty(self, shape, dtype):
+        return self.library.empty(shape, dtype=dtype, device=self.device)
 
     def view(self, change):
         return type(self)(self.library, change(self.data), self.device)
@@ -103,6 +113,10 @@ class Library:
         data = np.ndarray(values.shape, values.dtype, raw, skew)
         return self.array_type(self, data, device).fill(values)
 
+    def empty(self, *shape, dtype, device):
+        shape = shape[0] if isinstance(shape[0], tuple) else shape
+        return self.array(np.full(shape, 91, dtype), device)
+
     def _reuse(self, gpu, stream, span, memory):
         gpu.enqueue(stream, [span], lambda: memory.data.fill(0xEE))
 
@@ -128,12 +142,42 @@ class Library:
         return 0 if self.stream == LEGACY_STREAM else self.stream
 
 
+def exchange_api(read, work_stream):
+    """A `__dlpack_c_exchange_api__` of version 1, and what it points to, from two C functions."""
+    addresses = [ctypes.cast(each, ctypes.c_void_p).value for each in (read, work_stream)]
+    table = (ctypes.c_uint64 * 7)(1, 0, 0, 0, 0, *addresses)
+    return _new_capsule(ctypes.addressof(table), _API_NAME, None), (table, read, work_stream)
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+def _read_tensor(array, out):
+    data, device = array.data, Device(*array.__dlpack_device__())
+    strides = tuple(each // data.itemsize for each in data.strides)
+    # PyTorch has no complex DLTensor that a kernel takes, no negative stride, and no empty storage.
+    is_usual = data.dtype.kind != "c" and min(strides, default=0) >= 0 and data.size
+    dtype = as_dtype(data.dtype if is_usual else "bool")
+    address = data.ctypes.data if is_usual else 0
+    array.described = dlpack.Described(address, device, data.shape, dtype, strides)
+    ctypes.memmove(out, array.described.tensor, len(array.described.tensor))
+    return 0
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
+def _work_stream(device_type, device, out):
+    out[0] = sys.modules["torch"].cuda.current_stream(device).cuda_stream
+    return 0
+
+
+_EXCHANGE_API, _kept = exchange_api(_read_tensor, _work_stream)
+
+
 @contextlib.contextmanager
 def libraries(mock):
     """PyTorch, CuPy and JAX as loaded modules, and one more library."""
     torch, cupy, jax, other = (Library(mock) for _ in range(4))
     torch.stream = cupy.stream = LEGACY_STREAM
     torch.current_gpu, jax.has_flags = 0, False
+    torch.array_type.__dlpack_c_exchange_api__ = _EXCHANGE_API
     torch_cuda = SimpleNamespace(
         is_initialized=lambda: True,
         current_stream=lambda gpu: SimpleNamespace(cuda_stream=torch._handle()),
@@ -148,6 +192,8 @@ def libraries(mock):
             Tensor=torch.array_type,
             cuda=torch_cuda,
             float32="float32",
+            empty=torch.empty,
+            nn=SimpleNamespace(Parameter=torch.array_type),
             is_autocast_enabled=lambda _: False,
             is_grad_enabled=lambda: True,
             autograd=SimpleNamespace(

@@ -12,7 +12,10 @@ from treadle import cache
 from treadle.errors import DeviceError, TargetError
 from treadle.forking import safe_lock
 
-_INSTALL = 'install the CUDA extra: pip install ".[cuda]" in a clone of Treadle'
+INSTALL = (
+    'run pip install ".[cuda]" in a clone of Treadle, or ".[cuda12]" if the driver or PyTorch is '
+    "for CUDA 12"
+)
 _LONGEST_LOG = 4000
 
 
@@ -32,7 +35,7 @@ def _nvrtc() -> Any:
         nvrtc.nvrtcVersion()  # The first call loads the library.
     except (ImportError, RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
-        raise TargetError(f"compiling CUDA needs NVRTC: {reason}", hint=_INSTALL) from error
+        raise TargetError(f"compiling CUDA needs NVRTC: {reason}", hint=INSTALL) from error
     return nvrtc
 
 
@@ -71,8 +74,11 @@ def _header_directories() -> tuple[str, ...]:
 
     runtime, cccl = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl"))
     if runtime is None or not Path(runtime, "cuda_fp16.h").exists():
-        raise TargetError("cannot find CUDA's headers, such as cuda_fp16.h", hint=_INSTALL)
-    return (runtime,) if cccl is None else (runtime, cccl)
+        raise TargetError("cannot find CUDA's headers, such as cuda_fp16.h", hint=INSTALL)
+    # In CUDA 12 the folder crt/, which mma.h needs, is in the compiler's own package.
+    has_crt = Path(runtime, "crt", "mma.h").exists()
+    compiler = None if has_crt else pathfinder.find_nvidia_header_directory("nvcc")
+    return tuple(filter(None, (runtime, cccl, compiler)))
 
 
 def _stamp(path: str) -> tuple[str, int, int]:

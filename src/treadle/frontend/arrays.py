@@ -125,10 +125,9 @@ def as_array(value: Any, what: str) -> Array:
     if not isinstance(value, NDArray | np.ndarray) and dlpack.is_exporter(value):
         device = dlpack.device_of(value, what)
         if device.device_type == CUDA:
-            if libraries.stream_of(value, device.device_id) is None:
+            if (stream := libraries.stream_of(value, device.device_id)) is None:
                 return as_array(ndarray.from_dlpack(value), what)
-            # The kernel will run on the stream that the array's library is using.
-            return ndarray.borrow_from_gpu(value, device, what, dlpack.NO_STREAM, False)
+            return ndarray.borrow_on_stream(value, device, what, stream)
     if (shared := ndarray.shared_view(value, what)) is None:
         raise ArgumentError(
             f"{what} must be an array, not {type(value).__name__}",

@@ -18,7 +18,7 @@ from treadle.ir import tracing as hook
 from treadle.ir.expr import Symbolic
 from treadle.runtime.device import CPU
 from treadle.runtime.fast_call import call_key, notice_pytorch
-from treadle.runtime.kernel import CpuKernel
+from treadle.runtime.gpu_module import GpuKernel
 from treadle.runtime.libraries import call_untraced
 from treadle.target import Target
 
@@ -99,7 +99,7 @@ class JitFunction:
 
             self._steps = self._steps or Steps(self._state)
             return self._steps.call(args, kwargs)
-        bound = call, outs, device, target = self._state.bind(args, kwargs)
+        bound = call, outs, _, target = self._state.bind(args, kwargs)
 
         def build(variant: Variant) -> object:
             trace = variant.program.trace
@@ -116,8 +116,7 @@ class JitFunction:
                 or len(self._shortcuts) >= shortcuts.MOST_KEPT
             ):
                 self._shortcuts.clear()
-            if device.device_type == CPU:
-                self._remember(args, kwargs, bound, chosen)
+            self._remember(args, kwargs, bound, chosen)
         return self._run(bound, chosen)
 
     def backward(self, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -182,8 +181,10 @@ class JitFunction:
         call, outs, device, _ = bound
         trace, kernel = chosen.variant.program.trace, chosen.variant.built.kernel
         values, key = self._flat_key(args, kwargs)
-        if key is None or trace.tests_floats or not isinstance(kernel, CpuKernel):
+        if key is None or trace.tests_floats:
             return
+        if isinstance(kernel, GpuKernel):
+            kernel._load(device)  # That gives it its fast path.
         marked_args, marked_kwargs = shortcuts.positions(args, kwargs)
         marked_outs = marked_kwargs.pop("out", [])
         marked = by_name(self._state.signature.bind(*marked_args, **marked_kwargs))
@@ -198,6 +199,8 @@ class JitFunction:
                 results.append(
                     outputs.allocator(model, shape, trace.results[at].dtype.numpy, device)
                 )
+        if None in results:
+            return
         scalars = [marked.get(each.name, each.value) for each in call.scalars]
         inputs = self._inputs(chosen, [marked[each.name] for each in call.arrays], scalars)
         made = shortcuts.shortcut(kernel, len(values), inputs, results, trace.pack)

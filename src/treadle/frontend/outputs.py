@@ -11,6 +11,7 @@ from treadle.errors import ArgumentError
 from treadle.frontend import arrays
 from treadle.frontend.arguments import ArrayArgument, array_argument
 from treadle.frontend.tracing import Trace
+from treadle.ir.dtypes import as_dtype
 from treadle.ir.expr import Var
 from treadle.runtime import ndarray
 from treadle.runtime.arguments import why_read_only
@@ -58,16 +59,19 @@ def check_outs(
 
 
 def allocator(
-    model: object, shape: arrays.Shape, dtype: np.dtype[Any], device: Device
+    model: Any, shape: arrays.Shape, dtype: np.dtype[Any], device: Device
 ) -> Callable[[], Any] | None:
     """What makes a result of the model's kind, if a kernel can write that kind directly."""
     is_small = math.prod(shape) * dtype.itemsize < _SMALL_BYTES
-    if device.device_type != CPU:
-        return None
+    on_cpu = device.device_type == CPU
     if torch := arrays.torch_of(model):
-        options = {"dtype": getattr(torch, dtype.name), "device": torch.device("cpu")}
+        options = {"dtype": getattr(torch, dtype.name), "device": model.device}
         make = functools.partial(torch.empty, *shape or [()], **options)
-        return make if is_small else arrays.reports_out_of_memory(make)
+        return make if is_small and on_cpu else arrays.reports_out_of_memory(make)
+    if type(model) is ndarray.DeviceArray:
+        return ndarray.maker(shape, as_dtype(dtype), device)
+    if not on_cpu:
+        return None
     if type(model) is ndarray.NDArray:
         return functools.partial(ndarray.empty, shape, dtype, device)
     if model is None or isinstance(model, np.ndarray):

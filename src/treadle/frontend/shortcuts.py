@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from treadle.errors import ArgumentError
 from treadle.frontend.arguments import Instance
-from treadle.runtime.kernel import CpuKernel
+from treadle.runtime.kernel import Kernel
 from treadle.runtime.libraries import call_untraced
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
@@ -83,7 +83,7 @@ def positions(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any]
 
 
 def shortcut(
-    kernel: CpuKernel,
+    kernel: Kernel,
     count: int,
     inputs: Sequence[Any],
     results: Sequence[Position | Callable[[], Any]],

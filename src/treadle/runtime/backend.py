@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.codegen.device_code import DeviceCode
-from treadle.errors import TargetError
+from treadle.errors import DeviceError, TargetError
 from treadle.ir.kernel import DeviceKernel
 
 Bytes = NDArray[np.uint8]
@@ -25,6 +25,10 @@ class Unavailable(TargetError):
         super().__init__(reason, hint=hint)
 
 
+class DeviceTaken(DeviceError):
+    """The device admits one process at a time, and another has it."""
+
+
 class Memory(ABC):
     """Bytes on a device, which are freed with this object."""
 
@@ -34,6 +38,11 @@ class Memory(ABC):
     size: int
     # Whether it is another library's, so that it may overlap other memory in any way.
     is_borrowed = False
+    # If it is borrowed for one call, the stream that its library is using. Otherwise it belongs
+    # to the default stream.
+    stream: int | None = None
+    # False for what a call takes on another stream, which is that stream's until the call ends.
+    is_lasting = True
     # Its bytes, if the host can look at them while kernels run.
     host_view: Bytes | None = None
 
@@ -81,6 +90,8 @@ class Properties:
     max_shared_memory_per_block: int
     warp_size: int
     compute_version: str
+    # Whether only one process at a time can use it.
+    is_exclusive: bool = False
 
 
 class Backend(ABC):
@@ -107,6 +118,18 @@ class Backend(ABC):
     @abstractmethod
     def sync(self) -> None:
         """Wait for the kernels launched so far."""
+
+    def keep_for_graph(self, things: Iterable[object]) -> None:  # noqa: B027
+        """Inside `ordered`: if the work is being captured, keep these as long as its graph."""
+
+    def seconds_of(self, work: Callable[[], None]) -> float | None:
+        """Wait for the kernels that `work` launches, and give their time on the device's clock.
+
+        None if the device cannot tell.
+        """
+        work()
+        self.sync()
+        return None
 
     def ordered(
         self, streams: Sequence[int] = (), uses_own: bool = True, waits: bool = False

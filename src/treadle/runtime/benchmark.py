@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 from treadle.errors import ArgumentError
 
+# A repeat is long enough once the host has spent this many times `min_repeat_ms` on launching it.
+_MOST_HOST_TIME = 10
+
 
 @dataclass(frozen=True)
 class BenchmarkResult:
@@ -60,20 +63,20 @@ class Timing:
         if not isinstance(least, numbers.Real) or not math.isfinite(least):
             raise ArgumentError(f"min_repeat_ms must be a number, not {least!r}")
 
-    def measure(self, run: Callable[[int], None]) -> BenchmarkResult:
-        """`run` makes a number of calls, and returns when the last has finished."""
+    def measure(self, run: Callable[[int], float | None], caveat: str = "") -> BenchmarkResult:
+        """`run` makes a number of calls, and returns when the last has finished.
+
+        It may give their seconds on a device's clock, which then count in place of the host's.
+        """
         number, least_seconds = self.number, self.min_repeat_ms / 1e3
         results: list[float] = []
         while len(results) < self.repeat:
-            elapsed = seconds_to(run, number)
-            if elapsed >= least_seconds:
+            start = time.perf_counter()
+            on_device, on_host = run(number), time.perf_counter() - start
+            elapsed = on_device or on_host
+            spent = max(elapsed, on_host / _MOST_HOST_TIME)
+            if spent >= least_seconds:
                 results.append(elapsed / number)
             else:
-                number = math.ceil(number * 1.2 * least_seconds / max(elapsed, 1e-7))
-        return BenchmarkResult(tuple(results))
-
-
-def seconds_to(run: Callable[[int], None], number: int) -> float:
-    start = time.perf_counter()
-    run(number)
-    return time.perf_counter() - start
+                number = math.ceil(number * 1.2 * least_seconds / max(spent, 1e-7))
+        return BenchmarkResult(tuple(results), caveat)

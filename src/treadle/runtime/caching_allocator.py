@@ -60,7 +60,7 @@ class CachingAllocator(Generic[Block]):
         try:
             return allocate()
         except AllocationError:
-            if not self._trim(most_blocks=0):
+            if not self.trim():
                 raise
         return allocate()
 
@@ -75,9 +75,9 @@ class CachingAllocator(Generic[Block]):
             self._lock.release()
         if len(self._spare) > _MOST_SPARE_BLOCKS or self._spare_bytes > self.budget:
             # Discarding may wait for the device, so it is done seldom, and for many blocks.
-            self._trim(_MOST_SPARE_BLOCKS // 2)
+            self.trim(_MOST_SPARE_BLOCKS // 2)
 
-    def _trim(self, most_blocks: int) -> bool:
+    def trim(self, most_blocks: int = 0) -> bool:
         """Discard the oldest blocks, and say whether there were any."""
         oldest = []
         if self._lock.acquire(blocking=False):

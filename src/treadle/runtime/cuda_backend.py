@@ -10,35 +10,29 @@ import contextlib
 import ctypes
 import functools
 import re
-import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle.codegen import nvrtc
 from treadle.codegen.device_code import DeviceCode
-from treadle.errors import DeviceError
-from treadle.ir.kernel import DeviceKernel
-from treadle.runtime.backend import (
-    Backend,
-    Bytes,
-    Launcher,
-    LaunchShape,
-    Memory,
-    Properties,
-    Unavailable,
-    describe_launch,
-)
+from treadle.errors import AllocationError, DeviceError
+from treadle.runtime.backend import Backend, Bytes, Memory, Properties, Unavailable
 from treadle.runtime.caching_allocator import CachedMemory, CachingAllocator, FinalisedMemory
+from treadle.runtime.cuda_context import Context
 from treadle.runtime.cuda_driver import Driver, driver
+from treadle.runtime.cuda_launch import CudaLauncher, NativeGpu
+from treadle.runtime.cuda_lifetimes import Backlog, Graphs
 from treadle.runtime.cuda_streams import Owner, Streams
+from treadle.runtime.cuda_timing import Stopwatch
 from treadle.runtime.libraries import LEGACY_STREAM, current_streams
 
-# NVRTC 13 compiles for nothing older.
-_OLDEST_CAPABILITY = (7, 5)
+# The kernels need Volta's shuffles and atomics, and NVRTC 13 compiles for nothing before Turing.
+_OLDEST_CAPABILITY, _OLDEST_IN_CUDA_13 = (7, 0), (7, 5)
+_EXCLUSIVE_PROCESS = 3
 _LONGEST_NAME = 256
 # Libraries give an empty array no address, and a `Memory` must have one.
 _NOWHERE = 256
@@ -80,10 +74,12 @@ class CudaBackend(Backend):
         raw_name = driver.call("cuDeviceGetName", _LONGEST_NAME, self._device)
         name = raw_name.partition(b"\0")[0].decode(errors="replace")
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
-        if (major, minor) < _OLDEST_CAPABILITY:
+        if (major, minor) < (_OLDEST_CAPABILITY if driver.toolkit < 13 else _OLDEST_IN_CUDA_13):
+            older = 'pip install ".[cuda12]" does, and ' * ((major, minor) >= _OLDEST_CAPABILITY)
             raise Unavailable(
-                f"{name} has compute capability {major}.{minor}, which NVRTC no longer supports",
-                "treadle.opencl() can use this GPU",
+                f"{name} has compute capability {major}.{minor}, which Treadle does not support "
+                f"with CUDA {driver.toolkit}",
+                f"{older}treadle.opencl() can use this GPU",
             )
         self._capability = major, minor
         x, y, z = (self._attribute(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ")
@@ -94,59 +90,101 @@ class CudaBackend(Backend):
             max_shared_memory_per_block=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             warp_size=self._attribute("WARP_SIZE"),
             compute_version=f"{major}.{minor}",
+            is_exclusive=self._attribute("COMPUTE_MODE") == _EXCLUSIVE_PROCESS,
         )
         capacity = driver.call("cuDeviceTotalMem", self._device)
         self.allocator = CachingAllocator(capacity, self._obtain, self._discard, driver.guard)
-        self._index, self.streams = index, Streams(self.call, driver.api)
-        self._has_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
-        self._context: Any = None
-        self._pool: Any = None
+        self._index, self.context = index, Context(driver, self._device)
+        self.call, self.streams = self.context.call, Streams(self.context)
+        self.backlog = Backlog(self.context, self.allocator.budget)
+        self._graphs = Graphs(self.context)
+        self.has_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
+        self._native: NativeGpu | None = None
         self._starting = threading.RLock()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self.driver.call("cuDeviceGetAttribute", attribute, self._device))
 
-    def call(self, name: str, *args: Any) -> Any:
-        """Call the driver in the GPU's context, and leave this thread's context as it was."""
-        call = self.driver.call
-        if self._context is None:
-            # On first use, since a context takes hundreds of megabytes. It is never released.
-            with self._starting:
-                if self._context is None:
-                    self._context = call("cuDevicePrimaryCtxRetain", self._device)
-        call("cuCtxPushCurrent", self._context)
+    @property
+    def native(self) -> NativeGpu:
+        with self._starting:
+            if self._native is None:
+                with self.context.beside_captures():
+                    pool = int(self._new_pool()) if self.has_pools else 0
+                make_room = functools.partial(self.allocator.finalise, self._make_room)
+                self._native = NativeGpu(self.context, pool, make_room)
+            return self._native
+
+    def _is_capturing(self) -> bool:
+        """Whether this thread is capturing a graph, or any capture rules out the default stream."""
         try:
-            result = call(name, *args)
-        except BaseException:
-            # The first error says more than any that follows from it.
-            self.driver.api.cuCtxPopCurrent()
+            self.call("cuStreamIsCapturing", LEGACY_STREAM)
+        except DeviceError as error:
+            if "STREAM_CAPTURE_IMPLICIT" in error.message:
+                return True
             raise
-        call("cuCtxPopCurrent")
-        return result
+        ours = self.streams.current, *current_streams(self._index)
+        return any(map(self.streams.is_capturing, ours))
+
+    def _settle(self) -> bool:
+        """Do the frees that are waiting, if there are any and that ruins no capture."""
+        self._graphs.drop_released()
+        if is_done := bool(self.backlog) and not self._is_capturing():
+            self.backlog.settle()
+        return is_done
+
+    def limit_backlog(self) -> None:
+        """A program may never wait, so each new array or module bounds what has been dropped."""
+        if self.backlog and self.backlog.is_long:
+            self._settle()
+
+    def _make_room(self) -> None:
+        self._settle()
+        self.allocator.trim()
+
+    def _allocated(self, name: str, *args: Any) -> int:
+        with self.context.beside_captures():
+            try:
+                return int(self.call(name, *args))
+            except AllocationError:
+                if not self._settle():
+                    raise
+            return int(self.call(name, *args))
 
     def _obtain(self, size: int) -> int:
-        return int(self.call("cuMemAlloc", size))
+        return self._allocated("cuMemAlloc", size)
+
+    def after_default_stream(self, size: int, action: Callable[..., None], *args: object) -> None:
+        """Free `size` bytes once the default stream has done its work."""
+        if self._is_capturing():
+            self.backlog.add(size, action, *args)
+            return
+        with self.context.beside_captures():
+            self.call("cuStreamSynchronize", LEGACY_STREAM)
+            action(*args)
 
     def _discard(self, addresses: Sequence[int]) -> None:
-        # The driver does not promise that freeing waits for the kernels that use the memory.
-        self.call("cuStreamSynchronize", LEGACY_STREAM)
-        for address in addresses:
-            self.call("cuMemFree", address)
+        def free() -> None:
+            for address in addresses:
+                self.call("cuMemFree", address)
+
+        # The driver does not promise that freeing waits for the kernels that use the memory. The
+        # allocator discards only when it holds too much, so this counts as more than its budget.
+        self.after_default_stream(self.allocator.budget + 1, free)
 
     def allocate(self, size: int) -> Memory:
+        self.limit_backlog()
         is_default = self.streams.current == LEGACY_STREAM
         return _DefaultStreamMemory(self, size) if is_default else _StreamMemory(self, size)
 
     def allocate_report(self, size: int) -> Memory:
-        return _Mapped(self, size)
+        return _Mapped(self, self._allocated("cuMemAllocHost", size), size)
 
     def obtain_on_stream(self, size: int) -> int:
         """The driver itself reuses such memory safely between streams, and in captured graphs."""
-        with self._starting:
-            self._pool = self._pool or self._new_pool()
-        request = "cuMemAllocFromPoolAsync", max(size, 1), self._pool, self.streams.current
-        return self.allocator.retrying(lambda: int(self.call(*request)))
+        request = max(size, 1), self.native.record.pool, self.streams.current
+        return self.allocator.retrying(lambda: self._allocated("cuMemAllocFromPoolAsync", *request))
 
     def _new_pool(self) -> Any:
         """The GPU's default pool would release all its spare memory at every synchronisation."""
@@ -164,8 +202,25 @@ class CudaBackend(Backend):
         self, streams: Sequence[int] = (), uses_own: bool = True, waits: bool = False
     ) -> contextlib.AbstractContextManager[None]:
         streams = [*streams, *(current_streams(self._index) if uses_own else ())]
+        captured = list(filter(self.streams.is_capturing, dict.fromkeys(streams)))
+        if self.has_pools:
+            return self.streams.on([*captured, *streams][0], streams, waits)
         # Without pools, only the default stream can have temporaries.
-        return self.streams.on(streams[0] if self._has_pools else LEGACY_STREAM, streams, waits)
+        if captured:
+            raise DeviceError(
+                f"{self.properties.name} has no stream-ordered memory pools, so a CUDA graph "
+                "cannot capture Treadle's work on it",
+                hint="make the call outside the capture",
+            )
+        return self.streams.on(LEGACY_STREAM, streams, waits)
+
+    def keep_for_graph(self, things: Iterable[object]) -> None:
+        if self.streams.is_capturing(self.streams.current):
+            self._graphs.hold(self.streams.current, things)
+
+    def seconds_of(self, work: Callable[[], None]) -> float:
+        with contextlib.ExitStack() as cleanup:
+            return Stopwatch(self.context, self.streams.current, cleanup).around(work)
 
     def hand_over(self, stream: int | None) -> None:
         """Make a stream wait for all work on Treadle's arrays. None means the caller's own."""
@@ -174,23 +229,37 @@ class CudaBackend(Backend):
             for each in dict.fromkeys(ours):
                 self.streams.order(each, receiver)
 
-    def after_all_work(self, action: Callable[..., None], *args: object) -> None:
-        self.call("cuCtxSynchronize")
-        action(*args)
-
-    def load(self, code: DeviceCode) -> Sequence[Launcher]:
+    def load(self, code: DeviceCode) -> Sequence[CudaLauncher]:
         arch = arch_for(code.target.attrs.get("arch"), *self._capability)
         # A module from a file brings cubins, and with one that suits the GPU it needs no NVRTC.
         suitable = [each for each in code.cubins if arch_for(each, *self._capability) == each]
         saved = code.cubins.get(arch) or (code.cubins[max(suitable)] if suitable else None)
-        module = _Module(self, saved or nvrtc.compile_cuda(code.source, arch).cubin)
-        return [
-            _Launcher(self, module, kernel, symbol)
-            for kernel, symbol in zip(code.kernels, code.symbols, strict=True)
-        ]
+        cubin = saved or nvrtc.compile_cuda(code.source, arch).cubin
+        self.limit_backlog()
+        launchers = []
+        with self.context.beside_captures():
+            module = _Module(self, cubin)
+            for kernel, symbol in zip(code.kernels, code.symbols, strict=True):
+                function = self.call("cuModuleGetFunction", module.handle, symbol.encode())
+                if kernel.dynamic_offsets is not None:
+                    self._allow_all_shared_memory(function)
+                parts = module, int(function), kernel, lambda: self.streams.current
+                launchers.append(CudaLauncher(self.native, *parts))
+        return launchers
+
+    def _allow_all_shared_memory(self, function: Any) -> None:
+        """A launch gets more than 48 KB only if its function has opted in."""
+        names = self.driver.api.CUfunction_attribute
+        static = self.call(
+            "cuFuncGetAttribute", names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
+        )
+        most = self.properties.max_shared_memory_per_block - static
+        limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call("cuFuncSetAttribute", function, limit, most)
 
     def sync(self) -> None:
-        self.call("cuCtxSynchronize")
+        self._graphs.drop_released()
+        self.backlog.settle()
         self.allocator.report()
 
 
@@ -201,13 +270,22 @@ class CudaMemory(FinalisedMemory):
     def _queue(self, copy: str, target: int, source: int) -> None:
         self._gpu.call(copy, target, source, self.size, self._gpu.streams.current)
 
+    def _refuse_capture(self) -> None:
+        if self._gpu.streams.is_capturing(self._gpu.streams.current):
+            raise DeviceError(
+                "a CUDA graph is being captured, and cannot hold a copy to or from the host",
+                hint="copy before the capture, or after a replay",
+            )
+
     def upload(self, data: Bytes) -> None:
         if self.size:
+            self._refuse_capture()
             self._queue("cuMemcpyHtoDAsync", self.address, data.ctypes.data)
             self._gpu.streams.wait()
 
     def download(self, into: Bytes) -> None:
         if self.size:
+            self._refuse_capture()
             self._queue("cuMemcpyDtoHAsync", into.ctypes.data, self.address)
             self._gpu.streams.wait()
 
@@ -219,7 +297,7 @@ class CudaMemory(FinalisedMemory):
         """Mark it as exported. Any stream may use it now, so freeing must wait for the GPU."""
         if not self._is_lent and self._finaliser.detach():
             self._is_lent = True
-            self._end_with(self._gpu.allocator, self._gpu.after_all_work, *self._ending)
+            self._end_with(self._gpu.allocator, self._gpu.backlog.add, self.size, *self._ending)
 
 
 class _DefaultStreamMemory(CudaMemory, CachedMemory[int]):
@@ -233,11 +311,18 @@ def _free_on_stream(gpu: CudaBackend, address: int, owner: Owner) -> None:
 
 
 class _StreamMemory(CudaMemory):
+    is_lasting = False
+
     def __init__(self, gpu: CudaBackend, size: int) -> None:
         self._gpu, self.size, self.address = gpu, size, gpu.obtain_on_stream(size)
-        owner = Owner(gpu.streams.current)
+        self._owner = owner = Owner(gpu.streams.current)
         self._end_with(gpu.allocator, _free_on_stream, gpu, self.address, owner)
         gpu.streams.hold(self, owner)
+
+    def lend(self) -> None:
+        # Its stream may be gone by the time that it is freed.
+        self._owner.stream = LEGACY_STREAM
+        super().lend()
 
 
 class _Mapped(FinalisedMemory):
@@ -245,26 +330,26 @@ class _Mapped(FinalisedMemory):
 
     host_view: Bytes
 
-    def __init__(self, gpu: CudaBackend, size: int) -> None:
-        self._gpu, self.size, self.address = gpu, size, int(gpu.call("cuMemAllocHost", size))
-        self._end_with(gpu.allocator, gpu.after_all_work, gpu.call, "cuMemFreeHost", self.address)
+    def __init__(self, gpu: CudaBackend, address: int, size: int) -> None:
+        self._gpu, self.size, self.address = gpu, size, address
+        self._end_with(gpu.allocator, gpu.backlog.add, size, gpu.call, "cuMemFreeHost", address)
         self.host_view = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
         self.host_view[:] = 0
 
     def upload(self, data: Bytes) -> None:
-        self._gpu.after_all_work(np.copyto, self.host_view, data)
+        self._gpu.call("cuCtxSynchronize")
+        self.host_view[:] = data
 
     def download(self, into: Bytes) -> None:
-        self._gpu.after_all_work(np.copyto, into, self.host_view)
+        self._gpu.call("cuCtxSynchronize")
+        into[:] = self.host_view
 
     def copy_from(self, other: Memory) -> None:
         other.download(self.host_view)
 
 
-def _return_to_owner(gpu: CudaBackend, owner: object, waits: bool) -> None:
+def _return_to_owner(owner: object) -> None:
     """Once `owner` is dropped, its library may use the memory for something else, on any stream."""
-    if waits:
-        gpu.call("cuStreamSynchronize", LEGACY_STREAM)
 
 
 class BorrowedMemory(CudaMemory):
@@ -274,56 +359,16 @@ class BorrowedMemory(CudaMemory):
 
     def __init__(self, gpu: CudaBackend, span: range, owner: object, outlives_call: bool) -> None:
         self._gpu, self.size, self.address = gpu, len(span), span.start if span else _NOWHERE
-        self._end_with(gpu.allocator, _return_to_owner, gpu, owner, outlives_call)
+        if outlives_call:
+            gpu.limit_backlog()
+        wait = (gpu.after_default_stream, self.size) if outlives_call else ()
+        self._end_with(gpu.allocator, *wait, _return_to_owner, owner)
 
 
 class _Module:
-    """A cubin on a GPU, which is unloaded with this object."""
+    """A cubin on a GPU, which is unloaded at the first wait after this object has gone."""
 
     def __init__(self, gpu: CudaBackend, cubin: bytes) -> None:
         self.handle = gpu.call("cuModuleLoadData", cubin)
-        unload = gpu.after_all_work, gpu.call, "cuModuleUnload", self.handle
+        unload = gpu.backlog.add, len(cubin), gpu.call, "cuModuleUnload", self.handle
         weakref.finalize(self, gpu.allocator.finalise, *unload).atexit = False
-
-
-class _Launcher:
-    def __init__(
-        self, gpu: CudaBackend, module: _Module, kernel: DeviceKernel, symbol: str
-    ) -> None:
-        self._gpu, self._module, self._kernel = gpu, module, kernel
-        self._function = gpu.call("cuModuleGetFunction", module.handle, symbol.encode())
-        if kernel.dynamic_offsets is not None:
-            self._allow_all_shared_memory()
-        # A word for each parameter, and then the pointers to those words that the driver takes.
-        self._count = len(kernel.buffers) + len(kernel.scalars)
-        layout = f"{len(kernel.buffers)}Q{'8s' * len(kernel.scalars)}{self._count}Q"
-        self._pack = struct.Struct(layout).pack_into
-        self._words = ctypes.c_uint64 * (2 * self._count)
-
-    def _allow_all_shared_memory(self) -> None:
-        """A launch gets more than 48 KB only if its function has opted in."""
-        gpu, names = self._gpu, self._gpu.driver.api.CUfunction_attribute
-        static = gpu.call(
-            "cuFuncGetAttribute", names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function
-        )
-        most = gpu.properties.max_shared_memory_per_block - static
-        limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        gpu.call("cuFuncSetAttribute", self._function, limit, most)
-
-    def __call__(
-        self, shape: LaunchShape, buffers: Sequence[Memory], scalars: Sequence[np.generic]
-    ) -> None:
-        words = self._words()
-        start = ctypes.addressof(words)
-        pointers = start + 8 * self._count
-        values = [each.address for each in buffers], [each.tobytes() for each in scalars]
-        self._pack(words, 0, *values[0], *values[1], *range(start, pointers, 8))
-        sizes = *shape.grid, *shape.block, shape.dynamic_shared_bytes
-        try:
-            stream = self._gpu.streams.current
-            self._gpu.call("cuLaunchKernel", self._function, *sizes, stream, pointers, 0)
-        except DeviceError as error:
-            raise DeviceError(
-                f"cannot launch {describe_launch(self._kernel, shape)}: {error.message}",
-                hint=error.hint,
-            ) from None

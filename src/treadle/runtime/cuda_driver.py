@@ -1,11 +1,14 @@
 """Initialises the CUDA driver through cuda-bindings, and checks the status of every call."""
 
+import ctypes
 import functools
 import importlib
 from typing import Any
 
+from treadle.codegen.library.cuda import API_VERSION, LEGACY_STREAMS
+from treadle.codegen.nvrtc import INSTALL
 from treadle.errors import AllocationError, DeviceError, TreadleError
-from treadle.runtime.backend import FEWER_RESOURCES, Unavailable
+from treadle.runtime.backend import FEWER_RESOURCES, DeviceTaken, Unavailable
 from treadle.runtime.forks import ForkGuard
 
 _AFTER_A_FAULT = (
@@ -19,7 +22,13 @@ _HINTS = {
     "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": FEWER_RESOURCES,
     "CUDA_ERROR_LAUNCH_TIMEOUT": "a GPU that drives a display stops long kernels; do less in each",
     "CUDA_ERROR_NO_DEVICE": "check nvidia-smi and CUDA_VISIBLE_DEVICES",
+    "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": "a CUDA graph is being captured, and cannot hold a "
+    "wait: .sync(), checked=True and JAX's arrays all need one",
 }
+_TAKEN = (
+    "its compute mode admits one process, or none: end the one that has it, which may be this "
+    "one's parent, or run nvidia-smi --compute-mode=DEFAULT"
+)
 
 
 class Driver:
@@ -29,17 +38,23 @@ class Driver:
         self.api = api
         try:
             (status,) = api.cuInit(0)
-        except (OSError, RuntimeError) as error:
-            raise Unavailable("no NVIDIA driver was found (libcuda.so.1)") from error
-        if status:
-            raise self._failure("cuInit", status)
-        self.guard = ForkGuard("CUDA")
-        present, needed = self.call("cuDriverGetVersion"), api.CUDA_VERSION // 1000
-        if present // 1000 < needed:
+            # cuda-bindings has loaded it by now.
+            self._find = ctypes.CDLL("libcuda.so.1").cuGetProcAddress_v2
+        except (AttributeError, OSError, RuntimeError) as error:
             raise Unavailable(
-                f"the NVIDIA driver is for CUDA {present // 1000}.{present % 1000 // 10}, and "
-                f"cuda-bindings is for CUDA {needed}",
-                "update the driver",
+                "no NVIDIA driver for CUDA 12 or later was found (libcuda.so.1)"
+            ) from error
+        if status:
+            raise self.failure("cuInit", status)
+        self.guard = ForkGuard("CUDA")
+        present, self.toolkit = self.call("cuDriverGetVersion"), api.CUDA_VERSION // 1000
+        self.version = f"{present // 1000}.{present % 1000 // 10}"
+        # A driver runs the cubins of any NVRTC whose major version is at most its own.
+        if present // 1000 < self.toolkit:
+            raise Unavailable(
+                f"the NVIDIA driver is for CUDA {self.version}, and cuda-bindings is for CUDA "
+                f"{self.toolkit}",
+                'run pip install ".[cuda12]" in a clone of Treadle, or update the driver',
             )
 
     def call(self, name: str, *args: Any) -> Any:
@@ -51,15 +66,36 @@ class Driver:
             # The driver lacks the function, or gave a status that cuda-bindings does not know.
             raise DeviceError(f"the CUDA driver's {name} failed: {error}") from error
         if results[0]:
-            raise self._failure(name, results[0])
+            raise self.failure(name, results[0])
         return results[-1]
 
-    def _failure(self, function: str, status: Any) -> TreadleError:
+    def address(self, name: str) -> int:
+        """That of a function, with the signature that it has in CUDA 12.0."""
+        found, flags = ctypes.c_void_p(), ctypes.c_uint64(LEGACY_STREAMS)
+        self._find(name.encode(), ctypes.byref(found), API_VERSION, flags, None)
+        if not found.value:
+            raise DeviceError(f"the CUDA driver lacks {name}", hint="update the driver")
+        return found.value
+
+    def call_in_c(self, name: str, *args: Any) -> None:
+        """For a function of which cuda-bindings asks for a version that early drivers lack."""
+        self.guard.check()
+        function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(args))
+        if status := function(self.address(name))(*args):
+            raise self.failure(name, status)
+
+    def failure(self, function: str, number: int) -> TreadleError:
+        try:
+            status = self.api.CUresult(number)
+        except ValueError:
+            return DeviceError(f"the CUDA driver's {function} failed with the status {number}")
         name = self._words(self.api.cuGetErrorName, status) or status.name
         text = self._words(self.api.cuGetErrorString, status) or f"status {int(status)}"
         message = f"the CUDA driver's {function} failed with {name} ({text})"
         if function.startswith("cuMemAlloc") and name == "CUDA_ERROR_OUT_OF_MEMORY":
             return AllocationError(message)
+        if name == "CUDA_ERROR_DEVICE_UNAVAILABLE":
+            return DeviceTaken(message, hint=_TAKEN)
         return DeviceError(message, hint=_HINTS.get(name))
 
     @staticmethod
@@ -73,8 +109,5 @@ def driver() -> Driver:
     try:
         api = importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
-        raise Unavailable(
-            f"cuda-bindings cannot be imported ({error})",
-            'run pip install ".[cuda]" in a clone of Treadle',
-        ) from error
+        raise Unavailable(f"cuda-bindings cannot be imported ({error})", INSTALL) from error
     return Driver(api)

@@ -3,16 +3,17 @@
 Memory that outlives a call belongs to the default stream. Another stream that uses it waits for
 the default one first, and the default one waits for it afterwards. So the caching allocator still
 sees one queue. Memory that a call takes on another stream belongs to that one until the call ends.
+A stream that is being captured into a graph can be ordered only with others that are.
 """
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from treadle.runtime.backend import Memory
+from treadle.runtime.cuda_context import Context
 from treadle.runtime.libraries import LEGACY_STREAM
 
 
@@ -24,17 +25,20 @@ class Owner:
 
 
 class Streams(threading.local):
-    """`call` calls the driver in the GPU's context."""
-
-    def __init__(self, call: Callable[..., Any], api: Any) -> None:
-        self._call, self._event_flags = call, int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    def __init__(self, context: Context) -> None:
+        self._call = context.call
+        self._event_flags = int(context.api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self.current = LEGACY_STREAM
         # What was allocated in the innermost `on`. None outside all.
         self._held: list[tuple[Memory, Owner]] | None = None
 
+    def is_capturing(self, stream: int) -> bool:
+        return stream != LEGACY_STREAM and bool(self._call("cuStreamIsCapturing", stream))
+
     def order(self, first: int, then: int) -> None:
         """Make what is queued on `then` from now on wait for what `first` has now."""
-        if first == then:
+        # Captured work runs only when its graph is launched, and whoever does that orders it.
+        if first == then or self.is_capturing(first) != self.is_capturing(then):
             return
         event = self._call("cuEventCreate", self._event_flags)
         try:

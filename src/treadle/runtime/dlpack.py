@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import struct
+import sys
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ class _Tensor(ctypes.Structure):
 class Described:
     """An array, and as `tensor` the bytes of its DLTensor, which point into this object."""
 
-    __slots__ = ("_sizes", "_strides", "shape", "tensor")
+    __slots__ = ("_layout", "shape", "tensor")
 
     def __init__(
         self,
@@ -70,12 +71,21 @@ class Described:
         strides: tuple[int, ...] | None = None,
     ) -> None:
         """`strides` count elements. Without them it is compact."""
-        words = ctypes.c_int64 * len(shape)
-        self.shape, self._sizes = shape, words(*shape)
-        self._strides = None if strides is None else words(*strides)
-        place = address, device.device_type, device.device_id
-        element = type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes
-        self.tensor = bytes(_Tensor(*place, len(shape), *element, self._sizes, self._strides))
+        self.shape = shape
+        self._layout, fields = _array_fields(device, shape, dtype, strides)
+        self.tensor = address.to_bytes(_Tensor.data.size, sys.byteorder) + fields
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_fields(
+    device: Device, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None
+) -> tuple[object, bytes]:
+    """All of an array's DLTensor but its address, after the object that it points into."""
+    words = ctypes.c_int64 * len(shape)
+    layout = words(*shape), words(*(compact_strides(shape, 1) if strides is None else strides))
+    element = type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes
+    tensor = _Tensor(0, device.device_type, device.device_id, len(shape), *element, *layout)
+    return layout, bytes(tensor)[_Tensor.data.size :]
 
 
 @functools.cache
@@ -123,16 +133,17 @@ class _ExchangeApi(ctypes.Structure):
         ("export", ctypes.c_void_p),
         ("adopt", ctypes.c_void_p),
         ("read", ctypes.c_void_p),
+        ("work_stream", ctypes.c_void_p),
     )
 
 
-def tensor_reader(array_type: type) -> int | None:
-    """The C function that fills a DLTensor from such an array, if its library has one."""
+def exchange_functions(array_type: type) -> tuple[int, int] | None:
+    """A library's C functions that fill a DLTensor from an array, and give the current stream."""
     capsule = getattr(array_type, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ != "PyCapsule":
         return None
     api = _ExchangeApi.from_address(_capsule_pointer(capsule, _capsule_name(capsule)))
-    return api.read if api.version[0] == 1 else None
+    return (api.read, api.work_stream) if api.version[0] == 1 and api.read else None
 
 
 def is_exporter(value: object) -> bool:

@@ -64,7 +64,7 @@ def keep_forever(thing: object) -> None:
 
 def python_extension(source: str, *names: str) -> list[int]:
     """The addresses of functions in LLVM IR that may use CPython's API."""
-    imports = _addresses(re.findall(r"@(_?Py\w+)", source), ctypes.pythonapi)
+    imports = _addresses(re.findall(r'@"?(_?Py\w+)', source), ctypes.pythonapi)
     code = LoadedCode(NativeCode(source, host_processor()).object_file, names, imports)
     keep_forever(code)
     return [code.address(name) for name in names]

@@ -5,13 +5,15 @@
 ; fast_call.py fills these in.
 %Detail = type [64 x i64]  ; DETAIL_WORDS, in ir/stmt.py
 ; The fields of `_Libraries`.
-%Libraries = type { ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr }
-; The kernel, configure, the libraries, the count, and whether Python has ruled out overlaps.
-%Header = type { ptr, ptr, ptr, i64, i64 }
-; NumPy's scalar type, item size, DLPack dtype, role, unit stride, and a scalar's lanes.
+%Libraries = type [14 x ptr]
+; The kernel, configure, the libraries, the count, whether Python has ruled out overlaps, and the
+; type of device. For CUDA the kernel is a CALLER of cuda_launch_code.py.
+%Header = type { ptr, ptr, ptr, i64, i64, i64 }
+; NumPy's scalar type, item size, DLPack dtype, role, unit stride, a scalar's lanes, and the type of
+; device that holds the data.
 ; The role is 0 for an input, 1 for an output and 2 for a scalar. The unit stride is a dimension,
 ; -1 for none, or -2 if the array must be compact.
-%Expected = type { ptr, i64, i32, i32, i32, i32 }
+%Expected = type { ptr, i64, i32, i32, i32, i32, i64 }
 %Table = type { %Header, [0 x %Expected] }
 
 ; CPython's and NumPy's layouts. %Head, which ends with the object's type, is defined for us.
@@ -33,6 +35,7 @@
 declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
 declare void @PyErr_Clear()
+declare ptr @PyErr_Occurred()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare double @PyFloat_AsDouble(ptr)
@@ -109,7 +112,7 @@ compare:
   ret i1 %is_false
 }
 
-; Describes a PyTorch tensor, if it is strided memory on the CPU.
+; Describes a PyTorch tensor, if it is strided memory.
 define private i1 @read_tensor(ptr %object, ptr %libraries, ptr %tensor) {
   %from_object = call ptr @library(ptr %libraries, i64 5)
   %status = call i32 %from_object(ptr %object, ptr %tensor)
@@ -123,19 +126,16 @@ clear:
 check:
   %read = load %DLTensor, ptr %tensor
   %data = extractvalue %DLTensor %read, 0
-  %device = extractvalue %DLTensor %read, 1
   %rank = extractvalue %DLTensor %read, 3
   %strides = extractvalue %DLTensor %read, 6
   %offset = extractvalue %DLTensor %read, 7
   %first = getelementptr i8, ptr %data, i64 %offset
   store ptr %first, ptr %tensor
-  %on_cpu = icmp eq i32 %device, 1
   %has_data = icmp ne ptr %data, null
   %has_strides = icmp ne ptr %strides, null
   %is_low = icmp ule i32 %rank, 64
-  %is_real = and i1 %on_cpu, %has_data
   %is_whole = and i1 %has_strides, %is_low
-  %is_usable = and i1 %is_real, %is_whole
+  %is_usable = and i1 %has_data, %is_whole
   ; A slice of a freed or virtual storage has its offset as its address. No offset reaches 2**40.
   %address = ptrtoint ptr %first to i64
   %is_small = icmp ult i64 %address, u0x10000000000
@@ -161,6 +161,39 @@ compare:
 
 done:
   ret i1 %is_usable
+}
+
+; Describes one of our arrays on a device, if it has its memory to itself.
+define private i1 @read_device_array(ptr %object, ptr %libraries, ptr %tensor) {
+  %is_ours = call i1 @has_type(ptr %object, ptr %libraries, i64 11)
+  br i1 %is_ours, label %ask, label %refuse
+
+ask:
+  %name = call ptr @library(ptr %libraries, i64 12)
+  %own = call ptr @PyObject_GetAttr(ptr %object, ptr %name)
+  %has_raised = icmp eq ptr %own, null
+  br i1 %has_raised, label %clear, label %inspect
+
+inspect:
+  ; The array keeps it alive.
+  call void @Py_DecRef(ptr %own)
+  %is_none = icmp eq ptr %own, @_Py_NoneStruct
+  br i1 %is_none, label %refuse, label %copy
+
+copy:
+  %bytes = call ptr @PyBytes_AsString(ptr %own)
+  %read = load %DLTensor, ptr %bytes
+  store %DLTensor %read, ptr %tensor
+  %rank = extractvalue %DLTensor %read, 3
+  %is_low = icmp ule i32 %rank, 64
+  ret i1 %is_low
+
+clear:
+  call void @PyErr_Clear()
+  br label %refuse
+
+refuse:
+  ret i1 false
 }
 
 ; Whether a tensor's memory holds its values, and autograd need not see what is done with them.
@@ -343,7 +376,7 @@ done:
 define private i1 @describe_number(ptr %object, i32 %dtype, ptr %tensor, ptr %room, ptr %span) {
 entry:
   %overflow.at = alloca i32
-  store %DLTensor zeroinitializer, ptr %tensor
+  store %DLTensor { ptr null, i32 1, i32 0, i32 0, i32 0, ptr null, ptr null, i64 0 }, ptr %tensor
   store ptr %room, ptr %tensor
   store %Span zeroinitializer, ptr %span
   %type = call ptr @type_of(ptr %object)
@@ -389,6 +422,25 @@ refuse:
   ret i1 false
 }
 
+; Whether it is on the right type of device. A GPU also needs its elements aligned.
+define private i1 @is_placed(ptr %tensor, %Expected %want) {
+  %item_size = extractvalue %Expected %want, 1
+  %want.device.wide = extractvalue %Expected %want, 6
+  %want.device = trunc i64 %want.device.wide to i32
+  %read = load %DLTensor, ptr %tensor
+  %data = extractvalue %DLTensor %read, 0
+  %device = extractvalue %DLTensor %read, 1
+  %same_device = icmp eq i32 %device, %want.device
+  %address = ptrtoint ptr %data to i64
+  %mask = sub i64 %item_size, 1
+  %excess = and i64 %address, %mask
+  %is_aligned = icmp eq i64 %excess, 0
+  %on_cpu = icmp eq i32 %device, 1
+  %is_reachable = or i1 %is_aligned, %on_cpu
+  %result = and i1 %same_device, %is_reachable
+  ret i1 %result
+}
+
 ; Describes `object` in `tensor` and `span`, if it is just what is expected.
 define private i1 @describe(ptr %object, ptr %libraries, ptr %expected, i1 %is_trusted, ptr %tensor, ptr %room, ptr %span) {
 entry:
@@ -427,7 +479,11 @@ number:
 
 foreign:
   %is_tensor = call i1 @is_tensor(ptr %object, ptr %libraries)
-  br i1 %is_tensor, label %ask, label %refuse
+  br i1 %is_tensor, label %ask, label %ours
+
+ours:
+  %is_ours = call i1 @read_device_array(ptr %object, ptr %libraries, ptr %tensor)
+  br i1 %is_ours, label %compare, label %refuse
 
 ask:
   %is_plain = call i1 @is_plain_tensor(ptr %object, ptr %libraries)
@@ -445,7 +501,9 @@ compare:
 
 measure:
   %shift = phi i64 [ %log_size, %array ], [ 0, %compare ]
-  %is_taken = call i1 @lay_out(ptr %tensor, i64 %shift, %Expected %want, i1 %is_trusted, ptr %room, ptr %span)
+  %is_laid_out = call i1 @lay_out(ptr %tensor, i64 %shift, %Expected %want, i1 %is_trusted, ptr %room, ptr %span)
+  %is_placed = call i1 @is_placed(ptr %tensor, %Expected %want)
+  %is_taken = and i1 %is_laid_out, %is_placed
   br i1 %is_scalar, label %scalar, label %accept
 
 scalar:
@@ -510,7 +568,11 @@ done:
 define private i1 @mark_written(ptr %object, ptr %libraries) {
 entry:
   %is_tensor = call i1 @is_tensor(ptr %object, ptr %libraries)
-  br i1 %is_tensor, label %pack, label %climb
+  br i1 %is_tensor, label %pack, label %other
+
+other:
+  %is_on_device = call i1 @has_type(ptr %object, ptr %libraries, i64 11)
+  br i1 %is_on_device, label %done, label %climb
 
 pack:
   %tensors = call ptr (i64, ...) @PyTuple_Pack(i64 1, ptr %object)
@@ -524,7 +586,7 @@ increment:
   br label %finish
 
 climb:
-  %view = phi ptr [ %object, %entry ], [ %base, %inspect ]
+  %view = phi ptr [ %object, %other ], [ %base, %inspect ]
   %base.at = getelementptr %Array, ptr %view, i64 0, i32 5
   %base = load ptr, ptr %base.at
   %is_numpys = icmp eq ptr %base, null
@@ -559,6 +621,47 @@ define private ptr @argument(ptr %objects, i64 %position, ptr %libraries) {
   ret ptr %object
 }
 
+; Runs host code if the arrays are all on one GPU, and tells it whose they are: 1 for PyTorch's, and
+; 2 for ours.
+define private i32 @launch(ptr %caller, ptr %objects, i64 %count, ptr %libraries, ptr %tensors, ptr %detail) {
+entry:
+  br label %test
+
+test:
+  %position = phi i64 [ 0, %entry ], [ %next, %read ], [ %next, %array ]
+  %gpu = phi i32 [ -1, %entry ], [ %gpu, %read ], [ %own, %array ]
+  %kinds = phi i32 [ 0, %entry ], [ %kinds, %read ], [ %kinds.next, %array ]
+  %more = icmp slt i64 %position, %count
+  br i1 %more, label %read, label %run
+
+read:
+  %next = add i64 %position, 1
+  %tensor.at = getelementptr %DLTensor, ptr %tensors, i64 %position
+  %tensor = load %DLTensor, ptr %tensor.at
+  %device = extractvalue %DLTensor %tensor, 1
+  %is_scalar = icmp eq i32 %device, 1
+  br i1 %is_scalar, label %test, label %array
+
+array:
+  %object = call ptr @argument(ptr %objects, i64 %position, ptr %libraries)
+  %is_tensor = call i1 @is_tensor(ptr %object, ptr %libraries)
+  %kind = select i1 %is_tensor, i32 1, i32 2
+  %kinds.next = or i32 %kinds, %kind
+  %own = extractvalue %DLTensor %tensor, 2
+  %is_first = icmp eq i32 %kinds, 0
+  %is_same = icmp eq i32 %own, %gpu
+  %fits = or i1 %is_first, %is_same
+  br i1 %fits, label %test, label %decline
+
+run:
+  %call = load ptr, ptr %caller
+  %status = call i32 %call(ptr %caller, ptr %tensors, i32 %gpu, i32 %kinds, ptr %detail)
+  ret i32 %status
+
+decline:
+  ret i32 -1
+}
+
 define private ptr @none() {
   call void @Py_IncRef(ptr @_Py_NoneStruct)
   ret ptr @_Py_NoneStruct
@@ -566,7 +669,7 @@ define private ptr @none() {
 
 ; A METH_FASTCALL function whose `self` is the table, as bytes.
 ; Returns None, or (status, detail): -1 if the arguments need Python's help, -2 if the pool's
-; setting is bad, or else the kernel's own status.
+; setting is bad, -3 if the CUDA driver has failed, or else the kernel's own status.
 define ptr @treadle_fast_call(ptr %self, ptr %objects, i64 %count) {
 entry:
   %detail.at = alloca %Detail
@@ -614,6 +717,17 @@ advance:
   br label %test
 
 ready:
+  %device = extractvalue %Header %header, 5
+  %on_cpu = icmp eq i64 %device, 1
+  br i1 %on_cpu, label %cpu, label %gpu
+
+gpu:
+  %launched = call i32 @launch(ptr %kernel, ptr %objects, i64 %count, ptr %libraries, ptr %tensors, ptr %detail.at)
+  %exception = call ptr @PyErr_Occurred()
+  %is_raising = icmp ne ptr %exception, null
+  br i1 %is_raising, label %raise, label %ended
+
+cpu:
   %is_serial = icmp eq ptr %configure, null
   br i1 %is_serial, label %run, label %pool
 
@@ -625,13 +739,17 @@ pool:
 
 run:
   %thread = call ptr @PyEval_SaveThread()
-  %result = call i32 %kernel(ptr %tensors, ptr %detail.at)
+  %ran = call i32 %kernel(ptr %tensors, ptr %detail.at)
   call void @PyEval_RestoreThread(ptr %thread)
+  br label %ended
+
+ended:
+  %result = phi i32 [ %ran, %run ], [ %launched, %gpu ]
   %succeeded = icmp eq i32 %result, 0
   br i1 %succeeded, label %outputs, label %fail
 
 outputs:
-  %output = phi i64 [ 0, %run ], [ %output.next, %passed ]
+  %output = phi i64 [ 0, %ended ], [ %output.next, %passed ]
   %has_more = icmp slt i64 %output, %count
   br i1 %has_more, label %inspect, label %succeed
 
@@ -657,7 +775,7 @@ raise:
   ret ptr null
 
 fail:
-  %status = phi i32 [ -1, %entry ], [ -1, %read ], [ -1, %separate ], [ -2, %pool ], [ %result, %run ]
+  %status = phi i32 [ -1, %entry ], [ -1, %read ], [ -1, %separate ], [ -2, %pool ], [ %result, %ended ]
   %detail = call ptr @PyBytes_FromStringAndSize(ptr %detail.at, i64 512)
   %failure = call ptr (ptr, ...) @Py_BuildValue(ptr @failure_format, i32 %status, ptr %detail)
   ret ptr %failure
@@ -669,7 +787,7 @@ define private ptr @append(ptr %end, i64 %value) {
   ret ptr %after
 }
 
-; Appends an array's rank, shape and strides, and the first argument that has its address.
+; Appends an array's device, rank, shape and strides, and the first argument that has its address.
 define private ptr @append_layout(ptr %start, ptr %tensor, ptr %addresses) {
 entry:
   %read = load %DLTensor, ptr %tensor
@@ -691,7 +809,10 @@ found:
   %twin.high = shl i32 %twin, 8
   %both = or i32 %twin.high, %rank
   %both.wide = zext i32 %both to i64
-  %first = call ptr @append(ptr %start, i64 %both.wide)
+  %device.at = getelementptr %DLTensor, ptr %tensor, i64 0, i32 1
+  %device = load i64, ptr %device.at
+  %with_device = call ptr @append(ptr %start, i64 %device)
+  %first = call ptr @append(ptr %with_device, i64 %both.wide)
   br label %test
 
 test:
@@ -714,7 +835,7 @@ done:
 
 ; A METH_FASTCALL function whose `self` is the address of the libraries, as bytes.
 ; Returns bytes that are equal for calls of a jit function that run alike, or None if an argument
-; is no CPU array, float, int, bool, string or None. A string is known by its address.
+; is no array that the fast path reads, float, int, bool, string or None. A string is known by its address.
 define ptr @treadle_call_key(ptr %self, ptr %objects, i64 %count) {
 entry:
   %tensor = alloca %DLTensor
@@ -725,7 +846,7 @@ entry:
   br i1 %is_short, label %reserve, label %refuse
 
 reserve:
-  %words = alloca [131 x i64], i64 %count
+  %words = alloca [132 x i64], i64 %count
   %addresses = alloca i64, i64 %count
   br label %test
 
@@ -776,6 +897,10 @@ layout:
   br label %advance
 
 not_tensor:
+  %is_ours = call i1 @read_device_array(ptr %object, ptr %libraries, ptr %tensor)
+  br i1 %is_ours, label %exported, label %not_ours
+
+not_ours:
   %is_float = icmp eq ptr %type, @PyFloat_Type
   br i1 %is_float, label %advance, label %not_float
 
@@ -801,7 +926,7 @@ not_int:
   br i1 %is_fixed, label %advance, label %refuse
 
 advance:
-  %end = phi ptr [ %with_layout, %layout ], [ %typed, %not_tensor ], [ %with_whole, %int ], [ %with_identity, %not_int ]
+  %end = phi ptr [ %with_layout, %layout ], [ %typed, %not_ours ], [ %with_whole, %int ], [ %with_identity, %not_int ]
   %next = add i64 %position, 1
   br label %test
 

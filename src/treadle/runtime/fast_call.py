@@ -1,4 +1,4 @@
-"""Wraps a CPU kernel as a built-in Python function, through `fast_call.ll`."""
+"""Wraps a CPU or CUDA kernel as a built-in Python function, through `fast_call.ll`."""
 
 import ctypes
 import functools
@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from treadle.codegen.signature import Parameter, type_code
-from treadle.runtime.dlpack import tensor_reader
+from treadle.runtime.device import CPU, CUDA
+from treadle.runtime.dlpack import exchange_functions
 from treadle.runtime.execution_engine import keep_forever, python_extension
 from treadle.runtime.libraries import mark_written
-from treadle.runtime.ndarray import NDArray
+from treadle.runtime.ndarray import DeviceArray, NDArray
 
 NativeCall = Callable[..., tuple[int, bytes] | None]
 NEEDS_CONVERSION, BAD_THREAD_COUNT = -1, -2
@@ -48,11 +49,16 @@ class _Libraries(ctypes.Structure):
         ("is_grad_enabled", ctypes.py_object),
         ("increment_version", ctypes.py_object),
         ("storage_offset", ctypes.py_object),
+        ("device_array_type", ctypes.py_object),
+        ("own", ctypes.py_object),
+        ("work_stream", ctypes.c_void_p),
     )
 
 
-_libraries = _Libraries(np.ndarray, NDArray, mark_written)
+_libraries = _Libraries(np.ndarray, NDArray, mark_written, device_array_type=DeviceArray, own="own")
 keep_forever(_libraries)
+WORK_STREAM_SLOT = ctypes.addressof(_libraries) + _Libraries.work_stream.offset
+_noticed: list[type] = []
 _new_function = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))
@@ -61,9 +67,10 @@ _new_function = ctypes.PYFUNCTYPE(
 def notice_pytorch() -> None:
     """Let later calls take PyTorch's tensors directly, if it is loaded and has the exchange API."""
     torch: Any = sys.modules.get("torch")
-    if _libraries.read_tensor or not hasattr(torch, "nn"):
+    if not hasattr(torch, "nn") or _noticed == [torch.Tensor]:
         return
-    if (reader := tensor_reader(torch.Tensor)) is not None:
+    _noticed[:] = [torch.Tensor]
+    if (functions := exchange_functions(torch.Tensor)) is not None:
         _libraries.requires_grad, _libraries.is_neg = "requires_grad", torch.Tensor.is_neg
         _libraries.storage_offset = torch.Tensor.storage_offset
         _libraries.is_grad_enabled = torch.is_grad_enabled
@@ -71,7 +78,7 @@ def notice_pytorch() -> None:
         public = torch.autograd.graph.increment_version
         _libraries.increment_version = getattr(torch._C, "_increment_version", public)
         # These come last, since the native code uses the others once it knows the types.
-        _libraries.read_tensor = reader
+        _libraries.read_tensor, _libraries.work_stream = functions
         _libraries.tensor_type, _libraries.parameter_type = torch.Tensor, torch.nn.Parameter
 
 
@@ -87,23 +94,35 @@ def _methods() -> list[_MethodDef]:
     return methods
 
 
-def _expected(parameter: Parameter) -> bytes:
+def _expected(parameter: Parameter, device_type: int) -> bytes:
     dtype, unit_stride = parameter.dtype, parameter.unit_stride
     role = _SCALAR if parameter.shape is None else _OUTPUT if parameter.is_output else _INPUT
     element = id(dtype.numpy.type), dtype.scalar.bytes, type_code(dtype), 8 * dtype.scalar.bytes, 1
     layout = _COMPACT if unit_stride is None else unit_stride
-    return struct.pack("PqBBHiii", *element, role, layout, dtype.lanes)
+    place = CPU if role == _SCALAR else device_type
+    return struct.pack("PqBBHiiiq", *element, role, layout, dtype.lanes, place)
+
+
+def _wrapped(
+    address: int, parameters: Sequence[Parameter], configure: int, is_trusted: bool, device: int
+) -> NativeCall:
+    pointers = address, configure, ctypes.addressof(_libraries)
+    table = struct.pack("PPPqqq", *pointers, len(parameters), is_trusted, device)
+    table += b"".join(_expected(each, device) for each in parameters)
+    call: NativeCall = _new_function(_methods()[0], table, None)
+    return call
 
 
 def native_call(
     address: int, parameters: Sequence[Parameter], configure_pool: int, checks_overlaps: bool
 ) -> NativeCall:
     """A function that runs the kernel at `address`, and returns None or (status, detail)."""
-    pointers = address, configure_pool, ctypes.addressof(_libraries)
-    table = struct.pack("PPPqq", *pointers, len(parameters), not checks_overlaps)
-    table += b"".join(map(_expected, parameters))
-    call: NativeCall = _new_function(_methods()[0], table, None)
-    return call
+    return _wrapped(address, parameters, configure_pool, not checks_overlaps, CPU)
+
+
+def cuda_call(caller: int, parameters: Sequence[Parameter]) -> NativeCall:
+    """The same for arrays on a CUDA GPU. `caller` is the address of a `cuda_launch.Caller`."""
+    return _wrapped(caller, parameters, 0, False, CUDA)
 
 
 def call_key() -> Callable[..., bytes | None]:

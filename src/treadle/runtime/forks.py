@@ -1,5 +1,6 @@
 """Detects the use of a GPU driver in a forked child, where it cannot work."""
 
+import ctypes
 import os
 
 from treadle.errors import DeviceError
@@ -9,11 +10,16 @@ class ForkGuard:
     """Knows whether this process is a forked child of the one that started a driver."""
 
     def __init__(self, driver: str) -> None:
-        self._driver, self.is_inherited = driver, False
+        # Native code reads the flag too.
+        self._driver, self.flag = driver, ctypes.c_bool()
         os.register_at_fork(after_in_child=self._mark)
 
     def _mark(self) -> None:
-        self.is_inherited = True
+        self.flag.value = True
+
+    @property
+    def is_inherited(self) -> bool:
+        return self.flag.value
 
     def check(self) -> None:
         if self.is_inherited:

@@ -14,7 +14,7 @@ from treadle.runtime import dlpack, libraries
 from treadle.runtime.arguments import Arguments, takes_strides
 from treadle.runtime.backend import Memory
 from treadle.runtime.device import CUDA, Device, backend_of, device
-from treadle.runtime.ndarray import DeviceArray, NDArray, borrow_from_gpu
+from treadle.runtime.ndarray import DeviceArray, NDArray, borrow_from_gpu, borrow_on_stream
 
 
 def devices_for(target_kind: str) -> str:
@@ -81,6 +81,11 @@ class GpuArguments(Arguments):
         finally:
             self._leave()
 
+    @property
+    def lasting(self) -> list[Memory]:
+        """The memory of Treadle's own arrays among the arguments."""
+        return [each.memory for each in self._given.values() if each.memory.stream is None]
+
     def _write_back(self) -> None:
         for array, copy in self._copied_outputs:
             array.fill_from(copy)
@@ -99,9 +104,13 @@ class GpuArguments(Arguments):
 
     def _array(self, position: int, value: Any) -> dlpack.Described:
         if isinstance(value, DeviceArray):
-            array, remedy, self._uses_own = value, "make it from a NumPy array's ", True
+            array, remedy = value, "make it from a NumPy array's "
         else:
             array, remedy = self._borrow(position, value), "convert it, as NumPy does with "
+        if array.memory.stream is None:
+            self._uses_own = True
+        else:
+            self._streams.append(array.memory.stream)
         if self._first is None or array.backend is not self._first.backend:
             self._choose_device(position, array)
         if array.dtype.scalar is not self._parameters[position].dtype.scalar:
@@ -141,10 +150,9 @@ class GpuArguments(Arguments):
         if place.device_type != CUDA or self._target_kind != "cuda":
             raise self._misplaced(position, value)
         if (stream := libraries.stream_of(value, place.device_id)) is not None:
-            self._streams.append(stream)
-            return borrow_from_gpu(value, place, label, dlpack.NO_STREAM, outlives_call=False)
+            return borrow_on_stream(value, place, label, stream)
         # Its library cannot be told when the kernel has finished with the array.
-        self._uses_own = self.waits = True
+        self.waits = True
         return borrow_from_gpu(value, place, label, libraries.LEGACY_STREAM, outlives_call=False)
 
     def _choose_device(self, position: int, array: DeviceArray) -> None:

@@ -1,4 +1,7 @@
-"""Runs a GPU module's host code against a Python backend, through `host_call.ll`."""
+"""Runs a GPU module's host code against a Python backend, through `host_call.ll`.
+
+On CUDA that is only for a function that calls Python, or a GPU without memory pools.
+"""
 
 import ctypes
 import functools
@@ -10,12 +13,12 @@ import numpy as np
 
 from treadle.codegen.python_calls import PythonCall
 from treadle.errors import AllocationError
-from treadle.runtime.backend import Memory
 from treadle.runtime.execution_engine import python_extension
 from treadle.runtime.gpu_arguments import GpuArguments
 from treadle.runtime.launches import LoadedKernel
 from treadle.runtime.ndarray import DeviceArray, NDArray
 from treadle.runtime.python_calls import BufferView, call_registered
+from treadle.runtime.reports import Report
 from treadle.runtime.strided import compact_strides
 
 Outcome = tuple[int, bytes] | None
@@ -31,16 +34,16 @@ def _native() -> Callable[[int, bytes, object], Outcome]:
 class _Context:
     """What the device table's functions call, during one call of the host code."""
 
-    __slots__ = ("backend", "calls", "device", "kernels", "lent", "memories", "report_for")
+    __slots__ = ("backend", "calls", "device", "failures", "kernels", "lent", "memories")
 
     def __init__(
         self,
         arguments: GpuArguments,
         kernels: Sequence[LoadedKernel],
         calls: Sequence[PythonCall],
-        report_for: Callable[[int], Memory],
+        failures: Report | None,
     ) -> None:
-        self.report_for = report_for
+        self.failures = failures
         self.backend, self.device = arguments.backend, arguments.device
         self.kernels, self.calls, self.memories = kernels, calls, arguments.memories.copy()
         # The addresses that a Python function was given, and may have kept.
@@ -60,7 +63,7 @@ class _Context:
             memory.release()
 
     def launch(self, number: int, words: bytes) -> None:
-        launcher, decode = self.kernels[number]
+        launcher, _, decode = self.kernels[number]
         shape, addresses, scalars = decode(words)
         memories = self.memories
         launcher(shape, [memories[address] for address in addresses], scalars)
@@ -73,7 +76,8 @@ class _Context:
         memory.download(np.ctypeslib.as_array((ctypes.c_uint8 * memory.size).from_address(into)))
 
     def report(self, first_status: int) -> int:
-        memory = self.report_for(first_status)
+        assert self.failures is not None
+        self.failures.first_status.value, memory = first_status, self.failures.memory
         self.memories[memory.address] = memory
         return memory.address
 
@@ -96,13 +100,13 @@ def call_host(
     arguments: GpuArguments,
     kernels: Sequence[LoadedKernel],
     calls: Sequence[PythonCall],
-    report_for: Callable[[int], Memory],
+    report: Report | None,
 ) -> Outcome:
     """Run the host code at `address`.
 
     Returns None or (status, detail). What the backend or a function raises comes through.
     """
-    context = _Context(arguments, kernels, calls, report_for)
+    context = _Context(arguments, kernels, calls, report)
     try:
         return _native()(address, arguments.tensors, context)
     finally:

@@ -25,13 +25,21 @@ from treadle.runtime.libraries import call_untraced
 class Kernel(ABC):
     """A compiled function. Call it with the arguments that it was built with, outputs included."""
 
+    # The fast path. It returns None if it has run the kernel.
+    _native: NativeCall
+
     def __init__(self, compiled: CompiledModule, entry: EntryPoint, code: LoadedCode) -> None:
         self.name, self._parameters = entry.name, entry.parameters
         self._failures, self._code = compiled.failures, code
         self._processor = compiled.code.processor
 
+    def __call__(self, *args: Any) -> None:
+        if (failure := self._native(*args)) is not None:
+            call_untraced(self._recover, args, failure)
+
     @abstractmethod
-    def __call__(self, *args: Any) -> None: ...
+    def _recover(self, args: Sequence[Any], failure: tuple[int, bytes]) -> None:
+        """Convert the arguments that the native call has declined, or raise its failure."""
 
     @abstractmethod
     def _check_device(self, device: Device) -> None:
@@ -78,12 +86,7 @@ class CpuKernel(Kernel):
         # The second is for arguments that `CpuArguments.separate` has been through.
         self._native, self._separated = wrapped(True), wrapped(False)
 
-    def __call__(self, *args: Any) -> None:
-        if (failure := self._native(*args)) is not None:
-            call_untraced(self._recover, args, failure)
-
     def _recover(self, args: Sequence[Any], failure: tuple[int, bytes]) -> None:
-        """Convert the arguments that the native call has declined, or raise its failure."""
         if failure[0] != NEEDS_CONVERSION:
             raise self._error(CpuArguments(self.name, self._parameters, args), *failure)
         notice_pytorch()

@@ -22,14 +22,15 @@ from treadle.target import Target
 
 # The shape, the addresses of the buffers, and the scalars.
 Decoded = tuple[LaunchShape, tuple[int, ...], tuple[np.generic, ...]]
-Extents = tuple[int, int, int]
 
 _REMEMBERED_LAUNCHES = 16
 
 
 class LoadedKernel(NamedTuple):
     launcher: Launcher
-    # Reads the words that the host code passes, and refuses a launch that is too large.
+    # Refuses the first `SHAPE_WORDS` words of a launch that is too large.
+    check: Callable[[Sequence[int]], None]
+    # Reads and checks the words that the host code passes.
     decode: Callable[[bytes], Decoded]
 
 
@@ -53,9 +54,10 @@ class LoadedKernels:
         kernels = self.code.kernels
         launchers = backend.load(self.code) if kernels else ()
         remember = functools.lru_cache(_REMEMBERED_LAUNCHES)
+        decoders = (_Decoder(kernel, device, self.code.target) for kernel in kernels)
         return [
-            LoadedKernel(launcher, remember(_Decoder(kernel, device, self.code.target).decode))
-            for kernel, launcher in zip(kernels, launchers, strict=True)
+            LoadedKernel(launcher, decoder.check, remember(decoder.decode))
+            for decoder, launcher in zip(decoders, launchers, strict=True)
         ]
 
 
@@ -72,7 +74,7 @@ class _Decoder:
     def decode(self, words: bytes) -> Decoded:
         head = self._head.unpack_from(words)
         grid, block, shared_bytes = head[0:3], head[3:6], max(head[6], 0)
-        self._check(grid, block, shared_bytes)
+        self.check(head)
         scalars = tuple(
             np.frombuffer(words, var.dtype.numpy, 1, self._head.size + 8 * position)[0]
             for position, var in enumerate(self._kernel.scalars)
@@ -80,8 +82,8 @@ class _Decoder:
         is_dynamic = self._kernel.dynamic_offsets is not None
         return LaunchShape(grid, block, shared_bytes * is_dynamic), head[SHAPE_WORDS:], scalars
 
-    def _check(self, grid: Extents, block: Extents, shared_bytes: int) -> None:
-        limits = self._properties
+    def check(self, words: Sequence[int]) -> None:
+        limits, grid, block, shared_bytes = self._properties, words[0:3], words[3:6], words[6]
         fewer = "split the loop by a constant factor, and bind only the inner part to threadIdx"
         if math.prod(block) > limits.max_threads_per_block:
             need = f"{math.prod(block):,} threads in a block ({' x '.join(map(str, block))})"

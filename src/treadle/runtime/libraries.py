@@ -22,6 +22,9 @@ def _library_of(value: object, module: str, array_type: str) -> Any:
 
 
 def _torch_stream(torch: Any, gpu: int) -> int:
+    # The public function makes an object around the same number, which takes microseconds.
+    if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        return int(raw(gpu)) or LEGACY_STREAM
     return int(torch.cuda.current_stream(gpu).cuda_stream) or LEGACY_STREAM
 
 
@@ -47,6 +50,10 @@ def current_streams(gpu: int) -> list[int]:
     if hasattr(cupy, "cuda"):
         streams.append(_cupy_stream(cupy, gpu))
     return [*(each for each in streams if each != LEGACY_STREAM), LEGACY_STREAM]
+
+
+def is_on_default_stream(gpu: int) -> bool:
+    return len(current_streams(gpu)) == 1
 
 
 def is_immutable(array: object) -> bool:

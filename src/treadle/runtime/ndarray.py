@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -107,10 +108,10 @@ class NDArray(_Storage):
 class DeviceArray(NDArray):
     """An array on a GPU or the simulator. It has no `_data`.
 
-    `fast_call.ll` unwraps only objects whose type is exactly `NDArray`, so it rejects this one.
+    `fast_call.ll` unwraps only objects whose type is exactly `NDArray`. Of this one it reads `own`.
     """
 
-    __slots__ = ("backend", "described", "exporter", "is_writeable", "memory", "spread")
+    __slots__ = ("backend", "described", "exporter", "is_writeable", "memory", "own", "spread")
 
     def __init__(
         self, shape: tuple[int, ...], dtype: DType, device: Device, memory: Memory | None = None
@@ -120,6 +121,8 @@ class DeviceArray(NDArray):
         self.backend: Backend = backend_of(device)
         self.memory = memory or self.backend.allocate(math.prod(shape) * dtype.scalar.bytes)
         self.described = dlpack.Described(self.memory.address, device, shape, dtype.scalar)
+        # Its DLTensor, if it has all of some memory of ours that belongs to the default stream.
+        self.own = self.described.tensor if memory is None and self.memory.is_lasting else None
         # Its layout, if it is another library's and is strided or misaligned.
         self.spread: strided.Layout | None = None
         # The other library's array, for `libraries.mark_written`.
@@ -136,6 +139,15 @@ class DeviceArray(NDArray):
         if not (first.size and second.size and isinstance(first, CudaMemory)):
             return first is second and first.size > 0  # Other devices have only whole arrays.
         return -second.size < second.address - first.address < first.size
+
+    @contextlib.contextmanager
+    def _ordered(self, *others: DeviceArray) -> Iterator[None]:
+        """A context for work on these arrays."""
+        memories = [each.memory for each in (self, *others)]
+        streams = [each.stream for each in memories if each.stream is not None]
+        with self.backend.ordered(streams, uses_own=len(streams) < len(memories)):
+            self.backend.keep_for_graph(each for each in memories if each.stream is None)
+            yield
 
     def compact_copy(self) -> DeviceArray:
         """This and `fill_from` must be called inside `backend.ordered`."""
@@ -175,7 +187,7 @@ class DeviceArray(NDArray):
                 f"cannot allocate {size:,} bytes on the CPU for a copy of an array"
             ) from None
         into = data.reshape(-1).view(np.uint8)
-        with self.backend.ordered():
+        with self._ordered():
             (self if self.spread is None else self.compact_copy()).memory.download(into)
         raise_failures(self.backend)
         return data
@@ -191,13 +203,13 @@ class DeviceArray(NDArray):
         ):
             _check_same_shape(source_array.described.shape, self.described.shape)
             if source_array.memory is not self.memory:
-                with self.backend.ordered():
+                with self._ordered(source_array):
                     self.fill_from(source_array)
                 libraries.mark_written(self)
             return self
         source = _host_array(source_array)
         _check_same_shape(source.shape, self.described.shape)
-        with self.backend.ordered():
+        with self._ordered():
             self._upload(source)
         libraries.mark_written(self)
         return self
@@ -288,6 +300,13 @@ def borrow_from_gpu(
     return array
 
 
+def borrow_on_stream(exporter: object, device: Device, what: str, stream: int) -> DeviceArray:
+    """An array for one call, which runs on the stream that the exporter's library is using."""
+    array = borrow_from_gpu(exporter, device, what, dlpack.NO_STREAM, outlives_call=False)
+    array.memory.stream = stream
+    return array
+
+
 def _if_on_gpu(value: object) -> DeviceArray | None:
     """An array that shares the memory of `value`, if that is another library's on a CUDA GPU."""
     if isinstance(value, NDArray | np.ndarray) or not dlpack.is_exporter(value):
@@ -345,6 +364,21 @@ def empty(shape: Any, dtype: object = "float32", device: Device = _HOST) -> NDAr
             f"cannot allocate {count:,} bytes{place} for a {element} array of shape {tuple(sizes)}"
             + (f": {error.message}" if isinstance(error, AllocationError) else "")
         ) from None
+
+
+def maker(shape: tuple[int, ...], dtype: DType, device: Device) -> Callable[[], NDArray]:
+    """A quicker `empty` for a device's arrays of a scalar dtype, once the first has been made."""
+    is_checked = False
+
+    def make() -> NDArray:
+        nonlocal is_checked
+        if is_checked:
+            with contextlib.suppress(AllocationError):  # `empty` says more.
+                return DeviceArray(shape, dtype, device)
+        made, is_checked = empty(shape, dtype, device), True
+        return made
+
+    return make
 
 
 def array(arr: Any, device: Device = _HOST) -> NDArray:

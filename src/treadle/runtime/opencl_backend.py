@@ -11,7 +11,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,8 @@ _INSTALL_DRIVER = (
     'install your GPU\'s OpenCL driver, or one for the CPU: pip install "pyopencl[pocl]"'
 )
 # A buffer has no address, so the host code gets a number in its place.
-_handles = itertools.count(VECTOR_BYTES, VECTOR_BYTES)
+# Its storage is aligned for the widest type, long16.
+_handles = itertools.count(128, 128)
 # Warning filters belong to the whole process.
 _building = threading.Lock()
 
@@ -107,6 +108,8 @@ class OpenCLDevice(Backend):
         )
         self._queue: Any = None
         self._starting = threading.Lock()
+        # While this thread is timing, `events` has one for each of its launches.
+        self.timing = threading.local()
 
     @property
     def queue(self) -> Any:
@@ -115,7 +118,9 @@ class OpenCLDevice(Backend):
         if self._queue is None:
             with self._starting:
                 if self._queue is None:
-                    self._queue = self.cl.CommandQueue(self.cl.Context([self._device]))
+                    timed = self.cl.command_queue_properties.PROFILING_ENABLE
+                    context = self.cl.Context([self._device])
+                    self._queue = self.cl.CommandQueue(context, properties=timed)
                     atexit.register(self._drain)
                     # Releasing it in a forked child would wait for threads that are not there.
                     keep_forever(self._queue)
@@ -187,6 +192,17 @@ class OpenCLDevice(Backend):
         with self._doing("finish its kernels"):
             self.queue.finish()
 
+    def seconds_of(self, work: Callable[[], None]) -> float:
+        """The sum of the kernels' own times, without the gaps in which Python launches them."""
+        self.timing.events = events = list[Any]()
+        try:
+            work()
+        finally:
+            self.timing.events = None
+        self.sync()
+        with self._doing("read its clock"):
+            return float(sum(each.profile.end - each.profile.start for each in events)) / 1e9
+
 
 class _Memory(CachedMemory[tuple[int, Any]]):
     def __init__(self, device: OpenCLDevice, size: int) -> None:
@@ -230,7 +246,7 @@ class _Launcher:
         try:
             queue = self._device.queue
             with self._lock:
-                self._compiled(queue, threads, shape.block, *arguments)
+                event = self._compiled(queue, threads, shape.block, *arguments)
         except cl.Error as error:
             codes = cl.status_code
             is_too_large = error.code in (codes.INVALID_WORK_GROUP_SIZE, codes.OUT_OF_RESOURCES)
@@ -239,3 +255,5 @@ class _Launcher:
                 error,
                 FEWER_RESOURCES if is_too_large else None,
             ) from None
+        if (events := getattr(self._device.timing, "events", None)) is not None:
+            events.append(event)

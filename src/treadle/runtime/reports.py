@@ -1,5 +1,6 @@
 """Failed checks of GPU kernels, raised at the next synchronisation so that calls stay async."""
 
+import ctypes
 import weakref
 from collections.abc import Sequence
 
@@ -14,20 +15,25 @@ from treadle.runtime.backend import Backend
 _BYTES = 8 * DETAIL_WORDS
 # For each device, the reports of the functions that were called since the last wait.
 _pending: dict[Backend, dict["Report", None]] = {}
-# Those that the host sees without a wait. A replayed CUDA graph writes them without any call.
-_visible: weakref.WeakSet["Report"] = weakref.WeakSet()
+# Those that the host sees without a wait, each with its function. Neither the fast path nor a
+# replayed CUDA graph says that it has written one, so each is read until its function has gone.
+_visible: dict["Report", weakref.ref[object]] = {}
 _lock = safe_lock()
 
 
 class Report:
     """Where the kernels of one function leave their first failure on one device."""
 
-    def __init__(self, backend: Backend, name: str, failures: Sequence[Failure]) -> None:
+    def __init__(
+        self, backend: Backend, function: object, name: str, failures: Sequence[Failure]
+    ) -> None:
         self._backend, self._name, self._failures = backend, name, failures
         self.memory = backend.allocate_report(_BYTES)
+        # The status of check number 1, which the host code gives before any check runs.
+        self.first_status = ctypes.c_int32()
         if self.memory.host_view is not None:
             with _lock:
-                _visible.add(self)
+                _visible[self] = weakref.ref(function)
 
     def expect(self) -> None:
         """Have the next wait read this report. Call it only once the kernels are queued."""
@@ -44,7 +50,7 @@ class Report:
         self.memory.download(words.view(np.uint8))
         if number := int(words[CHECK_STATUS]):
             self.memory.upload(np.zeros(_BYTES, np.uint8))
-            failure = self._failures[number - 1]
+            failure = self._failures[self.first_status.value + number - 2]
             message = failure.message(words[FIRST_VALUE:].tolist())
             raise CheckError(f"in an earlier call of {self._name}, {message}", hint=failure.hint)
 
@@ -59,6 +65,8 @@ def raise_failures(backend: Backend) -> None:
     for report in dict.fromkeys([*queued, *visible]):
         with _lock:
             _pending.get(backend, {}).pop(report, None)
+            if report in _visible and _visible[report]() is None:
+                del _visible[report]
         if report.memory.host_view is None:
             report.raise_if_failed()
         else:

@@ -20,14 +20,33 @@ _FUNCTIONS = (
     *("cuStreamSynchronize", "cuLaunchKernel"),
 )
 # Asking for functions by this version gives their signatures of that time, from any later driver.
-_API_VERSION, _LEGACY_STREAMS = 12000, 1
-_OUT_OF_MEMORY = 2
+API_VERSION, LEGACY_STREAMS = 12000, 1
+OUT_OF_MEMORY = 2
 # Attributes of a device, and then of a function.
 _MOST_SHARED_BYTES, _HAS_MEMORY_POOLS = 97, 115
 _STATIC_SHARED_BYTES, _MOST_DYNAMIC_SHARED_BYTES = 1, 8
-_MOST_GPUS, _LONGEST_EXTENT = 64, 2**31 - 1
+_MOST_GPUS, LONGEST_EXTENT = 64, 2**31 - 1
 _KERNEL = Record(symbol=POINTER, is_dynamic=I32)
 _IMAGE = Record(contents=POINTER)
+
+
+def launch_operands(
+    b: Writer, words: Value, count: Value, is_dynamic: Value, pointers: Value
+) -> tuple[list[Value], Value]:
+    """cuLaunchKernel's seven sizes, and the largest of them before it was narrowed.
+
+    It also fills `pointers` with the address of each parameter's word.
+    """
+    zero = constant(I64, 0)
+    *extents, shared = (b.word(words, at) for at in range(SHAPE_WORDS))
+    shared = b.select(b.test(is_dynamic, "!=", 0), b.intrinsic("smax", I64, shared, zero), zero)
+    sizes, largest = [*extents, shared], zero
+    for each in sizes:
+        largest = b.intrinsic("smax", I64, largest, each)
+    values = b.element(words, I64, SHAPE_WORDS)
+    with b.counting(zero, b.sext(b.sub(count, i32(SHAPE_WORDS)), I64), "parameter") as at:
+        b.store(b.element(values, I64, at), b.element(pointers, POINTER, at))
+    return [b.trunc(each, I32) for each in sizes], largest
 
 
 class CudaDriver(Driver):
@@ -68,7 +87,7 @@ class CudaDriver(Driver):
         b.fail_if(b.test(find, "==", None), Status.NO_DRIVER, too_old, "is older than CUDA 12")
         for name in self._names:
             place = self._place_of(b, name)
-            b.through(find, I32, name, place, i32(_API_VERSION), _LEGACY_STREAMS, b.slot(I32))
+            b.through(find, I32, name, place, i32(API_VERSION), LEGACY_STREAMS, b.slot(I32))
             is_missing = b.test(b.load(place, typ=POINTER), "==", None)
             b.fail_if(is_missing, Status.NO_DRIVER, too_old, "lacks ", name)
         status = self._call(b, "cuInit", i32(0))
@@ -129,7 +148,7 @@ class CudaDriver(Driver):
         module, last = b.slot(POINTER), b.holding(i32(-1))
         with b.counting(constant(I64, 0), constant(I64, len(self.data)), "image") as at:
             status = b.load(last, typ=I32)
-            with b.when(b.and_(b.test(status, "!=", 0), b.test(status, "!=", _OUT_OF_MEMORY))):
+            with b.when(b.and_(b.test(status, "!=", 0), b.test(status, "!=", OUT_OF_MEMORY))):
                 image = b.get(b.row(self._images, _IMAGE, at), _IMAGE, "contents")
                 b.store(self._call(b, "cuModuleLoadData", module, image), last)
         status = b.load(last, typ=I32)
@@ -150,7 +169,7 @@ class CudaDriver(Driver):
 
         def obtain(name: str, *stream: Value) -> None:
             status = self._call(b, name, address, size, *stream)
-            with b.when(b.and_(b.test(status, "!=", 0), b.test(status, "!=", _OUT_OF_MEMORY))):
+            with b.when(b.and_(b.test(status, "!=", 0), b.test(status, "!=", OUT_OF_MEMORY))):
                 self._say_failure(b, name, status)
             b.ret(b.select(b.test(status, "==", 0), b.load(address, typ=POINTER), NULL))
 
@@ -168,24 +187,18 @@ class CudaDriver(Driver):
         self._call(b, "cuMemFree", address)
 
     def _launch(self, b: Writer, session: Value, kernel: Value, words: Value, count: Value) -> None:
-        kernel, zero = b.sext(kernel, I64), constant(I64, 0)
-        *extents, shared = (b.word(words, at) for at in range(SHAPE_WORDS))
+        kernel = b.sext(kernel, I64)
         is_dynamic = b.get(b.row(self._kernels, _KERNEL, kernel), _KERNEL, "is_dynamic")
-        shared = b.select(b.test(is_dynamic, "!=", 0), b.intrinsic("smax", I64, shared, zero), zero)
-        sizes, largest = [*extents, shared], zero
-        for each in sizes:
-            largest = b.intrinsic("smax", I64, largest, each)
-        too_large = "no GPU allows a launch with the size ", largest
-        b.fail_if(b.test(largest, ">", _LONGEST_EXTENT), Status.DRIVER_ERROR, *too_large)
         most = max(
             (len(each.buffers) + len(each.scalars) for each in self._code.kernels), default=0
         )
-        pointers, values = b.slot(POINTER, most + 1), b.element(words, I64, SHAPE_WORDS)
-        with b.counting(zero, b.sext(b.sub(count, i32(SHAPE_WORDS)), I64), "parameter") as at:
-            b.store(b.element(values, I64, at), b.element(pointers, POINTER, at))
+        pointers = b.slot(POINTER, most + 1)
+        sizes, largest = launch_operands(b, words, count, is_dynamic, pointers)
+        too_large = "no GPU allows a launch with the size ", largest
+        b.fail_if(b.test(largest, ">", LONGEST_EXTENT), Status.DRIVER_ERROR, *too_large)
         function = b.load(self._function(b, b.get(session, SESSION, "loaded"), kernel), typ=POINTER)
-        stream, narrow = b.get(session, SESSION, "stream"), [b.trunc(each, I32) for each in sizes]
-        self._must(b, "cuLaunchKernel", function, *narrow, stream, pointers, None)
+        stream = b.get(session, SESSION, "stream")
+        self._must(b, "cuLaunchKernel", function, *sizes, stream, pointers, None)
 
     def _read(self, b: Writer, session: Value, address: Value, into: Value, size: Value) -> None:
         self.wait(b, session)

@@ -10,16 +10,11 @@ from treadle.codegen.library.writer import Operand, Record, Unit, Writer
 from treadle.codegen.llvm.builder import I32, I64, NULL, POINTER, VOID, Type, Value
 from treadle.ir.stmt import DETAIL_WORDS
 
-# The state of one call: the device table of `codegen/llvm/host.py`, and then what the table's
-# functions need. Its `context` points to itself.
+# The device table of `codegen/llvm/host.py`.
+TABLE = "context", "allocate", "free", "launch", "call", "read", "report"
+# The state of one call: the table, and what its functions need. Its `context` points to itself.
 SESSION = Record(
-    context=POINTER,
-    allocate=POINTER,
-    free=POINTER,
-    launch=POINTER,
-    call=POINTER,
-    read=POINTER,
-    report=POINTER,
+    **dict.fromkeys(TABLE, POINTER),
     message=POINTER,
     stream=POINTER,
     # What is kept for the device from call to call.
