@@ -57,7 +57,7 @@ def test_every_module_is_an_attribute_and_an_import_and_can_be_inspected(tvm):
         ("from tvm.script import tir as T", "@T.prim_func\ndef f(): pass", "TVMScript"),
         ("import tvm", "tvm.tir.Schedule(None)", "TVMScript"),
         ("from tvm import auto_scheduler", "auto_scheduler.SearchTask()", "auto_scheduler"),
-        ("import topi", "topi.cuda.schedule_injective([])", "ready schedules"),
+        ("import topi", "topi.mali.conv2d_nchw_winograd()", "special layouts"),
         ("from tvm.contrib import sparse", "sparse.array([])", "sparse.array is not supported"),
         ("import tvm.autotvm.tuner", "tvm.autotvm.RPCRunner('a')", "RPC runners"),
         ("from tvm import te", "te.Stage.opengl(None)", "opengl is not supported"),

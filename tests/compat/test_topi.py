@@ -5,7 +5,15 @@ import pytest
 
 import treadle
 from treadle import te
-from treadle.compat.topi import convolutions, elementwise, layouts, nn, reductions, windows
+from treadle.compat.topi import (
+    convolutions,
+    elementwise,
+    indexing,
+    layouts,
+    nn,
+    reductions,
+    windows,
+)
 
 INF, NAN = np.inf, np.nan
 
@@ -149,7 +157,7 @@ def test_batch_matmul_takes_its_later_options(rng):
         (lambda a: reductions.any(a, 0), lambda x: x.any(0)),
         (lambda a: reductions.all(a, 1, True), lambda x: x.all(1, keepdims=True)),
         (lambda a: layouts.stack([a, layouts.flip(a)], 1), lambda x: np.stack([x, x[::-1]], 1)),
-        (lambda a: layouts.take(a, a, 1, "wrap"), lambda x: x.take(x, 1, mode="wrap")),
+        (lambda a: indexing.take(a, a, 1, "wrap"), lambda x: x.take(x, 1, mode="wrap")),
         (lambda a: nn.matmul(a, a, transpose_a=True), lambda x: x.T @ x),
         (lambda a: nn.dense(a, a, out_dtype="int32"), lambda x: np.int32(x) @ x.T),
         (lambda a: elementwise.clip(a, -1000, 3), lambda x: x.clip(None, 3)),

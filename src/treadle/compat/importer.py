@@ -45,6 +45,15 @@ def _names_from(source: str) -> dict[str, Any]:
     return {name: each for name, each in found.items() if not isinstance(each, ModuleType)}
 
 
+def _of_a_target(module: str, name: str) -> Any:
+    """A member of `topi.cuda` or the like."""
+    if "schedule" not in name.split("_") or name.endswith("_from_existing"):
+        return StandIn(f"{module}.{name}")
+    from treadle.compat.topi.schedules import scheduler  # `install` must not load the scheduler.
+
+    return scheduler(name, namespace.SCHEDULING[module])
+
+
 class CompatModule(ModuleType):
     """A module under `tvm`. Its submodules are imported on first attribute access."""
 
@@ -62,6 +71,8 @@ class CompatModule(ModuleType):
                 return importlib.import_module(whole)
             if name in namespace.UNSUPPORTED.get(self.__name__, "").split():
                 return importlib.import_module(whole)
+            if self.__name__ in namespace.SCHEDULING and not name.startswith(("_", "pytest")):
+                return vars(self).setdefault(name, _of_a_target(self.__name__, name))
         raise MissingName(whole)
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -43,6 +43,16 @@ _TASKS = [
     *_ours("autotvm:create"),
 ]
 _MEASURING = ["treadle.tune.measure", *_ours("autotvm:LocalBuilder LocalRunner measure_option")]
+_PADDING = _ours(
+    "topi.convolutions:get_pad_tuple get_pad_tuple1d=get_pad_tuple get_pad_tuple3d=get_pad_tuple"
+)
+_PAIRED = _ours(
+    "topi.convolutions",
+    "topi.paired",
+    "topi.nn:batch_matmul",
+    "topi.layouts:concatenate",
+    "topi.reductions:cumprod cumsum",
+)
 
 MODULES: dict[str, list[str]] = {
     "tvm": [
@@ -114,12 +124,25 @@ MODULES: dict[str, list[str]] = {
     "tvm.testing.plugin": _ours("testing.checks:pytest_plugins=PLUGINS"),
     "tvm.tir": _TIR,
     "tvm.tir.ir_builder": ["treadle.tir.ir_builder:BufferVar=BufferPointer", *_ours("builder")],
-    "tvm.topi": _ours("topi.elementwise", "topi.reductions", "topi.layouts"),
-    "tvm.topi.nn": _ours("topi.nn", "topi.convolutions", "topi.windows"),
-    "tvm.topi.nn.utils": _ours("topi.convolutions:get_pad_tuple", "topi.utils:get_const_int"),
+    "tvm.topi": _ours("topi.elementwise", "topi.reductions", "topi.layouts", "topi.indexing"),
+    "tvm.topi.cuda": _PAIRED,
+    "tvm.topi.generic": [],
+    "tvm.topi.image": _ours("topi.images"),
+    "tvm.topi.nn": [
+        *_ours("topi.nn", "topi.convolutions", "topi.windows"),
+        *_ours("topi.images:upsampling upsampling3d"),
+        *_PADDING,
+    ],
+    "tvm.topi.nn.utils": [*_PADDING, *_ours("topi.utils:get_const_int")],
     "tvm.topi.tag": _ours("topi.tags"),
-    "tvm.topi.testing": _ours("topi.references"),
+    "tvm.topi.testing": _ours(
+        "topi.references.images",
+        "topi.references.layers",
+        "topi.references.transforms",
+        "topi.schedules",
+    ),
     "tvm.topi.utils": _ours("topi.utils"),
+    "tvm.topi.x86": _PAIRED,
     "tvm.transform": _ours("config:PassContext"),
 }
 
@@ -150,12 +173,22 @@ _OTHER_NAMES = {
     "tvm.tir.ir_builder": "tvm.ir_builder",
     "tvm.topi": "topi tvm.topi.broadcast tvm.topi.math tvm.topi.reduction tvm.topi.tensor "
     "tvm.topi.transform",
+    "tvm.topi.cuda": "tvm.topi.adreno tvm.topi.bifrost tvm.topi.cuda.injective tvm.topi.cuda.nn "
+    "tvm.topi.cuda.pooling tvm.topi.cuda.reduction tvm.topi.gpu tvm.topi.hls "
+    "tvm.topi.intel_graphics tvm.topi.mali tvm.topi.opengl tvm.topi.rocm",
+    "tvm.topi.generic": "tvm.topi.generic.extern tvm.topi.generic.injective tvm.topi.generic.nn",
     "tvm.topi.nn": "tvm.topi.nn.elemwise tvm.topi.nn.pooling",
     "tvm.topi.nn.utils": "tvm.topi.nn.util",
     "tvm.topi.utils": "tvm.topi.util",
+    "tvm.topi.x86": "tvm.topi.arm_cpu tvm.topi.hexagon tvm.topi.x86.injective tvm.topi.x86.nn "
+    "tvm.topi.x86.pooling tvm.topi.x86.reduction",
     "tvm.transform": "tvm.ir.transform",
 }
 ALIASES = {alias: name for name, aliases in _OTHER_NAMES.items() for alias in aliases.split()}
+
+# In these, each `schedule_*` is `autoschedule` for this kind of target, or for the enclosing one.
+# Scripts list their other members in tables, so any other name is a stand-in.
+SCHEDULING = {"tvm.topi.cuda": "cuda", "tvm.topi.generic": None, "tvm.topi.x86": "llvm"}
 
 # Any name can be imported. These are also attributes, as they are in TVM, so that using one gives
 # an error that names the missing feature. For any other, `hasattr` is false.
@@ -169,10 +202,15 @@ UNSUPPORTED = {
     "tvm.contrib": "cblas cublas cudnn download graph_executor graph_runtime ndk rocm tedd",
     "tvm.ir": "load_json save_json",
     "tvm.target": "arm_cpu hexagon intel_graphics mali rasp rocm",
-    "tvm.te": "create_prim_func gradient hybrid",
+    "tvm.te": "create_prim_func hybrid",
     "tvm.te.schedule": "InferBound ScheduleOps",
     "tvm.testing": "CompareBeforeAfter",
     "tvm.tir": "Schedule analysis schedule stmt_functor transform",
-    "tvm.topi": "arm_cpu cuda generic x86",
+    "tvm.topi": "argsort argwhere cpp random scatter scatter_add scatter_elements scatter_nd "
+    "searchsorted sort sparse topk unique vision",
+    "tvm.topi.nn": "batch_norm batch_to_space_nd binary_dense bitserial_dense conv2d_NCHWc "
+    "conv2d_NCHWc_int8 conv2d_winograd_nchw conv2d_winograd_nhwc correlation_nchw "
+    "deformable_conv2d_nchw deformable_conv2d_nhwc dense_pack depthwise_conv2d_NCHWc group_norm "
+    "instance_norm layer_norm nll_loss rms_norm space_to_batch_nd sparse_dense",
     "tvm.transform": "Sequential module_pass",
 }

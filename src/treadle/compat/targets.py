@@ -70,7 +70,7 @@ class Target(core.Target):
 
     @property
     def keys(self) -> list[str]:
-        return ["cpu"] if self.kind.is_cpu else [self.kind.name, "gpu"]
+        return self._listed("keys") or (["cpu"] if self.kind.is_cpu else [self.kind.name, "gpu"])
 
     @property
     def options(self) -> list[str]:

@@ -34,7 +34,10 @@ _REASONS = {
         "te.schedule.InferBound te.schedule.ScheduleOps",
         _PASSES,
     ),
-    "topi's ready schedules": ("topi.generic topi.cuda topi.x86 topi.arm_cpu", _BY_HAND),
+    "topi's computes for special layouts and instructions": (
+        "topi.generic topi.cuda topi.x86",
+        "use the compute of topi.nn, with any of the schedule_* functions",
+    ),
 }
 
 _is_deferring: ContextVar[bool] = ContextVar("deferring", default=False)

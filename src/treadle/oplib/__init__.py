@@ -33,6 +33,7 @@ from treadle.oplib.arithmetic import (
     sign,
     where,
 )
+from treadle.oplib.blocking import pixel_shuffle, pixel_unshuffle
 from treadle.oplib.convolutions import (
     conv1d,
     conv2d,
@@ -41,7 +42,16 @@ from treadle.oplib.convolutions import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from treadle.oplib.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from treadle.oplib.grids import arange, full, meshgrid, repeat, tile, tril, triu
+from treadle.oplib.indexing import gather, one_hot, take, take_along_axis
+from treadle.oplib.norms import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    local_response_norm,
+    rms_norm,
+)
 from treadle.oplib.padding import pad
 from treadle.oplib.pooling import (
     adaptive_avg_pool1d,
@@ -74,6 +84,8 @@ from treadle.oplib.reductions import (
     sum,
     var,
 )
+from treadle.oplib.resampling import interpolate
+from treadle.oplib.scans import cumprod, cumsum
 from treadle.oplib.shapes import (
     broadcast_to,
     concatenate,
@@ -85,7 +97,6 @@ from treadle.oplib.shapes import (
     squeeze,
     stack,
     swapaxes,
-    take,
     transpose,
 )
 
@@ -100,6 +111,7 @@ __all__ = [
     "amax",
     "amin",
     "any",
+    "arange",
     "argmax",
     "argmin",
     "avg_pool1d",
@@ -116,21 +128,27 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cumprod",
+    "cumsum",
     "dot",
     "elu",
     "expand_dims",
     "flatten",
     "flip",
     "floor_divide",
+    "full",
+    "gather",
     "gelu",
     "group_norm",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
     "instance_norm",
+    "interpolate",
     "layer_norm",
     "leaky_relu",
     "linear",
+    "local_response_norm",
     "log_softmax",
     "logical_and",
     "logical_not",
@@ -144,15 +162,20 @@ __all__ = [
     "max_pool2d",
     "max_pool3d",
     "mean",
+    "meshgrid",
     "min",
     "mish",
+    "one_hot",
     "outer",
     "pad",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "prelu",
     "prod",
     "relu",
     "relu6",
     "remainder",
+    "repeat",
     "reshape",
     "rms_norm",
     "selu",
@@ -169,9 +192,13 @@ __all__ = [
     "sum",
     "swapaxes",
     "take",
+    "take_along_axis",
     "tanh",
     "tensordot",
+    "tile",
     "transpose",
+    "tril",
+    "triu",
     "var",
     "where",
 ]

@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 from treadle import te
-from treadle.ir.dtypes import BOOL
+from treadle.ir.dtypes import BOOL, INT32, INT64
 from treadle.ir.expr import Expr, FloatImm, Op
 from treadle.ir.ops import as_operand, binary, cast, const, unify
 from treadle.oplib.checks import require
@@ -128,3 +128,19 @@ def logical_xor(x1: Any, x2: Any) -> Any:
 
 def logical_not(x: Any) -> Any:
     return _logical("logical_not", operator.invert, x=x)
+
+
+def fixed_point_multiply(x: Any, multiplier: Any, shift: Any) -> Any:
+    """x * multiplier * 2 ** (shift - 31) for 32-bit integers, with halves rounded up."""
+
+    def formula(*given: Any) -> Any:
+        operands = [as_operand(each) for each in given]
+        require(
+            all(each.dtype.is_integer for each in operands), "fixed_point_multiply takes integers"
+        )
+        value, factor, places = (cast(each, INT64) for each in operands)
+        require((places > -32) & (places < 31), "shift of fixed_point_multiply must be -31 to 30")
+        dropped = 31 - places
+        return cast((value * factor + (const(1, INT64) << dropped - 1)) >> dropped, INT32)
+
+    return pointwise("fixed_point_multiply", formula, x=x, multiplier=multiplier, shift=shift)

@@ -27,7 +27,11 @@ def check_tensor(given: object, what: str, least: int = 0, most: int | None = No
             hint="to pass arrays, call the operator through treadle.jit",
         )
     if given.ndim < least or (most is not None and given.ndim > most):
-        ranks = " or ".join(map(str, range(least, most + 1))) if most else f"at least {least}"
+        ranks = f"at least {least}"
+        if most is not None:
+            ranks = f"{least} {'or' if most == least + 1 else 'to'} {most}".removesuffix(
+                f" to {least}"
+            )
         raise ExpressionError(f"{what} must have {ranks} dimensions, but is {described(given)}")
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from treadle import te
 from treadle.ir.ops import cast
 from treadle.ir.printer import format_shape
-from treadle.oplib.checks import check_shape, check_tensor, integer, listed, require
+from treadle.oplib.checks import check_shape, check_tensor, dimension, integer, listed, require
 from treadle.oplib.shapes import reshaped
 from treadle.oplib.sizes import divided
 from treadle.oplib.stages import Rows, count, real, replaced, scalar, stage, working
+from treadle.oplib.windows import Window, with_margins
 from treadle.tensor.operation import Tensor
 from treadle.tensor.sizes import is_same_size
 from treadle.tensor.whole import described
@@ -193,3 +194,45 @@ def group_norm(
         return at[0], 0 if isinstance(groups, int) and groups == 1 else at[1] // size
 
     return _normalized("group_norm", input, statistics, row, weight, bias)
+
+
+def local_response_norm(
+    input: Tensor, size: Any, alpha: Any = 1e-4, beta: Any = 0.75, k: Any = 1.0, *, axis: int = 1
+) -> Tensor:
+    """Divide by (k + alpha * the mean square of `size` neighbouring channels) ** beta."""
+    name = "local_response_norm"
+    check_tensor(input, f"input of {name}", 1)
+    along, taps = dimension(input, axis, name), integer(size, f"size of {name}", 1)
+    wide = working(real(input.dtype))
+    scale, power, shift = (scalar(e, wide, f"each option of {name}") for e in (alpha, beta, k))
+    window = Window(taps, before=taps // 2, after=(taps - 1) // 2)
+    source, r = (
+        with_margins(f"{name}_pad", input, {along: window}, 0),
+        te.reduce_axis((0, taps), "r"),
+    )
+
+    def squares(*at: Any) -> Any:
+        value = cast(source(*replaced(at, along, at[along] + r)), wide)
+        return te.sum(value * value, axis=r)
+
+    total = stage(f"{name}_squares", input.shape, squares)
+
+    def element(*at: Any) -> Any:
+        divisor = te.power(shift + scale * total(*at) / cast(taps, wide), power)
+        return cast(cast(input(*at), wide) / divisor, real(input.dtype))
+
+    return stage(name, input.shape, element, "broadcast")
+
+
+def unit_length(x: Tensor, axis: Any, least_square: Any) -> Tensor:
+    """`x` over its Euclidean length along `axis`, whose square is taken to be at least this."""
+    rows = Rows(x, axis, "l2_normalize")
+    wide = working(real(x.dtype))
+    least = scalar(least_square, wide, "eps of l2_normalize")
+    total = rows.reduce("l2_normalize_squares", te.sum, lambda *at: cast(x(*at), wide) ** 2)
+
+    def element(*at: Any) -> Any:
+        length = te.sqrt(te.max(total(*rows.of(at)), least))
+        return cast(cast(x(*at), wide) / length, real(x.dtype))
+
+    return stage("l2_normalize", x.shape, element, "broadcast")

@@ -1,15 +1,19 @@
 """Reductions with NumPy's meaning. `dim` and `keepdim` are PyTorch's names for the options."""
 
+import builtins
 from typing import Any
 
 from treadle import te
 from treadle.autodiff.custom import hold_constant
 from treadle.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType, as_dtype
 from treadle.ir.ops import cast, const
-from treadle.oplib.checks import axis_or_dim, require
+from treadle.ir.printer import format_shape
+from treadle.oplib.checks import axis_or_dim, check_tensor, integer, listed, require
+from treadle.oplib.shapes import reshaped
 from treadle.oplib.sizes import constant
 from treadle.oplib.stages import Formula, Rows, count, real, scalar, summing, working
 from treadle.tensor.operation import Tensor
+from treadle.tensor.sizes import is_same_size
 from treadle.tensor.whole import described
 
 _product = te.comm_reducer(lambda a, b: a * b, lambda dtype: const(1, dtype), "prod")
@@ -166,6 +170,22 @@ def std(
         return cast(te.if_then_else(square.equal(0), 0, te.sqrt(square)), _mean_dtype(a))
 
     return rows.map("std", element)
+
+
+def sum_to_size(a: Tensor, shape: Any) -> Tensor:
+    """The sum, in the dtype of `a`, that undoes a broadcast from `shape`."""
+    check_tensor(a, "a of sum_to_size")
+    sizes = [integer(each, "shape of sum_to_size", 0) for each in listed(shape)]
+    pairs = list(zip(a.shape[::-1], sizes[::-1], strict=False))[::-1]
+    require(
+        len(pairs) == len(sizes)
+        and builtins.all(is_same_size(*e) or is_same_size(e[1], 1) for e in pairs),
+        f"the shape {format_shape(sizes)} does not broadcast to that of {described(a)}",
+    )
+    added = a.ndim - len(sizes)
+    summed = [at for at, pair in enumerate(pairs, added) if not is_same_size(*pair)]
+    total = sum(a, [*range(added), *summed], a.dtype, keepdims=True)
+    return reshaped(total, sizes, "sum_to_size") if added else total
 
 
 def logsumexp(

@@ -6,13 +6,10 @@ from typing import Any
 
 from treadle import te
 from treadle.errors import ExpressionError
-from treadle.ir.dtypes import INT64, UINT64
 from treadle.ir.ops import cast
 from treadle.ir.printer import format_shape
-from treadle.ir.tracing import known
 from treadle.oplib.checks import (
     axis_or_dim,
-    check_choice,
     check_shape,
     check_tensor,
     dimension,
@@ -22,7 +19,7 @@ from treadle.oplib.checks import (
     require,
 )
 from treadle.oplib.sizes import constant, divided, ravel_index, unravel_index
-from treadle.oplib.stages import common_dtype, count, is_constant, product, replaced, stage
+from treadle.oplib.stages import chosen, common_dtype, count, is_constant, product, replaced, stage
 from treadle.tensor.operation import Tensor
 from treadle.tensor.sizes import is_same_size
 from treadle.tensor.whole import described, dimensions, sliced, transposed
@@ -190,15 +187,15 @@ def _joined(name: str, parts: Sequence[Tensor], along: int) -> Tensor:
     filled = [each for each in parts if not is_constant(each.shape[along], 0)] or [first]
     starts = list(itertools.accumulate([e.shape[along] for e in filled], initial=te.const(0)))
 
-    def chosen(axes: Sequence[Any], low: int, high: int) -> Any:
+    def between(axes: Sequence[Any], low: int, high: int) -> Any:
         if high - low == 1:
             return cast(filled[low](*replaced(axes, along, axes[along] - starts[low])), dtype)
         middle = (low + high) // 2
-        sides = chosen(axes, low, middle), chosen(axes, middle, high)
+        sides = between(axes, low, middle), between(axes, middle, high)
         return te.if_then_else(axes[along] < starts[middle], *sides)
 
     shape = replaced(first.shape, along, starts[-1])
-    return stage(name, shape, lambda *axes: chosen(axes, 0, len(filled)), "injective")
+    return stage(name, shape, lambda *axes: between(axes, 0, len(filled)), "injective")
 
 
 def concatenate(arrays: Sequence[Tensor], axis: int | None = 0, *, dim: Any = None) -> Tensor:
@@ -226,10 +223,7 @@ def stack(arrays: Sequence[Tensor], axis: int = 0, *, dim: Any = None) -> Tensor
     dtype = common_dtype(*parts)
 
     def element(*axes: Any) -> Any:
-        *rest, value = [cast(each(*replaced(axes, along)), dtype) for each in parts]
-        for at in reversed(range(len(rest))):
-            value = te.if_then_else(axes[along] <= at, rest[at], value)
-        return value
+        return chosen(axes[along], [cast(each(*replaced(axes, along)), dtype) for each in parts])
 
     shape = [*parts[0].shape[:along], len(parts), *parts[0].shape[along:]]
     return stage("stack", shape, element, "injective")
@@ -256,55 +250,3 @@ def split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     return [
         sliced(ary, [*[slice(None)] * along, slice(*ends)]) for ends in itertools.pairwise(cuts)
     ]
-
-
-def _position(index: Any, size: Any, mode: str) -> Any:
-    dtype = UINT64 if index.dtype is UINT64 else INT64
-    can_be_negative, index, size = index.dtype.limits[0] < 0, cast(index, dtype), cast(size, dtype)
-    if mode == "clip":
-        return te.min(te.max(index, cast(0, dtype)), size - cast(1, dtype))
-    if mode == "wrap":
-        return index % size
-    return te.if_then_else(index < 0, index + size, index) if can_be_negative else index
-
-
-def take(a: Tensor, indices: Any, axis: int | None = None, mode: str = "raise") -> Any:
-    """The elements at `indices` along a dimension, or of the flattened tensor.
-
-    A negative index counts from the end. One out of range is an error, or is clipped, or wraps.
-    """
-    check_tensor(a, "a of take")
-    check_choice(mode, "mode of take", "raise", "wrap", "clip")
-    along = 0 if axis is None else dimension(a, axis, "take")
-    sizes = [product(a.shape)] if axis is None else a.shape
-    if not isinstance(indices, Tensor):
-        indices = _index_tensor(indices, sizes[along] if mode == "raise" else None)
-    require(indices.dtype.is_integer, f"indices of take must be integers, not {indices.dtype}")
-    if known(sizes[along] > 0) is False:
-        is_empty = any(known(each.equal(0)) for each in indices.shape)
-        require(is_empty, f"cannot take from an empty axis of {described(a)}")
-
-    def element(*axes: Any) -> Any:
-        size = count(a.shape) if axis is None else sizes[along]
-        index = _position(indices(*axes[along : along + indices.ndim]), size, mode)
-        if axis is None:
-            return a(*unravel_index(index, a.shape or [1])[: a.ndim])
-        return a(*axes[:along], index, *axes[along + indices.ndim :])
-
-    return stage("take", replaced(sizes, along, *indices.shape), element, "injective")
-
-
-def _index_tensor(given: Any, size: Any) -> Tensor:
-    """A tensor of one integer or a sequence of them, which must be within `size` if it is given."""
-    values = [cast(integer(each, "indices of take"), INT64) for each in listed(given)]
-    for each in values if size is not None else ():
-        message = f"indices of take holds {each}, which is outside a size of {size}"
-        require((each >= -size) & (each < size), message)
-
-    def element(*axes: Any) -> Any:
-        value = values[-1] if values else cast(0, INT64)
-        for at in reversed(range(len(values) - 1)):
-            value = te.if_then_else(axes[0] <= at, values[at], value)
-        return value
-
-    return stage("take_indices", [len(values)] * is_several(given), element, "injective")

@@ -50,6 +50,14 @@ def replaced(items: Sequence[Any], at: int, *new: Any) -> list[Any]:
     return [*items[:at], *new, *items[at + 1 :]]
 
 
+def chosen(index: Any, values: Sequence[Any]) -> Any:
+    """`values[index]`, for an index that is an expression."""
+    *rest, value = values
+    for at in reversed(range(len(rest))):
+        value = te.if_then_else(index <= at, rest[at], value)
+    return value
+
+
 def product(sizes: Iterable[Any]) -> Any:
     return functools.reduce(operator.mul, sizes, const(1))
 

@@ -8,12 +8,14 @@ from typing import Any
 from treadle import oplib, te, tir
 from treadle.compat import scalars
 from treadle.compat.topi import tags
-from treadle.compat.topi.utils import check_tensor
+from treadle.compat.topi.utils import as_compute, check_tensor, labelled
 from treadle.errors import ExpressionError
 from treadle.ir.expr import IntImm, Op
 from treadle.ir.ops import as_operand, binary, negative
+from treadle.oplib import arithmetic
 from treadle.oplib.sizes import provided
-from treadle.oplib.stages import is_constant, stage
+from treadle.oplib.stages import is_constant
+from treadle.tensor.declare import as_shape
 from treadle.tensor.sizes import broadcast_size
 from treadle.tensor.whole import elementwise
 
@@ -90,6 +92,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "logical_not": _unary(oplib.logical_not),
     "rsqrt": _unary(scalars.rsqrt),
     "sign": _unary(oplib.sign),
+    "trunc_divide": _binary("trunc_divide", lambda a, b: tir.trunc(tir.div(a, b))),
+    "trunc_mod": _binary("trunc_mod", tir.fmod),
+    **{f"fast_{name}": _unary(getattr(tir, name)) for name in ("erf", "exp", "tanh")},
     "mod": _binary("mod", tir.fmod),
     "negative": _unary(negative),
     "power": _binary("power", tir.power),
@@ -99,11 +104,29 @@ for _name, _function in _FUNCTIONS.items():
 _FUNCTIONS |= {f"broadcast_{old}": _FUNCTIONS[new] for old, new in _OLD_NAMES.items()}
 globals().update(_FUNCTIONS)
 
-__all__ = ["cast", "clip", "elemwise_sum", "full", "full_like", "where", *_FUNCTIONS]  # noqa: PLE0604
+__all__ = [  # noqa: PLE0604
+    "fixed_point_multiply",
+    "reinterpret",
+    "cast",
+    "clip",
+    "elemwise_sum",
+    "full",
+    "full_like",
+    "where",
+    *_FUNCTIONS,
+]
 
 
-def cast(x: Any, dtype: object) -> Any:
+def cast(x: Any, dtype: object, span: Any = None) -> Any:
     return _apply("compute", lambda value: value.astype(dtype), x)
+
+
+def reinterpret(x: Any, dtype: object) -> Any:
+    return _apply("tensor", lambda value: tir.reinterpret(dtype, value), x)
+
+
+def fixed_point_multiply(x: Any, multiplier: Any, shift: Any) -> Any:
+    return as_compute(arithmetic.fixed_point_multiply(x, multiplier, shift))
 
 
 def clip(x: Any, a_min: Any, a_max: Any) -> Any:
@@ -116,13 +139,13 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 
 
 def elemwise_sum(xs: Sequence[Any]) -> Any:
-    if not xs:
-        raise ExpressionError("topi.elemwise_sum needs at least one tensor")
+    if not isinstance(xs, Sequence) or not xs:
+        raise ExpressionError("topi.elemwise_sum needs a list of at least one tensor")
     return _apply("T_elemwise_sum", lambda *terms: functools.reduce(operator.add, terms), *xs)
 
 
 def full(shape: Any, dtype: object, fill_value: Any) -> Any:
-    return stage("T_full", shape, lambda *_: tir.const(fill_value, dtype), tags.ELEMWISE)
+    return labelled(oplib.full(as_shape(shape, "topi.full"), fill_value, dtype), "T_full")
 
 
 def full_like(x: Any, fill_value: Any) -> Any:

@@ -3,24 +3,33 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle import oplib
+from treadle import oplib, te
 from treadle.compat.topi.utils import check_tensor, get_const_tuple, labelled, prod
-from treadle.errors import ExpressionError
-from treadle.oplib.checks import check_choice, dimension, integer, listed
+from treadle.oplib.blocking import relaid
+from treadle.oplib.checks import dimension, integer, listed
+from treadle.oplib.grids import sliding_windows
 from treadle.oplib.shapes import reshaped
 from treadle.oplib.sizes import constant
-from treadle.oplib.stages import is_constant
+from treadle.oplib.stages import chosen, count, is_constant, stage
 
 __all__ = [
+    "arange",
     "broadcast_to",
     "concatenate",
     "expand_dims",
+    "expand_like",
     "flip",
+    "layout_transform",
+    "meshgrid",
+    "ndarray_size",
+    "repeat",
     "reshape",
+    "shape",
+    "sliding_window",
     "split",
     "squeeze",
     "stack",
-    "take",
+    "tile",
     "transpose",
 ]
 
@@ -32,10 +41,10 @@ def broadcast_to(data: Any, shape: Sequence[Any]) -> Any:
 def reshape(a: Any, newshape: Any) -> Any:
     """Where only the call can tell whether the sizes fit, the first elements are kept."""
     check_tensor(a, "reshape")
-    shape = get_const_tuple(listed(newshape))
-    if any(is_constant(e, -1) for e in shape) or constant(prod(a.shape) - prod(shape)) is not None:
-        return labelled(oplib.reshape(a, shape), "T_reshape")
-    return reshaped(oplib.flatten(a) if a.ndim > 1 else a, shape, "T_reshape")
+    sizes = get_const_tuple(listed(newshape))
+    if any(is_constant(e, -1) for e in sizes) or constant(prod(a.shape) - prod(sizes)) is not None:
+        return labelled(oplib.reshape(a, sizes), "T_reshape")
+    return reshaped(oplib.flatten(a) if a.ndim > 1 else a, sizes, "T_reshape")
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
@@ -69,13 +78,48 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     return [labelled(each, "T_split") for each in oplib.split(ary, indices_or_sections, axis)]
 
 
-def take(
-    a: Any, indices: Any, axis: int | None = None, batch_dims: Any = 0, mode: str = "clip"
+def expand_like(a: Any, shape_like: Any, axis: Sequence[int]) -> Any:
+    """`a`, repeated along these axes of `shape_like`. It may already have them, of size 1."""
+    check_tensor(a, "expand_like")
+    check_tensor(shape_like, "expand_like")
+    source = a if a.ndim == shape_like.ndim else oplib.expand_dims(a, axis)
+    check_tensor(source, "expand_like, with its axes added,", shape_like.ndim)
+    return broadcast_to(source, shape_like.shape)
+
+
+def tile(a: Any, reps: Any) -> Any:
+    return labelled(oplib.tile(a, reps), "T_tile")
+
+
+def repeat(a: Any, repeats: Any, axis: int) -> Any:
+    return labelled(oplib.repeat(a, repeats, axis), "T_repeat")
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: object = "float32") -> Any:
+    return labelled(oplib.arange(start, stop, step, dtype), "T_arange")
+
+
+def meshgrid(a_tuple: Sequence[Any], indexing: str) -> list[Any]:
+    return [labelled(e, "T_meshgrid") for e in oplib.meshgrid(*listed(a_tuple), indexing=indexing)]
+
+
+def layout_transform(
+    array: Any, src_layout: str, dst_layout: str, schedule_rule: Any = None
 ) -> Any:
-    """An index out of range is clipped, wraps, or with "fast" must not occur."""
-    if isinstance(batch_dims, str):  # Before 0.8 the mode came fourth.
-        batch_dims, mode = 0, batch_dims
-    if batch_dims:
-        raise ExpressionError("topi.take supports no batch_dims", hint="write it as a te.compute")
-    check_choice(mode, "mode of topi.take", "clip", "wrap", "fast")
-    return labelled(oplib.take(a, indices, axis, "raise" if mode == "fast" else mode), "T_take")
+    return labelled(relaid(array, src_layout, dst_layout), "T_layout_trans")
+
+
+def sliding_window(data: Any, axis: int, window_shape: Any, strides: Any) -> Any:
+    return labelled(sliding_windows(data, axis, window_shape, strides), "T_sliding_window")
+
+
+def shape(array: Any, dtype: object = "int32") -> Any:
+    check_tensor(array, "shape")
+    sizes = [each.astype(dtype) for each in array.shape] or [te.const(0, dtype)]
+    return stage("T_shape", [array.ndim], lambda at: chosen(at, sizes), "injective")
+
+
+def ndarray_size(array: Any, dtype: object = "int32") -> Any:
+    check_tensor(array, "ndarray_size")
+    total = count(array.shape)
+    return labelled(oplib.full((), constant(total) or total, dtype), "ndarray_size")

@@ -1,5 +1,6 @@
-"""`topi.nn`: padding, activations, softmax and dense layers."""
+"""`topi.nn`: padding, activations, norms, softmax and dense layers."""
 
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,24 +10,36 @@ from treadle.compat.topi.layouts import reshape
 from treadle.compat.topi.utils import as_compute, check_tensor, labelled, prod
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import as_dtype
-from treadle.oplib.checks import check_shape, dimension, integer
+from treadle.oplib import checks
+from treadle.oplib.blocking import shuffled
+from treadle.oplib.checks import check_choice, check_shape, dimension, integer
+from treadle.oplib.norms import unit_length
 from treadle.oplib.padding import padded
 from treadle.oplib.products import contraction
-from treadle.oplib.stages import common_dtype, with_bias
+from treadle.oplib.stages import common_dtype, stage, with_bias
 
 __all__ = [
     "batch_matmul",
     "bias_add",
     "dense",
+    "depth_to_space",
     "dilate",
+    "fast_softmax",
     "flatten",
+    "l2_normalize",
     "leaky_relu",
     "log_softmax",
+    "lrn",
     "matmul",
+    "mirror_pad",
     "pad",
     "prelu",
     "relu",
+    "scale_shift_nchw",
+    "scale_shift_nhwc",
     "softmax",
+    "softplus",
+    "space_to_depth",
 ]
 
 
@@ -52,6 +65,35 @@ def pad(
     result = padded(data, list(zip(before, after, strict=True)), pad_value, name)
     result.op.attrs.update(attrs or {})
     return as_compute(result, name)
+
+
+def mirror_pad(
+    data: Any,
+    pad_before: Sequence[Any],
+    pad_after: Sequence[Any] | None = None,
+    mode: str = "SYMMETRIC",
+    name: str = "MirrorPadInput",
+) -> Any:
+    check_tensor(data, "nn.mirror_pad")
+    check_choice(mode, "mode of topi.nn.mirror_pad", "SYMMETRIC", "REFLECT")
+    before = _one_for_each_axis(data, "pad_before", pad_before)
+    after = _one_for_each_axis(data, "pad_after", pad_after or pad_before)
+    return as_compute(oplib.pad(data, list(zip(before, after, strict=True)), mode.lower()), name)
+
+
+def _shuffled(name: str, data: Any, block_size: Any, layout: str, depth: str) -> Any:
+    check_choice(layout, f"layout of topi.nn.{name}", "NCHW", "NHWC")
+    check_tensor(data, f"nn.{name}", 4)
+    return shuffled(name, data, block_size, layout, depth, name == "depth_to_space")
+
+
+def depth_to_space(data: Any, block_size: Any, layout: str = "NCHW", mode: str = "DCR") -> Any:
+    check_choice(mode, "mode of topi.nn.depth_to_space", "DCR", "CDR", "CRD")
+    return _shuffled("depth_to_space", data, block_size, layout, "yxC" if mode == "DCR" else "Cyx")
+
+
+def space_to_depth(data: Any, block_size: Any, layout: str = "NCHW") -> Any:
+    return _shuffled("space_to_depth", data, block_size, layout, "yxC")
 
 
 def dilate(
@@ -80,7 +122,42 @@ def leaky_relu(x: Any, alpha: float) -> Any:
 
 
 def prelu(x: Any, slope: Any, axis: int = 1) -> Any:
-    return as_compute(oplib.prelu(x, slope, axis=axis))
+    result = oplib.prelu(x, slope, axis=axis)
+    return as_compute(result if x.dtype.is_float else result.astype(x.dtype))
+
+
+def softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
+    return as_compute(oplib.softplus(x, beta, threshold))
+
+
+def lrn(
+    data: Any, size: Any, axis: int = 1, alpha: Any = 1e-4, beta: Any = 0.75, bias: Any = 2
+) -> Any:
+    return labelled(oplib.local_response_norm(data, size, alpha, beta, bias, axis=axis), "T_divide")
+
+
+def l2_normalize(data: Any, eps: Any, axis: Any = None) -> Any:
+    return labelled(unit_length(data, axis, eps), "T_divide")
+
+
+def _scale_shift(data: Any, scale: Any, shift: Any, along: int) -> Any:
+    check_tensor(data, "nn.scale_shift", 4)
+    for each in (scale, shift):
+        check_tensor(each, "nn.scale_shift", 1)
+        check_shape(each, "the scale and the shift of topi.nn.scale_shift", [data.shape[along]])
+
+    def element(*at: Any) -> Any:
+        return data(*at) * scale(at[along]) + shift(at[along])
+
+    return stage("ScaleShift", data.shape, element, tags.BROADCAST)
+
+
+def scale_shift_nchw(Input: Any, Scale: Any, Shift: Any) -> Any:
+    return _scale_shift(Input, Scale, Shift, 1)
+
+
+def scale_shift_nhwc(Input: Any, Scale: Any, Shift: Any) -> Any:
+    return _scale_shift(Input, Scale, Shift, 3)
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
@@ -92,6 +169,9 @@ def softmax(x: Any, axis: int = -1) -> Any:
     return as_compute(result, "T_softmax_norm", "softmax_output")
 
 
+fast_softmax = softmax
+
+
 def log_softmax(x: Any, axis: int = -1) -> Any:
     result = oplib.log_softmax(x, axis)
     _, top, total = result.op.input_tensors
@@ -101,10 +181,14 @@ def log_softmax(x: Any, axis: int = -1) -> Any:
     return as_compute(result, tag="log_softmax_output")
 
 
-def _product(kind: str, batch: str, a: Any, b: Any, dtype: object, *transposes: bool) -> Any:
+def _product(kind: str, a: Any, b: Any, dtype: object, *transposes: bool) -> Any:
+    """The dimensions before the last two broadcast."""
     left, right = "ki" if transposes[0] else "ik", "jk" if transposes[1] else "kj"
-    total = contraction(kind, f"{batch}{left},{batch}{right}->{batch}ij", a, b, as_dtype(dtype))
-    return labelled(total, f"T_{kind}_" + "".join("NT"[bool(each)] for each in transposes))
+    batch = string.ascii_uppercase[: max(a.ndim, b.ndim) - 2]
+    first, second = (batch[len(batch) + 2 - each.ndim :] for each in (a, b))
+    total = contraction(kind, f"{first}{left},{second}{right}->{batch}ij", a, b, as_dtype(dtype))
+    name = f"T_{kind}_" + "".join("NT"[bool(each)] for each in transposes)
+    return labelled(total, name, axes=["b"] * (len(batch) == 1))
 
 
 def matmul(
@@ -115,15 +199,17 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
 ) -> Any:
-    check_tensor(tensor_a, "nn.matmul", 2)
-    check_tensor(tensor_b, "nn.matmul", 2)
+    for each in (tensor_a, tensor_b):
+        checks.check_tensor(each, "each operand of topi.nn.matmul", 2)
     dtype = out_dtype or tensor_a.dtype
-    total = _product("matmul", "", tensor_a, tensor_b, dtype, transpose_a, transpose_b)
+    total = _product("matmul", tensor_a, tensor_b, dtype, transpose_a, transpose_b)
     total.op.tag = "dense" if transpose_b and not transpose_a else "matmul"
     if bias is None:
         return total
-    check_shape(bias, "bias of topi.nn.matmul or dense", total.shape[1:])
-    return labelled(with_bias("matmul", total, bias, 1, total.dtype), "compute", axes="ij")
+    check_shape(bias, "bias of topi.nn.matmul or dense", total.shape[-1:])
+    return labelled(
+        with_bias("matmul", total, bias, -1, total.dtype), "compute", axes="ij" * (total.ndim == 2)
+    )
 
 
 def dense(data: Any, weight: Any, bias: Any = None, out_dtype: object = None) -> Any:
@@ -153,7 +239,7 @@ def batch_matmul(
     check_tensor(tensor_a, "nn.batch_matmul", 3)
     check_tensor(tensor_b, "nn.batch_matmul", 3)
     dtype = out_dtype or common_dtype(tensor_a, tensor_b)
-    total = _product("batch_matmul", "b", tensor_a, tensor_b, dtype, transpose_a, transpose_b)
+    total = _product("batch_matmul", tensor_a, tensor_b, dtype, transpose_a, transpose_b)
     if oshape is not None:
         check_shape(total, "the result of topi.nn.batch_matmul, given its oshape,", oshape)
     return total

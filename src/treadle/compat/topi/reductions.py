@@ -9,7 +9,8 @@ from treadle.compat.topi.utils import check_tensor, labelled
 from treadle.ir.dtypes import INT32
 from treadle.oplib.checks import listed, require
 from treadle.oplib.products import contraction
-from treadle.oplib.reductions import position
+from treadle.oplib.reductions import position, sum_to_size
+from treadle.oplib.scans import running
 from treadle.oplib.stages import Rows, common_dtype, count
 from treadle.tensor.whole import described
 
@@ -18,6 +19,9 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "collapse_sum",
+    "cumprod",
+    "cumsum",
     "einsum",
     "matmul",
     "max",
@@ -75,6 +79,22 @@ def _position(find: Callable[..., Any]) -> Callable[..., Any]:
 sum, prod, max, min = map(_plain, (oplib.sum, oplib.prod, oplib.max, oplib.min))
 all, any = _plain(oplib.all), _plain(oplib.any)
 argmax, argmin = _position(te.argmax), _position(te.argmin)
+
+
+def collapse_sum(data: Any, target_shape: Any) -> Any:
+    return labelled(sum_to_size(data, target_shape), f"{data.name}_red")
+
+
+def _running(name: str) -> Callable[..., Any]:
+    def accumulate(data: Any, axis: Any = None, dtype: Any = None, exclusive: Any = None) -> Any:
+        check_tensor(data, name)
+        return running(name, data, axis, dtype or data.dtype, bool(exclusive))
+
+    accumulate.__name__ = accumulate.__qualname__ = name
+    return accumulate
+
+
+cumsum, cumprod = _running("cumsum"), _running("cumprod")
 
 
 def matmul(a: Any, b: Any, transp_a: bool = False, transp_b: bool = False) -> Any:

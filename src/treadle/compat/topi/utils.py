@@ -10,16 +10,19 @@ from treadle.arith.facts import Facts
 from treadle.arith.indexing import to_index
 from treadle.compat.topi import tags
 from treadle.errors import ExpressionError
-from treadle.ir.expr import Expr, IntImm, Operand
+from treadle.ir.expr import Expr, FloatImm, IntImm, Operand
 from treadle.ir.walk import deep_recursion
+from treadle.oplib.blocking import layout_axes
 from treadle.oplib.sizes import ravel_index, unravel_index
 from treadle.oplib.stages import product
 from treadle.tensor.operation import producers_first
 
 __all__ = [
     "equal_const_int",
+    "get_const_float",
     "get_const_int",
     "get_const_tuple",
+    "is_empty_shape",
     "prod",
     "ravel_index",
     "simplify",
@@ -47,6 +50,16 @@ def get_const_int(expr: Any) -> int:
     if not isinstance(value := _plain(expr), int):
         raise ExpressionError(f"{expr} is not a constant integer")
     return value
+
+
+def get_const_float(expr: Any) -> float:
+    if not isinstance(expr, FloatImm | IntImm | numbers.Real):
+        raise ExpressionError(f"{expr} is not a constant")
+    return float(expr if isinstance(expr, numbers.Real) else expr.value)
+
+
+def is_empty_shape(shape: Iterable[Any]) -> bool:
+    return any(equal_const_int(each, 0) for each in shape)
 
 
 def get_const_tuple(in_tuple: Iterable[Any]) -> tuple[Any, ...]:
@@ -85,6 +98,15 @@ def check_tensor(given: object, function: str, rank: int | None = None) -> None:
         raise ExpressionError(
             f"topi.{function} takes {rank} dimensions, but {given.name} has {given.ndim}"
         )
+
+
+def image_axes(function: str, data: Any, layout: str, rank: int) -> list[int]:
+    """The positions of the depth, the height and the width, or of the last `rank` of them."""
+    letters, wanted = list(layout_axes(layout)), "DHW"[-rank:]
+    check_tensor(data, f"{function} in the layout {layout}", len(letters))
+    if any(each not in letters or each.lower() in letters for each in wanted):
+        raise ExpressionError(f"topi.{function} needs the whole axes {wanted}, but has {layout}")
+    return [letters.index(each) for each in wanted]
 
 
 def labelled(

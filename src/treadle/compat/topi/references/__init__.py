@@ -1,0 +1,1 @@
+"""`topi.testing`: reference implementations in NumPy, which share no formula with `oplib`."""
