@@ -13,7 +13,7 @@ from support.handwritten import buffers, function_of, launched, run_on, simulate
 import treadle
 from treadle import te, tir
 from treadle.codegen.nvrtc import compile_cuda
-from treadle.errors import DeviceError, ScheduleError, TargetError
+from treadle.errors import DeviceError, ScheduleError, TargetError, VerificationError
 from treadle.ir.kernel import is_warp_call
 from treadle.ir.walk import map_all_expressions
 
@@ -310,3 +310,19 @@ def test_a_symbolic_number_of_fragments_is_refused():
     tile.params = [*tile.params, count]
     with pytest.raises(ScheduleError, match=r"accumulator is in registers, so .* constant number"):
         tile.fill().finish().build()
+
+
+def test_a_call_that_only_some_lanes_reach_is_refuted():
+    def built(reached):
+        z = tir.decl_buffer((16, 16), "float32", "z")
+        ib, lane = tir.ir_builder.create(), te.thread_axis("threadIdx.x")
+        ib.scope_attr(lane, "thread_extent", 64)
+        tile = ib.allocate("float32", 256, "tile", scope="wmma.accumulator").buffer.data
+        ib.emit(tir.tvm_fill_fragment(tile, *SQUARE, 0, 1))
+        with ib.if_scope(lane.var < reached):
+            ib.emit(tir.tvm_store_matrix_sync(tile, *SQUARE, 0, z.access_ptr("w"), 16, ROWS))
+        return treadle.build(tir.PrimFunc([z], ib.get()), "cuda -arch=sm_80")
+
+    assert (run_on(treadle.simulator(), built(32), np.zeros((16, 16), "float32"))[0] == 1).all()
+    with pytest.raises(VerificationError, match="one thread of a warp reaches a wmma call"):
+        built(20)

@@ -10,6 +10,7 @@ lacks every later version of a function. Once loaded it stays, so it needs a pro
 
 import copy
 import ctypes
+import fcntl
 import importlib.metadata
 import itertools
 import math
@@ -150,7 +151,8 @@ class MockGpu:
     # Its clock, and when each timed event happened.
     time: float = 0.0
     times: dict = field(default_factory=dict)
-    compute_mode: int = 0
+    # If it is in the exclusive-process mode, the open file that its process locks.
+    lock: object = None
     # Whether it reaches all the host's memory, and runs each command at once.
     is_the_host: bool = False
 
@@ -326,13 +328,18 @@ class MockDriver(GraphCalls):
         gpu = self.gpus[index]
         # The numbers of CUdevice_attribute in cuda.h.
         limits = {1: 1024, 2: 1024, 3: 1024, 4: 64, 8: 48 << 10, 10: 32, 97: gpu.shared_bytes}
-        own = {20: gpu.compute_mode, 75: gpu.capability[0], 76: gpu.capability[1]}
+        own = {20: 3 * bool(gpu.lock), 75: gpu.capability[0], 76: gpu.capability[1]}
         out[0] = (limits | own | {115: gpu.has_pools})[attribute]
 
     def cuDeviceTotalMem(self, out, index):
         out[0] = self.gpus[index].capacity
 
     def cuDevicePrimaryCtxRetain(self, out, index):
+        try:
+            if lock := self.gpus[index].lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Status(Code.DEVICE_UNAVAILABLE) from None
         out[0] = self.context_of(index)
 
     def cuCtxPushCurrent(self, context):

@@ -17,6 +17,21 @@ def install(library):
     _drivers.append(MockDriver(library))
 
 
+def _install_exclusive(library, path):
+    install(library)
+    _drivers[0].gpus[0].lock = open(path, "w")  # noqa: SIM115
+
+
+class ExclusiveGpu:
+    """A process that unpickles this gets a mock GPU, which admits whoever has locked `path`."""
+
+    def __init__(self, library, path):
+        self._recipe = library, str(path)
+
+    def __reduce__(self):
+        return _install_exclusive, self._recipe
+
+
 def _play(module, name):
     importlib.import_module(module)
     (mock,) = _drivers

@@ -239,3 +239,23 @@ def test_using_a_log_loads_no_search():
         "print({'xgboost', 'dask', 'cloudpickle', 'multiprocessing'} & {*sys.modules})"
     )
     assert python("-c", program).stdout == "set()\n"
+
+
+def test_the_model_of_the_target_picks_among_autotvm_records(tmp_path):
+    def line(model, tile, seconds):
+        trial = [f"cuda -keys=cuda,gpu -model={model}", "product", [64], {}]
+        config = {"index": tile, "code_hash": None, "entity": [["tile", "ot", tile]]}
+        result = [[seconds], 0, 1.0, 1.6e9]
+        return json.dumps({"input": trial, "config": config, "result": result, "version": 0.2})
+
+    log, best = tmp_path / "cuda.log", tmp_path / "best.log"
+    trials = [("v100", 32, 1e-4), ("tx2", 8, 5e-3), ("tx2", 4, 6e-3), ("unknown", 2, 1.0)]
+    log.write_text("".join(f"{line(*each)}\n" for each in trials))
+    record.pick_best(log, best)
+    assert len(best.read_text().splitlines()) == 3
+    for each in (log, best):
+        with tune.apply_history_best(each):
+            for model, tile in ("tx2", 8), ("v100", 32), ("a100", 32), ("unknown", 32):
+                assert tune.best_config(f"cuda -model={model}", ("product", 64))["tile"].val == tile
+            with treadle.target.Target("cuda -model=tx2"):
+                assert tune.best_config(None, ("product", 64))["tile"].val == 8

@@ -15,6 +15,8 @@ from treadle.ir.stmt import Stmt
 WARP_SIZE = 32
 # Every buffer that a kernel declares starts at a multiple of this many bytes.
 VECTOR_BYTES = 16
+# Dynamic shared memory starts at a multiple of this many bytes, and no buffer can ask for more.
+MOST_ALIGNMENT = 128
 # Tensor cores can load or store a tile only if its address and stride are multiples of these.
 TILE_ADDRESS_BYTES, TILE_STRIDE_BYTES = 32, 16
 

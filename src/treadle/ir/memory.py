@@ -130,6 +130,8 @@ class Buffer(Indexable):
     slide: Slide | None = None
     # On a CPU: if not zero, only this many of the latest rows are ever read, and need room.
     kept_rows: int = 0
+    # In a GPU kernel that declares it: if not zero, it starts at a multiple of this many bytes.
+    base_alignment: int = 0
 
     @property
     def element_count(self) -> Expr:

@@ -1,8 +1,8 @@
-"""Prove that all threads of a block reach each barrier, and all those of a warp each shuffle."""
+"""Prove that all threads of a block reach each barrier, and all of a warp each warp-wide call."""
 
 from treadle.ir.kernel import WARP_SIZE
 from treadle.ir.memory import THREAD_AXES
-from treadle.ir.stmt import Barrier
+from treadle.ir.stmt import Barrier, Evaluate
 from treadle.proof.algebra import Renaming
 from treadle.proof.model import Sync
 from treadle.proof.prover import Doubt, Fault, Prover
@@ -16,6 +16,8 @@ def prove_uniform(sync: Sync, prover: Prover) -> Result:
     kernel, model = sync.kernel, prover.model
     assert kernel is not None
     what, group = ("barrier", "block") if isinstance(sync.stmt, Barrier) else ("shuffle", "warp")
+    if isinstance(sync.stmt, Evaluate):
+        what = "wmma call"
     claim = f"the threads of a {group} reach a {what} of {kernel.stage} together"
     result = Result(Obligation(Kind.BARRIERS, kernel.source, lambda: claim), [])
     result.obligation.depends_on_data = fidelity_of(sync.facts) is Fidelity.DATA

@@ -11,6 +11,7 @@ from treadle.errors import Source
 from treadle.ir.calls import ATOMIC_CALLS, Callee, Extern, Pointer, View
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import Cast, Expr, Indexable, Load, Shuffle, SizeVar, Var
+from treadle.ir.kernel import is_warp_call
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Buffer, Sharing, Thread
 from treadle.ir.stmt import (
     AllReduce,
@@ -101,7 +102,7 @@ class Event:
 
 @dataclass(frozen=True, eq=False)
 class Sync(Event):
-    """A barrier, or a shuffle."""
+    """A barrier, a shuffle or a wmma call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -327,7 +328,8 @@ class Model:
             self._stores[stmt.buffer].append(meaning.time)
             self._access(stmt, meaning, (), Load(stmt.buffer, stmt.indices), False, True)
         is_shuffle = isinstance(stmt, Let) and isinstance(stmt.value, Shuffle)
-        if self._kernel is not None and (is_shuffle or isinstance(stmt, Barrier)):
+        is_wmma = isinstance(stmt, Evaluate) and is_warp_call(stmt.value)
+        if self._kernel is not None and (is_shuffle or is_wmma or isinstance(stmt, Barrier)):
             self.syncs.append(Sync(place.loops, place.facts, meaning.time, stmt, self._kernel))
             self._kernel.syncs.append(self.syncs[-1])
 

@@ -19,7 +19,7 @@ import numpy as np
 from treadle.codegen.c.pocl import for_pocl
 from treadle.codegen.device_code import DeviceCode
 from treadle.errors import AllocationError, DeviceError, TreadleError
-from treadle.ir.kernel import VECTOR_BYTES, DeviceKernel
+from treadle.ir.kernel import MOST_ALIGNMENT, VECTOR_BYTES, DeviceKernel
 from treadle.runtime.backend import (
     FEWER_RESOURCES,
     Backend,
@@ -41,7 +41,7 @@ _INSTALL_DRIVER = (
 )
 # A buffer has no address, so the host code gets a number in its place.
 # Its storage is aligned for the widest type, long16.
-_handles = itertools.count(128, 128)
+_handles = itertools.count(MOST_ALIGNMENT, MOST_ALIGNMENT)
 # Warning filters belong to the whole process.
 _building = threading.Lock()
 

@@ -14,6 +14,7 @@ from treadle.driver import options
 from treadle.driver.lower import lower
 from treadle.errors import ArgumentError, CheckError, DeviceError, TreadleError, TuningError
 from treadle.runtime import registry
+from treadle.runtime.backend import DeviceTaken
 from treadle.runtime.device import CPU, CUDA, SIMULATOR, Device, backend_of, cpu, require
 from treadle.runtime.gpu_module import GpuModule
 from treadle.runtime.module import Module
@@ -65,6 +66,12 @@ def _failing_as(error_no: MeasureErrorNo, preface: str = "") -> Iterator[None]:
         raise _Failure(error_no, preface + _described(error)) from error
 
 
+def _root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 def _gpu_name(device: Device | None) -> str | None:
     """A name for the GPU that is the same in every process, whichever GPUs each can see."""
     if device is None or device.device_type in (CPU, SIMULATOR):
@@ -103,6 +110,9 @@ class Evaluator:
         try:
             return "done", getattr(self, method)(*args)
         except _Failure as failure:
+            if isinstance(taken := _root_cause(failure), DeviceTaken):
+                # The candidate is not at fault, so no log may say that it was tried.
+                return "error", (taken.message, taken.hint)
             # A GPU that has faulted refuses all further work of this process.
             must_exit = self._gpu is not None and isinstance(failure.__cause__, DeviceError)
             outcome = Outcome(failure.args[0], failure.args[1], seconds=self._busy)
@@ -141,6 +151,11 @@ class Evaluator:
             options.defaults.verify, options.defaults.checked = self._job.verifies, False
             self._gpu = _gpu_name(self._job.device)
             return self._job.device and machine_of(require(self._job.device))
+
+    def is_exclusive(self) -> bool:
+        """Whether the job's device admits only one process."""
+        device = self._job.device
+        return device is not None and require(device)._properties.is_exclusive
 
     @property
     def _runner(self) -> LocalRunner:

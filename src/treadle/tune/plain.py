@@ -2,6 +2,7 @@
 
 import enum
 import numbers
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -82,6 +83,12 @@ def deserialize_args(args: Iterable[Any]) -> list[Any]:
 def kind_of(target: object) -> str:
     """A target's kind, which is its first word. Logs spell one target in many ways."""
     return (str(target).split() or [""])[0]
+
+
+def model_option(target: object) -> str | None:
+    """A target's `-model=`. AutoTVM writes "unknown" for none."""
+    found = re.search(r"\s--?model=(\S+)", str(target))
+    return found[1] if found and found[1] != "unknown" else None
 
 
 def args_to_workload(args: Iterable[Any], task_name: str | None = None) -> Workload:

@@ -18,7 +18,7 @@ from treadle.target import Target
 from treadle.tune.choosing import Chooser, TrialGroup
 from treadle.tune.config import ConfigEntity
 from treadle.tune.fingerprints import Fingerprint
-from treadle.tune.plain import kind_of
+from treadle.tune.plain import kind_of, model_option
 from treadle.tune.task import Task
 from treadle.tune.trials import FAILED_COST, MeasureInput, MeasureResult, Record
 
@@ -270,16 +270,18 @@ def _worth_keeping(group: TrialGroup) -> list[Record]:
 
 
 def pick_best(in_file: Any, out_file: Any) -> None:
-    """Write the fastest trial of each workload on each machine. Those in `out_file` compete too.
+    """Write the fastest trial of each workload on each machine and `-model=`.
 
-    Trials of different editions of a template do not compete, so an old time displaces no new one.
+    Those in `out_file` compete too. Trials of different editions of a template do not, so an old
+    time displaces no new one.
     """
     is_path = not is_stream(out_file)
     groups: dict[Any, TrialGroup] = defaultdict(TrialGroup)
     earlier = out_file if is_path and os.path.isfile(files.name_of(out_file)) else None
     for trial, result in records_in([in_file, earlier]):
         if result.seconds < math.inf:
-            groups[kind_of(trial.target), trial.task.workload, result.machine].add((trial, result))
+            place = kind_of(trial.target), model_option(trial.target), result.machine
+            groups[place, trial.task.workload].add((trial, result))
     best = [record for group in groups.values() for record in _worth_keeping(group)]
     if is_path:
         files.write(out_file, _lines(best))

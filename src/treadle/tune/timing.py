@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.runtime.device import SIMULATOR, Device
+from treadle.runtime.device import CPU, SIMULATOR, Device
 from treadle.runtime.module import Module
 from treadle.target.cpu import host_caches
 from treadle.tune.settings import LocalRunner
@@ -46,15 +46,22 @@ def costs_of(
     """
 
     def timed(repeat: int) -> tuple[float, ...]:
-        if runner.enable_cpu_cache_flush:
+        if runner.enable_cpu_cache_flush and on_cpu:
             return tuple(_cold_call(module, device, arrays) for _ in range(repeat))
         name, least = module.entry_name, runner.min_repeat_ms
         return module.time_evaluator(name, device, number, repeat, least)(*arrays).results
 
     affordable = int(runner.timeout / 2 / max(first, 1e-9)) - 2
     is_hopeless = first > _HOPELESS * best + _NOTICEABLE_SECONDS
-    if is_hopeless or affordable < 1 or device.device_type == SIMULATOR:
+    on_cpu = device.device_type == CPU
+    if (is_hopeless and on_cpu) or affordable < 1 or device.device_type == SIMULATOR:
         return (first,)
+    if is_hopeless:
+        # On a GPU, the first call may have been slow only on the host.
+        again = module.time_evaluator(module.entry_name, device, number=1)(*arrays).results
+        if again[0] > _HOPELESS * best + _NOTICEABLE_SECONDS:
+            return again
+        affordable = max(affordable - 2, 1)
     repeat = min(runner.repeat, affordable)
     number = min(runner.number, affordable // repeat)
     costs = timed(1)

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +112,10 @@ def _close_all(processes: set[_Process], owner: int) -> None:
 
 
 class WorkerPool:
-    """Each thread that calls it gets a process. They end when it is closed or collected."""
+    """Each thread that calls it gets a process. They end when it is closed or collected.
+
+    If the device admits only one process, the threads take turns with one.
+    """
 
     def __init__(self, job: bytes, path: Sequence[str], version: str) -> None:
         if version != __version__:
@@ -124,6 +127,9 @@ class WorkerPool:
         self._lock, self._sampling = threading.Lock(), threading.Lock()
         self._sample: Any = None
         self._machine: str | None = None
+        # None until the first process has said.
+        self._is_exclusive: bool | None = None
+        self._turn = threading.Lock()
         self.close = weakref.finalize(self, _close_all, self._processes, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -152,6 +158,8 @@ class WorkerPool:
             answer = process.ask("start", self._job)
             if isinstance(answer, Outcome):
                 raise TuningError(f"a worker cannot start: {answer.message}")
+            if self._is_exclusive is None:
+                self._is_exclusive = process.ask("is_exclusive") is True
         except TuningError:
             process.kill()
             self._release(process)
@@ -159,23 +167,32 @@ class WorkerPool:
         self._machine = answer
         return process
 
+    @contextlib.contextmanager
+    def _process(self) -> Iterator[_Process]:
+        with self._turn:
+            if self._is_exclusive is None:
+                self._release(self._take())
+        with self._turn if self._is_exclusive else contextlib.nullcontext():
+            process = self._take()
+            try:
+                yield process
+            finally:
+                self._release(process)
+
     def _ask(self, method: str, *args: Any) -> Any:
-        process = self._take()
-        try:
+        with self._process() as process:
             if method == "trial" and not process.has_sample:
                 # If the first configuration fails, each process makes its own sample.
                 if not isinstance(self._sample, Outcome):
                     process.ask("adopt", self._sample)
                 process.has_sample = True
             return process.ask(method, *args)
-        finally:
-            self._release(process)
 
     def call(self, method: str, *args: Any) -> Any:
         """Call a method of `Evaluator` in a worker. "machine" returns the machine's name."""
         if method == "machine":
-            self._release(self._take())
-            return self._machine
+            with self._process():
+                return self._machine
         if method == "trial":
             with self._sampling:
                 self._sample = self._sample or self._ask("first_sample")

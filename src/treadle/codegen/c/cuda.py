@@ -7,7 +7,7 @@ from treadle.codegen.c.dialect import SHARED_MEMORY, Feature, GpuDialect
 from treadle.codegen.c.syntax import Code, call
 from treadle.ir.dtypes import DType
 from treadle.ir.expr import Op
-from treadle.ir.kernel import TILE_ADDRESS_BYTES
+from treadle.ir.kernel import MOST_ALIGNMENT
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
 from treadle.target import cuda
 
@@ -79,7 +79,7 @@ class Cuda(GpuDialect):
     barrier = "__syncthreads();"
     shared_memory_declaration = (
         # All the kernels of a source declare the same array, so it has the strictest alignment.
-        f"extern __shared__ {aligned.format(TILE_ADDRESS_BYTES)}unsigned char {SHARED_MEMORY}[];"
+        f"extern __shared__ {aligned.format(MOST_ALIGNMENT)}unsigned char {SHARED_MEMORY}[];"
     )
 
     def preamble(self, dtypes: Collection[DType], features: Collection[Feature]) -> list[str]:

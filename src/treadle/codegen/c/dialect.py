@@ -72,6 +72,7 @@ class GpuDialect(Dialect):
     # A kernel gets `SHARED_MEMORY` either as a parameter or from a declaration.
     shared_memory_parameter: ClassVar[str | None] = None
     shared_memory_declaration: ClassVar[str | None] = None
+    shared_memory_bytes: ClassVar[str] = SHARED_MEMORY
 
     @abstractmethod
     def kernel_head(self, block: Sequence[int] | None, most_threads: int) -> str:

@@ -5,7 +5,6 @@ import math
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.codegen.c.casts import Casts
-from treadle.codegen.c.dialect import SHARED_MEMORY
 from treadle.codegen.c.expressions import Symbols
 from treadle.codegen.c.names import Names, identifier
 from treadle.codegen.c.ranges import Ranges
@@ -112,7 +111,7 @@ class KernelPrinter:
             self._body.line(dialect.shared_memory_declaration)
         for buffer, offset in zip(kernel.shared, kernel.dynamic_offsets, strict=True):
             (skipped,) = self._body.values(ranges, offset)
-            start = infix("+", Code(SHARED_MEMORY, INT64), skipped, INT64)
+            start = infix("+", Code(dialect.shared_memory_bytes, INT64), skipped, INT64)
             name = self._symbols.buffers[buffer] = self._names.declare(buffer.name)
             pointer = f"{dialect.shared_pointer}{self._casts.stored_type(buffer.dtype)}*"
             self._body.line(f"{pointer} const {name} = ({pointer})({start.text});")

@@ -59,7 +59,9 @@ class OpenCl(GpuDialect):
     restrict = "restrict"
     shared_array = shared_pointer = "__local "
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
-    shared_memory_parameter = f"__local uchar* {SHARED_MEMORY}"
+    # A driver aligns an argument only as its type needs, and this one's size is MOST_ALIGNMENT.
+    shared_memory_parameter = f"__local ulong16* {SHARED_MEMORY}"
+    shared_memory_bytes = f"(__local uchar*){SHARED_MEMORY}"
 
     def preamble(self, dtypes: Collection[DType], features: Collection[Feature]) -> list[str]:
         extensions = ["cl_khr_fp64"] * (FLOAT64 in dtypes)

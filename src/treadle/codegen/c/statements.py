@@ -86,9 +86,12 @@ class Statements:
                 with self._braces(""):
                     self.emit(stmt, ranges)
             case Block(stmts, buffers):
-                aligned = self._casts.dialect.aligned.format(VECTOR_BYTES)
                 for buffer in buffers:
-                    self.declare_array(buffer, aligned * (buffer in self._in_vector_copies))
+                    least = VECTOR_BYTES * (buffer in self._in_vector_copies)
+                    size = max(least, buffer.base_alignment)
+                    self.declare_array(
+                        buffer, self._casts.dialect.aligned.format(size) * bool(size)
+                    )
                 for position, each in enumerate(stmts, 1):
                     self.emit(each, ranges, is_last and position == len(stmts))
             case For(kind=LoopKind.SERIAL | LoopKind.UNROLLED):

@@ -18,6 +18,7 @@ from treadle.ir.walk import (
     pointers,
     statements,
 )
+from treadle.passes.gpu.launch_alignment import settle_alignments
 from treadle.passes.simplify import facts_of_arguments
 
 
@@ -80,12 +81,12 @@ def _check_host(root: Stmt) -> None:
 
 
 def legalise_host(function: Function) -> Function:
-    """Refuse what a host cannot do, and drop what means nothing there."""
+    """Refuse what a host cannot do, drop what means nothing there, and test addresses there."""
     _check_host(function.body)
 
     def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, OnDevice):
-            return stmt
+            return settle_alignments(stmt)
         has_kernels = any(isinstance(each, OnDevice) for each in statements(stmt))
         if not has_kernels and not any(expr.has_calls for expr in all_expressions(stmt)):
             return NOTHING

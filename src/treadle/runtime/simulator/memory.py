@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import AllocationError
-from treadle.ir.kernel import VECTOR_BYTES
+from treadle.ir.kernel import MOST_ALIGNMENT
 from treadle.runtime.backend import Bytes, Memory
 
 WRITTEN = 0xFF
@@ -27,8 +27,8 @@ def zeros(count: int, dtype: type[np.generic], purpose: str) -> NDArray[Any]:
 class SimulatedMemory(Memory):
     def __init__(self, size: int) -> None:
         # The slack also gives an empty array an address of its own.
-        raw = zeros(size + VECTOR_BYTES, np.uint8, "an array")
-        start = -raw.ctypes.data % VECTOR_BYTES
+        raw = zeros(size + MOST_ALIGNMENT, np.uint8, "an array")
+        start = -raw.ctypes.data % MOST_ALIGNMENT
         self.data: Bytes = raw[start : start + size]
         self.address, self.size = raw.ctypes.data + start, size
         # For each byte, `WRITTEN` or zero. None once all of them are written.
