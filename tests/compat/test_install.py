@@ -56,7 +56,7 @@ def test_every_module_is_an_attribute_and_an_import_and_can_be_inspected(tvm):
         ("import tvm.rpc", "tvm.rpc.LocalSession()", "RPC"),
         ("from tvm.script import tir as T", "@T.prim_func\ndef f(): pass", "TVMScript"),
         ("import tvm", "tvm.tir.Schedule(None)", "TVMScript"),
-        ("from tvm import auto_scheduler", "auto_scheduler.SearchTask()", "auto_scheduler"),
+        ("from tvm import auto_scheduler", "auto_scheduler.extract_tasks()", "Relay"),
         ("import topi", "topi.mali.conv2d_nchw_winograd()", "special layouts"),
         ("from tvm.contrib import sparse", "sparse.array([])", "sparse.array is not supported"),
         ("import tvm.autotvm.tuner", "tvm.autotvm.RPCRunner('a')", "RPC runners"),

@@ -131,3 +131,11 @@ def test_a_constant_wraps_only_in_the_spelling_of_0_6(tvm):
     assert [each.value for each in wrapped] == [255, -(2**31), 44]
     with pytest.raises(tvm.TVMError, match="does not fit"):
         tvm.tir.const(300, "int8")
+
+
+@pytest.mark.parametrize("grad", [[2, -3], [2, np.nan], [2]])
+def test_a_wrong_gradient_fails_the_numerical_check(tvm, grad):
+    point = [np.float32([1, -2]), np.float32(5)]
+    tvm.testing.check_numerical_grads(lambda x, y: (x * x).sum() + y, point, [[2, -4]])
+    with pytest.raises(AssertionError, match="the gradient for 0"):
+        tvm.testing.check_numerical_grads(lambda x, y: (x * x).sum() + y, point, [grad])

@@ -180,3 +180,58 @@ def test_stages_have_the_names_of_tvm():
         "T_softmax_expsum T_softmax_norm"
     )
     assert image.name == "image"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("reshape(X, (1, 32))", "cannot reshape X"),
+        ("expand_like(V, X, [0, 1])", "takes 4 dimensions"),
+        ("repeat(X, -1, 0)", "at least 0"),
+        ("strided_slice(V, [0], [3], [0])", "step of a slice"),
+        ("strided_slice(V, [0, 0], [3, 3])", "more bounds than axes"),
+        ("strided_set(V, X, I, I)", "more bounds than V"),
+        ("gather_nd(V, I)", "coordinates of V"),
+        ("one_hot(I, 300, 0, 4, -1, 'uint8')", "does not fit uint8"),
+        ("adv_index(V, [I, I])", "at least 2 dimensions"),
+        ("sequence_mask(X, I)", "lengths of sequence_mask"),
+        ("reverse_sequence(X, I, 0, 0)", "different axes"),
+        ("sparse_to_dense(I, [4, 4], V)", "indices of 2 dimensions"),
+        ("matrix_set_diag(X, V, 6)", "names no diagonals"),
+        ("layout_transform(X, 'NCHW', 'NCHW0c')", "cannot read the layout"),
+        ("layout_transform(X, 'NCHW', 'NCDW')", "different axes"),
+        ("layout_transform(X, 'NCH4c', 'NCH')", "does not have the blocks"),
+        ("sliding_window(V, 0, [6], [1])", "spans 6 elements"),
+        ("collapse_sum(X, [5])", "does not broadcast"),
+        ("fixed_point_multiply(I, 1, 40)", "shift of"),
+        ("nn.pool2d(X, (2, 2), (0, 1), (1, 1), (0,) * 4, 'max')", "stride of"),
+        ("nn.pool1d(X, (2,), (1,), (0, 0), 'max')", "takes 3 dimensions"),
+        ("nn.global_pool(X, 'max', 'NHW2h')", "whole axes HW"),
+        ("nn.adaptive_pool(X, 2, 'sum')", "pool_type"),
+        ("nn.pool_grad(X, X, (2, 2), (2, 2), 0, 'max')", "grads of"),
+        ("nn.upsampling(X, 0, 2)", "positive number"),
+        ("nn.upsampling(X, 2, 2, method='area')", "method"),
+        ("nn.lrn(X, 0)", "size of"),
+        ("nn.space_to_depth(X, 4)", "cannot divide axis 2"),
+        ("nn.conv2d(X, X, 1, 0, 1, 'NCHW', 'OIHH')", "letters of OIHW"),
+        ("nn.group_conv2d_nchw(X, X, 1, 0, 1, 0)", "groups of"),
+        ("nn.conv2d_transpose_nchw(X, X, 1, 6, None)", "leaves no output"),
+        ("nn.matmul(X, V)", "at least 2 dimensions"),
+        ("generic.schedule_injective([])", "takes a tensor or a list"),
+        ("testing.dispatch('llvm', {'gpu': 0})", "no entry for llvm"),
+    ],
+)
+def test_bad_input_is_refused(tvm, mistake, words):
+    shapes = {"X": ((2, 2, 6, 6), "float32"), "V": ((5,), "float32"), "I": ((3,), "int32")}
+    tensors = {name: te.placeholder(*each, name) for name, each in shapes.items()}
+    with pytest.raises(treadle.TreadleError, match=words):
+        eval(f"topi.{mistake}", {"topi": tvm.topi, **tensors})
+
+
+def test_a_slice_from_data_refuses_a_result_that_is_too_large():
+    x, ends = np.arange(6, dtype="float32"), [np.int32([1]), np.int32([4])]
+    inputs = declared([x, *ends])
+    out = indexing.strided_slice(*inputs)
+    assert call(te.create_schedule(out.op), inputs, out, [x, *ends], [3]).tolist() == [1, 2, 3]
+    with pytest.raises(treadle.TreadleError):
+        call(te.create_schedule(out.op), inputs, out, [x, *ends], [4])

@@ -46,13 +46,19 @@ NAMES = {
     "tvm.topi": """
         add multiply sum max broadcast_to reshape concatenate sqrt elemwise_sum nn.pad nn.relu
         nn.softmax nn.dense nn.conv2d nn.conv2d_nchw nn.get_pad_tuple testing.conv2d_nchw_python
-        utils.get_const_tuple
+        utils.get_const_tuple testing.dispatch testing.get_injective_schedule
+        testing.get_reduce_schedule testing.get_conv2d_nchw_implement cuda.conv2d_nchw
+    """,
+    "tvm.auto_scheduler": """
+        register_workload SearchTask TuningOptions RecordToFile load_best_record load_records
+        create_task auto_schedule load_best XGBModel RandomModel SketchPolicy PreloadMeasuredStates
+        LocalBuilder LocalRunner LocalRPCMeasureContext
     """,
     "topi": "util.get_const_tuple testing.conv2d_nchw_python",
     "tvm.testing": """
         assert_allclose requires_llvm requires_gpu requires_cuda requires_opencl requires_tensorcore
         uses_gpu skip_if_wheel_test device_enabled enabled_targets parametrize_targets parameter
-        fixture main
+        fixture main check_numerical_grads
     """,
 }
 MEMBERS = """
@@ -89,6 +95,9 @@ KEYWORDS = """
         "operators",
         "rules",
         "autotuning",
+        "auto_scheduling",
+        "ready_schedules",
+        "gradients",
     ],
 )
 def test_a_script_runs(name):

@@ -70,6 +70,12 @@ MODULES: dict[str, list[str]] = {
     "tvm._ffi": _REGISTRY,
     "tvm._ffi.base": _ours("errors:TVMError", "objects:numeric_types string_types"),
     "tvm._ffi.runtime_ctypes": [*_VALUES, "treadle.runtime:Device TVMContext=Device"],
+    "tvm.auto_scheduler": [
+        *_ours(*(f"auto_scheduler.{e}" for e in ("workloads", "records", "options", "search"))),
+        *_ours("auto_scheduler.records:load_best=load_best_record"),
+        *_ours("auto_scheduler.tasks:MeasureInput MeasureResult"),
+        "treadle.tune:MeasureErrorNo",
+    ],
     "tvm.autotvm": [
         *_TASKS,
         *_MEASURING,
@@ -149,6 +155,10 @@ MODULES: dict[str, list[str]] = {
 _OTHER_NAMES = {
     "tvm": "tvm.api",
     "tvm._ffi": "tvm._ffi.function tvm._ffi.registry",
+    "tvm.auto_scheduler": "tvm.auto_scheduler.compute_dag tvm.auto_scheduler.cost_model "
+    "tvm.auto_scheduler.measure tvm.auto_scheduler.measure_record tvm.auto_scheduler.search_policy "
+    "tvm.auto_scheduler.search_task tvm.auto_scheduler.task_scheduler "
+    "tvm.auto_scheduler.workload_registry",
     "tvm.autotvm.callback": "tvm.autotvm.tuner.callback",
     "tvm.autotvm.measure": "tvm.autotvm.measure.measure tvm.autotvm.measure.measure_methods",
     "tvm.autotvm.task": "tvm.autotvm.task.dispatcher tvm.autotvm.task.task",
@@ -193,8 +203,9 @@ SCHEDULING = {"tvm.topi.cuda": "cuda", "tvm.topi.generic": None, "tvm.topi.x86":
 # Any name can be imported. These are also attributes, as they are in TVM, so that using one gives
 # an error that names the missing feature. For any other, `hasattr` is false.
 UNSUPPORTED = {
-    "tvm": "arith auto_scheduler dlight exec hybrid instrument ir_pass meta_schedule micro "
-    "relax relay rpc script",
+    "tvm": "arith dlight exec hybrid instrument ir_pass meta_schedule micro relax relay rpc script",
+    "tvm.auto_scheduler": "ApplyHistoryBest PreloadCustomSketchRule RPCRunner extract_tasks "
+    "feature loop_state",
     "tvm.autotvm": "RPCRunner apply_graph_best database feature graph_tuner register_topi_compute "
     "register_topi_schedule",
     "tvm.autotvm.measure": "RPCRunner",

@@ -81,4 +81,4 @@ def attach_type(stage: te.Stage) -> int:
 
 
 def attach_ivar(stage: te.Stage) -> axis.IterVar | None:
-    return stage.plan.attachment and stage.plan.attachment.axis
+    return stage.plan.attachment.axis if stage.plan.attachment else None

@@ -12,11 +12,15 @@ _GUIDE = "docs/migrating.md lists what runs and what is absent"
 _BY_HAND = "declare the computation with tvm.te, and schedule it with te.create_schedule"
 _PASSES = "Treadle has an IR of its own; print(tvm.lower(s, args)) shows the loops"
 _REASONS = {
-    "Relay": ("relay contrib.graph_executor contrib.graph_runtime", _BY_HAND),
+    "Relay": (
+        "relay contrib.graph_executor contrib.graph_runtime auto_scheduler.ApplyHistoryBest "
+        "auto_scheduler.extract_tasks",
+        _BY_HAND,
+    ),
     "Relax": ("relax dlight", _BY_HAND),
     "RPC": ("rpc exec", "build and run in one process, or ship a module with export_library"),
     "RPC runners": (
-        "autotvm.RPCRunner autotvm.measure.RPCRunner",
+        "autotvm.RPCRunner autotvm.measure.RPCRunner auto_scheduler.RPCRunner",
         "use LocalRunner, and for other machines measure_option(client=) with a Dask cluster",
     ),
     "the tuning of networks and of topi": (
@@ -26,7 +30,10 @@ _REASONS = {
     ),
     "TVMScript": ("script tir.Schedule tir.schedule te.create_prim_func", _BY_HAND),
     "hybrid script": ("hybrid te.hybrid", "write the loops with te.extern and tir.ir_builder"),
-    "auto_scheduler": ("auto_scheduler", _BY_HAND),
+    "TVM's sketches and their steps": (
+        "auto_scheduler.PreloadCustomSketchRule auto_scheduler.feature auto_scheduler.loop_state",
+        "take the text of task.print_best(log), and edit that schedule",
+    ),
     "MetaSchedule": ("meta_schedule", _BY_HAND),
     "microTVM": ("micro", _GUIDE),
     "TVM's compiler internals": (

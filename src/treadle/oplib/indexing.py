@@ -228,7 +228,7 @@ def densified(indices: Tensor, shape: Any, values: Tensor, default: Any = 0) -> 
     check_indices(indices, "the sparse indices", 0, 2)
     check_tensor(values, "the sparse values", 0, 1)
     sizes = [integer(each, "the dense shape", 0) for each in listed(shape)]
-    rows, width = (*indices.shape, 1, 1)[:2]
+    rows, width = [*indices.shape, te.const(1), te.const(1)][:2]
     require(
         is_same_size(width, len(sizes)),
         f"{described(indices)} does not hold indices of {len(sizes)} dimensions",

@@ -158,9 +158,9 @@ def _is_torn(line: bytes) -> bool:
     return b"\0" in line
 
 
-def load_from_buffer(file: Iterable[str | bytes]) -> Iterator[Record]:
+def load_from_buffer(file: Iterable[str | bytes], name: str = "the log") -> Iterator[Record]:
     """The trials in an open file. Blank lines, comments and a torn last line are skipped."""
-    name = getattr(file, "name", "the log")
+    name = getattr(file, "name", name)
     for number, given in enumerate(file, 1):
         line = given.encode(errors="surrogatepass") if isinstance(given, str) else given
         try:
@@ -178,7 +178,7 @@ def load_from_buffer(file: Iterable[str | bytes]) -> Iterator[Record]:
 
 
 @contextlib.contextmanager
-def _opened(path: files.Path, mode: str) -> Iterator[IO[bytes]]:
+def opened(path: files.Path, mode: str) -> Iterator[IO[bytes]]:
     name = files.name_of(path)
     try:
         with open(name, mode) as stream:
@@ -191,7 +191,7 @@ def _opened(path: files.Path, mode: str) -> Iterator[IO[bytes]]:
 
 def load_from_file(filepath: files.Path) -> Iterator[Record]:
     """The trials in a log, as pairs of a `MeasureInput` and a `MeasureResult`."""
-    with _opened(filepath, "rb") as stream:
+    with opened(filepath, "rb") as stream:
         yield from load_from_buffer(stream)
 
 
@@ -216,7 +216,7 @@ def append(path: files.Path, records: Iterable[Record]) -> None:
     """Add trials to a log, in the place of a torn last line. Several processes may do so."""
     data = _lines(records).encode()
     is_plain = os.path.isfile(files.name_of(path))
-    with _opened(path, "a+b" if is_plain else "ab") as stream:
+    with opened(path, "a+b" if is_plain else "ab") as stream:
         if is_plain:
             with contextlib.suppress(OSError):  # Some network file systems have no locks.
                 fcntl.flock(stream, fcntl.LOCK_EX)

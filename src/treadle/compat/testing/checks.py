@@ -64,7 +64,7 @@ def check_numerical_grads(
     """
     __tracebackhide__ = True
     is_named = isinstance(input_values, Mapping)
-    inputs = dict(input_values if is_named else enumerate(input_values))
+    inputs: dict[Any, Any] = dict(input_values if is_named else enumerate(input_values))
     grads = dict(grad_values if isinstance(grad_values, Mapping) else enumerate(grad_values))
     if unknown := [name for name in grads if name not in inputs]:
         raise ArgumentError(f"there is a gradient for {unknown[0]!r}, but no such input")

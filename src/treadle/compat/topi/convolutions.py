@@ -226,6 +226,8 @@ def _transposed(order: str) -> Callable[..., Any]:
         extras = integers(output_padding, f"output_padding of topi.nn.{name}", rank, 0)
         windows = sliding(name, rank, Filter.shape[2:], strides, padding, 1)
         widths = [(-e.before, extra - e.after) for e, extra in zip(windows, extras, strict=True)]
+        for size, (before, after) in zip(whole.shape[2:], widths, strict=True):
+            require(size + before + after > 0, f"padding of topi.nn.{name} leaves no output")
         return labelled(padded(whole, [(0, 0), (0, 0), *widths], 0, name), name, name)
 
     return _named(name, convolve)

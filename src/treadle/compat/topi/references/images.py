@@ -113,7 +113,8 @@ def pool_grad_nchw(
     )
     for i, (rows, height) in enumerate(down):
         for j, (columns, width) in enumerate(across):
-            box, shares = (..., *np.ix_(rows, columns)), 1 / (height * width)
+            box: Any = (..., *np.ix_(rows, columns))
+            shares = 1 / (height * width)
             if pool_type == "max":
                 wins = a_np[box] == a_np[box].max((2, 3), keepdims=True, initial=-np.inf)
                 shares = wins / np.maximum(wins.sum((2, 3), keepdims=True), 1)

@@ -24,7 +24,7 @@ Array = NDArray[Any]
 
 
 def gather_python(data: Array, axis: int, indices: Array) -> Any:
-    place = list(np.indices(indices.shape))
+    place: list[Any] = list(np.indices(indices.shape))
     place[axis] = indices.astype(np.int64)
     return data[tuple(place)]
 
@@ -83,7 +83,7 @@ def sequence_mask(data: Array, valid_length: Array, mask_value: Any, axis: int) 
 def matrix_set_diag(input_np: Array, diagonal: Array, k: Any = 0, align: str = "RIGHT_LEFT") -> Any:
     (low, high), result = integers(k, "k", 2), input_np.copy()
     for offset in range(low, high + 1):
-        rows, columns = np.nonzero(np.eye(*input_np.shape[-2:], k=offset))
+        rows, columns = np.nonzero(np.eye(input_np.shape[-2], input_np.shape[-1], offset))
         values = diagonal if low == high else diagonal[..., high - offset, :]
         is_right = align.split("_")[offset < 0] == "RIGHT"
         result[..., rows, columns] = (

@@ -1,0 +1,1 @@
+"""`tvm.auto_scheduler`: the plans of `autoschedule` are its states, and the tuner times them."""
