@@ -97,7 +97,8 @@ def test_nothing_that_is_dropped_ruins_a_capture(mock, rng, torch, cupy, jax, ot
     GPU.sync()
     lent, borrowed = other.from_dlpack(nd.array(x, GPU)), nd.from_dlpack(other.array(x))
     with torch.using(mock.new_stream()) as stream, mock.capturing(stream):
-        del kernel, large, lent, borrowed
+        (cycle := [kernel, large, lent, borrowed]).append(cycle)
+        del kernel, large, lent, borrowed, cycle
         gc.collect()
         nd.empty(5000, "uint8", GPU)
     for _ in range(2):

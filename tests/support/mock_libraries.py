@@ -29,7 +29,7 @@ _new_capsule = ctypes.PYFUNCTYPE(
 _API_NAME = b"dlpack_exchange_api"
 
 
-def _fields(capsule):
+def capsule_fields(capsule):
     """The device type, the device, the rank and the dtype of its DLTensor, as in dlpack.h."""
     is_versioned = "versioned" in repr(capsule)
     start = _pointer(capsule, b"dltensor_versioned" if is_versioned else b"dltensor")
@@ -88,7 +88,7 @@ class Array:
             gpu = library.mock.gpus[self.device]
             gpu.learn(stream or LEGACY_STREAM, gpu.clock(library.stream))
         capsule = self._bits.__dlpack__(max_version=max_version if library.has_flags else None)
-        fields = _fields(capsule)
+        fields = capsule_fields(capsule)
         fields[:2] = self.__dlpack_device__()
         fields[3] += 3 * (self.data.dtype == "bfloat16")
         return capsule
@@ -124,7 +124,7 @@ class Library:
         capsule = exporter
         if hasattr(exporter, "__dlpack__"):
             capsule = exporter.__dlpack__(stream=self.stream, max_version=(1, 0), **options)
-        fields = _fields(capsule)
+        fields = capsule_fields(capsule)
         (device_type, device), is_bfloat = fields[:2], fields[3] & 0xFF == 4
         assert device_type == CUDA
         fields[:2], fields[3] = (CPU, 0), fields[3] - 3 * is_bfloat

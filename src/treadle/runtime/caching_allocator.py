@@ -4,8 +4,8 @@ A device has one queue, which runs in order. So whoever gets a block next touche
 kernels that are using it now. `cuda_streams.py` keeps that true of a GPU with several streams.
 """
 
+import atexit
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +20,8 @@ _GRANULE = 256
 _MOST_SPARE_BLOCKS = 64
 # Spare blocks take at most one part in this many of the device's memory.
 _SHARE = 16
+_is_exiting: list[bool] = []
+atexit.register(_is_exiting.append, True)
 
 
 class CachingAllocator(Generic[Block]):
@@ -113,20 +115,22 @@ class CachingAllocator(Generic[Block]):
 class FinalisedMemory(Memory):
     """Memory that is freed at `release`, or else when the object is collected."""
 
-    _ending: tuple[Any, ...]
+    # The action that frees it and that action's arguments, until they have been used.
+    _ending: tuple[Any, ...] = ()
 
     def _end_with(
         self, allocator: CachingAllocator[Any], action: Callable[..., None], *args: Any
     ) -> None:
-        self._ending = action, *args
-        self._finaliser = weakref.finalize(self, allocator.finalise, action, *args)
-        # At exit the driver may be gone already, and it frees everything itself.
-        self._finaliser.atexit = False
+        self._allocator, self._ending = allocator, (action, *args)
 
     def release(self) -> None:
-        if self._finaliser.detach():
-            action, *args = self._ending
-            action(*args)
+        if ending := vars(self).pop("_ending", None):
+            ending[0](*ending[1:])
+
+    def __del__(self, is_exiting: list[bool] = _is_exiting) -> None:
+        # At exit the driver may be gone already, and it frees everything itself.
+        if self._ending and not is_exiting:
+            self._allocator.finalise(*self._ending)
 
 
 class CachedMemory(FinalisedMemory, Generic[Block]):

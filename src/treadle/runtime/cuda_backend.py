@@ -28,6 +28,7 @@ from treadle.runtime.cuda_launch import CudaLauncher, NativeGpu
 from treadle.runtime.cuda_lifetimes import Backlog, Graphs
 from treadle.runtime.cuda_streams import Owner, Streams
 from treadle.runtime.cuda_timing import Stopwatch
+from treadle.runtime.execution_engine import keep_forever
 from treadle.runtime.libraries import LEGACY_STREAM, current_streams
 
 # The kernels need Volta's shuffles and atomics, and NVRTC 13 compiles for nothing before Turing.
@@ -295,7 +296,7 @@ class CudaMemory(FinalisedMemory):
 
     def lend(self) -> None:
         """Mark it as exported. Any stream may use it now, so freeing must wait for the GPU."""
-        if not self._is_lent and self._finaliser.detach():
+        if not self._is_lent and self._ending:
             self._is_lent = True
             self._end_with(self._gpu.allocator, self._gpu.backlog.add, self.size, *self._ending)
 
@@ -348,8 +349,14 @@ class _Mapped(FinalisedMemory):
         other.download(self.host_view)
 
 
-def _return_to_owner(owner: object) -> None:
-    """Once `owner` is dropped, its library may use the memory for something else, on any stream."""
+# Held here, since the cycle collector would finalise an owner along with the memory that holds it.
+_owners: dict[int, object] = {}
+keep_forever(_owners)
+
+
+def _return_to_owner(key: int) -> None:
+    """Once the owner is dropped, its library may use the memory for anything, on any stream."""
+    del _owners[key]
 
 
 class BorrowedMemory(CudaMemory):
@@ -362,7 +369,8 @@ class BorrowedMemory(CudaMemory):
         if outlives_call:
             gpu.limit_backlog()
         wait = (gpu.after_default_stream, self.size) if outlives_call else ()
-        self._end_with(gpu.allocator, *wait, _return_to_owner, owner)
+        _owners[id(owner)] = owner
+        self._end_with(gpu.allocator, *wait, _return_to_owner, id(owner))
 
 
 class _Module:

@@ -72,19 +72,21 @@ class Described:
     ) -> None:
         """`strides` count elements. Without them it is compact."""
         self.shape = shape
-        self._layout, fields = _array_fields(device, shape, dtype, strides)
+        self._layout, fields = _array_fields(
+            device.device_type, device.device_id, shape, dtype, strides
+        )
         self.tensor = address.to_bytes(_Tensor.data.size, sys.byteorder) + fields
 
 
 @functools.lru_cache(maxsize=1024)
 def _array_fields(
-    device: Device, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None
+    kind: int, number: int, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None
 ) -> tuple[object, bytes]:
     """All of an array's DLTensor but its address, after the object that it points into."""
     words = ctypes.c_int64 * len(shape)
     layout = words(*shape), words(*(compact_strides(shape, 1) if strides is None else strides))
     element = type_code(dtype), 8 * dtype.scalar.bytes, dtype.lanes
-    tensor = _Tensor(0, device.device_type, device.device_id, len(shape), *element, *layout)
+    tensor = _Tensor(0, kind, number, len(shape), *element, *layout)
     return layout, bytes(tensor)[_Tensor.data.size :]
 
 

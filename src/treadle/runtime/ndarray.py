@@ -373,8 +373,10 @@ def maker(shape: tuple[int, ...], dtype: DType, device: Device) -> Callable[[], 
     def make() -> NDArray:
         nonlocal is_checked
         if is_checked:
-            with contextlib.suppress(AllocationError):  # `empty` says more.
+            try:
                 return DeviceArray(shape, dtype, device)
+            except AllocationError:
+                pass  # `empty` says more.
         made, is_checked = empty(shape, dtype, device), True
         return made
 
