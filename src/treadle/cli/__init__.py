@@ -47,8 +47,7 @@ def _dispatch(words: list[str], owns_process: bool) -> int:
         return 0
     if words[:1] != ["run"]:
         arguments = parser.parse_args(words)
-        arguments.run(arguments)
-        return 0
+        return int(arguments.run(arguments) or 0)
     from treadle.cli import run
 
     ours, command = run.split_command(words[1:])
@@ -92,6 +91,20 @@ def _parser() -> argparse.ArgumentParser:
         description="List the targets and devices that work here, and how to get the rest.",
     )
     info.set_defaults(run=_run_info)
+
+    selftest = commands.add_parser(
+        "selftest",
+        help="check each device against NumPy",
+        description="Check each device that is present against NumPy, in under two minutes, and "
+        "print a report to paste into a bug report. The exit status is 1 if a check fails.",
+    )
+    selftest.add_argument(
+        "devices",
+        nargs="*",
+        metavar="DEVICE",
+        help="cpu, cuda, opencl or simulator, or one device as in cuda:1 (default: all)",
+    )
+    selftest.set_defaults(run=_run_selftest)
 
     cache = commands.add_parser(
         "cache",
@@ -192,6 +205,12 @@ def _run_info(arguments: argparse.Namespace) -> None:
     from treadle.cli import info
 
     info.show()
+
+
+def _run_selftest(arguments: argparse.Namespace) -> int:
+    from treadle.cli import selftest
+
+    return selftest.run(arguments.devices)
 
 
 def _run_cache(arguments: argparse.Namespace) -> None:
