@@ -16,12 +16,10 @@ from treadle.target.cpu import host_processor
 ALL = [each for each in vars(formulas).values() if hasattr(each, "inputs")]
 
 
-def _arrays(formula, resize=lambda size: size):
+def _arrays(formula, resize=lambda size: size, device="cpu"):
     torch.manual_seed(0)
-    return [
-        torch.randn([*map(resize, each)]) if isinstance(each, tuple) else each()
-        for each in formula.inputs
-    ]
+    made = (torch.randn([*map(resize, e)]) if isinstance(e, tuple) else e() for e in formula.inputs)
+    return [each.to(device) for each in made]
 
 
 def _doubled(arrays):
@@ -34,24 +32,24 @@ def _gradients(function, arrays, head):
     return lambda: torch.autograd.grad(function(*leaves), wanted, head)
 
 
-def _against_pytorch(formula, bound):
+def _against_pytorch(formula, bound, device):
     torch.compiler.reset()
-    arrays, compiled = _arrays(formula), torch.compile(formula.torch, dynamic=False)
+    arrays, compiled = _arrays(formula, device=device), torch.compile(formula.torch, dynamic=False)
     functions = {"Treadle": treadle.jit(formula), "eager": formula.torch, "compiled": compiled}
     calls = {name: bound(each, arrays) for name, each in functions.items()}
     return calls, bound(formula.torch, _doubled(arrays))()
 
 
-def forward(formula):
-    return _against_pytorch(formula, lambda each, arrays: functools.partial(each, *arrays))
+def forward(formula, device="cpu"):
+    return _against_pytorch(formula, lambda each, arrays: functools.partial(each, *arrays), device)
 
 
-def train(formula):
-    result = formula.torch(*_arrays(formula))
+def train(formula, device="cpu"):
+    result = formula.torch(*_arrays(formula, device=device))
     if not result.is_floating_point():
         return None
     head = torch.randn_like(result)
-    return _against_pytorch(formula, lambda each, arrays: _gradients(each, arrays, head))
+    return _against_pytorch(formula, lambda each, arrays: _gradients(each, arrays, head), device)
 
 
 def stencils(formula):
@@ -64,14 +62,21 @@ def stencils(formula):
     return calls, formula.torch(*_doubled(_arrays(formula)))
 
 
-def _check(name, formula, got, exact):
-    pairs = zip(*(e if isinstance(e, tuple) else [e] for e in (got, exact)), strict=True)
-    for ours, theirs in pairs:
+def is_right(got, exact):
+    for ours, theirs in zip(
+        *(e if isinstance(e, tuple) else [e] for e in (got, exact)), strict=True
+    ):
+        found = ours if torch.is_tensor(ours) else torch.tensor(np.asarray(ours))
         # Rounding can flip a comparison, and so move a few elements of a gradient.
-        share = 1e-5 if not isinstance(got, tuple) else 3e-3
-        error = np.linalg.norm((np.asarray(ours) - theirs.numpy()).ravel())
-        if not error <= share * np.linalg.norm(theirs.numpy().ravel()):
-            raise SystemExit(f"{name} is wrong on {formula.__name__}")
+        share = 3e-3 if isinstance(got, tuple) or found.dtype == torch.float16 else 1e-5
+        if not (found.double() - theirs).norm() <= share * theirs.double().norm():
+            return False
+    return True
+
+
+def _check(name, formula, got, exact):
+    if not is_right(got, exact):
+        raise SystemExit(f"{name} is wrong on {formula.__name__}")
 
 
 def _race(formula, calls, exact, rounds):
@@ -124,10 +129,14 @@ def sizes(chosen, rounds):
         _summary(name, own)
 
 
-def run(options):
-    if unknown := set(options.names) - {each.__name__ for each in ALL}:
+def chosen_formulas(known, options):
+    if unknown := set(options.names) - {each.__name__ for each in known}:
         raise SystemExit(f"there is no formula called {', '.join(sorted(unknown))}")
-    chosen = [each for each in ALL if each.__name__ in options.names or not options.names]
+    return [each for each in known if each.__name__ in options.names or not options.names]
+
+
+def run(options):
+    chosen = chosen_formulas(ALL, options)
     print(machine := f"{host_processor().name}, {options.threads} threads")
     if options.section == "sizes":
         sizes(chosen, options.rounds)
