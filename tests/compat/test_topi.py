@@ -235,3 +235,58 @@ def test_a_slice_from_data_refuses_a_result_that_is_too_large():
     assert call(te.create_schedule(out.op), inputs, out, [x, *ends], [3]).tolist() == [1, 2, 3]
     with pytest.raises(treadle.TreadleError):
         call(te.create_schedule(out.op), inputs, out, [x, *ends], [4])
+
+
+@pytest.mark.parametrize(
+    ("operator", "answer"),
+    [
+        (elementwise.add, np.add),
+        (lambda a, b: layouts.concatenate([a, b], 1), lambda a, b: np.concatenate([a, b], 1)),
+        (nn.batch_matmul, lambda a, b: a @ b.swapaxes(1, 2)),
+    ],
+)
+def test_sizes_of_different_names_must_agree_at_the_call(operator, answer, rng):
+    inputs = [te.placeholder((te.var("n"), 2, size), "int64") for size in (te.var("k"), 3)]
+    out, (a, b) = operator(*inputs), rng.integers(-9, 9, (2, 4, 2, 3))
+    s, expected = te.create_schedule(out.op), answer(a, b)
+    np.testing.assert_array_equal(call(s, inputs, out, [a, b], expected.shape), expected)
+    with pytest.raises(treadle.TreadleError):
+        call(s, inputs, out, [a, np.concatenate([b, b])], expected.shape)
+
+
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        ("take(X, I, 1, 'wrap')", (1, 3, 6, 6)),
+        ("where(I, P((3, 2)), P((3, 2)))", (3, 2)),
+        ("ndarray_size(X)", ()),
+        (
+            "nn.pool(X, kernel=[2, 2], stride=[2, 2], padding=[1] * 4, pool_type='avg')",
+            (1, 4, 4, 4),
+        ),
+        ("nn.pool2d(X, [2, 2], [3, 3], [1, 1], [1] * 4, pool_type='max')", (1, 4, 3, 3)),
+        ("nn.pool2d(X, [2, 2], [4, 4], [1, 1], [1] * 4, 'max', True)", (1, 4, 3, 3)),
+        ("nn.pool3d(P((1, 2, 4, 4, 4)), [2] * 3, [2] * 3, [0] * 6, 'max')", (1, 2, 2, 2, 2)),
+        ("nn.global_pool(X, 'avg', 'NHWC')", (1, 1, 1, 6)),
+        ("nn.adaptive_pool(X[0], (2,), 'max', 'NCW')", (4, 6, 2)),
+        ("nn.upsampling(X, scale=2)", (1, 4, 12, 12)),
+        ("nn.upsampling(X, 1.75, 0.6)", (1, 4, 11, 4)),
+        ("nn.upsampling(P((1, 1, 2, 2, 4)), 2, 3, 'NCHWc')", (1, 1, 4, 6, 4)),
+        ("nn.upsampling3d(X[None], 1, 2, 2, method='trilinear')", (1, 1, 4, 12, 12)),
+        ("image.resize(X, (5, 9), align_corners=True)", (1, 4, 5, 9)),
+        ("nn.conv1d(X[0], P((2, 6, 3)), 1, 'SAME', 1, 'NCW', 'float32')", (4, 2, 6)),
+        ("nn.conv1d(X[0], P((2, 3, 3)), 1, 0, 1, 2, 'NCW', '', 'float32')", (4, 2, 4)),
+        ("nn.depthwise_conv2d_nhwc(X, P((3, 3, 2, 6)), 1, 0, 1, 'HWIO')", (1, 2, 4, 12)),
+        ("nn.scale_shift_nchw(X, P((4,)), P((4,)))", (1, 4, 6, 6)),
+        ("utils.const_matrix(np.eye(2, 3))", (2, 3)),
+    ],
+)
+def test_each_spelling_gives_the_shape_of_tvm(tvm, call, shape):
+    names = {"X": te.placeholder((1, 4, 6, 6)), "I": te.placeholder((3,), "int32"), "np": np}
+    assert eval(f"topi.{call}", {"topi": tvm.topi, "P": te.placeholder, **names}).shape == shape
+
+
+def test_global_pool_has_the_tags_that_schedules_look_for():
+    image = te.placeholder((1, 2, 4, 4))
+    assert windows.global_pool(image, "max").op.tag == "adaptive_pool_max"
+    assert windows.global_pool(image, "avg").op.input_tensors[0].op.tag == "adaptive_pool_sum"

@@ -136,7 +136,7 @@ MODULES: dict[str, list[str]] = {
     "tvm.topi.image": _ours("topi.images"),
     "tvm.topi.nn": [
         *_ours("topi.nn", "topi.convolutions", "topi.windows"),
-        *_ours("topi.images:upsampling upsampling3d"),
+        *_ours("topi.images:upsampling upsampling3d", "topi.elementwise:add"),
         *_PADDING,
     ],
     "tvm.topi.nn.utils": [*_PADDING, *_ours("topi.utils:get_const_int")],

@@ -1,6 +1,6 @@
 """Arithmetic on sizes that may be symbolic, and flat indices."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from treadle import te
@@ -12,8 +12,9 @@ from treadle.ir.expr import IntImm
 from treadle.ir.ops import as_expr
 from treadle.ir.tracing import known
 from treadle.ir.walk import deep_recursion
-from treadle.oplib.stages import stage
+from treadle.oplib.stages import is_constant, stage
 from treadle.tensor.operation import Tensor
+from treadle.tensor.sizes import is_same_size
 
 
 def constant(size: Any) -> int | None:
@@ -33,6 +34,31 @@ def provided(condition: Any, x: Tensor, shape: Iterable[Any] | None = None) -> T
         return x(te.if_then_else(condition, first, -1), *rest)
 
     return stage(f"{x.name}_checked", x.shape if shape is None else shape, element, "injective")
+
+
+def agreeing(operands: Sequence[Any], labels: Sequence[Sequence[Any]]) -> list[Any]:
+    """The operands, for calls in which dimensions of one label have one size.
+
+    It is the constant among them, or else the first. A size of 1, and the label None, are free.
+    """
+    sizes: dict[Any, list[Any]] = {}
+    for x, own in zip(operands, labels, strict=True):
+        for at, label in enumerate(own):
+            if label is not None and not is_constant(x.shape[at], 1):
+                sizes.setdefault(label, []).append(x.shape[at])
+    common = {label: min(each, key=lambda e: bool(e.variables)) for label, each in sizes.items()}
+
+    def view(x: Any, own: Sequence[Any]) -> Any:
+        wanted = {
+            at: common[e] for at, e in enumerate(own) if e in common and x.shape[at].variables
+        }
+        changed = {at: e for at, e in wanted.items() if not is_same_size(x.shape[at], e)}
+        tests = [x.shape[at].equal(size) for at, size in changed.items()]
+        if not tests:
+            return x
+        return provided(te.all(*tests), x, [changed.get(at, e) for at, e in enumerate(x.shape)])
+
+    return list(map(view, operands, labels))
 
 
 def divided(x: Tensor, size: Any, divisor: Any, message: str) -> tuple[Tensor, Any]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle.compat.testing.checks import load_pytest
@@ -27,6 +28,16 @@ class Column(NamedTuple):
     ids: Sequence[str] | None
 
 
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """A value in a row. pytest would take the fixture of a bare 1 for that of 1.0 or True."""
+
+    value: Any
+
+    def label(self) -> str | None:
+        return str(self.value) if isinstance(self.value, str | int | float | None) else None
+
+
 def _scope() -> str:
     """Session scope lets any fixture use a parameter. In a class it is a method of each test."""
     return "function" if "__qualname__" in sys._getframe(2).f_locals else "session"
@@ -46,7 +57,7 @@ def _fixture_of(column: Column, scope: str) -> Any:
                 "tvm.testing.parameters needs its pytest plugin",
                 hint='put pytest_plugins = ["tvm.testing.plugin"] in conftest.py',
             )
-        return request.param
+        return request.param.value if isinstance(request.param, Cell) else request.param
 
     vars(chosen)["column"] = column
     return load_pytest().fixture(scope=scope)(chosen)

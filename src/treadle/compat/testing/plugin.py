@@ -9,7 +9,7 @@ import pytest
 from treadle import compat
 from treadle.compat import devices, unsupported
 from treadle.compat.testing import marks
-from treadle.compat.testing.parameters import EXCLUDED, FAILING, Column
+from treadle.compat.testing.parameters import EXCLUDED, FAILING, Cell, Column
 from treadle.errors import TargetError
 from treadle.runtime.device import Device
 from treadle.target import Target
@@ -67,8 +67,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             metafunc.parametrize(name, marks.listed_targets(), indirect=True)
     for columns in groups.values():
         rows, _, ids = next(iter(columns.values()))
-        values = [[row[each.position] for each in columns.values()] for row in rows]
-        metafunc.parametrize(list(columns), values, indirect=True, ids=ids)
+        values = [[Cell(row[each.position]) for each in columns.values()] for row in rows]
+        metafunc.parametrize(list(columns), values, indirect=True, ids=ids or Cell.label)
 
 
 def _is_target(value: object) -> bool:
@@ -98,5 +98,6 @@ def _mark_for_target(item: pytest.Item, value: object) -> None:
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         value = _arguments(item).get("target")
+        value = value.value if isinstance(value, Cell) else value
         if _is_target(value):
             _mark_for_target(item, value)

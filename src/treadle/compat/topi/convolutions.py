@@ -10,6 +10,8 @@ from treadle.ir.dtypes import as_dtype
 from treadle.oplib.checks import check_choice, integer, integers, is_several, listed, require
 from treadle.oplib.convolutions import convolution
 from treadle.oplib.padding import padded
+from treadle.oplib.sizes import agreeing
+from treadle.oplib.stages import is_constant
 from treadle.oplib.windows import Window
 
 __all__ = [
@@ -86,6 +88,9 @@ def _convolved(
     check_tensor(x, f"nn.{name}", len(order))
     check_tensor(weight, f"nn.{name}", len(order))
     taps = [weight.shape[weight_order.index(axis)] for axis in "DHW" if axis in order]
+    if groups is None or is_constant(groups, 1):
+        channels = [[e if e == "C" else None for e in each.replace("I", "C")] for each in layouts]
+        x, weight = agreeing(operands, channels)
     if groups is None:
         groups = x.shape[order.index("C")]
     else:
@@ -128,27 +133,34 @@ def conv2d(
     return _convolved(f"conv2d_{layouts[0].lower()}", (input, filter), layouts, options, out_dtype)
 
 
+def _conv1d(
+    operands: tuple[Any, Any],
+    options: tuple[Any, Any, Any],
+    groups: Any = 1,
+    data_layout: str = "NCW",
+    kernel_layout: Any = "",
+    out_dtype: object = None,
+    *,
+    layout: str | None = None,
+) -> Any:
+    if kernel_layout and not str(kernel_layout).isupper():  # Before 0.10.
+        kernel_layout, out_dtype = "", kernel_layout
+    layouts = _layouts(1, layout or data_layout, kernel_layout)
+    return _convolved(f"conv1d_{layouts[0].lower()}", operands, layouts, options, out_dtype, groups)
+
+
 def conv1d(
     data: Any,
     kernel: Any,
     strides: Any = 1,
     padding: Any = "VALID",
     dilation: Any = 1,
-    data_layout: str = "NCW",
-    kernel_layout: Any = "",
-    out_dtype: object = None,
-    *,
-    layout: str | None = None,
-    groups: Any = 1,
+    *rest: Any,
+    **named: Any,
 ) -> Any:
-    if kernel_layout and not str(kernel_layout).isupper():  # Before 0.10.
-        kernel_layout, out_dtype = "", kernel_layout
-    layouts, options = (
-        _layouts(1, layout or data_layout, kernel_layout),
-        (strides, padding, dilation),
-    )
-    name = f"conv1d_{layouts[0].lower()}"
-    return _convolved(name, (data, kernel), layouts, options, out_dtype, groups)
+    """The rest are `groups`, which early releases lack, the two layouts, and `out_dtype`."""
+    rest = (1, *rest) if rest and isinstance(rest[0], str) else rest
+    return _conv1d((data, kernel), (strides, padding, dilation), *rest, **named)
 
 
 def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -199,10 +211,22 @@ def _depthwise(order: str, weight_order: str, axes: str) -> Callable[..., Any]:
     name = f"depthwise_conv2d_{order.lower()}"
 
     def convolve(
-        Input: Any, Filter: Any, stride: Any, padding: Any, dilation: Any = 1, out_dtype: Any = None
+        Input: Any,
+        Filter: Any,
+        stride: Any,
+        padding: Any,
+        dilation: Any = 1,
+        kernel_layout: Any = None,
+        out_dtype: Any = None,
     ) -> Any:
-        """The filter's two channel axes are the input's channels, and the multiplier."""
-        layouts, options = (order, weight_order), (stride, padding, dilation)
+        """In the filter's layout, O is the input's channel and I the multiplier."""
+        if not str(kernel_layout).isupper():  # Early releases lack it.
+            kernel_layout, out_dtype = None, kernel_layout or out_dtype
+        own = _layouts(2, order, kernel_layout or weight_order)[1]
+        layouts, options = (
+            (order, own.replace("O", "C").replace("I", "M")),
+            (stride, padding, dilation),
+        )
         total = _convolved(name, (Input, Filter), layouts, options, out_dtype, None)
         as_compute(total.op.input_tensors[0], "PaddedInput")
         return labelled(total, "DepthwiseConv2d", name, axes, ["di", "dj"])
@@ -238,7 +262,7 @@ conv2d_nchw, conv2d_nhwc, conv2d_hwcn = _plain("NCHW"), _plain("NHWC"), _plain("
 conv3d_ncdhw, conv3d_ndhwc = _grouped("conv3d_ncdhw", "NCDHW"), _grouped("conv3d_ndhwc", "NDHWC")
 group_conv2d_nchw = _grouped("group_conv2d_nchw", "NCHW")
 group_conv2d_nhwc = _grouped("group_conv2d_nhwc", "NHWC")
-depthwise_conv2d_nchw = _depthwise("NCHW", "CMHW", "bcij")
-depthwise_conv2d_nhwc = _depthwise("NHWC", "HWCM", "bijc")
+depthwise_conv2d_nchw = _depthwise("NCHW", "OIHW", "bcij")
+depthwise_conv2d_nhwc = _depthwise("NHWC", "HWOI", "bijc")
 conv1d_transpose_ncw, conv2d_transpose_nchw = _transposed("NCW"), _transposed("NCHW")
 conv3d_transpose_ncdhw = _transposed("NCDHW")

@@ -8,15 +8,13 @@ from typing import Any
 from treadle import oplib, te, tir
 from treadle.compat import scalars
 from treadle.compat.topi import tags
-from treadle.compat.topi.utils import as_compute, check_tensor, labelled
+from treadle.compat.topi.utils import as_compute, check_tensor, labelled, pinned
 from treadle.errors import ExpressionError
-from treadle.ir.expr import IntImm, Op
+from treadle.ir.expr import Op
 from treadle.ir.ops import as_operand, binary, negative
 from treadle.oplib import arithmetic
-from treadle.oplib.sizes import provided
-from treadle.oplib.stages import is_constant
 from treadle.tensor.declare import as_shape
-from treadle.tensor.sizes import broadcast_size
+from treadle.tensor.sizes import broadcast_size, is_same_size
 from treadle.tensor.whole import elementwise
 
 _OPERATORS = {
@@ -55,27 +53,8 @@ def _unary(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: _apply("compute", formula, x)
 
 
-def _pinned(operands: Sequence[Any]) -> list[Any]:
-    """In TVM a symbolic size broadcasts with a fixed one. Here a call must then give that size."""
-    tensors = [each for each in operands if isinstance(each, te.Tensor)]
-    common = {}
-    for at in range(-max((each.ndim for each in tensors), default=0), 0):
-        sizes = [e.shape[at] for e in tensors if e.ndim >= -at and not is_constant(e.shape[at], 1)]
-        fixed = [each for each in sizes if isinstance(each, IntImm)]
-        if fixed and broadcast_size(fixed) and not broadcast_size(sizes):
-            common[at] = fixed[0]
-
-    def view(x: Any) -> Any:
-        pairs = enumerate(x.shape, -x.ndim)
-        shape = [size if is_constant(size, 1) else common.get(at, size) for at, size in pairs]
-        tests = [old.equal(new) for old, new in zip(x.shape, shape, strict=True) if old is not new]
-        return provided(te.all(*tests), x, shape) if tests else x
-
-    return [view(e) if common and isinstance(e, te.Tensor) else e for e in operands]
-
-
 def _binary(name: str, formula: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda lhs, rhs: _apply(f"T_{name}", formula, *_pinned([lhs, rhs]), tag=tags.BROADCAST)
+    return lambda lhs, rhs: _apply(f"T_{name}", formula, *pinned([lhs, rhs]), tag=tags.BROADCAST)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -85,12 +64,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floor_divide": _binary("floor_divide", oplib.floor_divide),
     "floor_mod": _binary("floor_mod", oplib.remainder),
     "identity": _unary(as_operand),
-    "bitwise_not": _unary(operator.invert),
+    "bitwise_not": lambda data: _apply("T_bitwise_not", operator.invert, data),
     "logical_and": _binary("logical_and", oplib.logical_and),
     "logical_or": _binary("logical_or", oplib.logical_or),
     "logical_xor": _binary("logical_xor", oplib.logical_xor),
-    "logical_not": _unary(oplib.logical_not),
+    "logical_not": lambda data: _apply("T_logical_not", oplib.logical_not, data),
     "rsqrt": _unary(scalars.rsqrt),
+    "ceil_log2": _unary(lambda x: tir.ceil(tir.log2(x.astype("float64"))).astype(x.dtype)),
     "sign": _unary(oplib.sign),
     "trunc_divide": _binary("trunc_divide", lambda a, b: tir.trunc(tir.div(a, b))),
     "trunc_mod": _binary("trunc_mod", tir.fmod),
@@ -135,7 +115,12 @@ def clip(x: Any, a_min: Any, a_max: Any) -> Any:
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
-    return _apply("T_where", oplib.where, *_pinned([condition, x, y]), tag=tags.BROADCAST)
+    ranks = [getattr(each, "ndim", 0) for each in (condition, x)]
+    if ranks[0] == 1 < ranks[1] and is_same_size(condition.shape[0], x.shape[0]):
+        # Before 0.8 a vector chose whole rows. Where it also broadcasts, it does that.
+        is_broadcast = broadcast_size([condition.shape[0], x.shape[-1]]) is not None
+        condition = condition if is_broadcast else oplib.expand_dims(condition, range(1, ranks[1]))
+    return _apply("T_where", oplib.where, *pinned([condition, x, y]), tag=tags.BROADCAST)
 
 
 def elemwise_sum(xs: Sequence[Any]) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle import oplib, te
-from treadle.compat.topi.utils import check_tensor, get_const_tuple, labelled, prod
+from treadle.compat.topi.utils import check_tensor, get_const_tuple, labelled, pinned, prod
 from treadle.oplib.blocking import relaid
-from treadle.oplib.checks import dimension, integer, listed
+from treadle.oplib.checks import dimension, integer, is_several, listed
 from treadle.oplib.grids import sliding_windows
 from treadle.oplib.shapes import reshaped
 from treadle.oplib.sizes import constant
@@ -67,11 +67,15 @@ def flip(a: Any, axis: int = 0) -> Any:
 
 
 def concatenate(a_tuple: Sequence[Any], axis: int = 0) -> Any:
-    return labelled(oplib.concatenate(a_tuple, axis), "T_concat")
+    parts = listed(a_tuple) if is_several(a_tuple) else a_tuple
+    if isinstance(parts, list) and parts and isinstance(parts[0], te.Tensor):
+        along = dimension(parts[0], axis, "topi.concatenate") - parts[0].ndim
+        parts = pinned(parts, lambda at: at != along)
+    return labelled(oplib.concatenate(parts, axis), "T_concat")
 
 
 def stack(a: Sequence[Any], axis: int = 0) -> Any:
-    return labelled(oplib.stack(a, axis), "T_stack")
+    return labelled(oplib.stack(pinned(a) if isinstance(a, Sequence) else a, axis), "T_stack")
 
 
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:

@@ -16,6 +16,7 @@ from treadle.oplib.checks import check_choice, check_shape, dimension, integer
 from treadle.oplib.norms import unit_length
 from treadle.oplib.padding import padded
 from treadle.oplib.products import contraction
+from treadle.oplib.sizes import agreeing
 from treadle.oplib.stages import common_dtype, stage, with_bias
 
 __all__ = [
@@ -186,6 +187,7 @@ def _product(kind: str, a: Any, b: Any, dtype: object, *transposes: bool) -> Any
     left, right = "ki" if transposes[0] else "ik", "jk" if transposes[1] else "kj"
     batch = string.ascii_uppercase[: max(a.ndim, b.ndim) - 2]
     first, second = (batch[len(batch) + 2 - each.ndim :] for each in (a, b))
+    a, b = agreeing([a, b], [first + left, second + right])
     total = contraction(kind, f"{first}{left},{second}{right}->{batch}ij", a, b, as_dtype(dtype))
     name = f"T_{kind}_" + "".join("NT"[bool(each)] for each in transposes)
     return labelled(total, name, axes=["b"] * (len(batch) == 1))
@@ -223,6 +225,7 @@ def bias_add(data: Any, bias: Any, axis: int = 1) -> Any:
     check_tensor(data, "nn.bias_add")
     check_tensor(bias, "nn.bias_add", 1)
     along = dimension(data, axis, "topi.nn.bias_add")
+    data, bias = agreeing([data, bias], [range(data.ndim), [along]])
     check_shape(bias, "bias of topi.nn.bias_add", [data.shape[along]])
     return as_compute(with_bias("bias_add", data, bias, along, data.dtype), "T_add")
 

@@ -11,6 +11,7 @@ from treadle.oplib.checks import listed, require
 from treadle.oplib.products import contraction
 from treadle.oplib.reductions import position, sum_to_size
 from treadle.oplib.scans import running
+from treadle.oplib.sizes import agreeing
 from treadle.oplib.stages import Rows, common_dtype, count
 from treadle.tensor.whole import described
 
@@ -101,5 +102,6 @@ def matmul(a: Any, b: Any, transp_a: bool = False, transp_b: bool = False) -> An
     check_tensor(a, "matmul", 2)
     check_tensor(b, "matmul", 2)
     subscripts = f"{'ki' if transp_a else 'ik'},{'jk' if transp_b else 'kj'}->ij"
+    a, b = agreeing([a, b], [subscripts[:2], subscripts[3:5]])
     total = contraction("matmul", subscripts, a, b, common_dtype(a, b))
     return labelled(total, "T_matmul", axes=["ax0", "ax1"])

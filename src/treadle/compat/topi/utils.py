@@ -1,6 +1,7 @@
 """`topi.utils`: constant shapes, flat indices, `traverse_inline`, and TVM's names for stages."""
 
 import numbers
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,16 +13,18 @@ from treadle.compat.topi import tags
 from treadle.errors import ExpressionError
 from treadle.ir.expr import Expr, FloatImm, IntImm, Operand
 from treadle.ir.walk import deep_recursion
-from treadle.oplib.blocking import layout_axes
-from treadle.oplib.sizes import ravel_index, unravel_index
-from treadle.oplib.stages import product
+from treadle.oplib.blocking import layout_axes, relaid
+from treadle.oplib.sizes import agreeing, ravel_index, unravel_index
+from treadle.oplib.stages import chosen, product, stage
 from treadle.tensor.operation import producers_first
 
 __all__ = [
+    "const_matrix",
     "equal_const_int",
     "get_const_float",
     "get_const_int",
     "get_const_tuple",
+    "get_shape",
     "is_empty_shape",
     "prod",
     "ravel_index",
@@ -75,6 +78,27 @@ def prod(x: Iterable[Any]) -> Any:
     return product(x)
 
 
+def get_shape(src_shape: Sequence[Any], src_layout: str, dst_layout: str) -> tuple[Any, ...]:
+    return get_const_tuple(relaid(te.placeholder(src_shape), src_layout, dst_layout).shape)
+
+
+def const_matrix(matrix: Any, name: str = "const_matrix", attrs: Any = None) -> Any:
+    """A small NumPy matrix as a formula."""
+    rows = [[te.const(each, str(matrix.dtype)) for each in row] for row in matrix]
+    result = stage(
+        name, matrix.shape, lambda i, j: chosen(i, [chosen(j, e) for e in rows]), axes="ij"
+    )
+    result.op.attrs.update(attrs or {})
+    return result
+
+
+def pinned(operands: Sequence[Any], kept: Callable[[int], bool] | None = None) -> list[Any]:
+    """Operands that are `agreeing` in the dimensions that line up from the end, or those `kept`."""
+    ranks = [each.ndim if isinstance(each, te.Tensor) else 0 for each in operands]
+    labels = [[at if kept is None or kept(at) else None for at in range(-n, 0)] for n in ranks]
+    return agreeing(operands, labels)
+
+
 def traverse_inline(s: te.Schedule, final_op: Any, callback: Callable[[Any], Any]) -> None:
     """Inline the injective stages that lead to `final_op`, and call back on each that is met."""
     reached = {final_op}
@@ -100,9 +124,14 @@ def check_tensor(given: object, function: str, rank: int | None = None) -> None:
         )
 
 
+def axis_letters(layout: Any) -> list[str]:
+    """The letter of each dimension. Blocks need no sizes here, as in NCHWc and NCHWinic."""
+    return list(layout_axes(re.sub(r"(?<!\d)(?=[a-z])", "1", str(layout).replace("inic", "nc"))))
+
+
 def image_axes(function: str, data: Any, layout: str, rank: int) -> list[int]:
     """The positions of the depth, the height and the width, or of the last `rank` of them."""
-    letters, wanted = list(layout_axes(layout)), "DHW"[-rank:]
+    letters, wanted = axis_letters(layout), "DHW"[-rank:]
     check_tensor(data, f"{function} in the layout {layout}", len(letters))
     if any(each not in letters or each.lower() in letters for each in wanted):
         raise ExpressionError(f"topi.{function} needs the whole axes {wanted}, but has {layout}")

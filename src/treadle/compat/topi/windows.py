@@ -99,8 +99,9 @@ def _adaptive(rank: int) -> Callable[..., Any]:
         data: Any, output_size: Any, pool_type: str, layout: str = "NC" + "DHW"[-rank:]
     ) -> Any:
         check_choice(pool_type, f"pool_type of topi.nn.{name}", "max", "avg")
-        sizes = integers(output_size, f"output_size of topi.nn.{name}", rank, 1)
-        counts = dict(zip(image_axes(f"nn.{name}", data, layout, rank), sizes, strict=True))
+        axes = image_axes(f"nn.{name}", data, layout, len({*"DHW"} & {*str(layout)}) or rank)
+        sizes = integers(output_size, f"output_size of topi.nn.{name}", len(axes), 1)
+        counts = dict(zip(axes, sizes, strict=True))
         result = pooling.adaptive_pool(name, data, counts, pool_type == "max")
         if pool_type == "max":
             return labelled(result, "adaptive_pool_max", "adaptive_pool_max")

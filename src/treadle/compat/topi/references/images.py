@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.compat.topi.convolutions import get_pad_tuple
 from treadle.compat.topi.images import coordinates_named, method_named
-from treadle.oplib.blocking import layout_axes
+from treadle.compat.topi.utils import axis_letters
 from treadle.oplib.checks import check_choice, integers, listed
 
 __all__ = [
@@ -32,7 +32,7 @@ _Window = tuple[list[int], int]
 
 
 def _axes(layout: str | None, rank: int) -> list[int]:
-    letters = list(layout_axes(layout or "NC" + "DHW"[-rank:]))
+    letters = axis_letters(layout or "NC" + "DHW"[-rank:])
     return [letters.index(each) for each in "DHW"[-rank:]]
 
 
