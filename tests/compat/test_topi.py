@@ -8,6 +8,7 @@ from treadle import te
 from treadle.compat.topi import (
     convolutions,
     elementwise,
+    images,
     indexing,
     layouts,
     nn,
@@ -202,6 +203,7 @@ def test_stages_have_the_names_of_tvm():
         ("layout_transform(X, 'NCHW', 'NCDW')", "different axes"),
         ("layout_transform(X, 'NCH4c', 'NCH')", "does not have the blocks"),
         ("sliding_window(V, 0, [6], [1])", "spans 6 elements"),
+        ("shape(topi.tile(V, 30), 'int8')", "does not fit int8"),
         ("collapse_sum(X, [5])", "does not broadcast"),
         ("fixed_point_multiply(I, 1, 40)", "shift of"),
         ("nn.pool2d(X, (2, 2), (0, 1), (1, 1), (0,) * 4, 'max')", "stride of"),
@@ -290,3 +292,23 @@ def test_global_pool_has_the_tags_that_schedules_look_for():
     image = te.placeholder((1, 2, 4, 4))
     assert windows.global_pool(image, "max").op.tag == "adaptive_pool_max"
     assert windows.global_pool(image, "avg").op.input_tensors[0].op.tag == "adaptive_pool_sum"
+
+
+def test_float_bounds_leave_large_integers_exact():
+    x = np.int32([2**24 + 1, -(2**31), 2**31 - 1])
+    found = run(lambda a: elementwise.clip(a, -INF, 2e9), x)
+    np.testing.assert_array_equal(found, x.clip(None, 2 * 10**9))
+
+
+@pytest.mark.parametrize("index", [-1, 6])
+def test_an_index_outside_the_shape_is_not_unravelled(index):
+    with pytest.raises(treadle.TreadleError):
+        run(indexing.unravel_index, np.int32([0, index]), np.int32([2, 3]))
+
+
+@pytest.mark.parametrize("width", [5000, te.var("n")])
+def test_a_scale_of_many_digits_does_not_overflow_a_wide_image(width):
+    image, x = te.placeholder((1, 1, 1, width)), np.arange(5000, dtype="float32")
+    out = images.upsampling(image, 1, 1.9545454978, method="bilinear")
+    found = call(te.create_schedule(out.op), [image], out, [x[None, None, None]], (1, 1, 1, 9773))
+    np.testing.assert_allclose(found.ravel(), np.interp(np.arange(9773) * 5000 / 9773, x, x), 1e-6)

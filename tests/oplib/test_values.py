@@ -135,6 +135,7 @@ CASES = [
     case("pixel_unshuffle", X.reshape(1, 1, 1, 4, 6), 2),
     case("local_response_norm", X, 2, 0.5),
     case("interpolate", X, scale_factor=1.7),
+    case("interpolate", np.ones((1, 1, 5000), "float32"), None, 1.9545454978, "linear"),
     case("interpolate", X, scale_factor=2.5, mode="linear"),
     case("interpolate", X[None], (3, 5), mode="bicubic", align_corners=True),
     case("where", X[0, :2] > 0, BYTES, 3),

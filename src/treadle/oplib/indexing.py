@@ -208,7 +208,10 @@ def coordinates(indices: Tensor, shape: Tensor) -> Tensor:
     sizes = entries(shape, "shape of unravel_index")
 
     def element(which: Any, *axes: Any) -> Any:
-        found = unravel_index(cast(indices(*axes), INT64), sizes) or [0]
+        index = cast(indices(*axes), INT64)
+        # For an index outside the shape this read is out of bounds, which is an error at the call.
+        first = shape(te.if_then_else((index >= 0) & (index < product(sizes)), 0, -1))
+        found = unravel_index(index, [1, cast(first, INT64), *sizes[1:]])[1:]
         return cast(chosen(which, found), indices.dtype)
 
     return stage("unravel_index", [len(sizes), *indices.shape], element, "injective")

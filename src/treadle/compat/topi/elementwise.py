@@ -1,6 +1,7 @@
 """topi's elementwise operators, which broadcast as in NumPy."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -109,9 +110,21 @@ def fixed_point_multiply(x: Any, multiplier: Any, shift: Any) -> Any:
     return as_compute(arithmetic.fixed_point_multiply(x, multiplier, shift))
 
 
+def _as_integer(bound: Any) -> Any:
+    if not isinstance(bound, float) or math.isnan(bound):
+        return bound
+    return int(min(max(bound, -(2.0**64)), 2.0**64))
+
+
 def clip(x: Any, a_min: Any, a_max: Any) -> Any:
     """The result has the dtype of `x`, whatever those of the bounds."""
-    return _apply("compute", lambda value: oplib.clip(value, a_min, a_max).astype(value.dtype), x)
+
+    def clipped(value: Any) -> Any:
+        # A float bound would take a large integer through float32.
+        bounds = map(_as_integer, (a_min, a_max)) if value.dtype.is_integer else (a_min, a_max)
+        return oplib.clip(value, *bounds).astype(value.dtype)
+
+    return _apply("compute", clipped, x)
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:

@@ -5,12 +5,13 @@ from typing import Any
 
 from treadle import oplib, te
 from treadle.compat.topi.utils import check_tensor, get_const_tuple, labelled, pinned, prod
+from treadle.ir.dtypes import as_dtype
 from treadle.oplib.blocking import relaid
 from treadle.oplib.checks import dimension, integer, is_several, listed
 from treadle.oplib.grids import sliding_windows
 from treadle.oplib.shapes import reshaped
 from treadle.oplib.sizes import constant
-from treadle.oplib.stages import chosen, count, is_constant, stage
+from treadle.oplib.stages import chosen, count, is_constant, scalar, stage
 
 __all__ = [
     "arange",
@@ -119,7 +120,8 @@ def sliding_window(data: Any, axis: int, window_shape: Any, strides: Any) -> Any
 
 def shape(array: Any, dtype: object = "int32") -> Any:
     check_tensor(array, "shape")
-    sizes = [each.astype(dtype) for each in array.shape] or [te.const(0, dtype)]
+    given = get_const_tuple(array.shape) or [0]
+    sizes = [scalar(each, as_dtype(dtype), f"a size of {array.name}") for each in given]
     return stage("T_shape", [array.ndim], lambda at: chosen(at, sizes), "injective")
 
 
