@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import itertools
 import os
 import pickle
 import stat
@@ -31,7 +32,7 @@ from support.paths import TESTS
 import treadle
 from treadle import nd, te
 from treadle.errors import AllocationError, ArgumentError, DeviceError, LimitError, TargetError
-from treadle.runtime import opencl_backend
+from treadle.runtime import benchmark, opencl_backend
 from treadle.runtime.device import backend_of
 
 SIMULATOR, OPENCL = treadle.simulator(), treadle.opencl()
@@ -323,6 +324,14 @@ def test_the_time_evaluator(module, device, rng):
     for wrong in (treadle.cpu(), SIMULATOR if device == OPENCL else OPENCL):
         with pytest.raises(ArgumentError, match="cannot be timed on"):
             module.time_evaluator("mirror", wrong)
+
+
+def test_opencl_is_timed_on_the_devices_clock(modules, monkeypatch):
+    hours = itertools.count(0, 3600)
+    monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=lambda: next(hours)))
+    timer = modules["opencl"].time_evaluator("mirror", OPENCL, number=2)
+    result = timer(poisoned_on(OPENCL, 9), poisoned_on(OPENCL, 9))
+    assert 0 < result.mean < 600 and not result.caveat
 
 
 def test_the_simulator_is_timed_on_one_run(monkeypatch):

@@ -84,7 +84,7 @@ def _arguments(place: Place) -> None:
     table, picks = te.placeholder((5,), name="table"), te.placeholder((3,), "int32", "picks")
     gather = place.elementwise([table, picks, te.compute((3,), lambda i: table[picks[i]])])
     with _raising(CheckError, "an index out of bounds"):
-        gather(place.blank(5), place.array(np.int32([4, 1 << 20, 0])), place.blank(3))
+        gather(place.blank(5), place.array(np.array([4, 1 << 20, 0], "int32")), place.blank(3))
         place.device.sync()
 
 
@@ -136,8 +136,8 @@ def _shared_memory(place: Place) -> None:
         x = te.placeholder((211, 157), name="x")
         y = te.compute((157, 211), lambda i, j: x[j, i], name="y")  # noqa: B023
         s = te.create_schedule(y.op)
-        staged = s.cache_read(x, "shared", [y])
-        i_block, j_block, i, j = s[y].tile(*y.op.axis, columns, rows)
+        staged: Any = s.cache_read(x, "shared", [y])
+        i_block, j_block, i, j = s[y].tile(y.op.axis[0], y.op.axis[1], columns, rows)
         bind(s[y], blockIdx_y=i_block, blockIdx_x=j_block)
         s[staged].compute_at(s[y], j_block)
         for stage, loops in (s[y], (i, j)), (s[staged], staged.op.axis):
@@ -156,9 +156,11 @@ def _tensor_cores(place: Place) -> None:
         return te.sum(a[i, k].astype("float32") * b[k, j].astype("float32"), axis=k)
 
     s = te.create_schedule((c := te.compute((37, 40), element, name="c")).op)
-    fragments = {e.name: s.cache_read(e, f"wmma.matrix_{e.name}", [c]) for e in (a, b)}
-    totals = s.cache_write(c, "wmma.accumulator")
-    i_block, j_block, i, _ = s[c].tile(*c.op.axis, 16, 16)
+    fragments: dict[str, Any] = {
+        e.name: s.cache_read(e, f"wmma.matrix_{e.name}", [c]) for e in (a, b)
+    }
+    totals: Any = s.cache_write(c, "wmma.accumulator")
+    i_block, j_block, i, _ = s[c].tile(c.op.axis[0], c.op.axis[1], 16, 16)
     bind(s[c], blockIdx_y=i_block, blockIdx_x=j_block)
     s[c].tensorize(i, intrinsics.wmma_store())
     s[totals].compute_at(s[c], j_block)
