@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from treadle.autoscheduler import contraction, vectorization
+from treadle.autoscheduler.attention import schedule_attention
 from treadle.autoscheduler.contraction import Contraction, ranked_contractions
 from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.factoring import factor
@@ -35,6 +36,7 @@ class CpuScheduler:
     ) -> None:
         self._sizes, self._chooser = sizes, chooser
         self._schedule, self._machine, self._unit_strides = schedule, machine, unit_strides
+        self._done = schedule_attention(schedule, machine, sizes or {}, chooser)
         self._analyse(set())
         rewritten = [(node, self._rewrite(node)) for node in self._graph.nodes]
         rewritten += [(node, factor_scatter(node, self._graph)) for node in self._graph.scatters]
@@ -76,7 +78,7 @@ class CpuScheduler:
 
     def _analyse(self, forced: set[Stage]) -> None:
         schedule, machine = self._schedule, self._machine
-        self._graph = graph = Graph(schedule, self._unit_strides, forced, self._sizes)
+        self._graph = graph = Graph(schedule, self._unit_strides, forced, self._sizes, self._done)
         self._pricers = {node: Pricer(node, graph, machine) for node in graph.nodes}
         self._contractions: dict[Node, Contraction] = {}
         for node in graph.nodes:

@@ -153,8 +153,12 @@ class Graph:
         unit_strides: Mapping[Tensor, int],
         forced: Collection[Stage] = (),
         sizes: Mapping[Var, int] | None = None,
+        done: Collection[Stage] = (),
     ) -> None:
-        """`unit_strides` has the strided arguments. `forced` stages are inlined if they can be."""
+        """`unit_strides` has the strided arguments. `forced` stages are inlined if they can be.
+
+        Those that are `done` have their schedules already.
+        """
         inputs = [e.op.output(0) for e in schedule.stages if isinstance(e.op, PlaceholderOp)]
         self.schedule, self.sizes = schedule, Sizes(inputs, sizes or {})
         # For each tensor whose last dimension is not known to be the contiguous one: that, or -1.
@@ -171,13 +175,15 @@ class Graph:
         cells = schedule.graph.downstream(states) & schedule.graph.upstream(
             schedule[each] for op in self._scans for each in op.update
         )
-        others = [each for each in schedule.stages if not isinstance(each.op, ComputeOp)]
+        others = dict.fromkeys(
+            e for e in schedule.stages if e in done or not isinstance(e.op, ComputeOp)
+        )
         whole = {e.op for each in others for e in each.op.input_tensors}
         pinned, outputs = {*schedule.outputs, *whole}, schedule.outputs
         covered = wholly_read(producers_first(outputs), outputs) if len(outputs) > 1 else {}
         reading: dict[Operation, list[Node]] = {}
         for stage in reversed(schedule.stages):
-            if not isinstance(stage.op, ComputeOp):
+            if stage in others:
                 continue
             node, readers = self.new_node(stage), reading.get(stage.origin_op, [])
             node.is_in_scan, node.is_pinned = stage in cells, stage.origin_op in pinned

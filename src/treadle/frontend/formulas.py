@@ -10,6 +10,7 @@ from treadle.autodiff.custom import backward_of
 from treadle.autodiff.loops import loops_over, size_of, stages
 from treadle.autodiff.reducers import is_sum
 from treadle.autoscheduler.graph import Sizes
+from treadle.autoscheduler.scores import Scores
 from treadle.errors import ExpressionError
 from treadle.frontend.kernels import Layouts, Program, kernel_for
 from treadle.frontend.tracing import SCALAR, Trace, as_results
@@ -192,11 +193,12 @@ def _worth_saving(formula: Formula, gradients: Sequence[Tensor]) -> list[Tensor]
 
     limit = _LARGEST_SAVED_SHARE * sum(map(size, (*formula.inputs, *formula.results)))
     whole = valid_everywhere(forward, outputs)
+    scores = Scores(outputs, sizes).recomputed
     saveable, unsure = set[Operation](), set[Operation]()
     for op in (each for each in forward if not isinstance(each, PlaceholderOp)):
         reduction = op.reduction if isinstance(op, ComputeOp) else None
         is_cheap = isinstance(op, ComputeOp) and reduction is None and not backward_of(op)
-        is_safe = op in whole and sum(map(size, op.outputs)) <= limit
+        is_safe = op in whole and op not in scores and sum(map(size, op.outputs)) <= limit
         # A sum that is computed again may round otherwise, and no longer equal a saved maximum.
         follows = any(each.op in unsure for each in op.input_tensors)
         is_exact = not follows or (reduction is not None and is_sum(reduction.combiner))

@@ -128,8 +128,10 @@ class Regions:
             for loop in place.twins:
                 if loop in nest.loops and not facts.depth(loop.var):
                     facts = facts.within(loop.var, simplify(loop.extent, facts), is_entered=False)
+            spans = zip(nest.roots, nest.windows, strict=False)
+            needed = {axis: e.needed for axis, e in spans if e.needed is not None}
             for loop in running:
-                extents[loop.var] = simplify(loop.extent, facts)
+                extents[loop.var] = simplify(needed.get(loop.axis, loop.extent), facts)
                 facts = facts.within(loop.var, extents[loop.var], is_entered=False)
             if nest is not host:
                 extents |= _extents_between(nest, place)
@@ -156,7 +158,11 @@ class Regions:
         if bound is None or not any(atom.has_loads for atom in bound.terms):
             return bound
         stages = [self._stage_of.get(load.source) for load in loads(bound.terms)]
-        ready = all(e is None or (e.at_root and e.declared in self._required) for e in stages)
+        # A scalar has no region to get wrong.
+        ready = all(
+            e is None or (e.at_root and (e.declared in self._required or not e.op.axis))
+            for e in stages
+        )
         if host is None or not ready:
             return None
         return Linear.of(load_rewriter(self.clipped_load)(bound.expr()))
@@ -222,14 +228,16 @@ def _region_range(
     read = Interval(*(linear(end.expr(), facts) for end in (low or box.low, high or box.high)))
     extent: Linear | None = linear(read.extent.expr(), facts)
     is_tile = is_tile and extent is not None and not extent.terms
-    if extent is not None and not _is_invariant(extent, facts):
+    varies = extent is not None and not _is_invariant(extent, facts)
+    if extent is not None and varies:
         most = facts.greatest(extent)
         is_modest = most <= _LARGEST_FIXED_EXTENT or not box.extent.terms
         extent = Linear.of(most) if is_modest else None
     # A symbolic size that is rounded up to whole tiles may equal its box, and is mostly more.
     spare = None if extent is None else extent - box.extent
     is_larger = spare is not None and facts.proves(spare - (not spare.terms))
-    if extent is not None and (is_tile or not is_larger):
-        return RegionRange(read.low.expr(), extent.expr(), (read, box))
-    start = read.low if facts.proves(read.low - box.low) else box.low
-    return RegionRange(start.expr(), box.extent.expr(), (read, box))
+    start = read.low
+    if extent is None or (is_larger and not is_tile):
+        start, extent = read.low if facts.proves(read.low - box.low) else box.low, box.extent
+    needed = (read.high - start + 1).expr() if varies else None
+    return RegionRange(start.expr(), extent.expr(), (read, box), needed)

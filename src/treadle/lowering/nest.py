@@ -36,6 +36,8 @@ class RegionRange:
     start: Expr
     extent: Expr
     clips: tuple[Interval, ...] = ()
+    # How much of the extent one iteration needs, if that changes from one to the next.
+    needed: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -58,6 +58,19 @@ class StageGraph(Generic[Stage]):
         """`op` is now the formula of `stage`."""
         self.by_op[op], self._search = stage, None
 
+    def keep_producers_of(self, outputs: Iterable[Stage]) -> None:
+        """Drop the stages that nothing reads any more, and put producers first again."""
+        ordered: dict[Stage, None] = {}
+        seen, pending = set[Stage](), [(each, False) for each in reversed(list(outputs))]
+        while pending:
+            stage, is_expanded = pending.pop()
+            if is_expanded:
+                ordered[stage] = None
+            elif stage not in seen:
+                seen.add(stage)
+                pending += [(stage, True), *((e, False) for e in reversed(self.producers(stage)))]
+        self.stages = list(ordered)
+
     def depends_on(self, consumer: Stage, producer: Stage) -> bool:
         if self._search is None or self._search[0] is not consumer:
             self._search = consumer, {consumer}, [consumer]

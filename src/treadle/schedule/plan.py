@@ -10,7 +10,7 @@ from treadle.ir.stmt import LoopKind
 from treadle.schedule.relations import Relation, leaves_under
 from treadle.tensor.axis import IterVar
 from treadle.tensor.intrinsic import TensorIntrin
-from treadle.tensor.operation import Operation, Tensor
+from treadle.tensor.operation import ComputeOp, Operation, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +81,10 @@ class Plan:
     alignments: dict[int, tuple[int, int]] = field(default_factory=dict)
     # Of a padded cache: the dimensions that are computed whole, whatever is read of them.
     whole_dimensions: list[int] = field(default_factory=list)
+    # Whether it may read elements of its inputs that the unscheduled program does not.
+    reads_whole: bool = False
+    # What it computed before `cache_rows` made it a copy.
+    formula: ComputeOp | None = None
     rolling: Rolling | None = None
     # Whether an attached argument is written from its regions on a CPU, as it always is on a GPU.
     writes_through: bool = False

@@ -15,11 +15,14 @@ from treadle.schedule.history import Step
 from treadle.schedule.packing import packed_operands
 from treadle.schedule.relations import Split
 from treadle.schedule.rewrites import factor_reduction, read_cache, write_cache
+from treadle.schedule.row_blocks import in_row_blocks
 from treadle.schedule.script import script_of
 from treadle.schedule.stage import Stage
 from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import IterVar
 from treadle.tensor.operation import ComputeOp, Operation, Tensor, producers_first
+
+_MOST_ROWS = 1024
 
 
 class Schedule:
@@ -155,6 +158,42 @@ class Schedule:
         for each in packs:
             self._insert(each, stage, False, None)
         return result
+
+    def cache_rows(
+        self, tensors: Any, dimensions: Any, factor: int, producers: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Compute `tensors` from private copies of `producers`, for `factor` rows at a time.
+
+        The rows of each tensor run along its entry in `dimensions`. A reduction skips the terms
+        that an affine mask makes zero for a whole block. The new tensors are returned, producers
+        first.
+        """
+        stages, rows = [self[each] for each in as_list(tensors)], as_list(dimensions)
+        members = dict.fromkeys([*stages, *(self[each] for each in as_list(producers))])
+        formulas = {e.origin_op: e.plan.formula or e.computation("cache_rows") for e in members}
+        if not stages or len(rows) != len(stages) or len(set(stages)) != len(stages):
+            raise ScheduleError("cache_rows takes distinct tensors, and one dimension for each")
+        for stage, row in zip(stages, rows, strict=True):
+            if not isinstance(row, int) or not 0 <= row < len(stage.op.axis):
+                raise ScheduleError(f"{stage.name} has no dimension {row!r}")
+        if not isinstance(factor, int) or not 0 < factor <= _MOST_ROWS:
+            raise ScheduleError(f"a block has from 1 to {_MOST_ROWS} rows, not {factor!r}")
+        results = [(each.origin_op, row) for each, row in zip(stages, rows, strict=True)]
+        with deep_recursion():
+            made = in_row_blocks(results, factor, formulas)
+        added = [*made.tests, *made.copies, *([made.gathered] if made.gathered else [])]
+        new, given = [op.output(0) for op in added], [op for op, _ in results]
+        others = [each.origin_op for each in members if each not in stages]
+        source = self._record("cache_rows", stages[0], new, given, rows, factor, others)
+        for op in added:
+            plan = self._insert(op, stages[0], False, None).plan
+            plan.reads_whole = True
+            plan.whole_dimensions = [len(op.axis) - 1] * (op in made.copies)
+        for stage, op in zip(stages, made.results, strict=True):
+            stage.plan.formula = formulas[stage.origin_op]
+            stage.rewrite(op, f"was discarded when cache_rows reset the loops at {source}")
+        self.graph.keep_producers_of([self[each] for each in self.outputs])
+        return new
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
         """Factor the reduction loop `axis` out into a tensor of partial results, and return it.
