@@ -13,18 +13,16 @@ from treadle.autoscheduler.graph import Sizes
 from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.scores import Pass, Scores
 from treadle.autoscheduler.vectorization import reorder
-from treadle.ir.expr import IntImm, Load, Var
+from treadle.ir.expr import Expr, IntImm, Load, Var
 from treadle.ir.walk import loads
 from treadle.schedule.row_blocks import own_axes
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage
 from treadle.tensor.axis import IterVar
 from treadle.tensor.indexed import root_ranges
-from treadle.tensor.operation import PlaceholderOp, Tensor
+from treadle.tensor.operation import PlaceholderOp
 
 _MOST_TILE_ROWS = 8
-# Storing a score and loading it again costs about this many operations.
-_STORING = 6
 
 
 def schedule_attention(
@@ -75,113 +73,101 @@ class _Pass:
         others = [op.output(0) for op in found.members if op not in found.results]
         made = schedule.cache_rows(results, list(found.results.values()), self._factor, others)
         copies = [schedule[each] for each in made if schedule[each].plan.whole_dimensions]
-        host = schedule[made[-1] if len(results) > 1 else self._lead]
-        row = len(host.op.axis) - 2 if len(results) > 1 else self._row
-        home = self._schedule_host(host, row, copies)
-        stored = self._inline(copies, host)
-        for stage in reversed(stored):
-            stage.compute_at(host, home)
-            self._schedule_copy(stage)
+        if len(results) > 1:
+            host = schedule[made[-1]]
+            home = self._schedule_host(host, len(host.op.axis) - 2, [len(host.op.axis) - 1])
+        else:
+            host = schedule[self._lead]
+            home = self._schedule_host(host, self._row, self._own)
+        users = self._inline(copies, host)
+        homes: dict[Stage, tuple[Stage, IterVar]] = {}
+        for stage in users:
+            stage.compute_at(*homes.get(stage, (host, home)))
+            own = [e for e, readers in users.items() if readers == [stage]]
+            products = [each for each in own if _is_read_in_place(each, stage)]
+            if products and stage.op.reduction is None:
+                homes |= dict.fromkeys(products, self._finish_tiles(stage, products[0]))
+            elif stage.op.reduction is not None:
+                self._schedule_reduction(stage, stage in homes)
+            elif (across := _turned_axis(stage, copies)) is not None:
+                self._transpose(stage, across, stage.op.axis[-1])
+            else:
+                stage.vectorize(stage.op.axis[-1])
         return {host, *copies}
 
-    def _schedule_host(self, host: Stage, row: int, copies: Sequence[Stage]) -> IterVar:
+    def _finish_tiles(self, stage: Stage, product: Stage) -> tuple[Stage, IterVar]:
+        """Have an elementwise stage take each tile of a product from its registers."""
+        *axes, lane = stage.op.axis
+        shared = _shared_axis(product)
+        key = next(own for own, e in zip(axes, product.op.axis, strict=False) if e is shared)
+        bands, row = stage.split(key, self._tile_rows(self._vectors))
+        reorder(stage, [*(e for e in axes if e is not key), bands, row])
+        stage.unroll(row)
+        stage.vectorize(lane)
+        return stage, bands
+
+    def _extent(self, axis: IterVar) -> int:
+        assert axis.dom is not None
+        return self._sizes.of(axis.dom.extent)
+
+    def _schedule_host(self, host: Stage, row: int, own: Sequence[int]) -> IterVar:
+        """Gives the loop over blocks. The stages in it ignore the axes that are the host's `own`."""
         axes = host.op.axis
-        shared = [e for at, e in enumerate(axes) if at != row and not self._is_own(host, at)]
-        own = [e for at, e in enumerate(axes) if at != row and self._is_own(host, at)]
+        batch = [axis for at, axis in enumerate(axes) if at != row and at not in own]
         blocks, rows = host.split(axes[row], self._factor)
-        reorder(host, [*shared, blocks, *own, rows])
-        home = host.fuse(*shared, blocks) if shared else blocks
+        reorder(host, [*batch, blocks, *(axes[at] for at in own), rows])
+        home = host.fuse(*batch, blocks) if batch else blocks
         if self._cycles(self._vectors) > 2 * costs.LAUNCH_CYCLES:
             host.parallel(home)
-        if own and own[-1] is axes[-1]:
-            self._transpose(host, rows, own[-1])
+        if len(axes) - 1 in own:
+            self._transpose(host, rows, axes[-1])
         else:
             host.vectorize(rows)
         self._note(
             host,
-            f"it weighs by scores, which are computed for {self._factor} values of "
+            f"it reduces scores, which are computed for {self._factor} values of "
             f"{axes[row].name} at a time, and never stored whole",
         )
         return home
 
-    def _is_own(self, host: Stage, at: int) -> bool:
-        if len(self._found.results) > 1:
-            return at == len(host.op.axis) - 1
-        return at in self._own
-
     def _transpose(self, stage: Stage, across: IterVar, along: IterVar) -> None:
-        """The stage is stored along one axis, and read along the other."""
+        """The stage is stored along one axis, and reads along the other."""
         side = min(self._lanes, 8)
         (bands, row), (blocks, lane) = stage.split(across, side), stage.split(along, side)
         reorder(stage, [bands, blocks, row, lane])
         stage.unroll(row)
         stage.vectorize(lane)
 
-    def _inline(self, copies: Sequence[Stage], host: Stage) -> list[Stage]:
-        """Gives the copies that are stored."""
-        graph, stored = self._schedule.graph, []
-        # The stored stages that compute each copy.
-        users: dict[Stage, set[Stage]] = {host: {host}}
+    def _inline(self, copies: Sequence[Stage], host: Stage) -> dict[Stage, list[Stage]]:
+        """Gives each copy that is stored, consumers first, with the stored stages that read it."""
+        stored: dict[Stage, list[Stage]] = {}
+        computing = {host: [host]}
         for stage in reversed(copies):
-            readers = {user for each in graph.readers(stage) for user in users[each]}
-            repeats = any(self._is_repeated(stage, each) for each in readers)
+            readers = self._schedule.graph.readers(stage)
+            users = list(dict.fromkeys(user for each in readers for user in computing[each]))
             cost = costs.operation_count(stage.op.body) + len(loads(stage.op.body)) - 1
-            is_pack = isinstance(stage.op.body[0], Load) and stage.op.input_tensors[0].op not in {
-                each.origin_op for each in copies
-            }
-            if (
-                stage.op.reduction is None
-                and not is_pack
-                and (not cost or (not repeats and cost * (len(readers) - 1) <= _STORING))
-            ):
+            is_once = len(users) == 1 and _loop_count(users[0]) <= _loop_count(stage)
+            if stage.op.reduction is None and not _is_pack(stage, copies) and (is_once or cost <= 0):
                 stage.compute_inline()
-                users[stage] = readers
+                computing[stage] = users
             else:
-                users[stage] = {stage}
-                stored.append(stage)
-        return stored[::-1]
+                computing[stage], stored[stage] = [stage], users
+        return stored
 
-    def _is_repeated(self, stage: Stage, reader: Stage) -> bool:
-        """Whether the reader has more loops, and so would compute each element many times."""
-
-        def count(each: Stage) -> int:
-            return sum(not _is_one(e.extent) for e in root_ranges(each.op).values())
-
-        return count(reader) > count(stage)
-
-    def _schedule_copy(self, stage: Stage) -> None:
-        *axes, lane = stage.op.axis
-        reads = loads(stage.op.body if stage.op.reduction is None else stage.op.reduction.source)
-        terms = stage.op.reduce_axis
-        if not terms:
-            (first, *_) = reads or [None]
-            is_pack = isinstance(stage.op.body[0], Load) and isinstance(first.source, Tensor)
-            if is_pack and axes[-1].var in first.indices[-1].variables and lane.var not in first.indices[-1].variables:
-                self._transpose(stage, axes[-1], lane)
-            else:
-                stage.vectorize(lane)
-            return
-        # An axis along which the vector operand is used again.
-        vectors = [each for each in reads if lane.var in each.variables]
-        ranges = {var for e in root_ranges(stage.op).values() for var in e.min.variables | e.extent.variables}
-        shared = [
-            e
-            for e in axes
-            if not _is_one(e.dom.extent)
-            and e.var not in ranges
-            and any(e.var in each.variables for each in reads)
-            and not any(e.var in each.variables for each in vectors)
-        ]
-        if not shared or stage.op.num_outputs > 1:
+    def _schedule_reduction(self, stage: Stage, is_one_tile: bool) -> None:
+        (*axes, lane), terms = stage.op.axis, stage.op.reduce_axis
+        if (shared := _shared_axis(stage)) is None:
             reorder(stage, [*terms, lane])
             stage.vectorize(lane)
             return
-        bands, row = stage.split(shared[-1], self._tile_rows(self._vectors))
-        rest = [each for each in axes if each is not shared[-1]]
-        longest = max(terms, key=lambda e: self._sizes.of(e.dom.extent))
+        bands, row = stage.split(shared, self._tile_rows(self._vectors))
+        rest, longest = [e for e in axes if e is not shared], max(terms, key=self._extent)
+        # A piece of the vector operand stays in the first cache while all the bands use it.
         piece = costs.L1_BYTES // 2 // (self._vectors * self._machine.vector_bytes)
         piece = 1 << piece.bit_length() - 1
-        if stage.op.reduction.combiner.is_built_in and self._sizes.of(longest.dom.extent) > 2 * piece:
+        is_long = self._extent(longest) > 2 * piece and not is_one_tile
+        is_free = not any(e.var in _bound_variables(stage) for e in terms)
+        if is_long and is_free and stage.op.reduction.combiner.is_built_in:
             pieces, inner = stage.split(longest, piece)
             outer = [each for each in terms if each is not longest]
             reorder(stage, [*rest, *outer, pieces, bands, inner, row, lane])
@@ -191,5 +177,45 @@ class _Pass:
         stage.vectorize(lane)
 
 
-def _is_one(size: object) -> bool:
+def _is_one(size: Expr) -> bool:
     return isinstance(size, IntImm) and size.value == 1
+
+
+def _loop_count(stage: Stage) -> int:
+    return sum(not _is_one(each.extent) for each in root_ranges(stage.op).values())
+
+
+def _bound_variables(stage: Stage) -> set[Var]:
+    spans = root_ranges(stage.op).values()
+    return {var for each in spans for var in each.min.variables | each.extent.variables}
+
+
+def _is_read_in_place(product: Stage, reader: Stage) -> bool:
+    sizes = ([*root_ranges(e.op).values()][: len(e.op.axis)] for e in (product, reader))
+    shapes = {tuple(each.extent.serial for each in spans) for spans in sizes}
+    return len(shapes) == 1 and _shared_axis(product) is not None
+
+
+def _is_pack(stage: Stage, copies: Sequence[Stage]) -> bool:
+    """Whether it only puts a block of an input along the lanes."""
+    inner = {each.origin_op for each in copies}
+    return isinstance(stage.op.body[0], Load) and stage.op.input_tensors[0].op not in inner
+
+
+def _turned_axis(stage: Stage, copies: Sequence[Stage]) -> IterVar | None:
+    """The axis along which a pack's input is contiguous, if that is not the rows."""
+    if not _is_pack(stage, copies) or not stage.op.body[0].indices:
+        return None
+    used, (*_, last, lane) = stage.op.body[0].indices[-1].variables, stage.op.axis
+    return last if last.var in used and lane.var not in used else None
+
+
+def _shared_axis(stage: Stage) -> IterVar | None:
+    """Of a product: an axis that only the broadcast operand uses, so that a tile shares vectors."""
+    if stage.op.reduction is None or stage.op.num_outputs > 1:
+        return None
+    (*axes, lane), reads = stage.op.axis, loads(stage.op.reduction.source)
+    vectors = {var for each in reads if lane.var in each.variables for var in each.variables}
+    scalars = {var for each in reads for var in each.variables} - vectors - _bound_variables(stage)
+    found = [e for e, n in zip(axes, stage.op.shape, strict=False) if e.var in scalars and not _is_one(n)]
+    return found[-1] if found else None

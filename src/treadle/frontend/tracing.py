@@ -5,7 +5,7 @@ import functools
 import inspect
 import numbers
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +22,15 @@ from treadle.ir import tracing
 from treadle.ir.dtypes import FLOAT32, FLOAT64
 from treadle.ir.expr import Binary, Expr, IntImm, Op, Operand, SizeVar, Var
 from treadle.ir.ops import cast, const, invert
-from treadle.ir.walk import post_order
+from treadle.ir.walk import loads, post_order
 from treadle.tensor.declare import compute, placeholder
-from treadle.tensor.operation import PlaceholderOp, Tensor, TensorSlice
+from treadle.tensor.operation import (
+    ComputeOp,
+    PlaceholderOp,
+    Tensor,
+    TensorSlice,
+    producers_first,
+)
 
 # An array's position and a dimension of it; or -1 and the position of a run-time scalar.
 Slot = tuple[int, int]
@@ -283,19 +289,34 @@ def _attempt(
     return Trace(inputs, results, pack, slots, list(tracer.guards.values())), tracer
 
 
+def _sizes_in_step(trace: Trace, call: Call) -> Iterator[tuple[Var, Var]]:
+    """Pairs of equal sizes, where an axis as long as one runs along a dimension of the other."""
+    values = {e: value_in(call, at) for at, e in trace.slots.items() if isinstance(e, SizeVar)}
+    for op in producers_first([each.op for each in trace.results]) if len(values) > 1 else ():
+        if isinstance(op, ComputeOp):
+            extents = {e.var: e.dom.extent for e in (*op.axis, *op.reduce_axis) if e.dom}
+            for load in loads(op.body):
+                for index, size in zip(load.indices, load.source.shape, strict=True):
+                    extent = extents.get(index) if isinstance(index, Var) else None
+                    is_pair = isinstance(extent, SizeVar) and isinstance(size, SizeVar)
+                    if is_pair and extent is not size and values.get(extent, -1) == values.get(size):
+                        yield extent, size
+
+
 def _settled(function: Callable[..., Any], call: Call, wanted: Collection[Slot]) -> Trace:
     """Trace again until no variable is found to have one value, or to equal another."""
     symbolic = {slot: slot for slot in wanted}
     while True:
         trace, tracer = _attempt(function, call, symbolic)
-        if not (tracer.fixed or tracer.equal):
+        equal = [*tracer.equal, *_sizes_in_step(trace, call)]
+        if not (tracer.fixed or equal):
             return trace
         first = {
             trace.slots[slot]: symbolic[slot]
             for slot in symbolic
             if isinstance(trace.slots[slot], Var)
         }
-        for a, b in tracer.equal:
+        for a, b in equal:
             kept, merged = sorted((symbolic[first[a]], symbolic[first[b]]))
             symbolic = {slot: kept if e == merged else e for slot, e in symbolic.items()}
         fixed = {symbolic[first[var]] for var in tracer.fixed}

@@ -60,6 +60,8 @@ class For(Stmt):
     thread: Thread | None = None
     # The user's line that gave the loop its kind.
     source: Source | None = None
+    # Whether its body is so nearly free of tails that a second version would not pay.
+    is_padded: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)

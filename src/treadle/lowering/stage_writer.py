@@ -166,6 +166,8 @@ class StageWriter:
             stmt = under(self._spatial[level] + self._reducing[level], stmt)
             if level:
                 stmt = self._loop(nest.loops[level - 1], stmt)
+                if isinstance(stmt, For) and self._holds_row_blocks(level):
+                    stmt = replace(stmt, is_padded=True)
         if self._host_loops is None:
             stmt = self._launched(stmt)
         stmt = self._atomic.around(stmt) if self._atomic else stmt
@@ -180,6 +182,10 @@ class StageWriter:
             stmt = self._with_aliases(loop, stmt)
             stmt = For(loop.var, extent, stmt, loop.options.kind, loop.thread, loop.options.source)
         return stmt
+
+    def _holds_row_blocks(self, level: int) -> bool:
+        attached = self._attached.get((self._nest, level), ())
+        return any(each.stage.plan.reads_whole for each, _ in attached)
 
     def _launched(self, stmt: Stmt) -> Stmt:
         """`stmt` with one writer for each element, as a kernel if the stage is one."""

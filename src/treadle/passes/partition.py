@@ -87,7 +87,8 @@ class _Partitioner:
         if not isinstance(stmt, For):
             return map_bodies(stmt, lambda body: self.visit(body, facts))
         inner = facts.within(stmt.var, stmt.extent)
-        may_copy = stmt.kind not in _FLAT and self._cost(stmt) <= self._budget
+        may_copy = stmt.kind not in _FLAT and not stmt.is_padded
+        may_copy = may_copy and self._cost(stmt) <= self._budget
         premises = _steady_premises(stmt, facts, inner, self._threads or {}) if may_copy else []
         if premises:
             solvable = all(is_solvable(premise, stmt, facts) for premise in premises)

@@ -141,6 +141,7 @@ class _Folder:
             case Select(condition, yes, no):
                 return self._choice(condition, yes, no)
             case Binary(op, a, b) if (first := self.value(a)) and (second := self.value(b)):
+                first, second = self._beside(first, second), self._beside(second, first)
                 if op is Op.DIV and not second.is_exact:
                     if not self._is_cheap_to_check(b):
                         return None
@@ -155,6 +156,15 @@ class _Folder:
                 if is_bounded and expr.dtype.is_float and not inner.expr.variables:
                     return inner._replace(expr=const(1, expr.dtype))
         return None
+
+    def _beside(self, own: _Value, other: _Value) -> _Value:
+        """An exact operand as merely finite, if the other is no more than that."""
+        expr = own.expr
+        is_input = expr.dtype.is_float and not isinstance(expr, FloatImm)
+        is_input = is_input and self._is_cheap_to_check(expr)
+        if own.is_exact and not other.is_exact and is_input and vanishing(expr) is None:
+            return _Value(const(1, expr.dtype), False, (*own.finite, expr))
+        return own
 
     def _choice(self, condition: Expr, yes: Expr, no: Expr) -> _Value | None:
         test = self.value(condition)
