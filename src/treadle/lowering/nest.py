@@ -110,7 +110,11 @@ class Nest:
         facts, root_extents = outer_facts, {}
         values: AxisMap = {}
         ranges = body[0].ranges if isinstance(body[0], Reduce) else ()
-        spans = [(each.start, each.extent) for each in region]
+        # Other stages keep loops of constant length, since a schedule may bind or unroll those.
+        spans = [
+            (e.start, e.needed if plan.reads_whole and e.needed is not None else e.extent)
+            for e in region
+        ]
         spans += [(each.min, each.extent) for each in ranges]
         for axis, (start, extent) in zip(self.roots, spans, strict=True):
             bind = axis_binding(values)

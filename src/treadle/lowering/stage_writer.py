@@ -185,7 +185,8 @@ class StageWriter:
 
     def _holds_row_blocks(self, level: int) -> bool:
         attached = self._attached.get((self._nest, level), ())
-        return any(each.stage.plan.reads_whole for each, _ in attached)
+        is_copy = bool(self._nest.stage.plan.whole_dimensions)
+        return not is_copy and any(each.stage.plan.reads_whole for each, _ in attached)
 
     def _launched(self, stmt: Stmt) -> Stmt:
         """`stmt` with one writer for each element, as a kernel if the stage is one."""
