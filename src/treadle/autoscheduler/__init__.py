@@ -10,6 +10,7 @@ from treadle.autoscheduler.plans import Chooser, Departure
 from treadle.driver.lower import unit_strides
 from treadle.driver.pipeline import resolve_target
 from treadle.errors import ArgumentError
+from treadle.ir.dtypes import FLOAT32, INT32
 from treadle.ir.expr import Var
 from treadle.ir.walk import deep_recursion
 from treadle.runtime.thread_pool import usable_cpus
@@ -19,6 +20,8 @@ from treadle.target.cpu import Processor
 from treadle.tensor.operation import PlaceholderOp, Tensor
 
 __all__ = ["autoschedule", "plan_count"]
+
+_DOT_PRODUCTS = {"sse2": INT32, "avx512bf16": FLOAT32}
 
 
 def autoschedule(
@@ -92,7 +95,10 @@ def _scheduled(
     with deep_recursion():
         if isinstance(machine, Processor):
             cores = machine.cores or usable_cpus()
-            described = Machine(machine.vector_bytes, machine.registers, *machine.caches, cores)
+            dots = tuple(e for feature, e in _DOT_PRODUCTS.items() if feature in machine.features)
+            described = Machine(
+                machine.vector_bytes, machine.registers, *machine.caches, cores, dots
+            )
             CpuScheduler(schedule, described, unit_strides(binds or {}), sizes, chooser).apply()
         else:
             schedule_for_gpu(schedule)

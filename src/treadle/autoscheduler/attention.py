@@ -13,6 +13,7 @@ from treadle.autoscheduler.graph import Sizes
 from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.scores import Pass, Scores
 from treadle.autoscheduler.vectorization import reorder
+from treadle.ir.dtypes import FLOAT32
 from treadle.ir.expr import Expr, IntImm, Load, Var
 from treadle.ir.walk import loads
 from treadle.schedule.row_blocks import own_axes
@@ -23,6 +24,8 @@ from treadle.tensor.indexed import root_ranges
 from treadle.tensor.operation import PlaceholderOp
 
 _MOST_TILE_ROWS = 8
+# The terms of a row's statistic that are summed from zero.
+_RUN = 64
 
 
 def schedule_attention(
@@ -157,7 +160,10 @@ class _Pass:
     def _schedule_reduction(self, stage: Stage, is_one_tile: bool) -> None:
         (*axes, lane), terms = stage.op.axis, stage.op.reduce_axis
         if (shared := _shared_axis(stage)) is None:
-            reorder(stage, [*terms, lane])
+            longest = max(terms, key=self._extent)
+            if _is_float32_sum(stage) and _are_free(stage):
+                _keep_small_terms(stage, stage.split(longest, _RUN)[1])
+            reorder(stage, [*(e for e in stage.leaf_iter_vars if e.reduces), lane])
             stage.vectorize(lane)
             return
         bands, row = stage.split(shared, self._tile_rows(self._vectors))
@@ -165,12 +171,13 @@ class _Pass:
         # A piece of the vector operand stays in the first cache while all the bands use it.
         piece = costs.L1_BYTES // 2 // (self._vectors * self._machine.vector_bytes)
         piece = 1 << piece.bit_length() - 1
-        is_long = self._extent(longest) > 2 * piece and not is_one_tile
-        is_free = not any(e.var in _bound_variables(stage) for e in terms)
-        if is_long and is_free and stage.op.reduction.combiner.is_built_in:
+        is_long = self._extent(longest) > 2 * piece or not isinstance(longest.dom.extent, IntImm)
+        is_free = _are_free(stage) and stage.op.reduction.combiner.is_built_in
+        if is_long and is_free and not is_one_tile:
             pieces, inner = stage.split(longest, piece)
             outer = [each for each in terms if each is not longest]
             reorder(stage, [*rest, *outer, pieces, bands, inner, row, lane])
+            _keep_small_terms(stage, inner)
         else:
             reorder(stage, [*rest, bands, *terms, row, lane])
         stage.unroll(row)
@@ -188,6 +195,21 @@ def _loop_count(stage: Stage) -> int:
 def _bound_variables(stage: Stage) -> set[Var]:
     spans = root_ranges(stage.op).values()
     return {var for each in spans for var in each.min.variables | each.extent.variables}
+
+
+def _are_free(stage: Stage) -> bool:
+    """Whether no range depends on a reduction axis."""
+    return _bound_variables(stage).isdisjoint(each.var for each in stage.op.reduce_axis)
+
+
+def _is_float32_sum(stage: Stage) -> bool:
+    combiner = stage.op.reduction.combiner.accumulating
+    return combiner.is_built_in and bool(combiner.plain_sums) and combiner.totals[0].dtype is FLOAT32
+
+
+def _keep_small_terms(stage: Stage, loop: IterVar) -> None:
+    if _is_float32_sum(stage):
+        stage.reduce_apart(loop)
 
 
 def _is_read_in_place(product: Stage, reader: Stage) -> bool:

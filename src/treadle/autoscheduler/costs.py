@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from treadle.ir.dtypes import INDEX
+from treadle.ir.dtypes import INDEX, DType
 from treadle.ir.expr import Binary, Call, Cast, Expr, IntImm, Load, Op, Select
+from treadle.ir.pairs import DOT, PAIR
 from treadle.ir.walk import post_order
 from treadle.target.cpu import CACHE_LINE
 
@@ -31,7 +32,8 @@ _CALLS = {
     **dict.fromkeys(("isnan", "isinf", "isfinite", "round", "popcount"), 2),
     "erf": 36,
     "sqrt": 10,
-    "reinterpret": 0,
+    **dict.fromkeys(("reinterpret", PAIR), 0),
+    DOT: 1,
 }
 _LIBRARY_CALL = 300
 _DIVISIONS = Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD
@@ -77,6 +79,8 @@ class Machine:
     l2_bytes: int
     l3_bytes: int
     cores: int
+    # The dtypes of the sums that it has dot-product instructions for.
+    dot_dtypes: tuple[DType, ...] = ()
 
     def transfer(self, size: float, footprint: float, run: float | None = None) -> float:
         """The time to move `size` bytes of data that spans `footprint`, in runs of `run`."""

@@ -10,6 +10,7 @@ from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.factoring import factor
 from treadle.autoscheduler.fusion import Fuser, Group
 from treadle.autoscheduler.graph import Graph, Node
+from treadle.autoscheduler.narrow import pair_terms, unpack_words
 from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.scatter import factor_scatter, schedule_scatter
 from treadle.autoscheduler.vectorization import Pricer, Vectorization, reorder
@@ -38,6 +39,12 @@ class CpuScheduler:
         self._schedule, self._machine, self._unit_strides = schedule, machine, unit_strides
         self._done = schedule_attention(schedule, machine, sizes or {}, chooser)
         self._analyse(set())
+        for step in (pair_terms, self._unpack):
+            reasons = [(node, step(node, self._graph, machine)) for node in self._graph.nodes]
+            for node, reason in (each for each in reasons if each[1]):
+                self._note(node.stage, str(reason))
+            if any(reason for _, reason in reasons):
+                self._analyse(set())
         rewritten = [(node, self._rewrite(node)) for node in self._graph.nodes]
         rewritten += [(node, factor_scatter(node, self._graph)) for node in self._graph.scatters]
         for node, reason in rewritten:
@@ -65,6 +72,10 @@ class CpuScheduler:
     def _valid(self) -> set[Operation]:
         outputs = self._schedule.outputs
         return valid_everywhere(producers_first(outputs), outputs)
+
+    def _unpack(self, node: Node, graph: Graph, _: Machine) -> str | None:
+        # A contraction unpacks its operand once, as it packs it.
+        return None if node in self._contractions else unpack_words(node, graph)
 
     def _rewrite(self, node: Node) -> str | None:
         """Give the stage a new producer if that pays, and say why."""

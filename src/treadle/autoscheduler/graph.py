@@ -220,7 +220,9 @@ class Graph:
             if op.tag == RAGGED and extents[-1] >= 2**31 - 1:
                 extents[-1] = _TYPICAL_SPARSE_ROW
             middles[axis.var] = extents[-1] // 2
-            needs.append(frozenset(positions[e] for e in span.extent.variables if e in positions))
+            # A start that moves with a spatial axis is only an offset in the indices.
+            used = span.extent.variables | (span.min.variables - {e.var for e in op.axis})
+            needs.append(frozenset(positions[e] for e in used if e in positions))
             if not varies(span.extent):
                 position = Linear.of(position_of(axis))
                 forms += [position, Linear.of(span.extent) - 1 - position]

@@ -389,6 +389,11 @@ def apply(
         if is_too_long_for_a_tile(node):
             # With the reduction innermost, each lane is summed in runs.
             reorder(stage, [*spatial, *blocks, lane, *terms])
+        elif (runs := _runs(node, own)) is not None:
+            axis, size = runs
+            stage.reduce_apart(stage.split(axis, size)[1])
+            terms = [e for e in stage.leaf_iter_vars if e.reduces and all(e is not u for u in unrolled)]
+            reorder(stage, [*spatial, *bands, *blocks, *terms, *unrolled, *rows, lane])
         elif terms and _streams_rows(node, option, extents, machine):
             group, term = stage.split(terms[0], _STREAMED_ROWS)
             reorder(stage, [*spatial, group, *bands, *blocks, term, *rows, lane])
@@ -397,6 +402,15 @@ def apply(
         stage.vectorize(lane)
     for loop in (*unrolled, *rows):
         stage.unroll(loop)
+
+
+def _runs(node: Node, loops: Mapping[int, IterVar]) -> tuple[IterVar, int] | None:
+    """For a float32 sum of unknown length: the loop to cut into runs, and their size."""
+    unknown = [at for at in node.reduce_axes if not node.is_exact[at] and at in loops]
+    if not (unknown and node.is_float32_sum and node.may_reorder):
+        return None
+    inner = math.prod(node.extents[unknown[-1] + 1 :])
+    return loops[unknown[-1]], max(LONGEST_PLAIN_SUM // inner, 1)
 
 
 def reorder(stage: Stage, loops: Sequence[IterVar]) -> None:

@@ -1,4 +1,4 @@
-"""The accumulators of a vectorized reduction: one for each lane, combined pairwise at the end."""
+"""Accumulators for a part of a reduction's terms: for each lane, or for one run of a tile."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,30 @@ from treadle.lowering.nest import Nest
 from treadle.lowering.storage import at_least_empty
 
 
+class Runs:
+    def __init__(self, nest: Nest, level: int, accumulators: Accumulators) -> None:
+        """They live inside `level` loops, with a set for each element of the loops further in."""
+        self._accumulators = accumulators
+        tile = [loop for loop in nest.loops[level:] if not loop.axis.reduces]
+        shape = tuple(at_least_empty(loop.extent, nest.placement.facts).expr() for loop in tile)
+        self.places = [
+            Load(
+                Buffer(f"{tensor.name}.run", shape, identity.dtype, nest.stage.op.source, LOCAL),
+                [loop.var for loop in tile],
+            )
+            for tensor, identity in zip(nest.stage.tensors, accumulators.identity, strict=True)
+        ]
+
+    def start(self) -> Stmt:
+        return assign(self.places, self._accumulators.identity)
+
+    def finish(self, totals: Sequence[Load]) -> Stmt:
+        return self._accumulators.merge(totals, self.places)
+
+
 class Lanes:
+    """One accumulator for each lane of a vectorized reduction, combined pairwise at the end."""
+
     def __init__(self, nest: Nest, level: int, accumulators: Accumulators) -> None:
         """They live inside `level` loops, with a set for each element of the loops further in."""
         assert nest.lane_loop is not None

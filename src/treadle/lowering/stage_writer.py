@@ -29,7 +29,7 @@ from treadle.ir.walk import substitute_in
 from treadle.lowering.accumulators import Accumulators, Precision, assign
 from treadle.lowering.atomics import AtomicUpdate
 from treadle.lowering.bounds import Regions
-from treadle.lowering.lanes import Lanes
+from treadle.lowering.lanes import Lanes, Runs
 from treadle.lowering.nest import Loop, Nest
 from treadle.lowering.placement import thread_loops
 from treadle.lowering.prefetches import prefetches_at
@@ -118,7 +118,7 @@ class StageWriter:
             default=None,
         )
         self._runs: dict[int, Load] = {}
-        self._lanes: Lanes | None = None
+        self._lanes: Lanes | Runs | None = None
         self._run_level, self._run_length = -1, 0
         self._atomic: AtomicUpdate | None = None
         if nest.stage.is_atomic:
@@ -128,6 +128,14 @@ class StageWriter:
             self._running, self._at_ends = self._allocate_accumulators()
             if self._accumulators.long_sums or nest.lane_loop:
                 self._allocate_runs()
+            elif (level := self._level_of_runs()) is not None and not lengths:
+                self._run_level, self._lanes = level, Runs(nest, level, self._accumulators)
+                self._runs = dict(enumerate(self._lanes.places))
+
+    def _level_of_runs(self) -> int | None:
+        """How many loops enclose the innermost one that `reduce_apart` named."""
+        levels = [at for at, loop in enumerate(self._nest.loops) if loop.options.is_run]
+        return levels[-1] if levels and not self._sweeps and self._calls is None else None
 
     def _allocate_runs(self) -> None:
         """The accumulators of a part of the terms: of a run of a long sum, or of each lane."""

@@ -13,7 +13,8 @@ from treadle.arith.facts import Facts
 from treadle.ir.check import check_well_formed
 from treadle.ir.memory import Buffer
 from treadle.ir.stmt import NOTHING, Barrier, For, Function, LoopKind, OnDevice, Prefetch, Stmt
-from treadle.ir.walk import map_bodies, outer_buffers
+from treadle.ir.pairs import without_pairs
+from treadle.ir.walk import map_all_expressions, map_bodies, outer_buffers
 from treadle.passes.accumulators import promote_accumulators
 from treadle.passes.flatten import flatten_accesses
 from treadle.passes.folding import fold_storage
@@ -71,6 +72,7 @@ def arrange(function: Function, machine: Machine, observe: Observer | None = Non
     function = replace(function, body=expand_reciprocal_roots(function.body))
     if isinstance(machine, Processor):
         return _arrange_for_cpu(function, machine, observe)
+    function = replace(function, body=map_all_expressions(function.body, without_pairs))
     if isinstance(machine, Gpu):
         return _arrange_for_gpu(function, machine, observe)
     function, facts = split_vector_dtypes(function), facts_of_arguments(function.params)

@@ -45,6 +45,8 @@ class LoopOptions:
     # This loop and those inside are unrolled if they have at most this many iterations in all.
     unroll_steps: int = 0
     tensorization: Tensorization | None = None
+    # Whether the terms of this loop, and of those inside it, are reduced apart and then merged.
+    is_run: bool = False
 
     @property
     def launched(self) -> Thread | None:

@@ -18,11 +18,12 @@ from treadle.schedule.rewrites import factor_reduction, read_cache, write_cache
 from treadle.schedule.row_blocks import in_row_blocks
 from treadle.schedule.script import script_of
 from treadle.schedule.stage import Stage
+from treadle.schedule.term_groups import grouped
 from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import IterVar
 from treadle.tensor.operation import ComputeOp, Operation, Tensor, producers_first
 
-_MOST_ROWS = 1024
+_MOST_ROWS, _MOST_TERMS = 1024, 64
 
 
 class Schedule:
@@ -194,6 +195,21 @@ class Schedule:
             stage.rewrite(op, f"was discarded when cache_rows reset the loops at {source}")
         self.graph.keep_producers_of([self[each] for each in self.outputs])
         return new
+
+    def group_terms(self, tensor: Tensor, axis: IterVar, count: int) -> IterVar:
+        """Have a sum take `count` terms along `axis` at each step, and return the axis of steps.
+
+        The stage's loops are reset. Two products of 16-bit values become one dot product.
+        """
+        stage = self[tensor]
+        if not isinstance(count, int) or not 1 < count <= _MOST_TERMS:
+            raise ScheduleError(f"a group has from 2 to {_MOST_TERMS} terms, not {count!r}")
+        with deep_recursion():
+            op, group = grouped(stage.computation("group_terms"), axis, count)
+        source = self._record("group_terms", stage, group, stage.origin_op, axis, count)
+        stage.rewrite(op, f"was discarded when group_terms reset the loops at {source}")
+        self.graph.keep_producers_of([self[each] for each in self.outputs])
+        return group
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
         """Factor the reduction loop `axis` out into a tensor of partial results, and return it.

@@ -483,6 +483,21 @@ class Stage:
         self.plan.options[inner] = LoopOptions(LoopKind.VECTORIZED, source=source)
         return outer, inner
 
+    def reduce_apart(self, var: IterVar) -> None:
+        """Reduce the terms of a loop in fresh accumulators, and then merge those into the result.
+
+        A long float32 sum in a register tile then keeps its small terms.
+        """
+        op = self.computation("reduce_apart")
+        self.position(var, "reduce_apart")
+        if op.reduction is None or not op.reduction.combiner.is_built_in or var.is_mixed or not var.reduces:
+            raise ScheduleError(
+                f"reduce_apart needs a reduction loop of a built-in reducer, and {var.name} of "
+                f"{self.name} is not one"
+            )
+        self._record("reduce_apart", var)
+        self.plan.options[var] = replace(self.plan.options_of(var), is_run=True)
+
     def unroll(self, var: IterVar) -> None:
         """Unroll a loop. A loop of symbolic extent is unrolled in part."""
         self._mark(var, "unroll", LoopKind.UNROLLED)

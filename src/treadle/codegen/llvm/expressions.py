@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from treadle.arith.linear import Linear
-from treadle.codegen.llvm import arithmetic, memory
+from treadle.codegen.llvm import arithmetic, dot_products, memory
 from treadle.codegen.llvm.builder import (
     I32,
     I64,
@@ -43,6 +43,7 @@ from treadle.ir.expr import (
 )
 from treadle.ir.memory import Buffer
 from treadle.ir.ops import fold
+from treadle.ir.pairs import DOT, PAIR, in_plain_arithmetic, is_paired
 from treadle.ir.walk import post_order
 from treadle.passes.transposes import COLUMN
 from treadle.target.cpu import Processor
@@ -141,7 +142,8 @@ class Expressions:
 
     def _emits_own_operands(self, node: Expr) -> bool:
         # A load and a comparison of lanes emit only the parts of their operands they need.
-        return isinstance(node, Load) or _lane_gap(node) is not None
+        is_special = isinstance(node, Load) or is_paired(node) or self._added_dot(node) is not None
+        return is_special or _lane_gap(node) is not None
 
     def _emit(self, expr: Expr) -> Value:
         values = self._values
@@ -159,6 +161,10 @@ class Expressions:
         b = self._b
         if isinstance(node, Load):
             return self._load(node)
+        if isinstance(node, Call) and is_paired(node):
+            return self._paired(node)
+        if (added := self._added_dot(node)) is not None:
+            return self._paired(*added)
         if isinstance(node, Binary) and (gap := _lane_gap(node)) is not None:
             return self._compare_lanes(node.op, *gap, node.dtype.lanes)
         operands = [self._values[each.serial] for each in node.operands]
@@ -184,6 +190,25 @@ class Expressions:
                 lanes = constant(base.type, list(range(node.dtype.lanes)))
                 return b.add(base, b.mul(stride, lanes))
         raise InternalError(f"no CPU code for {node}")
+
+    def _added_dot(self, node: Expr) -> tuple[Call, Expr] | None:
+        """A dot product of floats and the total that it is added to, if one instruction does both."""
+        match node:
+            case Binary(Op.ADD, total, Call(name) as dot) if name == DOT and node.dtype.is_float:
+                has_one = dot_products.instruction_for(node.dtype, self._processor) is not None
+                return (dot, total) if has_one else None
+        return None
+
+    def _paired(self, node: Call, total: Expr | None = None) -> Value:
+        if node.name == PAIR:
+            if self.mask is None and (both := dot_products.interleaved(*node.operands)) is not None:
+                return self._b.bitcast(self._emit(both), register_type(node.dtype))
+        elif total is not None or not node.dtype.is_float:
+            if instruction := dot_products.instruction_for(node.dtype, self._processor):
+                x, y = map(self._emit, node.operands)
+                start = None if total is None else self._emit(total)
+                return dot_products.dot(self._b, instruction, x, y, start)
+        return self._emit(in_plain_arithmetic(node))
 
     def _binary(self, node: Binary, x: Value, y: Value) -> Value:
         b, dtype = self._b, node.a.dtype
