@@ -27,7 +27,7 @@ _MOST_ROWS = 8
 # The terms in one piece of a long reduction, and in one for few rows, whose operand streams past.
 _LONG_PIECE, _SHORT_PIECE = 384, 64
 # How many bands of rows are packed at a time, and the cycles for each element of them.
-_PACKED_BANDS, _ROW_PACKING = 8, 0.5
+_PACKED_BANDS, _ROW_PACKING, _ROW_WIDENING = 8, 0.5, 0.3
 _ROWS_AHEAD = 8
 
 
@@ -72,7 +72,7 @@ class Contraction:
         cycles = self.tiles(region) * (node.terms * self.step_cycles + ends * pieces)
         if self.packs_rows:
             rows = math.prod(e for at, e in enumerate(region) if at not in self.column_axes)
-            cycles += rows * node.terms * _ROW_PACKING
+            cycles += rows * node.terms * (_ROW_WIDENING if _is_dense(node, self) else _ROW_PACKING)
         return cycles
 
     def packed_elements(self, node: Node, region: Sequence[int]) -> int:
@@ -98,7 +98,7 @@ def _packing_cycles(node: Node, access: Access, axes: Sequence[int], lanes: int)
     if stride is not None and abs(stride) <= 4 and not access.is_guarded:
         return (1.5 + abs(stride)) / lanes
     terms = [each for each in node.reduce_axes if node.extents[each] > 1]
-    turns = stride is not None and not access.is_guarded and 1 in map(access.stride, terms)
+    turns = stride is not None and not access.is_guarded and not {1, 2}.isdisjoint(map(access.stride, terms))
     return 0.5 if turns else 1.2
 
 
@@ -120,13 +120,14 @@ def _axes_of(node: Node, accesses: Sequence[Access]) -> frozenset[int]:
 def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
     lanes, axes = lanes_of(node, machine), node.op.axis + node.op.reduce_axis
     spatial = [each for each in range(node.rank) if node.extents[each] > 1]
+    sources = node.op.body[0].source  # type: ignore[attr-defined]
     for column, row in itertools.permutations(spatial, 2):
         packed = tuple(each for each in node.accesses if column in each.axes)
         used = _axes_of(node, packed)
         if not packed or row in used:
             continue
         operands = operands_along(node.op, axes[column].var, [axes[each].var for each in used])
-        along = {each for each in loads(node.op.body) if axes[column].var in each.variables}
+        along = {each for each in loads(sources) if axes[column].var in each.variables}
         if not along <= set(loads(operands)):
             continue
         others = len([e for e in node.accesses if row in e.axes])
@@ -156,6 +157,13 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
                         math.prod(node.extents[e] for e in column_axes) >= 4 * vectors * lanes
                     )
                     yield Contraction(*shape, packed, used, step, packing, packs_rows=packs_rows)
+
+
+def _is_dense(node: Node, chosen: Contraction) -> bool:
+    """Whether the terms of a broadcast row lie side by side, singly or in pairs."""
+    last = len(node.extents) - 1
+    own = [e for e in node.accesses if chosen.row_axes[-1] in e.axes and last in e.axes]
+    return node.extents[last] > 1 and bool(own) and all(e.stride(last) in (1, 2) for e in own)
 
 
 def _wants_packed_rows(node: Node, row: int) -> bool:
@@ -301,8 +309,13 @@ def rewrite(node: Node, chosen: Contraction, graph: Graph) -> Rewritten:
     packs = as_list(schedule.pack(tiles, using(chosen.packed_axes, panel, lane)))
     broadcast = [each for each in node.accesses if chosen.row_axes[-1] in each.axes]
     wanted = using(_axes_of(node, broadcast), band, row)
+    if _is_dense(node, chosen):
+        # Its rows keep their order, and are only widened.
+        wanted.insert(next(at for at, e in enumerate(wanted) if e is band) + 1, wanted.pop())
     row_packs = []
-    if chosen.packs_rows and operands_along(schedule[tiles].op, row.var, [e.var for e in wanted]):
+    if chosen.packs_rows and operands_along(
+        schedule[tiles].op, wanted[-1].var, [e.var for e in wanted]
+    ):
         row_packs = as_list(schedule.pack(tiles, wanted))
     return Rewritten(tiles, packs, row_packs)
 
@@ -353,7 +366,9 @@ def apply(
         stage.compute_at(sums, bands[0])
         *loops, row = stage.op.axis
         own_band = next(each for each in loops if each.name == band.name)
-        if all(e.stride(chosen.row_axes[-1]) in (0, 1) for e in node.accesses):
+        if _is_dense(node, chosen):
+            stage.vectorize(row)
+        elif all(e.stride(chosen.row_axes[-1]) in (0, 1) for e in node.accesses):
             reorder(stage, [*loops[loops.index(own_band) + 1 :], own_band])
             stage.vectorize(row)
         else:
@@ -388,7 +403,7 @@ def _schedule_packing(
         if len(loops) == 1 and is_far and access.tensor in stage.op.input_tensors:
             # Each row is in another page, and the hardware prefetcher does not cross pages.
             stage.prefetch(access.tensor, loops[0], _ROWS_AHEAD)
-    elif terms and access.stride(terms[-1]) == 1:
+    elif terms and access.stride(terms[-1]) in (1, 2):
         first = len(terms) - 1
         while (
             first

@@ -39,7 +39,7 @@ class CpuScheduler:
         self._schedule, self._machine, self._unit_strides = schedule, machine, unit_strides
         self._done = schedule_attention(schedule, machine, sizes or {}, chooser)
         self._analyse(set())
-        for step in (pair_terms, self._unpack):
+        for step in (pair_terms, unpack_words):
             reasons = [(node, step(node, self._graph, machine)) for node in self._graph.nodes]
             for node, reason in (each for each in reasons if each[1]):
                 self._note(node.stage, str(reason))
@@ -72,10 +72,6 @@ class CpuScheduler:
     def _valid(self) -> set[Operation]:
         outputs = self._schedule.outputs
         return valid_everywhere(producers_first(outputs), outputs)
-
-    def _unpack(self, node: Node, graph: Graph, _: Machine) -> str | None:
-        # A contraction unpacks its operand once, as it packs it.
-        return None if node in self._contractions else unpack_words(node, graph)
 
     def _rewrite(self, node: Node) -> str | None:
         """Give the stage a new producer if that pays, and say why."""

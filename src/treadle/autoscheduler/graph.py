@@ -243,7 +243,8 @@ class Graph:
 
     def _inline(self, node: Node, readers: list[Node], is_forced: bool) -> bool:
         """Inline a stage if computing it at each use costs no more than storing it."""
-        if node.op.reduction is not None or node.has_calls or not readers:
+        is_kept = node.op.reduction is not None or node.has_calls or node.stage.plan.is_packed
+        if is_kept or not readers:
             return False
         if not node.is_in_scan and any(each.is_in_scan for each in readers):
             self.describe(node)

@@ -1,6 +1,7 @@
 """Sums of narrow values: take their terms in pairs, or all those that share a word of an operand."""
 
 import itertools
+import math
 
 from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.graph import Graph, Node
@@ -11,7 +12,7 @@ from treadle.schedule.term_groups import narrow_factors
 from treadle.tensor.axis import IterVar
 from treadle.tensor.indexed import indexed
 
-_FEWEST_TERMS = 8
+_FEWEST_TERMS, _MOST_USES = 8, 16
 
 
 def _axes(node: Node, count: int) -> list[int]:
@@ -46,12 +47,15 @@ def _group(node: Node, graph: Graph, axis: int, count: int) -> IterVar:
     return graph.schedule.group_terms(tensor, node.op.reduce_axis[axis - node.rank], count)
 
 
-def unpack_words(node: Node, graph: Graph) -> str | None:
+def unpack_words(node: Node, graph: Graph, machine: Machine) -> str | None:
     """Take together the terms that share an element of an operand, as 4-bit weights share a byte."""
     for access, axis in itertools.product(node.accesses, node.reduce_axes):
         count = 1 / (access.stride(axis) or 1)
         is_packed = access.tensor.dtype.is_integer and axis in node.valued_axes
-        if is_packed and count in (2, 4, 8, 16) and axis in _axes(node, int(count)):
+        uses = math.prod(n for at, n in enumerate(node.extents) if at not in access.axes)
+        # With many uses it is unpacked once into panels, and a tile needs a register for each term.
+        fits = count <= machine.registers // 8 or uses <= _MOST_USES
+        if is_packed and fits and count in (2, 4, 8, 16) and axis in _axes(node, int(count)):
             group = _group(node, graph, axis, int(count))
             shared = [e for e in node.accesses if e.stride(axis) == 1 and e.axes < access.axes | e.axes]
             for each in shared[:1]:

@@ -257,7 +257,9 @@ class Pricer:
                 # A vector that is used again stays in a register meanwhile.
                 live += vectors * max(access.distinct(dict(option.rows)) - 1, 1)
         work = node.operations * rows * vectors * terms
-        spills = max(live + (node.operations > 1) - self._machine.registers, 0) * terms
+        # A long formula also needs registers for its constants.
+        live += (node.operations > 1) + min(node.operations // 4, 3)
+        spills = max(live - self._machine.registers, 0) * terms
         chain = costs.LATENCY * terms if node.op.reduction is not None else 0
         busy = work / costs.ISSUE_WIDTH, (slots + spills) / costs.LOAD_WIDTH
         return max(*busy, chain) + 0.15 * min(busy) + 0.5 * spills + 0.25

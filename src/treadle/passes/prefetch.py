@@ -49,6 +49,7 @@ def insert_prefetches(stmt: Stmt, caches: Caches, around: Sequence[For] = ()) ->
         body = insert_prefetches(stmt.body, caches, [*around, stmt])
         return prefetch_rows(replace(stmt, body=body), caches)
     hints = [*_gathered_rows(stmt, caches), *_next_tiles(stmt, caches, around)]
+    hints += _next_rows(stmt, caches, around)
     if len(hints) == 1 and isinstance(check := hints[0], If):
         # The size check is made once, outside the loop.
         fetching = replace(stmt, body=block([check.body, stmt.body]))
@@ -132,3 +133,36 @@ def _next_tiles(loop: For, caches: Caches, around: Sequence[For]) -> Iterator[Pr
         is_tile = all(a.expr() is b.expr() for a, b in zip(actual, expected, strict=True))
         if is_tile and exceeds(buffer, caches.private, if_symbolic=True):
             yield Prefetch(buffer, ((following + Linear.of(loop.var) * rows).expr(),))
+
+
+def _next_rows(loop: For, caches: Caches, around: Sequence[For]) -> Iterator[Prefetch]:
+    """The same for rows of integers that are read by vectors, as quantised weights are.
+
+    They take so much work for each line that the loads no longer run ahead. Floats need no help.
+    """
+    vectors = [e for e in statements(loop.body) if isinstance(e, For)]
+    if any(isinstance(each, Prefetch | Let | If) for each in statements(loop.body)):
+        return
+    own = own_buffers(loop)
+    streams: dict[tuple[Indexable, object], dict[int, Linear]] = defaultdict(dict)
+    for vector in vectors:
+        for load in loads(all_expressions(vector)):
+            form = Linear.of(load.indices[0])
+            if load.source not in own and form.terms.get(vector.var) == 1 and not form.expr().has_loads:
+                start = form.without(vector.var)
+                streams[load.source, start.key][start.constant] = start
+    for (buffer, _), found in streams.items():
+        starts = [found[each] for each in sorted(found)]
+        first, rows, step = starts[0], len(starts), starts[0].terms.get(loop.var, 0)
+        if not isinstance(buffer, Buffer) or buffer.dtype.is_float or rows < 2 or step < 2:
+            continue
+        length = starts[1].constant - first.constant
+        is_even = all(e.constant == first.constant + at * length for at, e in enumerate(starts))
+        bands = [at for at, e in enumerate(around) if first.terms.get(e.var) == rows * length]
+        if not (is_even and bands and length > step and exceeds(buffer, caches.private, True)):
+            continue
+        inner = [each.var for each in (*around[bands[-1] + 1 :], loop)]
+        along = Linear({var: first.terms[var] for var in inner if var in first.terms})
+        line = CACHE_LINE // buffer.dtype.bytes
+        for offset in range(0, rows * step, line):
+            yield Prefetch(buffer, ((first + along * (rows - 1) + rows * length + offset).expr(),))

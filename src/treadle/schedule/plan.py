@@ -87,6 +87,8 @@ class Plan:
     reads_whole: bool = False
     # What it computed before `cache_rows` made it a copy.
     formula: ComputeOp | None = None
+    # Whether `pack` made it, for the sake of its layout.
+    is_packed: bool = False
     rolling: Rolling | None = None
     # Whether an attached argument is written from its regions on a CPU, as it always is on a GPU.
     writes_through: bool = False

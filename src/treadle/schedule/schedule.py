@@ -157,7 +157,7 @@ class Schedule:
         self._record("pack", stage, result, stage.origin_op, given)
         stage.rewrite(op)
         for each in packs:
-            self._insert(each, stage, False, None)
+            self._insert(each, stage, False, None).plan.is_packed = True
         return result
 
     def cache_rows(
