@@ -20,7 +20,7 @@ from treadle.schedule.packing import operands_along
 from treadle.schedule.stage import Stage
 from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import IterVar
-from treadle.tensor.operation import Tensor
+from treadle.tensor.operation import PlaceholderOp, Tensor
 
 # Rows a power of two apart fall in one set of the first cache, which has eight ways.
 _MOST_ROWS = 8
@@ -52,6 +52,8 @@ class Contraction:
     cut_axis: int = 0
     # Whether the other operand is packed too, since a row's terms lie far apart or are narrow.
     packs_rows: bool = False
+    # How many panels there are side by side, one for each part of the formula that is packed.
+    operands: int = 1
 
     def tiles(self, region: Sequence[int]) -> float:
         count = math.prod(
@@ -72,14 +74,17 @@ class Contraction:
         cycles = self.tiles(region) * (node.terms * self.step_cycles + ends * pieces)
         if self.packs_rows:
             rows = math.prod(e for at, e in enumerate(region) if at not in self.column_axes)
-            cycles += rows * node.terms * (_ROW_WIDENING if _is_dense(node, self) else _ROW_PACKING)
+            each = _ROW_WIDENING if _is_dense(node, self) else _ROW_PACKING
+            if _widens_whole(node, self):
+                each *= math.prod(region[at] / node.extents[at] for at in self.column_axes)
+            cycles += rows * node.terms * each
         return cycles
 
     def packed_elements(self, node: Node, region: Sequence[int]) -> int:
         extents = [*region, *node.extents[node.rank :]]
         others = math.prod(extents[e] for e in self.packed_axes if e not in self.column_axes)
         columns = math.prod(extents[each] for each in self.column_axes)
-        return len(self.packed) * others * -(-columns // self.columns) * self.columns
+        return self.operands * others * -(-columns // self.columns) * self.columns
 
     def resident_bytes(self, node: Node, region: Sequence[int]) -> float:
         """What must stay in the cache of the packed operand."""
@@ -152,11 +157,13 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
             for row_axes in _runs(node, row, rows):
                 for column_axes in _runs(node, column, vectors * lanes):
                     packing = max(_packing_cycles(node, e, column_axes, lanes) for e in packed)
+                    packing += costs.operation_count(operands) / len(operands) / lanes
                     shape = row_axes, column_axes, rows, vectors * lanes
                     packs_rows = _wants_packed_rows(node, row) and (
                         math.prod(node.extents[e] for e in column_axes) >= 4 * vectors * lanes
                     )
-                    yield Contraction(*shape, packed, used, step, packing, packs_rows=packs_rows)
+                    details = {"packs_rows": packs_rows, "operands": len(operands)}
+                    yield replace(Contraction(*shape, packed, used, step, packing), **details)
 
 
 def _is_dense(node: Node, chosen: Contraction) -> bool:
@@ -164,6 +171,14 @@ def _is_dense(node: Node, chosen: Contraction) -> bool:
     last = len(node.extents) - 1
     own = [e for e in node.accesses if chosen.row_axes[-1] in e.axes and last in e.axes]
     return node.extents[last] > 1 and bool(own) and all(e.stride(last) in (1, 2) for e in own)
+
+
+def _widens_whole(node: Node, chosen: Contraction) -> bool:
+    """Whether the broadcast operand is widened once, and not again for each block of columns."""
+    own = [each for each in node.accesses if chosen.row_axes[-1] in each.axes]
+    is_wide = math.prod(node.extents[at] for at in chosen.column_axes) > 16 * chosen.columns
+    are_given = all(isinstance(each.tensor.op, PlaceholderOp) for each in own)
+    return is_wide and are_given and _is_dense(node, chosen)
 
 
 def _wants_packed_rows(node: Node, row: int) -> bool:
@@ -363,9 +378,12 @@ def apply(
         _schedule_packing(schedule[tensor], graph, machine, node, chosen)
     for tensor in made.row_packs:
         stage = schedule[tensor]
-        stage.compute_at(sums, bands[0])
         *loops, row = stage.op.axis
         own_band = next(each for each in loops if each.name == band.name)
+        if not _widens_whole(node, chosen):
+            stage.compute_at(sums, bands[0])
+        elif math.prod(graph.shape(tensor)) * _ROW_WIDENING > 2 * costs.LAUNCH_CYCLES:
+            stage.parallel(own_band)
         if _is_dense(node, chosen):
             stage.vectorize(row)
         elif all(e.stride(chosen.row_axes[-1]) in (0, 1) for e in node.accesses):

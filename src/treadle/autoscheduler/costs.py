@@ -39,7 +39,7 @@ _LIBRARY_CALL = 300
 _DIVISIONS = Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD
 
 
-def _weight(node: Expr) -> float:
+def weight_of(node: Expr) -> float:
     match node:
         case Call(name):
             return _CALLS.get(name, _LIBRARY_CALL)
@@ -69,7 +69,7 @@ def values_in(roots: Iterable[Expr]) -> list[Expr]:
 
 
 def operation_count(roots: Iterable[Expr]) -> float:
-    return sum(map(_weight, values_in(roots)))
+    return sum(map(weight_of, values_in(roots)))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from treadle.arith.indexing import to_index
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import simplify
 from treadle.autoscheduler.accesses import Access, access_of
-from treadle.autoscheduler.costs import is_product, operation_count, values_in
+from treadle.autoscheduler.costs import is_product, operation_count, values_in, weight_of
 from treadle.ir.equality import varies
 from treadle.ir.expr import Binary, Expr, IntImm, Load, Op, Var
 from treadle.ir.walk import certain_loads, load_rewriter, loads, post_order
@@ -88,6 +88,8 @@ class Node:
     accesses: list[Access] = field(default_factory=list)
     # For each element, or each term.
     operations: float = 0
+    # A part of those, by the axes that they depend on.
+    operations_by_axes: dict[frozenset[int], float] = field(default_factory=dict)
     # The size of the widest values that it computes with, and the axes that are used as values.
     value_bytes: int = 4
     valued_axes: frozenset[int] = frozenset()
@@ -330,6 +332,10 @@ class Graph:
             if isinstance(load.source, Tensor)
         ]
         node.operations, values = operation_count(body), values_in(body)
+        node.operations_by_axes = {}
+        for each in values:
+            used = frozenset(positions[var] for var in each.variables if var in positions)
+            node.operations_by_axes[used] = node.operations_by_axes.get(used, 0) + weight_of(each)
         if reduction is not None:
             is_fused = is_product(reduction.source[0]) and reduction.combiner.plain_sums
             node.operations += operation_count(reduction.combiner.results) - bool(is_fused)

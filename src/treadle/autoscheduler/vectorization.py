@@ -257,8 +257,12 @@ class Pricer:
                 # A vector that is used again stays in a register meanwhile.
                 live += vectors * max(access.distinct(dict(option.rows)) - 1, 1)
         work = node.operations * rows * vectors * terms
+        for used, weight in node.operations_by_axes.items():
+            # What ignores an unrolled axis is computed once for all its values.
+            own = math.prod(size for at, size in option.rows if at in used)
+            work -= weight * (rows - own) * vectors * terms
         # A long formula also needs registers for its constants.
-        live += (node.operations > 1) + min(node.operations // 4, 3)
+        live += (node.operations > 1) + (node.operations > 4) * vectors + min(node.operations // 4, 3)
         spills = max(live - self._machine.registers, 0) * terms
         chain = costs.LATENCY * terms if node.op.reduction is not None else 0
         busy = work / costs.ISSUE_WIDTH, (slots + spills) / costs.LOAD_WIDTH
