@@ -136,7 +136,8 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
         if not along <= set(loads(operands)):
             continue
         others = len([e for e in node.accesses if row in e.axes])
-        inner = max(node.operations - costs.operation_count(operands), 1)
+        hoisted = sum(each for own, each in node.operations_by_axes.items() if own <= used)
+        inner = max(node.operations - hoisted, 1)
         for vectors, rows in itertools.product((2, 3, 4, 1), range(_MOST_ROWS, 1, -1)):
             held = rows * vectors * node.op.num_outputs
             needed = held + vectors * len(operands) * (vectors > 1 or rows > 1) + 1 + (inner > 1)
@@ -157,7 +158,7 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
             for row_axes in _runs(node, row, rows):
                 for column_axes in _runs(node, column, vectors * lanes):
                     packing = max(_packing_cycles(node, e, column_axes, lanes) for e in packed)
-                    packing += costs.operation_count(operands) / len(operands) / lanes
+                    packing += hoisted / len(operands) / lanes
                     shape = row_axes, column_axes, rows, vectors * lanes
                     packs_rows = _wants_packed_rows(node, row) and (
                         math.prod(node.extents[e] for e in column_axes) >= 4 * vectors * lanes

@@ -10,15 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from treadle.arith.facts import Facts, is_index_comparison
-from treadle.arith.indexing import to_index
-from treadle.arith.simplify import linear, simplify
+from treadle.arith.simplify import simplify
 from treadle.autoscheduler.graph import Sizes
 from treadle.ir.equality import varies
 from treadle.ir.expr import Load
 from treadle.ir.walk import loads, post_order
-from treadle.lowering.boxes import whole_box
-from treadle.lowering.coverage import valid_everywhere
-from treadle.lowering.required_regions import RequiredRegions
+from treadle.lowering.coverage import safe_in_full
 from treadle.schedule.row_blocks import gathering_key, own_axes, row_dimension
 from treadle.tensor.indexed import indexed, position_of, root_ranges
 from treadle.tensor.nesting import RAGGED
@@ -64,7 +61,7 @@ class Scores:
         for op, formula in self._formulas.items():
             self._classify(op, formula)
         if self._sinks:
-            self._valid = valid_everywhere(self._order, outputs) | _wholly_required(self._order, outputs)
+            self._valid = safe_in_full(self._order, outputs)
             self._find_passes(outputs)
 
     @property
@@ -200,20 +197,6 @@ def _is_plain(op: ComputeOp) -> bool:
     is_scalar = all(each.dtype.lanes == 1 for each in (*op.outputs, *op.input_tensors))
     has_calls = any(each.has_calls for each in op.body)
     return is_scalar and not (has_calls or op.tag == RAGGED or solved_axes(op))
-
-
-def _wholly_required(order: Sequence[Operation], outputs: Sequence[Operation]) -> set[Operation]:
-    """The stages that the unscheduled program computes in full, though it may not read it all."""
-    shapes = (size for op in order for size in op.outputs[0].shape)
-    facts = Facts().given(linear(to_index(each), Facts()) - 1 for each in shapes)
-    return {
-        op
-        for op, box in RequiredRegions(order, outputs, {}, facts).boxes.items()
-        if all(
-            facts.proves(own.extent - whole.extent)
-            for own, whole in zip(box, whole_box(op.shape, facts), strict=True)
-        )
-    }
 
 
 def _upstream(ops: Iterable[Operation], owners: dict[Operation, Pass]) -> set[Operation]:

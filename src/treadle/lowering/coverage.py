@@ -12,6 +12,7 @@ from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import TRUE, Binary, Expr, Load, Op, Var
 from treadle.ir.walk import certain_loads, evaluated_operands
 from treadle.lowering.boxes import whole_box
+from treadle.lowering.required_regions import RequiredRegions
 from treadle.tensor.axis import IterVar
 from treadle.tensor.indexed import axis_binding, indexed, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
@@ -102,6 +103,20 @@ def valid_everywhere(
         ):
             found.add(op)
     return found
+
+
+def safe_in_full(declared: Sequence[Operation], results: Collection[Operation]) -> set[Operation]:
+    """The same, and those that the unscheduled program computes in full, though it reads less."""
+    shapes = (size for op in declared for size in op.outputs[0].shape)
+    facts = Facts().given(linear(to_index(each), Facts()) - 1 for each in shapes)
+    return valid_everywhere(declared, results).union(
+        op
+        for op, box in RequiredRegions(declared, results, {}, facts).boxes.items()
+        if all(
+            facts.proves(own.extent - whole.extent)
+            for own, whole in zip(box, whole_box(op.shape, facts), strict=True)
+        )
+    )
 
 
 def _in_bounds(op: ComputeOp) -> bool:
