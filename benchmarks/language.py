@@ -37,7 +37,9 @@ def report(label, calls, rounds):
 @treadle.jit
 def causal(q, k, v):
     dots = q @ k.mT / math.sqrt(q.shape[-1])
-    scores = te.compute(dots.shape, lambda h, i, j: te.if_then_else(j <= i, dots[h, i, j], -math.inf))
+    scores = te.compute(
+        dots.shape, lambda h, i, j: te.if_then_else(j <= i, dots[h, i, j], -math.inf)
+    )
     return oplib.softmax(scores) @ v
 
 
@@ -72,7 +74,9 @@ def windowed_peers(slopes, n, trains):
         )
         flex = torch.compile(flex_attention, dynamic=False)
         options = {"score_mod": lambda s, b, h, i, j: s + slopes[h] * (j - i), "block_mask": blocks}
-        peers["FlexAttention"] = lambda *e: flex(*(a[None] for a in e), enable_gqa=True, **options)[0]
+        peers["FlexAttention"] = lambda *e: flex(*(a[None] for a in e), enable_gqa=True, **options)[
+            0
+        ]
     return peers
 
 
@@ -116,7 +120,9 @@ def memory(options):
     before = resident("VmRSS")
     with_gradients(causal, leaves, head)
     peak = resident("VmHWM") - before + 4 * head.nbytes
-    print(f"peak memory at length 16384: {peak / (6 * head.nbytes):.2f}x the arguments and gradients")
+    print(
+        f"peak memory at length 16384: {peak / (6 * head.nbytes):.2f}x the arguments and gradients"
+    )
 
 
 def dequantized(values, scales, bits):
@@ -186,7 +192,8 @@ def gpt2(options):
             report(f"{label}, {weights} weights", calls, options.rounds)
     for weights, model in models.items():
         logits = torch.from_numpy(np.asarray(model(text, last=len(text))))
-        print(f"loss with {weights} weights: {F.cross_entropy(logits[:-1], torch.tensor(text[1:])):.4f}")
+        loss = F.cross_entropy(logits[:-1], torch.tensor(text[1:]))
+        print(f"loss with {weights} weights: {loss:.4f}")
 
 
 def main():

@@ -53,7 +53,9 @@ def declare(rng):
     shapes = (heads, rows, width), (shared, keys, width), (shared, keys, depth), (heads, rows, keys)
     arrays = [rng.standard_normal(each).astype(dtype) for each in shapes]
     arrays.append(rng.integers(-1, keys + 2, heads).astype("int32"))
-    n, m = (te.size_var(e) if rng.random() < 0.15 else size for e, size in (("n", rows), ("m", keys)))
+    n, m = (
+        te.size_var(e) if rng.random() < 0.15 else size for e, size in (("n", rows), ("m", keys))
+    )
     shapes = (heads, n, width), (shared, m, width), (shared, m, depth), (heads, n, m), (heads,)
     inputs = [te.placeholder(e, str(a.dtype)) for e, a in zip(shapes, arrays, strict=True)]
     q, k, v, bias, lengths = inputs

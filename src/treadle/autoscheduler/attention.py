@@ -16,7 +16,7 @@ from treadle.autoscheduler.vectorization import reorder
 from treadle.ir.dtypes import FLOAT32
 from treadle.ir.expr import Expr, IntImm, Load, Var
 from treadle.ir.walk import loads
-from treadle.schedule.row_blocks import own_axes
+from treadle.schedule.gathering import own_axes
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage
 from treadle.tensor.axis import IterVar
@@ -60,10 +60,12 @@ class _Pass:
         """Of the products, with the rows that pad the last block."""
         rows, count = self._tile_rows(vectors), self._sizes.of(self._lead.shape[self._row])
         slots = rows + vectors
-        step = max(rows * vectors / costs.ISSUE_WIDTH, slots / costs.LOAD_WIDTH, costs.LATENCY + 0.5)
+        step = max(
+            rows * vectors / costs.ISSUE_WIDTH, slots / costs.LOAD_WIDTH, costs.LATENCY + 0.5
+        )
         terms = 0
         for op in self._found.members:
-            spans = root_ranges(op).values()
+            spans = root_ranges(self._schedule[op].plan.formula or self._schedule[op].op).values()
             terms += math.prod(self._sizes.of(each.extent) for each in spans)
         return terms / count * -(-count // (vectors * self._lanes)) * (step + 0.1 * slots) / rows
 
@@ -114,7 +116,7 @@ class _Pass:
         return self._sizes.of(axis.dom.extent)
 
     def _schedule_host(self, host: Stage, row: int, own: Sequence[int]) -> IterVar:
-        """Gives the loop over blocks. The stages in it ignore the axes that are the host's `own`."""
+        """Gives the loop over blocks. The scores ignore the axes that are the host's `own`."""
         axes = host.op.axis
         batch = [axis for at, axis in enumerate(axes) if at != row and at not in own]
         blocks, rows = host.split(axes[row], self._factor)
@@ -150,7 +152,11 @@ class _Pass:
             users = list(dict.fromkeys(user for each in readers for user in computing[each]))
             cost = costs.operation_count(stage.op.body) + len(loads(stage.op.body)) - 1
             is_once = len(users) == 1 and _loop_count(users[0]) <= _loop_count(stage)
-            if stage.op.reduction is None and not _is_pack(stage, copies) and (is_once or cost <= 0):
+            if (
+                stage.op.reduction is None
+                and not _is_pack(stage, copies)
+                and (is_once or cost <= 0)
+            ):
                 stage.compute_inline()
                 computing[stage] = users
             else:
@@ -204,7 +210,9 @@ def _are_free(stage: Stage) -> bool:
 
 def _is_float32_sum(stage: Stage) -> bool:
     combiner = stage.op.reduction.combiner.accumulating
-    return combiner.is_built_in and bool(combiner.plain_sums) and combiner.totals[0].dtype is FLOAT32
+    return (
+        combiner.is_built_in and bool(combiner.plain_sums) and combiner.totals[0].dtype is FLOAT32
+    )
 
 
 def _keep_small_terms(stage: Stage, loop: IterVar) -> None:
@@ -239,5 +247,7 @@ def _shared_axis(stage: Stage) -> IterVar | None:
     (*axes, lane), reads = stage.op.axis, loads(stage.op.reduction.source)
     vectors = {var for each in reads if lane.var in each.variables for var in each.variables}
     scalars = {var for each in reads for var in each.variables} - vectors - _bound_variables(stage)
-    found = [e for e, n in zip(axes, stage.op.shape, strict=False) if e.var in scalars and not _is_one(n)]
+    found = [
+        e for e, n in zip(axes, stage.op.shape, strict=False) if e.var in scalars and not _is_one(n)
+    ]
     return found[-1] if found else None

@@ -103,7 +103,11 @@ def _packing_cycles(node: Node, access: Access, axes: Sequence[int], lanes: int)
     if stride is not None and abs(stride) <= 4 and not access.is_guarded:
         return (1.5 + abs(stride)) / lanes
     terms = [each for each in node.reduce_axes if node.extents[each] > 1]
-    turns = stride is not None and not access.is_guarded and not {1, 2}.isdisjoint(map(access.stride, terms))
+    turns = (
+        stride is not None
+        and not access.is_guarded
+        and not {1, 2}.isdisjoint(map(access.stride, terms))
+    )
     return 0.5 if turns else 1.2
 
 
@@ -163,8 +167,8 @@ def _options(node: Node, machine: Machine) -> Iterator[Contraction]:
                     packs_rows = _wants_packed_rows(node, row) and (
                         math.prod(node.extents[e] for e in column_axes) >= 4 * vectors * lanes
                     )
-                    details = {"packs_rows": packs_rows, "operands": len(operands)}
-                    yield replace(Contraction(*shape, packed, used, step, packing), **details)
+                    made = Contraction(*shape, packed, used, step, packing, packs_rows=packs_rows)
+                    yield replace(made, operands=len(operands))
 
 
 def _is_dense(node: Node, chosen: Contraction) -> bool:

@@ -1,4 +1,4 @@
-"""Sums of narrow values: take their terms in pairs, or all those that share a word of an operand."""
+"""Sums of narrow values: take their terms in pairs, or all that share a word of an operand."""
 
 import itertools
 import math
@@ -48,7 +48,7 @@ def _group(node: Node, graph: Graph, axis: int, count: int) -> IterVar:
 
 
 def unpack_words(node: Node, graph: Graph, machine: Machine) -> str | None:
-    """Take together the terms that share an element of an operand, as 4-bit weights share a byte."""
+    """Group the terms that share an element of an operand, as 4-bit weights share a byte."""
     for access, axis in itertools.product(node.accesses, node.reduce_axes):
         count = 1 / (access.stride(axis) or 1)
         is_packed = access.tensor.dtype.is_integer and axis in node.valued_axes
@@ -57,11 +57,15 @@ def unpack_words(node: Node, graph: Graph, machine: Machine) -> str | None:
         fits = count <= machine.registers // 8 or uses <= _MOST_USES
         if is_packed and fits and count in (2, 4, 8, 16) and axis in _axes(node, int(count)):
             group = _group(node, graph, axis, int(count))
-            shared = [e for e in node.accesses if e.stride(axis) == 1 and e.axes < access.axes | e.axes]
+            shared = [
+                e for e in node.accesses if e.stride(axis) == 1 and e.axes < access.axes | e.axes
+            ]
             for each in shared[:1]:
                 # Its neighbours are now in different terms, so they are parted once, up front.
                 axes = [*(node.op.axis[at] for at in sorted(each.axes) if at < node.rank), group]
                 if operands_along(node.stage.op, group.var, [e.var for e in axes]):
                     graph.schedule.pack(node.stage.origin_op.output(0), axes)
-            return f"each element of {access.tensor.name} holds {count:.0f} terms, which go together"
+            return (
+                f"each element of {access.tensor.name} holds {count:.0f} terms, which go together"
+            )
     return None

@@ -16,7 +16,8 @@ from treadle.ir.equality import varies
 from treadle.ir.expr import Load
 from treadle.ir.walk import loads, post_order
 from treadle.lowering.coverage import safe_in_full
-from treadle.schedule.row_blocks import gathering_key, own_axes, row_dimension
+from treadle.schedule.gathering import gathering_key, own_axes
+from treadle.schedule.row_blocks import row_dimension
 from treadle.tensor.indexed import indexed, position_of, root_ranges
 from treadle.tensor.nesting import RAGGED
 from treadle.tensor.operation import ComputeOp, Operation, Tensor, producers_first
@@ -47,7 +48,7 @@ class Scores:
         self._sizes, self._order = sizes, producers_first(outputs)
         self.passes: list[Pass] = []
         in_scans = set(producers_first([e for e in self._order if isinstance(e, ScanOp)]))
-        self._formulas = {
+        self._formulas: dict[Operation, ComputeOp] = {
             op: indexed(op)
             for op in self._order
             if isinstance(op, ComputeOp) and op not in in_scans and _is_plain(op)
@@ -66,8 +67,8 @@ class Scores:
 
     @property
     def recomputed(self) -> set[Operation]:
-        """The stages that are never stored whole."""
-        return {op for each in self.passes for op in each.members if op in self._pairs}
+        """The stages that exist only for one block at a time."""
+        return {op for each in self.passes for op in each.members.keys() - each.results.keys()}
 
     def extents(self, op: Operation) -> list[int]:
         return [self._sizes.of(each) for each in op.shape]
@@ -183,7 +184,9 @@ class Scores:
     def _shares_scores(self, found: Pass) -> bool:
         return any(op in e.members for e in self.passes for op in self._products & {*found.members})
 
-    def _may_join(self, op: Operation, own: Pass, home: Pass, owners: dict[Operation, Pass]) -> bool:
+    def _may_join(
+        self, op: Operation, own: Pass, home: Pass, owners: dict[Operation, Pass]
+    ) -> bool:
         shared = own.members.keys() & home.members.keys()
         if shared.isdisjoint(self._pairs) or any(own.members[e] != home.members[e] for e in shared):
             return False

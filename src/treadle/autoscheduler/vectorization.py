@@ -262,7 +262,9 @@ class Pricer:
             own = math.prod(size for at, size in option.rows if at in used)
             work -= weight * (rows - own) * vectors * terms
         # A long formula also needs registers for its constants.
-        live += (node.operations > 1) + (node.operations > 4) * vectors + min(node.operations // 4, 3)
+        live += (
+            (node.operations > 1) + (node.operations > 4) * vectors + min(node.operations // 4, 3)
+        )
         spills = max(live - self._machine.registers, 0) * terms
         chain = costs.LATENCY * terms if node.op.reduction is not None else 0
         busy = work / costs.ISSUE_WIDTH, (slots + spills) / costs.LOAD_WIDTH
@@ -398,7 +400,9 @@ def apply(
         elif (runs := _runs(node, own)) is not None:
             axis, size = runs
             stage.reduce_apart(stage.split(axis, size)[1])
-            terms = [e for e in stage.leaf_iter_vars if e.reduces and all(e is not u for u in unrolled)]
+            terms = [
+                e for e in stage.leaf_iter_vars if e.reduces and all(e is not u for u in unrolled)
+            ]
             reorder(stage, [*spatial, *bands, *blocks, *terms, *unrolled, *rows, lane])
         elif terms and _streams_rows(node, option, extents, machine):
             group, term = stage.split(terms[0], _STREAMED_ROWS)

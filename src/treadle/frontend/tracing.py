@@ -291,15 +291,19 @@ def _attempt(
 
 def _sizes_in_step(trace: Trace, call: Call) -> Iterator[tuple[Var, Var]]:
     """Pairs of equal sizes, where an axis as long as one runs along a dimension of the other."""
-    values = {e: value_in(call, at) for at, e in trace.slots.items() if isinstance(e, SizeVar)}
+    values: dict[Any, int] = {
+        e: value_in(call, at) for at, e in trace.slots.items() if isinstance(e, SizeVar)
+    }
     for op in producers_first([each.op for each in trace.results]) if len(values) > 1 else ():
         if isinstance(op, ComputeOp):
-            extents = {e.var: e.dom.extent for e in (*op.axis, *op.reduce_axis) if e.dom}
+            axes = (*op.axis, *op.reduce_axis)
+            extents = {id(each.var): each.dom.extent for each in axes if each.dom}
             for load in loads(op.body):
                 for index, size in zip(load.indices, load.source.shape, strict=True):
-                    extent = extents.get(index) if isinstance(index, Var) else None
-                    is_pair = isinstance(extent, SizeVar) and isinstance(size, SizeVar)
-                    if is_pair and extent is not size and values.get(extent, -1) == values.get(size):
+                    extent = extents.get(id(index))
+                    if not (isinstance(extent, SizeVar) and isinstance(size, SizeVar)):
+                        continue
+                    if extent is not size and values.get(extent, -1) == values.get(size):
                         yield extent, size
 
 

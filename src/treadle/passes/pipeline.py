@@ -12,8 +12,8 @@ from functools import partial
 from treadle.arith.facts import Facts
 from treadle.ir.check import check_well_formed
 from treadle.ir.memory import Buffer
-from treadle.ir.stmt import NOTHING, Barrier, For, Function, LoopKind, OnDevice, Prefetch, Stmt
 from treadle.ir.pairs import without_pairs
+from treadle.ir.stmt import NOTHING, Barrier, For, Function, LoopKind, OnDevice, Prefetch, Stmt
 from treadle.ir.walk import map_all_expressions, map_bodies, outer_buffers
 from treadle.passes.accumulators import promote_accumulators
 from treadle.passes.flatten import flatten_accesses

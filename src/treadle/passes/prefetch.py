@@ -148,7 +148,11 @@ def _next_rows(loop: For, caches: Caches, around: Sequence[For]) -> Iterator[Pre
     for vector in vectors:
         for load in loads(all_expressions(vector)):
             form = Linear.of(load.indices[0])
-            if load.source not in own and form.terms.get(vector.var) == 1 and not form.expr().has_loads:
+            if (
+                load.source not in own
+                and form.terms.get(vector.var) == 1
+                and not form.expr().has_loads
+            ):
                 start = form.without(vector.var)
                 streams[load.source, start.key][start.constant] = start
     for (buffer, _), found in streams.items():

@@ -5,10 +5,9 @@ from collections.abc import Collection, Sequence
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import INDEX
 from treadle.ir.equality import varies
-from treadle.ir.expr import TRUE, Binary, Expr, IntImm, Load, Op, Var
-from treadle.ir.ops import const
+from treadle.ir.expr import TRUE, Binary, Expr, Load, Op, Var
 from treadle.ir.walk import evaluated_operands, rewrite
-from treadle.tensor.axis import AxisKind, AxisVar, IterVar, axis_over
+from treadle.tensor.axis import AxisKind, AxisVar, IterVar, new_axis
 from treadle.tensor.indexed import axis_binding, indexed, position_of, root_ranges
 from treadle.tensor.operation import ComputeOp
 from treadle.tensor.reduction import Reduce
@@ -69,8 +68,7 @@ def packed_operands(
     for operand in operands:
         extents = [ranges[each].extent for each in axes]
         new = [
-            axis_over(axis.name, AxisKind.SPATIAL, const(n.value) if isinstance(n, IntImm) else n)
-            for axis, n in zip(axes, extents, strict=True)
+            new_axis(axis.name, AxisKind.SPATIAL, n) for axis, n in zip(axes, extents, strict=True)
         ]
         values = {
             a: Binary(Op.ADD, ranges[a].min, position_of(b)) for a, b in zip(axes, new, strict=True)

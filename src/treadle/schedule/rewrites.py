@@ -11,7 +11,7 @@ from treadle.arith.simplify import linear, maximum, simplify
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import INDEX
 from treadle.ir.expr import ONE, TRUE, ZERO, Binary, Expr, IntImm, Load, Op, Select, Var
-from treadle.ir.ops import cast, conjunction, const
+from treadle.ir.ops import cast, conjunction
 from treadle.schedule.legality import extent_dependences
 from treadle.schedule.reducer_laws import grouping_counterexample, order_counterexample
 from treadle.schedule.relations import (
@@ -24,14 +24,10 @@ from treadle.schedule.relations import (
     tail_guards,
 )
 from treadle.schedule.stage import Stage
-from treadle.tensor.axis import AxisKind, IterVar, Range, axis_over
+from treadle.tensor.axis import AxisKind, IterVar, Range, axis_over, new_axis
 from treadle.tensor.indexed import axis_binding, indexed, position_of, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, Origin, Tensor
 from treadle.tensor.reduction import Reduce
-
-
-def _new_axis(name: str, kind: AxisKind, extent: Expr) -> IterVar:
-    return axis_over(name, kind, const(extent.value) if isinstance(extent, IntImm) else extent)
 
 
 def _copies(axes: Sequence[IterVar]) -> list[IterVar]:
@@ -93,7 +89,7 @@ def write_cache(stage: Stage, name: str, padded: bool) -> tuple[ComputeOp, Compu
     _refuse_mixed_loops(stage, "cache_write")
     extents = _loop_extents(op, stage)
     loops = [loop for loop in stage.plan.leaves if not loop.reduces]
-    axes = [_new_axis(f"{loop.name}.c", AxisKind.SPATIAL, extents[loop]) for loop in loops]
+    axes = [new_axis(f"{loop.name}.c", AxisKind.SPATIAL, extents[loop]) for loop in loops]
     resolve = _clamped_offsets if padded else offsets_from_leaves
     offsets = resolve(relations, extents, _positions(loops, axes))
     values = {axis: offsets[axis] for axis in op.axis}
@@ -173,12 +169,12 @@ def factor_reduction(
     _check_factorable(op, reduction, axis, loops[0])
     extents, ranges = _loop_extents(op, stage), root_ranges(op)
     count = _fixed_bound(op, axis, extents[axis])
-    spatial, factored = _copies(op.axis), _new_axis(axis.name, AxisKind.SPATIAL, count)
+    spatial, factored = _copies(op.axis), new_axis(axis.name, AxisKind.SPATIAL, count)
 
     # A split loop needs a range to become an axis. Its real range is in the reduction.
     leftovers = [loop for loop in loops if loop is not axis]
     renamed = {
-        loop: loop if loop in ranges else _new_axis(loop.name, AxisKind.REDUCE, extents[loop])
+        loop: loop if loop in ranges else new_axis(loop.name, AxisKind.REDUCE, extents[loop])
         for loop in leftovers
     }
     known = {axis: position_of(factored)} | _positions(leftovers, list(renamed.values()))

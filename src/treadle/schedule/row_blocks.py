@@ -4,8 +4,7 @@ In a copy, the dimension of the rows counts blocks, and a new last one counts th
 """
 
 import functools
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from treadle.arith.facts import Facts
@@ -15,11 +14,13 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import ceil_divide, divide, linear, maximum, minimum, simplify
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import FLOAT32, INDEX
-from treadle.ir.expr import TRUE, ZERO, Binary, Call, Cast, Expr, IntImm, Load, Op, Select, Var
+from treadle.ir.expr import TRUE, ZERO, Binary, Call, Cast, Expr, Load, Op, Select, Var
 from treadle.ir.ops import cast, conjunction, const, fold
 from treadle.ir.walk import load_rewriter, loads, post_order
+from treadle.schedule.gathering import gather
 from treadle.schedule.masks import Skip, skipped_terms, vanishing
-from treadle.tensor.axis import AxisKind, AxisVar, IterVar, Range, axis_over
+from treadle.schedule.softmax import divided_last
+from treadle.tensor.axis import AxisKind, AxisVar, IterVar, Range, axis_over, new_axis
 from treadle.tensor.indexed import axis_binding, indexed, position_of, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
 from treadle.tensor.reduction import Reduce, max_reducer
@@ -38,19 +39,8 @@ def row_dimension(load: Load, row: IterVar) -> int | None:
     return using[0] if is_plain and len({each.expr() for each in sizes}) == 1 else None
 
 
-def _axis(name: str, kind: AxisKind, extent: Expr) -> IterVar:
-    return axis_over(name, kind, const(extent.value) if isinstance(extent, IntImm) else extent)
-
-
 def _op(name: str, axes: Sequence[IterVar], body: Sequence[Expr], like: Operation) -> ComputeOp:
     return ComputeOp(name, axes, body, source=like.source, has_typed_indices=True)
-
-
-def own_axes(op: ComputeOp, row: int, producers: Collection[Operation]) -> list[int]:
-    """The spatial axes that the reads of `producers` ignore, as the width of a product's result."""
-    reads = [e for e in loads(op.body) if isinstance(e.source, Tensor) and e.source.op in producers]
-    used = {var for load in reads for var in load.variables}
-    return [at for at, axis in enumerate(op.axis) if at != row and axis.var not in used]
 
 
 @dataclass
@@ -110,7 +100,7 @@ class _Blocker:
             order = [e for index in indices for e in post_order([index]) if e in by_var]
             used = [by_var[var] for var in dict.fromkeys(order)]  # type: ignore[index]
             shape = tuple(ranges[each].extent for each in used)
-            fresh = [_axis(e.name, AxisKind.REDUCE, n) for e, n in zip(used, shape, strict=True)]
+            fresh = [new_axis(e.name, AxisKind.REDUCE, n) for e, n in zip(used, shape, strict=True)]
             axes, terms = groups.setdefault(shape, (fresh, {}))
             places = zip(used, axes, strict=True)
             bind = axis_binding({e: fold(Op.ADD, ranges[e].min, position_of(a)) for e, a in places})
@@ -148,8 +138,8 @@ class _Blocker:
         count = Linear.of(ranges[row].extent)
         axes = [IterVar(e.name, e.kind, e.dom, e.dtype) for e in op.axis]
         blocks = ceil_divide(count, Linear.of(self._factor), Facts()).expr()
-        axes[dimension] = _axis(f"{row.name}.block", AxisKind.SPATIAL, blocks)
-        lane = _axis(f"{row.name}.lane", AxisKind.SPATIAL, const(self._factor))
+        axes[dimension] = new_axis(f"{row.name}.block", AxisKind.SPATIAL, blocks)
+        lane = new_axis(f"{row.name}.lane", AxisKind.SPATIAL, const(self._factor))
         first = Linear.of(position_of(axes[dimension])) * self._factor
         position = first + Linear.of(position_of(lane))
         if count.terms or count.constant % self._factor:
@@ -167,7 +157,7 @@ class _Blocker:
         body = op.body
         if op.reduction is not None:
             rows = _Rows(row, first, self._factor)
-            body = _over_the_block(op.reduction, ranges, rows, skip, self._fails).outputs()
+            body = [*_over_the_block(op.reduction, ranges, rows, skip, self._fails).outputs()]
         return _op(f"{op.name}.rows", [*axes, lane], [bind(redirect(e)) for e in body], op)
 
 
@@ -229,7 +219,9 @@ def _over_the_block(
         elif skip is not None and axis is skip.axis:
             whole = end - begin
             begin, end = _narrowed(skip, (begin, end), rows, fails, _facts_of(ranges))
-            init = _skipped(reduction, skip.term, (whole - maximum(end - begin, Linear.of(0), facts)))
+            init = _skipped(
+                reduction, skip.term, (whole - maximum(end - begin, Linear.of(0), facts))
+            )
         spans.append(Range(begin.expr(), (end - begin).expr()))
     if _is_simple(reduction):
         return Reduce(
@@ -261,9 +253,7 @@ def _narrowed(
         return low, high
     test = Binary(Op.GT, fails, ZERO)
     pairs = (begin, low), (end, high)
-    first, last = (
-        a if a is b else Linear.of(Select(test, a.expr(), b.expr())) for a, b in pairs
-    )
+    first, last = (a if a is b else Linear.of(Select(test, a.expr(), b.expr())) for a, b in pairs)
     return first, last
 
 
@@ -282,7 +272,11 @@ def in_row_blocks(
 ) -> Blocked:
     """`formulas` has the present formula of each result, and of each producer to copy."""
     typed = {key: indexed(op) for key, op in formulas.items()}
-    blocker, made = _Blocker(typed, factor), Blocked()
+    rewritten = dict(typed)
+    for key, _ in results:
+        if (parts := divided_last(typed[key], typed)) is not None:
+            rewritten[parts[0]], rewritten[key] = parts
+    blocker, made = _Blocker(rewritten, factor), Blocked()
     for key, dimension in results:
         blocker.find_skips(key, dimension)
     made.tests = blocker.tests(typed[results[0][0]])
@@ -299,78 +293,8 @@ def in_row_blocks(
         made.results, made.copies = [typed[key].with_body(body)], blocker.copies
         return made
 
-    # Several results are gathered side by side, so that one loop computes them all.
-    layouts = [_Layout.of(typed[key], dimension, typed) for key, dimension in results]
-    lead = layouts[0]
-    for layout in layouts:
-        if layout.key != lead.key or layout.op.num_outputs > 1:
-            raise ScheduleError(
-                f"{layout.op.name} and {lead.op.name} cannot share blocks of rows",
-                hint="each must have one output, of one dtype, with the same rows and batch",
-            )
-    starts = [Linear.total(e.width for e in layouts[:at]) for at in range(len(layouts) + 1)]
-    axes = [_axis(lead.op.axis[e].name, AxisKind.SPATIAL, lead.sizes[e]) for e in lead.shared]
-    column = _axis("column", AxisKind.SPATIAL, starts[-1].expr())
-    value: Expr | None = None
-    for (key, dimension), layout, start in reversed(list(zip(results, layouts, starts, strict=False))):
-        at = layout.indices([*map(position_of, axes)], Linear.of(position_of(column)) - start)
-        is_own = Binary(Op.LT, position_of(column), (start + layout.width).expr())
-        own = element(key, dimension, at)
-        value = own if value is None else Select(is_own, own, value)
-    assert value is not None
-    made.gathered = _op(f"{lead.op.name}.gathered", [*axes, column], [value], lead.op)
-    for layout, start in zip(layouts, starts, strict=False):
-        place = [*(position_of(layout.op.axis[e]) for e in layout.shared), layout.column(start)]
-        made.results.append(layout.op.with_body([Load(made.gathered.output(0), place)]))
+    made.gathered, made.results = gather(
+        [(key, at, typed[key]) for key, at in results], typed, element
+    )
     made.copies = blocker.copies
     return made
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """How a result's elements lie in the rows that gather several."""
-
-    op: ComputeOp
-    sizes: list[Expr]
-    # The dimensions of the batch and then of the rows, and those that are flattened into columns.
-    shared: list[int]
-    flattened: list[int]
-
-    @staticmethod
-    def of(op: ComputeOp, row: int, producers: Collection[Operation]) -> "_Layout":
-        sizes = [each.extent for each in root_ranges(op).values()][: len(op.axis)]
-        own = own_axes(op, row, producers)
-        flattened = [at for at, n in enumerate(sizes) if at in own or (at != row and _is_one(n))]
-        batch = [at for at in range(len(sizes)) if at != row and at not in flattened]
-        return _Layout(op, sizes, [*batch, row], flattened)
-
-    @property
-    def key(self) -> object:
-        return [self.sizes[at].serial for at in self.shared], self.op.outputs[0].dtype
-
-    @property
-    def width(self) -> Linear:
-        return math.prod((Linear.of(self.sizes[at]) for at in self.flattened), start=Linear.of(1))
-
-    def indices(self, shared: Sequence[Expr], column: Linear) -> list[Expr]:
-        found = dict(zip(self.shared, shared, strict=True))
-        for at in reversed(self.flattened[1:]):
-            column, rest = divide(column, Linear.of(self.sizes[at]), Facts())
-            found[at] = rest.expr()
-        found |= dict.fromkeys(self.flattened[:1], column.expr())
-        return [found[at] for at in range(len(self.sizes))]
-
-    def column(self, start: Linear) -> Expr:
-        offset = Linear.of(0)
-        for at in self.flattened:
-            offset = offset * Linear.of(self.sizes[at]) + Linear.of(position_of(self.op.axis[at]))
-        return (start + offset).expr()
-
-
-def _is_one(size: Expr) -> bool:
-    return isinstance(size, IntImm) and size.value == 1
-
-
-def gathering_key(op: ComputeOp, row: int, producers: Collection[Operation]) -> object:
-    """Results can share their blocks if this is equal."""
-    return _Layout.of(indexed(op), row, producers).key if op.num_outputs == 1 else op

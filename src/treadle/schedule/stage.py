@@ -490,7 +490,12 @@ class Stage:
         """
         op = self.computation("reduce_apart")
         self.position(var, "reduce_apart")
-        if op.reduction is None or not op.reduction.combiner.is_built_in or var.is_mixed or not var.reduces:
+        if (
+            op.reduction is None
+            or not op.reduction.combiner.is_built_in
+            or var.is_mixed
+            or not var.reduces
+        ):
             raise ScheduleError(
                 f"reduce_apart needs a reduction loop of a built-in reducer, and {var.name} of "
                 f"{self.name} is not one"

@@ -13,7 +13,7 @@ from treadle.ir.expr import TRUE, ZERO, Binary, Call, Cast, Expr, IntImm, Load, 
 from treadle.ir.ops import cast, const
 from treadle.ir.pairs import DOT, pair
 from treadle.ir.walk import load_rewriter
-from treadle.tensor.axis import AxisKind, IterVar, Range, axis_over
+from treadle.tensor.axis import AxisKind, IterVar, Range, new_axis
 from treadle.tensor.indexed import axis_binding, indexed, position_of, root_ranges
 from treadle.tensor.operation import ComputeOp, Tensor
 from treadle.tensor.reduction import Reduce
@@ -44,7 +44,11 @@ def _limits(value: Expr) -> tuple[int, int]:
 def _through_casts(load: Load) -> Expr:
     """A wide element of an elementwise stage, as the formula of narrow ones that it is."""
     source = load.source
-    if not isinstance(source, Tensor) or load.dtype.bytes < 4 or not isinstance(source.op, ComputeOp):
+    if (
+        not isinstance(source, Tensor)
+        or load.dtype.bytes < 4
+        or not isinstance(source.op, ComputeOp)
+    ):
         return load
     if source.op.reduction is not None or len(source.op.input_tensors) != 1:
         return load
@@ -59,9 +63,13 @@ def narrow_factors(term: Expr) -> list[Expr] | None:
     if not isinstance(term, Binary) or term.op is not Op.MUL:
         return None
     if term.dtype is FLOAT32:
-        inner = [e.value for e in term.operands if isinstance(e, Cast) and e.value.dtype is _BFLOAT16]
+        inner = [
+            e.value for e in term.operands if isinstance(e, Cast) and e.value.dtype is _BFLOAT16
+        ]
         return inner if len(inner) == 2 else None
-    if term.dtype is INT32 and all(-(2**15) <= n < 2**15 for e in term.operands for n in _limits(e)):
+    if term.dtype is INT32 and all(
+        -(2**15) <= n < 2**15 for e in term.operands for n in _limits(e)
+    ):
         values = (e.value if isinstance(e, Cast) else e for e in term.operands)
         return [cast(each, _INT16) for each in values]
     return None
@@ -80,7 +88,9 @@ def grouped(declared: ComputeOp, axis: IterVar, count: int) -> tuple[ComputeOp, 
     if all(axis is not each for each in old.axis):
         names = ", ".join(each.name for each in old.axis)
         raise ScheduleError(f"{axis!r} is no reduction axis of {op.name}", hint=f"use {names}")
-    if old.condition is not TRUE or any(varies(e) for span in old.ranges for e in (span.min, span.extent)):
+    if old.condition is not TRUE or any(
+        varies(e) for span in old.ranges for e in (span.min, span.extent)
+    ):
         raise ScheduleError(
             f"the terms of {op.name} cannot be grouped: it has a where=, or a range that varies"
         )
@@ -88,9 +98,7 @@ def grouped(declared: ComputeOp, axis: IterVar, count: int) -> tuple[ComputeOp, 
     facts = Facts().given([Linear.of(span.extent)])
     groups, rest = divide(Linear.of(span.extent), Linear.of(count), facts)
     size = groups.expr()
-    group = axis_over(
-        f"{axis.name}.group", AxisKind.REDUCE, const(size.value) if isinstance(size, IntImm) else size
-    )
+    group = new_axis(f"{axis.name}.group", AxisKind.REDUCE, size)
     facts = facts.given([Linear.of(position_of(group)), groups - 1 - Linear.of(position_of(group))])
 
     def at(first: Linear, offset: int, value: Expr) -> Expr:
@@ -105,11 +113,14 @@ def grouped(declared: ComputeOp, axis: IterVar, count: int) -> tuple[ComputeOp, 
     init, leftovers = list(old.init), []
     for offset in range(min(Facts().greatest(rest), count - 1)):
         is_there = simplify(Binary(Op.LT, IntImm(ZERO.dtype, offset), rest.expr()), Facts())
-        last = cast(axis_binding({axis: (Linear.of(span.min) + groups * count + offset).expr()})(term), dtype)
+        last = cast(
+            axis_binding({axis: (Linear.of(span.min) + groups * count + offset).expr()})(term),
+            dtype,
+        )
         leftovers.append(last if is_there is TRUE else Select(is_there, last, const(0, dtype)))
     if leftovers and len(old.axis) > 1:
         raise ScheduleError(
-            f"{op.name} has several reduction axes, so {count} must divide the length of {axis.name}"
+            f"{op.name} has several reduction axes, so {count} must divide {axis.name}'s length"
         )
     if leftovers:
         init = [cast(_total([*(cast(each, dtype) for each in init), *leftovers]), old.dtype)]

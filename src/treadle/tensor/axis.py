@@ -93,6 +93,11 @@ def axis_over(name: str, kind: AxisKind, extent: Expr) -> IterVar:
     return IterVar(name, kind, Range(const(0, dtype), extent), dtype)
 
 
+def new_axis(name: str, kind: AxisKind, extent: Expr) -> IterVar:
+    """An axis for a stage that a schedule makes, whose `extent` is an index."""
+    return axis_over(name, kind, const(extent.value) if isinstance(extent, IntImm) else extent)
+
+
 def _range(dom: object, name: str) -> Range:
     if isinstance(dom, Range):
         return dom

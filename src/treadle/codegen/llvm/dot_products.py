@@ -47,7 +47,9 @@ def dot(b: Builder, instruction: tuple[str, int], x: Value, y: Value, total: Val
         own = range(first, first + lanes)
         words = [b.bitcast(b.shuffle(each, own), halves) for each in (x, y)]
         start = [] if total is None else [b.shuffle(total, own)]
-        parts.append(b.external(name, start[0].type if start else vector_of(I32, lanes), *start, *words))
+        parts.append(
+            b.external(name, start[0].type if start else vector_of(I32, lanes), *start, *words)
+        )
     while len(parts) > 1:
         count = 2 * parts[0].type.count
         both = constant(vector_of(I32, count), list(range(count)))

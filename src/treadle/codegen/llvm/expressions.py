@@ -192,7 +192,7 @@ class Expressions:
         raise InternalError(f"no CPU code for {node}")
 
     def _added_dot(self, node: Expr) -> tuple[Call, Expr] | None:
-        """A dot product of floats and the total that it is added to, if one instruction does both."""
+        """A dot product of floats and the total that it joins, if one instruction does both."""
         match node:
             case Binary(Op.ADD, total, Call(name) as dot) if name == DOT and node.dtype.is_float:
                 has_one = dot_products.instruction_for(node.dtype, self._processor) is not None
@@ -203,11 +203,12 @@ class Expressions:
         if node.name == PAIR:
             if self.mask is None and (both := dot_products.interleaved(*node.operands)) is not None:
                 return self._b.bitcast(self._emit(both), register_type(node.dtype))
-        elif total is not None or not node.dtype.is_float:
-            if instruction := dot_products.instruction_for(node.dtype, self._processor):
-                x, y = map(self._emit, node.operands)
-                start = None if total is None else self._emit(total)
-                return dot_products.dot(self._b, instruction, x, y, start)
+        elif (found := dot_products.instruction_for(node.dtype, self._processor)) and (
+            total is not None or not node.dtype.is_float
+        ):
+            x, y = map(self._emit, node.operands)
+            start = None if total is None else self._emit(total)
+            return dot_products.dot(self._b, found, x, y, start)
         return self._emit(in_plain_arithmetic(node))
 
     def _binary(self, node: Binary, x: Value, y: Value) -> Value:
