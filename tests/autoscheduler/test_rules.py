@@ -199,3 +199,30 @@ def test_a_large_call_is_planned_for_its_sizes(rng):
     assert product.compilations == 4
     assert "pack" in product.schedule(whole(rng, 900, 512), w)
     assert "pack" not in product.schedule(x[:1], w)
+
+
+@pytest.mark.slow
+def test_a_range_that_starts_at_another_reduction_axis(rng):
+    @treadle.jit
+    def band(x):
+        row = te.reduce_axis((0, x.shape[0]))
+        column = te.reduce_axis((row, row + 64))
+        return te.compute((), lambda: te.sum(x[row, column], axis=[row, column]))
+
+    x = whole(rng, 200, 300)
+    assert band(x) == np.triu(np.tril(x, 63)).sum()
+
+
+@pytest.mark.slow
+def test_a_sum_of_unknown_length_keeps_its_digits():
+    @treadle.jit
+    def leading(x, count):
+        return te.compute(
+            x.shape[1:], lambda j: te.sum(x[(k := te.reduce_axis((0, count[0]))), j], axis=k)
+        )
+
+    x = np.full((500_000, 17), 0.1, "float32")
+    columns = treadle.jit(lambda a: te.sum(a, axis=0), dynamic=True)
+    columns(np.ones((256, 1024), "float32"))
+    for found in leading(x, np.array([len(x)], "int32")), columns(x):
+        np.testing.assert_allclose(found, x.sum(0, "float64"), 1e-4)
