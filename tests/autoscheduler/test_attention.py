@@ -65,7 +65,9 @@ def test_no_pass_stores_the_scores_and_each_skips():
     assert s.script().count("cache_rows") == 2
     copies = [each.op for each in s.stages if each.name.endswith(".rows") and each.op.reduce_axis]
     assert all(
-        each.extent.variables or int(each.extent) == 16 for e in copies for each in e.reduction.ranges
+        each.extent.variables or int(each.extent) == 16
+        for e in copies
+        for each in e.reduction.ranges
     )
 
 

@@ -75,7 +75,8 @@ def test_packed_weights_with_a_scale_for_each_group(rows, bits, word, rng):
             level = w[n, k // count].astype("int32") >> k % count * bits & (1 << bits) - 1
             return (level - (1 << bits - 1)).astype("float32") * scales[n, k // group]
 
-        return x @ te.compute((w.shape[0], depth), weight).T
+        k = te.reduce_axis((0, depth))
+        return te.compute((rows, w.shape[0]), lambda i, n: te.sum(x[i, k] * weight(n, k), axis=k))
 
     levels, x = rng.integers(0, 1 << bits, (53, depth)), whole(rng, rows, depth)
     packed = (levels.reshape(53, -1, count) << np.arange(count) * bits).sum(2).astype(f"uint{word}")

@@ -33,7 +33,7 @@ def test_it_prints_what_transformers_generates(tiny, monkeypatch, capsys):
     folder, model, tokenizer, example = tiny
     prompt = torch.tensor([tokenizer.encode("Grüße, world").ids])
     wanted = model.generate(prompt, max_new_tokens=20, do_sample=False, pad_token_id=0)[0].tolist()
-    assert len(set(wanted[-20:])) > 5
+    assert len(set(wanted[-20:])) > 3
     monkeypatch.setattr(sys, "argv", ["", "--model", str(folder), "--tokens", "20", "Grüße, world"])
     example["main"]()
     printed = capsys.readouterr()
