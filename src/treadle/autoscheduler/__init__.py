@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.cpu import CpuScheduler
-from treadle.autoscheduler.gpu import schedule_for_gpu
+from treadle.autoscheduler.gpu import GpuScheduler
 from treadle.autoscheduler.plans import Chooser, Departure
 from treadle.driver.lower import unit_strides
 from treadle.driver.pipeline import resolve_target
@@ -17,6 +17,7 @@ from treadle.runtime.thread_pool import usable_cpus
 from treadle.schedule.schedule import Schedule
 from treadle.target import Target
 from treadle.target.cpu import Processor
+from treadle.target.gpu import Gpu, opencl_gpu
 from treadle.tensor.operation import PlaceholderOp, Tensor
 
 __all__ = ["autoschedule", "plan_count"]
@@ -101,5 +102,6 @@ def _scheduled(
             )
             CpuScheduler(schedule, described, unit_strides(binds or {}), sizes, chooser).apply()
         else:
-            schedule_for_gpu(schedule)
+            gpu = machine if isinstance(machine, Gpu) else opencl_gpu()
+            GpuScheduler(schedule, gpu, unit_strides(binds or {}), sizes, chooser).apply()
     return schedule, chooser

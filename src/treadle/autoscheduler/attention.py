@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from treadle.autoscheduler import costs
+from treadle.autoscheduler.copies import bound_variables, is_pack, shared_axis, stored_copies
 from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.graph import Sizes
 from treadle.autoscheduler.plans import Chooser
@@ -84,7 +85,7 @@ class _Pass:
         else:
             host = schedule[self._lead]
             home = self._schedule_host(host, self._row, self._own)
-        users = self._inline(copies, host)
+        users = stored_copies(schedule, copies, host, 0)
         homes: dict[Stage, tuple[Stage, IterVar]] = {}
         for stage in users:
             stage.compute_at(*homes.get(stage, (host, home)))
@@ -103,7 +104,7 @@ class _Pass:
     def _finish_tiles(self, stage: Stage, product: Stage) -> tuple[Stage, IterVar]:
         """Have an elementwise stage take each tile of a product from its registers."""
         *axes, lane = stage.op.axis
-        shared = _shared_axis(product)
+        shared = shared_axis(product)
         key = next(own for own, e in zip(axes, product.op.axis, strict=False) if e is shared)
         bands, row = stage.split(key, self._tile_rows(self._vectors))
         reorder(stage, [*(e for e in axes if e is not key), bands, row])
@@ -143,29 +144,9 @@ class _Pass:
         stage.unroll(row)
         stage.vectorize(lane)
 
-    def _inline(self, copies: Sequence[Stage], host: Stage) -> dict[Stage, list[Stage]]:
-        """Gives each copy that is stored, consumers first, with the stored stages that read it."""
-        stored: dict[Stage, list[Stage]] = {}
-        computing = {host: [host]}
-        for stage in reversed(copies):
-            readers = self._schedule.graph.readers(stage)
-            users = list(dict.fromkeys(user for each in readers for user in computing[each]))
-            cost = costs.operation_count(stage.op.body) + len(loads(stage.op.body)) - 1
-            is_once = len(users) == 1 and _loop_count(users[0]) <= _loop_count(stage)
-            if (
-                stage.op.reduction is None
-                and not _is_pack(stage, copies)
-                and (is_once or cost <= 0)
-            ):
-                stage.compute_inline()
-                computing[stage] = users
-            else:
-                computing[stage], stored[stage] = [stage], users
-        return stored
-
     def _schedule_reduction(self, stage: Stage, is_one_tile: bool) -> None:
         (*axes, lane), terms = stage.op.axis, stage.op.reduce_axis
-        if (shared := _shared_axis(stage)) is None:
+        if (shared := shared_axis(stage)) is None:
             longest = max(terms, key=self._extent)
             if _is_float32_sum(stage) and _are_free(stage):
                 _keep_small_terms(stage, stage.split(longest, _RUN)[1])
@@ -190,22 +171,9 @@ class _Pass:
         stage.vectorize(lane)
 
 
-def _is_one(size: Expr) -> bool:
-    return isinstance(size, IntImm) and size.value == 1
-
-
-def _loop_count(stage: Stage) -> int:
-    return sum(not _is_one(each.extent) for each in root_ranges(stage.op).values())
-
-
-def _bound_variables(stage: Stage) -> set[Var]:
-    spans = root_ranges(stage.op).values()
-    return {var for each in spans for var in each.min.variables | each.extent.variables}
-
-
 def _are_free(stage: Stage) -> bool:
     """Whether no range depends on a reduction axis."""
-    return _bound_variables(stage).isdisjoint(each.var for each in stage.op.reduce_axis)
+    return bound_variables(stage).isdisjoint(each.var for each in stage.op.reduce_axis)
 
 
 def _is_float32_sum(stage: Stage) -> bool:
@@ -223,31 +191,14 @@ def _keep_small_terms(stage: Stage, loop: IterVar) -> None:
 def _is_read_in_place(product: Stage, reader: Stage) -> bool:
     sizes = ([*root_ranges(e.op).values()][: len(e.op.axis)] for e in (product, reader))
     shapes = {tuple(each.extent.serial for each in spans) for spans in sizes}
-    return len(shapes) == 1 and _shared_axis(product) is not None
-
-
-def _is_pack(stage: Stage, copies: Sequence[Stage]) -> bool:
-    """Whether it only puts a block of an input along the lanes."""
-    inner = {each.origin_op for each in copies}
-    return isinstance(stage.op.body[0], Load) and stage.op.input_tensors[0].op not in inner
+    return len(shapes) == 1 and shared_axis(product) is not None
 
 
 def _turned_axis(stage: Stage, copies: Sequence[Stage]) -> IterVar | None:
     """The axis along which a pack's input is contiguous, if that is not the rows."""
-    if not _is_pack(stage, copies) or not stage.op.body[0].indices:
+    if not is_pack(stage, copies) or not stage.op.body[0].indices:
         return None
     used, (*_, last, lane) = stage.op.body[0].indices[-1].variables, stage.op.axis
     return last if last.var in used and lane.var not in used else None
 
 
-def _shared_axis(stage: Stage) -> IterVar | None:
-    """Of a product: an axis that only the broadcast operand uses, so that a tile shares vectors."""
-    if stage.op.reduction is None or stage.op.num_outputs > 1:
-        return None
-    (*axes, lane), reads = stage.op.axis, loads(stage.op.reduction.source)
-    vectors = {var for each in reads if lane.var in each.variables for var in each.variables}
-    scalars = {var for each in reads for var in each.variables} - vectors - _bound_variables(stage)
-    found = [
-        e for e, n in zip(axes, stage.op.shape, strict=False) if e.var in scalars and not _is_one(n)
-    ]
-    return found[-1] if found else None

@@ -4,20 +4,19 @@ A group has one stage at the root. Threads share its blocks, and a block holds o
 packed operand is packed once for each block, and every other member is computed for each tile.
 """
 
-import copy
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from treadle.arith.indexing import to_index
 from treadle.autoscheduler import costs
 from treadle.autoscheduler.accesses import Access, Index
 from treadle.autoscheduler.contraction import Contraction
 from treadle.autoscheduler.costs import Machine
 from treadle.autoscheduler.graph import Graph, Node
 from treadle.autoscheduler.plans import Chooser
+from treadle.autoscheduler.regions import Reads, Region, Sizes, partitions, sizes_of
 from treadle.autoscheduler.vectorization import Pricer, lanes_of
 from treadle.target.cpu import CACHE_LINE
 from treadle.tensor.nesting import RAGGED
@@ -26,91 +25,6 @@ from treadle.tensor.operation import Tensor
 # Lowering and proving take more than linear time in the size of a group.
 _MOST_MEMBERS = 16
 _LONG_ROW_BYTES = 2048
-Sizes = tuple[int, ...]
-
-
-class Span(NamedTuple):
-    """One dimension of a region: how it moves from tile to tile, and its ends in the first."""
-
-    steps: frozenset[tuple[object, float]]
-    low: float
-    high: float
-
-
-_WHOLE = Span(frozenset(), -math.inf, math.inf)
-Region = list[Span]
-
-
-def _reach(index: Index, spans: Sequence[Span]) -> Span:
-    if index.is_opaque or any(spans[axis] is _WHOLE for axis in index.steps):
-        return _WHOLE
-    steps: dict[object, float] = dict(index.symbolic)
-    low, high = index.low, index.high
-    for axis, step in index.steps.items():
-        span = spans[axis]
-        ends = span.low * step, span.high * step
-        low, high = low + min(ends), high + max(ends)
-        for key, each in span.steps:
-            steps[key] = steps.get(key, 0) + each * step
-    return Span(frozenset(steps.items()), low, high)
-
-
-def _union(first: Span, second: Span) -> Span:
-    if first.steps != second.steps or _WHOLE in (first, second):
-        return _WHOLE
-    return Span(first.steps, min(first.low, second.low), max(first.high, second.high))
-
-
-def _sizes(region: Region, shape: Sequence[int]) -> Sizes:
-    return tuple(int(min(e.high - e.low + 1, n)) for e, n in zip(region, shape, strict=True))
-
-
-def _bounded(region: Region, shape: Sequence[int]) -> Region:
-    return [
-        Span(frozenset(), 0, n - 1) if e is _WHOLE else e
-        for e, n in zip(region, shape, strict=True)
-    ]
-
-
-class _Reads:
-    """What one tile of the root stage reads of each tensor, as more members join the group."""
-
-    def __init__(self, root: Node, sizes: Sizes) -> None:
-        self.regions: dict[Tensor, Region] = {}
-        # An upper bound of the elements, which is far below the region's if data picks them.
-        self.counts: dict[Tensor, float] = {}
-        # Those that data picks from, whose elements are not read in any order that reuses them.
-        self.gathered: frozenset[Tensor] = frozenset()
-        moving = [size < extent for size, extent in zip(sizes, root.extents, strict=False)]
-        self.add(
-            root,
-            [
-                Span(frozenset({(at, 1.0)} if moving[at] else ()), 0, n - 1)
-                for at, n in enumerate(sizes)
-            ],
-        )
-
-    def add(self, node: Node, region: Region) -> None:
-        spans = [*region, *(Span(frozenset(), 0, node.extents[e] - 1) for e in node.reduce_axes)]
-        sizes = dict(enumerate(_sizes(spans, node.extents)))
-        for access in node.accesses:
-            reach, tensor = [_reach(index, spans) for index in access.indices], access.tensor
-            self.regions[tensor] = list(map(_union, self.regions.get(tensor, reach), reach))
-            self.gathered |= {tensor for index in access.indices[:1] if index.is_opaque}
-            self.counts[tensor] = self.counts.get(tensor, 0) + access.distinct(sizes)
-
-    def plus(self, node: Node, region: Region) -> "_Reads":
-        more = copy.copy(self)
-        more.regions, more.counts = dict(self.regions), dict(self.counts)
-        more.add(node, region)
-        return more
-
-    def of(self, node: Node) -> Region:
-        own = [self.regions[e] for e in node.stage.origin_op.outputs if e in self.regions]
-        region = own[0]
-        for other in own[1:]:
-            region = list(map(_union, region, other))
-        return _bounded(region, node.extents[: node.rank])
 
 
 class Member(NamedTuple):
@@ -131,23 +45,6 @@ class Group:
     members: list[Member]
     is_parallel: bool
     cycles: float
-
-
-def _partitions(region: Region, node: Node, root: Node, tile: Sizes) -> bool:
-    """Whether each element of the stage lies in the region of exactly one tile."""
-    moving = {at for at, size in enumerate(tile) if size < root.extents[at]}
-    for span, size in zip(region, node.op.shape, strict=True):
-        if not span.steps:
-            continue
-        (axis, step), *more = span.steps
-        if more or not isinstance(axis, int) or axis not in moving:
-            return False
-        is_alike = to_index(size) is to_index(root.op.shape[axis])
-        if not is_alike or (step, span.low, span.high) != (1, 0, tile[axis] - 1):
-            return False
-        moving.remove(axis)
-    # A symbolic axis that is not tiled has no loop over tiles either.
-    return not moving
 
 
 def _slides(region: Region, tile: Sizes, block: Sizes) -> bool:
@@ -251,7 +148,7 @@ class Fuser:
 
     def _strips(self, root: Node, candidates: Sequence[Node]) -> Iterator[tuple[Sizes, Sizes]]:
         """A few rows at a time down a strip, along which a producer's rows overlap."""
-        extents, reads = root.extents[: root.rank], _Reads(root, (1,) * root.rank)
+        extents, reads = root.extents[: root.rank], Reads(root, (1,) * root.rank)
         overlapping = set[object]()
         for node in candidates:
             reads.add(node, region := reads.of(node))
@@ -265,7 +162,7 @@ class Fuser:
 
     def _blockings(self, root: Node, candidates: Sequence[Node]) -> Iterator[tuple[Sizes, Sizes]]:
         """Tiles and blocks that suit the contractions nearest to the root."""
-        reads, extents, tried = _Reads(root, (1,) * root.rank), root.extents[: root.rank], 0
+        reads, extents, tried = Reads(root, (1,) * root.rank), root.extents[: root.rank], 0
         for node in (root, *candidates):
             if node is root:
                 follows: list[int | None] = list(range(root.rank))
@@ -427,7 +324,7 @@ class Fuser:
 
     def _input_cycles(
         self,
-        reads: tuple["_Reads", "_Reads"],
+        reads: tuple[Reads, Reads],
         tensors: Iterable[Tensor],
         times: tuple[float, float],
         packed: Collection[Tensor],
@@ -435,7 +332,7 @@ class Fuser:
         cycles = 0.0
         for tensor in tensors:
             own, count = (reads[1], times[1]) if tensor in packed else (reads[0], times[0])
-            sizes = _sizes(own.regions[tensor], self._graph.shape(tensor))
+            sizes = sizes_of(own.regions[tensor], self._graph.shape(tensor))
             again = max(own.counts[tensor] / math.prod(sizes), 1) if tensor in own.gathered else 1
             cycles += self._traffic(tensor, sizes, count * again, own.counts[tensor])
         return cycles
@@ -455,7 +352,7 @@ class Fuser:
     def _price(self, root: Node, candidates: Sequence[Node], tile: Sizes, block: Sizes) -> Group:
         machine, extents = self._machine, root.extents[: root.rank]
         blocks = _count(extents, block)
-        reads = _Reads(root, tile), _Reads(root, block)
+        reads = Reads(root, tile), Reads(root, block)
         # The last tile along an axis is smaller, and costs about half of what it lacks.
         tile_count, block_count = (
             (math.prod(extents) / math.prod(e) + _count(extents, e)) / 2 for e in (tile, block)
@@ -476,10 +373,10 @@ class Fuser:
                 outside += self._apart(node)
                 continue
             regions = reads[0].of(node), reads[1].of(node)
-            if node.is_pinned and not _partitions(regions[0], node, root, tile):
+            if node.is_pinned and not partitions(regions[0], node, root, tile):
                 outside += self._apart(node)
                 continue
-            small, large = (_sizes(each, node.extents[: node.rank]) for each in regions)
+            small, large = (sizes_of(each, node.extents[: node.rank]) for each in regions)
             slides = node not in self._contractions and _slides(regions[0], tile, block)
             member = Member(node, small, large, slides)
             after = reads[0].plus(node, regions[0]), reads[1].plus(node, regions[1])

@@ -156,15 +156,18 @@ class Graph:
         forced: Collection[Stage] = (),
         sizes: Mapping[Var, int] | None = None,
         done: Collection[Stage] = (),
+        storing: float = _STORING,
     ) -> None:
         """`unit_strides` has the strided arguments. `forced` stages are inlined if they can be.
 
-        Those that are `done` have their schedules already.
+        Those that are `done` have their schedules already. `storing` is the cost of a temporary's
+        element, in operations.
         """
         inputs = [e.op.output(0) for e in schedule.stages if isinstance(e.op, PlaceholderOp)]
         self.schedule, self.sizes = schedule, Sizes(inputs, sizes or {})
         # For each tensor whose last dimension is not known to be the contiguous one: that, or -1.
         self.unit_strides = dict(unit_strides)
+        self._storing = storing
         self.inlined: dict[Stage, str] = {}
         # Consumers first.
         self.nodes: list[Node] = []
@@ -267,7 +270,7 @@ class Graph:
                 and sum(1 for _ in post_order(reader.body)) + nodes * len(own) > _MOST_INLINED_NODES
             ):
                 return False
-        if not is_forced and cost * (repeats - 1) > _STORING:
+        if not is_forced and cost * (repeats - 1) > self._storing:
             return False
         for reader in readers:
             expand = load_rewriter(lambda load, facts=reader.facts: _expanded(node, load, facts))  # type: ignore[misc]

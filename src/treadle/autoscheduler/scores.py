@@ -13,11 +13,13 @@ from treadle.arith.facts import Facts, is_index_comparison
 from treadle.arith.simplify import simplify
 from treadle.autoscheduler.graph import Sizes
 from treadle.ir.equality import varies
-from treadle.ir.expr import Load
+from treadle.ir.expr import ZERO, Load
 from treadle.ir.walk import loads, post_order
 from treadle.lowering.coverage import safe_in_full
 from treadle.schedule.gathering import gathering_key, own_axes
 from treadle.schedule.row_blocks import row_dimension
+from treadle.schedule.softmax import weighted_by_softmax
+from treadle.tensor.axis import IterVar
 from treadle.tensor.indexed import indexed, position_of, root_ranges
 from treadle.tensor.nesting import RAGGED
 from treadle.tensor.operation import ComputeOp, Operation, Tensor, producers_first
@@ -36,6 +38,8 @@ class Pass:
     results: dict[Operation, int] = field(default_factory=dict)
     members: dict[Operation, int] = field(default_factory=dict)
     inputs: set[Operation] = field(default_factory=set)
+    # The members that the scores start from.
+    products: set[Operation] = field(default_factory=set)
 
 
 def _source(load: Load) -> Operation:
@@ -44,7 +48,9 @@ def _source(load: Load) -> Operation:
 
 
 class Scores:
-    def __init__(self, outputs: Sequence[Operation], sizes: Sizes) -> None:
+    def __init__(self, outputs: Sequence[Operation], sizes: Sizes, by_tiles: bool = False) -> None:
+        """`by_tiles` says that a pass holds only a tile of keys, and so makes one reduction."""
+        self._by_tiles = by_tiles
         self._sizes, self._order = sizes, producers_first(outputs)
         self.passes: list[Pass] = []
         in_scans = set(producers_first([e for e in self._order if isinstance(e, ScanOp)]))
@@ -59,6 +65,8 @@ class Scores:
         # The dimension that each reduction of such a stage keeps, and each stage that follows them.
         self._sinks: dict[Operation, int] = {}
         self._later: set[Operation] = set()
+        # The axis of the pair that each of those reductions runs along.
+        self.keys: dict[Operation, IterVar] = {}
         for op, formula in self._formulas.items():
             self._classify(op, formula)
         if self._sinks:
@@ -84,7 +92,7 @@ class Scores:
             if pair[1] < len(formula.axis) and formula.reduction is None:
                 self._pairs[op] = pair[0], pair[1]
             elif pair[0] < len(formula.axis) <= pair[1]:
-                self._sinks[op] = pair[0]
+                self._sinks[op], self.keys[op] = pair[0], axes[pair[1]]
                 self._later.add(op)
         elif not found and (outer := self._outer_product(formula)):
             self._pairs[op] = outer
@@ -112,7 +120,9 @@ class Scores:
     def _closure(self, sink: Operation) -> Pass | None:
         """The pass that computes just this. None if a member is not read along the rows."""
         found = Pass({sink: self._sinks[sink]})
-        pending = list(found.results.items())
+        pending, later = list(found.results.items()), self._later
+        if self._by_tiles and not self.is_online(sink):
+            later = set()
         while pending:
             op, row = pending.pop()
             if op in found.members:
@@ -125,7 +135,7 @@ class Scores:
                 is_member = source in self._pairs or (
                     at is not None
                     and op not in self._products
-                    and (source in self._later or self._is_mask(load, op, row))
+                    and (source in later or self._is_mask(load, op, row))
                 )
                 if is_member and at is None:
                     return None
@@ -133,7 +143,14 @@ class Scores:
                     pending.append((source, at))
                 else:
                     found.inputs.add(source)
+        found.products = self._products.intersection(found.members)
         return found if self._valid.issuperset([*found.members, *found.inputs]) else None
+
+    def is_online(self, sink: Operation) -> bool:
+        """Whether a softmax weighs its terms, which can then be found in the same sweep."""
+        spans = list(root_ranges(formula := self._formulas[sink]).values())[len(formula.axis) :]
+        is_fixed = all(each.min is ZERO and not varies(each.extent) for each in spans)
+        return is_fixed and weighted_by_softmax(formula, self._formulas) is not None
 
     def _is_mask(self, load: Load, reader: Operation, row: int) -> bool:
         """Whether it is an elementwise stage with a value for each pair, as a mask or a bias is."""
@@ -173,6 +190,7 @@ class Scores:
                 home.results |= own.results
                 home.members |= own.members
                 home.inputs |= own.inputs
+                home.products |= own.products
             elif self._is_attention(own) or self._shares_scores(own):
                 self.passes.append(home := own)
             else:
@@ -182,12 +200,14 @@ class Scores:
             needed |= own.inputs
 
     def _shares_scores(self, found: Pass) -> bool:
-        return any(op in e.members for e in self.passes for op in self._products & {*found.members})
+        return any(not found.products.isdisjoint(each.products) for each in self.passes)
 
     def _may_join(
         self, op: Operation, own: Pass, home: Pass, owners: dict[Operation, Pass]
     ) -> bool:
         shared = own.members.keys() & home.members.keys()
+        if self._by_tiles:
+            return False
         if shared.isdisjoint(self._pairs) or any(own.members[e] != home.members[e] for e in shared):
             return False
         members, ends = own.members | home.members, (own.results | home.results).items()

@@ -9,6 +9,7 @@ from treadle.arith.linear import Linear
 from treadle.arith.simplify import linear, simplify
 from treadle.errors import ScheduleError
 from treadle.ir.expr import Binary, Expr, Indexable, Load, Op, Select, Var
+from treadle.ir.memory import Sharing
 from treadle.ir.ops import conjunction, const
 from treadle.ir.walk import load_rewriter, loads, substitution
 from treadle.lowering.boxes import Box, Interval, Reach, union, whole_box
@@ -70,7 +71,9 @@ class Regions:
             self.causes[stage] = self._reaches(reads, place)
             reach = zip(union(self.causes[stage].values(), place.facts), box, strict=True)
             region = [_region_range(*ends, each, place.facts, is_tile) for ends, each in reach]
-            for at in stage.plan.whole_dimensions:
+            # The threads of a GPU share the rows of a block.
+            is_shared_out = stage.plan.reads_whole and place.scope.sharing is Sharing.THREAD
+            for at in () if is_shared_out else stage.plan.whole_dimensions:
                 region[at] = RegionRange(box[at].low.expr(), box[at].extent.expr())
             if stage.home is not None:
                 region[1:] = [RegionRange(each.low.expr(), each.extent.expr()) for each in box[1:]]
@@ -239,5 +242,7 @@ def _region_range(
     start = read.low
     if extent is None or (is_larger and not is_tile):
         start, extent = read.low if facts.proves(read.low - box.low) else box.low, box.extent
-    needed = (read.high - start + 1).expr() if varies else None
+    # A small bound, as a clamped stencil has, wastes too little to be worth the longer formulas.
+    is_whole = varies and facts.proves(extent - box.extent)
+    needed = (read.high - start + 1).expr() if is_whole else None
     return RegionRange(start.expr(), extent.expr(), (read, box), needed)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import INDEX
 from treadle.ir.equality import varies
-from treadle.ir.expr import TRUE, Binary, Expr, Load, Op, Var
+from treadle.ir.expr import TRUE, Binary, Cast, Expr, Load, Op, Var
 from treadle.ir.walk import evaluated_operands, rewrite
 from treadle.tensor.axis import AxisKind, AxisVar, IterVar, new_axis
 from treadle.tensor.indexed import axis_binding, indexed, position_of, root_ranges
@@ -13,7 +13,9 @@ from treadle.tensor.operation import ComputeOp
 from treadle.tensor.reduction import Reduce
 
 
-def operands_along(op: ComputeOp, last: Var, allowed: Collection[Var]) -> list[Expr]:
+def operands_along(
+    op: ComputeOp, last: Var, allowed: Collection[Var], narrow: bool = False
+) -> list[Expr]:
     """The largest parts of the formula that load along `last`, and use only the `allowed` axes.
 
     One that is evaluated only under a condition is left alone, since it may be invalid elsewhere.
@@ -35,7 +37,8 @@ def operands_along(op: ComputeOp, last: Var, allowed: Collection[Var]) -> list[E
         is_fused = (
             is_added and isinstance(node, Binary) and node.op is Op.MUL and node.dtype.is_float
         )
-        if axes.issubset(allowed) and not (is_fused or node.has_calls or node.dtype is INDEX):
+        widens = narrow and isinstance(node, Cast) and node.dtype.bits > node.value.dtype.bits
+        if axes.issubset(allowed) and not (is_fused or widens or node.has_calls or node.dtype is INDEX):
             found[node.serial] = node
             continue
         adds = isinstance(node, Binary) and node.op in (Op.ADD, Op.SUB)
@@ -44,7 +47,7 @@ def operands_along(op: ComputeOp, last: Var, allowed: Collection[Var]) -> list[E
 
 
 def packed_operands(
-    declared: ComputeOp, axes: Sequence[IterVar], name: str
+    declared: ComputeOp, axes: Sequence[IterVar], name: str, narrow: bool
 ) -> tuple[list[ComputeOp], ComputeOp]:
     """The packed copies, and the reader's operation that uses them."""
     op = indexed(declared)
@@ -58,7 +61,7 @@ def packed_operands(
             )
         if varies(ranges[axis].min) or varies(ranges[axis].extent):
             raise ScheduleError(f"{axis.name} cannot be a dimension: its range in {op.name} varies")
-    operands = operands_along(op, axes[-1].var, [e.var for e in axes]) if axes else []
+    operands = operands_along(op, axes[-1].var, [e.var for e in axes], narrow) if axes else []
     if not operands:
         raise ScheduleError(
             f"no operand of {op.name} uses only the axes {list(axes)}, the last among them",

@@ -19,7 +19,7 @@ from treadle.ir.ops import cast, conjunction, const, fold
 from treadle.ir.walk import load_rewriter, loads, post_order
 from treadle.schedule.gathering import gather
 from treadle.schedule.masks import Skip, skipped_terms, vanishing
-from treadle.schedule.softmax import divided_last
+from treadle.schedule.softmax import divided_last, online, weighted_by_softmax
 from treadle.tensor.axis import AxisKind, AxisVar, IterVar, Range, axis_over, new_axis
 from treadle.tensor.indexed import axis_binding, indexed, position_of, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
@@ -54,8 +54,8 @@ class Blocked:
 
 
 class _Blocker:
-    def __init__(self, formulas: dict[Operation, ComputeOp], factor: int) -> None:
-        self._formulas, self._factor = formulas, factor
+    def __init__(self, formulas: dict[Operation, ComputeOp], factor: int, known: dict[Operation, Skip | None]) -> None:
+        self._formulas, self._factor, self._known = formulas, factor, known
         self._copies: dict[tuple[object, int], ComputeOp] = {}
         # Positive if a skip's assumption fails.
         self._fails: Expr = ZERO
@@ -66,7 +66,7 @@ class _Blocker:
         if (op, dimension) in self._skips:
             return
         own = self._formulas[op]
-        self._skips[op, dimension] = skip = self._skip(own, own.axis[dimension])
+        self._skips[op, dimension] = skip = self._known.get(op) or self._skip(own, own.axis[dimension])
         for each in skip.finite if skip else ():
             assert skip is not None
             self._finite[each] = root_ranges(own) | skip.ranges
@@ -260,7 +260,7 @@ def _narrowed(
 def _skipped(reduction: Reduce, term: Expr, count: Linear) -> list[Expr]:
     """The initial value that stands for `count` terms, each of which is `term`."""
     identity = cast(reduction.combiner.identity[0], term.dtype)
-    if term is identity:
+    if term is identity or len(reduction.source) > 1:
         return []
     if reduction.combiner.plain_sums and vanishing(term) is None:
         term = Binary(Op.MUL, term, Cast(term.dtype, count.expr()))
@@ -268,15 +268,24 @@ def _skipped(reduction: Reduce, term: Expr, count: Linear) -> list[Expr]:
 
 
 def in_row_blocks(
-    results: Sequence[tuple[Operation, int]], factor: int, formulas: dict[Operation, ComputeOp]
+    results: Sequence[tuple[Operation, int]],
+    factor: int,
+    formulas: dict[Operation, ComputeOp],
+    tile: int | None,
 ) -> Blocked:
     """`formulas` has the present formula of each result, and of each producer to copy."""
     typed = {key: indexed(op) for key, op in formulas.items()}
     rewritten = dict(typed)
-    for key, _ in results:
-        if (parts := divided_last(typed[key], typed)) is not None:
-            rewritten[parts[0]], rewritten[key] = parts
-    blocker, made = _Blocker(rewritten, factor), Blocked()
+    skips: dict[Operation, Skip | None] = {}
+    for key, dimension in results:
+        if (found := weighted_by_softmax(typed[key], typed)) is None:
+            continue
+        if tile and (parts := online(found, tile, found.op.axis[dimension], typed)):
+            stages, skips[parts[0][-2]] = parts
+        else:
+            stages = divided_last(found)
+        rewritten |= {each: each for each in stages[:-1]} | {key: stages[-1]}
+    blocker, made = _Blocker(rewritten, factor, skips), Blocked()
     for key, dimension in results:
         blocker.find_skips(key, dimension)
     made.tests = blocker.tests(typed[results[0][0]])

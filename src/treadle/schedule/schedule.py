@@ -18,7 +18,7 @@ from treadle.schedule.rewrites import factor_reduction, read_cache, write_cache
 from treadle.schedule.row_blocks import in_row_blocks
 from treadle.schedule.script import script_of
 from treadle.schedule.stage import Stage
-from treadle.schedule.term_groups import grouped
+from treadle.schedule.term_groups import grouped, with_one_axis
 from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import IterVar
 from treadle.tensor.operation import ComputeOp, Operation, Tensor, producers_first
@@ -143,31 +143,32 @@ class Schedule:
         self._insert(cache, stage, False, memory).plan.whole_dimensions = whole
         return list(caches) if isinstance(tensor, tuple | list) else result
 
-    def pack(self, reader: Tensor, axes: Sequence[IterVar]) -> Any:
+    def pack(self, reader: Tensor, axes: Sequence[IterVar], narrow: bool = False) -> Any:
         """Copy an operand of `reader` into a tensor whose dimensions are `axes`, and return that.
 
         `axes` are among the reader's own. The operand is the largest part of its formula that uses
-        the last of them and no other axis. If there are several, the result is a list.
+        the last of them and no other axis. If there are several, the result is a list. With
+        `narrow`, a cast that widens the operand stays in the reader.
         """
         stage, given = self[reader], as_list(axes)
         with deep_recursion():
-            packs, op = packed_operands(stage.computation("pack"), given, f"{stage.name}.packed")
+            packs, op = packed_operands(stage.computation("pack"), given, f"{stage.name}.packed", bool(narrow))
         tensors = [each.output(0) for each in packs]
         result = tensors[0] if len(tensors) == 1 else tensors
-        self._record("pack", stage, result, stage.origin_op, given)
+        self._record("pack", stage, result, stage.origin_op, given, **{"narrow": True} if narrow else {})
         stage.rewrite(op)
         for each in packs:
             self._insert(each, stage, False, None).plan.is_packed = True
         return result
 
     def cache_rows(
-        self, tensors: Any, dimensions: Any, factor: int, producers: Sequence[Tensor]
+        self, tensors: Any, dimensions: Any, factor: int, producers: Sequence[Tensor], online: int | None = None
     ) -> list[Tensor]:
         """Compute `tensors` from private copies of `producers`, for `factor` rows at a time.
 
         The rows of each tensor run along its entry in `dimensions`. A reduction skips the terms
-        that an affine mask makes zero for a whole block. The new tensors are returned, producers
-        first.
+        that an affine mask makes zero for a whole block. With `online`, a softmax takes that many
+        keys at a time. The new tensors are returned, producers first.
         """
         stages, rows = [self[each] for each in as_list(tensors)], as_list(dimensions)
         members = dict.fromkeys([*stages, *(self[each] for each in as_list(producers))])
@@ -177,15 +178,16 @@ class Schedule:
         for stage, row in zip(stages, rows, strict=True):
             if not isinstance(row, int) or not 0 <= row < len(stage.op.axis):
                 raise ScheduleError(f"{stage.name} has no dimension {row!r}")
-        if not isinstance(factor, int) or not 0 < factor <= _MOST_ROWS:
-            raise ScheduleError(f"a block has from 1 to {_MOST_ROWS} rows, not {factor!r}")
+        for size in factor, *[online] * (online is not None):
+            if not isinstance(size, int) or not 0 < size <= _MOST_ROWS:
+                raise ScheduleError(f"a block has from 1 to {_MOST_ROWS} rows, not {size!r}")
         results = [(each.origin_op, row) for each, row in zip(stages, rows, strict=True)]
         with deep_recursion():
-            made = in_row_blocks(results, factor, formulas)
+            made = in_row_blocks(results, factor, formulas, online)
         added = [*made.tests, *made.copies, *([made.gathered] if made.gathered else [])]
         new, given = [op.output(0) for op in added], [op for op, _ in results]
         others = [each.origin_op for each in members if each not in stages]
-        source = self._record("cache_rows", stages[0], new, given, rows, factor, others)
+        source = self._record("cache_rows", stages[0], new, given, rows, factor, others, **{"online": online} if online else {})
         for op in added:
             plan = self._insert(op, stages[0], False, None).plan
             plan.reads_whole = True
@@ -210,6 +212,15 @@ class Schedule:
         stage.rewrite(op, f"was discarded when group_terms reset the loops at {source}")
         self.graph.keep_producers_of([self[each] for each in self.outputs])
         return group
+
+    def fuse_terms(self, tensor: Tensor) -> IterVar:
+        """Replace a reduction's axes by one, and return that. The stage's loops are reset."""
+        stage = self[tensor]
+        with deep_recursion():
+            op = with_one_axis(stage.computation("fuse_terms"))
+        source = self._record("fuse_terms", stage, op.reduce_axis[0], stage.origin_op)
+        stage.rewrite(op, f"was discarded when fuse_terms reset the loops at {source}")
+        return op.reduce_axis[0]
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
         """Factor the reduction loop `axis` out into a tensor of partial results, and return it.

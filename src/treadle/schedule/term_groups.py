@@ -1,11 +1,12 @@
-"""The rewrite behind `group_terms`: a sum whose every step takes several terms."""
+"""The rewrites behind `group_terms` and `fuse_terms`, which give a reduction new axes."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
-from treadle.arith.simplify import divide, simplify
+from treadle.arith.simplify import divide, maximum, simplify
 from treadle.errors import ScheduleError
 from treadle.ir.dtypes import FLOAT32, INT32, as_dtype
 from treadle.ir.equality import varies
@@ -127,3 +128,19 @@ def grouped(declared: ComputeOp, axis: IterVar, count: int) -> tuple[ComputeOp, 
     axes = [group if each is axis else each for each in old.axis]
     spans = [Range(ZERO, size) if each is axis else ranges[each] for each in old.axis]
     return op.with_body([Reduce(old.combiner, axes, spans, [step], init)]), group
+
+
+def with_one_axis(declared: ComputeOp) -> ComputeOp:
+    op = indexed(declared)
+    if (old := op.reduction) is None or any(varies(each) for each in old.operands[: 2 * len(old.axis)]):
+        raise ScheduleError(f"fuse_terms needs a reduction with fixed ranges, which {op.name} is not")
+    ranges, facts = root_ranges(op), Facts()
+    extents = [maximum(Linear.of(ranges[each].extent), Linear.of(0), facts) for each in old.axis]
+    count = math.prod(extents, start=Linear.of(1)).expr()
+    axis = new_axis(".".join([*(each.name for each in old.axis), "fused"]), AxisKind.REDUCE, count)
+    rest, values = Linear.of(position_of(axis)), {}
+    for each, extent in reversed(list(zip(old.axis, extents, strict=True))):
+        rest, own = (rest, rest) if each is old.axis[0] else divide(rest, extent, facts)
+        values[each] = (Linear.of(ranges[each].min) + own).expr()
+    *terms, condition = map(axis_binding(values), (*old.source, old.condition))
+    return op.with_body(Reduce(old.combiner, [axis], [Range(ZERO, count)], terms, old.init, condition).outputs())
