@@ -14,7 +14,7 @@ from operators.timing import seconds
 
 import treadle
 from treadle import te
-from treadle.ops.gpu.threads import bind
+from treadle.autoscheduler.gpu.threads import bind
 
 
 def tiled_product(size, threads, per_thread, depth):

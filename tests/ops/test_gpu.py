@@ -1,6 +1,5 @@
 """What the GPU schedules must achieve, as far as that can be seen without a GPU."""
 
-import importlib
 import re
 
 import numpy as np
@@ -11,6 +10,7 @@ from support.mock_scenarios import WAITS, streams_used, with_libraries
 import treadle
 from treadle import ops
 from treadle.codegen.nvrtc import compile_cuda
+from treadle.ops.automatic import Schedules
 from treadle.ops.problems import Conv2d, LayerNorm, Matmul, Softmax, Sparse
 from treadle.target import Target
 
@@ -29,7 +29,7 @@ HEAVIEST = {
 @pytest.mark.parametrize("name", HEAVIEST)
 def test_no_registers_spill(name):
     """The log is that of the ptxas inside NVRTC, which makes the code that a GPU runs."""
-    schedules = importlib.import_module(f"treadle.ops.gpu.{name}")
+    schedules = Schedules(name)
     program = schedules.program(schedules.plan(HEAVIEST[name], Target("cuda")))
     source = treadle.build(*program, "cuda", verify=False).imported_modules[0].get_source()
     for arch in ("sm_80", "sm_90"):

@@ -200,5 +200,3 @@ def _turned_axis(stage: Stage, copies: Sequence[Stage]) -> IterVar | None:
         return None
     used, (*_, last, lane) = stage.op.body[0].indices[-1].variables, stage.op.axis
     return last if last.var in used and lane.var not in used else None
-
-

@@ -1,4 +1,4 @@
-"""The operators have no kernels for half precision, so under `torch.autocast` they use float32."""
+"""Under `torch.autocast` the operands' dtypes may differ, so the operators use float32."""
 
 import sys
 from collections.abc import Sequence

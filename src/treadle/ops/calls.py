@@ -13,9 +13,9 @@ import numpy as np
 from treadle.errors import ArgumentError
 from treadle.frontend import arrays
 from treadle.frontend.arrays import Array, ArraySpec, Shape
-from treadle.ops import autocast, tuning
+from treadle.ops import autocast, automatic, tuning
 from treadle.ops.kernels import Launch, compiled
-from treadle.ops.problems import Program, Sparse
+from treadle.ops.problems import DTYPES, Program, Sparse
 from treadle.runtime.arguments import why_read_only
 from treadle.runtime.device import CPU, Device
 from treadle.runtime.libraries import call_untraced, mark_written
@@ -24,7 +24,6 @@ from treadle.tune import Task, create, dispatch_token
 
 _MOST_REMEMBERED_CALLS = 4096
 _NUMPY: Any = np.ndarray
-_FLOATS = np.dtype("float32"), np.dtype("float64")
 
 # An argument of a kernel: the position of an operand, or a function of the operands.
 Argument = int | Callable[[Sequence[Any]], Any]
@@ -127,8 +126,10 @@ class Operator(ABC):
         """A new copy of the te program for a call with these arguments, or for one plan."""
         is_given = len(args) == 1 and not kwargs and is_dataclass(args[0])
         plan = args[0] if is_given else self.plan(*args, target=target, **kwargs)
-        schedules = tuning.schedules_of(self._name, is_cpu=".gpu." not in type(plan).__module__)
-        if not isinstance(plan, schedules.Plan):
+        schedules = tuning.by_hand(self._name)
+        if isinstance(plan, automatic.Plan) and plan.name == self._name:
+            schedules = automatic.Schedules
+        elif schedules is None or not isinstance(plan, schedules.Plan):
             raise ArgumentError(
                 f"this {type(plan).__name__} is no plan of {self._name}",
                 hint=f"pass one from {self._name}.plan, or the arguments of a call",
@@ -185,9 +186,9 @@ class Operator(ABC):
                 raise ArgumentError(f"{name} of {self._name} must be an array, not None")
         first_name, first = present[0]
         for name, spec in present:
-            if spec.dtype not in _FLOATS:
+            if spec.dtype.name not in DTYPES or not spec.dtype.isnative:
                 raise ArgumentError(
-                    f"{name} of {self._name} must be float32 or float64, not {spec.dtype}",
+                    f"{name} of {self._name} must be floats of 16, 32 or 64 bits, not {spec.dtype}",
                     hint='convert it, as with .astype("float32")',
                 )
             self._require_alike(name, spec, first_name, first.dtype, first.device)
@@ -216,7 +217,7 @@ class Operator(ABC):
         launch = None
         if math.prod(result_shape):
             target = arrays.target_for(device)
-            schedules = tuning.schedules_of(self._name, target.kind.is_cpu)
+            schedules = tuning.schedules_of(self._name, problem, target)
             plan = tuning.planned(self._name, problem, target)
             if hasattr(schedules, "for_call"):
                 plan = schedules.for_call(plan, problem)

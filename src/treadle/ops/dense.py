@@ -215,9 +215,10 @@ class _LayerNorm(Operator):
 
     def _recipe(self, *given: Any) -> Recipe:
         x, weight, bias, eps = given
+        wide = problems.wide_dtype(x.dtype.name)
         if not x.shape:
             raise ArgumentError("x of layer_norm needs at least one dimension")
-        if not isinstance(eps, numbers.Real) or not 0 <= float(eps) <= float(np.finfo(x.dtype).max):
+        if not isinstance(eps, numbers.Real) or not 0 <= float(eps) <= float(np.finfo(wide).max):
             raise ArgumentError(
                 f"eps of layer_norm must be a finite number that is not negative, not {eps!r}"
             )
@@ -226,7 +227,7 @@ class _LayerNorm(Operator):
             Operand(0, shape),
             *_optional(1, weight, "weight of layer_norm", length, "column"),
             *_optional(2, bias, "bias of layer_norm", length, "column"),
-            np.array(eps, x.dtype.name),
+            np.array(eps, wide),
         ]
         flags = weight is not None, bias is not None
         return Recipe(

@@ -19,6 +19,14 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     "tanh": te.tanh,
 }
 
+DTYPES = "float16", "bfloat16", "float32", "float64"
+
+
+def wide_dtype(dtype: str) -> str:
+    """The dtype that such operands are computed with."""
+    return "float64" if dtype == "float64" else "float32"
+
+
 # Two sums in one pass.
 sums = te.comm_reducer(
     lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda *kinds: [te.const(0, e) for e in kinds], "sums"
@@ -129,7 +137,7 @@ class Softmax:
 
 @dataclass(frozen=True)
 class LayerNorm:
-    """x[rows, length], weight[length], bias[length], eps (a scalar of the dtype), out."""
+    """x[rows, length], weight[length], bias[length], eps (a scalar of the wide dtype), out."""
 
     dtype: str
     rows: int

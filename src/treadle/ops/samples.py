@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from scipy import special
 
-from treadle.ops.problems import Conv2d, LayerNorm, Matmul, Softmax, Sparse
+from treadle.ops.problems import Conv2d, LayerNorm, Matmul, Softmax, Sparse, wide_dtype
 
 _ACTIVATIONS: dict[str | None, Any] = {
     None: lambda x: x,
@@ -40,7 +40,10 @@ def _shapes(name: str, p: Any) -> list[tuple[int, ...]]:
 def inputs(name: str, problem: Any) -> list[Any]:
     """A sparse matrix has its entries scattered evenly, as few real ones do."""
     rng = np.random.default_rng(0)
-    arrays: list[Any] = [rng.standard_normal(e, problem.dtype) for e in _shapes(name, problem)]
+    arrays: list[Any] = [
+        rng.standard_normal(e, wide_dtype(problem.dtype)).astype(problem.dtype, copy=False)
+        for e in _shapes(name, problem)
+    ]
     if isinstance(problem, Sparse):
         lengths = rng.multinomial(problem.entries, np.full(problem.rows, 1 / problem.rows))
         pattern = np.cumsum([0, *lengths]), rng.integers(problem.count, size=problem.entries)

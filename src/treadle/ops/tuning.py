@@ -1,7 +1,8 @@
 """The operators' schedules as tuning templates.
 
-A template's arguments are the fields of a problem. Its knobs set fields of the plan, and each
-schedule lists its own in `choices`. The first value of each is the untuned one.
+A template's arguments are the fields of a problem. Its knobs are fields of the plan, and each
+schedule lists its own in `choices`. The first value of each is the untuned one. Tuning logs hold
+the knobs' names, so none may change.
 """
 
 import dataclasses
@@ -13,28 +14,28 @@ from typing import Any
 
 from treadle import tune
 from treadle.errors import TuningError, warn
-from treadle.ops.problems import ACTIVATIONS, Conv2d, Matmul, Program
+from treadle.ops import automatic
+from treadle.ops.problems import ACTIVATIONS, DTYPES, Conv2d, Matmul, Program, wide_dtype
 from treadle.target import Target
 from treadle.tune.plain import serialize_args
 
 _KNOWN: dict[str, Any] = {
-    "dtype": ("float32", "float64"),
+    "dtype": DTYPES,
     "index_dtype": ("int32", "int64"),
     "activation": ACTIVATIONS,
 }
-# Tuning logs hold these names, so none may change. Each leads to a field of the plan.
-_KNOBS = {
-    name: name
-    for name in (
-        *("tiles.rows", "tiles.columns", "tiles.depth", "tiles.is_double_buffered", "rank"),
-        *("rows.lanes", "rows.is_parallel", "rows.together", "lanes", "is_parallel", "strip"),
-        *("packing", "rows_per_task", "row_parts", "threads", "groups", "columns"),
-    )
-} | {"team": "row_group"}
+_BY_HAND = "softmax", "layer_norm", "spmm", "sddmm"
 
 
-def schedules_of(name: str, is_cpu: bool) -> Any:
-    return importlib.import_module(f"treadle.ops.{'cpu' if is_cpu else 'gpu'}.{name}")
+def schedules_of(name: str, problem: Any, target: Target) -> Any:
+    """On the CPU, four operators have hand schedules that the automatic ones do not yet match."""
+    if name in _BY_HAND and target.kind.is_cpu and problem.dtype == wide_dtype(problem.dtype):
+        return by_hand(name)
+    return automatic.Schedules(name)
+
+
+def by_hand(name: str) -> Any:
+    return importlib.import_module(f"treadle.ops.cpu.{name}") if name in _BY_HAND else None
 
 
 def arguments_of(problem: Any) -> tuple[Any, ...]:
@@ -47,27 +48,20 @@ def arguments_of(problem: Any) -> tuple[Any, ...]:
 
 def _changed(plan: Any, path: str, value: Any) -> Any:
     field, _, rest = path.partition(".")
-    old = getattr(plan, field)
-    if rest:
-        value = _changed(old, rest, value)
-    elif dataclasses.is_dataclass(old):
-        kind: Any = type(old)
-        value = kind(*value)
+    value = _changed(getattr(plan, field), rest, value) if rest else value
     return dataclasses.replace(plan, **{field: value})
 
 
 def _knobs(schedules: Any, problem: Any, target: Target) -> tuple[Any, dict[str, list[Any]]]:
     plan, knobs = schedules.plan(problem, target), {}
     for knob, values in schedules.choices(problem, target).items():
-        own = operator.attrgetter(_KNOBS[knob])(plan)
-        first = dataclasses.astuple(own) if hasattr(own, "__dataclass_fields__") else own
-        knobs[knob] = list(dict.fromkeys([first, *values]))
+        knobs[knob] = list(dict.fromkeys([operator.attrgetter(knob)(plan), *values]))
     return plan, knobs
 
 
 def planned(name: str, problem: Any, target: Target) -> Any:
     """The plan for a problem: the tuned one, if the dispatch context has it."""
-    schedules, fields = schedules_of(name, target.kind.is_cpu), dataclasses.astuple(problem)
+    schedules, fields = schedules_of(name, problem, target), dataclasses.astuple(problem)
     # A task may have been given any number of the defaults.
     counts = range(len(arguments_of(problem)), len(fields) + 1)
     found = (tune.best_config(target, (f"treadle.ops.{name}", *fields[:n])) for n in counts)
@@ -80,7 +74,7 @@ def planned(name: str, problem: Any, target: Target) -> Any:
     for knob, values in knobs.items():
         value = getattr(config[knob], "val", None) if knob in config else values[0]
         if value in values:
-            plan = _changed(plan, _KNOBS[knob], values[values.index(value)])
+            plan = _changed(plan, knob, values[values.index(value)])
         else:
             warn(
                 f"the tuned {knob} of {name} is {value!r}, which is no choice here, so it is "
@@ -137,11 +131,11 @@ def template_of(name: str, kind: Any) -> tune.Template:
 
     def schedule(*args: Any) -> Program:
         target, config = Target.current() or Target("llvm"), tune.get_config()
-        schedules = schedules_of(name, target.kind.is_cpu)
-        plan, knobs = _knobs(schedules, problem := _checked_problem(kind, args), target)
+        schedules = schedules_of(name, problem := _checked_problem(kind, args), target)
+        plan, knobs = _knobs(schedules, problem, target)
         for knob, values in knobs.items():
             config.define_knob(knob, values)
-            plan = _changed(plan, _KNOBS[knob], config[knob].val)
+            plan = _changed(plan, knob, config[knob].val)
         config.add_flop(problem.flop)
         program: Program = schedules.program(plan)
         return program

@@ -38,7 +38,9 @@ def operands_along(
             is_added and isinstance(node, Binary) and node.op is Op.MUL and node.dtype.is_float
         )
         widens = narrow and isinstance(node, Cast) and node.dtype.bits > node.value.dtype.bits
-        if axes.issubset(allowed) and not (is_fused or widens or node.has_calls or node.dtype is INDEX):
+        if axes.issubset(allowed) and not (
+            is_fused or widens or node.has_calls or node.dtype is INDEX
+        ):
             found[node.serial] = node
             continue
         adds = isinstance(node, Binary) and node.op in (Op.ADD, Op.SUB)

@@ -54,7 +54,9 @@ class Blocked:
 
 
 class _Blocker:
-    def __init__(self, formulas: dict[Operation, ComputeOp], factor: int, known: dict[Operation, Skip | None]) -> None:
+    def __init__(
+        self, formulas: dict[Operation, ComputeOp], factor: int, known: dict[Operation, Skip | None]
+    ) -> None:
         self._formulas, self._factor, self._known = formulas, factor, known
         self._copies: dict[tuple[object, int], ComputeOp] = {}
         # Positive if a skip's assumption fails.
@@ -66,7 +68,9 @@ class _Blocker:
         if (op, dimension) in self._skips:
             return
         own = self._formulas[op]
-        self._skips[op, dimension] = skip = self._known.get(op) or self._skip(own, own.axis[dimension])
+        self._skips[op, dimension] = skip = self._known.get(op) or self._skip(
+            own, own.axis[dimension]
+        )
         for each in skip.finite if skip else ():
             assert skip is not None
             self._finite[each] = root_ranges(own) | skip.ranges

@@ -152,17 +152,26 @@ class Schedule:
         """
         stage, given = self[reader], as_list(axes)
         with deep_recursion():
-            packs, op = packed_operands(stage.computation("pack"), given, f"{stage.name}.packed", bool(narrow))
+            packs, op = packed_operands(
+                stage.computation("pack"), given, f"{stage.name}.packed", bool(narrow)
+            )
         tensors = [each.output(0) for each in packs]
         result = tensors[0] if len(tensors) == 1 else tensors
-        self._record("pack", stage, result, stage.origin_op, given, **{"narrow": True} if narrow else {})
+        self._record(
+            "pack", stage, result, stage.origin_op, given, **{"narrow": True} if narrow else {}
+        )
         stage.rewrite(op)
         for each in packs:
             self._insert(each, stage, False, None).plan.is_packed = True
         return result
 
     def cache_rows(
-        self, tensors: Any, dimensions: Any, factor: int, producers: Sequence[Tensor], online: int | None = None
+        self,
+        tensors: Any,
+        dimensions: Any,
+        factor: int,
+        producers: Sequence[Tensor],
+        online: int | None = None,
     ) -> list[Tensor]:
         """Compute `tensors` from private copies of `producers`, for `factor` rows at a time.
 
@@ -187,7 +196,16 @@ class Schedule:
         added = [*made.tests, *made.copies, *([made.gathered] if made.gathered else [])]
         new, given = [op.output(0) for op in added], [op for op, _ in results]
         others = [each.origin_op for each in members if each not in stages]
-        source = self._record("cache_rows", stages[0], new, given, rows, factor, others, **{"online": online} if online else {})
+        source = self._record(
+            "cache_rows",
+            stages[0],
+            new,
+            given,
+            rows,
+            factor,
+            others,
+            **{"online": online} if online else {},
+        )
         for op in added:
             plan = self._insert(op, stages[0], False, None).plan
             plan.reads_whole = True

@@ -123,7 +123,12 @@ def online(
 
     Gives its stages, which end with the running sums and the new formula, and the tiles to skip.
     """
-    op, whole, (span,), (given,) = found.op, found.reduction, found.reduction.ranges, found.reduction.axis
+    op, whole, (span,), (given,) = (
+        found.op,
+        found.reduction,
+        found.reduction.ranges,
+        found.reduction.axis,
+    )
     if span.min is not ZERO or not span.extent.variables.isdisjoint(e.var for e in op.axis):
         return None
     count, key = Linear.of(span.extent), new_axis(given.name, AxisKind.REDUCE, span.extent)
@@ -132,17 +137,25 @@ def online(
     tile = new_axis("tile", AxisKind.REDUCE, ceil_divide(count, Linear.of(size), Facts()).expr())
     start = Linear.of(position_of(tile)) * size
     length = Linear.of(size) if not count.terms and count.constant % size == 0 else None
-    part = Range(start.expr(), length.expr() if length else Binary(Op.MIN, (count - start).expr(), Linear.of(size).expr()))
+    part = Range(
+        start.expr(),
+        length.expr() if length else Binary(Op.MIN, (count - start).expr(), Linear.of(size).expr()),
+    )
     shared = [each for each in op.axis if each.var in score.variables]
     tops = _stage(op, "top", [*shared, tile], Reduce(found.top.combiner, [key], [part], [score]))
     own_tile = Binary(Op.FLOORDIV, position_of(key), Linear.of(size).expr())
     shift = _finite(Load(tops.output(0), [*map(position_of, shared), own_tile]))
-    powers = _stage(op, "power", [*shared, key], Call(score.dtype, "exp", [Binary(Op.SUB, score, shift)]))
+    powers = _stage(
+        op, "power", [*shared, key], Call(score.dtype, "exp", [Binary(Op.SUB, score, shift)])
+    )
     power = _element(powers, [*shared, key])
     totals = _stage(op, "total", [*shared, tile], Reduce(whole.combiner, [key], [part], [power]))
     term = Binary(Op.MUL, power, value)
     sums = _stage(op, "sum", [*op.axis, tile], Reduce(whole.combiner, [key], [part], [term]))
-    terms = *(_element(e, [*shared, tile]) for e in (tops, totals)), _element(sums, [*op.axis, tile])
+    terms = (
+        *(_element(e, [*shared, tile]) for e in (tops, totals)),
+        _element(sums, [*op.axis, tile]),
+    )
     tiles = Range(ZERO, ceil_divide(count, Linear.of(size), Facts()).expr())
     body = Reduce(_online(terms, tile)[0].combiner, [tile], [tiles], terms).outputs()
     running = _stage(op, "running", op.axis, *body)

@@ -132,8 +132,12 @@ def grouped(declared: ComputeOp, axis: IterVar, count: int) -> tuple[ComputeOp, 
 
 def with_one_axis(declared: ComputeOp) -> ComputeOp:
     op = indexed(declared)
-    if (old := op.reduction) is None or any(varies(each) for each in old.operands[: 2 * len(old.axis)]):
-        raise ScheduleError(f"fuse_terms needs a reduction with fixed ranges, which {op.name} is not")
+    if (old := op.reduction) is None or any(
+        varies(each) for each in old.operands[: 2 * len(old.axis)]
+    ):
+        raise ScheduleError(
+            f"fuse_terms needs a reduction with fixed ranges, which {op.name} is not"
+        )
     ranges, facts = root_ranges(op), Facts()
     extents = [maximum(Linear.of(ranges[each].extent), Linear.of(0), facts) for each in old.axis]
     count = math.prod(extents, start=Linear.of(1)).expr()
@@ -143,4 +147,6 @@ def with_one_axis(declared: ComputeOp) -> ComputeOp:
         rest, own = (rest, rest) if each is old.axis[0] else divide(rest, extent, facts)
         values[each] = (Linear.of(ranges[each].min) + own).expr()
     *terms, condition = map(axis_binding(values), (*old.source, old.condition))
-    return op.with_body(Reduce(old.combiner, [axis], [Range(ZERO, count)], terms, old.init, condition).outputs())
+    return op.with_body(
+        Reduce(old.combiner, [axis], [Range(ZERO, count)], terms, old.init, condition).outputs()
+    )

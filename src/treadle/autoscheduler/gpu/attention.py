@@ -151,7 +151,9 @@ def _streamed(stage: Stage, along: set[Var], copies: Sequence[Stage]) -> list[An
         if tensors.count(each.source) == 1
         and len(each.indices) > 1
         and along & each.variables
-        and all(len(index.variables) == 1 or along.isdisjoint(index.variables) for index in each.indices)
+        and all(
+            len(index.variables) == 1 or along.isdisjoint(index.variables) for index in each.indices
+        )
         and not any(index.has_loads for index in each.indices)
         and sum(not along.isdisjoint(index.variables) for index in each.indices) == 1
     ]

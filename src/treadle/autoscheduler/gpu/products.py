@@ -9,7 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.autoscheduler.accesses import Access, Index
-from treadle.autoscheduler.gpu.threads import BLOCK, bind, fused, is_aligned, split_into, vector_lanes
+from treadle.autoscheduler.gpu.threads import (
+    BLOCK,
+    bind,
+    fused,
+    is_aligned,
+    split_into,
+    vector_lanes,
+)
 from treadle.autoscheduler.graph import Graph, Node
 from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.vectorization import reorder
@@ -63,7 +70,9 @@ class Product:
         sizes = dict(enumerate(self.node.extents))
         access = max(side.accesses, key=lambda each: each.distinct(sizes))
         is_near = abs(access.stride(side.axes[-1]) or 0) in (1, 2)
-        return not is_near and any(0 < abs(access.stride(at) or 0) <= 1 for at in self.node.reduce_axes)
+        return not is_near and any(
+            0 < abs(access.stride(at) or 0) <= 1 for at in self.node.reduce_axes
+        )
 
     def is_aligned(self, side: Side, graph: Graph, axes: Sequence[int], lanes: int) -> bool:
         node = self.node
@@ -72,7 +81,11 @@ class Product:
             each in graph.unit_strides for each in tensors
         )
         is_whole = all(node.is_exact[at] for at in axes) and self.count(axes) % lanes == 0
-        return is_plain and is_whole and all(is_aligned(e, axes, node.extents, lanes) for e in side.accesses)
+        return (
+            is_plain
+            and is_whole
+            and all(is_aligned(e, axes, node.extents, lanes) for e in side.accesses)
+        )
 
 
 def product_of(node: Node) -> Product | None:
@@ -80,7 +93,9 @@ def product_of(node: Node) -> Product | None:
     reduction = op.reduction
     if reduction is None or reduction.condition is not TRUE or op.origin or op.num_outputs > 1:
         return None
-    if node.terms < _FEWEST_TERMS or any(varies(e) for span in reduction.ranges for e in (span.min, span.extent)):
+    if node.terms < _FEWEST_TERMS or any(
+        varies(e) for span in reduction.ranges for e in (span.min, span.extent)
+    ):
         return None
     spatial = [at for at in range(node.rank) if node.extents[at] > 1]
     reads = [each for each in node.accesses if not each.axes.isdisjoint(node.reduce_axes)]
@@ -99,8 +114,12 @@ def product_of(node: Node) -> Product | None:
         accesses = [each for each in node.accesses if not each.axes.isdisjoint(along)]
         used = frozenset(units).union(along, node.reduce_axes, *(each.axes for each in accesses))
         variables = {axes[at].var for at in along}
-        operands = {e for var in variables for e in operands_along(op, var, [axes[at].var for at in used])}
-        if not {e for e in loads(reduction.source) if e.variables & variables} <= set(loads(operands)):
+        operands = {
+            e for var in variables for e in operands_along(op, var, [axes[at].var for at in used])
+        }
+        if not {e for e in loads(reduction.source) if e.variables & variables} <= set(
+            loads(operands)
+        ):
             return None
         sides.append(Side(along, accesses, used, len(operands)))
     rows, columns = sides
@@ -108,7 +127,9 @@ def product_of(node: Node) -> Product | None:
         return None
     if not 0 < rows.operands <= 2 or not 0 < columns.operands <= 2:
         return None
-    return Product(node, [at for at in range(node.rank) if at not in rows.axes + columns.axes], *sides)
+    return Product(
+        node, [at for at in range(node.rank) if at not in rows.axes + columns.axes], *sides
+    )
 
 
 def is_epilogue(root: Node, node: Node) -> bool:
@@ -119,7 +140,10 @@ def is_epilogue(root: Node, node: Node) -> bool:
         node.readers == [root]
         and not (node.is_pinned or root.reduce_axes)
         and [e.serial for e in root.op.shape] == [e.serial for e in node.op.shape]
-        and all(e == Index({at: 1}) or (root.extents[at] == 1 and root.is_exact[at]) for at, e in indices)
+        and all(
+            e == Index({at: 1}) or (root.extents[at] == 1 and root.is_exact[at])
+            for at, e in indices
+        )
     )
 
 
@@ -153,13 +177,17 @@ def _tile_shapes(product: Product, gpu: Gpu) -> list[tuple[float, tuple[int, int
     operands = product.rows.operands, product.columns.operands
     for shape in ((a, b) for a in sides for b in sides):
         rows, columns = (each // _SIDE for each in shape)
-        if rows * columns * max(node.operations, 1) > 256 or (rows * columns > 32 and sum(operands) > 2):
+        if rows * columns * max(node.operations, 1) > 256 or (
+            rows * columns > 32 and sum(operands) > 2
+        ):
             continue
         blocks = product.blocks(shape)
         parts = parts_of(product, blocks, gpu)
         waves = -(-blocks * parts // gpu.multiprocessors)
         step = rows * columns * max(node.operations, 1) + 1.5 * (rows + columns) + 4
-        found.append((waves * (node.terms / parts * step + 20 * rows * columns * parts**0.5), shape))
+        found.append(
+            (waves * (node.terms / parts * step + 20 * rows * columns * parts**0.5), shape)
+        )
     return sorted(found) or [(math.prod(node.extents), (_SIDE, _SIDE))]
 
 
@@ -174,9 +202,14 @@ def schedule_product(product: Product, root: Node, graph: Graph, gpu: Gpu, choos
     node, schedule, sides = product.node, graph.schedule, (product.rows, product.columns)
     shape = chooser.pick("tiles", node.stage, _tile_shapes(product, gpu))
     widest = VECTOR_BYTES // max(node.value_bytes, 4)
-    others = [e for e in root.accesses if root is not node and e.tensor.op is not node.stage.origin_op]
+    others = [
+        e for e in root.accesses if root is not node and e.tensor.op is not node.stage.origin_op
+    ]
     stores_vectors = vector_lanes(root, graph, product.columns.axes[-1:], others) > 1
-    lanes = [min(shape[0] // _SIDE, widest), min(shape[1] // _SIDE, widest if stores_vectors else 1)]
+    lanes = [
+        min(shape[0] // _SIDE, widest),
+        min(shape[1] // _SIDE, widest if stores_vectors else 1),
+    ]
     # A thread's vectors lie 16 apart, so that neighbouring threads have neighbouring ones.
     pieces = [(size // _SIDE // own, _SIDE, own) for size, own in zip(shape, lanes, strict=True)]
     one_axis(product, graph)

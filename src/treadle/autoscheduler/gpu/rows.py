@@ -94,7 +94,9 @@ class Rows:
 def rows_of(root: Node, candidates: Sequence[Node]) -> Rows:
     """The rows that the most producers share."""
     options = [Rows(root, list(range(root.rank)), [])]
-    own = [e.axes for e in root.accesses if any(e.tensor.op is c.stage.origin_op for c in candidates)]
+    own = [
+        e.axes for e in root.accesses if any(e.tensor.op is c.stage.origin_op for c in candidates)
+    ]
     for used in dict.fromkeys(own):
         axes = [at for at in range(root.rank) if at in used or root.extents[at] == 1]
         if root.op.reduction is not None and len(axes) < root.rank:
@@ -137,10 +139,14 @@ def schedule_rows(found: Rows, graph: Graph, gpu: Gpu, chooser: Chooser) -> str:
     sizes = _group_sizes(lead, rows, gpu)
     is_along = runs_along(lead) or (bool(own) and own[-1] == root.rank - 1)
     if own:
-        least = min(ceil_pow2(math.prod(root.extents[at] for at in own)), WARP_SIZE if is_along else 8)
+        least = min(
+            ceil_pow2(math.prod(root.extents[at] for at in own)), WARP_SIZE if is_along else 8
+        )
         sizes = list(dict.fromkeys(max(each, least) for each in sizes))
     work = math.prod(lead.extents)
-    count = chooser.pick("threads", stage, [(work * (1 + at / 10), e) for at, e in enumerate(sizes)])
+    count = chooser.pick(
+        "threads", stage, [(work * (1 + at / 10), e) for at, e in enumerate(sizes)]
+    )
     if not is_along:
         count = min(count, WARP_SIZE)
     height = max(BLOCK // count, 1) if is_along else max(BLOCK // count, WARP_SIZE)

@@ -111,13 +111,25 @@ def schedule_on_tensor_cores(
         stage.compute_at(sums, turn)
         stage.tensorize(_fragments(stage)[1][0], intrinsics.wmma_load("ab"[at], dtype, flags[at]))
         schedule[shared].compute_at(sums, step)
-        _fetch(schedule[shared], product, side, graph, [*node.reduce_axes] if is_along else side.axes, warps)
+        _fetch(
+            schedule[shared],
+            product,
+            side,
+            graph,
+            [*node.reduce_axes] if is_along else side.axes,
+            warps,
+        )
     shape = " x ".join(str(a * b) for a, b in pieces)
     return f"it is a product of {dtype} values, so tensor cores take tiles of {shape}"
 
 
 def _fetch(
-    stage: Stage, product: Product, side: Side, graph: Graph, along: list[int], warps: tuple[int, int]
+    stage: Stage,
+    product: Product,
+    side: Side,
+    graph: Graph,
+    along: list[int],
+    warps: tuple[int, int],
 ) -> None:
     lanes = VECTOR_BYTES // 2
     stage.set_scope("shared")

@@ -55,7 +55,12 @@ def tiles_of(root: Node, candidates: Sequence[Node], graph: Graph) -> Tiles | No
     sizes = {down: shape[0], root.rank - 1: shape[1]}
     tile = tuple(sizes.get(at, 1) for at in range(root.rank))
     # Every axis is taken to move, since a symbolic one may be longer than its estimate.
-    moving = Node(**{**vars(root), "extents": [2 * n + 64 for n in root.extents[: root.rank]] + root.extents[root.rank :]})
+    moving = Node(
+        **{
+            **vars(root),
+            "extents": [2 * n + 64 for n in root.extents[: root.rank]] + root.extents[root.rank :],
+        }
+    )
     reads, inside, room = Reads(moving, tile), [root], _MOST_SHARED_BYTES
     for node in (each for each in candidates if all(e in inside for e in each.readers)):
         region = reads.of(node)
@@ -65,9 +70,20 @@ def tiles_of(root: Node, candidates: Sequence[Node], graph: Graph) -> Tiles | No
         covers = all(at in keys or n == 1 for at, n in enumerate(root.extents[: root.rank]))
         is_small = node.terms <= _MOST_TERMS and not any(node.needs) and size <= room
         is_plane = node.rank >= 2 and spans[-1] >= WARP_SIZE // 2
-        is_reused = any(reads.counts[e] > 1.5 * math.prod(spans) for e in node.stage.origin_op.outputs if e in reads.counts)
+        is_reused = any(
+            reads.counts[e] > 1.5 * math.prod(spans)
+            for e in node.stage.origin_op.outputs
+            if e in reads.counts
+        )
         is_reused = is_reused or math.prod(spans) > math.prod(tile)
-        if covers and is_small and is_plane and is_reused and not node.is_pinned and _is_local(region, node.is_exact):
+        if (
+            covers
+            and is_small
+            and is_plane
+            and is_reused
+            and not node.is_pinned
+            and _is_local(region, node.is_exact)
+        ):
             reads.add(node, region)
             inside.append(node)
             room -= size
@@ -78,7 +94,9 @@ def tiles_of(root: Node, candidates: Sequence[Node], graph: Graph) -> Tiles | No
         own = [each for each in root.accesses if each.tensor is tensor]
         uses = len(own) * root.terms * math.prod(tile) / count
         is_turned = turned.get(tensor) == down and all(_turning_axis(root, e) == down for e in own)
-        is_window = uses >= _LEAST_REUSE and all(e.stride(root.rank - 1) == 1 and down in e.axes for e in own)
+        is_window = uses >= _LEAST_REUSE and all(
+            e.stride(root.rank - 1) == 1 and down in e.axes for e in own
+        )
         is_outside = graph.node_of.get(tensor.op) not in inside and tensor.ndim >= 2
         fits = count * tensor.dtype.bytes <= room
         if is_outside and fits and (is_turned or is_window) and _readers(tensor, root, graph):
@@ -129,9 +147,14 @@ def schedule_tiles(found: Tiles, graph: Graph) -> str:
         readers = [each.origin_op for each in _readers(tensor, root, graph)]
         shared.append(graph.schedule[graph.schedule.cache_read(tensor, "shared", readers)])
     strides = {}
-    for own, (tensor, is_turned) in zip(shared[len(found.members) :], found.staged.items(), strict=True):
+    for own, (tensor, is_turned) in zip(
+        shared[len(found.members) :], found.staged.items(), strict=True
+    ):
         access = next(each for each in root.accesses if each.tensor is tensor)
-        dimensions = [next((at for at, e in enumerate(access.indices) if axis in e.axes), 0) for axis in (found.down, root.rank - 1)]
+        dimensions = [
+            next((at for at, e in enumerate(access.indices) if axis in e.axes), 0)
+            for axis in (found.down, root.rank - 1)
+        ]
         strides[own] = dimensions[::-1] if is_turned else dimensions
         if is_turned:
             # A column then lies in all the banks.

@@ -1,1 +1,0 @@
-"""Schedules for GPUs. Each module has `plan`, `choices` and `program`."""
