@@ -102,14 +102,16 @@ def declare(rng):
     return inputs, arrays, results, [[sizes.get(id(e)) or int(e) for e in r.shape] for r in results]
 
 
-def compare(seed, target="llvm"):
+def compare(seed, target="llvm", device=None):
     """Gives the schedule, after checking it against the unscheduled program."""
     inputs, arrays, results, shapes = declare(np.random.default_rng(seed))
     args, found = [*inputs, *results], []
     schedule, _ = treadle.autoschedule(args, target)
-    for each in schedule, te.create_schedule([e.op for e in results]):
-        found.append([np.full(shape, 12345, arrays[0].dtype) for shape in shapes])
-        treadle.build(each, args)(*arrays, *found[-1])
+    for each, place in (schedule, device), (te.create_schedule([e.op for e in results]), None):
+        outs = [np.full(shape, 12345, arrays[0].dtype) for shape in shapes]
+        given = [treadle.nd.array(e, place or treadle.cpu()) for e in (*arrays, *outs)]
+        treadle.build(each, args, target if place else "llvm")(*given)
+        found.append([e.numpy() for e in given[len(arrays) :]])
     for own, wanted in zip(*found, strict=True):
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
         np.testing.assert_allclose(own, wanted, 0, scale * 300 * np.finfo(own.dtype).eps)

@@ -4,6 +4,7 @@ import dataclasses
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy import signal, special
@@ -143,11 +144,26 @@ def test_a_very_long_product_keeps_its_small_terms(rng):
     np.testing.assert_allclose(ops.matmul(a, b), np.matmul(*wide(a, b)), rtol=5e-6)
 
 
-def test_a_gpu_program_refuses_a_row_that_it_cannot_hold(rng):
-    short, long = normal(rng, (4, 64), (4, 128))
-    kernel = treadle.build(*ops.softmax.program(short, target="cuda"), "cuda")
-    with pytest.raises(ArgumentError, match="128"):
-        kernel(*(nd.array(long, treadle.simulator()) for _ in range(2)))
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_floats_are_rounded_only_at_the_end(dtype, device, rng):
+    a, b, bias = (each.astype(dtype) for each in normal(rng, (37, 300), (300, 40), 40))
+    x, weight = (each.astype(dtype) for each in normal(rng, (1, 4, 9, 9), (8, 4, 3, 3)))
+    left, right, shift, image, filters = (
+        each.astype("float64") for each in (a, b, bias, x, weight)
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(image, (3, 3), (2, 3))
+    centred = right - right.mean(1, keepdims=True)
+    for operator, arrays, expected in [
+        (ops.matmul, [a, b, bias], left @ right + shift),
+        (ops.conv2d, [x, weight], np.einsum("nchwyx,fcyx->nfhw", windows, filters)),
+        (ops.softmax, [a], special.softmax(left, 1)),
+        (ops.layer_norm, [b, bias], centred / np.sqrt(right.var(1, keepdims=True) + 1e-5) * shift),
+    ]:
+        found = operator(*(nd.array(each, device) for each in arrays)).numpy()
+        assert found.dtype == dtype
+        tolerance = float(ml_dtypes.finfo(dtype).eps)
+        np.testing.assert_allclose(found.astype("float64"), expected, tolerance, 2e-5)
 
 
 @pytest.mark.slow
@@ -197,7 +213,10 @@ def ones(*shape):
         (lambda: ops.matmul(ones(2), ones(2, 3), ones(2)), r"bias of matmul must .* \(3,\)"),
         (lambda: ops.matmul(ones(2), ones(2), activation="elu"), "unknown activation 'elu'"),
         (lambda: ops.matmul(ones(2), nd.array(ones(2), treadle.simulator())), "is on simulator"),
-        (lambda: ops.softmax(np.ones(2, "int32")), "must be float32 or float64, not int32"),
+        (
+            lambda: ops.softmax(np.ones(2, "int32")),
+            "must be floats of 16, 32 or 64 bits, not int32",
+        ),
         (lambda: ops.softmax(ones(2), 1), "has no axis 1"),
         (lambda: ops.softmax(ones(0), out=ones(3)), r"must have the shape \(0,\)"),
         (lambda: ops.softmax(ones(0), out=np.ones(0)), "out of softmax is float64"),
@@ -230,12 +249,10 @@ def test_threads_and_other_shapes_share_one_build(rng, monkeypatch):
 
 @pytest.mark.slow
 def test_a_changed_plan_builds_and_runs(rng):
-    """Its large tiles would otherwise need a product too large to simulate."""
     target, place = "cuda", treadle.simulator()
     a, b = normal(rng, (1, 20, 132), (1, 136, 20))
     plan = ops.matmul.plan(a[0].T, b[0].T, target=target)
-    tiles = dataclasses.replace(plan.tiles, rows=128, columns=128, is_double_buffered=False)
-    kernel = treadle.build(*ops.matmul.program(dataclasses.replace(plan, tiles=tiles)), target)
+    kernel = treadle.build(*ops.matmul.program(dataclasses.replace(plan, rank=2)), target)
     out = nd.array(np.full((1, 132, 136), np.nan, "float32"), place)
     kernel(nd.array(a, place), nd.array(b, place), out)
     close(out.numpy(), np.matmul(*wide(a.mT, b.mT)))

@@ -186,5 +186,14 @@ def test_autocast_runs_them_in_float32():
     close(ours, theirs)
     found = (torch.autograd.grad(e.sum(), given, retain_graph=True) for e in (ours, theirs))
     close(*found, rtol=0.03, atol=0.1)
-    with pytest.raises(ArgumentError, match="must be float32 or float64"):
-        ops.softmax(hidden)
+    assert ops.softmax(hidden).dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+def test_sparse_products_take_16_bit_floats():
+    matrix = compressed(torch.arange(1.0, 6)).detach().half()
+    (rows, count), dense = matrix.shape, matrix.to_dense().double()
+    left, right = torch.randn(rows, 70).half(), torch.randn(count, 70).half()
+    sampled = dense * (left.double() @ right.double().T)
+    torch.testing.assert_close(ops.spmm(matrix, right), (dense @ right.double()).half())
+    torch.testing.assert_close(ops.sddmm(matrix, left, right).to_dense(), sampled.half())

@@ -32,7 +32,7 @@ _FLAGS = [
     f"-I{Path(__file__).parent}",
 ]
 _SANITIZER = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
-_KERNEL = re.compile(r"__launch_bounds__\((\d+)\) (\w+)\(([^)]*)\)")
+_KERNEL = re.compile(r"__launch_bounds__\((\d+)(?:, 1)?\) (\w+)\(([^)]*)\)")
 _numbers = itertools.count(1)
 # For each source, its program, and the number and the launch bound of each of its kernels.
 _programs = {}

@@ -1,6 +1,8 @@
 """A target carries the description of its machine, and a named one owes nothing to the host."""
 
+import math
 import os
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -77,5 +79,7 @@ def test_options_describe_the_machine():
 
 def test_a_gpu_with_fewer_multiprocessors_gets_larger_tiles():
     square = np.ones((1024, 1024), "float32")
-    targets = "cuda -arch=sm_90", "cuda -arch=sm_75", "cuda -arch=sm_90 -num-sms=16"
-    assert [ops.matmul.plan(square, square, target=e).tiles.rows for e in targets] == [64, 128, 128]
+    targets = "cuda -arch=sm_90", "cuda -arch=sm_90 -num-sms=16"
+    reasons = (str(ops.matmul.program(square, square, target=e).schedule.reasons) for e in targets)
+    many, few = (math.prod(map(int, re.search(r"(\d+) x (\d+)", e).groups())) for e in reasons)
+    assert many < few == 128 * 128

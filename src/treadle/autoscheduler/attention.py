@@ -15,8 +15,7 @@ from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.scores import Pass, Scores
 from treadle.autoscheduler.vectorization import reorder
 from treadle.ir.dtypes import FLOAT32
-from treadle.ir.expr import Expr, IntImm, Load, Var
-from treadle.ir.walk import loads
+from treadle.ir.expr import IntImm, Var
 from treadle.schedule.gathering import own_axes
 from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage

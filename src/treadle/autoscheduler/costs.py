@@ -26,7 +26,7 @@ L1_BYTES = 32 << 10
 
 # In vector operations.
 _CALLS = {
-    **dict.fromkeys(("exp", "sigmoid"), 18),
+    **dict.fromkeys(("exp", "sigmoid", "rsqrt"), 18),
     **dict.fromkeys(("log", "log2", "log10", "tanh", "sin", "cos"), 28),
     **dict.fromkeys(("abs", "negative", "floor", "ceil", "trunc", "nearbyint"), 1),
     **dict.fromkeys(("isnan", "isinf", "isfinite", "round", "popcount"), 2),

@@ -113,7 +113,7 @@ class GpuScheduler:
             self._note(stage, "each of its elements has a thread")
             return []
         for node, product in self._products.items():
-            if node is root or (root not in self._products and products.is_epilogue(root, node)):
+            if node is root or (root not in self._products and products.epilogue_axes(root, node)):
                 if dtype := tensor_cores.operand_dtype(product, gpu):
                     known = product, root, dtype, graph, gpu, chooser
                     self._note(node.stage, tensor_cores.schedule_on_tensor_cores(*known))

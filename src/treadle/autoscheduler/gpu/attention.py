@@ -6,7 +6,6 @@ Each other reduction of the scores is a kernel too, and computes them again.
 
 import math
 from collections.abc import Mapping, Sequence
-
 from typing import Any
 
 from treadle.autoscheduler.copies import bound_variables, is_pack, shared_axis, stored_copies

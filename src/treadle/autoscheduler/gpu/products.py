@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from treadle.arith.indexing import to_index
 from treadle.autoscheduler.accesses import Access, Index
 from treadle.autoscheduler.gpu.threads import (
     BLOCK,
@@ -21,7 +22,7 @@ from treadle.autoscheduler.graph import Graph, Node
 from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.vectorization import reorder
 from treadle.ir.equality import varies
-from treadle.ir.expr import TRUE, IntImm
+from treadle.ir.expr import ONE, TRUE, IntImm
 from treadle.ir.kernel import VECTOR_BYTES
 from treadle.ir.walk import loads
 from treadle.schedule.packing import operands_along
@@ -132,32 +133,36 @@ def product_of(node: Node) -> Product | None:
     )
 
 
-def is_epilogue(root: Node, node: Node) -> bool:
-    """Whether `root` is the only reader of `node`, and reads each element for itself."""
+def epilogue_axes(root: Node, node: Node) -> list[int] | None:
+    """The axis of `root` for each of those of `node`, if it is the elementwise epilogue."""
     own = [each for each in root.accesses if each.tensor.op is node.stage.origin_op]
-    indices = [pair for access in own for pair in enumerate(access.indices)]
-    return (
-        node.readers == [root]
-        and not (node.is_pinned or root.reduce_axes)
-        and [e.serial for e in root.op.shape] == [e.serial for e in node.op.shape]
-        and all(
-            e == Index({at: 1}) or (root.extents[at] == 1 and root.is_exact[at])
-            for at, e in indices
-        )
-    )
+    if node.readers != [root] or node.is_pinned or root.reduce_axes or len(own) != 1:
+        return None
+    long = [at for at in range(root.rank) if not (root.is_exact[at] and root.extents[at] == 1)]
+    found = []
+    for index, size in zip(own[0].indices, node.op.shape, strict=True):
+        axis = next(iter(index.steps), -1)
+        is_plain = index == Index({axis: 1}) and to_index(size) is to_index(root.op.shape[axis])
+        if not is_plain and to_index(size) is not ONE:
+            return None
+        found.append(axis if axis in long else -1)
+    return found if [each for each in found if each >= 0] == long else None
 
 
 def tile_loops(
-    stage: Stage, product: Product, rows: Sequence[int], columns: Sequence[int]
+    root: Node, product: Product, rows: Sequence[int], columns: Sequence[int]
 ) -> tuple[list[IterVar], list[IterVar], list[IterVar]]:
     """The loops over the batch, and the pieces of the rows and of the columns, in that order."""
-    axes = stage.op.axis
-    reorder(stage, [axes[at] for at in (*product.batch, *product.rows.axes, *product.columns.axes)])
+    stage, axes = root.stage, root.stage.op.axis
+    places = range(root.rank) if root is product.node else epilogue_axes(root, product.node) or ()
+    sides = [[places[at] for at in side.axes] for side in (product.rows, product.columns)]
+    batch = [axis for at, axis in enumerate(axes) if at not in sides[0] + sides[1]]
+    reorder(stage, [*batch, *(axes[at] for at in sides[0] + sides[1])])
     first, second = (
-        split_into(stage, fused(stage, [axes[at] for at in side.axes]), *sizes)
-        for side, sizes in ((product.rows, rows), (product.columns, columns))
+        split_into(stage, fused(stage, [axes[at] for at in side]), *sizes)
+        for side, sizes in zip(sides, (rows, columns), strict=True)
     )
-    return [axes[at] for at in product.batch], first, second
+    return batch, first, second
 
 
 def parts_of(product: Product, blocks: int, gpu: Gpu) -> int:
@@ -205,7 +210,7 @@ def schedule_product(product: Product, root: Node, graph: Graph, gpu: Gpu, choos
     others = [
         e for e in root.accesses if root is not node and e.tensor.op is not node.stage.origin_op
     ]
-    stores_vectors = vector_lanes(root, graph, product.columns.axes[-1:], others) > 1
+    stores_vectors = vector_lanes(root, graph, [root.rank - 1], others) > 1
     lanes = [
         min(shape[0] // _SIDE, widest),
         min(shape[1] // _SIDE, widest if stores_vectors else 1),
@@ -213,7 +218,7 @@ def schedule_product(product: Product, root: Node, graph: Graph, gpu: Gpu, choos
     # A thread's vectors lie 16 apart, so that neighbouring threads have neighbouring ones.
     pieces = [(size // _SIDE // own, _SIDE, own) for size, own in zip(shape, lanes, strict=True)]
     one_axis(product, graph)
-    tile_loops(node.stage, product, *pieces)
+    tile_loops(node, product, *pieces)
     tiles = schedule.cache_write(node.stage.origin_op.output(0), "local", padded=True)
     sums, packs = schedule[tiles], []
     own = sums.op.axis
@@ -224,12 +229,15 @@ def schedule_product(product: Product, root: Node, graph: Graph, gpu: Gpu, choos
     if root is not node:
         node.stage.compute_inline()
     if (parts := parts_of(product, product.blocks(shape), gpu)) > 1:
-        host = _split_terms(sums, root.stage, -(-node.terms // (parts * _DEPTH)) * _DEPTH, graph)
+        # The partial sums are a kernel of their own.
+        size = -(-node.terms // (parts * _DEPTH)) * _DEPTH
+        host = schedule[schedule.rfactor(tiles, sums.split(sums.op.reduce_axis[0], size)[0])]
+        _add_parts(sums, root.stage, tile_loops(root, product, *pieces))
         sums = schedule[schedule.cache_write(host.origin_op.output(0), "local")]
         batch, rows, columns = host.op.axis[:-8], host.op.axis[-8:-4], host.op.axis[-4:]
     else:
         host = root.stage
-        batch, rows, columns = tile_loops(host, product, *pieces)
+        batch, rows, columns = tile_loops(root, product, *pieces)
     outer = [*batch, rows[0], columns[0]]
     reorder(host, [*outer, rows[2], columns[2], rows[1], rows[3], columns[1], columns[3]])
     bind(host, block_x=fused(host, outer), thread_y=rows[2], thread_x=columns[2])
@@ -246,7 +254,12 @@ def schedule_product(product: Product, root: Node, graph: Graph, gpu: Gpu, choos
         private.vectorize(private.op.axis[-1])
         schedule[tensor].compute_at(sums, step)
         is_aligned = product.is_aligned(sides[at], graph, sides[at].axes, lanes[at])
-        _fetch(schedule[tensor], product.runs_along_terms(sides[at]), lanes[at] > 1 and is_aligned)
+        # The last tile's indices are clamped, so it cannot load vectors.
+        count = product.count(sides[at].axes)
+        by_vectors = (
+            lanes[at] > 1 and is_aligned and (count % shape[at] == 0 or count > 16 * shape[at])
+        )
+        _fetch(schedule[tensor], product.runs_along_terms(sides[at]), by_vectors)
         # The largest tile has no registers to spare for the next one's values.
         if math.prod(shape) < 128 * 128:
             schedule[tensor].double_buffer()
@@ -257,14 +270,17 @@ def schedule_product(product: Product, root: Node, graph: Graph, gpu: Gpu, choos
     )
 
 
-def _split_terms(sums: Stage, root: Stage, size: int, graph: Graph) -> Stage:
-    """Gives the stage of the partial sums, which is a kernel of its own. The root adds them."""
-    parts = sums.split(sums.op.reduce_axis[0], size)[0]
-    partial = graph.schedule.rfactor(sums.origin_op.output(0), parts)
-    block, thread = root.split(fused(root, root.op.axis), BLOCK)
+def _add_parts(sums: Stage, root: Stage, loops: Sequence[Sequence[IterVar]]) -> None:
+    """Each thread of the root adds up the parts of a few rows and columns."""
+    batch, (*bands, row), (*strips, lane) = loops
+    root.reorder(*batch, *bands, *strips, row, lane)
+    block, thread = root.split(root.fuse(*batch, *bands, *strips), BLOCK)
     bind(root, block_x=block, thread_x=thread)
+    root.unroll(row)
+    root.vectorize(lane)
     sums.compute_at(root, thread)
-    return graph.schedule[partial]
+    sums.reorder(*sums.op.reduce_axis, *sums.op.axis)
+    sums.vectorize(sums.op.axis[-1])
 
 
 def _fetch(stage: Stage, is_along_terms: bool, by_vectors: bool) -> None:
@@ -276,7 +292,8 @@ def _fetch(stage: Stage, is_along_terms: bool, by_vectors: bool) -> None:
         stage.reorder(runs, *own, run)
         loop = stage.fuse(runs, *own, run)
         # The stores are transposed. This puts those of a warp in different banks.
-        stage.storage_align(depth, 8, 4)
+        lanes = VECTOR_BYTES // max(stage.op.outputs[0].dtype.bytes, 4)
+        stage.storage_align(depth, 2 * lanes, lanes)
     elif by_vectors:
         loop = stage.fuse(depth, *own[:-1])
         stage.vectorize(own[-1])

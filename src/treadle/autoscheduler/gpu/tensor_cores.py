@@ -69,7 +69,7 @@ def schedule_on_tensor_cores(
     warps, part = chooser.pick("tiles", node.stage, sorted((cycles(*e), e) for e in _SHAPES))
     pieces = list(zip(warps, part, strict=True))
     one_axis(product, graph)
-    _, rows, columns = tile_loops(node.stage, product, *pieces)
+    _, rows, columns = tile_loops(node, product, *pieces)
     node.stage.reorder(*(loop for pair in zip(rows, columns, strict=True) for loop in pair))
     tiles = schedule.cache_write(node.stage.origin_op.output(0), "wmma.accumulator", padded=True)
     sums = schedule[tiles]
@@ -88,7 +88,7 @@ def schedule_on_tensor_cores(
         node.stage.compute_inline()
 
     host = root.stage
-    batch, rows, columns = tile_loops(host, product, *([a * b] for a, b in pieces))
+    batch, rows, columns = tile_loops(root, product, *([a * b] for a, b in pieces))
     reorder(host, [*batch, rows[0], columns[0], rows[1], columns[1]])
     bind(host, block_x=(block := fused(host, [*batch, rows[0], columns[0]])))
     _share(host, host.fuse(rows[1], columns[1]), warps, 1)
@@ -137,4 +137,6 @@ def _fetch(
     stage.storage_align(stage.op.axis[-2], 2 * lanes, lanes)
     is_aligned = product.is_aligned(side, graph, along, lanes)
     _share(stage, stage.fuse(*stage.op.axis[-3:]), warps, lanes if is_aligned else 1)
-    stage.double_buffer()
+    # Single elements of the next tile would take too many registers.
+    if is_aligned:
+        stage.double_buffer()

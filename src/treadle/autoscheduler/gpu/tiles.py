@@ -1,5 +1,6 @@
 """Stencils and transpositions: a block computes a tile, from regions in shared memory."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,10 +16,11 @@ from treadle.tensor.axis import IterVar
 from treadle.tensor.operation import Tensor
 
 _HEIGHT = BLOCK // WARP_SIZE
-# More would leave room for too few blocks on a multiprocessor.
-_MOST_SHARED_BYTES = 40 << 10
+# More would leave room for too few blocks on a multiprocessor, and OpenCL promises no more.
+_MOST_SHARED_BYTES = 32 << 10
 # A window is small enough to unroll, and so large that the first cache would be the bottleneck.
 _MOST_TERMS, _LEAST_REUSE = 128, 12
+_FEWEST_COLUMNS = 16
 
 
 @dataclass(frozen=True)
@@ -27,148 +29,151 @@ class Tiles:
     # The axis of a tile's rows. Its columns are the last.
     down: int
     shape: tuple[int, int]
+    # If neighbouring threads read this far apart, a warp spans as many rows, in the banks between.
+    step: int
     members: list[Node]
-    # The inputs that are copied, each with whether the root reads it down its columns.
-    staged: dict[Tensor, bool]
+    staged: list[Tensor]
 
 
 def _turning_axis(node: Node, access: Access) -> int | None:
+    """The axis along which it is contiguous, if it is far from that along the last."""
     last = node.rank - 1
     if abs(access.stride(last) or 0) < WARP_SIZE // 4 or any(e.scattered for e in access.indices):
         return None
     return next((at for at in range(last) if access.stride(at) == 1 and node.extents[at] > 2), None)
 
 
-def _is_local(region: Region, node_is_exact: Sequence[bool]) -> bool:
-    """Whether its size is the same whatever the symbolic sizes are."""
-    return all(span.steps or exact for span, exact in zip(region, node_is_exact, strict=False))
+def _plane_axis(node: Node, access: Access) -> int | None:
+    """For a window that skips columns: the nearest axis that is a dimension by itself."""
+    if access.stride(node.rank - 1) not in (2, 4) or node.terms == 1:
+        return None
+    alone = [at for e in access.indices[:-1] if [*e.steps.values()] == [1] for at in e.steps]
+    return max((at for at in alone if at < node.rank and node.extents[at] >= 4), default=None)
+
+
+def _elements(region: Region) -> float:
+    return math.prod(each.high - each.low + 1 for each in region)
+
+
+def _is_worth_sharing(node: Node, region: Region, reads: Reads, root: Node) -> bool:
+    """Whether its region is a small plane that moves with the tile, and is read more than once."""
+    keys = {key for span in region for key, _ in span.steps}
+    moves = all(at in keys or n == 1 for at, n in enumerate(root.extents[: root.rank]))
+    is_fixed = all(span.steps or exact for span, exact in zip(region, node.is_exact, strict=False))
+    if not (moves and is_fixed and node.rank >= 2) or node.is_pinned or any(node.needs):
+        return False
+    uses = sum(reads.counts.get(each, 0) for each in node.stage.origin_op.outputs)
+    has_halo = any(e.high - e.low + 1 not in (1, WARP_SIZE, 2 * WARP_SIZE) for e in region[-2:])
+    is_wide = region[-1].high - region[-1].low >= _FEWEST_COLUMNS
+    return is_wide and node.terms <= _MOST_TERMS and (has_halo or uses > 1.5 * _elements(region))
 
 
 def tiles_of(root: Node, candidates: Sequence[Node], graph: Graph) -> Tiles | None:
-    if root.rank < 2 or root.terms > _MOST_TERMS or any(root.needs) or root.extents[-1] < 16:
+    if root.rank < 2 or root.terms > _MOST_TERMS or any(root.needs):
         return None
-    turned = {e.tensor: at for e in root.accesses if (at := _turning_axis(root, e)) is not None}
-    down = next(iter(turned.values()), root.rank - 2)
-    shape = WARP_SIZE, WARP_SIZE * (1 if turned or root.extents[-1] <= WARP_SIZE else 2)
-    if root.extents[down] < 3:
+    last, step = root.rank - 1, 1
+    turned = [at for each in root.accesses if (at := _turning_axis(root, each)) is not None]
+    spread = [(at, e) for e in root.accesses if (at := _plane_axis(root, e)) is not None]
+    if turned:
+        down, shape = turned[0], (WARP_SIZE, WARP_SIZE)
+    elif spread:
+        down, step = spread[0][0], int(spread[0][1].stride(last) or 1)
+        shape = _HEIGHT * step, 2 * WARP_SIZE // step
+    else:
+        down, shape = last - 1, (WARP_SIZE, WARP_SIZE << (root.extents[last] > WARP_SIZE))
+    if root.extents[down] < 3 or root.extents[last] < _FEWEST_COLUMNS:
         return None
-    sizes = {down: shape[0], root.rank - 1: shape[1]}
-    tile = tuple(sizes.get(at, 1) for at in range(root.rank))
+    tile = tuple({down: shape[0], last: shape[1]}.get(at, 1) for at in range(root.rank))
     # Every axis is taken to move, since a symbolic one may be longer than its estimate.
-    moving = Node(
-        **{
-            **vars(root),
-            "extents": [2 * n + 64 for n in root.extents[: root.rank]] + root.extents[root.rank :],
-        }
-    )
-    reads, inside, room = Reads(moving, tile), [root], _MOST_SHARED_BYTES
+    longer = copy.copy(root)
+    longer.extents = [n + 2 * WARP_SIZE * (at < root.rank) for at, n in enumerate(root.extents)]
+    reads, inside, room = Reads(longer, tile), [root], _MOST_SHARED_BYTES
     for node in (each for each in candidates if all(e in inside for e in each.readers)):
-        region = reads.of(node)
-        spans = [int(each.high - each.low + 1) for each in region]
-        size = math.prod(spans) * node.element_bytes
-        keys = {key for span in region for key, _ in span.steps}
-        covers = all(at in keys or n == 1 for at, n in enumerate(root.extents[: root.rank]))
-        is_small = node.terms <= _MOST_TERMS and not any(node.needs) and size <= room
-        is_plane = node.rank >= 2 and spans[-1] >= WARP_SIZE // 2
-        is_reused = any(
-            reads.counts[e] > 1.5 * math.prod(spans)
-            for e in node.stage.origin_op.outputs
-            if e in reads.counts
-        )
-        is_reused = is_reused or math.prod(spans) > math.prod(tile)
-        if (
-            covers
-            and is_small
-            and is_plane
-            and is_reused
-            and not node.is_pinned
-            and _is_local(region, node.is_exact)
-        ):
+        size = _elements(region := reads.of(node)) * node.element_bytes
+        if step == 1 and size <= room and _is_worth_sharing(node, region, reads, root):
             reads.add(node, region)
             inside.append(node)
-            room -= size
-    staged = {}
+            room -= int(size)
+    staged = []
     for tensor in dict.fromkeys(each.tensor for each in root.accesses):
-        region = reads.regions[tensor]
-        count = math.prod(each.high - each.low + 1 for each in region)
-        own = [each for each in root.accesses if each.tensor is tensor]
-        uses = len(own) * root.terms * math.prod(tile) / count
-        is_turned = turned.get(tensor) == down and all(_turning_axis(root, e) == down for e in own)
-        is_window = uses >= _LEAST_REUSE and all(
-            e.stride(root.rank - 1) == 1 and down in e.axes for e in own
+        count, own = (
+            _elements(reads.regions[tensor]),
+            [e for e in root.accesses if e.tensor is tensor],
+        )
+        is_reused = len(own) * root.terms * math.prod(tile) >= _LEAST_REUSE * count
+        gains = all(
+            down in (_turning_axis(root, each), _plane_axis(root, each))
+            or (is_reused and each.stride(last) == 1 and down in each.axes)
+            for each in own
         )
         is_outside = graph.node_of.get(tensor.op) not in inside and tensor.ndim >= 2
-        fits = count * tensor.dtype.bytes <= room
-        if is_outside and fits and (is_turned or is_window) and _readers(tensor, root, graph):
-            staged[tensor] = is_turned
+        fits = count * tensor.dtype.bytes <= room and all(root.is_exact[root.rank :])
+        if gains and is_outside and fits and _readers(tensor, root, graph):
+            staged.append(tensor)
             room -= int(count) * tensor.dtype.bytes
-    return Tiles(root, down, shape, inside[1:], staged) if staged or inside[1:] else None
+    return Tiles(root, down, shape, step, inside[1:], staged) if staged or inside[1:] else None
 
 
 def _readers(tensor: Tensor, root: Node, graph: Graph) -> list[Stage]:
-    """The stages through which the root reads it. None if one of them also serves another stage."""
-    stages, own = graph.schedule.graph, {root.stage}
-    through = [root.stage]
+    """The stages through which the root reads it. There are none if one also serves another."""
+    stages, own = graph.schedule.graph, {root.stage: None}
     for stage in reversed(stages.stages):
-        if stage in graph.inlined and not own.isdisjoint(stages.readers(stage)):
-            through.append(stage)
-            own.add(stage)
-    if any(not own.issuperset(stages.readers(each)) for each in through[1:]):
-        return []
-    return [each for each in through if tensor in each.op.input_tensors]
+        if stage in graph.inlined and not own.keys().isdisjoint(stages.readers(stage)):
+            own[stage] = None
+    direct = [each for each in own if tensor in each.op.input_tensors]
+    between = stages.downstream(direct).intersection(own) - {root.stage}
+    return direct if all(e in own for each in between for e in stages.readers(each)) else []
 
 
-def _spread(stage: Stage, down: IterVar, along: IterVar) -> list[IterVar]:
-    """A warp takes each row."""
-    (bands, y), (blocks, x) = stage.split(down, _HEIGHT), stage.split(along, WARP_SIZE)
+def _spread(stage: Stage, down: IterVar, along: IterVar, step: int = 1) -> None:
+    """A warp takes each row, or `step` short ones."""
+    (bands, y), (blocks, x) = (
+        stage.split(down, _HEIGHT * step),
+        stage.split(along, WARP_SIZE // step),
+    )
     reorder(stage, [bands, blocks, y, x])
+    if step > 1:
+        y, row = stage.split(y, step)
+        x = stage.fuse(row, x)
     bind(stage, thread_y=y, thread_x=x)
-    return [bands, blocks, y, x]
 
 
-def _unroll_window(node: Node) -> None:
-    for at, axis in zip(node.reduce_axes, node.stage.op.reduce_axis, strict=True):
-        if node.is_exact[at] and at == len(node.extents) - 1:
-            node.stage.unroll(axis)
+def _share(stage: Stage, home: tuple[Stage, IterVar], plane: Sequence[int]) -> None:
+    stage.compute_at(*home)
+    stage.set_scope("shared")
+    axes = [stage.op.axis[at] for at in plane]
+    reorder(stage, [*(e for e in stage.op.axis if all(e is not own for own in axes)), *axes])
+    _spread(stage, *axes)
 
 
 def schedule_tiles(found: Tiles, graph: Graph) -> str:
-    root, stage = found.root, found.root.stage
+    root, stage, schedule = found.root, found.root.stage, graph.schedule
     *axes, last = stage.op.axis
     rows, row = stage.split(axes[found.down], found.shape[0])
     columns, column = stage.split(last, found.shape[1])
     outer = [*(e for at, e in enumerate(axes) if at != found.down), rows, columns]
     reorder(stage, [*outer, row, column])
     bind(stage, block_x=(block := fused(stage, outer)))
-    _spread(stage, row, column)
-    _unroll_window(root)
-    shared = [each.stage for each in found.members]
+    _spread(stage, row, column, found.step)
     for tensor in found.staged:
         readers = [each.origin_op for each in _readers(tensor, root, graph)]
-        shared.append(graph.schedule[graph.schedule.cache_read(tensor, "shared", readers)])
-    strides = {}
-    for own, (tensor, is_turned) in zip(
-        shared[len(found.members) :], found.staged.items(), strict=True
-    ):
+        own = schedule[schedule.cache_read(tensor, "shared", readers)]
         access = next(each for each in root.accesses if each.tensor is tensor)
-        dimensions = [
+        down, along = (
             next((at for at, e in enumerate(access.indices) if axis in e.axes), 0)
             for axis in (found.down, root.rank - 1)
-        ]
-        strides[own] = dimensions[::-1] if is_turned else dimensions
-        if is_turned:
-            # A column then lies in all the banks.
-            own.storage_align(own.op.axis[dimensions[1]], 2, 1)
-    for own in shared:
-        own.compute_at(stage, block)
-        own.set_scope("shared")
-        down, along = strides.get(own, (-2, -1))
-        if down == along:
-            down, along = -2, -1
-        plane = [own.op.axis[down], own.op.axis[along]]
-        reorder(own, [*(e for e in own.op.axis if all(e is not p for p in plane)), *plane])
-        _spread(own, *plane)
+        )
+        is_turned = _turning_axis(root, access) is not None
+        plane = (-2, -1) if down == along else (along, down) if is_turned else (down, along)
+        if is_turned or found.step > 1:
+            # With an odd stride, the rows that a warp reads lie in different banks.
+            own.storage_align(own.op.axis[plane[0]], 2, 1)
+        _share(own, (stage, block), plane)
     for node in found.members:
-        _unroll_window(node)
-    names = ", ".join(e.name for e in (*found.members, *found.staged))
-    return f"a block takes a tile of {found.shape[0]} x {found.shape[1]}, with {names} in shared memory"
+        _share(node.stage, (stage, block), (-2, -1))
+    for node in (root, *found.members):
+        if node.reduce_axes and node.is_exact[-1]:
+            node.stage.unroll(node.stage.op.reduce_axis[-1])
+    names = ", ".join(each.name for each in (*found.members, *found.staged))
+    shape = " x ".join(map(str, found.shape))
+    return f"a block takes a tile of {shape}, with {names} in shared memory"

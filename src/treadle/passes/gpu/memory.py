@@ -7,18 +7,21 @@ from treadle.arith.facts import Facts
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import ceil_divide, linear
 from treadle.errors import LimitError
-from treadle.ir.expr import Expr, IntImm
+from treadle.ir.expr import Expr, IntImm, index_constant
 from treadle.ir.kernel import TILE_ADDRESS_BYTES, VECTOR_BYTES, Fragments
 from treadle.ir.memory import BLOCK_AXES, GLOBAL, THREAD_AXES, Buffer, Sharing
 from treadle.ir.printer import format_shape
 from treadle.ir.stmt import Block, Stmt
 from treadle.ir.walk import Place, all_expressions, pointers, redeclare, relocate, statements
 from treadle.passes.gpu.launch_config import LaunchConfig
+from treadle.passes.gpu.lifetimes import packed_offsets
 from treadle.passes.remarks import Topic, remark
 
 # Drivers keep private arrays on a stack, and set it aside for every thread that could run.
 _MOST_PRIVATE_BYTES = 32 << 10
 _MOST_PRIVATE_BYTES_PER_BLOCK = 1 << 20
+# Less shared memory than this does not limit how many blocks run at once.
+_LEAST_REUSED_BYTES, _MOST_REUSED = 16 << 10, 32
 
 
 def declared_in_order(body: Stmt) -> list[Buffer]:
@@ -95,6 +98,13 @@ def lay_out_shared(body: Stmt, config: LaunchConfig) -> SharedLayout:
     for buffer in buffers:
         offsets.append(total.expr())
         total += bytes_of(buffer, facts, alignment)
+    is_reused = False
+    if not total.terms and total.constant > _LEAST_REUSED_BYTES and len(buffers) <= _MOST_REUSED:
+        sizes = {each: bytes_of(each, facts, alignment).constant for each in buffers}
+        starts = packed_offsets(body, buffers, sizes)
+        end = max(start + sizes[each] for start, each in zip(starts, buffers, strict=True))
+        if is_reused := end < total.constant:
+            offsets, total = [*map(index_constant, starts)], Linear.of(end)
     if (needed := facts.least(total)) > config.gpu.shared_bytes:
         ranked = sorted(buffers, key=lambda each: -facts.least(bytes_of(each, facts)))
         shares = ", ".join(
@@ -109,6 +119,7 @@ def lay_out_shared(body: Stmt, config: LaunchConfig) -> SharedLayout:
         )
     is_static = (
         all(isinstance(buffer.element_count, IntImm) for buffer in buffers)
+        and not is_reused
         and total.constant <= config.gpu.static_shared_bytes
         and all(buffer.scope.name != "shared.dyn" for buffer in buffers)
     )

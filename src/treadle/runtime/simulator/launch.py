@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -140,9 +139,17 @@ class SimulatedLaunch:
             self._outputs.append(memory)
         return words
 
+    @functools.cached_property
+    def _dynamic_memory(self) -> Any:
+        return zeros(self.shape.dynamic_shared_bytes, np.uint8, "shared memory")
+
     def _shared(self, buffer: Buffer) -> dict[BufferWord, int]:
         count = self.count_of(buffer)
-        data = zeros(max(count, 1) * buffer.dtype.bytes, np.uint8, buffer.name)
+        if buffer in self.shared_starts and count:
+            # Buffers that reuse bytes really share them, so a missing barrier spoils the result.
+            data = self._dynamic_memory[self.shared_starts[buffer] :]
+        else:
+            data = zeros(max(count, 1) * buffer.dtype.bytes, np.uint8, buffer.name)
         return {
             BufferWord.DATA: self._keep(data),
             BufferWord.COUNT: count,
@@ -151,7 +158,7 @@ class SimulatedLaunch:
         }
 
     def _place_shared(self) -> dict[Buffer, int]:
-        """Where each buffer starts in dynamic shared memory, in which all must lie apart."""
+        """Where each buffer starts in dynamic shared memory."""
         kernel, asked = self.kernel, self.shape.dynamic_shared_bytes
         if kernel.dynamic_offsets is None:
             return {}
@@ -168,9 +175,6 @@ class SimulatedLaunch:
                     f"{name} is out of bounds: it lies at bytes {start:,} to {end:,} of shared "
                     f"memory, and the launch asks for {asked:,}",
                 )
-        for (_, end, name), (start, _, following) in itertools.pairwise(spans):
-            if start < end:
-                raise kernel_error(self.kernel, f"{name} and {following} overlap in shared memory")
         return starts
 
     def run(self, thread_function: int) -> bool:
