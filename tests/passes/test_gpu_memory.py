@@ -1,5 +1,7 @@
 """Shared, warp and private memory, and the barriers between their users."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from support.gpu import bind, build, call, check, draw, fetch_together, source_o
 
 import treadle
 from treadle import te, tir
+from treadle.codegen.nvrtc import compile_cuda
 from treadle.errors import LimitError
 
 
@@ -310,3 +313,18 @@ def test_the_simulator_holds_a_module_to_the_shared_memory_of_its_architecture(r
     call(treadle.build(s, [x, y], "cuda -arch=sm_80"), treadle.simulator(), [values], values + 1)
     with pytest.raises(LimitError, match="120,000 bytes of shared memory"):
         call(treadle.build(s, [x, y], "cuda -arch=sm_86"), treadle.simulator(), [values], values)
+
+
+@pytest.mark.slow
+def test_a_stack_frame_is_a_few_kib_at_most(rng):
+    """The driver reserves one for every thread that the GPU could run."""
+    x = te.placeholder((2, 2048), name="x")
+    y = te.compute(x.shape, lambda i, j: x[i, j * 7 % 2048], name="y")
+    s = te.create_schedule(y.op)
+    bind(s[y], (y.op.axis[0], "threadIdx.x"))
+    s[s.cache_read(x, "local", [y])].compute_at(s[y], y.op.axis[0])
+    data = draw(rng, 2, 2048)
+    expected = data[:, np.arange(2048) * 7 % 2048]
+    module = check(("cuda", treadle.simulator()), s, [x, y], [data], expected)
+    frames = re.findall(r"(\d+) bytes stack frame", compile_cuda(source_of(module), "sm_90").log)
+    assert max(map(int, frames)) <= 4 << 10

@@ -75,10 +75,10 @@ class GpuDialect(Dialect):
     shared_memory_bytes: ClassVar[str] = SHARED_MEMORY
 
     @abstractmethod
-    def kernel_head(self, block: Sequence[int] | None, most_threads: int, has_tile: bool) -> str:
+    def kernel_head(self, block: Sequence[int] | None, most_threads: int, shares: bool) -> str:
         """All that precedes a kernel's name. `block` is None if it is symbolic.
 
-        `has_tile` says that the kernel fills registers from shared memory, as a product does.
+        `shares` says that the kernel has shared memory.
         """
 
     @abstractmethod

@@ -15,7 +15,7 @@ from treadle.ir.expr import IntImm, Shuffle
 from treadle.ir.kernel import WARP_SIZE, DeviceKernel
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
 from treadle.ir.stmt import Barrier, Let, Stmt
-from treadle.ir.walk import all_expressions, calls, declared_buffers, statements
+from treadle.ir.walk import all_expressions, calls, statements
 
 _WIDEST_LINE = 100
 
@@ -43,11 +43,8 @@ class KernelPrinter:
         self._declare_warp_mask()
         self._print_body(ranges)
 
-        counts = (each.element_count for each in declared_buffers(self._kernel.body))
-        has_tile = bool(self._kernel.shared) and any(
-            isinstance(n, IntImm) and n.value > 3 for n in counts
-        )
-        head = self._dialect.kernel_head(self._block, self._most_threads(ranges), has_tile)
+        shares = bool(self._kernel.shared)
+        head = self._dialect.kernel_head(self._block, self._most_threads(ranges), shares)
         head = f"{head} {symbol}("
         joined = ", ".join(parameters)
         if len(head + joined) > _WIDEST_LINE:

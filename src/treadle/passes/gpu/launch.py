@@ -15,7 +15,7 @@ from treadle.ir.walk import (
     written_buffers,
 )
 from treadle.passes.gpu.calls import legalise_calls
-from treadle.passes.gpu.launch_alignment import pad_aligned_buffers, realigned
+from treadle.passes.gpu.launch_alignment import pad_aligned_buffers
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.memory import SharedLayout, lay_out_shared, spill
 from treadle.passes.gpu.tensor_cores import place_fragments
@@ -28,7 +28,7 @@ def launch(body: Stmt, name: str, config: LaunchConfig) -> Stmt:
         return NOTHING
     body = place_fragments(legalise_calls(body, config), config)
     body, temporaries = spill(pad_aligned_buffers(body, config.host_facts), config)
-    shared = realigned(lay_out_shared(body, config), config.host_facts)
+    shared = lay_out_shared(body, config)
     body = redeclare(body, dict.fromkeys(shared.buffers))
     grid = _Grid(config)
 

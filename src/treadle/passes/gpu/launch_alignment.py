@@ -23,7 +23,6 @@ from treadle.ir.walk import (
     rewrite,
     statements,
 )
-from treadle.passes.gpu.memory import SharedLayout, bytes_of
 
 
 def _tested(node: Expr) -> tuple[Buffer, int] | None:
@@ -82,16 +81,3 @@ def pad_aligned_buffers(body: Stmt, facts: Facts) -> Stmt:
             count = ceil_divide(linear(buffer.element_count, facts), Linear.of(unit), facts) * unit
             padded[buffer] = replace(buffer, shape=(count.expr(),), strides=None)
     return replace_buffers(body, padded)
-
-
-def realigned(layout: SharedLayout, facts: Facts) -> SharedLayout:
-    """`layout`, or else one that is aligned as strictly as its buffers ask."""
-    alignment = max([layout.alignment, *(each.base_alignment for each in layout.buffers)])
-    if alignment == layout.alignment:
-        return layout
-    offsets, total = [], Linear.of(0)
-    for buffer in layout.buffers:
-        offsets.append(total.expr())
-        total += bytes_of(buffer, facts, alignment)
-    places = None if layout.dynamic_offsets is None else tuple(offsets)
-    return replace(layout, dynamic_offsets=places, total=total.expr(), alignment=alignment)

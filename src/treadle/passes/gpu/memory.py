@@ -17,8 +17,9 @@ from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.gpu.lifetimes import packed_offsets
 from treadle.passes.remarks import Topic, remark
 
-# Drivers keep private arrays on a stack, and set it aside for every thread that could run.
-_MOST_PRIVATE_BYTES = 32 << 10
+# Drivers keep private arrays on a stack, and set it aside for every thread that could run: this
+# much takes 1 GiB of an H100.
+_MOST_PRIVATE_BYTES = 4 << 10
 _MOST_PRIVATE_BYTES_PER_BLOCK = 1 << 20
 # Less shared memory than this does not limit how many blocks run at once.
 _LEAST_REUSED_BYTES, _MOST_REUSED = 16 << 10, 32
@@ -93,7 +94,8 @@ def lay_out_shared(body: Stmt, config: LaunchConfig) -> SharedLayout:
     facts, declared = config.host_facts, declared_in_order(body)
     buffers = [buffer for buffer in declared if is_shared(buffer)]
     has_tiles = any(isinstance(buffer, Fragments) for buffer in declared)
-    alignment = TILE_ADDRESS_BYTES if has_tiles else VECTOR_BYTES
+    least = TILE_ADDRESS_BYTES if has_tiles else VECTOR_BYTES
+    alignment = max([least, *(each.base_alignment for each in buffers)])
     offsets, total = [], Linear.of(0)
     for buffer in buffers:
         offsets.append(total.expr())
