@@ -70,7 +70,8 @@ class Product:
         """Whether its operand is contiguous along the terms, and not along the side."""
         sizes = dict(enumerate(self.node.extents))
         access = max(side.accesses, key=lambda each: each.distinct(sizes))
-        is_near = abs(access.stride(side.axes[-1]) or 0) in (1, 2)
+        step, length = abs(access.stride(side.axes[-1]) or 0), self.node.extents[side.axes[-1]]
+        is_near = step in (1, 2) and (length >= _RUN or length >= self.node.extents[-1])
         return not is_near and any(
             0 < abs(access.stride(at) or 0) <= 1 for at in self.node.reduce_axes
         )

@@ -42,8 +42,9 @@ def _nearest(node: Node, axes: Sequence[int]) -> float:
 
 def runs_along(node: Node) -> bool:
     """Whether a reduction's terms lie closer together than its results' first terms do."""
-    # Windows a step or two apart share their sectors anyway.
-    across = _nearest(node, range(node.rank))
+    # Windows a step or two apart share their sectors anyway, if there are enough of them.
+    spatial = [at for at in range(node.rank) if node.extents[at] * WARP_SIZE > min(node.terms, 512)]
+    across = _nearest(node, spatial)
     return node.terms > 2 and across > 2 and _nearest(node, node.reduce_axes) < across
 
 

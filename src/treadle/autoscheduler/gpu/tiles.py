@@ -10,9 +10,12 @@ from treadle.autoscheduler.gpu.threads import BLOCK, bind, fused
 from treadle.autoscheduler.graph import Graph, Node
 from treadle.autoscheduler.regions import Reads, Region
 from treadle.autoscheduler.vectorization import reorder
+from treadle.ir.expr import Load
 from treadle.ir.kernel import WARP_SIZE
+from treadle.ir.walk import loads
 from treadle.schedule.stage import Stage
 from treadle.tensor.axis import IterVar
+from treadle.tensor.indexed import indexed, position_of
 from treadle.tensor.operation import Tensor
 
 _HEIGHT = BLOCK // WARP_SIZE
@@ -108,7 +111,7 @@ def tiles_of(root: Node, candidates: Sequence[Node], graph: Graph) -> Tiles | No
         )
         is_outside = graph.node_of.get(tensor.op) not in inside and tensor.ndim >= 2
         fits = count * tensor.dtype.bytes <= room and all(root.is_exact[root.rank :])
-        if gains and is_outside and fits and _readers(tensor, root, graph):
+        if gains and is_outside and fits and _carrier(tensor, root, graph) is not None:
             staged.append(tensor)
             room -= int(count) * tensor.dtype.bytes
     return Tiles(root, down, shape, step, inside[1:], staged) if staged or inside[1:] else None
@@ -123,6 +126,17 @@ def _readers(tensor: Tensor, root: Node, graph: Graph) -> list[Stage]:
     direct = [each for each in own if tensor in each.op.input_tensors]
     between = stages.downstream(direct).intersection(own) - {root.stage}
     return direct if all(e in own for each in between for e in stages.readers(each)) else []
+
+
+def _carrier(tensor: Tensor, root: Node, graph: Graph) -> Tensor | None:
+    """The tensor, or else an inlined stage of its layout, that can be copied for the root alone."""
+    carriers = [tensor]
+    for stage in reversed(graph.inlined):
+        own = [*map(position_of, stage.op.axis)]
+        in_place = {Load(each, own) for each in carriers if each.ndim == len(own)}
+        if (reads := loads(indexed(stage.op).body)) and in_place.issuperset(reads):
+            carriers.append(stage.origin_op.output(0))
+    return next((each for each in carriers if _readers(each, root, graph)), None)
 
 
 def _spread(stage: Stage, down: IterVar, along: IterVar, step: int = 1) -> None:
@@ -156,8 +170,9 @@ def schedule_tiles(found: Tiles, graph: Graph) -> str:
     bind(stage, block_x=(block := fused(stage, outer)))
     _spread(stage, row, column, found.step)
     for tensor in found.staged:
-        readers = [each.origin_op for each in _readers(tensor, root, graph)]
-        own = schedule[schedule.cache_read(tensor, "shared", readers)]
+        carrier = _carrier(tensor, root, graph) or tensor
+        readers = [each.origin_op for each in _readers(carrier, root, graph)]
+        own = schedule[schedule.cache_read(carrier, "shared", readers)]
         access = next(each for each in root.accesses if each.tensor is tensor)
         down, along = (
             next((at for at, e in enumerate(access.indices) if axis in e.axes), 0)

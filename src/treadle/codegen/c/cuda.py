@@ -88,9 +88,9 @@ class Cuda(GpuDialect):
             lines += ["#include <mma.h>", "", "namespace wmma = nvcuda::wmma;"]
         return lines
 
-    def kernel_head(self, block: Sequence[int] | None, most_threads: int, shares: bool) -> str:
+    def kernel_head(self, block: Sequence[int] | None, most_threads: int, has_loops: bool) -> str:
         # Unless one block is said to be enough, ptxas spills registers to make room for more.
-        return f'extern "C" __global__ void __launch_bounds__({most_threads}{", 1" * shares})'
+        return f'extern "C" __global__ void __launch_bounds__({most_threads}{", 1" * has_loops})'
 
     def thread_index(self, thread: Thread) -> str:
         return str(thread)

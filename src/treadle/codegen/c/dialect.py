@@ -75,11 +75,8 @@ class GpuDialect(Dialect):
     shared_memory_bytes: ClassVar[str] = SHARED_MEMORY
 
     @abstractmethod
-    def kernel_head(self, block: Sequence[int] | None, most_threads: int, shares: bool) -> str:
-        """All that precedes a kernel's name. `block` is None if it is symbolic.
-
-        `shares` says that the kernel has shared memory.
-        """
+    def kernel_head(self, block: Sequence[int] | None, most_threads: int, has_loops: bool) -> str:
+        """All that precedes a kernel's name. `block` is None if it is symbolic."""
 
     @abstractmethod
     def thread_index(self, thread: Thread) -> str: ...

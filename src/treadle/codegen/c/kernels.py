@@ -14,7 +14,7 @@ from treadle.ir.dtypes import BOOL, INDEX, INT32, INT64, as_dtype
 from treadle.ir.expr import IntImm, Shuffle
 from treadle.ir.kernel import WARP_SIZE, DeviceKernel
 from treadle.ir.memory import BLOCK_AXES, THREAD_AXES, Thread
-from treadle.ir.stmt import Barrier, Let, Stmt
+from treadle.ir.stmt import Barrier, For, Let, Stmt
 from treadle.ir.walk import all_expressions, calls, statements
 
 _WIDEST_LINE = 100
@@ -43,8 +43,8 @@ class KernelPrinter:
         self._declare_warp_mask()
         self._print_body(ranges)
 
-        shares = bool(self._kernel.shared)
-        head = self._dialect.kernel_head(self._block, self._most_threads(ranges), shares)
+        has_loops = any(isinstance(each, For) for each in statements(self._kernel.body))
+        head = self._dialect.kernel_head(self._block, self._most_threads(ranges), has_loops)
         head = f"{head} {symbol}("
         joined = ", ".join(parameters)
         if len(head + joined) > _WIDEST_LINE:

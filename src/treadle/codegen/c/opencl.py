@@ -69,7 +69,7 @@ class OpenCl(GpuDialect):
         lines = [f"#pragma OPENCL EXTENSION {each} : enable" for each in extensions]
         return [*lines, "#pragma OPENCL FP_CONTRACT OFF"]
 
-    def kernel_head(self, block: Sequence[int] | None, most_threads: int, shares: bool) -> str:
+    def kernel_head(self, block: Sequence[int] | None, most_threads: int, has_loops: bool) -> str:
         if block is None:
             return "__kernel void"
         return f"__kernel __attribute__((reqd_work_group_size({', '.join(map(str, block))}))) void"

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from treadle.errors import ScheduleError, warn
-from treadle.ir.expr import ZERO, Address, Binary, Expr, Op, Var
+from treadle.ir.expr import Binary, Expr, Op, Var
 from treadle.ir.memory import Thread
 from treadle.ir.stmt import NOTHING, For, If, LoopKind, Prefetch, Stmt
-from treadle.ir.walk import loads, map_bodies, map_expressions, rewrite, statements, substitution
+from treadle.ir.walk import loads, map_bodies, map_expressions, statements, substitution
 from treadle.passes.gpu.cooperative_fetch import bound_loop_reason
 from treadle.passes.gpu.launch_config import LaunchConfig
 from treadle.passes.remarks import Topic, remark
@@ -30,17 +30,12 @@ def _refuse_unknown_size(body: Stmt, axis: Thread, stage: str) -> None:
     )
 
 
-def _aligned(node: Expr) -> Expr:
-    """Device arrays start on any boundary that an intrinsic could ask for."""
-    return ZERO if isinstance(node, Address) else node
-
-
 def bind_threads(body: Stmt, config: LaunchConfig) -> Stmt:
     """Also drops what only a CPU uses: prefetches and parallel loops."""
 
     def visit(stmt: Stmt, indices: dict[Var, Expr]) -> Stmt:
         bound = substitution(indices)
-        stmt = map_expressions(stmt, lambda expr: rewrite(bound(expr), _aligned))
+        stmt = map_expressions(stmt, bound)
         if isinstance(stmt, Prefetch):
             return NOTHING
         if isinstance(stmt, For) and stmt.thread not in (None, Thread.VIRTUAL):
