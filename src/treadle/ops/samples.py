@@ -40,9 +40,9 @@ def _shapes(name: str, p: Any) -> list[tuple[int, ...]]:
 def inputs(name: str, problem: Any) -> list[Any]:
     """A sparse matrix has its entries scattered evenly, as few real ones do."""
     rng = np.random.default_rng(0)
+    drawn: Any = wide_dtype(problem.dtype)
     arrays: list[Any] = [
-        rng.standard_normal(e, wide_dtype(problem.dtype)).astype(problem.dtype, copy=False)
-        for e in _shapes(name, problem)
+        rng.standard_normal(e, drawn).astype(problem.dtype) for e in _shapes(name, problem)
     ]
     if isinstance(problem, Sparse):
         lengths = rng.multinomial(problem.entries, np.full(problem.rows, 1 / problem.rows))

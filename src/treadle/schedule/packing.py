@@ -49,7 +49,7 @@ def operands_along(
 
 
 def packed_operands(
-    declared: ComputeOp, axes: Sequence[IterVar], name: str, narrow: bool
+    declared: ComputeOp, axes: Sequence[IterVar], name: str, narrow: bool = False
 ) -> tuple[list[ComputeOp], ComputeOp]:
     """The packed copies, and the reader's operation that uses them."""
     op = indexed(declared)

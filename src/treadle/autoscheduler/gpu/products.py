@@ -111,6 +111,8 @@ def product_of(node: Node) -> Product | None:
     units = {at for at, n in enumerate(node.extents) if n == 1}
     for own, other in (left, right), (right, left):
         along = [at for at in spatial if users[at] & own and not users[at] & other]
+        # Regions cannot be inferred through a division by a symbolic size.
+        along = along[max((e for e, at in enumerate(along) if not node.is_exact[at]), default=0) :]
         if math.prod(node.extents[at] for at in along) < _FEWEST_ROWS:
             return None
         accesses = [each for each in node.accesses if not each.axes.isdisjoint(along)]

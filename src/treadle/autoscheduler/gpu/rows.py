@@ -150,7 +150,7 @@ def schedule_rows(found: Rows, graph: Graph, gpu: Gpu, chooser: Chooser) -> str:
     )
     if not is_along:
         count = min(count, WARP_SIZE)
-    height = max(BLOCK // count, 1) if is_along else max(BLOCK // count, WARP_SIZE)
+    height = max(BLOCK // count, 1) if is_along else max(BLOCK // count, WARP_SIZE // 2)
     height = min(height, ceil_pow2(rows))
     across, along = ("thread_y", "thread_x") if is_along and count > 1 else ("thread_x", "thread_y")
     reorder(stage, [axes[at] for at in (*found.axes, *own)])

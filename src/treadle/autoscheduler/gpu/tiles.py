@@ -189,6 +189,6 @@ def schedule_tiles(found: Tiles, graph: Graph) -> str:
     for node in (root, *found.members):
         if node.reduce_axes and node.is_exact[-1]:
             node.stage.unroll(node.stage.op.reduce_axis[-1])
-    names = ", ".join(each.name for each in (*found.members, *found.staged))
+    names = ", ".join([*(e.name for e in found.members), *(e.name for e in found.staged)])
     shape = " x ".join(map(str, found.shape))
     return f"a block takes a tile of {shape}, with {names} in shared memory"
