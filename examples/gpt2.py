@@ -153,6 +153,8 @@ def main():
     options = parser.parse_args()
     if options.tokens < 0:
         parser.error("--tokens cannot be negative")
+    if options.prompt.encode(errors="replace").decode() != options.prompt:
+        parser.error("the prompt is not valid text in this terminal's encoding")
     try:
         folder = options.model
         if not Path(folder).is_dir():
@@ -162,7 +164,7 @@ def main():
         tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
         model = Gpt2(folder, options.weights)
     except Exception as error:  # The hub, safetensors and tokenizers share no narrower class.
-        sys.exit(f"cannot load the model {options.model}: {type(error).__name__}: {error}")
+        sys.exit(f"cannot load the model {options.model} from a folder or the hub: {error!r}")
     stop, limit = model.config.get("eos_token_id"), len(model.positions)
     prompt = tokenizer.encode(options.prompt).ids or [model.config.get("bos_token_id") or 0]
     if len(prompt) + options.tokens > limit:

@@ -110,3 +110,31 @@ def test_cache_rows_names_a_wrong_argument(dimension, factor, words):
     x = te.placeholder((9, 9))
     with pytest.raises(ScheduleError, match=words):
         te.create_schedule((y := x @ x).op).cache_rows(y, dimension, factor, [])
+
+
+MASKS = {
+    "lengths": lambda h, i, j, lengths: j < lengths[h],
+    "blocks": lambda h, i, j, _: j // 32 <= i // 32,
+    "positions": lambda h, i, j, _: oplib.arange(200)[i] >= oplib.arange(200)[j],
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks_that_are_skipped(name):
+    q, k, v = (te.placeholder((2, 200, 16)) for _ in range(3))
+    dots, lengths = q @ k.mT, te.placeholder((2,), "int32")
+    scores = te.compute(
+        dots.shape, lambda *at: te.if_then_else(MASKS[name](*at, lengths), dots[at], -math.inf)
+    )
+    s, _ = treadle.autoschedule([q, k, v, lengths, oplib.softmax(scores) @ v])
+    assert (
+        next(e for e in s.stages if e.name.endswith("sum.rows"))
+        .op.reduction.ranges[0]
+        .extent.has_loads
+    )
+
+
+def test_no_keys_give_an_empty_sum(rng):
+    function = treadle.jit(lambda q, k, v: oplib.softmax(q @ k.mT) @ v, dynamic={"k": 0, "v": 0})
+    q, k = rng.standard_normal((2, 40, 16), "float32")
+    assert function(q, k, k).any() and not function(q, k[:0], k[:0]).any()

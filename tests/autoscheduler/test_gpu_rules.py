@@ -124,3 +124,12 @@ def test_shared_buffers_reuse_bytes_across_a_barrier(rng):
     assert treadle.explain(s, args, "cuda").kernels[0].shared_bytes == 2 * 2048 * 4
     for target in "cuda", "opencl":
         np.testing.assert_array_equal(computed(s, args, [values], expected, target), expected)
+
+
+def test_attention_whose_mask_leaves_keys_unused(rng):
+    q, k = (te.placeholder((n, 8)) for n in (70, 150))
+    args, arrays = [q, k, oplib.tril(q @ k.T, -40) @ k], [whole(rng, n, 8) for n in (70, 150)]
+    expected = np.tril(arrays[0] @ arrays[1].T, -40) @ arrays[1]
+    s, _ = treadle.autoschedule(args, "cuda")
+    assert "sweeps tiles" in str(s.reasons)
+    np.testing.assert_array_equal(computed(s, args, arrays, expected), expected)

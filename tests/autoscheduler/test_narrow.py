@@ -6,7 +6,8 @@ import pytest
 from support.common import check, run, whole
 
 import treadle
-from treadle import te
+from autoscheduler.formulas import numpy_conv
+from treadle import oplib, te
 from treadle.errors import ScheduleError
 from treadle.target.cpu import IS_X86
 
@@ -103,3 +104,14 @@ def test_only_a_sum_is_grouped():
     y = te.max(te.placeholder((5, 30)), axis=1)
     with pytest.raises(ScheduleError, match=r"needs a te\.sum"):
         te.create_schedule(y.op).group_terms(y, y.op.reduce_axis[0], 2)
+
+
+def test_a_padded_convolution_with_a_zero_point_is_paired(rng):
+    function = treadle.jit(
+        lambda x, zero, w: oplib.conv2d(
+            x.astype("int32") - zero.astype("int32"), w.astype("int32"), padding=1
+        )
+    )
+    x, zero, w = (whole(rng, *e, dtype="int8") for e in [(1, 16, 9, 9), (1,), (24, 16, 3, 3)])
+    assert "group_terms" in function.schedule(x, zero, w)
+    np.testing.assert_array_equal(function(x, zero, w), numpy_conv(x.astype("int32") - zero, w))

@@ -131,11 +131,11 @@ def _body(
 
     program = program_of(schedule, buffers, stretched)
     whole = {*schedule.outputs, *(tensor.op for tensor in buffers)}
+    whole |= {t.op for e in program.stages if e.plan.reads_whole for t in e.op.input_tensors}
     whole |= {op.origin.op for op in whole if isinstance(op, ComputeOp) and op.origin}
     # A padded cache has no guards, so what it reads must be there for all of its tensor.
     padded = {op for e in program.stages if e.plan.whole_dimensions for op in e.declared.outputs}
     whole |= {e.declared for e in program.stages if not padded.isdisjoint(e.op.input_tensors)}
-    whole |= {t.op for e in program.stages if e.plan.reads_whole for t in e.op.input_tensors}
     rows = {e.declared: rows_of(e.home, e.op, facts) for e in program.stages if e.home is not None}
     declared = list(dict.fromkeys([*producers_first(schedule.outputs), *rows]))
     required = RequiredRegions(declared, whole, rows, facts)

@@ -12,7 +12,9 @@ from typing import NamedTuple
 from treadle.arith.facts import Facts, inequalities, is_index_comparison, negation
 from treadle.arith.linear import Linear
 from treadle.arith.simplify import simplify
+from treadle.ir.dtypes import INDEX, INT32, INT64
 from treadle.ir.expr import (
+    COMPARISONS,
     TRUE,
     Binary,
     Call,
@@ -25,10 +27,10 @@ from treadle.ir.expr import (
     Select,
     Var,
 )
-from treadle.ir.ops import const, fold
-from treadle.ir.walk import load_rewriter, loads, post_order
+from treadle.ir.ops import cast, const, fold
+from treadle.ir.walk import load_rewriter, loads, post_order, rewrite
 from treadle.tensor.axis import IterVar, Range
-from treadle.tensor.indexed import axis_binding, position_of, root_ranges
+from treadle.tensor.indexed import axis_binding, indexed, position_of, root_ranges
 from treadle.tensor.operation import ComputeOp, Operation, Tensor
 
 # These are finite wherever their operand is.
@@ -95,10 +97,13 @@ class _Folder:
 
     def expanded(self, expr: Expr) -> Expr:
         def expand(load: Load) -> Expr:
-            op = self._formula(load)
-            if op is None or op.reduction is not None or self._varying.isdisjoint(load.variables):
-                return load
             assert isinstance(load.source, Tensor)
+            op = None if self._varying.isdisjoint(load.variables) else self._formula(load)
+            if not load.dtype.is_float and isinstance(load.source.op, ComputeOp):
+                # A mask may compare tensors of positions.
+                op = indexed(load.source.op)
+            if op is None or op.reduction is not None:
+                return load
             bind = axis_binding(dict(zip(op.axis, load.indices, strict=True)))
             return inline(bind(op.body[load.source.value_index]))
 
@@ -235,6 +240,15 @@ def _combined(op: Op, a: _Value, b: _Value) -> _Value | None:
     return _Value(expr if expr.variables or expr.has_loads else const(1, expr.dtype), False, finite)
 
 
+def _in_indices(node: Expr) -> Expr:
+    """A comparison with a length from data, or with a scalar, has the dtype of that."""
+    if isinstance(node, Binary) and node.op in COMPARISONS and node.a.dtype in (INT32, INT64):
+        return Binary(node.op, cast(node.a, INDEX), cast(node.b, INDEX))
+    if isinstance(node, Cast) and node.dtype is INT64 and node.value.dtype is INT32:
+        return Cast(INT64, Cast(INDEX, node.value))
+    return node
+
+
 def _affine_forms(term: Expr, position: Expr) -> Iterator[Linear]:
     """The inequalities that the term tests, and their opposites, which are linear in `position`."""
     for node in filter(is_index_comparison, post_order([term])):
@@ -244,23 +258,30 @@ def _affine_forms(term: Expr, position: Expr) -> Iterator[Linear]:
             inside = [e for e in form.terms if e.variables & position.variables]
             if len(inside) == 1 and inside[0] is position:
                 yield form
-            for atom in inside:
-                # As in abs(i - j) < 128.
-                side = Op.MAX if form.terms[atom] < 0 else Op.MIN
-                if isinstance(atom, Binary) and atom.op is side and len(inside) == 1:
-                    rest, scale = form.without(atom), form.terms[atom]
-                    pending += [rest + Linear.of(each) * scale for each in atom.operands]
+            for atom in inside if len(inside) == 1 else ():
+                rest, scale = form.without(atom), form.terms[atom]
+                match atom:
+                    # As in abs(i - j) < 128, and in j // 64 <= i // 64.
+                    case Binary(op) if op is (Op.MAX if scale < 0 else Op.MIN):
+                        pending += [rest + Linear.of(each) * scale for each in atom.operands]
+                    case Binary(Op.FLOORDIV, a, IntImm(value=by)) if by > 0 and abs(scale) == 1:
+                        pending.append(rest * by + Linear.of(a) * scale + (by - 1) * (scale < 0))
 
 
 def skipped_terms(
-    term: Expr, axis: IterVar, row: IterVar, formulas: dict[Operation, ComputeOp]
+    term: Expr,
+    axis: IterVar,
+    row: IterVar,
+    formulas: dict[Operation, ComputeOp],
+    starts_at_zero: bool,
 ) -> Skip | None:
     """`formulas` has the producers to look into, with typed indices."""
     folder, found = _Folder(row.var, [axis.var], formulas), None
-    whole = simplify(folder.expanded(term), Facts())
+    known = Facts().given(Linear.of(position_of(each)) for each in (row, *[axis] * starts_at_zero))
+    whole = simplify(rewrite(folder.expanded(term), _in_indices), known)
     forms = {each.expr(): each for each in _affine_forms(whole, position_of(axis))}
     for form in list(forms.values())[:_MOST_FORMS]:
-        value = folder.value(simplify(whole, Facts().given([-form - 1])))
+        value = folder.value(simplify(whole, known.given([-form - 1])))
         if value is not None and value.is_exact:
             found = found or Skip(axis, value.expr, ranges=folder.ranges)
             if value.expr is found.term:

@@ -86,7 +86,9 @@ class _Blocker:
         ranges, term = root_ranges(op), _selected(reduction, [])
         is_ragged = any(_varies(e.min) or _varies(e.extent) for e in ranges.values())
         for axis in () if is_ragged else reduction.axis:
-            if (skip := skipped_terms(term, axis, row, self._formulas)) is None:
+            if (
+                skip := skipped_terms(term, axis, row, self._formulas, ranges[axis].min is ZERO)
+            ) is None:
                 continue
             others = {each.var for each in reduction.axis if each is not axis}
             skip.forms = [each for each in skip.forms if others.isdisjoint(each.variables)]

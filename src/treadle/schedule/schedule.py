@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from treadle.errors import ScheduleError, Source, user_source
@@ -185,14 +186,14 @@ class Schedule:
         if not stages or len(rows) != len(stages) or len(set(stages)) != len(stages):
             raise ScheduleError("cache_rows takes distinct tensors, and one dimension for each")
         for stage, row in zip(stages, rows, strict=True):
-            if not isinstance(row, int) or not 0 <= row < len(stage.op.axis):
+            if not isinstance(row, Integral) or not 0 <= int(row) < len(stage.op.axis):
                 raise ScheduleError(f"{stage.name} has no dimension {row!r}")
         for size in factor, *[online] * (online is not None):
-            if not isinstance(size, int) or not 0 < size <= _MOST_ROWS:
+            if not isinstance(size, Integral) or not 0 < size <= _MOST_ROWS:
                 raise ScheduleError(f"a block has from 1 to {_MOST_ROWS} rows, not {size!r}")
-        results = [(each.origin_op, row) for each, row in zip(stages, rows, strict=True)]
+        results = [(each.origin_op, int(row)) for each, row in zip(stages, rows, strict=True)]
         with deep_recursion():
-            made = in_row_blocks(results, factor, formulas, online)
+            made = in_row_blocks(results, int(factor), formulas, online and int(online))
         added = [*made.tests, *made.copies, *([made.gathered] if made.gathered else [])]
         new, given = [op.output(0) for op in added], [op for op, _ in results]
         others = [each.origin_op for each in members if each not in stages]
@@ -222,10 +223,10 @@ class Schedule:
         The stage's loops are reset. Two products of 16-bit values become one dot product.
         """
         stage = self[tensor]
-        if not isinstance(count, int) or not 1 < count <= _MOST_TERMS:
+        if not isinstance(count, Integral) or not 1 < count <= _MOST_TERMS:
             raise ScheduleError(f"a group has from 2 to {_MOST_TERMS} terms, not {count!r}")
         with deep_recursion():
-            op, group = grouped(stage.computation("group_terms"), axis, count)
+            op, group = grouped(stage.computation("group_terms"), axis, int(count))
         source = self._record("group_terms", stage, group, stage.origin_op, axis, count)
         stage.rewrite(op, f"was discarded when group_terms reset the loops at {source}")
         self.graph.keep_producers_of([self[each] for each in self.outputs])

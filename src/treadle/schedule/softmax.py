@@ -1,6 +1,7 @@
 """Two ways to take a sum that a softmax weighs, with one division at its end.
 
-The numerators lie between 0 and 1 and their total is at least 1, so nothing new overflows.
+The numerators lie between 0 and 1 and their total is at least 1, so only values
+within a row's length of the largest float can overflow.
 """
 
 import math
@@ -92,12 +93,19 @@ def _element(op: ComputeOp, axes: Sequence[IterVar], output: int = 0) -> Expr:
     return Load(op.output(output), [*map(position_of, axes)])
 
 
+def _quotient(found: Weighted, weighted: Expr, total: Expr) -> Expr:
+    """With no keys, it is an empty sum."""
+    has_keys = simplify(Binary(Op.GT, found.reduction.ranges[0].extent, ZERO), Facts())
+    divisor = total if has_keys is TRUE else Select(has_keys, total, const(1, total.dtype))
+    return Binary(Op.DIV, weighted, divisor)
+
+
 def divided_last(found: Weighted) -> list[ComputeOp]:
     """The sum with the softmax's numerators, and then the formula that divides that."""
     op, whole = found.op, found.reduction
     terms = [Binary(Op.MUL, found.power, found.value)]
     sums = _stage(op, "sum", op.axis, Reduce(whole.combiner, whole.axis, whole.ranges, terms))
-    return [sums, op.with_body([Binary(Op.DIV, _element(sums, op.axis), found.total)])]
+    return [sums, op.with_body([_quotient(found, _element(sums, op.axis), found.total)])]
 
 
 def _finite(top: Expr) -> Expr:
@@ -159,11 +167,11 @@ def online(
     tiles = Range(ZERO, ceil_divide(count, Linear.of(size), Facts()).expr())
     body = Reduce(_online(terms, tile)[0].combiner, [tile], [tiles], terms).outputs()
     running = _stage(op, "running", op.axis, *body)
-    result = Binary(Op.DIV, _element(running, op.axis, 2), _element(running, op.axis, 1))
+    result = _quotient(found, _element(running, op.axis, 2), _element(running, op.axis, 1))
     stages = [tops, powers, totals, sums, running, op.with_body([result])]
 
     unshifted = Binary(Op.MUL, Call(score.dtype, "exp", [score]), value)
-    skip = skipped_terms(unshifted, key, row, formulas)
+    skip = skipped_terms(unshifted, key, row, formulas, True)
     if skip is None or not (isinstance(skip.term, FloatImm) and skip.term.value == 0):
         return stages, None
     rename = axis_binding(dict(zip(op.axis, map(position_of, running.axis), strict=True)))

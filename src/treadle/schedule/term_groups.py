@@ -13,13 +13,15 @@ from treadle.ir.equality import varies
 from treadle.ir.expr import TRUE, ZERO, Binary, Call, Cast, Expr, IntImm, Load, Op, Select
 from treadle.ir.ops import cast, const
 from treadle.ir.pairs import DOT, pair
-from treadle.ir.walk import load_rewriter
+from treadle.ir.walk import load_rewriter, post_order
 from treadle.tensor.axis import AxisKind, IterVar, Range, new_axis
 from treadle.tensor.indexed import axis_binding, indexed, position_of, root_ranges
 from treadle.tensor.operation import ComputeOp, Tensor
 from treadle.tensor.reduction import Reduce
 
 _INT16, _BFLOAT16 = as_dtype("int16"), as_dtype("bfloat16")
+# A longer formula is better stored than computed again as it is paired.
+_MOST_NODES = 4
 
 
 def _limits(value: Expr) -> tuple[int, int]:
@@ -30,6 +32,8 @@ def _limits(value: Expr) -> tuple[int, int]:
             return number, number
         case Cast(inner) if inner.dtype.is_integer:
             own = _limits(inner)
+        case Select(_, a, b):
+            own = min(_limits(a)[0], _limits(b)[0]), max(_limits(a)[1], _limits(b)[1])
         case Binary(Op.AND, _, IntImm(value=mask)) if mask >= 0:
             own = 0, mask
         case Binary(Op.SHR, inner, _):
@@ -51,7 +55,8 @@ def _through_casts(load: Load) -> Expr:
         or not isinstance(source.op, ComputeOp)
     ):
         return load
-    if source.op.reduction is not None or len(source.op.input_tensors) != 1:
+    is_short = sum(each.has_loads for each in post_order(source.op.body)) <= _MOST_NODES
+    if source.op.reduction is not None or not is_short:
         return load
     op = indexed(source.op)
     bind = axis_binding(dict(zip(op.axis, load.indices, strict=True)))
@@ -60,7 +65,7 @@ def _through_casts(load: Load) -> Expr:
 
 def narrow_factors(term: Expr) -> list[Expr] | None:
     """The two 16-bit values of which `term` is the exact product."""
-    term = load_rewriter(_through_casts)(term) if isinstance(term, Binary) else term
+    term = load_rewriter(_through_casts)(term)
     if not isinstance(term, Binary) or term.op is not Op.MUL:
         return None
     if term.dtype is FLOAT32:
