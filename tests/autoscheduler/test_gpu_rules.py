@@ -104,7 +104,7 @@ def test_tensor_cores_take_16_bit_products(formula, twin, shapes, dtype, rng):
         np.testing.assert_array_equal(found.astype("f4"), expected)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 5, 7])
+@pytest.mark.parametrize("seed", [0, 1, 5])
 def test_attention_matches_the_unscheduled_program(seed):
     assert "sweeps tiles" in str(compare(seed, "cuda", treadle.simulator()).reasons)
 

@@ -101,7 +101,7 @@ def test_a_kernel_reads_as_a_person_would_write_it():
     )
     assert source_of(made).splitlines() == [
         "// Computes b_out.",
-        'extern "C" __global__ void __launch_bounds__(32) blur_kernel(',
+        'extern "C" __global__ void __launch_bounds__(32, 1) blur_kernel(',
         "    const float* __restrict__ a,",
         "    float* b_out,",
         "    int n) {",

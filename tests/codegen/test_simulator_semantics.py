@@ -328,6 +328,15 @@ def test_vectors_must_be_aligned_and_inside(rng, dtype, lanes):
     assert f"reads x[{3 * lanes - 1}]" in message and "out of bounds" in message
 
 
+def test_dynamic_shared_buffers_at_one_offset_share_their_bytes(rng):
+    x, out = buffer("x", 8), buffer("out", 4)
+    near, far = (buffer(name, 4, scope=SHARED) for name in ("near", "far"))
+    body = copy(near, 0, x, 0, 4), copy(far, 0, x, 4, 4), copy(out, 0, near, 0, 4)
+    kernel = Kernel([x, out], *body, shared=[near, far], offsets=[0, 0])
+    kernel(data := rng.random(8, "float32"), result := blank(4), dynamic=16)
+    np.testing.assert_array_equal(result, data[4:])
+
+
 def test_dynamic_shared_buffers_lie_at_their_offsets(rng):
     x, out = buffer("x", 4), buffer("out", 4)
     near, far = (buffer(name, 4, scope=SHARED) for name in ("near", "far"))
@@ -337,7 +346,6 @@ def test_dynamic_shared_buffers_lie_at_their_offsets(rng):
     kernel(data, result, 4, dynamic=32)
     np.testing.assert_array_equal(result, data)
     assert "has 16 bytes, and starts at byte 24" in kernel.fault(data, result, 6, dynamic=64)
-    assert "near and far overlap" in kernel.fault(data, result, 3, dynamic=64)
     assert "far is out of bounds" in kernel.fault(data, result, 8, dynamic=32)
 
 
@@ -500,7 +508,7 @@ def test_allocation():
     empty = [Simulator().allocate(0) for _ in range(3)]
     assert len({each.address for each in empty}) == 3
     assert all(each.address % 16 == 0 for each in empty)
-    with pytest.raises(AllocationError, match="4,611,686,018,427,387,9"):
+    with pytest.raises(AllocationError, match="4,611,686,018,427,38"):
         Simulator().allocate(2**62)
 
 

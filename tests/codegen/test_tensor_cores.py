@@ -1,5 +1,6 @@
 """Hand-written wmma kernels: as CUDA text, on the simulator, and what is refused."""
 
+import re
 from dataclasses import replace
 
 import ml_dtypes
@@ -123,7 +124,8 @@ def test_the_text_compiles_to_tensor_core_instructions(products, arch):
 def test_only_a_tile_that_is_not_proved_aligned_pays_for_scratch(products):
     texts = dict(zip(PRODUCTS, source_of(products).split("__global__")[1:], strict=True))
     assert [name for name in texts if "scratch" not in texts[name]] == ["direct", "dynamic"]
-    assert "__shared__ __align__(32) __half" in texts["direct"]
+    offsets = re.findall(r"__half\*\)\(shared_memory \+ (\d+)\)", texts["direct"])
+    assert [int(each) % 32 for each in offsets] == [0, 0]
 
 
 def test_a_symbolic_stride(cuda, rng):

@@ -29,7 +29,7 @@ from treadle.target.cpu import IS_X86
 FILES = sorted(SAVED.glob("version*.tar.gz"))
 SIMULATOR = treadle.simulator()
 # These serve messages, or passes and printers that run before a module is saved.
-NOT_SAVED = "reason", "region", "slide", "kept_rows", "base_alignment"
+NOT_SAVED = "reason", "region", "slide", "kept_rows", "base_alignment", "is_padded"
 _BUFFER = "name shape dtype source scope strides double_buffered has_fixed_writers"
 # The fields of each kind of record, or the members of an enum, that a file of version 1 may name.
 VOCABULARY = {

@@ -18,6 +18,8 @@ from treadle.proof.prover import Doubt, Fault
 from treadle.proof.report import Obligation, Verdict, Witness
 from treadle.proof.terms import Point
 
+_DEEPEST = 16
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -45,7 +47,7 @@ class Result:
 
 
 def abridged(expr: Expr) -> str:
-    """Its text, without the indices of its loads."""
+    """Its text, without the indices of its loads, or the inner parts of a long formula."""
     names = {each.source: Var(f"{each.source.name}[...]", each.dtype) for each in loads([expr])}
 
     def named(node: Expr) -> Expr | None:
@@ -53,7 +55,13 @@ def abridged(expr: Expr) -> str:
             return Var(f"address({names[node.element.source].name})", node.dtype)
         return names[node.source] if type(node) is Load else None
 
-    return format_expr(rewrite(expr, before=named))
+    def outer(node: Expr, levels: int) -> Expr:
+        if not (levels and node.operands):
+            return Var("...", node.dtype) if node.operands else node
+        return node.with_operands([outer(each, levels - 1) for each in node.operands])
+
+    short = rewrite(expr, before=named)
+    return format_expr(outer(short, 2) if short.depth > _DEEPEST else short)
 
 
 def describe(access: Access) -> str:

@@ -33,6 +33,8 @@ class Lifetimes:
         first, second = sorted(
             [at for at, each in enumerate(parts) if buffer in self._used(each)] for buffer in pair
         )
+        if not first:
+            return False
         barriers = [at for at, each in enumerate(parts) if isinstance(each, Barrier)]
         wraps = not repeats or any(not first[0] < at < second[-1] for at in barriers)
         return wraps and any(first[-1] < at < second[0] for at in barriers)
