@@ -131,11 +131,15 @@ class Gpt2:
         """The logits after the `last` few of these tokens, which follow `start` earlier ones."""
         end = start + len(tokens)
         x = embed(np.array(tokens), self.words, self.positions[start:end])
-        for (mix, project, feed), (k, v) in zip(self.layers, self.cache, strict=True):
+        for at, (mix, project, feed) in enumerate(self.layers):
+            k, v = self.cache[at]
             new = None, k[:, start:end], v[:, start:end]
             q, _, _ = queries_keys_values(x, *mix, self.eps, out=new)
+            if at == len(self.layers) - 1:
+                # Later tokens need only the keys and values of the other rows.
+                x, q = x[-last:], q[:, -last:].copy()
             x = feed_forward(attend(x, q, k[:, :end], v[:, :end], *project), *feed, self.eps)
-        return logits(x[-last:], self.norm, self.head, self.eps)
+        return logits(x, self.norm, self.head, self.eps)
 
     def generate(self, prompt, count):
         tokens, start = list(prompt), 0

@@ -4,7 +4,7 @@ In a copy, the dimension of the rows counts blocks, and a new last one counts th
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from treadle.arith.facts import Facts
@@ -171,6 +171,27 @@ def _varies(bound: Expr) -> bool:
     return bound.has_loads or any(isinstance(var, AxisVar) for var in bound.variables)
 
 
+def _untransposed(load: Load, members: Collection[Operation]) -> Expr:
+    """An input that only permutes the dimensions of another is read from that one."""
+    source = load.source
+    while (
+        isinstance(source, Tensor) and isinstance(source.op, ComputeOp) and source.op not in members
+    ):
+        inner = (op := indexed(source.op)).body[source.value_index]
+        places = sorted(position_of(each).serial for each in op.axis)
+        if not isinstance(inner, Load) or sorted(each.serial for each in inner.indices) != places:
+            break
+        # A slice from the start has plain indices too, but the rest may not be valid.
+        if sorted(e.serial for e in inner.source.shape) != sorted(e.serial for e in op.shape):
+            break
+        load = Load(
+            inner.source,
+            [*map(axis_binding(dict(zip(op.axis, load.indices, strict=True))), inner.indices)],
+        )
+        source = load.source
+    return load
+
+
 def _identity(tensor: Tensor) -> ComputeOp:
     axes = [axis_over(f"ax{at}", AxisKind.SPATIAL, size) for at, size in enumerate(tensor.shape)]
     return _op(tensor.name, axes, [Load(tensor, [*map(position_of, axes)])], tensor.op)
@@ -280,7 +301,10 @@ def in_row_blocks(
     tile: int | None,
 ) -> Blocked:
     """`formulas` has the present formula of each result, and of each producer to copy."""
-    typed = {key: indexed(op) for key, op in formulas.items()}
+    direct = load_rewriter(lambda load: _untransposed(load, formulas))
+    typed = {
+        key: op.with_body([*map(direct, indexed(op).body)], True) for key, op in formulas.items()
+    }
     rewritten = dict(typed)
     skips: dict[Operation, Skip | None] = {}
     for key, dimension in results:
