@@ -138,3 +138,10 @@ def test_no_keys_give_an_empty_sum(rng):
     function = treadle.jit(lambda q, k, v: oplib.softmax(q @ k.mT) @ v, dynamic={"k": 0, "v": 0})
     q, k = rng.standard_normal((2, 40, 16), "float32")
     assert function(q, k, k).any() and not function(q, k[:0], k[:0]).any()
+
+
+def test_scores_that_are_a_result_are_computed_once():
+    x, w = te.placeholder((300, 64)), te.placeholder((200, 64))
+    shifted = (z := x @ w.T) - te.max(z, axis=1, keepdims=True)
+    out = shifted - te.log(te.sum(te.exp(shifted), axis=1, keepdims=True))
+    assert "cache_rows" not in treadle.autoschedule([x, w, out])[0].script()

@@ -168,7 +168,11 @@ class Scores:
 
         Two plain products in a row are better off with packed operands.
         """
-        if not any(own_axes(self._formulas[e], at, self._pairs) for e, at in found.results.items()):
+        ((sink, row),) = found.results.items()
+        own = own_axes(self._formulas[sink], row, self._pairs)
+        # A statistic may keep the dimension that it reduces, with a size of 1.
+        is_statistic = len(loads(self._formulas[sink].body)) < 2
+        if not own or (is_statistic and all(self.extents(sink)[at] == 1 for at in own)):
             return False
         upstream = producers_first(list(found.results))
         steps = [op for op in upstream if op in self._pairs and op not in self._products]
@@ -179,7 +183,10 @@ class Scores:
 
     def _find_passes(self, outputs: Sequence[Operation]) -> None:
         needed, owners = set(outputs), dict[Operation, Pass]()
+        # The scores behind a result that has a value for each pair are computed whole anyway.
         stored = {op for op in outputs if op in self._pairs}
+        for op in (each for each in reversed(self._order) if each in stored):
+            stored.update(each.op for each in op.input_tensors if each.op in self._pairs)
         for op in (each for each in reversed(self._order) if each in needed):
             own = self._closure(op) if op in self._sinks else None
             if own is None or not stored.isdisjoint(own.members):
