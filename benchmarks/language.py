@@ -31,7 +31,7 @@ def report(label, calls, rounds):
     ratios = [min(rest) / first for first, *rest in zip(own, *others, strict=True)]
     spent = ", ".join(f"{name} {1e3 * statistics.median(e):.4g}" for name, e in times.items())
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(f"{label:44}{statistics.median(ratios):.2f}x ({spread}); ms: {spent}", flush=True)
+    print(f"{label:52}{statistics.median(ratios):.2f}x ({spread}); ms: {spent}", flush=True)
 
 
 @treadle.jit
