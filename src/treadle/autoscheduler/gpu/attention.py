@@ -14,6 +14,7 @@ from treadle.autoscheduler.graph import Sizes
 from treadle.autoscheduler.scores import Pass, Scores
 from treadle.autoscheduler.vectorization import reorder
 from treadle.ir.expr import IntImm, Var
+from treadle.ir.kernel import WARP_SIZE
 from treadle.ir.walk import loads
 from treadle.schedule.gathering import own_axes
 from treadle.schedule.schedule import Schedule
@@ -113,10 +114,11 @@ def _schedule_host(host: Stage, row: int, own: Sequence[int], rows: int) -> tupl
     axes = host.op.axis
     batch = [axis for at, axis in enumerate(axes) if at != row and at not in own]
     if own:
-        blocks, y, lane = split_into(host, axes[row], _SIDE, rows // _SIDE)
+        blocks, band, y = split_into(host, axes[row], rows // _SIDE, _SIDE)
         strip, x = host.split(axes[own[0]], _SIDE)
-        host.reorder(*batch, blocks, strip, y, x, lane)
-        host.bind(strip, thread_axis("vthread"))
+        host.reorder(*batch, blocks, band, strip, y, x)
+        for each in band, strip:
+            host.bind(each, thread_axis("vthread"))
     else:
         blocks, y, x = split_into(host, axes[row], rows // _SIDE, _SIDE)
         reorder(host, [*batch, blocks, y, x])
@@ -182,15 +184,17 @@ def _fetch_rows(stage: Stage) -> None:
     if lane.var in stage.op.body[0].indices[-1].variables:
         loop = fused(stage, stage.op.axis)
     else:
-        stage.storage_align(axes[-1], 2, 1)
-        stage.reorder(lane, axes[-1])
-        loop = fused(stage, [*axes[:-1], lane, axes[-1]])
+        stage.storage_align(axes[-1], 4, 2)
+        runs, run = stage.split(axes[-1], _SIDE)
+        stage.reorder(runs, lane, run)
+        loop = fused(stage, [*axes[:-1], runs, lane, run])
     _, y, x = split_into(stage, loop, _SIDE, _SIDE)
     bind(stage, thread_y=y, thread_x=x)
 
 
 def _fetch(stage: Stage) -> None:
-    # The two keys that a warp reads at once then lie in different banks.
-    stage.storage_align(stage.op.axis[-2], 2, 1)
+    if isinstance(width := stage.op.shape[-1], IntImm) and width.value % WARP_SIZE == 0:
+        # The two keys that a warp reads at once then lie in different banks.
+        stage.storage_align(stage.op.axis[-2], 2, 1)
     _, y, x = split_into(stage, fused(stage, stage.op.axis), _SIDE, _SIDE)
     bind(stage, thread_y=y, thread_x=x)
