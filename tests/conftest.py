@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import shutil
@@ -29,6 +30,12 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="treadle-cache-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ.update(TREADLE_CACHE_DIR=folder.name, TREADLE_CACHE="1", TREADLE_CACHE_SIZE="")
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector its walks over PyTorch's modules and the collected tests."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

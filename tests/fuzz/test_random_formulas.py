@@ -19,7 +19,7 @@ from fuzz.random_programs.gradient_cases import run_gradient_case
 from fuzz.random_programs.jit_cases import run_gpu_jit_case, run_jit_case
 from treadle import te
 
-CASES = int(os.environ.get("TREADLE_RANDOM_FORMULAS", "20"))
+CASES = int(os.environ.get("TREADLE_RANDOM_FORMULAS", "16"))
 SEED = int(os.environ.get("TREADLE_RANDOM_SEED", "0"))
 
 

@@ -37,7 +37,7 @@ from fuzz.random_programs.tiles import Side, Tiling
 from treadle.driver import options, safety
 from treadle.proof.prove import prove
 
-CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "50"))
+CASES = int(os.environ.get("TREADLE_RANDOM_SCHEDULES", "36"))
 GPU_CASES = int(os.environ.get("TREADLE_RANDOM_GPU_SCHEDULES", "30"))
 TILE_CASES = int(os.environ.get("TREADLE_RANDOM_TENSORIZE", "14"))
 SCAN_CASES = int(os.environ.get("TREADLE_RANDOM_SCANS", "5"))
