@@ -77,6 +77,16 @@ def test_nothing_is_uncoalesced_in_conflict_or_spilled(name):
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
 
 
+def test_a_transposed_convolution_repacks_its_filters(rng):
+    x, w = whole(rng, 2, 5, 33, 37), whole(rng, 5, 19, 3, 3)
+    inputs = [te.placeholder(each.shape) for each in (x, w)]
+    s, args = treadle.autoschedule([*inputs, oplib.conv_transpose2d(*inputs, padding=1)], "cuda")
+    assert "repacks" in str(s.reasons)
+    expected = numpy_conv(x, w.swapaxes(0, 1)[..., ::-1, ::-1])
+    np.testing.assert_array_equal(computed(s, args, [x, w], expected), expected)
+    assert "uncoalesced access" not in {e.kind for e in treadle.explain(s, args, "cuda").losses}
+
+
 @pytest.mark.parametrize(
     ("formula", "twin", "shapes", "dtype"),
     [

@@ -23,14 +23,16 @@ from treadle.autoscheduler.plans import Chooser
 from treadle.autoscheduler.vectorization import reorder
 from treadle.ir.equality import varies
 from treadle.ir.expr import ONE, TRUE, IntImm
-from treadle.ir.kernel import VECTOR_BYTES
+from treadle.ir.kernel import VECTOR_BYTES, WARP_SIZE
 from treadle.ir.walk import loads
 from treadle.schedule.packing import operands_along
+from treadle.schedule.schedule import Schedule
 from treadle.schedule.stage import Stage
 from treadle.target.gpu import Gpu
 from treadle.tensor.arguments import as_list
 from treadle.tensor.axis import IterVar
 from treadle.tensor.indexed import indexed
+from treadle.tensor.operation import Tensor
 
 # A block has this many threads along each side, and takes about this many terms at a time.
 _SIDE, _DEPTH = 16, 16
@@ -40,6 +42,8 @@ _RUN = 8
 # A register tile adds its terms one by one, so a longer float32 sum is split.
 _LONGEST_SUM = 8192
 _MOST_PARTS = 256
+# An operand is repacked by a kernel of its own only if this many blocks read each of its tiles.
+_FEWEST_READERS = 16
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,21 @@ class Product:
         return not is_near and any(
             0 < abs(access.stride(at) or 0) <= 1 for at in self.node.reduce_axes
         )
+
+    def short_run(self, side: Side) -> int:
+        """How many terms lie together, if that is part of a sector and the side goes on from there.
+
+        A filter's window does so in a transposed convolution. The answer is 0 for other operands.
+        """
+        node, run = self.node, 1
+        if len(side.accesses) > 1 or not all(node.is_exact[at] for at in side.used):
+            return 0
+        for at in reversed(node.reduce_axes):
+            if node.extents[at] > 1 and abs(side.accesses[0].stride(at) or 0) != run:
+                break
+            run *= node.extents[at]
+        goes_on = side.accesses[0].stride(side.axes[-1]) == run
+        return run if goes_on and 1 < run < min(node.terms, WARP_SIZE) and run % _RUN else 0
 
     def is_aligned(self, side: Side, graph: Graph, axes: Sequence[int], lanes: int) -> bool:
         node = self.node
@@ -251,7 +270,17 @@ def schedule_product(product: Product, root: Node, graph: Graph, gpu: Gpu, choos
     step, term = sums.split(sums.op.reduce_axis[0], _DEPTH)
     sums.reorder(step, term, *sums.op.axis)
     sums.unroll(term)
-    for at, tensor in packs:
+    repacks = ""
+    for at, packed in packs:
+        tensor = packed
+        run = product.short_run(sides[at]) if parts == 1 else 0
+        is_repacked = (
+            run > 0 and product.count(sides[1 - at].axes) >= _FEWEST_READERS * shape[1 - at]
+        )
+        if is_repacked:
+            _repack(schedule, packed, run)
+            repacks = f". A kernel first repacks an operand whose terms lie in runs of {run}"
+            tensor = schedule.cache_read(packed, "shared", [sums.origin_op])
         private = schedule[schedule.cache_read(tensor, "local", [sums.origin_op])]
         private.compute_at(sums, term)
         private.vectorize(private.op.axis[-1])
@@ -262,14 +291,17 @@ def schedule_product(product: Product, root: Node, graph: Graph, gpu: Gpu, choos
         by_vectors = (
             lanes[at] > 1 and is_aligned and (count % shape[at] == 0 or count > 16 * shape[at])
         )
-        _fetch(schedule[tensor], product.runs_along_terms(sides[at]), by_vectors)
+        if is_repacked:
+            _fetch(schedule[tensor], False, lanes[at] > 1)
+        else:
+            _fetch(schedule[tensor], product.runs_along_terms(sides[at]), by_vectors)
         # The largest tile has no registers to spare for the next one's values.
         if math.prod(shape) < 128 * 128:
             schedule[tensor].double_buffer()
     split = f", and {parts} blocks share each tile's terms" * (parts > 1)
     return (
         f"it is a contraction: a block takes a tile of {shape[0]} x {shape[1]} in its registers, "
-        f"from tiles of the operands in shared memory{split}"
+        f"from tiles of the operands in shared memory{split}{repacks}"
     )
 
 
@@ -284,6 +316,25 @@ def _add_parts(sums: Stage, root: Stage, loops: Sequence[Sequence[IterVar]]) -> 
     sums.compute_at(root, thread)
     sums.reorder(*sums.op.reduce_axis, *sums.op.axis)
     sums.vectorize(sums.op.axis[-1])
+
+
+def _repack(schedule: Schedule, packed: Tensor, run: int) -> None:
+    """A kernel of its own packs the operand: a block transposes one run of terms of one tile."""
+    staged, stage = schedule[schedule.cache_write(packed, "shared")], schedule[packed]
+    *tiles, terms = stage.op.axis[:-3]
+    runs, term = stage.split(terms, run)
+    block = stage.fuse(*tiles, runs)
+    _, thread = stage.split(stage.fuse(term, *stage.op.axis[-3:]), BLOCK)
+    bind(stage, block_x=block, thread_x=thread)
+    staged.compute_at(stage, block)
+    term, *own = staged.op.axis[-4:]
+    staged.reorder(*own, term)
+    bind(staged, thread_x=staged.split(staged.fuse(*own, term), BLOCK)[1])
+
+    def banks(stride: int) -> int:
+        return len({(at % run * stride + at // run) % WARP_SIZE for at in range(WARP_SIZE)})
+
+    staged.storage_align(term, WARP_SIZE, max(range(WARP_SIZE), key=banks))
 
 
 def _fetch(stage: Stage, is_along_terms: bool, by_vectors: bool) -> None:
