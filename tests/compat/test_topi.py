@@ -312,3 +312,51 @@ def test_a_scale_of_many_digits_does_not_overflow_a_wide_image(width):
     out = images.upsampling(image, 1, 1.9545454978, method="bilinear")
     found = call(te.create_schedule(out.op), [image], out, [x[None, None, None]], (1, 1, 1, 9773))
     np.testing.assert_allclose(found.ravel(), np.interp(np.arange(9773) * 5000 / 9773, x, x), 1e-6)
+
+
+def test_rectifiers_keep_every_digit_of_an_integer():
+    x, slopes = np.int64([[2**60 + 1, -(2**55) - 1], [-7, 2**31 - 1]]), np.int64([2, 3])
+    np.testing.assert_array_equal(run(nn.prelu, x, slopes), np.where(x > 0, x, x * slopes))
+    x = np.int32([2**24 + 1, -(2**25) - 2, -7])
+    expected = np.where(x > 0, x, (x * 0.5).astype("int32"))
+    np.testing.assert_array_equal(run(lambda a: nn.leaky_relu(a, 0.5), x), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint64"])
+def test_ceil_log2_is_exact(dtype):
+    most = int(np.iinfo(dtype).max)
+    values = [e for at in range(1, 65) for e in (2**at - 1, 2**at, 2**at + 1) if e <= most]
+    found = run(elementwise.ceil_log2, np.array(values, dtype))
+    assert found.tolist() == [(each - 1).bit_length() for each in values]
+
+
+def test_the_old_upsampling_aligns_corners():
+    found = run(
+        lambda a: images.upsampling(a, 2, "NCHW", "BILINEAR", True), np.float32([[[[0, 3]]]])
+    )
+    np.testing.assert_allclose(found[0, 0], [[0, 1, 2, 3]] * 2, rtol=1e-6)
+
+
+def test_axes_and_widths_may_be_arrays(rng):
+    x, order = rng.random((2, 3), "float32"), np.array([1, 0])
+    np.testing.assert_array_equal(run(lambda a: layouts.transpose(a, order), x), x.T)
+    np.testing.assert_array_equal(
+        run(lambda a: nn.pad(a, order, order), x), np.pad(x, [(1, 1), (0, 0)])
+    )
+
+
+@pytest.mark.parametrize(
+    ("rest", "options"),
+    [
+        (("NCHW",), {"count_include_pad": False}),
+        ((False,), {"layout": "NCHW"}),
+        ((False, "NCHW"), {}),
+    ],
+)
+def test_pool_grad_takes_either_order(rest, options):
+    def gradient(head, a):
+        return windows.pool_grad(head, a, (2, 2), (2, 2), (1,) * 4, "avg", False, *rest, **options)
+
+    # Each window holds one element that is not padding.
+    head = np.float32([[[[1, 2], [3, 4]]]])
+    np.testing.assert_array_equal(run(gradient, head, head), head)

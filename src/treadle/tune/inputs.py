@@ -15,7 +15,10 @@ from treadle.runtime.ndarray import NDArray
 from treadle.tensor.operation import PlaceholderOp, Tensor
 
 Given = Sequence[Any] | Mapping[str, Any]
-_HOW = "give inputs= to the template or the task, as a list of arrays and scalars"
+_HOW = (
+    "give inputs= to the template or the task, as a list of arrays and scalars; "
+    "auto_scheduler's SearchTask takes task_inputs={name: array}"
+)
 
 
 def portable(given: Any) -> Given:

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from treadle import oplib, te, tir
 from treadle.compat import scalars
 from treadle.compat.topi import tags
@@ -50,6 +52,15 @@ def _apply(name: str, formula: Callable[..., Any], *operands: Any, tag: str = ta
     return elementwise(name, formula, *operands, tag=tag)
 
 
+def _ceil_log2(x: Any) -> Any:
+    if x.dtype.is_float:
+        return tir.ceil(tir.log2(x.astype("float64"))).astype(x.dtype)
+    # A logarithm rounds large integers, so count the powers of two below x.
+    powers = (1 << at for at in range(int(np.iinfo(x.dtype.numpy).max).bit_length()))
+    below = [(x > tir.const(each, x.dtype)).astype(x.dtype) for each in powers]
+    return functools.reduce(operator.add, below)
+
+
 def _unary(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: _apply("compute", formula, x)
 
@@ -71,7 +82,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "logical_xor": _binary("logical_xor", oplib.logical_xor),
     "logical_not": lambda data: _apply("T_logical_not", oplib.logical_not, data),
     "rsqrt": _unary(scalars.rsqrt),
-    "ceil_log2": _unary(lambda x: tir.ceil(tir.log2(x.astype("float64"))).astype(x.dtype)),
+    "ceil_log2": _unary(_ceil_log2),
     "sign": _unary(oplib.sign),
     "trunc_divide": _binary("trunc_divide", lambda a, b: tir.trunc(tir.div(a, b))),
     "trunc_mod": _binary("trunc_mod", tir.fmod),

@@ -125,7 +125,9 @@ def upsampling(
     *,
     scale: Any = None,
 ) -> Any:
-    if isinstance(scale_w, str):  # Before 0.6: (data, scale, layout, method).
+    if isinstance(scale_w, str):  # Before 0.6: (data, scale, layout, method, align_corners).
+        if not isinstance(method, str):
+            align_corners, method = method, "nearest_neighbor"
         scale_w, layout, method = None, scale_w, layout or method
     scales = [scale_h if scale is None else scale] * 2 if scale_w is None else [scale_h, scale_w]
     size = _scaled("nn.upsampling", data, layout or "NCHW", scales, output_shape)

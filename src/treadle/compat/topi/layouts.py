@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle import oplib, te
-from treadle.compat.topi.utils import check_tensor, get_const_tuple, labelled, pinned, prod
+from treadle.compat.topi.utils import (
+    check_tensor,
+    get_const_tuple,
+    is_given,
+    labelled,
+    pinned,
+    prod,
+)
 from treadle.ir.dtypes import as_dtype
 from treadle.oplib.blocking import relaid
 from treadle.oplib.checks import dimension, integer, is_several, listed
@@ -49,7 +56,7 @@ def reshape(a: Any, newshape: Any) -> Any:
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
-    return oplib.transpose(a, axes or None)
+    return oplib.transpose(a, axes if is_given(axes) else None)
 
 
 def expand_dims(a: Any, axis: int, num_newaxis: int = 1) -> Any:

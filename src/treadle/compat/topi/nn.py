@@ -1,13 +1,13 @@
 """`topi.nn`: padding, activations, norms, softmax and dense layers."""
 
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle import oplib
+from treadle import oplib, te
 from treadle.compat.topi import tags
 from treadle.compat.topi.layouts import reshape
-from treadle.compat.topi.utils import as_compute, check_tensor, labelled, prod
+from treadle.compat.topi.utils import as_compute, check_tensor, is_given, labelled, prod
 from treadle.errors import ExpressionError
 from treadle.ir.dtypes import as_dtype
 from treadle.oplib import checks
@@ -18,6 +18,7 @@ from treadle.oplib.padding import padded
 from treadle.oplib.products import contraction
 from treadle.oplib.sizes import agreeing
 from treadle.oplib.stages import common_dtype, stage, with_bias
+from treadle.tensor.sizes import is_same_size
 
 __all__ = [
     "batch_matmul",
@@ -62,7 +63,7 @@ def pad(
 ) -> Any:
     check_tensor(data, "nn.pad")
     before = _one_for_each_axis(data, "pad_before", pad_before)
-    after = _one_for_each_axis(data, "pad_after", pad_after or pad_before)
+    after = _one_for_each_axis(data, "pad_after", pad_after if is_given(pad_after) else pad_before)
     result = padded(data, list(zip(before, after, strict=True)), pad_value, name)
     result.op.attrs.update(attrs or {})
     return as_compute(result, name)
@@ -78,7 +79,7 @@ def mirror_pad(
     check_tensor(data, "nn.mirror_pad")
     check_choice(mode, "mode of topi.nn.mirror_pad", "SYMMETRIC", "REFLECT")
     before = _one_for_each_axis(data, "pad_before", pad_before)
-    after = _one_for_each_axis(data, "pad_after", pad_after or pad_before)
+    after = _one_for_each_axis(data, "pad_after", pad_after if is_given(pad_after) else pad_before)
     return as_compute(oplib.pad(data, list(zip(before, after, strict=True)), mode.lower()), name)
 
 
@@ -116,15 +117,34 @@ def relu(x: Any) -> Any:
     return as_compute(oplib.relu(x))
 
 
+def _leaky_integers(x: Any, slope_at: Callable[[Sequence[Any]], Any], is_whole: bool) -> Any:
+    """Integers keep their type, and digits that float32 would lose."""
+
+    def element(*at: Any) -> Any:
+        value = x(*at)
+        scaled = (value if is_whole else value.astype("float64")) * slope_at(at)
+        return te.if_then_else(value > 0, value, scaled.astype(x.dtype))
+
+    return te.compute(x.shape, element)
+
+
 def leaky_relu(x: Any, alpha: float) -> Any:
     check_tensor(x, "nn.leaky_relu")
     result = oplib.leaky_relu(x, alpha)
-    return as_compute(result if x.dtype.is_float else result.astype(x.dtype), tag=tags.ELEMWISE)
+    if not x.dtype.is_float:
+        result = _leaky_integers(x, lambda _: alpha, isinstance(alpha, int))
+    return as_compute(result, tag=tags.ELEMWISE)
 
 
 def prelu(x: Any, slope: Any, axis: int = 1) -> Any:
     result = oplib.prelu(x, slope, axis=axis)
-    return as_compute(result if x.dtype.is_float else result.astype(x.dtype))
+
+    def slope_at(at: Sequence[Any]) -> Any:
+        return slope(*(0 if is_same_size(size, 1) else at[axis] for size in slope.shape))
+
+    if not x.dtype.is_float:
+        result = _leaky_integers(x, slope_at, not slope.dtype.is_float)
+    return as_compute(result)
 
 
 def softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:

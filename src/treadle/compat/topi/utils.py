@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
 import treadle.arith.simplify as algebra
@@ -161,3 +161,8 @@ def labelled(
 def as_compute(tensor: Any, name: str = "compute", tag: str | None = None) -> Any:
     """`labelled`, with the axes i0, i1 and so on, which `te.compute` would give it."""
     return labelled(tensor, name, tag, [f"i{at}" for at in range(getattr(tensor, "ndim", 0))])
+
+
+def is_given(values: Any) -> bool:
+    """TVM takes an empty list for a missing one. A NumPy array has no truth value to ask."""
+    return values is not None and not (isinstance(values, Sized) and len(values) == 0)

@@ -79,14 +79,13 @@ def pool_grad(
     padding: Sequence[Any],
     pool_type: str,
     ceil_mode: bool = False,
-    count_include_pad: Any = True,
-    layout: Any = "NCHW",
+    *rest: Any,
+    **options: Any,
 ) -> Any:
     """The gradient of `pool2d`. Equal maxima share theirs."""
-    if isinstance(count_include_pad, str):  # The layout once came first.
-        layout, count_include_pad = count_include_pad, bool(layout)
-    rest = padding, pool_type, ceil_mode, layout, count_include_pad
-    pooled = pool2d(data, kernel, stride, 1, *rest)
+    if rest and not isinstance(rest[0], str):  # The layout once came first, as it does in pool2d.
+        options["count_include_pad"], rest = rest[0], rest[1:]
+    pooled = pool2d(data, kernel, stride, 1, padding, pool_type, ceil_mode, *rest, **options)
     check_tensor(grads, "grads of topi.nn.pool_grad")
     check_shape(grads, "grads of topi.nn.pool_grad", pooled.shape)
     return te.gradient(pooled, data, grads)[0]
