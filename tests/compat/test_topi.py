@@ -360,3 +360,10 @@ def test_pool_grad_takes_either_order(rest, options):
     # Each window holds one element that is not padding.
     head = np.float32([[[[1, 2], [3, 4]]]])
     np.testing.assert_array_equal(run(gradient, head, head), head)
+
+
+def test_ceil_log2_and_the_rectifiers_take_booleans():
+    x = np.array([[True, False]])
+    assert not run(elementwise.ceil_log2, x)[0, 0]
+    np.testing.assert_array_equal(run(lambda a: nn.leaky_relu(a, 0.5), x), x)
+    np.testing.assert_array_equal(run(nn.prelu, x, np.int32([2, 3])), x)

@@ -53,7 +53,7 @@ def _apply(name: str, formula: Callable[..., Any], *operands: Any, tag: str = ta
 
 
 def _ceil_log2(x: Any) -> Any:
-    if x.dtype.is_float:
+    if x.dtype.is_float or x.dtype.is_bool:
         return tir.ceil(tir.log2(x.astype("float64"))).astype(x.dtype)
     # A logarithm rounds large integers, so count the powers of two below x.
     powers = (1 << at for at in range(int(np.iinfo(x.dtype.numpy).max).bit_length()))
